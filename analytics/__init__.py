@@ -1,0 +1,1 @@
+"""From stored rows to answers: tails, detectors, incidents, alerts, failure-state load and SQL."""

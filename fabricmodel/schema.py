@@ -1,0 +1,76 @@
+"""How a table is declared. Storage, SQL views, validation and the reference page all derive from it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import polars as pl
+
+# Rows on their way somewhere, by table name. Each frame has exactly its table's schema; absent tables have no rows.
+Batch = dict[str, pl.DataFrame]
+
+# A `key` is never empty. An `optional_key` may be, and empty keys compare equal. A `counter` grows until it resets.
+Role = Literal["key", "optional_key", "counter", "value"]
+
+TEXT, INTEGER, FLOAT, BOOLEAN = pl.String(), pl.Int64(), pl.Float64(), pl.Boolean()
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    dtype: pl.DataType
+    description: str
+    role: Role = "value"
+    unit: str = ""
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    description: str
+    columns: tuple[Column, ...]
+    time: str | None = None
+    """The column that holds a row's event time. Tables without one describe the cluster and load first."""
+    order: str | None = None
+    """The key that grows along one series; the other keys name the series."""
+    partition_key: str | None = None
+    """The column whose hash picks a Kafka partition."""
+
+    @cached_property
+    def schema(self) -> pl.Schema:
+        return pl.Schema({column.name: column.dtype for column in self.columns})
+
+    @property
+    def keys(self) -> list[str]:
+        return self.names("key", "optional_key")
+
+    @property
+    def series_keys(self) -> list[str]:
+        return [key for key in self.keys if key != self.order]
+
+    def names(self, *roles: Role) -> list[str]:
+        """The columns with one of these roles."""
+        return [column.name for column in self.columns if column.role in roles]
+
+    def empty(self) -> pl.DataFrame:
+        return pl.DataFrame(schema=self.schema)
+
+    def complete(self, frame: pl.DataFrame) -> pl.DataFrame:
+        """Trusted rows in this table's schema, with absent columns unknown. Outside input needs validation instead."""
+        if frame.schema == self.schema:
+            return frame
+        if frame.is_empty():
+            return self.empty()
+        absent = [pl.lit(None).alias(name) for name in self.schema if name not in frame.columns]
+        return frame.with_columns(absent).select(pl.col(name).cast(dtype) for name, dtype in self.schema.items())
+
+    def merge_duplicates(self, frame: pl.DataFrame) -> pl.DataFrame:
+        """One row a key. Each column takes the last value known for it."""
+        merged = frame.group_by(self.keys, maintain_order=True).agg(pl.exclude(self.keys).last(ignore_nulls=True))
+        return merged.select(frame.columns)
+
+
+def concat(batches: list[Batch]) -> Batch:
+    """Several batches as one, in order."""
+    names = dict.fromkeys(name for batch in batches for name in batch)
+    return {name: pl.concat(batch[name] for batch in batches if name in batch) for name in names}

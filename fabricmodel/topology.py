@@ -1,0 +1,191 @@
+"""The fabric as integer arrays: devices, ports, and which port faces which."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from fabricmodel.errors import InputError
+from fabricmodel.tables import DEVICES, LINKS, ROLES
+
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
+
+HOST, LEAF, SPINE, CORE = range(4)
+UNKNOWN = -1
+
+# A word of a name, so that `storage1` is no top-of-rack switch. Earlier patterns win: `gpu-sw1` is no host.
+_ROLE_WORDS = {
+    CORE: "core|super-?spine|ssw",
+    SPINE: "spine|agg|fsw",
+    LEAF: "leaf|tor|rsw",
+    UNKNOWN: "sw|switch|router",
+    HOST: "host|server|srv|node|gpu|nic|dgx|hgx|hca|worker|client",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Topology:
+    """Link `i` has the ports `2i` and `2i + 1`, so the far end of port `p` is `p ^ 1`."""
+
+    links: pl.DataFrame
+    devices: pl.DataFrame
+    """A device's row number is its id. Every device has a role."""
+    ports: pl.DataFrame
+    """`device` and `port`; a port's row number is its id."""
+    port_device: Ints
+    tier: Ints
+    """Of each device: HOST, LEAF, SPINE or CORE."""
+    notes: tuple[str, ...] = ()
+    """What had to be assumed, for the output to say."""
+
+    @classmethod
+    def build(cls, links: pl.DataFrame, devices: pl.DataFrame | None = None, at_ns: int | None = None) -> "Topology":
+        """The links in place at `at_ns`, or by default those that have not been removed."""
+        links, notes = _one_link_a_port(_in_place(LINKS.complete(links), at_ns))
+        ends = pl.concat(links.select(device=f"{end}_device", port=f"{end}_port") for end in "ab")
+        ports = ends[np.arange(ends.height).reshape(2, -1).T.ravel()]
+        given = DEVICES.merge_duplicates(DEVICES.empty() if devices is None else DEVICES.complete(devices))
+        names = pl.concat([ports.select("device"), given.select("device")]).unique(maintain_order=True)
+        known = names.join(given, on="device", how="left", maintain_order="left")
+        numbered = ports.join(names.with_row_index("id"), on="device", maintain_order="left")
+        port_device = numbered["id"].to_numpy().astype(np.int64)
+        tier, assumed = _tiers(known, port_device)
+        roles = pl.Series("role", ROLES).gather(tier)
+        return cls(links, known.with_columns(roles), ports, port_device, tier, (*notes, *assumed))
+
+    @property
+    def n_ports(self) -> int:
+        return len(self.port_device)
+
+    @property
+    def n_devices(self) -> int:
+        return len(self.tier)
+
+    @cached_property
+    def names(self) -> list[str]:
+        """Of each device."""
+        return self.devices["device"].to_list()
+
+    @cached_property
+    def device_ids(self) -> dict[str, int]:
+        return {name: number for number, name in enumerate(self.names)}
+
+    @cached_property
+    def is_host(self) -> Mask:
+        return np.asarray(self.tier == HOST)
+
+    @cached_property
+    def peer_device(self) -> Ints:
+        """The device at the far end of each port."""
+        return self.port_device[np.arange(self.n_ports) ^ 1]
+
+    @cached_property
+    def speed_gbps(self) -> Floats:
+        """Of each port; NaN where unknown."""
+        return np.repeat(self.links["speed_gbps"].to_numpy(), 2)
+
+    @cached_property
+    def adjacency(self) -> tuple[Ints, Ints]:
+        """`starts, ports`: device `d` has `ports[starts[d] : starts[d + 1]]`."""
+        return group_members(self.port_device, self.n_devices)
+
+    def ports_of(self, device: int) -> Ints:
+        starts, ports = self.adjacency
+        return ports[starts[device] : starts[device + 1]]
+
+    def port_name(self, port: int) -> tuple[str, str]:
+        device, name = self.ports.row(int(port))
+        return device, name
+
+    def device_id(self, device: str) -> int:
+        if device not in self.device_ids:
+            raise InputError(f"the topology has no device {device!r}; it has {_some(self.names)}")
+        return self.device_ids[device]
+
+    def port_id(self, device: str, port: str) -> int:
+        ports = self.ports_of(self.device_id(device))
+        names = self.ports["port"].gather(ports).to_list()
+        if port not in names:
+            raise InputError(f"{device} has no port {port!r} in the topology; it has {_some(names)}")
+        return int(ports[names.index(port)])
+
+
+def group_members(group: Ints, n_groups: int) -> tuple[Ints, Ints]:
+    """`starts, members`: the positions whose group is `g` are `members[starts[g] : starts[g + 1]]`."""
+    starts = np.concatenate([[0], np.cumsum(np.bincount(group, minlength=n_groups))]).astype(np.int64)
+    return starts, np.argsort(group, kind="stable")
+
+
+def natural_key(name: str) -> list[str | int]:
+    """Sorts `leaf2` before `leaf10`."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))]
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:6]) + (f" and {len(names) - 6} more" if len(names) > 6 else "") if names else "none"
+
+
+def _in_place(links: pl.DataFrame, at_ns: int | None) -> pl.DataFrame:
+    start, end = pl.col("valid_from_ns"), pl.col("valid_to_ns")
+    if at_ns is None:
+        return links.filter(end.is_null())
+    return links.filter((start <= at_ns).fill_null(True) & (end > at_ns).fill_null(True))
+
+
+def _one_link_a_port(links: pl.DataFrame) -> tuple[pl.DataFrame, list[str]]:
+    """A link listed from both ends counts once. Where two links claim a port, the newer one stands."""
+    a, b = (pl.concat_str(f"{end}_device", f"{end}_port", separator=":") for end in "ab")
+    named = links.with_columns(a=a, b=b).sort("valid_from_ns", maintain_order=True)
+    ends = pl.concat([named["a"], named["b"]])
+    if ends.n_unique() == ends.len():
+        return links, []
+    pair = pl.struct(low=pl.min_horizontal("a", "b"), high=pl.max_horizontal("a", "b"))
+    known = pl.col("speed_gbps", "delay_ns", "length_m").forward_fill().over(pair)
+    named = named.with_columns(known).filter(pair.is_last_distinct()).with_row_index("row")
+    claims = pl.concat(named.select("row", end=end) for end in "ab")
+    losers = claims.filter(pl.col("row") < pl.col("row").max().over("end"))
+    kept = named.join(losers, on="row", how="anti", maintain_order="left").select(links.columns)
+    twice = losers["end"].unique(maintain_order=True).to_list()
+    return kept, [f"More than one link claims {_some(twice)}; the last one listed stands."] if twice else []
+
+
+def _tiers(devices: pl.DataFrame, port_device: Ints) -> tuple[Ints, list[str]]:
+    given = pl.col("role").replace_strict(ROLES, list(range(len(ROLES))), default=None, return_dtype=pl.Int64)
+    named = pl.coalesce(
+        pl.when(pl.col("device").str.contains(f"(?i)(^|[^a-z])({words})([^a-z]|$)")).then(tier)
+        for tier, words in _ROLE_WORDS.items()
+    )
+    found = devices.select(given=given, tier=pl.coalesce(given, named, UNKNOWN))
+    tier = found["tier"].to_numpy().astype(np.int64)
+    from_graph = int((tier < 0).sum())
+    from_names = found["given"].null_count() - from_graph
+    notes = [
+        f"No role was given for {count} devices, so it was taken from {source}."
+        for count, source in ((from_names, "their names"), (from_graph, "their place in the graph"))
+        if count
+    ]
+    return (_tiers_from_graph(tier, port_device) if from_graph else tier), notes
+
+
+def _tiers_from_graph(tier: Ints, port_device: Ints) -> Ints:
+    """Devices with the fewest neighbours are hosts; each step away from a host is one tier up."""
+    tier, peer = tier.copy(), port_device[np.arange(len(port_device)) ^ 1]
+    pairs = np.unique(port_device * len(tier) + peer)
+    neighbours = np.bincount(pairs // len(tier), minlength=len(tier))
+    if (tier == HOST).any():
+        most = int(neighbours[tier == HOST].max())
+        beside_leaf = np.isin(np.arange(len(tier)), peer[tier[port_device] == LEAF])
+        tier[(tier < 0) & beside_leaf & (neighbours <= most)] = HOST
+    elif neighbours.any():
+        fewest = neighbours[neighbours > 0].min()
+        tier[(tier < 0) & (neighbours <= fewest)] = HOST
+    for below in (HOST, LEAF):
+        above = peer[tier[port_device] == below]
+        tier[above[tier[above] < 0]] = below + 1
+    tier[tier < 0] = np.where(neighbours[tier < 0] > 0, CORE, HOST)
+    return tier

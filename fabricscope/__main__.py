@@ -1,0 +1,3 @@
+from fabricscope.cli import main
+
+main()

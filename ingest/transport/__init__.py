@@ -1,0 +1,1 @@
+"""A partitioned log: Apache Kafka, or an embedded one behind the same interface."""

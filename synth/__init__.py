@@ -1,0 +1,1 @@
+"""The fabric simulator: topologies, workloads, faults and the telemetry that they produce."""
