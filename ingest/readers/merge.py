@@ -1,0 +1,144 @@
+"""Rows of many files and tables in rising event time, in bounded memory: a merge sort that spills only if it must."""
+
+import heapq
+import io
+import tempfile
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
+from typing import IO
+
+import numpy as np
+import polars as pl
+
+from fabricmodel.errors import UnavailableError
+from fabricmodel.schema import Batch, concat
+from fabricmodel.tables import COLLECTIVES, REJECTS, TABLES
+
+BATCH_ROWS = 500_000
+UNTIMED = 2**63 - 1
+
+
+@dataclass(order=True, frozen=True)
+class _Piece:
+    first_ns: int
+    """No row of it is earlier."""
+    number: int
+    load: Callable[[], Batch] = field(compare=False)
+    spilled: bool = False
+
+
+def event_time(name: str) -> pl.Expr:
+    """When a row became known. For a collective that is when the rank left it."""
+    if name == COLLECTIVES.name:
+        return (pl.col("start_ns") + pl.col("duration_ns").fill_null(0)).fill_null(UNTIMED)
+    return pl.col(str(TABLES[name].time))
+
+
+class TimeMerge:
+    def __init__(self, batch_rows: int = BATCH_ROWS) -> None:
+        self._batch_rows = batch_rows
+        self._pieces: list[_Piece] = []
+        self._numbers = count()
+        self._held: list[Batch] = []
+        self._held_rows = 0
+        self._file: IO[bytes] | None = None
+
+    def add(self, batch: Batch) -> None:
+        """Rows of timed tables that have been read already."""
+        self._held.append(batch)
+        self._held_rows += _rows(batch)
+        if self._held_rows > 2 * self._batch_rows:
+            self._pieces += self._spill(concat(self._held))
+            self._held, self._held_rows = [], 0
+
+    def defer(self, first_ns: int, load: Callable[[], Batch]) -> None:
+        """Rows that are read only when the merge reaches `first_ns`."""
+        self._pieces.append(_Piece(first_ns, next(self._numbers), load))
+
+    def batches(self) -> Iterator[Batch]:
+        waiting = sorted(self._pieces)
+        held, arrived, fresh = list(self._held), self._held_rows, self._held_rows
+        while waiting:
+            piece = heapq.heappop(waiting)
+            batch = piece.load()
+            if REJECTS.name in batch:
+                yield {REJECTS.name: batch.pop(REJECTS.name)}
+            held.append(batch)
+            arrived += _rows(batch)
+            fresh += 0 if piece.spilled else _rows(batch)
+            if not waiting or arrived < 0.8 * self._batch_rows:
+                continue
+            rest, arrived, horizon = concat(held), 0, waiting[0].first_ns
+            if sum(frame.select((event_time(name) < horizon).sum()).item() for name, frame in rest.items()):
+                ready, rest = _split(_sorted(rest), horizon)
+                yield from self._cut(ready)
+            held, fresh = [rest], min(fresh, _rows(rest))
+            if fresh > 1.5 * self._batch_rows:
+                for part in self._spill(rest):
+                    heapq.heappush(waiting, part)
+                held, fresh = [], 0
+        timed, untimed = _split(_sorted(concat(held)), UNTIMED)
+        yield from self._cut(timed)
+        for name, frame in untimed.items():
+            yield from ({name: part} for part in frame.sort("seq", maintain_order=True).iter_slices(self._batch_rows))
+
+    def _cut(self, rows: Batch) -> Iterator[Batch]:
+        """Sorted rows as batches of about equal size, never cut inside a timestamp."""
+        parts = -(-_rows(rows) * 5 // (6 * self._batch_rows))
+        if parts > 1:
+            times = np.sort(np.concatenate([_times(name, frame).to_numpy() for name, frame in rows.items()]))
+            for cut in np.unique(times[np.arange(1, parts) * len(times) // parts]):
+                before, rows = _split(rows, int(cut))
+                if before:
+                    yield before
+        if rows:
+            yield rows
+
+    def _spill(self, rows: Batch) -> Iterator[_Piece]:
+        """Writes a sorted run in slices small enough that one of every run fits in memory."""
+        try:
+            if self._file is None:
+                self._file = tempfile.TemporaryFile(prefix="fabricscope-")  # noqa: SIM115
+                weakref.finalize(self, self._file.close)
+            for name, frame in _sorted(rows).items():
+                for part in frame.iter_slices(max(1, self._batch_rows // 32)):
+                    buffer = io.BytesIO()
+                    part.write_ipc(buffer, compression="lz4")
+                    offset = self._file.seek(0, io.SEEK_END)
+                    load = partial(_read_back, self._file, name, offset, self._file.write(buffer.getbuffer()))
+                    yield _Piece(_times(name, part)[0], next(self._numbers), load, spilled=True)
+        except OSError as error:
+            raise UnavailableError(
+                f"cannot sort the input by time in {tempfile.gettempdir()}: {error.strerror}; "
+                "set TMPDIR to a folder with room"
+            ) from None
+
+
+def _read_back(file: IO[bytes], name: str, offset: int, size: int) -> Batch:
+    file.seek(offset)
+    return {name: pl.read_ipc(file.read(size))}
+
+
+def _rows(batch: Batch) -> int:
+    return sum(frame.height for frame in batch.values())
+
+
+def _times(name: str, frame: pl.DataFrame) -> pl.Series:
+    return frame.select(event_time(name)).to_series()
+
+
+def _sorted(batch: Batch) -> Batch:
+    """Stable, since of two rows with one key the later wins."""
+    return {
+        name: frame if _times(name, frame).is_sorted() else frame.sort(event_time(name), maintain_order=True)
+        for name, frame in batch.items()
+    }
+
+
+def _split(rows: Batch, at_ns: int) -> tuple[Batch, Batch]:
+    cuts = {name: int((_times(name, frame) < at_ns).sum()) for name, frame in rows.items()}
+    before = {name: rows[name][:cut] for name, cut in cuts.items() if cut}
+    return before, {name: rows[name][cut:] for name, cut in cuts.items() if cut < rows[name].height}

@@ -1,0 +1,7 @@
+"""What users can tell the readers."""
+
+from fabricmodel.settings import Settings
+
+
+class ReaderSettings(Settings):
+    pass
