@@ -1,0 +1,56 @@
+"""The tables that SQL sees, and which stored table each is a view of."""
+
+import re
+from dataclasses import dataclass
+
+import polars as pl
+from duckdb import DuckDBPyRelation
+
+from fabricmodel.derived_tables import INCIDENT_LOG, INCIDENTS, RATES_OF, SILENCES, TAILS
+from fabricmodel.schema import BOOLEAN, FLOAT, INTEGER, TEXT, Column, Table
+from fabricmodel.tables import REJECTS, TABLES
+
+
+@dataclass(frozen=True)
+class View:
+    table: Table
+    stored: str
+    keep: str | None = None
+    """Which stored rows belong to it."""
+    newest_by: str | None = None
+    """Of the rows that share this column, only the highest revision stands."""
+
+    def over(self, rows: DuckDBPyRelation) -> DuckDBPyRelation:
+        if self.keep:
+            rows = rows.filter(self.keep)
+        if self.newest_by:
+            rows = rows.project(f"*, revision = max(revision) OVER (PARTITION BY {self.newest_by}) AS newest")
+            rows = rows.filter("newest")
+        return rows.project(", ".join(f'"{name}"' for name in self.table.schema))
+
+
+VIEWS = {
+    view.table.name: view
+    for view in (
+        View(INCIDENTS, INCIDENT_LOG.name, newest_by="id"),
+        *(View(rates, stored, keep="interval_ns IS NOT NULL") for stored, rates in RATES_OF.items()),
+        *(View(table, table.name) for table in (TAILS, *TABLES.values(), INCIDENT_LOG, SILENCES, REJECTS)),
+    )
+}
+
+_TYPE_NAMES = {TEXT: "VARCHAR", INTEGER: "BIGINT", FLOAT: "DOUBLE", BOOLEAN: "BOOLEAN", pl.List(INTEGER): "BIGINT[]"}
+
+# These list the catalog, or work a table's name out as they run, so any table may be wanted.
+_ANY_TABLE = re.compile(
+    r"\b(show|pragma\w*|information_schema|(duckdb|pg|sqlite)_\w+|query(_table)?\W*\(|json_execute\w+|describe\W*$)"
+)
+
+
+def mentioned(query: str) -> set[str]:
+    """The tables that a query may read. It errs towards too many, which costs only the time to open them."""
+    text = query.lower()
+    return set(VIEWS) if _ANY_TABLE.search(text) else set(re.findall(r"\w+", text)) & set(VIEWS)
+
+
+def type_name(column: Column) -> str:
+    return _TYPE_NAMES[column.dtype]

@@ -1,0 +1,75 @@
+"""The stretch of event time that a page or a named query looks at."""
+
+from dataclasses import dataclass
+
+from fabricmodel.errors import InputError
+from fabricmodel.tables import TABLES
+from fabricmodel.units import DAY, HOUR, MINUTE, SECOND, format_time, parse_duration, parse_time
+from ingest.store import Store
+
+TIMED = tuple(table for table in TABLES.values() if table.time)
+
+# Bucket widths that people would choose themselves.
+_ROUND_WIDTHS = (
+    *(step * 10**power for power in range(9) for step in (1, 2, 5)),
+    *(step * unit for unit in (SECOND, MINUTE) for step in (1, 2, 5, 10, 15, 30)),
+    *(step * HOUR for step in (1, 2, 3, 6, 12)),
+)
+_LATEST_NS = 2**63 - 1
+
+
+@dataclass(frozen=True)
+class Window:
+    """Both ends are inside it."""
+
+    start_ns: int
+    end_ns: int
+    everything: bool = False
+    """It is the whole store, so that rows without a time belong to it too."""
+
+    @property
+    def length_ns(self) -> int:
+        return self.end_ns - self.start_ns
+
+    def on(self, column: str) -> str:
+        """A SQL condition, in constants so that it prunes files."""
+        return "true" if self.everything else f"{column} BETWEEN {self.start_ns} AND {self.end_ns}"
+
+    def bucket_ns(self, points: int, at_least_ns: int = 1) -> int:
+        """A round width that cuts it into no more than about that many points."""
+        wanted = max(self.length_ns / points, at_least_ns)
+        return next((width for width in _ROUND_WIDTHS if width >= wanted), (int(wanted // DAY) + 1) * DAY)
+
+    def __str__(self) -> str:
+        start, end = format_time(self.start_ns).removesuffix(" UTC"), format_time(self.end_ns)
+        return f"{start} to {end[11:] if start[:10] == end[:10] else end}"
+
+
+def extent(store: Store) -> Window:
+    """From the first sample of any table to the last. A store without times has an extent of no length, at 0."""
+    ranges = [found for table in TIMED if (found := store.time_range(table.name))] or [(0, 0)]
+    return Window(min(first for first, _ in ranges), max(last for _, last in ranges), everything=True)
+
+
+def choose(whole: Window, last: str | None = None, start: str | None = None, end: str | None = None) -> Window:
+    """The range that a user wrote. `last` counts back from `end`, or else from the newest sample."""
+    if last and start:
+        raise InputError("a time range takes a length or a start, not both")
+    end_ns = _instant(end) if end else whole.end_ns
+    if last:
+        start_ns = max(end_ns - parse_duration(last), min(whole.start_ns, end_ns))
+    else:
+        start_ns = _instant(start) if start else min(whole.start_ns, end_ns)
+    if start_ns > end_ns:
+        limit = "its end" if end else "the newest sample"
+        raise InputError(f"the time range starts at {format_time(start_ns)}, after {limit} at {format_time(end_ns)}")
+    return whole if (start_ns, end_ns) == (whole.start_ns, whole.end_ns) else Window(start_ns, end_ns)
+
+
+def _instant(text: str) -> int:
+    """ISO 8601, or nanoseconds since the epoch as the tables have them."""
+    text = text.strip().removesuffix("UTC")
+    ns = int(text) if text.isascii() and text.isdigit() and 16 <= len(text) <= 19 else parse_time(text)
+    if not 0 <= ns <= _LATEST_NS:
+        raise InputError(f"{text!r} is out of range: times lie between the years 1970 and 2262")
+    return ns

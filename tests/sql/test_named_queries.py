@@ -1,0 +1,69 @@
+import pytest
+
+from analytics.sql import connect
+from analytics.sql.named_queries import named_queries, named_query
+from analytics.sql.window import Window, choose, extent
+from fabricmodel.errors import InputError
+from fabricmodel.units import MINUTE, MS, SECOND, US
+from tests.sql.stores import at
+
+FIRST_ROWS = {
+    "is_it_the_network": {"layer": "host", "root_device": "host3"},
+    "pause_origins": {"device": "host3", "part": "origin", "holding_port": "p1", "longest_holding_ms": 20_000},
+    "paused_queues": {"device": "leaf1", "port": "p2", "samples_paused": 20, "gbps_while_paused": 0},
+    "blast_radius": {"job": "train", "gpus": 4, "ports_held": 3},
+    "slow_ranks": {"rank": 2, "host": "host2", "times_last": 60, "kept_others_waiting_ms": 1800},
+    "next_actions": {"action": "Isolate host3."},
+    "drops": {"device": "leaf1", "lossless": True, "dropped": 7, "while_held": 7, "while_holding": None},
+    "data_quality": {"device": "host1", "samples": 0, "last_heard": None},
+    "ecn_before_pfc": {"device": "host3", "reading": "worry: pause without marks"},
+    "odd_settings": {"device": "leaf1", "setting": "alpha", "usual": "0.125"},
+    "dying_links": {"device": "spine1", "fec_corrected_first_half": 465, "fec_corrected_second_half": 1365},
+    "uplink_balance": {"device": "leaf0", "links": 2, "busiest_port": "p4", "busiest": 0.9},
+    "links_down": {"device": "leaf1", "port": "p4"},
+    "headroom": {"device": "leaf0", "port": "p4", "p95_load": 0.9},
+    "before_and_after": {"op": "all_reduce", "p50_before_ms": 130, "p99_after_ms": 830},
+    "probe_latency": {"lost_fraction": 1 / 3, "p50_us": 9},
+}
+
+
+def answer(store, name, window=None):
+    return connect(store).sql(named_query(name).sql(window or extent(store))).pl().to_dicts()
+
+
+@pytest.mark.parametrize("name", named_queries())
+def test_each_answers_its_question(known, empty, name):
+    first = answer(known, name)[0]
+    assert {column: first[column] for column in FIRST_ROWS[name]} == pytest.approx(FIRST_ROWS[name])
+    assert answer(empty, name) == []
+
+
+def test_victims_are_not_origins(known):
+    parts = {row["device"]: row["part"] for row in answer(known, "pause_origins")}
+    assert parts == {"host3": "origin", "leaf1": "passes it on", "spine0": "passes it on", "leaf0": "victim"}
+
+
+def test_the_range_leaves_out_the_storm(known):
+    assert answer(known, "pause_origins", choose(extent(known), last="10s")) == []
+
+
+def test_a_misspelt_name_gets_a_suggestion():
+    with pytest.raises(InputError, match="did you mean slow_ranks"):
+        named_query("slow_rank")
+
+
+def test_ranges_as_people_write_them():
+    whole = Window(at(0), at(60), everything=True)
+    assert choose(whole) == choose(whole, last="1h") == whole
+    assert choose(whole, last="10s") == Window(at(50), at(60))
+    assert choose(whole, last="10s", end="2026-01-01T00:00:30Z") == Window(at(20), at(30))
+    assert choose(whole, start=str(at(1) + 5), end="2026-01-01 00:00:02.5 UTC") == Window(at(1) + 5, at(2) + 500 * MS)
+    for wrong in ({"start": "2027-01-01"}, {"start": "noon"}, {"last": "5"}, {"end": "9999-01-01"}):
+        with pytest.raises(InputError):
+            choose(whole, **wrong)
+
+
+def test_buckets_are_round_and_no_finer_than_the_samples():
+    assert Window(0, 20 * MS).bucket_ns(300, 100 * US) == 100 * US
+    assert Window(0, MINUTE).bucket_ns(300, SECOND) == SECOND
+    assert Window(0, 60 * MINUTE).bucket_ns(300, SECOND) == 15 * SECOND
