@@ -28,6 +28,7 @@ QUEUE_RATES = _rates(
     Column("drops", INTEGER, "Packets dropped", unit="packets"),
     Column("pfc_rx_per_s", FLOAT, "Pause frames received", unit="frames/s"),
     Column("pfc_tx_per_s", FLOAT, "Pause frames sent", unit="frames/s"),
+    Column("ecn_marked_per_s", FLOAT, "Packets marked", unit="packets/s"),
 )
 
 PORT_RATES = _rates(

@@ -1,0 +1,1 @@
+"""Studies that need both the simulator and the analytics."""

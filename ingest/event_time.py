@@ -1,0 +1,102 @@
+"""Event time: when a row happened, how long it is held for others to catch up, and which timestamps to distrust."""
+
+from collections import deque
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+import polars as pl
+
+from fabricmodel.schema import Table
+from fabricmodel.tables import COLLECTIVES
+from fabricmodel.units import HOUR
+
+BEFORE_ALL = -1
+AFTER_ALL = 2**63 - 1
+
+# A leap in time is suspect beyond both of these, and believed once this many timestamps lie past it.
+_LEAP_NS = HOUR
+_LEAP_INTERVALS = 100
+_CONFIRMING_TIMES = 3
+
+
+def event_time(table: Table) -> pl.Expr:
+    """A collective is known when it ends. Empty for a row that has no time."""
+    if table is COLLECTIVES:
+        return (pl.col("start_ns") + pl.col("duration_ns").fill_null(0)).alias("event_ns")
+    return pl.col("ts_ns").alias("event_ns")
+
+
+def latest_time(table: Table, frame: pl.DataFrame) -> int:
+    latest = frame.select(event_time(table).max()).item()
+    return BEFORE_ALL if latest is None else int(latest)
+
+
+class StrayFilter:
+    """Keeps an absurd timestamp from moving the clock of one source.
+
+    Rows far ahead of the rest are set aside. If the source follows them, it had an outage and they are let through;
+    if it carries on at the old time, they are strays.
+    """
+
+    def __init__(self, table: Table) -> None:
+        self._table, self._time = table, event_time(table)
+        self._recent = np.empty(0, np.int64)
+        self._series = 0
+        self.aside = table.empty()
+
+    def split(self, frame: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
+        """The rows to use now, and the strays."""
+        waiting, before = self.aside, self._recent[-1] if len(self._recent) else BEFORE_ALL
+        if not waiting.is_empty():
+            frame = pl.concat([waiting, frame])
+        times = np.union1d(self._recent, frame.select(self._time.drop_nulls().unique()).to_series().to_numpy())
+        limit = self._last_believable(times, before, frame)
+        self._recent = times[times <= limit][-64:]
+        if limit == AFTER_ALL:
+            self.aside = self._table.empty()
+            self._series = max(self._series, frame.height // max(1, len(times)))
+            return frame, self.aside
+        ahead = (self._time > limit).fill_null(False)
+        strays = waiting.filter(ahead) if limit > before else waiting.clear()
+        self.aside = frame.filter(ahead).slice(strays.height)
+        return frame.filter(~ahead), strays
+
+    def _last_believable(self, times: np.ndarray, before: int, frame: pl.DataFrame) -> int:
+        gaps = np.diff(times)
+        for at in np.flatnonzero((gaps > _LEAP_NS) & (times[1:] > before)):
+            if at < 1 or gaps[at] < _LEAP_INTERVALS * np.median(gaps[:at]) or len(gaps) - at >= _CONFIRMING_TIMES:
+                continue
+            series = max(self._series, frame.n_unique(self._table.series_keys))
+            if frame.filter(self._time > times[at]).n_unique(self._table.series_keys) < max(2, series / 2 + 0.5):
+                return int(times[at])
+        return AFTER_ALL
+
+
+@dataclass
+class Watermark:
+    """The event time before which no more rows are expected from any source.
+
+    A source vouches for its newest event time, less the lateness bound. One that has been read to its end also vouches
+    for all that any source had delivered a lateness bound earlier by the wall clock, so silence holds nothing back.
+    """
+
+    lateness_ns: int
+    value: int = BEFORE_ALL
+    _newest: deque[tuple[int, int]] = field(default_factory=deque)
+    _vouched: dict[Hashable, int] = field(default_factory=dict)
+
+    def advance(self, latest: Mapping[Hashable, int], at_end: Mapping[Hashable, int], wall_ns: int) -> int:
+        """`latest` has every source's newest event time; `at_end`, when sources were just seen to have no more."""
+        newest = max(latest.values(), default=BEFORE_ALL)
+        if not self._newest or newest > self._newest[-1][1]:
+            self._newest.append((wall_ns, newest))
+        for source, seen_ns in at_end.items():
+            while len(self._newest) > 1 and self._newest[1][0] <= seen_ns - self.lateness_ns:
+                self._newest.popleft()
+            if self._newest[0][0] <= seen_ns - self.lateness_ns:
+                self._vouched[source] = self._newest[0][1]
+        # The row at exactly a source's newest time may be only the first of several, hence the 1.
+        through = (max(t - self.lateness_ns - 1, self._vouched.get(source, BEFORE_ALL)) for source, t in latest.items())
+        self.value = max(self.value, min(through, default=BEFORE_ALL))
+        return self.value

@@ -1,0 +1,104 @@
+"""Folds rows into a part of a table that is already written.
+
+Repeats change nothing, a key's columns are merged, and the rates around a late sample are worked out again. That makes
+every write safe to repeat, whatever was committed before a crash.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+
+import polars as pl
+import pyarrow.dataset as ds
+
+from fabricmodel.derived_tables import RATES_OF, STORED
+from fabricmodel.schema import Table
+from fabricmodel.tables import REJECTS
+from fabricmodel.text import sql_literal
+from fabricmodel.topology import Topology
+from ingest.rates import Rates
+from ingest.series import SeriesIndex
+from ingest.store.delta import Change, DeltaFolder, Marks, Reader
+
+
+def merge_late_rows(
+    folder: DeltaFolder, table: Table, rows: pl.DataFrame, topology: Topology, reach_ns: int, marks: Marks
+) -> None:
+    """`reach_ns` is how far from a sample its neighbours in the series are looked for."""
+    for part in _close_together(table, rows.select(table.schema.names()), reach_ns):
+        folder.commit(partial(_plan, table, table.merge_duplicates(part), topology, reach_ns), marks)
+
+
+def add_rejects(folder: DeltaFolder, rejects: pl.DataFrame) -> None:
+    """Adds those that are not there from an earlier reading of the same source."""
+
+    def plan(read: Reader) -> Change:
+        near = ds.field("source").isin(rejects["source"].unique().to_list())
+        stored = read(near & ds.field("position").isin(rejects["position"].unique().to_list()))
+        new = rejects.unique(REJECTS.keys, maintain_order=True)
+        return Change(new.join(stored, on=REJECTS.keys, how="anti", nulls_equal=True, maintain_order="left"))
+
+    folder.commit(plan)
+
+
+def _close_together(table: Table, rows: pl.DataFrame, reach_ns: int) -> Iterator[pl.DataFrame]:
+    """Groups that each touch one short stretch of the table, so that what lies between them is left alone."""
+    if table.order != table.time:
+        yield from rows.partition_by(table.series_keys[0])
+        return
+    stretch = (pl.col("ts_ns").diff() > 2 * reach_ns).fill_null(False).cum_sum()
+    ordered = rows.sort("ts_ns", maintain_order=True).with_columns(stretch=stretch)
+    yield from ordered.partition_by("stretch", include_key=False)
+
+
+def _plan(table: Table, rows: pl.DataFrame, topology: Topology, reach_ns: int, read: Reader) -> Change | None:
+    stored = _stored_near(table, rows, 0, read)
+    known = stored.join(rows, on=table.keys, how="semi", nulls_equal=True).select(rows.columns)
+    changed = _not_in(table.merge_duplicates(pl.concat([known, rows])), known, rows.columns)
+    if changed.is_empty():
+        return None
+    if table.name in RATES_OF:
+        stored = _stored_near(table, changed, reach_ns, read)
+        changed = _with_new_rates(table, changed, stored, topology)
+    replaced = stored.join(changed, on=table.keys, how="semi", nulls_equal=True)
+    if replaced.is_empty():
+        return Change(changed)
+    # Delta replaces by condition, so all else that meets the condition is written back.
+    assert table.order is not None
+    low, high = changed.select(low=pl.min(table.order), high=pl.max(table.order)).row(0)
+    where, condition = _between(table.order, low, high), f"{table.order} >= {low} AND {table.order} <= {high}"
+    if table.order != table.time:
+        owner, name = table.series_keys[0], changed[table.series_keys[0]][0]
+        where, condition = where & (ds.field(owner) == name), f"{condition} AND {owner} = {sql_literal(name)}"
+    return Change(pl.concat([_not_in(read(where), changed, table.keys), changed]).sort(table.order), condition)
+
+
+def _stored_near(table: Table, rows: pl.DataFrame, reach: int, read: Reader) -> pl.DataFrame:
+    assert table.order is not None
+    low, high = rows.select(low=pl.min(table.order), high=pl.max(table.order)).row(0)
+    owner = table.series_keys[0]
+    stored = read(
+        _between(table.order, low - reach, high + reach) & ds.field(owner).isin(rows[owner].unique().to_list())
+    )
+    return stored.join(rows, on=table.series_keys, how="semi", nulls_equal=True)
+
+
+def _with_new_rates(table: Table, changed: pl.DataFrame, stored: pl.DataFrame, topology: Topology) -> pl.DataFrame:
+    """The changed rows, and the stored rows after them whose rates change with them."""
+    index = SeriesIndex(table)
+    ordered, _ = index.admit(pl.concat([stored.select(changed.columns), changed]))
+    worked = Rates(index, topology).add_to(ordered)
+    since = changed.group_by(table.series_keys).agg(since=pl.min("ts_ns"))
+    worked = worked.join(since, on=table.series_keys).filter(pl.col("ts_ns") >= pl.col("since"))
+    # A counter whose previous value lies beyond reach keeps the rate that it was given then.
+    rates = [name for name in RATES_OF[table.name].schema if name not in table.keys]
+    worked = worked.join(stored.select(*table.keys, *rates), on=table.keys, how="left", suffix="_before")
+    kept = (pl.coalesce(name, pl.when(~pl.col("reset")).then(f"{name}_before")) for name in rates)
+    return _not_in(STORED[table.name].complete(worked.with_columns(kept)), stored, stored.columns)
+
+
+def _between(column: str, low: int, high: int) -> ds.Expression:
+    return (ds.field(column) >= low) & (ds.field(column) <= high)
+
+
+def _not_in(rows: pl.DataFrame, others: pl.DataFrame, columns: list[str]) -> pl.DataFrame:
+    return rows.join(others, on=columns, how="anti", nulls_equal=True, maintain_order="left")
