@@ -1,12 +1,30 @@
 """What the pipeline needs from a partitioned log. Kafka and the embedded log both provide it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, Protocol
+
+from fabricmodel.errors import UnavailableError
+
+# How long a member that has died keeps its partitions from the others.
+SESSION_TIMEOUT_S = 10
+
+
+class ReplacedError(UnavailableError):
+    """Another process has joined under this member's name. Trying again cannot help."""
+
+    def __init__(self, group: str, member: str) -> None:
+        super().__init__(
+            f"another process joined the group {group} as {member}, and has taken over; "
+            "give each worker its own --worker-id"
+        )
 
 
 class Partition(NamedTuple):
     topic: str
     number: int
+
+    def __str__(self) -> str:
+        return f"{self.topic}[{self.number}]"
 
 
 class Message(NamedTuple):
@@ -28,7 +46,10 @@ class Consumer(Protocol):
     """A member of a group. It keeps no offsets of its own: the store does, with the data."""
 
     def poll(self, timeout_s: float) -> dict[Partition, list[Message]]:
-        """The next messages of each partition, in order. A newly assigned partition gives none until `seek`."""
+        """The next messages of each partition, in order. A newly assigned partition gives none until `seek`.
+
+        Gives nothing while the log does not answer. Raises `ReplacedError`, or `InputError` if access is refused.
+        """
 
     def assignment(self) -> tuple[int, frozenset[Partition]]:
         """A number that changes with each rebalance, and this member's partitions. Number 0: not joined yet."""
@@ -49,8 +70,8 @@ class Consumer(Protocol):
 
 
 class Transport(Protocol):
-    def ensure_topics(self, partitions: Mapping[str, int]) -> dict[str, int]:
-        """Creates the topics that are missing. Returns how many partitions each really has."""
+    def ensure_topics(self, partitions: Mapping[str, int], permanent: Collection[str] = ()) -> dict[str, int]:
+        """Creates the topics that are missing; `permanent` ones never expire. Returns how many partitions each has."""
 
     def topic_id(self, topic: str) -> str:
         """Differs for a topic that was deleted and made again, or lives in another cluster: offsets belong to it."""

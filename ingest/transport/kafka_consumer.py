@@ -1,0 +1,203 @@
+"""A member of a Kafka consumer group.
+
+It holds three clients. One only keeps the membership, on a thread of its own: kafka-python throws away a join that
+completes between two polls, so a busy caller with short polls could rejoin for ever. One fetches. One asks for
+offsets, which would otherwise wait on the same connection behind a fetch.
+"""
+
+import logging
+import threading
+import time
+import zlib
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from kafka import ConsumerRebalanceListener, KafkaAdminClient, OffsetAndMetadata, TopicPartition, errors
+from kafka import KafkaConsumer as Client
+from kafka.admin import MemberToRemove
+
+from fabricmodel.errors import FabricscopeError, UnavailableError
+from ingest.transport.base import SESSION_TIMEOUT_S, Message, Partition, ReplacedError
+from ingest.transport.kafka_client import Cluster
+
+log = logging.getLogger(__name__)
+
+_ASK_MS = 2000
+_SEEK_MS = 15_000
+_REPORT_S = 2
+
+
+def _client(cluster: Cluster, **options: Any) -> Any:
+    with cluster.errors("connect"):
+        return Client(
+            **cluster.options(),
+            **options,
+            allow_auto_create_topics=False,
+            auto_offset_reset="earliest",
+            enable_auto_commit=False,
+            metrics_enabled=False,
+        )
+
+
+class _Membership(ConsumerRebalanceListener):  # type: ignore[misc]
+    """Learns which partitions are this member's, and fetches none of them."""
+
+    def __init__(self, cluster: Cluster, topics: Sequence[str], group: str, member: str) -> None:
+        self.assigned: tuple[int, frozenset[Partition]] = (0, frozenset())
+        self.positions: dict[Partition, int] = {}
+        self.failure: FabricscopeError | None = None
+        self._cluster, self._group, self._member, self._closing = cluster, group, member, threading.Event()
+        # Kafka hands a returning member its old partitions, even if it now wants other topics.
+        self._instance = f"{_legal(member)}-{zlib.crc32(repr((member, sorted(topics))).encode()):08x}"
+        self._client = _client(
+            cluster,
+            group_id=group,
+            group_instance_id=self._instance,
+            session_timeout_ms=SESSION_TIMEOUT_S * 1000,
+            heartbeat_interval_ms=500,
+        )
+        self._client.subscribe(list(topics), listener=self)
+        self._thread = threading.Thread(target=self._keep, name="kafka-membership", daemon=True)
+        self._thread.start()
+
+    def on_partitions_assigned(self, assigned: Iterable[TopicPartition]) -> None:
+        self._client.pause(*assigned)
+        self.assigned = self.assigned[0] + 1, frozenset(Partition(*partition) for partition in assigned)
+
+    def on_partitions_revoked(self, revoked: Iterable[TopicPartition]) -> None:
+        """Most come straight back, so reading goes on until the new assignment says otherwise."""
+
+    def on_partitions_lost(self, lost: Iterable[TopicPartition]) -> None:
+        self.assigned = self.assigned[0] + 1, frozenset()
+
+    def close(self) -> None:
+        self._closing.set()
+        self._thread.join()
+        member_id = self._client.group_metadata().member_id
+        with suppress(errors.KafkaError):
+            self._client.close(timeout_ms=_ASK_MS)
+        if member_id and not self.failure:
+            # A static member does not leave by itself, and the others would wait out its session.
+            with suppress(errors.KafkaError, FabricscopeError):
+                admin = KafkaAdminClient(**self._cluster.options(), bootstrap_timeout_ms=1000, request_timeout_ms=2000)
+                with admin:
+                    admin.remove_group_members(self._group, [MemberToRemove(member_id, self._instance)])
+
+    def _keep(self) -> None:
+        reported = time.monotonic()
+        while not self._closing.is_set() and not self.failure:
+            try:
+                with self._cluster.errors(f"join the group {self._group}"):
+                    self._client.poll(timeout_ms=250)
+                    if time.monotonic() - reported > _REPORT_S:
+                        reported = time.monotonic()
+                        self._report()
+            except ReplacedError as error:
+                self.failure = error
+            except UnavailableError as error:
+                log.warning("%s; trying again", error)
+                self._closing.wait(1)
+            except FabricscopeError as error:
+                self.failure = error
+
+    def _report(self) -> None:
+        """Positions are committed for Kafka's own lag tools and never read back. It also shows a takeover."""
+        positions = self.positions
+        offsets = {
+            TopicPartition(*partition): OffsetAndMetadata(positions.get(partition, 0), "", -1)
+            for partition in self.assigned[1]
+        }
+        try:
+            self._client.commit(offsets, timeout_ms=500)
+        except errors.FencedInstanceIdError:
+            raise ReplacedError(self._group, self._member) from None
+        except errors.KafkaError as error:
+            log.debug("positions were not reported: %s", error)
+
+
+def _legal(name: str) -> str:
+    return "".join(char if char.isascii() and char.isalnum() else "_" for char in name)[:200]
+
+
+class KafkaConsumer:
+    def __init__(self, cluster: Cluster, topics: Sequence[str], group: str, member: str) -> None:
+        self._cluster = cluster
+        self._positions: dict[Partition, int] = {}
+        self._held: frozenset[Partition] = frozenset()
+        self._fetching: frozenset[Partition] = frozenset()
+        with ExitStack() as opened:
+            self._asker = _client(cluster)
+            opened.callback(self._asker.close)
+            self._fetcher = _client(
+                cluster, fetch_max_wait_ms=100, max_partition_fetch_bytes=2**21, max_poll_records=100_000
+            )
+            opened.callback(self._fetcher.close)
+            self._membership = _Membership(cluster, topics, group, member)
+            opened.callback(self._membership.close)
+            self._opened = opened.pop_all()
+
+    def poll(self, timeout_s: float) -> dict[Partition, list[Message]]:
+        self._fetch_only((self._current()[1] & self._positions.keys()) - self._held)
+        if not self._fetching:
+            time.sleep(min(timeout_s, 0.1))
+            return {}
+        try:
+            with self._cluster.errors("read"):
+                fetched = self._fetcher.poll(timeout_ms=timeout_s * 1000)
+        except UnavailableError as error:
+            log.warning("%s; trying again", error)
+            time.sleep(timeout_s)
+            return {}
+        for partition in self._fetching:
+            # Transaction markers and expired messages move the position without giving a message.
+            if (position := self._fetcher.position(TopicPartition(*partition), timeout_ms=0)) is not None:
+                self._positions[partition] = position
+        self._membership.positions = dict(self._positions)
+        return {
+            Partition(*partition): [Message(record.offset, record.value or b"") for record in records]
+            for partition, records in fetched.items()
+        }
+
+    def assignment(self) -> tuple[int, frozenset[Partition]]:
+        generation, mine = self._current()
+        if self._positions.keys() - mine:
+            self._positions = {partition: at for partition, at in self._positions.items() if partition in mine}
+        return generation, mine
+
+    def seek(self, partition: Partition, offset: int) -> int:
+        theirs = TopicPartition(*partition)
+        with self._cluster.errors(f"find the ends of {partition}"):
+            oldest = self._asker.beginning_offsets([theirs], _SEEK_MS)[theirs]
+            if offset < oldest or offset > self._asker.end_offsets([theirs], _SEEK_MS)[theirs]:
+                offset = oldest
+        if theirs not in (known := self._fetcher.assignment()):
+            self._fetcher.assign([*known, theirs])
+            self._fetcher.pause(theirs)
+        self._fetcher.seek(theirs, offset)
+        self._positions[partition] = offset
+        return offset
+
+    def position(self, partition: Partition) -> int:
+        return self._positions[partition]
+
+    def end_offsets(self) -> dict[Partition, int]:
+        asked = [TopicPartition(*partition) for partition in {*self._current()[1], *self._positions}]
+        with self._cluster.errors("find the ends of the partitions"):
+            return {Partition(*partition): end for partition, end in self._asker.end_offsets(asked, _ASK_MS).items()}
+
+    def hold(self, partitions: frozenset[Partition]) -> None:
+        self._held = partitions
+
+    def close(self) -> None:
+        self._opened.close()
+
+    def _current(self) -> tuple[int, frozenset[Partition]]:
+        if self._membership.failure:
+            raise self._membership.failure
+        return self._membership.assigned
+
+    def _fetch_only(self, wanted: frozenset[Partition]) -> None:
+        self._fetcher.pause(*(TopicPartition(*partition) for partition in self._fetching - wanted))
+        self._fetcher.resume(*(TopicPartition(*partition) for partition in wanted - self._fetching))
+        self._fetching = wanted

@@ -1,0 +1,46 @@
+"""The `kafka` section of the config file."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from fabricmodel.settings import Duration, Settings
+from fabricmodel.units import DAY, MINUTE
+from ingest.secret import Secret
+
+
+class TlsSettings(Settings):
+    ca_file: Path | None = None
+    """Certificates to trust, in PEM. By default the system's."""
+    cert_file: Path | None = None
+    """This client's certificate, in PEM, for brokers that ask for one."""
+    key_file: Path | None = None
+    """Its private key, unless `cert_file` holds that too."""
+    key_password: Secret | None = None
+
+
+class SaslSettings(Settings):
+    mechanism: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"] = "SCRAM-SHA-512"
+    username: str
+    password: Secret
+
+
+class KafkaSettings(Settings):
+    topic_prefix: str = Field("fabricscope", pattern=r"^[A-Za-z0-9._-]{1,200}$")
+    """Topics are named `<prefix>.<table>`. Give each fabric its own."""
+    group: str | None = Field(None, min_length=1)
+    """The consumer group of the workers. By default the topic prefix."""
+    partitions: int = Field(4, ge=1, le=4096)
+    """Of the `queues` and `ports` topics, when they are created. It caps the number of busy workers."""
+    replication_factor: int | None = Field(None, ge=1, le=32767)
+    """Of new topics. By default the broker's."""
+    retention: Annotated[Duration, Field(ge=MINUTE)] = 3 * DAY
+    """How long new topics keep telemetry. Topology is kept for ever."""
+    tls: TlsSettings | None = None
+    """Present, even as `{}`, to connect with TLS."""
+    sasl: SaslSettings | None = None
+
+    @property
+    def consumer_group(self) -> str:
+        return self.group or self.topic_prefix

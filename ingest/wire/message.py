@@ -1,0 +1,120 @@
+"""One message: `FSCP`, a version byte, the unpacked size in four bytes, then an Arrow IPC stream under zstd."""
+
+import struct
+
+import polars as pl
+import pyarrow as pa
+
+from fabricmodel.errors import InputError
+from fabricmodel.schema import Table
+
+VERSION = 1
+MAX_MESSAGE_BYTES = 900_000  # Kafka's default limit is about 1 MB, record headers included.
+MAX_UNPACKED_BYTES = 16 * 2**20
+# A poll is bounded in bytes as sent. This makes it bounded in memory too, however many messages it holds.
+MAX_EXPANSION = 100
+
+_MAGIC = b"FSCP"
+_HEADER = struct.Struct("<4sBI")
+_SKIPPABLE_FRAME = struct.Struct("<II")
+_SKIPPABLE_MAGIC = 0x184D2A50
+_ZSTD = pa.Codec("zstd", compression_level=1)
+_TEXT = (pa.string(), pa.large_string(), pa.string_view())
+_OTHER = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_timestamp, pa.types.is_null)
+
+
+def pack(rows: pa.Table) -> bytes | None:
+    """The message for these rows, or None if they are too much for one."""
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, rows.schema) as writer:
+        writer.write_table(rows)
+    stream = sink.getvalue()
+    if stream.size > MAX_UNPACKED_BYTES:
+        return None
+    message = _HEADER.pack(_MAGIC, VERSION, stream.size) + _ZSTD.compress(stream, asbytes=True)
+    if (short := stream.size // MAX_EXPANSION + 1 - len(message)) > 0:
+        message += _SKIPPABLE_FRAME.pack(_SKIPPABLE_MAGIC, short) + bytes(short)
+    return message if len(message) <= MAX_MESSAGE_BYTES else None
+
+
+def unpack(table: Table, message: bytes) -> pa.Table:
+    """The columns of `table` that the message has, as sound Arrow data. Raises `InputError` with the reason."""
+    if len(message) < _HEADER.size or not message.startswith(_MAGIC):
+        raise InputError("not a fabricscope message: it does not start with FSCP, a version and a size")
+    _, version, size = _HEADER.unpack_from(message)
+    if version != VERSION:
+        raise InputError(f"wire format version {version} is unknown; this fabricscope reads version {VERSION}")
+    limit = min(MAX_UNPACKED_BYTES, MAX_EXPANSION * len(message))
+    if size > limit:
+        raise _too_large(limit)
+    try:
+        stream = _ZSTD.decompress(memoryview(message)[_HEADER.size :], decompressed_size=size)
+        _refuse_inner_compression(stream)
+        rows = _known_columns(table, pa.ipc.open_stream(stream).read_all())
+        if rows.num_rows * 8 > limit:
+            raise _too_large(limit)
+        rows.validate(full=True)
+        return _plain_text(rows, limit)
+    except (pa.ArrowException, OSError, ValueError, struct.error) as error:
+        raise InputError(f"damaged message: {str(error)[:200]}") from None
+
+
+def _too_large(limit: int) -> InputError:
+    return InputError(f"the message would unpack to more than the {limit} bytes allowed for one of its size")
+
+
+def _known_columns(table: Table, rows: pa.Table) -> pa.Table:
+    names = rows.schema.names
+    known = [name for name in names if name in table.schema]
+    if not known or len(set(known)) < len(known):
+        raise InputError(f"the message has {'a column twice' if known else 'no column'} of the table {table.name}")
+    if len(known) < len(names):
+        rows = rows.select(known)
+    for name, kind in zip(known, rows.schema.types, strict=True):
+        text = (kind.value_type if pa.types.is_dictionary(kind) else kind) in _TEXT
+        if not text and not any(test(kind) for test in _OTHER):
+            raise InputError(f"{name} has the Arrow type {str(kind)[:80]}, which the wire format does not allow")
+    return rows
+
+
+def _plain_text(rows: pa.Table, limit: int) -> pa.Table:
+    """Dictionaries and views can repeat one long string for every row, so they are measured before being expanded."""
+    for index, kind in enumerate(rows.schema.types):
+        if pa.types.is_dictionary(kind) or pa.types.is_string_view(kind):
+            texts = [_shared_text(chunk) for chunk in rows.column(index).chunks]
+            limit_left = limit - sum(int(text.str.len_bytes().cast(pl.Int64).sum()) for text in texts)
+            if limit_left < 0:
+                raise _too_large(limit)
+            column = pa.chunked_array([text.to_arrow() for text in texts], pa.large_string())
+            rows = rows.set_column(index, rows.schema.names[index], column)
+    return rows
+
+
+def _shared_text(chunk: pa.Array) -> pl.Series:
+    if pa.types.is_dictionary(chunk.type):
+        return pl.Series(chunk.dictionary).gather(pl.Series(chunk.indices.cast(pa.int64())))
+    return pl.Series(chunk)
+
+
+def _refuse_inner_compression(stream: pa.Buffer) -> None:
+    """Arrow would allocate whatever size a compressed buffer claims, and has no option to refuse one."""
+    for part in pa.ipc.MessageReader.open_stream(stream):
+        if part.metadata_version != pa.ipc.MetadataVersion.V5:
+            raise InputError("the Arrow stream must have metadata version 5")
+        if part.type in ("record batch", "dictionary"):
+            # Field numbers are those of Arrow's Message.fbs: Message.header, DictionaryBatch.data and .compression.
+            metadata = part.metadata.to_pybytes()
+            batch = _subtable(metadata, struct.unpack_from("<I", metadata)[0], 2)
+            if batch and part.type == "dictionary":
+                batch = _subtable(metadata, batch, 1)
+            if batch and _subtable(metadata, batch, 3):
+                raise InputError("the Arrow stream must not compress its buffers: the message as a whole is compressed")
+
+
+def _subtable(flatbuffer: bytes, table: int, field: int) -> int:
+    """Where a field of a FlatBuffers table points, or 0 if it is absent."""
+    vtable = table - struct.unpack_from("<i", flatbuffer, table)[0]
+    if (slot := 4 + 2 * field) >= struct.unpack_from("<H", flatbuffer, vtable)[0]:
+        return 0
+    offset = struct.unpack_from("<H", flatbuffer, vtable + slot)[0]
+    return offset and table + offset + struct.unpack_from("<I", flatbuffer, table + offset)[0]
