@@ -1,0 +1,113 @@
+"""Whether a link or a switch can be taken out now, from the counters of its neighbours alone.
+
+This runs for incidents, in the path of an alert, so it routes nothing: the traffic of each drained link moves in equal
+parts to the other links of the device below it. `whatif --fail` gives the whole picture.
+"""
+
+import numpy as np
+
+from analytics.capacity.fabric import port_label
+from fabricmodel.errors import InputError
+from fabricmodel.topology import Floats, Ints, Mask, Topology
+
+
+def drain_verdict(topology: Topology, port_gbps: Floats, down: Mask, device: str, port: str | None = None) -> str:
+    """One sentence. `port_gbps` is what each port sends while jobs communicate, NaN where unknown."""
+    subject = f"{device}:{port}" if port else device
+    try:
+        owner = topology.device_id(device)
+        drained = np.array([topology.port_id(device, port)]) if port else topology.ports_of(owner)
+    except InputError:
+        return f"Whether draining {subject} is safe is unknown: it is not in the topology."
+    if topology.is_host[owner] and not port:
+        return f"Draining {subject} is safe for the fabric, but it stops the ranks on that host."
+    drain = _Drain(topology, port_gbps, down, drained)
+    if not len(drain.ports):
+        return f"Draining {subject} changes no load, as it is already down."
+    below = drain.devices_below(owner if port is None else None)
+    stranded = [lower for lower in below if not len(drain.remaining(lower))]
+    if stranded:
+        return _cut_off(topology, subject, stranded, single_link=port is not None)
+    for lower in below:
+        drain.move(drain.ports[topology.port_device[drain.ports] == lower], drain.remaining(lower))
+    if port is None:
+        drain.follow_hosts(owner, below)
+    return drain.verdict(subject)
+
+
+def _cut_off(topology: Topology, subject: str, stranded: list[int], single_link: bool) -> str:
+    first = topology.names[stranded[0]]
+    if single_link and topology.is_host[stranded[0]]:
+        return (
+            f"Draining {subject} is safe for the rest of the fabric, but it is the only live link of {first}, "
+            "so the ranks there stop."
+        )
+    others = f" and {len(stranded) - 1} more" if len(stranded) > 1 else ""
+    return f"Draining {subject} is not safe: {first}{others} would be left with no way into the fabric."
+
+
+class _Drain:
+    def __init__(self, topology: Topology, port_gbps: Floats, down: Mask, drained: Ints) -> None:
+        self._topology, self._gbps, self._down = topology, port_gbps, down
+        live = self._live(drained)
+        self.ports = np.union1d(live, live ^ 1)
+        self._added: dict[int, float] = {}
+
+    def devices_below(self, drained_device: int | None) -> list[int]:
+        """The lower ends of the drained links. Between equals, both ends are."""
+        topology = self._topology
+        lower = topology.port_device[self.ports[self._rise(self.ports) >= 0]]
+        return [int(device) for device in np.unique(lower) if device != drained_device]
+
+    def remaining(self, device: int) -> Ints:
+        """The links that can take over: those that lead up, else those that lead sideways or, for a spine, down."""
+        topology = self._topology
+        own = topology.ports_of(device)
+        lost_uplink = (self._rise(np.intersect1d(own, self.ports)) > 0).any()
+        left = np.setdiff1d(self._live(own), self.ports)
+        left = left[~topology.is_host[topology.peer_device[left]]]
+        rise = self._rise(left)
+        for choice in (rise > 0, rise == 0) if lost_uplink else (rise == 0, rise != 0):
+            if choice.any():
+                return left[choice]
+        return left[:0]
+
+    def move(self, lost: Ints, takers: Ints) -> None:
+        for flip in (0, 1):
+            for taker in takers:
+                extra = float(self._gbps[lost ^ flip].sum()) / len(takers)
+                self._added[taker ^ flip] = self._added.get(taker ^ flip, 0.0) + extra
+
+    def follow_hosts(self, leaf: int, below: list[int]) -> None:
+        """A drained leaf's traffic to and from the spines goes with its hosts to their other leaves."""
+        topology = self._topology
+        hosts = [device for device in below if topology.is_host[device]]
+        if not hosts:
+            return
+        partners = np.unique(topology.peer_device[np.concatenate([self.remaining(host) for host in hosts])])
+        own = self.ports[topology.port_device[self.ports] == leaf]
+        uplinks = np.setdiff1d(self._live(np.concatenate([topology.ports_of(one) for one in partners])), self.ports)
+        self.move(own[self._rise(own) > 0], uplinks[self._rise(uplinks) > 0])
+
+    def verdict(self, subject: str) -> str:
+        topology = self._topology
+        ports = np.array(list(self._added), np.int64)
+        if not len(ports):
+            return f"Draining {subject} is safe: no other device depends on it."
+        before = self._gbps[ports] / topology.speed_gbps[ports]
+        after = before + np.array(list(self._added.values())) / topology.speed_gbps[ports]
+        worst = int(np.argmax(np.nan_to_num(after, nan=-1.0)))
+        if np.isnan(after).any() and not after[worst] > 1:
+            return f"Whether draining {subject} is safe is unknown: other links remain, but not all report their load."
+        change = f"from {before[worst]:.0%} to {after[worst]:.0%} of line rate while jobs communicate"
+        where = port_label(topology, ports[worst])
+        if round(after[worst], 6) <= 1:
+            return f"Draining {subject} is safe: the busiest link that takes over, {where}, goes {change}."
+        return f"Draining {subject} is not safe at this load: {where} would go {change}, so transfers would slow."
+
+    def _live(self, ports: Ints) -> Ints:
+        return ports[~(self._down[ports] | self._down[ports ^ 1])]
+
+    def _rise(self, ports: Ints) -> Ints:
+        topology = self._topology
+        return topology.tier[topology.peer_device[ports]] - topology.tier[topology.port_device[ports]]

@@ -1,0 +1,110 @@
+"""A fabric, its demand and its routing: what `whatif`, the dashboard and the service ask their questions of."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from analytics.capacity.demand import Demand
+from analytics.capacity.estimate import estimate
+from analytics.capacity.fabric import Fabric, planes_of, some_ports
+from analytics.capacity.load import Load
+from analytics.capacity.paths import Routing
+from analytics.capacity.ranking import Ranking
+from analytics.capacity.telemetry import DEFAULT_WINDOW_NS, Measured, measure, time_window
+from fabricmodel.errors import InputError
+from fabricmodel.tables import PORTS, QUEUES
+from fabricmodel.topology import Topology
+from ingest.store import Store
+
+_DEFAULT_ROUTING = Routing()
+
+
+@dataclass(frozen=True, eq=False)
+class Study:
+    fabric: Fabric
+    demand: Demand
+    routing: Routing = _DEFAULT_ROUTING
+    fabric_only: bool = False
+    """Judge by the links between switches. Measured demand needs this: a training NIC runs at line rate by design."""
+    demand_notes: tuple[str, ...] = ()
+
+    @classmethod
+    def from_store(
+        cls,
+        store: Store,
+        start_ns: int | None = None,
+        end_ns: int | None = None,
+        routing: Routing = _DEFAULT_ROUTING,
+        topology: Topology | None = None,
+    ) -> "Study":
+        """The fabric as it stood at the end of that time, by default the last five minutes, with the demand then."""
+        fabric, measured = _observe(store, start_ns, end_ns, topology)
+        demand, notes = estimate(fabric, measured, routing)
+        return cls(fabric, demand, routing, True, tuple(notes))
+
+    @property
+    def topology(self) -> Topology:
+        return self.fabric.topology
+
+    @property
+    def planes(self) -> list[str]:
+        return planes_of(self.topology)[0]
+
+    @property
+    def notes(self) -> list[str]:
+        """What was assumed, and what is already wrong."""
+        fabric, topology = self.fabric, self.topology
+        odd = {
+            "Already down": ~fabric.up,
+            "Running below nominal speed": fabric.up & (fabric.gbps < topology.speed_gbps[::2]),
+            "Left out, as they join two hosts or a device to itself": fabric.up & ~fabric.routable,
+        }
+        links = [
+            f"{what}: {some_ports(topology, 2 * np.flatnonzero(mask))}." for what, mask in odd.items() if mask.any()
+        ]
+        return [*topology.notes, *links, *self.demand_notes]
+
+    @cached_property
+    def now(self) -> Load:
+        return Load.of(self.fabric, self.demand, self.routing, self.fabric_only)
+
+    @property
+    def host_load(self) -> float:
+        """The most that any host offers, as a share of the nominal rate of all its links."""
+        topology, cluster = self.topology, self.demand.cluster
+        speeds = np.nan_to_num(np.fmax(topology.speed_gbps, np.repeat(self.fabric.gbps, 2)))
+        line_rate = np.bincount(topology.port_device, speeds, topology.n_devices)
+        hosts = np.flatnonzero((cluster >= 0) & (line_rate > 0))
+        return float((self.demand.sent_gbps[cluster[hosts]] / line_rate[hosts]).max(initial=0.0))
+
+    def after(self, fail: Iterable[str] = (), planes: Iterable[str] = ()) -> Load:
+        """The load once these devices, `device:port` links and planes have failed too."""
+        broken = self.fabric.without(fail, planes)
+        if (broken.up == self.fabric.up).all():
+            return self.now
+        return Load.of(broken, self.demand, self.routing, self.fabric_only, self.now)
+
+    def rank(self) -> Ranking:
+        return Ranking.of(self.now)
+
+
+def current_fabric(
+    store: Store, start_ns: int | None = None, end_ns: int | None = None, topology: Topology | None = None
+) -> Fabric:
+    """The fabric with the speeds and states that its ports last reported, or as cabled if none reports."""
+    if any(store.time_range(table.name) for table in (PORTS, QUEUES)):
+        return _observe(store, start_ns, end_ns, topology)[0]
+    return Fabric.of(topology or store.topology(end_ns))
+
+
+def _observe(
+    store: Store, start_ns: int | None, end_ns: int | None, topology: Topology | None
+) -> tuple[Fabric, Measured]:
+    window = time_window(store, start_ns, end_ns, DEFAULT_WINDOW_NS)
+    topology = topology or store.topology(end_ns)
+    if not topology.n_ports:
+        raise InputError(f"{store.path}: the store has no links; load them with --topology")
+    measured = measure(store, topology, *window)
+    return Fabric.of(topology, measured.speed_gbps, measured.down), measured

@@ -1,0 +1,149 @@
+"""What a store says about a stretch of time: the rate and state of each port, and when each job was communicating."""
+
+from dataclasses import dataclass
+
+import duckdb
+import numpy as np
+import polars as pl
+import pyarrow.dataset as ds
+
+from fabricmodel.errors import InputError
+from fabricmodel.tables import COLLECTIVES, COMPUTE, PLACEMENT, PORTS, QUEUES, SYNCHRONISING_OPS
+from fabricmodel.topology import Floats, Ints, Mask, Topology
+from fabricmodel.units import MINUTE, format_time
+from ingest.store import Store
+
+DEFAULT_WINDOW_NS = 5 * MINUTE
+_FEWEST_INSTANCES = 3
+
+
+def _rates(column: str, name: str) -> str:
+    """The mean over time, and the mean over bytes: the rate at which the typical byte was sent."""
+    return f"""
+        sum({column} * interval_ns) / nullif(sum(interval_ns) FILTER ({column} IS NOT NULL), 0) AS {name}_mean,
+        coalesce(sum({column} * {column} * interval_ns) / nullif(sum({column} * interval_ns), 0), max({column}))
+            AS {name}_busy"""
+
+
+_PORTS_SQL = f"""
+    SELECT device, port, {_rates("tx_gbps", "tx")}, {_rates("rx_gbps", "rx")},
+           arg_max(up, ts_ns) AS up, bool_or(up) AS ever_up, arg_max(speed_gbps, ts_ns) FILTER (speed_gbps > 0) AS speed
+    FROM samples GROUP BY ALL"""
+
+_QUEUES_SQL = f"""
+    SELECT device, port, sum(queue_mean) AS queue_mean, greatest(max(queue_busy), sum(queue_mean)) AS queue_busy,
+           max(paused) AS paused
+    FROM (SELECT device, port, queue, {_rates("gbps", "queue")}, avg(paused_fraction) AS paused
+          FROM samples GROUP BY ALL)
+    GROUP BY ALL"""
+
+# A rank transfers during the last stretch of an instance, as long as the instance's shortest duration: before that it
+# waits. Collectives that overlap on one rank count once.
+_SHARE_SQL = f"""
+    WITH transfers AS (
+        SELECT job, rank, start_ns + duration_ns AS stop,
+               stop - CASE WHEN op IN {SYNCHRONISING_OPS}
+                           THEN min(duration_ns) OVER (PARTITION BY job, attempt, communicator, op, seq)
+                           ELSE duration_ns END AS start
+        FROM samples WHERE op <> '{COMPUTE}' AND duration_ns > 0),
+    stretches AS (
+        SELECT *, max(stop) OVER earlier AS covered, min(stop) OVER (PARTITION BY job, rank) AS first_stop
+        FROM transfers WINDOW earlier AS (PARTITION BY job, rank ORDER BY start, stop
+                                          ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING)),
+    ranks AS (
+        SELECT job, sum(greatest(stop - greatest(start, covered, first_stop), 0))
+                    / nullif(max(stop) - min(stop), 0) AS share
+        FROM stretches GROUP BY job, rank HAVING count(*) >= {_FEWEST_INSTANCES})
+    SELECT job, least(median(share), 1) AS share FROM ranks WHERE share > 0 GROUP BY job"""
+
+
+@dataclass(frozen=True, eq=False)
+class Measured:
+    """Arrays are by port, with NaN where nothing is known, unless they say otherwise."""
+
+    start_ns: int
+    end_ns: int
+    mean_gbps: Floats
+    """Sent, over the whole time."""
+    busy_gbps: Floats
+    """Sent, weighted by bytes. With samples shorter than a phase, this is the rate during it."""
+    paused: Floats
+    speed_gbps: Floats
+    """By link: the slower of what its ends report, else nominal."""
+    down: Mask
+    """By link, at the end."""
+    always_down: Mask
+    jobs: list[str]
+    host_job: Ints
+    """By device: its index in `jobs`, or -1."""
+    shares: dict[str, float]
+    """The part of the time that each job spends in transfers."""
+
+
+def time_window(store: Store, start_ns: int | None, end_ns: int | None, length_ns: int) -> tuple[int, int]:
+    """The range asked for, by default the last `length_ns` of the counters."""
+    ranges = [found for table in (PORTS, QUEUES) if (found := store.time_range(table.name))]
+    if not ranges:
+        raise InputError(f"{store.path}: no port or queue counters to take demand from; give --demand or --load")
+    first, last = min(start for start, _ in ranges), max(end for _, end in ranges)
+    end = last if end_ns is None else min(end_ns, last)
+    start = max(first, end - length_ns if start_ns is None else start_ns)
+    if start > end:
+        raise InputError(f"{store.path}: no counters in that time; it has {format_time(first)} to {format_time(last)}")
+    return start, end
+
+
+def measure(store: Store, topology: Topology, start_ns: int, end_ns: int) -> Measured:
+    ports = topology.ports
+    for table, query in ((PORTS, _PORTS_SQL), (QUEUES, _QUEUES_SQL)):
+        found = query_window(store, table.name, "ts_ns", start_ns, end_ns, query)
+        ports = ports.join(found, on=["device", "port"], how="left", maintain_order="left")
+    far = ports[np.arange(topology.n_ports) ^ 1]
+
+    def sent(figure: str) -> Floats:
+        """From the port's own count, else its peer's, else its queues', which may leave some classes out."""
+        sources = (ports[f"tx_{figure}"], far[f"rx_{figure}"], ports[f"queue_{figure}"])
+        return pl.select(pl.coalesce(*sources).cast(pl.Float64)).to_series().to_numpy()
+
+    def either_end(column: str) -> Mask:
+        return np.asarray((~ports[column]).fill_null(False).to_numpy().reshape(-1, 2).any(axis=1))
+
+    reported = np.fmin.reduce(ports["speed"].to_numpy().reshape(-1, 2), axis=1)
+    shares = query_window(store, COLLECTIVES.name, "start_ns", start_ns, end_ns, _SHARE_SQL)
+    return Measured(
+        start_ns,
+        end_ns,
+        sent("mean"),
+        sent("busy"),
+        ports["paused"].to_numpy(),
+        np.fmin(reported, topology.speed_gbps[::2]),
+        either_end("up"),
+        either_end("ever_up"),
+        *_placement(store, topology, start_ns, end_ns),
+        dict(shares.iter_rows()),
+    )
+
+
+def query_window(store: Store, table: str, time: str, start_ns: int, end_ns: int, query: str) -> pl.DataFrame:
+    """The result of `query` over `samples`: the rows of a table in that time."""
+    window = store.dataset(table).filter((ds.field(time) >= start_ns) & (ds.field(time) <= end_ns))
+    with duckdb.connect(config={"threads": 1}) as connection:
+        connection.register("samples", window)
+        return connection.sql(query).pl()
+
+
+def _placement(store: Store, topology: Topology, start_ns: int, end_ns: int) -> tuple[list[str], Ints]:
+    """A host that served several jobs counts for the last. Ranks may name a server, which stands for all its NICs."""
+    running = (pl.col("start_ns") <= end_ns).fill_null(True) & (pl.col("end_ns") > start_ns).fill_null(True)
+    placed = store.read(PLACEMENT.name).filter(running).sort("start_ns", "job").select("job", "host")
+    if placed.is_empty():
+        query = "SELECT job, host FROM samples GROUP BY ALL ORDER BY max(start_ns), job"
+        placed = query_window(store, COLLECTIVES.name, "start_ns", start_ns, end_ns, query)
+    placed = placed.drop_nulls().unique("host", keep="last")
+    found = (pl.col(name).replace_strict(placed["host"], placed["job"], default=None) for name in ("device", "node"))
+    job = topology.devices.select(
+        pl.when(pl.col("role") == "host").then(pl.coalesce(found)).cast(pl.String)
+    ).to_series()
+    jobs = job.drop_nulls().unique().sort()
+    index = job.replace_strict(jobs, range(len(jobs)), default=-1, return_dtype=pl.Int64)
+    return jobs.to_list(), index.fill_null(-1).to_numpy()
