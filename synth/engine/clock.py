@@ -1,0 +1,246 @@
+"""Moves the fabric through time: ticks through transients, strides through steady stretches and repeated ones.
+
+A regime is a set of active transfers on an unchanged fabric. Its first visit is ticked, in windows that double, until
+it is calm; it is then carried forward until something happens. One that never calms, such as a DCQCN sawtooth, is
+ticked for a window each time that its age has grown by a set share. What a visit measured is kept, and played back when
+the regime comes round again, as it does with each training step.
+"""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from fabricmodel.topology import Floats
+from fabricmodel.units import MS, US
+from synth.engine import state
+from synth.engine.network import Network
+from synth.engine.stretch import Mark, Stretch, measure
+
+FIRST_WINDOW_NS = 32 * US
+LONGEST_WINDOW_NS = 2 * MS
+SETTLING_NS = 6 * MS  # of ticks, before a regime that is not calm may be skipped through
+STRIDE_PER_AGE = 1.0
+CALM = 0.002  # share of a rate by which flows and queues may drift in a calm window
+RAMP_AFTER_NS = 3 * MS  # without a cut for this long, a DCQCN sender is climbing and not hunting
+RAMP_PER_STRIDE = 0.04
+TAKES = 2  # recordings of a regime that random marks play a part in
+MEMORY_BYTES = 512 * 2**20
+
+Regime = tuple[frozenset[int], frozenset[int]]
+
+
+@dataclass
+class Recording:
+    stretches: list[tuple[float, Stretch]] = field(default_factory=list)
+    """Each holds until that age."""
+    random: bool = False
+
+
+@dataclass
+class Visit:
+    began_ns: int
+    recording: Recording
+    keeping: bool
+    """Whether what is measured will stand for later visits."""
+    position: int = 0
+    ticking_since: Mark | None = None
+    window: Mark | None = None
+    window_ns: int = 0
+    ticked_ns: int = 0
+    warm: bool = False
+    """Whether the queues are as this regime left them; playing back does not fill them."""
+
+
+class Clock:
+    def __init__(self, network: Network, rng: np.random.Generator, fast_forward: bool = True) -> None:
+        self.network, self._rng, self._fast_forward = network, rng, fast_forward
+        self.now_ns = 0
+        self.ticked_ns = 0
+        self.depth: Floats = np.zeros(len(network.queues))
+        self._peak: Floats = np.zeros(len(network.queues))
+        self._memory: dict[Regime, list[Recording]] = {}
+        self._remembered_bytes = 0
+        self._fresh: set[int] = set()
+        self._one_off: set[int] = set()
+        self._visit: Visit | None = None
+
+    def start(self, transfer: int, repeats: bool = True) -> None:
+        self._leave()
+        self.network.start(transfer)
+        self._fresh.add(transfer)
+        if not repeats:
+            self._one_off.add(transfer)
+
+    def stop(self, transfer: int) -> None:
+        self._leave()
+        self.network.stop(transfer)
+        self._one_off.discard(transfer)
+
+    def forget(self) -> None:
+        """Call this with any change to ports, queues or routes: nothing measured before it holds."""
+        self._visit, self._remembered_bytes = None, 0
+        self._memory.clear()
+        self.network.touch()
+
+    def take_peaks(self) -> Floats:
+        """Each queue's greatest depth since the last call."""
+        peak, self._peak = np.maximum(self._peak, self.depth), self.depth.copy()
+        return peak
+
+    def run(self, until_ns: int) -> list[int]:
+        """Runs to the first tick at or after `until_ns`, or until transfers are done. Stops and returns those."""
+        while self.now_ns < until_ns:
+            visit = self._visit = self._visit or self._enter()
+            stretches = visit.recording.stretches
+            while visit.position < len(stretches) and stretches[visit.position][0] <= self.now_ns - visit.began_ns:
+                visit.position += 1
+            if visit.position < len(stretches):
+                self._stride(visit, until_ns)
+            else:
+                self._tick(visit, until_ns)
+            active = self.network.working()[0]
+            if done := active[self.network.transfers["done"][active]].tolist():
+                for transfer in done:
+                    self.stop(transfer)
+                return done
+        return []
+
+    def _enter(self) -> Visit:
+        regime = frozenset(self.network.active), frozenset(self._fresh & self.network.active)
+        self._fresh.clear()
+        if self._one_off or not self._fast_forward:
+            return Visit(self.now_ns, Recording(), keeping=False)
+        if self._remembered_bytes > MEMORY_BYTES:
+            self.forget()
+        takes = self._memory.setdefault(regime, [])
+        if not takes or (takes[0].random and len(takes) < TAKES):
+            takes.append(Recording())
+            return Visit(self.now_ns, takes[-1], keeping=True)
+        return Visit(self.now_ns, takes[self._rng.integers(len(takes))], keeping=True)
+
+    def _leave(self) -> None:
+        if self._visit:
+            self._keep_ticks(self._visit)
+        self._visit = None
+
+    def _keep_ticks(self, visit: Visit) -> None:
+        mark, visit.ticking_since = visit.ticking_since, None
+        if visit.keeping and mark and self.now_ns > mark.at_ns:
+            self._record(visit, self.now_ns - visit.began_ns, measure(self.network, mark, self.now_ns))
+
+    def _record(self, visit: Visit, until_age: float, stretch: Stretch) -> None:
+        visit.recording.stretches.append((until_age, stretch))
+        visit.recording.random |= bool(stretch.counters[:, state.CNP_HANDLED].any())
+        self._remembered_bytes += 2 * stretch.counters.nbytes
+
+    def _stride(self, visit: Visit, until_ns: int) -> None:
+        network, tick = self.network, self.network.tick_ns
+        until_age, stretch = visit.recording.stretches[visit.position]
+        active, live, _ = network.working()
+        flows, transfers = network.flows, network.transfers
+        moving = live[stretch.goodput > 0]
+        runs_out = (flows["size"][moving] - flows["sent"][moving]) / stretch.goodput[stretch.goodput > 0]
+        # A transfer that has been ticked has bytes in queues, and only ticks can bring those home.
+        queued = transfers["ticked"][flows["transfer"][moving]]
+        last_whole_tick = np.floor(runs_out[queued].min(initial=np.inf) / tick) * tick
+        if last_whole_tick < tick:
+            self._resume_ticking(visit, stretch)
+            visit.recording, visit.position, visit.keeping = Recording(), 0, False
+            return
+        wanted = min(math.ceil((until_ns - self.now_ns) / tick) * tick, visit.began_ns + until_age - self.now_ns)
+        span = min(wanted, last_whole_tick, runs_out[~queued].min(initial=np.inf))
+        network.counters += stretch.counters * span
+        flows["sent"][live] += stretch.goodput * span
+        flows["delivered"][live] += stretch.goodput * span
+        transfers["progress"][active] += stretch.pace * span
+        transfers["done"][flows["transfer"][moving[~queued & (runs_out <= span + 1)]]] = True
+        self.now_ns += max(1, math.ceil(span / tick - 1e-6)) * tick
+        self.depth = stretch.depth
+        np.maximum(self._peak, stretch.peak, out=self._peak)
+
+    def _resume_ticking(self, visit: Visit, last: Stretch) -> None:
+        if not visit.warm:
+            live = self.network.working()[1]
+            for name in state.CONTROL_FIELDS:
+                self.network.flows[name][live] = last.control[name]
+            for timer in ("alpha_in", "cut_in", "raise_in"):
+                self.network.flows[timer][live] = 0
+        visit.warm = True
+
+    def _tick(self, visit: Visit, until_ns: int) -> None:
+        network, tick = self.network, self.network.tick_ns
+        if self._fast_forward:
+            self._open_window(visit)
+        if visit.window:
+            until_ns = min(until_ns, visit.window.at_ns + visit.window_ns)
+        spent = network.tick(math.ceil((until_ns - self.now_ns) / tick)) * tick
+        self.now_ns += spent
+        self.ticked_ns += spent
+        visit.ticked_ns += spent
+        self.depth, peak = network.queues["depth"].copy(), network.queues["peak"]
+        for peaks in (self._peak, *(mark.peak for mark in (visit.window, visit.ticking_since) if mark)):
+            np.maximum(peaks, peak, out=peaks)
+        peak[:] = 0
+        ended = network.transfers["done"][network.working()[0]].any()
+        if visit.window and self.now_ns >= visit.window.at_ns + visit.window_ns and not ended:
+            self._close_window(visit, visit.window)
+
+    def _open_window(self, visit: Visit) -> None:
+        if visit.window:
+            return
+        if visit.recording.stretches:
+            self._resume_ticking(visit, visit.recording.stretches[-1][1])
+        visit.warm, visit.window = True, Mark(self.network, self.now_ns)
+        visit.ticking_since = visit.ticking_since or visit.window
+        flows = visit.window.flows
+        round_trip = 2 * self.network.tick_ns * int((flows["feedback_slots"] * flows["feedback_every"]).max(initial=0))
+        shortest = max(FIRST_WINDOW_NS, round_trip, 16 * self.network.tick_ns)
+        visit.window_ns = max(shortest, min(2 * visit.window_ns, LONGEST_WINDOW_NS))
+
+    def _close_window(self, visit: Visit, window: Mark) -> None:
+        visit.window = None
+        age = self.now_ns - visit.began_ns
+        if self._is_calm(window):
+            stride = math.inf
+        elif visit.ticked_ns >= SETTLING_NS:
+            stride = self._let_senders_climb(window, STRIDE_PER_AGE * age)
+        else:
+            return
+        stretch = measure(self.network, window, self.now_ns)
+        self._keep_ticks(visit)
+        self._record(visit, age + stride, stretch)
+
+    def _is_calm(self, window: Mark) -> bool:
+        """No queue grew or shrank, no sender is held back by congestion control, and no flow ran ahead of its peers."""
+        network, span = self.network, self.now_ns - window.at_ns
+        active, live, _ = network.working()
+        flows = network.flows[live]
+        line = np.repeat(network.ports["rate"], network.classes)
+        if (np.abs(network.queues["depth"] - window.depth) > CALM * line * span).any():
+            return False
+        delivered = flows["delivered"] - window.flows["delivered"]
+        posted = flows["posted"] - window.flows["posted"]
+        progress = network.transfers["progress"][active] - window.progress
+        in_step = progress[np.searchsorted(active, flows["transfer"])] * flows["size"]
+        lost = posted * network.ports["corruption"].max(initial=0)
+        drift = np.maximum(np.abs(posted - delivered) - lost, np.abs(delivered - in_step) - lost)
+        throttled = (delivered > 0) & ((flows["uncut_for"] < span) | (posted > 0.9 * flows["rate"] * span))
+        throttled &= flows["rate"] < flows["limit"]
+        filling_nic = (network.queues["nic_level"] > 0).any() and delivered.any()
+        return not (throttled.any() or filling_nic or (drift > CALM * delivered + 1).any())
+
+    def _let_senders_climb(self, window: Mark, stride: float) -> float:
+        """Raises the rates that DCQCN would raise over a stride, which it shortens if they hold a transfer back."""
+        network, tick = self.network, self.network.tick_ns
+        model, flows, live = network.model[0], network.flows, network.working()[1]
+        climbing = (flows["uncut_for"][live] > RAMP_AFTER_NS) & (flows["rate"][live] < flows["limit"][live])
+        if model["control"] == state.DCQCN and climbing.any():
+            slope, rate = model["hyper"] / model["raise_every"], flows["rate"][live]
+            binding = flows["posted"][live] - window.flows["posted"] > 0.9 * rate * (self.now_ns - window.at_ns)
+            if slope > 0 and (climbing & binding).any():
+                stride = min(stride, RAMP_PER_STRIDE * rate[climbing & binding].min() / slope)
+            rising = live[climbing]
+            for name in ("rate", "target"):
+                flows[name][rising] = np.minimum(flows["line"][rising], flows[name][rising] + slope * stride)
+        return math.ceil(stride / tick) * tick

@@ -1,0 +1,172 @@
+"""A scenario, running: telemetry out, faults in, and the truth kept aside."""
+
+import math
+from functools import cached_property, partial
+
+import numpy as np
+import polars as pl
+
+from fabricmodel.errors import InputError
+from fabricmodel.schema import Batch
+from fabricmodel.tables import COLLECTIVES, PLACEMENT, PROBES
+from fabricmodel.units import SECOND
+from synth.faults import INCIDENT_KINDS, PLANNERS
+from synth.faults.stage import Stage, TrueFault
+from synth.hardware import Hardware
+from synth.jobs import Job
+from synth.placement import domains_of, place
+from synth.probes import Prober
+from synth.scenario import Scenario, fabric_tables
+from synth.spec import Fault
+from synth.telemetry import Collector
+from synth.traffic import Replay, Stream
+from synth.watchdog import Watchdog
+from synth.world import World
+
+FOREVER = 2**61
+INJECTED_NS = 15 * SECOND
+
+
+class Simulation:
+    """The same scenario and seed give the same telemetry, however `advance` divides the time."""
+
+    def __init__(
+        self, scenario: Scenario, seed: int = 0, epoch_ns: int | None = None, duration_ns: int | None = None
+    ) -> None:
+        if seed < 0:
+            raise InputError(f"the seed is {seed}, and must be 0 or more")
+        spec = scenario.spec
+        self.scenario, self.seed = scenario, seed
+        self.epoch_ns = spec.epoch_ns if epoch_ns is None else epoch_ns
+        self.duration_ns = spec.duration if duration_ns is None else duration_ns
+        self.elapsed_ns = 0
+        self.truth: list[TrueFault] = []
+        """The faults that have begun."""
+        try:
+            self._set_up()
+        except InputError as error:
+            raise InputError(f"{scenario.name}: {error}") from None
+
+    def _set_up(self) -> None:
+        spec, topology = self.scenario.spec, self.scenario.topology
+        world = self.world = World(Hardware(topology, spec), self.seed)
+        domains = domains_of(topology)
+        placed, spare = place(world, domains[0])
+        self.jobs = [Job(world, job, hosts, domains) for job, hosts in zip(spec.jobs, placed, strict=True)]
+        busy = np.concatenate([spare[:0], *placed])
+        for index, traffic in enumerate(spec.traffic):
+            Stream(world, index, traffic, busy, spare)
+        self._replay = None if self.scenario.flows is None else Replay(world, self.scenario.flows, spec.epoch_ns)
+        world.install()
+        for flow, route in zip(world.flows, world.routes, strict=True):
+            if not route.cells:
+                raise InputError(
+                    f"topology: no path leads from {topology.names[flow.src]} to {topology.names[flow.dst]}"
+                )
+        self._collector, self._prober = Collector(world), Prober(world)
+        if spec.switch.watchdog:
+            Watchdog(world)
+        self._stage = Stage(world, self._collector, self.jobs, spare, domains[0], world.rng("faults"))
+        for index, fault in enumerate(spec.faults):
+            self._schedule(fault, f"faults[{index}]")
+
+    def _schedule(self, fault: Fault, key: str) -> None:
+        topology = self.world.topology
+        try:
+            if fault.device is not None:
+                topology.port_id(fault.device, fault.port) if fault.port else topology.device_id(fault.device)
+            if fault.job not in (None, *(job.name for job in self.jobs)):
+                raise InputError(f"there is no job {fault.job!r}")
+        except InputError as error:
+            raise InputError(f"{key}: {error}") from None
+        delay = int(self._stage.rng.integers(fault.spread + 1))
+        end = None if fault.end is None else fault.end + delay
+        self.world.at(fault.start + delay, partial(self._begin, fault, end, f"{self.scenario.name}: {key}"))
+
+    def _begin(self, fault: Fault, end_ns: int | None, key: str) -> None:
+        stage, world = self._stage, self.world
+        try:
+            effect = PLANNERS[fault.kind](stage, fault)
+        except InputError as error:
+            raise InputError(f"{key}: {fault.kind}: {error}") from None
+        ends = [world.topology.device_id(effect.where[end]) for end in ("device", "peer_device") if end in effect.where]
+        stage.taken += ends
+        effect.begin()
+
+        def finish() -> None:
+            effect.end()
+            for device in ends:
+                stage.taken.remove(device)
+
+        if end_ns is not None:
+            world.at(end_ns, finish)
+        if fault.kind in INCIDENT_KINDS:
+            start, end = (None if ns is None else self.epoch_ns + ns for ns in (world.now_ns, end_ns))
+            self.truth.append(TrueFault(fault.kind, **effect.where, start_ns=start or 0, end_ns=end))
+
+    @cached_property
+    def static(self) -> Batch:
+        placement = {PLACEMENT.name: pl.concat(job.placement(self.epoch_ns) for job in self.jobs)} if self.jobs else {}
+        return fabric_tables(self.world.hardware) | placement
+
+    @property
+    def now_ns(self) -> int:
+        """Fabric time, since the epoch."""
+        return self.epoch_ns + self.elapsed_ns
+
+    @property
+    def done(self) -> bool:
+        return self.elapsed_ns >= self.duration_ns
+
+    @property
+    def flows(self) -> pl.DataFrame | None:
+        """The replayed flows, with `fct_ns`."""
+        return self._replay.table() if self._replay else None
+
+    def advance(self, ns: int) -> Batch:
+        """The telemetry that arrives in the next `ns` of fabric time."""
+        self.elapsed_ns = min(self.elapsed_ns + ns, self.duration_ns)
+        stuck_after = max(self.scenario.spec.sample_interval, SECOND)
+        # The fabric stops only at samples, so that its course does not depend on when the caller looks.
+        while self._collector.next_ns <= self.elapsed_ns:
+            self.world.run(self._collector.next_ns)
+            self._collector.sample()
+            for job in self.jobs:
+                job.note_stuck(stuck_after)
+        if self.done:
+            self.world.run(self.duration_ns)
+        batch = self._collector.take_rows(self.epoch_ns, last=self.done)
+        batch[COLLECTIVES.name] = pl.concat([COLLECTIVES.empty(), *(job.take_rows(self.epoch_ns) for job in self.jobs)])
+        batch[PROBES.name] = self._prober.take_rows(self.epoch_ns)
+        return {name: rows for name, rows in batch.items() if rows.height}
+
+    @property
+    def comfortable_step_ns(self) -> int:
+        """A span for `advance` that gives batches of a useful size, and some dozens of them in a run."""
+        interval = self.scenario.spec.sample_interval
+        samples = min(250_000 // len(self.world.network.queues), math.ceil(self.duration_ns / interval / 20))
+        return max(1, samples) * interval
+
+    @cached_property
+    def injectable(self) -> list[str]:
+        """The kinds of fault that this fabric and its workload leave room for."""
+        stage = self._stage
+        rehearsal = Stage(
+            stage.world, stage.collector, stage.jobs, stage.spare, stage.leaf, self.world.rng("rehearsal")
+        )
+        kinds = []
+        # Too little headroom does nothing until something else makes that port pause.
+        for kind in (kind for kind in INCIDENT_KINDS if kind != "lossless_drop"):
+            try:
+                PLANNERS[kind](rehearsal, Fault.model_validate({"kind": kind}))
+            except InputError:
+                continue
+            kinds.append(kind)
+        return kinds
+
+    def inject(self, kind: str, lasting_ns: int = INJECTED_NS) -> TrueFault:
+        """Starts a fault now. Raises `InputError` if other faults have left no place for it."""
+        if kind not in self.injectable:
+            raise InputError(f"{kind!r} cannot be injected here; choose from {', '.join(self.injectable)}")
+        self._begin(Fault.model_validate({"kind": kind}), self.world.now_ns + lasting_ns, "inject")
+        return self.truth[-1]
