@@ -1,0 +1,124 @@
+"""What a receiver is told, as data and in words."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+from pydantic import BaseModel
+
+from analytics.silences import Silence
+from fabricmodel.errors import UnavailableError
+from fabricmodel.incident import Evidence, Incident, Severity
+from fabricmodel.units import format_bytes, format_duration, format_time
+
+FORMAT_VERSION = 1
+_LIST_LIMIT = 500
+_TEXT_LIMIT = 2000
+
+Event = Literal["firing", "updated", "silenced", "resolved"]
+
+
+class Stage(BaseModel):
+    """An incident's time at one severity. Its labels are fixed when it begins, whatever is revised later."""
+
+    labels: dict[str, str]
+    severity: Severity
+    since_ns: int
+    """By the wall clock, which in a replay is far from the incident's own times."""
+
+
+@dataclass(frozen=True)
+class Notice:
+    event: Event
+    revision: int
+    incident: Incident
+    stages: tuple[Stage, ...]
+    stages_told: int
+    silence: Silence | None = None
+
+    @property
+    def missed(self) -> bool:
+        """It ended before this receiver could be told of it, or of its escalation."""
+        return self.event == "resolved" and self.stages_told < len(self.stages)
+
+
+class DeliveryError(UnavailableError):
+    def __init__(self, reason: str, content_refused: bool = False, retry_after_s: float = 0) -> None:
+        super().__init__(reason)
+        self.content_refused, self.retry_after_s = content_refused, retry_after_s
+
+
+class Receiver(Protocol):
+    """Each call returns once the receiver has accepted it, or raises `DeliveryError`."""
+
+    batch: int
+    """How many notices it takes in one call."""
+    forgets: bool
+    """Whether firing alerts must be posted again and again."""
+
+    def deliver(self, notices: Sequence[Notice]) -> None: ...
+
+    def heartbeat(self) -> None: ...
+
+
+def document(revision: int, incident: Incident, labels: Mapping[str, str], **more: Any) -> dict[str, Any]:
+    """The JSON of the incidents topic and of webhooks. Long lists are cut, so that it fits in a message."""
+    body = incident.model_dump(mode="json")
+    return {
+        "version": FORMAT_VERSION,
+        "revision": revision,
+        **more,
+        "labels": dict(labels),
+        "victim_count": len(incident.victims),
+        "incident": {key: value[:_LIST_LIMIT] if isinstance(value, list) else value for key, value in body.items()},
+    }
+
+
+def describe(notice: Notice) -> dict[str, str]:
+    """Short texts by name, most important first. What is unknown is left out."""
+    incident, lost = notice.incident, notice.incident.gpu_hours_lost
+    jobs = [
+        f"{job.job} ({job.gpus:,} GPUs" + (f", {job.slowdown:.2f}x step time)" if job.slowdown else ")")
+        for job in incident.jobs
+    ]
+    texts = {
+        "title": f"{incident.kind.replace('_', ' ').capitalize()} at {incident.root}",
+        "status": _status(notice),
+        "summary": incident.summary,
+        "action": incident.action,
+        "root": str(incident.root),
+        "kind": incident.kind,
+        "layer": incident.layer,
+        "onset": format_time(incident.start_ns),
+        "jobs": ", ".join(jobs[:5]) + (f" and {len(jobs) - 5} more" if len(jobs) > 5 else ""),
+        "gpu_hours_lost": "" if lost is None else f"{lost:,.0f}" if lost >= 100 else f"{lost:.3g}",
+        "victims": f"{len(incident.victims):,}" if incident.victims else "",
+        "evidence": "; ".join(map(_measurement, incident.evidence[:3])),
+        "missing": "; ".join(incident.missing),
+        "sql": incident.sql if len(incident.sql) <= _TEXT_LIMIT else "",
+    }
+    return {name: text[:_TEXT_LIMIT] for name, text in texts.items() if text}
+
+
+def _status(notice: Notice) -> str:
+    incident = notice.incident
+    if notice.silence:
+        return f"Still open, but silenced until {format_time(notice.silence.end_ns)}: {notice.silence.reason}"
+    if notice.event != "resolved":
+        return "Open"
+    lasted = format_duration((incident.end_ns or incident.last_seen_ns) - incident.start_ns)
+    return f"Resolved after {lasted}" + (", before this alert could be delivered" if notice.missed else "")
+
+
+def _measurement(evidence: Evidence) -> str:
+    normal = "" if evidence.normal is None else f" (normally {_quantity(evidence.normal, evidence.unit)})"
+    return f"{evidence.what}: {_quantity(evidence.value, evidence.unit)}{normal}"
+
+
+def _quantity(value: float, unit: str) -> str:
+    if unit in ("B", "ns"):
+        return format_bytes(value) if unit == "B" else format_duration(value)
+    if unit == "fraction":
+        return f"{value * 100:.3g}%"
+    number = f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+    return number + {"count": "", "x": "x"}.get(unit, f" {unit}")

@@ -1,0 +1,86 @@
+"""The `alerts` section of the config file."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, Discriminator, Field, Tag, field_validator, model_validator
+
+from analytics.silences import PlannedSilence
+from fabricmodel.incident import Severity
+from fabricmodel.settings import Duration, Settings
+from fabricmodel.units import MINUTE, MS
+from ingest.secret import Secret
+
+TOPIC = "kafka"
+OWN_LABELS = ("alertname", "incident", "severity", "kind", "layer")
+
+
+def checked_url(url: str) -> str:
+    """The errors never quote the URL, since a webhook's is its password."""
+    try:
+        parts = urlsplit(url)
+        sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        sound = False
+    if not sound or not all(" " < char <= "~" for char in url):
+        raise ValueError("expected a URL that starts with http:// or https://, in ASCII and without spaces")
+    if "@" in parts.netloc:
+        raise ValueError("keep credentials out of the URL: give username and password, or bearer_token")
+    return url
+
+
+_Url = Annotated[
+    Annotated[str, AfterValidator(checked_url), Tag("text")] | Annotated[Secret, Tag("secret")],
+    Discriminator(lambda given: "text" if isinstance(given, str) else "secret"),
+]
+_ReceiverName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
+_LabelName = Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_]*$")]
+_LabelValue = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
+
+
+class ReceiverSettings(Settings):
+    type: Literal["alertmanager", "webhook", "slack"]
+    url: _Url = Field(repr=False)
+    min_severity: Severity = "warn"
+    heartbeat: bool | None = None
+    """Whether to send the always-firing heartbeat. By default only Alertmanager gets it."""
+    bearer_token: Secret | None = None
+    username: str | None = None
+    password: Secret | None = None
+    ca_file: Path | None = None
+    """Certificates to trust, in PEM. By default the system's."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if (self.username is None) != (self.password is None) or (self.password and self.bearer_token):
+            raise ValueError("give either bearer_token, or both username and password")
+        if self.type == "slack" and self.heartbeat:
+            raise ValueError("a heartbeat would flood a Slack channel; send it to Alertmanager or a webhook")
+        return self
+
+
+class AlertSettings(Settings):
+    receivers: dict[_ReceiverName, ReceiverSettings] = Field(default_factory=dict)
+    """By name. The store remembers what each name has been told."""
+    kafka: bool = True
+    """Whether every change to an incident goes to the incidents topic."""
+    labels: dict[_LabelName, _LabelValue] = Field(default_factory=dict)
+    """Added to every alert, such as the cluster's name."""
+    repeat_interval: Annotated[Duration, Field(ge=100 * MS, le=5 * MINUTE)] = MINUTE
+    """How often firing alerts and the heartbeat are posted again."""
+    silences: tuple[PlannedSilence, ...] = ()
+
+    @field_validator("receivers")
+    @classmethod
+    def _no_reserved_name(cls, receivers: dict[str, ReceiverSettings]) -> dict[str, ReceiverSettings]:
+        if TOPIC in receivers:
+            raise ValueError(f"the name {TOPIC} belongs to the incidents topic; choose another")
+        return receivers
+
+    @field_validator("labels")
+    @classmethod
+    def _no_own_label(cls, labels: dict[str, str]) -> dict[str, str]:
+        if taken := labels.keys() & OWN_LABELS:
+            raise ValueError(f"fabricscope sets {', '.join(sorted(taken))} itself; choose another name")
+        return labels
