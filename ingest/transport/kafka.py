@@ -31,12 +31,7 @@ class KafkaTransport:
             try:
                 self._admin = KafkaAdminClient(**options, bootstrap_timeout_ms=int(wait_s * 1000))
             except errors.KafkaTimeoutError:
-                cause = self._cluster.last_complaint()
-                raise UnavailableError(
-                    f"no Kafka broker answered at {address} within {wait_s:g} s{f' ({cause})' if cause else ''}. "
-                    "Check the address, and kafka.tls and kafka.sasl in the config file; "
-                    "`fabricscope broker` starts a local one"
-                ) from None
+                raise self._cluster.unreachable(wait_s) from None
 
     def ensure_topics(self, partitions: Mapping[str, int], permanent: Collection[str] = ()) -> dict[str, int]:
         def attempt() -> dict[str, int]:

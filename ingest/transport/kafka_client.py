@@ -32,6 +32,7 @@ class _Complaints(logging.Handler):
 _complaints = _Complaints()
 # The library's own log is a line for each retry, and at debug level holds the SASL exchange.
 logging.getLogger("kafka").propagate = False
+logging.getLogger("kafka").setLevel(logging.WARNING)
 logging.getLogger("kafka").addHandler(_complaints)
 
 
@@ -75,9 +76,19 @@ class Cluster:
         except (errors.KafkaError, OSError) as error:
             raise UnavailableError(f"could not {doing} at {self.address}: {error}") from None
 
-    def last_complaint(self) -> str | None:
-        said, _complaints.latest = _complaints.latest, None
-        return said
+    def unreachable(self, waited_s: float) -> UnavailableError:
+        cause, _complaints.latest = _complaints.latest or "timed out", None
+        # A broker hangs up on a wrong password, and the library often drops the reply that says so.
+        if re.search("disconnected|reset|frame length|SSL|Sasl", cause):
+            login = "the user and password in kafka.sasl" if self.settings.sasl else "whether it needs kafka.sasl"
+            return UnavailableError(
+                f"Kafka at {self.address} did not accept this client ({cause}). "
+                f"In the config file, check kafka.tls, and {login}"
+            )
+        return UnavailableError(
+            f"no Kafka broker answered at {self.address} within {waited_s:g} s ({cause}). "
+            "Check the address; `fabricscope broker` starts a local one"
+        )
 
 
 def _tls_context(tls: TlsSettings) -> ssl.SSLContext:
