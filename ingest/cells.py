@@ -22,8 +22,9 @@ NS_PER = {
 }
 MISSING = ("", "n/a", "#n/a", "na", "<na>", "nan", "nat", "null", "none", "nil", "-", "--", "\u2013", "\u2014", "\\n")
 
+_PLACEHOLDERS = ["", "-", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "None", "NaN", "nan", "\\N"]
 _EXACT = pl.Decimal(38, 9)
-_EARLIEST_DATE_NS = 10**18  # September 2001
+EARLIEST_DATE_NS = 10**18  # September 2001
 _FLAGS = dict.fromkeys(("true", "t", "yes", "y", "on", "up", "1", "1.0"), True) | dict.fromkeys(
     ("false", "f", "no", "n", "off", "down", "0", "0.0"), False
 )
@@ -51,6 +52,12 @@ def is_missing(cells: pl.Series) -> pl.Series:
     if cells.dtype != pl.String:
         return cells.is_null()
     return cells.str.strip_chars().str.to_lowercase().is_in(MISSING).fill_null(True)
+
+
+def without_placeholders(text: pl.DataFrame) -> pl.DataFrame:
+    """Trimmed, and null where an export wrote that it had no value. `NA` and `none` could be names, and stay."""
+    cell = pl.all().str.strip_chars()
+    return text.select(pl.when(~cell.is_in(_PLACEHOLDERS)).then(cell).name.keep())
 
 
 def integers(cells: pl.Series, spelling: Spelling, rounded: bool = False) -> pl.Series:
@@ -128,10 +135,10 @@ def _scaled(number: pl.Series, unit: TimeUnit) -> pl.Series:
         return _times_factor(number, NS_PER[unit])
     value, latest = pl.col("n"), latest_ns()
     frame = number.to_frame("n")
-    if number.dtype == pl.Int64 and frame.select(value.min() >= _EARLIEST_DATE_NS).item():
+    if number.dtype == pl.Int64 and frame.select(value.min() >= EARLIEST_DATE_NS).item():
         return number
     choices = (
-        pl.when(value.is_between(_EARLIEST_DATE_NS // factor, latest // factor)).then(value) * factor
+        pl.when(value.is_between(EARLIEST_DATE_NS // factor, latest // factor)).then(value) * factor
         for factor in (1, US, MS, SECOND)
     )
     return frame.select(pl.coalesce(choices).round().cast(pl.Int64, strict=False)).to_series()

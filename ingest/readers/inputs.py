@@ -1,85 +1,303 @@
 """Files and folders, opened as one stream of batches."""
 
+import logging
+import os
+import re
 from collections.abc import Iterator, Sequence
-from functools import partial
 from pathlib import Path
 
 import polars as pl
 
 from fabricmodel.errors import InputError
 from fabricmodel.schema import Batch, Table, concat
-from fabricmodel.tables import REJECTS, TABLES
-from ingest.cells import Spelling, unit_of_times
-from ingest.readers.merge import BATCH_ROWS, TimeMerge
+from fabricmodel.tables import DEVICES, LINKS, REJECTS, TABLES
+from fabricmodel.topology import natural_key
+from ingest.readers import registry
+from ingest.readers.formats import delimited, ib_sysfs, parquet
+from ingest.readers.merge import TimeMerge
+from ingest.readers.names import Names
+from ingest.readers.reading import Reading, Report, Session, safe_text
 from ingest.readers.settings import ReaderSettings
-from ingest.validate import conform
+from ingest.readers.source import Source
+
+_NOT_TELEMETRY = re.compile(r"(?i)truth\.json|case\.json|flows\..*")
+_TABLE_FILE = re.compile(r"(?i)(\w+)\.(?:csv|tsv|jsonl|ndjson|parquet)(?:\.(?:gz|zst|bz2|xz))?")
+_DETAILS = ("device", "interface", "time")
+_MOST_REJECTS = 200_000
 
 
 class Inputs:
-    def __init__(self) -> None:
+    """Everything but Parquet with a time column is read on opening, and held in a temporary file if it is large."""
+
+    def __init__(self, settings: ReaderSettings, assume: bool = False) -> None:
         self.static: Batch = {}
-        self.notes: list[str] = []
         self.total_rows: int | None = 0
+        """Of the tables with a time column."""
+        self.reports: list[Report] = []
+        self._settings = settings
+        self._session = Session(settings, self._receive)
+        self._session.assume = assume
+        self._names = Names(settings.aliases, self._session.port_aliases)
         self._merge = TimeMerge()
-        self._rejects: list[Batch] = []
+        self._static: list[Batch] = []
+        self._rejects: list[pl.DataFrame] = []
+        self._n_rejects = 0
+        self._deferred: list[Report] = []
+        self._required: list[Report] = []
+        self._typed_by_hand = False
+
+    @property
+    def notes(self) -> list[str]:
+        """For people. Complete once the batches have been read."""
+        sources: dict[str, list[str]] = {}
+        for report in self.reports:
+            for note in report.notes:
+                sources.setdefault(note, []).append(report.source)
+        notes = [f"{_first_of(files)}: {note}" for note, files in sources.items()]
+        notes += [
+            f"{report.source}: {report.rejected:,} rejected; the first at {_place(report)}."
+            for report in self.reports
+            if report.rejected and report.formats
+        ]
+        return notes + self.general_notes
+
+    @property
+    def general_notes(self) -> list[str]:
+        """Those that are about no one file."""
+        notes = list(self._session.notes)
+        if matched := self._names.matched:
+            name, known = min(matched.items())
+            notes.append(
+                f"{len(matched)} names were matched to the topology by their likeness, such as {name} to {known}."
+            )
+        if self._n_rejects > _MOST_REJECTS:
+            notes.append(f"Only about the first {_MOST_REJECTS:,} of {self._n_rejects:,} rejects were kept.")
+        return notes
 
     def batches(self) -> Iterator[Batch]:
+        """In rising event time, with all rows of one timestamp in one batch."""
+        for report in self._deferred:
+            report.rows.clear()
+            report.rejected = 0
         if self._rejects:
-            yield concat(self._rejects)
-        yield from self._merge.batches()
+            yield {REJECTS.name: pl.concat(self._rejects)}
+        for batch in self._merge.batches():
+            yield self._names.apply(batch)
+        for report in self._deferred:
+            if report.rejected and not report.rows.total() and not self._session.assume:
+                raise _nothing_read(report)
 
-    def _read(self, path: Path, table: Table) -> None:
-        if path.suffix == ".parquet" and table.time:
-            import pyarrow.parquet as pq
+    def open(self, paths: Sequence[Path], topology: Path | None = None, table: Table | None = None) -> None:
+        for number, path in enumerate(paths):
+            self._read_path(path, _given(self._settings, number, len(paths)), table)
+        self._session.finish()
+        static = self._take_static()
+        if topology is not None:
+            self._read_path(topology, _given(self._settings, None, len(paths)), LINKS)
+            self._session.finish()
+            given = self._take_static()
+            if LINKS.name not in given and not self._session.assume:
+                self._check()
+                raise InputError(f"{topology}: it holds no links, so it cannot be the topology")
+            static = concat([{name: frame for name, frame in static.items() if name != LINKS.name}, given])
+        self._check()
+        links = self._names.among_themselves(static.pop(LINKS.name, LINKS.empty()))
+        # Typed captures were written by a program, and looking their names up would slow the largest inputs.
+        self._names.know(links)
+        self.static = ({LINKS.name: links} if links.height else {}) | self._names.apply(static)
+        if not self._typed_by_hand:
+            self._names.know(LINKS.empty())
 
-            meta = pq.read_metadata(path)
-            index, offset, rows, first = meta.schema.names.index(table.time), 0, 0, 2**63
-            for number in range(meta.num_row_groups):
-                group = meta.row_group(number)
-                stats = group.column(index).statistics
-                rows, first = rows + group.num_rows, min(first, stats.min_raw if stats and stats.has_min_max else 0)
-                if rows >= 0.8 * BATCH_ROWS or number == meta.num_row_groups - 1:
-                    self._merge.defer(first, partial(_slice, path, table, offset, rows))
-                    offset, rows, first = offset + rows, 0, 2**63
-            self.total_rows = (self.total_rows or 0) + offset
-            return
-        if path.suffix == ".parquet":
-            frame = pl.read_parquet(path)
-        elif path.suffix == ".jsonl":
-            frame = pl.read_ndjson(path, schema=dict.fromkeys(table.schema, pl.String))
-        else:
-            frame = pl.read_csv(path, infer_schema=False)
-        unit = unit_of_times(frame[table.time]) if table.time in frame.columns and table.time else "ns"
-        batch = conform(table, frame, str(path), 2, Spelling(unit))
-        if REJECTS.name in batch:
-            self._rejects.append({REJECTS.name: batch.pop(REJECTS.name)})
-        if table.time:
-            self.total_rows = (self.total_rows or 0) + frame.height
-            self._merge.add(batch)
-        else:
-            self.static = concat([self.static, batch])
+    def _take_static(self) -> Batch:
+        static, self._static = concat(self._static), []
+        return static
 
+    def _receive(self, batch: Batch) -> None:
+        timed = {}
+        for name, frame in batch.items():
+            if name == REJECTS.name:
+                if self._n_rejects < _MOST_REJECTS:
+                    self._rejects.append(frame)
+                self._n_rejects += frame.height
+            elif TABLES[name].time:
+                timed[name] = frame
+            else:
+                self._static.append({name: frame})
+        if timed:
+            self._typed_by_hand = True
+            self.total_rows = (self.total_rows or 0) + sum(frame.height for frame in timed.values())
+            self._merge.add(timed)
 
-def _slice(path: Path, table: Table, offset: int, rows: int) -> Batch:
-    return conform(table, pl.scan_parquet(path, glob=False).slice(offset, rows).collect(), str(path), offset + 1)
-
-
-def open_inputs(paths: Sequence[Path], topology: Path | None = None, settings: ReaderSettings | None = None) -> Inputs:
-    inputs = Inputs()
-    for path in map(Path, paths):
+    def _read_path(self, path: Path, given: dict[str, str], table: Table | None) -> None:
         if not path.exists():
             raise InputError(f"{path}: no such file or folder")
-        for file in sorted(path.iterdir()) if path.is_dir() else [path]:
-            if table := TABLES.get(file.name.split(".")[0]):
-                inputs._read(file, table)
-    if topology:
-        inputs.static |= read_table(topology, "links")
+        if not path.is_dir():
+            self._read(path, given, _table_named(path) or table, required=True)
+            return
+        found = list(_walk(path))
+        if not found:
+            raise InputError(f"{path}: the folder holds no telemetry or topology files")
+        for each in found:
+            named = _table_named(each)
+            if not (table and named and named.time):
+                self._read(each, given, named, required=each == path)
+
+    def _read(self, path: Path, given: dict[str, str], table: Table | None, required: bool) -> None:
+        """A file that was asked for, or has a table's name, must be readable. Others are passed over with a note."""
+        reading = Reading(self._session, safe_text(str(path)), path, given | _details_in(path, self._settings))
+        reading.table, report, kept = table, reading.report, len(self._rejects)
+        self.reports.append(report)
+        try:
+            self._dispatch(path, reading)
+        except (InputError, OSError) as error:
+            cause = error.strerror if isinstance(error, OSError) else str(error)
+            if (required or table) and not self._session.assume:
+                raise InputError(f"{path}{', ' if str(cause).startswith('line ') else ': '}{cause}") from None
+            reading.note(f"Passed over: {cause}.")
+        reading.flush()
+        if not report.formats and not required and not table:
+            del self._rejects[kept:]
+            if not report.notes:
+                reading.note("Passed over: not in a format that fabricscope reads.")
+        elif required or (table and report.rejected):
+            self._required.append(report)
+
+    def _dispatch(self, path: Path, reading: Reading) -> None:
+        if path.is_dir():
+            reading.recognised("InfiniBand sysfs")
+            ib_sysfs.read(path, reading)
+            return
+        source = Source(path, self._settings.limits)
+        if parquet.recognises(source):
+            pieces = parquet.read(source, reading)
+            for first_ns, count, load in pieces:
+                self._merge.defer(first_ns, load)
+                self.total_rows = (self.total_rows or 0) + count
+                reading.report.rows["(unread)"] += count
+            self._deferred += [reading.report] if pieces else []
+            return
+        if not source.head.strip():
+            reading.note("Passed over: it is empty.")
+            return
+        registry.read_file(source, reading)
+        reading.flush()
+        if source.cut_short:
+            reading.note("The compressed data breaks off; what came before was read.")
+        if reading.table and not (reading.report.formats or reading.report.rejected or reading.report.notes):
+            raise delimited.refuse(source, reading.table)
+
+    def _check(self) -> None:
+        """Zero rows read is an error."""
+        if self._session.assume:
+            return
+        empty = [report for report in self._required if not report.rows.total()]
+        if not empty and not any(report.rows.total() for report in self.reports):
+            empty = sorted(self.reports, key=lambda report: not report.formats)
+        if empty:
+            raise _nothing_read(empty[0])
+
+
+def open_inputs(
+    paths: Sequence[Path | str],
+    topology: Path | str | None = None,
+    settings: ReaderSettings | None = None,
+    assume: bool = False,
+) -> Inputs:
+    """`topology` replaces any links among the paths. `assume` reads all that it can and reports the rest."""
+    inputs = Inputs(settings or ReaderSettings(), assume)
+    inputs.open([Path(path) for path in paths], None if topology is None else Path(topology))
     return inputs
 
 
-def read_table(path: Path, name: str, settings: ReaderSettings | None = None) -> Batch:
-    if Path(path).is_dir():
-        return open_inputs([path]).static
-    inputs = Inputs()
-    inputs._read(Path(path), TABLES[name])
+def read_table(path: Path | str, name: str, settings: ReaderSettings | None = None) -> Batch:
+    """The untimed tables of a file or folder that must hold `name`. A plan needs every row, so none may be bad."""
+    inputs = Inputs(settings or ReaderSettings())
+    inputs.open([Path(path)], table=TABLES[name])
+    for report in inputs.reports:
+        if report.rejected and report.rows.keys() & {name, DEVICES.name}:
+            more = f" ({report.rejected - 1} more rows are bad)" if report.rejected > 1 else ""
+            raise InputError(f"{report.source}, {_place(report)}{more}")
+    if name not in inputs.static:
+        raise InputError(f"{path}: it holds no {name}; {name} has the columns {', '.join(TABLES[name].schema)}")
+    for report in inputs.reports:
+        for note in report.notes if report.rows[name] else ():
+            logging.getLogger(__name__).warning("%s: %s", report.source, note)
     return inputs.static
+
+
+def _walk(folder: Path, inside_capture: bool = False) -> Iterator[Path]:
+    """Files, and sysfs trees as a whole. Stores, and captures inside a capture, are not part of it."""
+    entries = sorted(
+        (entry for entry in folder.iterdir() if not entry.name.startswith(".")),
+        key=lambda entry: natural_key(entry.name),
+    )
+    is_capture = any(map(_table_named, entries))
+    if (inside_capture and is_capture) or any(os.path.isdir(entry / "_delta_log") for entry in (folder, *entries)):  # noqa: PTH112
+        return
+    adapters = {port.parent.parent for port in ib_sysfs.ports_in(folder)}
+    if adapters:
+        yield folder
+    for entry in entries if folder not in adapters else ():
+        if entry.is_file() and not _NOT_TELEMETRY.fullmatch(entry.name):
+            yield entry
+        elif entry.is_dir() and not entry.is_symlink() and entry not in adapters:
+            yield from _walk(entry, inside_capture or is_capture)
+
+
+def _table_named(path: Path) -> Table | None:
+    match = _TABLE_FILE.fullmatch(path.name)
+    return TABLES.get(match[1].lower()) if match else None
+
+
+def _given(settings: ReaderSettings, number: int | None, n_paths: int) -> dict[str, str]:
+    given = {}
+    for detail in _DETAILS:
+        values = getattr(settings, detail)
+        if len(values) > 1 and len(values) != n_paths:
+            raise InputError(
+                f"--{detail} was given {len(values)} times for {n_paths} paths; give it once, or once for each"
+            )
+        if len(values) == 1 or (values and number is not None):
+            given[detail] = values[number if len(values) > 1 else 0]
+    return given
+
+
+def _details_in(path: Path, settings: ReaderSettings) -> dict[str, str]:
+    """The pattern is matched against the end of the path."""
+    if settings.path_pattern is None:
+        return {}
+    parts = re.split(r"(\{\w*\}|\*)", settings.path_pattern)
+    names = [part[1:-1] for part in parts[1::2] if part != "*"]
+    if len(set(names)) < len(names) or not set(names) <= {*_DETAILS, "job"}:
+        raise InputError("--path-pattern may hold {device}, {interface}, {time} and {job} once each, and *")
+    pattern = "".join(
+        re.escape(part) if index % 2 == 0 else "[^/]*" if part == "*" else f"(?P<{part[1:-1]}>[^/]+?)"
+        for index, part in enumerate(parts)
+    )
+    match = re.search(f"(?:^|/){pattern}$", path.absolute().as_posix())
+    return match.groupdict() if match else {}
+
+
+def _first_of(files: list[str]) -> str:
+    return files[0] + (f" and {len(files) - 1} more" if len(files) > 1 else "")
+
+
+def _place(report: Report) -> str:
+    return f"{'row' if 'Parquet' in report.formats else 'line'} {report.first_reject}"
+
+
+def _nothing_read(report: Report) -> InputError:
+    if report.rejected:
+        why = f"{_place(report)}"
+    elif report.notes:
+        why = " ".join(note.removeprefix("Passed over: ") for note in report.notes)
+    elif not report.formats:
+        why = "it is not in a format that fabricscope reads"
+    elif report.unmapped:
+        names = ", ".join(name[:80] for name, _ in report.unmapped.most_common(3))
+        why = f"none of its fields is mapped or has a value ({names}...); see readers.paths in the config"
+    else:
+        why = f"it holds only {', '.join(report.skipped)}" if report.skipped else "it has no data"
+    return InputError(
+        f"{report.source}: no rows were read{f' as {report.formats[0]}' if report.formats else ''}: {why}"
+    )

@@ -15,10 +15,10 @@ import polars as pl
 
 from fabricmodel.errors import UnavailableError
 from fabricmodel.schema import Batch, concat
-from fabricmodel.tables import COLLECTIVES, REJECTS, TABLES
+from fabricmodel.tables import REJECTS, TABLES
+from ingest.event_time import AFTER_ALL, event_time
 
 BATCH_ROWS = 500_000
-UNTIMED = 2**63 - 1
 
 
 @dataclass(order=True, frozen=True)
@@ -30,11 +30,8 @@ class _Piece:
     spilled: bool = False
 
 
-def event_time(name: str) -> pl.Expr:
-    """When a row became known. For a collective that is when the rank left it."""
-    if name == COLLECTIVES.name:
-        return (pl.col("start_ns") + pl.col("duration_ns").fill_null(0)).fill_null(UNTIMED)
-    return pl.col(str(TABLES[name].time))
+def _event_time(name: str) -> pl.Expr:
+    return event_time(TABLES[name]).fill_null(AFTER_ALL)
 
 
 class TimeMerge:
@@ -72,7 +69,7 @@ class TimeMerge:
             if not waiting or arrived < 0.8 * self._batch_rows:
                 continue
             rest, arrived, horizon = concat(held), 0, waiting[0].first_ns
-            if sum(frame.select((event_time(name) < horizon).sum()).item() for name, frame in rest.items()):
+            if sum(frame.select((_event_time(name) < horizon).sum()).item() for name, frame in rest.items()):
                 ready, rest = _split(_sorted(rest), horizon)
                 yield from self._cut(ready)
             held, fresh = [rest], min(fresh, _rows(rest))
@@ -80,7 +77,7 @@ class TimeMerge:
                 for part in self._spill(rest):
                     heapq.heappush(waiting, part)
                 held, fresh = [], 0
-        timed, untimed = _split(_sorted(concat(held)), UNTIMED)
+        timed, untimed = _split(_sorted(concat(held)), AFTER_ALL)
         yield from self._cut(timed)
         for name, frame in untimed.items():
             yield from ({name: part} for part in frame.sort("seq", maintain_order=True).iter_slices(self._batch_rows))
@@ -127,13 +124,13 @@ def _rows(batch: Batch) -> int:
 
 
 def _times(name: str, frame: pl.DataFrame) -> pl.Series:
-    return frame.select(event_time(name)).to_series()
+    return frame.select(_event_time(name)).to_series()
 
 
 def _sorted(batch: Batch) -> Batch:
     """Stable, since of two rows with one key the later wins."""
     return {
-        name: frame if _times(name, frame).is_sorted() else frame.sort(event_time(name), maintain_order=True)
+        name: frame if _times(name, frame).is_sorted() else frame.sort(_event_time(name), maintain_order=True)
         for name, frame in batch.items()
     }
 

@@ -1,7 +1,94 @@
-"""What users can tell the readers."""
+"""What users can tell the readers: the `readers` section of the config, and the flags that override it."""
 
-from fabricmodel.settings import Settings
+from typing import Annotated, Literal
+
+from pydantic import Field, field_validator
+
+from fabricmodel.settings import Duration, Settings
+from fabricmodel.tables import TABLES
+from fabricmodel.units import SECOND
+from ingest.cells import TimeUnit
+
+MB = 1_000_000
+SAMPLED = [table for table in TABLES.values() if table.partition_key == "device"]
+
+
+class PathRule(Settings):
+    path: str = Field(min_length=1)
+    """A gNMI path with `{port}` and `{queue}` as key values, or a counter's name with `{queue}` inside it."""
+    column: str
+    """Where its values go, as `table.column`."""
+    scale: float = Field(1, gt=0)
+    """Turns the source's unit into the column's."""
+    queue: int | None = Field(None, ge=0)
+    """For a path that names no queue."""
+    add: bool = False
+    """Summed with the other such counters of the same sample."""
+    skip_zero: bool = False
+    """Zero means that the feature is off, so it is no reading."""
+
+    @field_validator("column")
+    @classmethod
+    def _exists(cls, column: str) -> str:
+        known = [f"{table.name}.{name}" for table in SAMPLED for name in table.names("counter", "value")]
+        if column not in known:
+            raise ValueError(f"{column!r} is not one of {', '.join(known)}")
+        return column
+
+
+class Aliases(Settings):
+    """From the name in the data to the name in the topology."""
+
+    devices: dict[str, str] = Field(default_factory=dict)
+    ports: dict[str, str] = Field(default_factory=dict)
+    """A key is `PORT`, or `DEVICE:PORT` for one device only."""
+    queues: dict[str, Annotated[int, Field(ge=0, lt=2**31)]] = Field(default_factory=dict)
+
+
+class ScrapeTarget(Settings):
+    url: str = Field(pattern=r"^https?://[\w.:\[\]-]+(/[!-~]*)?$")
+    device: str | None = None
+    """By default, the URL's host."""
+
+
+class Limits(Settings):
+    message_bytes: int = Field(16 * MB, gt=0)
+    """Of one Kafka message, one scrape, or one line of a text file."""
+    document_bytes: int = Field(1000 * MB, gt=0)
+    """Of a JSON document or a file that has to be read whole, once decompressed."""
+    expansion: int = Field(500, gt=0)
+    """Decompressed over compressed size, beyond the first 32 MB."""
+    nesting: int = Field(64, gt=0, le=200)
+    series: int = Field(2_000_000, gt=0)
+    """Distinct counters in other tools' formats: one for each device, port, queue and column."""
 
 
 class ReaderSettings(Settings):
-    pass
+    topics: tuple[str, ...] = ()
+    """Kafka topics that other tools write."""
+    scrape: tuple[ScrapeTarget, ...] = ()
+    scrape_interval: Duration = Field(15 * SECOND, ge=SECOND // 10)
+    paths: tuple[PathRule, ...] = ()
+    """Tried before the built-in ones."""
+    aliases: Aliases = Aliases()
+    unchanged_after: Duration | None = Field(None, gt=0)
+    """The sample interval of a subscription that leaves out unchanged values. They are then filled in."""
+    timestamp_unit: TimeUnit | None = None
+    decimal_mark: Literal[".", ","] | None = None
+    job: str | None = None
+    device: tuple[str, ...] = ()
+    """For files that do not say: one for all paths, or one for each. Likewise `interface` and `time`."""
+    interface: tuple[str, ...] = ()
+    time: tuple[str, ...] = ()
+    path_pattern: str | None = None
+    """Where those stand in a file's path, such as `{device}/{interface}_{time}.txt`."""
+    limits: Limits = Limits()
+
+    @field_validator("device", "interface", "time", "topics", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: object) -> object:
+        return tuple(map(str, value)) if isinstance(value, list | tuple) else (str(value),)
+
+    @property
+    def relays(self) -> bool:
+        return bool(self.topics or self.scrape)

@@ -1,0 +1,43 @@
+"""`ethtool -S`."""
+
+import re
+
+from ingest.readers.formats.terminal import Transcript
+from ingest.readers.reading import Reading
+from ingest.readers.source import Source
+
+# Ring counters read `[0]: rx_ucast_packets: 1`, so the value follows the last colon.
+_COUNTER = re.compile(r"\s*(\S.{0,120}): +(-?[\d,.e+]+|N/A)")
+_COMMAND = re.compile(r"ethtool +(?:-S|--statistics) +([\w.-]+)")
+
+
+def recognises(source: Source) -> bool:
+    lines = [line.rstrip() for line in source.head.split("\n", 200)[:200] if line.strip()]
+    counters = [line for line in lines if _COUNTER.fullmatch(line)]
+    traffic = any(re.search(r"\b(rx|tx)\d*_", line) for line in counters)
+    return traffic and ("NIC statistics:" in source.head or 2 * len(counters) > len(lines))
+
+
+def read(source: Source, reading: Reading) -> None:
+    transcript, values = Transcript(reading), dict[str, str]()
+    for line in transcript.lines(source):
+        match = _COUNTER.fullmatch(line)
+        if values and (
+            not line or line.endswith("statistics:") or (match and f"ethtool/{match[1]}" == next(iter(values)))
+        ):
+            command = _COMMAND.search(transcript.command)
+            tags = {"port": reading.detail("interface", command and command[1])}
+            with reading.rejecting(tags):
+                reading.counters(transcript.device(), transcript.time(), tags, _without_software_counts(values))
+            values = {}
+        if match:
+            values[f"ethtool/{match[1]}"] = match[2]
+        elif line and not line.endswith("statistics:"):
+            reading.skip("lines that are not counters")
+
+
+def _without_software_counts(values: dict[str, str]) -> dict[str, str]:
+    """On mlx5, `rx_bytes` leaves out RDMA, so it is no stand-in where `rx_bytes_phy` was filtered away."""
+    if any(re.search(r"_prio\d|_phy$|_vport_", name) for name in values):
+        return {name: value for name, value in values.items() if name not in ("ethtool/rx_bytes", "ethtool/tx_bytes")}
+    return values

@@ -1,0 +1,41 @@
+"""gnmic's `event` and `json` output."""
+
+from typing import Any
+
+from ingest.readers.formats import gnmi
+from ingest.readers.paths import split_path
+from ingest.readers.reading import Reading
+
+
+def is_event(record: dict[str, Any]) -> bool:
+    return isinstance(record.get("values"), dict) or (
+        "tags" in record and "fields" not in record and "timestamp" in record
+    )
+
+
+def read_event(event: dict[str, Any], reading: Reading) -> None:
+    values, tags = event.get("values"), event.get("tags") or {}
+    if values:
+        gnmi.notification(reading, tags.get("source"), event.get("timestamp"), tags, values)
+    else:
+        reading.skip("deletes and empty notifications")
+
+
+def is_notification(record: dict[str, Any]) -> bool:
+    return "updates" in record or "sync-response" in record or ("deletes" in record and "tags" not in record)
+
+
+def read_notification(notification: dict[str, Any], reading: Reading) -> None:
+    if not notification.get("updates"):
+        reading.skip("deletes and empty notifications")
+        return
+    # Updates that share their keys are one sample.
+    samples: dict[tuple[tuple[str, str], ...], dict[str, Any]] = {}
+    for update in notification["updates"]:
+        elements = split_path(f"{notification.get('prefix') or ''}/{update.get('Path') or update.get('path') or ''}")
+        tags = tuple((f"{name}_{key}", value) for name, keys in elements for key, value in keys.items())
+        path = "".join(f"/{name}" for name, _ in elements)
+        for value in (update.get("values") or {}).values():
+            samples.setdefault(tags, {}).update(gnmi.flatten(reading, path, value))
+    for tags, values in samples.items():
+        gnmi.notification(reading, notification.get("source"), notification.get("timestamp"), dict(tags), values)

@@ -1,0 +1,126 @@
+"""One port has several names. This gives the data the ones that the topology uses."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+
+import polars as pl
+
+from fabricmodel.schema import Batch
+from fabricmodel.tables import LINKS, TABLES
+from ingest.readers.settings import Aliases
+
+# The columns that name a device, each with the one that names its port.
+_ENDS = {"device": "port", "host": "port", "a_device": "a_port", "b_device": "b_port", "src": None, "dst": None}
+_ETHERNET = re.compile(r"(?:e|et|eth|ethernet)-?(\d+(?:[-_/]\d+)*)")
+
+End = tuple[str, str | None]
+
+
+class Names:
+    def __init__(self, aliases: Aliases, learned: Mapping[tuple[str, str], str] | None = None) -> None:
+        self._aliases = aliases
+        self._learned = learned or {}
+        self._ports: dict[str, set[str]] = {}
+        self._by_short_name: dict[str, set[str]] = {}
+        self._resolved: dict[End, End] = {}
+        self.matched: dict[str, str] = {}
+        """Names that were matched to the topology by their likeness."""
+
+    def know(self, links: pl.DataFrame) -> None:
+        """From now on, a name that the topology lacks takes its one look-alike there."""
+        self._ports, self._by_short_name, self._resolved = defaultdict(set), defaultdict(set), {}
+        for end in "ab":
+            for device, port in links.select(f"{end}_device", f"{end}_port").iter_rows():
+                self._ports[device].add(port)
+        for device in self._ports:
+            self._by_short_name[_short(device)].add(device)
+
+    def apply(self, batch: Batch) -> Batch:
+        if not (self._ports or self._learned or self._aliases.devices or self._aliases.ports):
+            return batch
+        return {name: self._rename(frame) if name in TABLES else frame for name, frame in batch.items()}
+
+    def among_themselves(self, links: pl.DataFrame) -> pl.DataFrame:
+        """LLDP has each switch under its short name at its own ports, and under its full name at its neighbours'."""
+        links = self.apply({LINKS.name: links})[LINKS.name]
+        devices = set(links["a_device"]) | set(links["b_device"])
+        full = {name: short for name in devices if (short := _without_domain(name)) != name and short in devices}
+        return links.with_columns(pl.col("a_device", "b_device").replace(full)) if full else links
+
+    def _rename(self, frame: pl.DataFrame) -> pl.DataFrame:
+        for device, port in _ENDS.items():
+            if device not in frame.columns:
+                continue
+            keys = [device, port] if port and port in frame.columns else [device]
+            ends = [
+                (row[0], row[1] if len(row) > 1 else None)
+                for row in frame.select(keys).unique().drop_nulls(device).iter_rows()
+            ]
+            changes = [(*end, *new) for end in ends if (new := self._resolve(end)) != end]
+            if changes:
+                schema = dict.fromkeys((device, port or "port", "new_device", "new_port"), pl.String)
+                joined = frame.join(
+                    pl.DataFrame(changes, schema, orient="row"), keys, "left", nulls_equal=True, maintain_order="left"
+                )
+                renamed = (pl.coalesce(new, key).alias(key) for key, new in zip(keys, list(schema)[2:], strict=False))
+                frame = joined.with_columns(renamed).select(frame.columns)
+        return frame
+
+    def _resolve(self, end: End) -> End:
+        if end not in self._resolved:
+            if len(self._resolved) > 1_000_000:
+                self._resolved.clear()
+            self._resolved[end] = self._look_up(*end)
+        return self._resolved[end]
+
+    def _look_up(self, given: str, port: str | None) -> End:
+        device = self._aliases.devices.get(given) or self._similar_device(given)
+        if port is None:
+            return device, None
+        spellings = (f"{device}:{port}", f"{given}:{port}", port)
+        alias = next((self._aliases.ports[key] for key in spellings if key in self._aliases.ports), None)
+        if alias or port in self._ports.get(device, ()):
+            return device, alias or port
+        # ibnetdiscover has `host mlx5_0` with port 1, where the host's own counters have `mlx5_0:1`.
+        adapter, _, number = port.rpartition(":")
+        if number in self._ports.get(f"{_without_domain(device)} {adapter}", ()):
+            return f"{_without_domain(device)} {adapter}", number
+        if (device, port) in self._learned:
+            return device, self._learned[device, port]
+        alike = [known for known in self._ports.get(device, ()) if _port_shape(known) == _port_shape(port)]
+        return device, self._match(port, alike)
+
+    def _similar_device(self, name: str) -> str:
+        if name in self._ports:
+            return name
+        short = _short(name)
+        # containerlab calls its containers clab-<lab>-<node>, and both parts can hold hyphens.
+        parts = short.split("-") if short.startswith("clab-") else []
+        spellings = [short, *("-".join(parts[start:]) for start in range(2, len(parts)))]
+        alike = next((self._by_short_name[each] for each in spellings if each in self._by_short_name), set())
+        # Two full names that differ are two devices.
+        return self._match(
+            name, [known for known in alike if known.lower() == name.lower() or "." not in known or "." not in name]
+        )
+
+    def _match(self, name: str, alike: list[str]) -> str:
+        if len(alike) != 1:
+            return name
+        self.matched[name] = alike[0]
+        return alike[0]
+
+
+def _without_domain(name: str) -> str:
+    match = re.fullmatch(r"([^.]+)(\.[\w-]+)*\.[A-Za-z]{2,}", name)
+    return match[1] if match else name
+
+
+def _short(name: str) -> str:
+    return _without_domain(name).lower()
+
+
+def _port_shape(port: str) -> str:
+    """`e1-1`, `eth1_1`, `Et1/1` and `ethernet-1/1` are alike. `eth0` is a management port, and not `Ethernet0`."""
+    match = _ETHERNET.fullmatch(port.lower())
+    return "e" + re.sub("[-_]", "/", match[1]) if match and port != "eth0" else port.lower()

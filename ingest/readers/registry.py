@@ -1,0 +1,164 @@
+"""Recognises a file or a message by its content, and hands it to its reader."""
+
+from collections.abc import Callable
+from itertools import chain
+from typing import Any, NamedTuple
+
+from fabricmodel.errors import InputError
+from fabricmodel.units import format_bytes
+from ingest.readers import json_text
+from ingest.readers.formats import (
+    containerlab,
+    delimited,
+    ethtool,
+    flight_recorder,
+    gnmic,
+    ibnetdiscover,
+    kineto,
+    lldp,
+    nccl_inspector,
+    nccl_tests,
+    netbox,
+    prometheus,
+    ptm,
+    rows,
+    sonic_cli,
+    sonic_config,
+    sonic_counters,
+    telegraf,
+)
+from ingest.readers.reading import MALFORMED, Reading, explain
+from ingest.readers.source import LimitError, Source
+
+
+class TextFormat(NamedTuple):
+    name: str
+    recognises: Callable[[Source], bool]
+    read: Callable[[Source, Reading], None]
+
+
+class JsonFormat(NamedTuple):
+    name: str
+    recognises: Callable[[dict[str, Any]], bool]
+    read: Callable[[dict[str, Any], Reading], None]
+    streamed: bool = False
+    """It may come in Kafka messages."""
+
+
+JSON_ROWS = JsonFormat("JSON rows", rows.is_row, rows.read_row, streamed=True)
+JSON_FORMATS = (
+    JsonFormat("gnmic event", gnmic.is_event, gnmic.read_event, streamed=True),
+    JsonFormat("gnmic json", gnmic.is_notification, gnmic.read_notification, streamed=True),
+    JsonFormat("Telegraf JSON", telegraf.is_metric, telegraf.read_json, streamed=True),
+    JsonFormat("NCCL Inspector", nccl_inspector.recognises, nccl_inspector.read, streamed=True),
+    JsonFormat("Kineto trace", kineto.recognises, kineto.read),
+    JsonFormat("Flight Recorder", flight_recorder.recognises, flight_recorder.read),
+    JsonFormat("nccl-tests JSON", nccl_tests.is_json, nccl_tests.read_json),
+    JsonFormat("SONiC COUNTERS_DB", sonic_counters.is_dump, sonic_counters.read_dump),
+    JsonFormat("SONiC config_db", sonic_config.recognises, sonic_config.read),
+    JsonFormat("SONiC gNMI reply", sonic_counters.is_reply, sonic_counters.read_reply),
+    JsonFormat("SONiC show JSON", sonic_cli.is_queue_json, sonic_cli.read_queue_json),
+    JSON_ROWS,
+)
+# One saved session can hold both of these.
+TERMINAL_FORMATS = (
+    TextFormat("SONiC show table", sonic_cli.recognises, sonic_cli.read),
+    TextFormat("LLDP", lldp.recognises, lldp.read),
+)
+TEXT_FORMATS = (
+    TextFormat("NetBox cables", netbox.recognises, netbox.read),
+    TextFormat("nccl-tests", nccl_tests.recognises, nccl_tests.read),
+    TextFormat("ibnetdiscover", ibnetdiscover.recognises, ibnetdiscover.read),
+    TextFormat("PTM dot", ptm.recognises, ptm.read),
+    TextFormat("containerlab", containerlab.recognises, containerlab.read),
+    TextFormat("Prometheus text", prometheus.recognises, prometheus.read),
+    TextFormat("Telegraf line protocol", telegraf.is_line_protocol, telegraf.read_lines),
+    TextFormat("ethtool -S", ethtool.recognises, ethtool.read),
+)
+_PICKLE = TextFormat("Flight Recorder", flight_recorder.is_pickle, flight_recorder.read_pickle)
+_CSV = TextFormat("CSV", lambda source: False, delimited.read)
+
+
+def read_file(source: Source, reading: Reading) -> None:
+    """Leaves `reading.report.formats` empty if the file is in no known format."""
+    if source.head_bytes.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")) or source.head_bytes[257:262] == b"ustar":
+        reading.note("It is an archive or a workbook: unpack it, or save the sheet as CSV.")
+        return
+    is_json = json_text.is_json(source)
+    if _PICKLE.recognises(source):
+        found = [_PICKLE]
+    elif is_json and json_text.START.match(source.head.lstrip()):
+        found = []
+    elif delimited.recognises(source, reading.table):
+        found = [_CSV]
+    else:
+        found = [each for each in TERMINAL_FORMATS if each.recognises(source)]
+        found = found or next(([each] for each in TEXT_FORMATS if each.recognises(source)), [])
+    for each in found:
+        reading.recognised(each.name)
+        try:
+            each.read(source, reading)
+        except MALFORMED as error:
+            raise InputError(f"line {reading.position}: cannot be read as {each.name}: {explain(error)}") from None
+    if not found and is_json:
+        _read_json(source, reading)
+
+
+def read_message(value: bytes, reading: Reading) -> None:
+    """One Kafka message, or several lines in one. Whatever is wrong with it goes to `rejects`."""
+    limit = reading.settings.limits.message_bytes
+    try:
+        if len(value) > limit:
+            raise LimitError(f"the message is larger than {format_bytes(limit)}", "message_bytes")
+        text = value.decode("utf-8-sig").strip()
+        if not text.startswith(("{", "[")):
+            for line in text.split("\n"):
+                telegraf.read_line(line, reading)
+            return
+        try:
+            documents = [json_text.DECODER.decode(text)]
+        except ValueError:
+            documents = [document for _, document in json_text.Documents(reading, iter([text]), None)]
+        for document in documents:
+            _read_document(document, reading)
+    except UnicodeDecodeError:
+        reading.reject("not text; set the collector's format to event, json or influx", repr(value[:200]))
+    except RecursionError:
+        reading.reject(str(json_text.too_deep(reading)), value[:200].decode(errors="replace"))
+    except InputError as error:
+        reading.reject(str(error), value[:1000].decode(errors="replace"))
+
+
+def _read_json(source: Source, reading: Reading) -> None:
+    blocks, line = source.blocks(whole_documents=True), 1
+    for block in blocks:
+        if not rows.read_flat_lines(block, line, reading):
+            for position, document in json_text.Documents(reading, chain([block], blocks), line):
+                reading.position = position
+                _read_document(document, reading)
+            return
+        reading.recognised(JSON_ROWS.name)
+        line += block.count("\n")
+
+
+def _read_document(document: Any, reading: Reading) -> None:
+    for record in document if isinstance(document, list) else [document]:
+        kind = _format_of(record, reading) if isinstance(record, dict) else None
+        if kind is not None:
+            reading.recognised(kind.name)
+            try:
+                kind.read(record, reading)
+            except MALFORMED as error:
+                reading.reject(explain(error), record if kind.streamed else None)
+        elif record == {}:
+            reading.skip("deletes and empty notifications")
+        else:
+            # Only its keys are kept: an unknown document may hold anything.
+            reading.reject("JSON of no known format", list(record) if isinstance(record, dict) else None)
+
+
+def _format_of(record: dict[str, Any], reading: Reading) -> JsonFormat | None:
+    for each in JSON_FORMATS:
+        if (each.streamed or not reading.session.streaming) and each.recognises(record):
+            return each
+    return JSON_ROWS if reading.table and record else None
