@@ -19,7 +19,7 @@ from synth.spec import Spec
 KMIN_NS, KMAX_NS, BUFFER_NS, NIC_BUFFER_NS = 4 * US, 16 * US, 26 * US, 10 * US
 SMALLEST_BUFFER = 32 * 2**20
 RESUME_BYTES = 3072
-ADAPTIVE_DEPTH_BYTES = 32_000  # at this depth, adaptive routing gives a port a quarter of an empty one's share
+ADAPTIVE_DEPTH_BYTES = 50_000  # at this depth, adaptive routing gives a port a sixteenth of an empty one's share
 QUANTUM_BYTES, MOST_QUANTA = 64, 65535
 # How long a peer may take to obey a pause: up to this many Gb/s, this many quanta.
 RESPONSE_GBPS, RESPONSE_QUANTA = (25, 40, 50, 100, 200), (80, 118, 147, 394, 453, 905)

@@ -144,7 +144,7 @@ class Job(Timed):
 class Traffic(Timed):
     """What shares the fabric with the jobs. Each kind has its own defaults."""
 
-    kind: Literal["inference", "replication", "rebuild", "checkpoint", "heartbeat", "incast"]
+    kind: Literal["inference", "replication", "rebuild", "checkpoint", "data_loading", "heartbeat", "incast"]
     traffic_class: str | None = None
     senders: Count | None = None
     load: Share | None = None

@@ -17,8 +17,8 @@ STREAM_WINDOW_BYTES = 64 * 2**20
 
 
 class Habit(NamedTuple):
-    pattern: Literal["ring", "fan_in", "save"]
-    """Spare hosts in a ring; spare hosts all to one; or job hosts each to a spare one."""
+    pattern: Literal["ring", "fan_in", "save", "feed"]
+    """Spare hosts in a ring; spare hosts all to one; job hosts each to a spare one; or the reverse."""
     traffic_class: str
     """Used if the scenario has a class of this name."""
     senders: int
@@ -33,6 +33,7 @@ HABITS = {
     "inference": Habit("ring", "inference", 4, 0.3, 20 * MS, 400 * MS),
     "rebuild": Habit("fan_in", "storage", 4, 1.0, 500 * MS, 10 * SECOND),
     "checkpoint": Habit("save", "storage", 16, 1.0, 300 * MS, 20 * SECOND),
+    "data_loading": Habit("feed", "storage", 16, 0.005),
     "incast": Habit("fan_in", "", 6, 1.0, 2 * MS, 5 * SECOND),
 }
 
@@ -63,8 +64,9 @@ class Stream:
         if habit.pattern == "fan_in":
             others = [host for host in self._rng.permutation(busy).tolist() if host not in hosts]
             return [(host, hosts[0]) for host in (hosts[1:] + others)[:senders]]
-        if habit.pattern == "save" and len(busy) and len(spare) >= 2:
-            return [(host, hosts[rank % len(hosts)]) for rank, host in enumerate(busy[:senders].tolist())]
+        if habit.pattern != "ring" and len(busy) and len(spare) >= 2:
+            pairs = [(host, hosts[rank % len(hosts)]) for rank, host in enumerate(busy[:senders].tolist())]
+            return pairs if habit.pattern == "save" else [(b, a) for a, b in pairs]
         ring = hosts[: max(2, senders)]
         return list(zip(ring, ring[1:] + ring[:1], strict=True))
 

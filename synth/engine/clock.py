@@ -58,6 +58,8 @@ class Clock:
         self.now_ns = 0
         self.ticked_ns = 0
         self.depth: Floats = np.zeros(len(network.queues))
+        self.highest: Floats = np.zeros(len(network.queues))
+        """Each queue's greatest depth in the whole run."""
         self._peak: Floats = np.zeros(len(network.queues))
         self._memory: dict[Regime, list[Recording]] = {}
         self._remembered_bytes = 0
@@ -179,7 +181,7 @@ class Clock:
         self.ticked_ns += spent
         visit.ticked_ns += spent
         self.depth, peak = network.queues["depth"].copy(), network.queues["peak"]
-        for peaks in (self._peak, *(mark.peak for mark in (visit.window, visit.ticking_since) if mark)):
+        for peaks in (self._peak, self.highest, *(mark.peak for mark in (visit.window, visit.ticking_since) if mark)):
             np.maximum(peaks, peak, out=peaks)
         peak[:] = 0
         ended = network.transfers["done"][network.working()[0]].any()

@@ -118,7 +118,7 @@ def _enqueue(model: Any, live: Ints, flows: Records, nodes: Records, cells: Reco
                 total = 0.0
                 for index in range(node.first, node.last):
                     cell = cells[index]
-                    cell.split = cell.weight / (1 + queues[cell.queue].depth / model.depth_scale) ** 2
+                    cell.split = cell.weight / (1 + queues[cell.queue].depth / model.depth_scale) ** 4
                     total += cell.split
                 for index in range(node.first, node.last):
                     cells[index].split /= total

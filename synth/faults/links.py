@@ -88,7 +88,7 @@ def _outage(stage: Stage, devices: Ints, where: dict[str, Any]) -> Effect:
 
 def _redundant_switch(stage: Stage, fault: Fault) -> int:
     """Where there is a choice, a switch that no host hangs on."""
-    topology, loaded = stage.world.topology, stage.load(fault) > 0
+    topology, loaded = stage.world.topology, (stage.load(fault) > 0) & ~stage.world.hardware.at_host
     upper = loaded & ~np.isin(topology.port_device, topology.peer_device[stage.world.hardware.at_host])
     return stage.switch(fault, upper if upper.any() and not fault.tier else loaded, "a switch that carries traffic")
 

@@ -13,4 +13,5 @@ per_preset:
   leaf-spine: {routing: {balance: pinned}}
   three-tier: {routing: {balance: spray}}
   fractal: {placement: packed}
+  flattened-butterfly: {placement: packed}
   super-spine: {placement: packed}

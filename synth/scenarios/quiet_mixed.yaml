@@ -1,5 +1,6 @@
 description: Several collectives beside inference, replication and heartbeats, each in its own class.
 extends: healthy
+presets: [leaf-spine, three-tier, fractal, multi-plane, flat-planar, dual-plane, super-spine, scale-up]
 classes:
   training: {queue: 3, weight: 6}
   storage: {queue: 4}
