@@ -24,27 +24,31 @@ def connect(store: str | os.PathLike[str] | Store) -> "Connection":
     return Connection(store if isinstance(store, Store) else Store.open(Path(store)))
 
 
+def open_duckdb() -> duckdb.DuckDBPyConnection:
+    """An empty database in memory that fetches nothing from the network."""
+    # It would spill into the working directory, which may be the store. It makes and removes this folder itself.
+    spill = Path(tempfile.gettempdir()) / f"fabricscope-sql-{uuid.uuid4().hex}"
+    off = ("autoinstall_known_extensions", "autoload_known_extensions", "enable_external_file_cache")
+    return duckdb.connect(config={"temp_directory": str(spill), **dict.fromkeys(off, False)})
+
+
 class Connection:
     """Each query sees what had been committed when it was made. SQL can open no file, so it cannot harm the store.
 
     As with DuckDB's own connections, use one in each thread.
     """
 
-    def __init__(self, store: Store, _limits: Mapping[str, str | int] | None = None) -> None:
+    def __init__(self, store: Store) -> None:
         self._store = store
         self._in_definitions: set[str] = set()
-        # DuckDB would spill into the working directory, which may be the store. It makes and removes this one itself.
-        spill = Path(tempfile.gettempdir()) / f"fabricscope-sql-{uuid.uuid4().hex}"
-        self._duckdb = duckdb.connect(
-            config={
-                "temp_directory": str(spill),
-                "autoinstall_known_extensions": False,
-                "autoload_known_extensions": False,
-                "allow_persistent_secrets": False,
-            }
-        )
-        adjustable = [] if _limits else ["threads", "memory_limit", "max_execution_time", "TimeZone"]
-        settings = {"TimeZone": "UTC", "enable_progress_bar": False, **(_limits or {}), "allowed_configs": adjustable}
+        self._duckdb = open_duckdb()
+        adjustable = ["threads", "memory_limit", "max_execution_time", "max_temp_directory_size", "TimeZone"]
+        settings = {
+            "TimeZone": "UTC",
+            "allow_persistent_secrets": False,
+            "enable_progress_bar": False,
+            "allowed_configs": adjustable,
+        }
         for name, value in {**settings, "enable_external_access": False, "lock_configuration": True}.items():
             self._duckdb.execute(f"SET {name} = {value!r}")
 

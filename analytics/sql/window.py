@@ -40,10 +40,6 @@ class Window:
         wanted = max(self.length_ns / points, at_least_ns)
         return next((width for width in _ROUND_WIDTHS if width >= wanted), (int(wanted // DAY) + 1) * DAY)
 
-    def __str__(self) -> str:
-        start, end = format_time(self.start_ns).removesuffix(" UTC"), format_time(self.end_ns)
-        return f"{start} to {end[11:] if start[:10] == end[:10] else end}"
-
 
 def extent(store: Store) -> Window:
     """From the first sample of any table to the last. A store without times has an extent of no length, at 0."""

@@ -1,0 +1,70 @@
+"""Whether a store is being fed, and how old its data is."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from analytics.sql.period import Period
+from analytics.sql.window import TIMED, Window
+from fabricmodel.status import ServiceStatus
+from fabricmodel.units import MINUTE, SECOND, format_duration
+from ingest.store import Store
+
+DEAD_AFTER_NS = 30 * SECOND
+STALE_AFTER_NS = MINUTE
+STALE_AFTER_SAMPLES = 3
+
+Mode = Literal["empty", "recording", "live", "stale", "stopped"]
+
+
+@dataclass(frozen=True)
+class Freshness:
+    mode: Mode
+    """A `recording` was analysed from files. Only `live` data says anything about the fabric as it is now."""
+    age_ns: int | None = None
+    why: str = ""
+    """What is wrong, when it is stale or stopped."""
+    services: tuple[ServiceStatus, ...] = ()
+
+    @property
+    def streaming(self) -> bool:
+        return self.mode in ("live", "stale", "stopped")
+
+
+def service_state(status: ServiceStatus, now_ns: int) -> str:
+    if not status.running:
+        return "stopped"
+    if now_ns - status.updated_ns > DEAD_AFTER_NS:
+        return "not responding"
+    return "catching up" if status.catching_up else "running"
+
+
+def freshness(store: Store, now_ns: int) -> Freshness:
+    services = tuple(store.statuses())
+    newest = {table.name: found[1] for table in TIMED if (found := store.time_range(table.name))}
+    if not newest:
+        untimed = not store.tables["collectives"].files().is_empty()
+        return Freshness("recording" if untimed else "empty", services=services)
+    # Jobs come and go, but switches never stop reporting: fresh job timings must not hide stale counters.
+    clock = next((name for name in ("queues", "ports") if name in newest), None)
+    last_ns = newest[clock] if clock else max(newest.values())
+    age_ns = now_ns - last_ns
+    if not services:
+        return Freshness("recording", age_ns)
+    states = {service_state(status, now_ns) for status in services}
+    if states == {"stopped"}:
+        return Freshness("stopped", age_ns, "The service has been stopped", services)
+    patience = max(STALE_AFTER_NS, STALE_AFTER_SAMPLES * Period(store, Window(last_ns, last_ns)).sample_ns)
+    alive = [status for status in services if service_state(status, now_ns) in ("running", "catching up")]
+    behind_ns = max((last_ns - one.watermark_ns for one in alive if one.watermark_ns is not None), default=0)
+    what = "switch sample" if clock else "sample"
+    problems = (
+        (
+            not alive,
+            f"The service has not answered for {format_duration(now_ns - max(one.updated_ns for one in services))}",
+        ),
+        (age_ns > patience, f"The newest {what} is {format_duration(age_ns)} old"),
+        (-age_ns > patience, f"The newest {what} is dated {format_duration(-age_ns)} ahead of this machine's clock"),
+        (behind_ns > 2 * patience, f"Diagnosis is {format_duration(behind_ns)} behind the data"),
+    )
+    why = next((text for found, text in problems if found), "")
+    return Freshness("stale" if why else "live", age_ns, why, services)

@@ -1,0 +1,193 @@
+"""The three health rules, and the verdict: is it the network, where, and what to do."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+import polars as pl
+
+from analytics.sql import jobs
+from analytics.sql.freshness import Freshness
+from analytics.sql.period import Period
+from analytics.tails import MIN_DURATIONS
+from fabricmodel.incident import Incident, by_harm
+from fabricmodel.topology import Topology
+from fabricmodel.units import MINUTE, format_duration
+
+Status = Literal["healthy", "degraded", "warning", "unknown"]
+
+LOSSLESS_QUEUES = (3, 4)
+OVERSUBSCRIPTION_WARNING = 3.0
+_KIND_NAMES = {"ecmp_collision": "hash collision", "lossless_drop": "loss in a lossless class", "rule": "rule breach"}
+_LAYERS = {
+    "fabric": "It is the network",
+    "host": "It is a host, not the switches",
+    "compute": "It is compute, not the network",
+    "telemetry": "Telemetry is missing",
+    "unknown": "The cause is not clear",
+}
+
+
+@dataclass(frozen=True)
+class Reading:
+    name: str
+    status: Status
+    value: str
+    detail: str
+
+
+@dataclass(frozen=True)
+class Verdict:
+    status: Status
+    headline: str
+    detail: str
+    incident: Incident | None = None
+
+
+def tail_rule(period: Period, current: bool) -> Reading:
+    """Of the worst collective: in the newest window if `current`, and otherwise over the whole range."""
+    name = "Tail ratio, P99/P50"
+    rows = jobs.tails_over_time(period) if current else jobs.tails(period)
+    judged = rows.filter(pl.col("status") != "unknown")
+    if judged.is_empty():
+        return Reading(
+            name, "unknown", "no data", f"Fewer than {MIN_DURATIONS} timings" if rows.height else "No job timings"
+        )
+    if current:
+        judged = judged.filter(pl.col("start_ns") == pl.max("start_ns").over("job"))
+        start_ns, end_ns = judged.select(pl.max("start_ns"), pl.max("end_ns")).row(0)
+        judged = judged.filter(period.window.end_ns - pl.col("end_ns") <= max(MINUTE, 2 * (end_ns - start_ns)))
+        if judged.is_empty():
+            return Reading(
+                name, "unknown", "no data", f"No timings for {format_duration(period.window.end_ns - end_ns)}"
+            )
+    worst = judged.sort("ratio").row(-1, named=True)
+    span = f", latest {format_duration(worst['end_ns'] - worst['start_ns'])}" if current else ""
+    return Reading(
+        name, worst["status"], f"{worst['ratio']:.2f}\N{MULTIPLICATION SIGN}", f"{worst['job']} {worst['op']}{span}"
+    )
+
+
+def loss_rule(period: Period) -> Reading:
+    """Queues 3 and 4 are lossless, and so is any that is configured so or has seen PFC."""
+    name = "Lossless drops"
+    if not period.has("queues", "drops"):
+        return Reading(name, "unknown", "no data", "No drop counters")
+    drops = period.query("SELECT device, port, queue, sum(drops)::BIGINT AS n FROM queues WHERE drops > 0 GROUP BY ALL")
+    lossless = {*LOSSLESS_QUEUES, *period.store.read("switch_settings").filter("pfc")["queue"].drop_nulls()}
+    if others := set(drops["queue"]) - lossless:
+        paused = "(pfc_rx_frames > 0 OR pfc_tx_frames > 0 OR pfc_rx_pause_ns > 0 OR pfc_tx_pause_ns > 0)"
+        listed = ", ".join(map(str, sorted(others)))
+        lossless |= set(
+            period.query(f"SELECT DISTINCT queue FROM queues WHERE queue IN ({listed}) AND {paused}")["queue"]
+        )
+    drops = drops.filter(pl.col("queue").is_in(lossless)).sort("n", "device", "port")
+    if drops.is_empty():
+        return Reading(name, "healthy", "0", "No packet lost in this range")
+    worst = drops.row(-1, named=True)
+    return Reading(name, "warning", f"{drops['n'].sum():,}", f"Most at {worst['device']}:{worst['port']}")
+
+
+def oversubscription_rule(topology: Topology) -> Reading:
+    """Capacity down over capacity up, at the worst switch that has both."""
+    name = "Oversubscription"
+    step = topology.tier[topology.peer_device] - topology.tier[topology.port_device]
+    down, up = (
+        np.bincount(topology.port_device, np.where(way, topology.speed_gbps, 0), topology.n_devices)
+        for way in (step < 0, step > 0)
+    )
+    judged = np.flatnonzero((down > 0) & (up > 0))
+    if not judged.size:
+        return Reading(name, "unknown", "no data", "No uplinks of known speed" if topology.n_ports else "No topology")
+    worst = judged[np.argmax(down[judged] / up[judged])]
+    ratio = round(down[worst] / up[worst], 2)
+    status: Status = "healthy" if ratio <= 1 else "warning" if ratio > OVERSUBSCRIPTION_WARNING else "degraded"
+    return Reading(
+        name, status, f"{ratio:g}:1", "Non-blocking, as cabled" if ratio <= 1 else f"Worst at {topology.names[worst]}"
+    )
+
+
+def age_reading(fresh: Freshness) -> Reading:
+    name, age = "Data age", "no data" if fresh.age_ns is None else format_duration(max(fresh.age_ns, 0))
+    if fresh.mode == "live":
+        return Reading(name, "healthy", age, "Live")
+    if fresh.streaming:
+        return Reading(name, "warning", age, fresh.why)
+    return Reading(
+        name, "unknown", age, "A recording, not live" if fresh.mode == "recording" else "Nothing has arrived"
+    )
+
+
+def kind_name(kind: str) -> str:
+    return _KIND_NAMES.get(kind, kind.replace("_", " "))
+
+
+def title(incident: Incident) -> str:
+    """`pause storm at host6:p1`."""
+    kind, root = kind_name(incident.kind), str(incident.root)
+    return f"{kind}, root not traced" if root == "untraced" else f"{kind} at {root}"
+
+
+def diagnosis(incident: Incident, past: bool) -> str:
+    sentence = f"{_LAYERS[incident.layer]}: {title(incident)}."
+    return sentence.replace(" is ", " was ", 1) if past else sentence
+
+
+def status_of(incident: Incident) -> Status:
+    return "warning" if incident.severity == "page" else "degraded" if incident.severity == "warn" else "unknown"
+
+
+def verdict(
+    period: Period, fresh: Freshness, current: bool, incidents: list[Incident], rules: list[Reading]
+) -> Verdict:
+    """`current` is whether the range follows a stream. Its `incidents` come open ones first, and then by harm."""
+    if fresh.mode == "empty":
+        return Verdict("unknown", "No telemetry yet.", "Nothing can be said about the fabric until some arrives.")
+    faults = [one for one in incidents if one.severity != "info"]
+    pressing = [one for one in faults if one.state == "open"] if current else by_harm(faults)
+    if current and fresh.mode != "live":
+        last = f"When last seen: {title(pressing[0])}." if pressing else "No incident was open when it was last seen."
+        return Verdict(
+            "warning", "The state of the fabric is not known.", f"{fresh.why}. {last}", next(iter(pressing), None)
+        )
+    if pressing:
+        worst, others = pressing[0], len(pressing) - 1
+        more = f" {others} more incident{'s' * (others > 1)} below." if others else ""
+        return Verdict(status_of(worst), diagnosis(worst, past=not current), worst.summary + more, worst)
+    return _without_a_fault(period, fresh, current, faults, rules)
+
+
+def _without_a_fault(
+    period: Period, fresh: Freshness, current: bool, past: list[Incident], rules: list[Reading]
+) -> Verdict:
+    if not (period.has("queues", "interval_ns") or period.has("ports", "interval_ns")):
+        detail = "There are no switch counters in this range, so the network itself has not been checked."
+        return Verdict("unknown", "No fault was found, but the network is not measured.", detail)
+    outcomes = [(name, outcome) for one in fresh.services if one.running for name, outcome in one.detectors.items()]
+    if current and (broken := sorted({name for name, outcome in outcomes if outcome == "error"})):
+        return Verdict(
+            "degraded",
+            "No fault was found, but some checks are failing.",
+            f"Failing: {', '.join(broken)}. See the service's log.",
+        )
+    if current and not any(outcome in ("healthy", "finding") for _, outcome in outcomes):
+        return Verdict("unknown", "Too little data to judge yet.", "No check has seen enough samples.")
+    if past:
+        last = max(past, key=lambda one: one.end_ns or 0)
+        ago = format_duration(max(0, period.window.end_ns - (last.end_ns or 0)))
+        return Verdict(
+            "healthy", "The fabric has recovered.", f"No incident is open. The {title(last)} ended {ago} ago."
+        )
+    if breached := [rule for rule in rules if rule.status in ("degraded", "warning")]:
+        detail = " ".join(f"{rule.name}: {rule.value} ({rule.detail})." for rule in breached)
+        return Verdict("degraded", "No fault is diagnosed, but a health rule is not met.", detail)
+    if current:
+        return Verdict("healthy", "The fabric is healthy.", "No incident is open, and the data is live.")
+    return Verdict(
+        "unknown", "No fault was found in this range.", "This is history, and says nothing about the fabric now."
+    )
+
+
+def out_of_date(reading: Reading) -> Reading:
+    """Good news from old data is no news."""
+    return replace(reading, status="unknown", detail="When last seen") if reading.status == "healthy" else reading

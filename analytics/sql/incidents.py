@@ -1,0 +1,113 @@
+"""What is drawn for one incident: its stretch of time, its pause tree and its timeline."""
+
+from dataclasses import dataclass
+
+import polars as pl
+
+from analytics.sql import jobs
+from analytics.sql.fabric_map import FabricMap, fold_map, link_ends, ordered_devices
+from analytics.sql.period import Period
+from analytics.sql.signals import Signal, best, over_time_by_group
+from analytics.sql.window import Window
+from fabricmodel.errors import InputError
+from fabricmodel.incident import Incident, by_harm
+from ingest.store import Store
+
+ROOT, VICTIMS, REST = "Root link", "Victim links", "Rest of the fabric"
+_CONTEXT_SAMPLES = 20
+_MOST_JOBS = 4
+
+
+def in_window(incidents: list[Incident], window: Window) -> list[Incident]:
+    """Those that overlap it: open ones first, and then by harm."""
+    inside = [
+        one
+        for one in incidents
+        if window.everything
+        or (one.start_ns <= window.end_ns and (one.end_ns is None or one.end_ns >= window.start_ns))
+    ]
+    return sorted(by_harm(inside), key=lambda one: one.state != "open")
+
+
+def find(store: Store, wanted: str | None) -> Incident:
+    """The incident with that id, or else the most harmful."""
+    incidents = store.incidents()
+    if not incidents:
+        raise InputError(f"{store.path}: no incident has been recorded")
+    found = [one for one in by_harm(incidents) if wanted in (None, one.id)]
+    if not found:
+        raise InputError(f"no incident has the id {wanted!r}; list them with: SELECT id, summary FROM incidents")
+    return found[0]
+
+
+def around(store: Store, incident: Incident, whole: Window) -> Window:
+    """The incident, with enough before and after it to show what is normal."""
+    end = incident.end_ns or max(incident.last_seen_ns, whole.end_ns)
+    sample_ns = Period(store, Window(incident.start_ns, max(incident.detected_ns, incident.start_ns))).sample_ns
+    margin = max(end - incident.start_ns, _CONTEXT_SAMPLES * sample_ns)
+    start, end = max(whole.start_ns, incident.start_ns - margin), min(whole.end_ns, end + margin)
+    if start > end:  # its telemetry has expired
+        return Window(incident.start_ns, incident.end_ns or incident.last_seen_ns)
+    return whole if (start, end) == (whole.start_ns, whole.end_ns) else Window(start, end)
+
+
+@dataclass(frozen=True)
+class PauseTree:
+    fabric: FabricMap
+    root: int | None
+    """The node where it started."""
+    arrows: list[tuple[int, int]]
+    """From the node that sent pause to the node that it held."""
+
+
+def pause_tree(period: Period, incident: Incident) -> PauseTree | None:
+    """None when neither the root nor a victim is in the topology."""
+    root, victims = incident.root.device, incident.victims
+    held = pl.DataFrame(
+        [(one.device, one.paused_fraction or 0.0) for one in victims],
+        {"device": pl.String, "value": pl.Float64},
+        orient="row",
+    )
+    nearest = list(dict.fromkeys(one.device for one in sorted(victims, key=lambda one: one.hops or 99)))[:4]
+    devices = ordered_devices(period.topology)
+    fabric = fold_map(period.topology, devices, held.group_by("device").max(), [*([root] if root else []), *nearest])
+    node = fabric.node_of
+    if root not in node and not any(one.device in node for one in victims):
+        return None
+    pairs = [(node[one.paused_by], node[one.device]) for one in victims if one.paused_by in node and one.device in node]
+    return PauseTree(fabric, node.get(root or ""), [pair for pair in dict.fromkeys(pairs) if pair[0] != pair[1]])
+
+
+@dataclass(frozen=True)
+class Timeline:
+    signals: dict[Signal, pl.DataFrame]
+    """line, ts_ns and value, where the line is ROOT, VICTIMS or REST."""
+    steps: pl.DataFrame
+    """The same for step time, with a line for each job."""
+
+
+def timeline(period: Period, incident: Incident) -> Timeline:
+    signals = best(period, "pause", "buffer", "ecn", "load")
+    if incident.kind in ("corruption", "lossless_drop", "link_flap"):
+        signals = best(period, {"corruption": "errors", "link_flap": "flaps"}.get(incident.kind, "drops")) + signals
+    series = over_time_by_group(period, signals, _lines(period, incident))
+    named = [one.job for one in incident.jobs] or ([incident.root.job] if incident.root.job else jobs.names(period))
+    return Timeline(
+        {signal: rows.with_columns(pl.col("line").fill_null(REST)) for signal, rows in series.items()},
+        jobs.step_times(period, named[:_MOST_JOBS]),
+    )
+
+
+def _lines(period: Period, incident: Incident) -> pl.DataFrame:
+    """Both ends of a link are on one line, since either may be the one that reports."""
+    ends = link_ends(period.topology)
+    named = [
+        (incident.root.device, incident.root.port, ROOT),
+        *((one.device, one.port, VICTIMS) for one in incident.victims),
+    ]
+    given = pl.DataFrame(named, dict.fromkeys(("device", "port", "line"), pl.String), orient="row")
+    whole_devices = given.filter(pl.col("port").is_null()).select("device", "line").join(ends, on="device")
+    near = pl.concat([given.drop_nulls(), whole_devices.select(given.columns)])
+    far = near.join(ends, on=["device", "port"]).select(device="peer_device", port="peer_port", line="line")
+    both = pl.concat([near, far]).sort(pl.col("line") != ROOT, "device", "port")
+    return both.unique(["device", "port"], keep="first", maintain_order=True)

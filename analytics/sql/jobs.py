@@ -1,0 +1,150 @@
+"""How a job's collectives and steps went. Every quantile is taken from the durations themselves."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import polars as pl
+
+from analytics.sql.period import Period
+from analytics.sql.signals import POINTS, bucket_of
+from analytics.tails import MIN_DURATIONS, tails_sql
+from fabricmodel.tables import COMPUTE, SYNCHRONISING_OPS
+from fabricmodel.text import sql_literal
+
+TAIL_POINTS = 90
+RANK_ROWS, STEP_COLUMNS = 64, 120
+BINS_A_DOUBLING = 64
+MOST_BINS = 60
+
+
+@dataclass(frozen=True)
+class Collective:
+    """What one row of `tails` is about."""
+
+    job: str
+    communicator: str | None
+    op: str
+    bytes: int | None
+
+    @property
+    def where(self) -> str:
+        return " AND ".join(
+            f"{name} IS NULL" if value is None else f"{name} = {sql_literal(value)}"
+            for name, value in vars(self).items()
+        )
+
+
+def names(period: Period) -> list[str]:
+    return period.query("SELECT DISTINCT job FROM collectives ORDER BY job")["job"].to_list()
+
+
+def tails(period: Period, job: str | None = None) -> pl.DataFrame:
+    """Over the whole window, worst first; those with too few durations to judge come last."""
+    rows = period.query(tails_sql("true" if job is None else f"job = {sql_literal(job)}"))
+    return rows.sort(pl.col("status") != "unknown", "ratio", descending=True, nulls_last=True, maintain_order=True)
+
+
+def tails_over_time(period: Period, collective: Collective | None = None) -> pl.DataFrame:
+    """Rows of `tails`, in windows just wide enough for the usual collective to have a meaningful P99."""
+    where = collective.where if collective else f"op <> '{COMPUTE}'"
+    usual_n = period.query(
+        f"""SELECT median(n) FROM (SELECT count(duration_ns) AS n FROM collectives WHERE {where}
+                                   GROUP BY job, communicator, op, bytes)"""
+    ).item()
+    points = max(1, min(TAIL_POINTS, int((usual_n or 0) / (1.5 * MIN_DURATIONS))))
+    rows = period.query(tails_sql(where, period.window.bucket_ns(points))).drop_nulls("start_ns")
+    middle = (pl.col("start_ns") + (pl.col("end_ns") - pl.col("start_ns")) // 2).clip(
+        period.window.start_ns, period.window.end_ns
+    )
+    return rows.with_columns(ts_ns=middle).sort("ts_ns")
+
+
+def worst_ratios(windows: pl.DataFrame) -> pl.DataFrame:
+    """line (the job), ts_ns and value: the worst ratio among a job's collectives that have enough durations."""
+    judged = windows.filter(pl.col("status") != "unknown")
+    return judged.group_by("ts_ns", line="job").agg(value=pl.max("ratio")).sort("ts_ns", "line")
+
+
+def step_times(period: Period, jobs: Sequence[str]) -> pl.DataFrame:
+    """line (the job), ts_ns and value: the longest step, from its first rank's start to its last rank's end."""
+    return period.query(
+        f"""WITH steps AS (
+                SELECT job, min(start_ns) AS began_ns, max(start_ns + duration_ns) AS ended_ns, count(duration_ns) AS n
+                FROM collectives WHERE job IN ({", ".join(map(sql_literal, jobs)) or "NULL"}) AND step IS NOT NULL
+                GROUP BY job, attempt, step
+                -- The first and last step may be cut short by the range, or still be running.
+                WINDOW own AS (PARTITION BY job)
+                QUALIFY n >= median(n) OVER own OR began_ns NOT IN (min(began_ns) OVER own, max(began_ns) OVER own)
+            )
+            SELECT job AS line, max(ended_ns) AS ts_ns, max(ended_ns - began_ns)::DOUBLE AS value
+            FROM steps WHERE ended_ns IS NOT NULL
+            GROUP BY job, {bucket_of("ended_ns", period.window.bucket_ns(POINTS))} ORDER BY ts_ns"""
+    )
+
+
+def waiting_and_transfer(period: Period, collective: Collective) -> pl.DataFrame:
+    """ts_ns, transfer_ns and waiting_ns: what the mean rank spent on each. Empty for ops whose ranks leave apart."""
+    return period.query(
+        f"""WITH instances AS (
+                SELECT min(start_ns) AS first_ns, min(duration_ns) AS shortest_ns, avg(duration_ns) AS mean_ns
+                FROM collectives WHERE {collective.where} AND op IN {SYNCHRONISING_OPS}
+                GROUP BY attempt, seq HAVING count(duration_ns) >= coalesce(max(n_ranks), count(*))
+            )
+            SELECT max(first_ns) AS ts_ns, avg(shortest_ns) AS transfer_ns, avg(mean_ns - shortest_ns) AS waiting_ns
+            FROM instances WHERE first_ns IS NOT NULL
+            GROUP BY {bucket_of("first_ns", period.window.bucket_ns(TAIL_POINTS))} ORDER BY ts_ns"""
+    )
+
+
+def distributions(periods: Sequence[Period], collective: Collective) -> list[pl.DataFrame]:
+    """low_ns, high_ns and share for each period, in the same logarithmic bins."""
+    sql = f"""SELECT floor(log2(greatest(duration_ns, 1)) * {BINS_A_DOUBLING})::BIGINT AS bin, count(*) AS n
+              FROM collectives WHERE {collective.where} AND duration_ns IS NOT NULL GROUP BY bin"""
+    counts = [period.query(sql) for period in periods]
+    merged = (pl.concat(counts).select(pl.max("bin") - pl.min("bin")).item() or 0) // MOST_BINS + 1
+    return [
+        one.group_by(pl.col("bin") // merged * merged)
+        .agg(pl.sum("n"))
+        .sort("bin")
+        .select(
+            low_ns=2.0 ** (pl.col("bin") / BINS_A_DOUBLING),
+            high_ns=2.0 ** ((pl.col("bin") + merged) / BINS_A_DOUBLING),
+            share=pl.col("n") / pl.sum("n"),
+        )
+        for one in counts
+    ]
+
+
+@dataclass(frozen=True)
+class RankHeat:
+    cells: pl.DataFrame
+    """rank, step and value. A cell covers the ranks and steps from these on, and holds the worst of them."""
+    ranks_a_row: int
+    steps_a_column: int
+
+
+def rank_heat(period: Period, job: str, op: str, lateness: bool) -> RankHeat:
+    """Time in `op` for each rank and step, or how long after the first rank it arrived.
+
+    Ranks leave a collective together, so a shorter duration is a later arrival, whatever the hosts' clocks say.
+    """
+    rows = f"FROM collectives WHERE job = {sql_literal(job)} AND op = {sql_literal(op)} AND duration_ns IS NOT NULL"
+    step = "coalesce(step, seq)"
+    ranks, steps = period.query(f"SELECT max(rank) - min(rank), max({step}) - min({step}) {rows}").row(0)
+    height, width = (ranks or 0) // RANK_ROWS + 1, (steps or 0) // STEP_COLUMNS + 1
+    longest = "max(max(duration_ns)) OVER (PARTITION BY attempt, communicator, seq)"
+    cells = period.query(
+        f"""WITH instances AS (
+                SELECT rank // {height} * {height} AS ranks, min({step}) // {width} * {width} AS steps,
+                       {f"{longest} - min(duration_ns)" if lateness else "max(duration_ns)"} AS value
+                {rows} GROUP BY attempt, communicator, seq, ranks
+            )
+            SELECT ranks AS rank, steps AS step, max(value)::DOUBLE AS value FROM instances GROUP BY ALL"""
+    )
+    return RankHeat(cells, height, width)
+
+
+def compare(periods: Sequence[Period], collective: Collective) -> list[dict[str, float | None]]:
+    """The row of `tails` for each period; empty where the collective did not run."""
+    found = (period.query(tails_sql(collective.where)) for period in periods)
+    return [rows.row(0, named=True) if rows.height else {} for rows in found]

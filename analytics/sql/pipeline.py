@@ -1,0 +1,117 @@
+"""Whether the data can be trusted: what was rejected, and which device supplies which signal."""
+
+import polars as pl
+
+from analytics.sql.freshness import Freshness
+from analytics.sql.health import Reading
+from analytics.sql.period import Period
+from analytics.sql.window import Window
+from fabricmodel.status import ServiceStatus
+from fabricmodel.tables import REJECTS
+from fabricmodel.units import MINUTE
+from ingest.store import Store
+
+# SONiC reads watermarks once a minute, so a shorter look would miss them.
+RECENT_NS = 3 * MINUTE
+SILENT_SAMPLES = 5
+SUPPLIES: dict[str, dict[str, tuple[str, ...]]] = {
+    "Bytes": {"queues": ("tx_bytes",), "ports": ("tx_bytes",)},
+    "Pause time": {"queues": ("pfc_rx_pause_ns", "pfc_tx_pause_ns")},
+    "Pause frames": {"queues": ("pfc_rx_frames", "pfc_tx_frames")},
+    "Buffer": {"queues": ("peak_bytes", "depth_bytes")},
+    "ECN": {"queues": ("ecn_marked_packets",)},
+    "Drops": {"queues": ("dropped_packets",), "ports": ("tx_discards", "rx_discards")},
+    "Link state": {"ports": ("up",)},
+    "Errors": {"ports": ("rx_errors", "fec_corrected", "fec_uncorrected")},
+    "CNP": {"ports": ("cnp_sent", "cnp_handled")},
+    "Credit wait": {"ports": ("xmit_wait",)},
+}
+
+
+def coverage(period: Period) -> pl.DataFrame:
+    """device, role, state, last_ns, interval_ns, resets, and whether it lately supplied each signal. Trouble first."""
+    parts = []
+    recent = period
+    if period.window.length_ns > (look_ns := max(RECENT_NS, SILENT_SAMPLES * period.sample_ns)):
+        recent = Period(period.store, Window(period.window.end_ns - look_ns, period.window.end_ns))
+    for table in ("queues", "ports"):
+        seen = ", ".join(
+            f'{" + ".join(f"count({column})" for column in tables.get(table, ())) or 0} > 0 AS "{name}"'
+            for name, tables in SUPPLIES.items()
+        )
+        parts += [
+            period.query(
+                f"SELECT device, max(ts_ns) AS last_ns, count(*) FILTER (reset) AS resets FROM {table} GROUP BY device"
+            ),
+            recent.query(f"SELECT device, avg(interval_ns) AS interval_ns, {seen} FROM {table} GROUP BY device"),
+        ]
+    heard = pl.concat(parts, how="diagonal_relaxed").group_by("device")
+    known = heard.agg(pl.max("last_ns", "interval_ns"), pl.sum("resets"), pl.col(SUPPLIES).any())
+    devices = period.topology.devices.select("device", "role").join(known, on="device", how="full", coalesce=True)
+    patience = SILENT_SAMPLES * pl.col("interval_ns").fill_null(period.sample_ns)
+    state = (
+        pl.when(pl.col("last_ns").is_null())
+        .then(pl.lit("never heard"))
+        .when(period.window.end_ns - pl.col("last_ns") > patience)
+        .then(pl.lit("silent"))
+        .otherwise(pl.lit("reporting"))
+    )
+    devices = devices.with_columns(pl.col(SUPPLIES).fill_null(False), state=state)
+    trouble = pl.col("state").replace_strict({"silent": 0, "never heard": 1, "reporting": 2})
+    return devices.sort(trouble, pl.col("role") == "host", "role", pl.col("device").str.len_chars(), "device")
+
+
+def coverage_by_role(devices: pl.DataFrame) -> pl.DataFrame:
+    """How many devices each role has, how many report, and how many supply each signal."""
+    roles = devices.group_by(pl.col("role").fill_null("not in the topology"))
+    return roles.agg(pl.col(SUPPLIES).sum(), devices=pl.len(), reporting=(pl.col("state") == "reporting").sum()).sort(
+        "role"
+    )
+
+
+def rejects(store: Store) -> pl.DataFrame:
+    """source, reason, count, and the newest example of each, most frequent first.
+
+    Rejects have no event time, so these are all in the store. Reasons that differ only in a value count as one.
+    """
+    kind = pl.col("reason").str.replace_all(r"""'[^']*'|"[^"]*"|\d+""", "")
+    rows = store.read(REJECTS.name).sort("received_ns")
+    kinds = rows.group_by("source", kind.alias("kind")).agg(pl.exclude("source").last(), count=pl.len())
+    return kinds.drop("kind").sort("count", "source", descending=[True, False])
+
+
+def lag_of(status: ServiceStatus) -> int | None:
+    known = [part.lag for part in status.partitions if part.lag is not None]
+    return sum(known) if known else None
+
+
+def lag_reading(fresh: Freshness) -> Reading:
+    name, running = "Consumer lag", [one for one in fresh.services if one.running]
+    lags = [lag for one in running if (lag := lag_of(one)) is not None]
+    if not lags:
+        return Reading(
+            name, "unknown", "no data", "The broker has not answered" if running else "No service is running"
+        )
+    if any(one.catching_up for one in running):
+        return Reading(name, "degraded", f"{sum(lags):,}", "Messages not read yet; catching up")
+    return Reading(name, "healthy" if fresh.mode == "live" else "unknown", f"{sum(lags):,}", "Messages not read yet")
+
+
+def reporting_reading(devices: pl.DataFrame) -> Reading:
+    """Many fabrics poll only their switches, so a host that has never been heard is no fault."""
+    name, state = "Devices reporting", devices["state"]
+    heard, silent = (state == "reporting").sum(), (state == "silent").sum()
+    unheard = ((state == "never heard") & (devices["role"] != "host")).sum()
+    if not heard and not silent:
+        return Reading(name, "unknown", "no data", "No counters in this range")
+    value = f"{heard:,} of {devices.height:,}"
+    if silent or unheard:
+        return Reading(
+            name,
+            "warning" if silent else "degraded",
+            value,
+            f"Fell silent: {silent:,}. Switches never heard: {unheard:,}",
+        )
+    return Reading(
+        name, "healthy", value, "None is silent" if heard == devices.height else "The rest are hosts that never have"
+    )

@@ -1,0 +1,122 @@
+"""N+1 headroom and what-if studies for a range of a store."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+import polars as pl
+
+from analytics.sql.freshness import Freshness
+from analytics.sql.health import Reading, Status
+from analytics.sql.period import Period
+from analytics.sql.window import Window
+from fabricmodel.errors import InputError
+from ingest.store import Store
+
+if TYPE_CHECKING:
+    from analytics.capacity import Load, Ranking, Study
+
+_HEADROOM = "N+1 headroom"
+_THIN_ABOVE = 0.9
+_MOST_CANDIDATES = 2_000
+
+
+@dataclass(frozen=True)
+class Plan:
+    study: "Study"
+    ranking: "Ranking"
+    measured: Window
+    """Where the demand was taken from."""
+
+
+def plan(period: Period) -> Plan:
+    """With the demand of the range's last minutes. Raises InputError without links or counters."""
+    versions = tuple(period.store.version(name) for name in ("links", "devices", "placement"))
+    return _plan(period.store, period.window, versions)
+
+
+@lru_cache(maxsize=2)
+def _plan(store: Store, window: Window, _versions: tuple[int | None, ...]) -> Plan:
+    # Imported here because it loads a compiler, which a live Overview never needs.
+    from analytics.capacity import Study
+    from analytics.capacity.telemetry import DEFAULT_WINDOW_NS
+
+    measured = Window(max(window.start_ns, window.end_ns - DEFAULT_WINDOW_NS), window.end_ns)
+    study = Study.from_store(store, measured.start_ns, measured.end_ns)
+    return Plan(study, study.rank(), measured)
+
+
+forget_plans = _plan.cache_clear
+
+
+def headroom_reading(period: Period, fresh: Freshness, current: bool) -> Reading:
+    """For a stream this is the service's own figure, the one that it alerts on."""
+    if not period.topology.n_ports:
+        return Reading(_HEADROOM, "unknown", "no data", "No topology")
+    if current:
+        known = [(one.n1_utilization, one.updated_ns, one) for one in fresh.services if one.n1_utilization is not None]
+        if not known:
+            return Reading(_HEADROOM, "unknown", "no data", "The service has no figure yet")
+        utilization, _, service = max(known, key=lambda one: one[1])
+        reading = _judge(utilization, service.n1_worst_failure)
+        if "n1_headroom" in service.advisories and reading.status != "warning":
+            return Reading(_HEADROOM, "degraded", reading.value, "Outside the configured limit; see below")
+        return reading
+    try:
+        return headroom_of(plan(period).ranking)
+    except InputError:
+        return Reading(_HEADROOM, "unknown", "no data", "No traffic counters in this range")
+
+
+def headroom_of(ranking: "Ranking") -> Reading:
+    if ranking.severing_failure:
+        return Reading(_HEADROOM, "warning", "none", f"Losing {ranking.severing_failure} cuts the fabric")
+    return _judge(ranking.n1_utilization, ranking.worst_failure)
+
+
+def _judge(utilization: float, failure: str | None) -> Reading:
+    if not utilization:
+        return Reading(_HEADROOM, "unknown", "no load", "No traffic between switches")
+    load = round(utilization, 2)
+    detail = f"Busiest link {load:.0%}" + (f" without {failure}" if failure else "")
+    return Reading(_HEADROOM, _status(load), "none" if load >= 1 else f"{1 - load:.0%}", detail)
+
+
+def candidates(plan: Plan) -> list[str]:
+    """Failures to offer: the worst of each outcome, as many more as a list can hold, and every switch."""
+    worst = plan.ranking.distinct(limit=50)["failure"]
+    return list(dict.fromkeys([*worst, *plan.ranking.each(limit=_MOST_CANDIDATES)["failure"], *_switches(plan)]))
+
+
+def _switches(plan: Plan) -> list[str]:
+    return plan.study.topology.devices.filter(pl.col("role") != "host")["device"].to_list()
+
+
+def after(plan: Plan, failures: Sequence[str]) -> "Load":
+    """Each is a device, `device:port` or `plane NAME`."""
+    planes = {f"plane {name}": name for name in plan.study.planes}
+    return plan.study.after(
+        [one for one in failures if one not in planes], [planes[one] for one in failures if one in planes]
+    )
+
+
+def load_reading(load: "Load") -> Reading:
+    was = f"From {load.earlier.utilization:.0%}" if load.earlier else "As it is now"
+    name = "Busiest link between switches" if load.fabric_utilization is not None else "Busiest link"
+    if load.newly_unreachable_gbps:
+        return Reading(name, "warning", f"{load.utilization:.0%}", f"{was}, but some traffic has no path")
+    return Reading(name, _status(load.utilization), f"{load.utilization:.0%}", was)
+
+
+def busiest_links(plan: Plan, load: "Load") -> pl.DataFrame:
+    """Those that the load is judged by."""
+    switches = _switches(plan)
+    between = load.links.filter(pl.col("device").is_in(switches), pl.col("peer_device").is_in(switches))
+    return load.links if between.is_empty() else between
+
+
+def _status(utilization: float) -> Status:
+    """In whole percents, as a link that is exactly full measures a little above or below."""
+    load = round(utilization, 2)
+    return "warning" if load > 1 else "degraded" if load > _THIN_ABOVE else "healthy"

@@ -1,0 +1,142 @@
+"""An incident in words and tables, for its page, its report and its card."""
+
+from analytics.sql import health
+from analytics.sql.health import Verdict
+from analytics.sql.incidents import REST, ROOT, VICTIMS, PauseTree, Timeline
+from dashboards import markup
+from dashboards.charts import AMBER, GREY, VERMILLION, Panel
+from dashboards.markup import Html, tag
+from dashboards.spelling import clock, count, moment, sentence, spell
+from fabricmodel.incident import Incident
+from fabricmodel.units import format_duration
+
+_MOST_VICTIMS = 200
+
+
+def lasted_ns(incident: Incident, now_ns: int) -> int:
+    return (incident.end_ns or max(now_ns, incident.last_seen_ns)) - incident.start_ns
+
+
+def label(incident: Incident) -> str:
+    """One line that tells it from others of its kind. It must not change while the incident is open."""
+    scale_ns = incident.detected_ns - incident.start_ns
+    return f"{sentence(health.title(incident))} · {moment(incident.start_ns, 10 * scale_ns)}"
+
+
+def card(incident: Incident, now_ns: int) -> Html:
+    lasted = lasted_ns(incident, now_ns)
+    began = "Since" if incident.state == "open" else "At"
+    when = f"{began} {clock(incident.start_ns, lasted)}, for {format_duration(lasted)}"
+    reach = [count(len(incident.victims), "victim port")] * bool(incident.victims)
+    if incident.jobs:
+        reach.append(f"{count(len(incident.jobs), 'job')} on {count(sum(job.gpus for job in incident.jobs), 'GPU')}")
+    if incident.gpu_hours_lost:
+        reach.append(f"{_gpu_time(incident.gpu_hours_lost)} lost")
+    return tag(
+        "div",
+        badges(incident),
+        tag("div", sentence(health.title(incident)), style="title"),
+        tag("div", when, style="detail"),
+        tag("div", " · ".join(reach), style="detail"),
+        style="card",
+    )
+
+
+def badges(incident: Incident) -> Html:
+    tone = health.status_of(incident) if incident.state == "open" else "unknown"
+    return tag(
+        "div", markup.badge(incident.severity, tone), markup.badge(incident.layer), markup.badge(incident.state, tone)
+    )
+
+
+def banner(incident: Incident) -> Html:
+    headline = health.diagnosis(incident, past=incident.state != "open")
+    return markup.banner(Verdict(health.status_of(incident), headline, incident.summary), incident.action)
+
+
+def facts(incident: Incident, now_ns: int) -> Html:
+    lasted, victims, lost = lasted_ns(incident, now_ns), incident.victims, incident.gpu_hours_lost
+    hops = max((one.hops or 0 for one in victims), default=0)
+    spread = (
+        f"On {count(len({one.device for one in victims}), 'device')}"
+        + f", up to {count(hops, 'hop')} away" * bool(hops)
+    )
+    confirmed = f"confirmed after {format_duration(incident.detected_ns - incident.start_ns)}"
+    gpus = f"{count(len(incident.jobs), 'job')} on {count(sum(job.gpus for job in incident.jobs), 'GPU')}"
+    return markup.tiles(
+        [
+            ("Onset, UTC", clock(incident.start_ns, lasted), f"{moment(incident.start_ns, lasted)[:10]}, {confirmed}"),
+            (
+                "Open for" if incident.state == "open" else "Lasted",
+                format_duration(lasted),
+                f"{sentence(incident.state)}, severity {incident.severity}",
+            ),
+            ("Victim ports", f"{len(victims):,}", spread if victims else "No other port was held"),
+            (
+                "Training time lost",
+                "unknown" if lost is None else _gpu_time(lost),
+                gpus if incident.jobs else "No job is linked to it",
+            ),
+        ]
+    )
+
+
+def _gpu_time(hours: float) -> str:
+    size, unit = (1, "GPU-h") if hours >= 1 else (60, "GPU-min") if hours >= 1 / 60 else (3600, "GPU-s")
+    return spell(hours * size, unit)
+
+
+def _place(device: str | None, port: str | None) -> str | None:
+    return f"{device}:{port}" if device and port else device
+
+
+def evidence(incident: Incident) -> Html:
+    rows = [
+        (
+            one.what,
+            _place(one.device, one.port) or "",
+            tag("b", spell(one.value, one.unit)),
+            None if one.normal is None else spell(one.normal, one.unit),
+        )
+        for one in incident.evidence
+    ]
+    parts = [markup.heading("Evidence"), markup.table(["Measurement", "Where", "Seen", "Normal"], rows, (2, 3))] * bool(
+        rows
+    )
+    if incident.jobs:
+        hit = [
+            (
+                one.job,
+                f"{one.gpus:,}",
+                spell(one.slowdown, "x"),
+                None if one.gpu_hours_lost is None else _gpu_time(one.gpu_hours_lost),
+            )
+            for one in incident.jobs
+        ]
+        parts += [markup.heading("Jobs hit"), markup.table(["Job", "GPUs", "Step time", "Lost"], hit, (1, 2, 3))]
+    for title, lines in (("Folded in", incident.symptoms), ("Diagnosed without", incident.missing)):
+        parts += [markup.heading(title), markup.notes(lines)] * bool(lines)
+    return tag("div", *parts, style="stack")
+
+
+def victims(incident: Incident) -> Html:
+    nearest = sorted(incident.victims, key=lambda one: (one.hops is None, one.hops, -(one.paused_fraction or 0)))
+    rows = [
+        (_place(one.device, one.port), one.paused_by, one.hops, spell(one.paused_fraction, "fraction"))
+        for one in nearest[:_MOST_VICTIMS]
+    ]
+    more = tag("p", f"And {len(nearest) - len(rows):,} more.", style="detail") if len(nearest) > len(rows) else None
+    return markup.join([markup.table(["Port", "Held by", "Hops from the root", "Paused"], rows, (2, 3)), more])
+
+
+def panels(timeline: Timeline) -> list[Panel]:
+    """What was not measured is left out; the evidence says what the diagnosis lacked."""
+    colours = {REST: GREY, VICTIMS: AMBER, ROOT: VERMILLION}
+    drawn = [Panel(signal.label, signal.unit, rows, colours) for signal, rows in timeline.signals.items()]
+    return [panel for panel in (*drawn, Panel("Step time", "ns", timeline.steps)) if not panel.rows.is_empty()]
+
+
+def tree_heading(tree: PauseTree) -> Html:
+    if tree.arrows:
+        return markup.heading("Pause tree", "pause spreads from the ringed root along the arrows; colour is time held")
+    return markup.heading("Where it is", "the root is ringed" if tree.root is not None else "the victims are coloured")

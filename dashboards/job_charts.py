@@ -1,0 +1,93 @@
+"""Figures of a job's durations that have no time axis."""
+
+import math
+from collections.abc import Mapping
+
+import polars as pl
+
+from analytics.sql.jobs import RankHeat
+from dashboards import maps
+from dashboards.charts import AMBER, BLUE, Figure, axis, figure, text
+from dashboards.spelling import spell
+
+
+def distribution(histograms: Mapping[str, pl.DataFrame], marks: Mapping[str, float]) -> Figure:
+    """Both axes are logarithmic, or the tail, which is the point, would not show."""
+    traces, edges = [], []
+    for (name, bins), colour in zip(histograms.items(), (BLUE, AMBER), strict=False):
+        rows = [(math.log10(low), math.log10(high), share) for low, high, share in bins.rows()]
+        edges += [edge for row in rows for edge in row[:2]]
+        traces.append(
+            {
+                "type": "bar",
+                "name": text(name),
+                "x": [(low + high) / 2 for low, high, _ in rows],
+                "width": [high - low for low, high, _ in rows],
+                "y": [100 * share for *_, share in rows],
+                "hovertext": [
+                    text(f"{spell(a, 'ns')} to {spell(b, 'ns')}: {spell(share, 'fraction')}")
+                    for a, b, share in bins.rows()
+                ],
+                "hoverinfo": "text",
+                "marker": {"color": colour, "opacity": 0.65 if len(histograms) > 1 else 0.85, "line": {"width": 0}},
+            }
+        )
+    low, high = min(edges, default=0) - 0.02, max(edges, default=1) + 0.02
+    ticks = _round_ticks(low, high)
+    least = math.floor(math.log10(min((share for trace in traces for share in trace["y"]), default=1)) - 0.3)
+    shares = [10.0**power for power in range(least, 3)]
+    at = {name: math.log10(max(value, 1)) for name, value in marks.items()}
+    return figure(
+        traces,
+        230,
+        barmode="overlay",
+        showlegend=len(histograms) > 1,
+        xaxis=axis(
+            range=[low, high],
+            tickvals=[math.log10(one) for one in ticks],
+            ticktext=[spell(one, "ns") for one in ticks],
+            tickangle=0,
+        ),
+        yaxis=axis(type="log", range=[least, 2.4], tickvals=shares, ticktext=[f"{share:g}%" for share in shares]),
+        shapes=[
+            {
+                "type": "line",
+                "x0": x,
+                "x1": x,
+                "yref": "paper",
+                "y0": 0,
+                "y1": 1,
+                "line": {"width": 1, "dash": "dot", "color": "#8A93A1"},
+            }
+            for x in at.values()
+        ],
+        annotations=[
+            {"x": x, "yref": "paper", "y": 1, "yanchor": "top", "text": name, "showarrow": False, "xanchor": side}
+            for (name, x), side in zip(at.items(), ("right", "left"), strict=False)
+        ],
+    )
+
+
+def _round_ticks(low: float, high: float) -> list[float]:
+    """At most six round values between two powers of ten."""
+    powers = range(math.floor(low), math.ceil(high))
+    ticks: list[float] = []
+    for steps in ((1,), (1, 3), (1, 2, 5), range(1, 10), [n / 10 for n in range(10, 100)]):
+        ticks = [step * 10.0**power for power in powers for step in steps if low <= math.log10(step) + power <= high]
+        if len(ticks) >= 3:
+            break
+    return ticks[:: math.ceil(len(ticks) / 6) or 1]
+
+
+def ranks_by_steps(heat: RankHeat, lateness: bool) -> Figure:
+    cells, height, width = heat.cells.rename({"rank": "row", "step": "column"}), heat.ranks_a_row, heat.steps_a_column
+    rows = {
+        rank: f"rank {rank}" if height == 1 else f"ranks {rank}-{rank + height - 1}"
+        for rank in cells["row"].unique().sort()
+    }
+    first, last = cells.select(first=pl.min("column"), last=pl.max("column")).row(0)
+    columns = {step: step for step in range(first, last + 1, width)}
+    steps = axis(title={"text": "step", "font": {"size": 12}, "standoff": 4}, tickformat="d")
+    return maps.heat_map(
+        cells, rows, columns, steps, "ns", maps.TROUBLE if lateness else maps.AMOUNT, from_zero=lateness
+    )

@@ -1,0 +1,97 @@
+"""The pieces of HTML that the pages and the report share. Anything that is not `Html` is escaped."""
+
+import html
+import re
+from collections.abc import Iterable, Sequence
+from importlib.resources import files
+
+from analytics.sql.health import Reading, Verdict
+
+STYLE = (files("dashboards") / "style.css").read_text(encoding="utf-8")
+# Status is told by a shape and a word as well as by colour.
+_MARKS = {"healthy": "✓", "degraded": "!", "warning": "✕", "unknown": "?"}
+
+
+class Html(str):
+    """Markup that is safe as it is."""
+
+
+def join(parts: Iterable[object]) -> Html:
+    return Html(
+        "".join(part if isinstance(part, Html) else html.escape(str(part)) for part in parts if part is not None)
+    )
+
+
+def tag(name: str, *children: object, style: str = "", **attributes: str) -> Html:
+    """`style` is a list of classes, without their `fs-` prefix."""
+    if style:
+        attributes["class"] = " ".join(f"fs-{one}" for one in style.split())
+    listed = "".join(f' {key}="{html.escape(value)}"' for key, value in attributes.items())
+    return Html(f"<{name}{listed}>{join(children)}</{name}>")
+
+
+def plain(text: str) -> str:
+    """For the places where Streamlit reads Markdown. A word joiner keeps `:name:` and `www.` from being recognised."""
+    return re.sub(r"[!-/:-@\[-`{-~]", lambda match: "\\" + match[0] + "\u2060" * (match[0] in ":.@"), text)
+
+
+def mark(tone: str) -> Html:
+    return tag("span", _MARKS[tone], style=f"mark {tone}")
+
+
+def status(tone: str, word: str | None = None) -> Html:
+    return tag("span", mark(tone), word or tone, style="status")
+
+
+def badge(text: str, tone: str = "unknown") -> Html:
+    return tag("span", text, style=f"badge {tone}")
+
+
+def banner(verdict: Verdict, action: str | None = None) -> Html:
+    advice = tag("p", tag("b", "Next: "), action) if action else None
+    words = tag("div", tag("div", verdict.headline, style="headline"), tag("p", verdict.detail), advice)
+    return tag("div", mark(verdict.status), words, style=f"banner {verdict.status}", role="status")
+
+
+def tiles(items: Iterable[Reading | tuple[str, str, str]]) -> Html:
+    """A plain name, value and detail passes no judgement."""
+    made = (
+        _tile(*one) if isinstance(one, tuple) else _tile(one.name, one.value, one.detail, status(one.status))
+        for one in items
+    )
+    return tag("div", *made, style="tiles")
+
+
+def _tile(name: str, value: str, detail: str, judged: Html | None = None) -> Html:
+    return tag(
+        "div",
+        tag("div", name, style="name"),
+        tag("div", tag("span", value, style="value"), judged, style="line"),
+        tag("div", detail, style="detail"),
+        style="tile",
+    )
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]], numbers: Iterable[int] = ()) -> Html:
+    """`numbers` are the columns to align right. An empty cell is shown as unknown."""
+    styles = ["number" if column in set(numbers) else "" for column in range(len(header))]
+
+    def row(kind: str, cells: Sequence[object]) -> Html:
+        shown = ("\N{EN DASH}" if cell is None else cell for cell in cells)
+        return tag("tr", *(tag(kind, cell, style=style) for cell, style in zip(shown, styles, strict=True)))
+
+    body = tag("tbody", *(row("td", cells) for cells in rows))
+    return tag("div", tag("table", tag("thead", row("th", header)), body), style="table")
+
+
+def heading(title: str, note: str = "") -> Html:
+    return tag("div", tag("h3", title), tag("span", note) if note else None, style="heading")
+
+
+def empty(title: str, *advice: object) -> Html:
+    """What is missing, and how to get it."""
+    return tag("div", tag("b", title), tag("p", *advice) if advice else None, style="empty")
+
+
+def notes(lines: Iterable[str]) -> Html:
+    return tag("ul", *(tag("li", line) for line in lines), style="notes")

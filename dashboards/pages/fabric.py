@@ -1,0 +1,190 @@
+"""Where in the fabric: a map and heat maps, drilling down to one queue."""
+
+from typing import Any
+
+import polars as pl
+import streamlit as st
+
+from analytics.sql import fabric_map, signals
+from analytics.sql.fabric_map import FabricMap
+from analytics.sql.signals import SIGNALS, Place, Signal
+from dashboards import maps, markup
+from dashboards.charts import AMBER, BLUE, Panel, TimeAxis
+from dashboards.spelling import spell
+from dashboards.visit import Visit, chart, pick, select, switch
+from fabricmodel.tables import ROLES
+from fabricmodel.topology import natural_key
+
+_AMOUNTS = ("load", "throughput", "port_throughput", "ecn", "ecn_rate", "buffer")
+_BELOW_DEVICE = ("port", "queue")
+_QUEUE_PANELS = ("paused", "pausing", "buffer", "ecn", "load", "drops", "errors")
+
+
+def show(visit: Visit) -> None:
+    period = visit.period
+    present = {key: signal.label for key, signal in SIGNALS.items() if signal.present(period)}
+    devices = fabric_map.ordered_devices(period.topology)
+    if not present and devices.is_empty():
+        st.html(
+            markup.empty("No switch counters or topology in this range.", "The Pipeline page shows what has arrived.")
+        )
+        return
+    controls = st.container(horizontal=True)
+    with controls:
+        signal = SIGNALS[pick("Signal", "signal", present or {"pause": SIGNALS["pause"].label}, width=200)]
+    device = st.query_params.get("device")
+    cells = signals.heat(period, signal, Place(device))
+    devices = fabric_map.with_reporting(devices, pl.Series([device]) if device else cells["name"])
+    with controls:
+        devices = _narrowed(devices, keep=device)
+        names = {name: name for name in sorted(devices["device"], key=natural_key)}
+        pick("Device", "device", {"": "All"} | names, clears=_BELOW_DEVICE, width=200)
+        place = _port_and_queue(visit, device, cells) if device else Place()
+    if place.port:
+        _queue(visit, place)
+    elif device:
+        _device(visit, signal, device, cells)
+    else:
+        _whole(visit, signal, devices, cells)
+
+
+def _narrowed(devices: pl.DataFrame, keep: str | None) -> pl.DataFrame:
+    planes = sorted(devices["plane"].drop_nulls().unique(), key=natural_key)
+    below = ("device", "group", *_BELOW_DEVICE)
+    wanted = pl.lit(True)
+    if planes and (
+        plane := pick("Plane", "plane", {"": "All"} | {name: name for name in planes}, clears=below, width=120)
+    ):
+        # A host with a link into every plane belongs to none.
+        wanted &= (pl.col("plane") == plane).fill_null(True)
+    if tier := pick(
+        "Tier", "tier", {"": "All"} | {role: role for role in ROLES if role in devices["role"]}, clears=below, width=120
+    ):
+        wanted &= pl.col("role") == tier
+    return devices.filter(wanted | (pl.col("device") == keep if keep else False))
+
+
+def _port_and_queue(visit: Visit, device: str, cells: pl.DataFrame) -> Place:
+    asked = st.query_params.get("port")
+    peers = fabric_map.peers_of(visit.period.topology, device)
+    ports = sorted({*cells["name"], *peers, *([asked] if asked else [])}, key=natural_key)
+    port = pick(
+        "Port", "port", {"": "All"} | {name: _port_label(name, peers) for name in ports}, clears=("queue",), width=220
+    )
+    if not port:
+        return Place(device)
+    queues = signals.queues_of(visit.period, Place(device, port))
+    if not queues and port in peers:
+        queues = signals.queues_of(visit.period, Place(*peers[port]))
+    queue = pick("Queue", "queue", {str(one): str(one) for one in queues}, pin=True, width=100) if queues else None
+    return Place(device, port, None if queue is None else int(queue))
+
+
+def _port_label(port: str, peers: dict[str, tuple[str, str]]) -> str:
+    return f"{port} to {peers[port][0]}" if port in peers else port
+
+
+def _whole(visit: Visit, signal: Signal, devices: pl.DataFrame, cells: pl.DataFrame) -> None:
+    topology = visit.period.topology
+    worst = fabric_map.worst_of(cells, signal)
+    if topology.n_ports:
+        roots = [one.root.device for one in visit.incidents if one.root.device and one.severity != "info"][:5]
+        folded = fabric_map.fold_map(topology, devices.drop_nulls("role"), worst.rename({"name": "device"}), roots)
+        how = "the total" if signal.fold == "sum" else "the worst"
+        st.html(
+            markup.heading(
+                "Map", f"{how} in the range; hollow is not reported, ringed is an incident's root. Click to drill down."
+            )
+        )
+        ringed = [folded.node_of[name] for name in roots if name in folded.node_of]
+        chart("map", maps.topology(folded, signal.unit, _scale(signal), ringed), lambda picked: _drill(folded, picked))
+        if (group := st.query_params.get("group")) in folded.node_of:
+            members = folded.nodes["members"][folded.node_of[group]]
+            devices = devices.filter(pl.col("device").is_in(members.implode()))
+            st.button(
+                markup.plain(f"Only {maps.node_name(members.to_list())} below. Show all"),
+                on_click=lambda: select(group=None),
+            )
+    else:
+        st.html(markup.empty("No topology, so no map.", "Load links with --topology to see one, and to trace pauses."))
+    with st.container(horizontal=True, vertical_alignment="center"):
+        title = st.container()
+        ways = {"device": "By device", "role": "By tier"} | ({"plane": "By plane"} if devices["plane"].count() else {})
+        by = switch("Rows", "by", ways)
+    grouped = fabric_map.regroup(cells, signal, devices, by)
+    rows, total = fabric_map.hottest(grouped, signal)
+    title.html(markup.heading(signal.label, _heat_note(signal, len(rows), total)))
+    _heat(visit, signal, grouped, {name: name for name in rows}, {"role": "tier"}.get(by, by))
+
+
+def _drill(folded: FabricMap, selection: Any) -> None:
+    for point in selection["points"][:1]:
+        if "customdata" in point:
+            members = folded.nodes["members"][int(point["customdata"][0])]
+            select(**{"device" if len(members) == 1 else "group": members[0]}, by=None)
+
+
+def _device(visit: Visit, signal: Signal, device: str, cells: pl.DataFrame) -> None:
+    peers = fabric_map.peers_of(visit.period.topology, device)
+    rows, total = fabric_map.hottest(cells, signal)
+    st.html(markup.heading(f"{signal.label} on {device}", _heat_note(signal, len(rows), total)))
+    _heat(visit, signal, cells, {name: _port_label(name, peers) for name in rows}, "port")
+    worst = fabric_map.worst_of(cells, signal).drop_nulls("value").head(8)
+    listed = [
+        (name, ":".join(peers[name]) if name in peers else None, spell(value, signal.unit), spell(mean, signal.unit))
+        for name, value, mean in worst.rows()
+    ]
+    if listed:
+        st.html(
+            markup.table(
+                ["Port", "Far end", "Total" if signal.fold == "sum" else "Worst", "Mean of the cells"], listed, (2, 3)
+            )
+        )
+
+
+def _heat_note(signal: Signal, shown: int, total: int) -> str:
+    return f"{signal.meaning}. " + f"The worst {shown} of {total:,}. " * (shown < total) + "Click a row to drill down."
+
+
+def _scale(signal: Signal) -> list[list[Any]]:
+    return maps.AMOUNT if signal.key in _AMOUNTS else maps.TROUBLE
+
+
+def _heat(visit: Visit, signal: Signal, cells: pl.DataFrame, rows: dict[str, str], opens: str) -> None:
+    cells = (
+        cells.filter(pl.col("name").is_in(list(rows))).drop_nulls("value").rename({"name": "row", "ts_ns": "column"})
+    )
+    if cells.is_empty():
+        st.html(markup.empty("Nothing here reports this signal in this range.", "The far ends of its links may."))
+        return
+    time, width = TimeAxis(visit.window), visit.period.bucket_ns(signals.HEAT_COLUMNS)
+    first, last = cells.select(first=pl.min("column"), last=pl.max("column")).row(0)
+    columns = {end: time.place(end - width // 2) for end in range(first, max(last, first + width) + 1, width)}
+
+    def drill(selection: Any) -> None:
+        for point in selection["points"][:1]:
+            select(**{opens: list(rows)[int(point["y"])]}, by=None)
+
+    chart("heat", maps.heat_map(cells, rows, columns, time.layout(), signal.unit, _scale(signal)), drill)
+
+
+def _queue(visit: Visit, place: Place) -> None:
+    assert place.device
+    far = fabric_map.peers_of(visit.period.topology, place.device).get(place.port or "")
+    name = f"{place.device}:{place.port}" + ("" if place.queue is None else f", queue {place.queue}")
+    with st.container(horizontal=True, vertical_alignment="center"):
+        st.html(
+            markup.heading(
+                name, "with the far end of its link, which queues the traffic that comes the other way" if far else ""
+            )
+        )
+        if far:
+            visit.link("fabric", f"Far end, {':'.join(far)}", device=far[0], port=far[1])
+    ends = {f"{place.device}:{place.port}": place} | ({":".join(far): Place(*far, place.queue)} if far else {})
+    series = signals.of_ends(visit.period, signals.best(visit.period, *_QUEUE_PANELS), ends)
+    colours = dict(zip(reversed(ends), (AMBER, BLUE)[-len(ends) :], strict=True))
+    panels = [Panel(signal.label, signal.unit, rows, colours) for signal, rows in series.items() if not rows.is_empty()]
+    if panels:
+        visit.time_chart("queue", panels, 120)
+    else:
+        st.html(markup.empty("Neither end of this link has samples in this range."))

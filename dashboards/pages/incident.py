@@ -1,0 +1,124 @@
+"""One incident: its root, how it spread, the evidence, and what to do."""
+
+import re
+from collections.abc import Callable
+from functools import partial
+
+import streamlit as st
+
+from analytics.silences import Scope, Silences
+from analytics.sql import incidents
+from analytics.sql.period import Period
+from analytics.sql.window import Window
+from dashboards import charts, incident_parts, maps, markup
+from dashboards.report import incident_report
+from dashboards.spelling import count, moment
+from dashboards.visit import Visit, chart, fixed_range, pick, range_in_url, select, split, time_figure
+from fabricmodel.errors import FabricscopeError
+from fabricmodel.incident import Incident
+from fabricmodel.units import HOUR, parse_duration
+
+_DURATIONS = ("30m", "2h", "8h", "1d")
+_PANEL_HEIGHT = 125
+
+
+def show(visit: Visit) -> None:
+    incident = _chosen(visit)
+    if incident is None:
+        return
+    store = visit.site.store
+    # A fixed range was asked for, perhaps by dragging. Any other would leave the incident a sliver.
+    period = visit.period if "to" in range_in_url() else Period(store, incidents.around(store, incident, visit.whole))
+    st.html(incident_parts.banner(incident))
+    _actions(visit, incident, period.window)
+    st.html(incident_parts.facts(incident, visit.whole.end_ns))
+    left, right = split("incident", 1, 1)
+    with left:
+        if tree := incidents.pause_tree(period, incident):
+            st.html(incident_parts.tree_heading(tree))
+            chart("tree", maps.pause_tree(tree))
+        elif incident.victims:
+            st.html(markup.empty("The pause tree cannot be drawn.", "The store has no topology for these devices."))
+        st.html(incident_parts.evidence(incident))
+    with right:
+        st.html(markup.heading("Timeline", "worst queue of each group; the incident is shaded"))
+        if panels := incident_parts.panels(incidents.timeline(period, incident)):
+            time_figure("timeline", charts.over_time(panels, period.window, [incident], _PANEL_HEIGHT), period.window)
+        else:
+            st.html(markup.empty("No samples in this range."))
+    if incident.victims:
+        with st.expander(f"Victims: {count(len(incident.victims), 'port')}", key="victims"):
+            st.html(incident_parts.victims(incident))
+    if incident.sql:
+        with st.expander("SQL that reproduces the evidence"):
+            st.code(incident.sql, "sql", wrap_lines=True)
+            visit.link("sql", "Open in the SQL editor", q=incident.sql)
+
+
+def _chosen(visit: Visit) -> Incident | None:
+    listed = {one.id: one for one in visit.incidents}
+    if (wanted := st.query_params.get("id")) and wanted not in listed:
+        listed |= {one.id: one for one in visit.site.store.incidents() if one.id == wanted}
+        if wanted not in listed:
+            st.html(markup.empty(f"This store has no incident {wanted}."))
+            st.button("Show the others", on_click=partial(select, id=None))
+            return None
+    if not listed:
+        st.html(markup.empty("No incident in this range.", "Widen the range to look further back."))
+        return None
+    labels = {key: incident_parts.label(one) for key, one in listed.items()}
+    chosen = pick("Incident", "id", labels, pin=True, label_visibility="collapsed")
+    return listed[chosen]
+
+
+def _actions(visit: Visit, incident: Incident, window: Window) -> None:
+    root, store = incident.root, visit.site.store
+    when = {} if incident.state == "open" and visit.current else fixed_range(window)
+    with st.container(horizontal=True, vertical_alignment="center"):
+        if root.device and incident.layer != "compute":
+            visit.link(
+                "fabric", "Root's queue" if root.port else "Root device", device=root.device, port=root.port, **when
+            )
+        if job := root.job or next((one.job for one in incident.jobs), None):
+            visit.link("jobs", "Job timings", job=job, view="ranks" if root.ranks else None, **when)
+        if root.device in visit.period.topology.device_ids and incident.layer == "fabric":
+            visit.link("capacity", "Load without it", fail=f"{root.device}:{root.port}" if root.port else root.device)
+        st.space("stretch")
+        _silence(Silences(store), incident)
+        name = re.sub(r"[^\w-]", "_", incident.id)
+        report = partial(incident_report, store, incident)
+        st.download_button(
+            "Export report", report, f"incident-{name}.html", "text/html", on_click="ignore", icon=":material/download:"
+        )
+
+
+def _silence(silences: Silences, incident: Incident) -> None:
+    if covering := silences.covering(incident):
+        words = f"{covering.scope}, until {moment(covering.end_ns, HOUR)}: {covering.reason}"
+        st.html(
+            markup.tag("span", markup.badge("silenced"), markup.tag("span", words, style="detail")), width="content"
+        )
+        st.button("End silence", on_click=_try, args=(partial(silences.expire, covering.id),))
+        return
+    scopes = {"This incident": Scope(incident=incident.id)}
+    if incident.root.device and "*" not in incident.root.device:
+        scopes["Its root device, and the ports that face it"] = Scope(device=incident.root.device)
+
+    def add() -> None:
+        scope, length, reason = (st.session_state[f"silence-{key}"] for key in ("scope", "length", "reason"))
+        _try(partial(silences.add, scopes[scope], parse_duration(length), reason))
+
+    with st.popover("Silence", icon=":material/notifications_off:"), st.form("silence", border=False):
+        st.radio("Send no alerts for", list(scopes), key="silence-scope")
+        st.radio("For", _DURATIONS, index=1, horizontal=True, key="silence-length")
+        st.text_input("Reason", key="silence-reason")
+        st.form_submit_button("Silence alerts", on_click=add, type="primary")
+    if problem := st.session_state.pop("silence-problem", None):
+        st.toast(markup.plain(problem), icon=":material/error:", duration="long")
+
+
+def _try(change: Callable[[], object]) -> None:
+    try:
+        change()
+    except (FabricscopeError, OSError) as error:
+        st.session_state["silence-problem"] = f"Nothing was changed: {error}"

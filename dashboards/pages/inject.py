@@ -1,0 +1,28 @@
+"""In the demo only: break the simulated fabric, and watch the diagnosis."""
+
+import time
+
+import streamlit as st
+
+from analytics.sql import health
+from dashboards import markup
+from dashboards.pages import overview
+from dashboards.spelling import clock, sentence
+from dashboards.visit import Visit
+from fabricmodel.units import HOUR
+
+
+def show(visit: Visit) -> None:
+    control = visit.site.control
+    assert control
+
+    def request(kind: str) -> None:
+        control.request(kind)
+        st.session_state["injected"] = f"You asked for: {health.kind_name(kind)}, at {clock(time.time_ns(), HOUR)} UTC."
+
+    note = "The simulator picks the culprit and does not tell. The diagnosis below sees only counters and timings."
+    st.html(markup.heading("Break the simulated fabric", st.session_state.get("injected", note)))
+    with st.container(horizontal=True, gap="xsmall"):
+        for kind in control.offered():
+            st.button(markup.plain(sentence(health.kind_name(kind))), on_click=request, args=(kind,))
+    overview.show(visit)

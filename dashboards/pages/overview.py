@@ -1,0 +1,85 @@
+"""Is it the network, where, and what do I do?"""
+
+import streamlit as st
+
+from analytics.sql import health, jobs, signals
+from analytics.sql.planning import headroom_reading
+from dashboards import markup
+from dashboards.charts import Panel
+from dashboards.incident_parts import card
+from dashboards.markup import tag
+from dashboards.spelling import count
+from dashboards.visit import Visit, split
+from fabricmodel.incident import Incident
+
+_CARDS = 4
+_CHART_HEIGHT = 150
+
+
+def show(visit: Visit) -> None:
+    period = visit.period
+    rules = [health.tail_rule(period, visit.current), health.loss_rule(period)]
+    verdict = health.verdict(period, visit.fresh, visit.current, visit.incidents, rules)
+    st.html(markup.banner(verdict, verdict.incident.action if verdict.incident else None))
+    if visit.fresh.mode == "empty":
+        st.html(_how_to_start())
+        return
+    tiles = st.container()
+    left, right = split("overview", 1, 2.3)
+    with left:
+        _incidents(visit)
+    with right:
+        _charts(visit)
+    # Last, since the first N+1 search of a recording takes a moment and must not hold up the verdict.
+    rules += [health.oversubscription_rule(period.topology), headroom_reading(period, visit.fresh, visit.current)]
+    if visit.current and visit.fresh.mode != "live":
+        rules = [health.out_of_date(rule) for rule in rules]
+    tiles.html(markup.tiles([*rules, health.age_reading(visit.fresh)]))
+
+
+def _how_to_start() -> markup.Html:
+    return markup.empty(
+        "This store is empty. The page will fill by itself.",
+        *("Stream into it with ", tag("code", "fabricscope run --kafka ADDR --store DIR")),
+        *(", load files with ", tag("code", "fabricscope analyze PATH --store DIR")),
+        *(", or see a simulated fabric with ", tag("code", "fabricscope demo"), "."),
+    )
+
+
+def _incidents(visit: Visit) -> None:
+    active = [one for one in visit.incidents if one.state == "open"]
+    resolved = [one for one in visit.incidents if one.state != "open"]
+    if visit.current:
+        resolved.sort(key=lambda one: -(one.end_ns or 0))
+    if active or visit.current or not resolved:
+        st.html(markup.heading("Open incidents", "most harmful first" if len(active) > 1 else ""))
+        _cards(visit, active, _CARDS)
+    if resolved:
+        st.html(markup.heading("Recently resolved" if visit.current else "Resolved incidents"))
+        _cards(visit, resolved, max(1, _CARDS - len(active)))
+    advisories = [text for service in visit.fresh.services if service.running for text in service.advisories.values()]
+    if visit.current and advisories:
+        st.html(markup.join([markup.heading("For the morning"), markup.notes(dict.fromkeys(advisories))]))
+
+
+def _cards(visit: Visit, incidents: list[Incident], most: int) -> None:
+    if not incidents:
+        st.html(markup.empty("None."))
+    for incident in incidents[:most]:
+        with st.container(border=True, gap="xxsmall"):
+            st.html(card(incident, visit.window.end_ns))
+            visit.link("incident", "Open incident", id=incident.id)
+    if len(incidents) > most:
+        visit.link("incident", count(len(incidents) - most, "more incident"), id=incidents[most].id)
+
+
+def _charts(visit: Visit) -> None:
+    series = signals.over_time(visit.period, signals.best(visit.period, "pause", "ecn", "buffer"))
+    panels = [(Panel(signal.label, signal.unit, rows), "worst queue") for signal, rows in series.items()]
+    ratios = jobs.worst_ratios(jobs.tails_over_time(visit.period))
+    panels.insert(1, (Panel("Tail ratio", "x", ratios, absent="Too few job timings"), "P99/P50 of collectives"))
+    grid = st.grid(2, min_column_width=300, gap="small")
+    for number, (panel, note) in enumerate(panels):
+        with grid.container(gap="xxsmall"):
+            st.html(markup.heading(panel.title, note))
+            visit.time_chart(f"overview-{number}", [panel], _CHART_HEIGHT, titled=False)

@@ -1,0 +1,121 @@
+"""Can I trust this screen?"""
+
+import time
+
+import polars as pl
+import streamlit as st
+
+from analytics.sql import health, pipeline
+from analytics.sql.freshness import service_state
+from analytics.sql.health import Reading
+from dashboards import markup
+from dashboards.markup import Html, tag
+from dashboards.spelling import clock, count, moment, spell
+from dashboards.visit import Visit, typed
+from fabricmodel.status import ServiceStatus
+from fabricmodel.units import HOUR
+
+_MOST_DEVICES, _MOST_REJECTS = 100, 30
+_TONES = {"running": "healthy", "catching up": "degraded", "reporting": "healthy", "healthy": "healthy"}
+_TONES |= {"never heard": "unknown", "not_enough_data": "unknown", "finding": "degraded"}
+
+
+def show(visit: Visit) -> None:
+    devices, rejects = pipeline.coverage(visit.period), pipeline.rejects(visit.site.store)
+    st.html(
+        markup.tiles([health.age_reading(visit.fresh), pipeline.lag_reading(visit.fresh), *_counts(devices, rejects)])
+    )
+    if visit.fresh.services:
+        _services(visit.fresh.services)
+    _coverage(visit, devices)
+    st.html(markup.heading("Rejects", "all that the store holds, each kind with its newest example"))
+    rows = [
+        (f"{row['count']:,}", row["source"], row["position"], row["reason"], tag("code", (row["payload"] or "")[:160]))
+        for row in rejects.head(_MOST_REJECTS).iter_rows(named=True)
+    ]
+    st.html(
+        markup.table(["Count", "Source", "Position", "Reason", "Payload"], rows, (0,))
+        if rows
+        else markup.empty("Nothing has been rejected.")
+    )
+
+
+def _counts(devices: pl.DataFrame, rejects: pl.DataFrame) -> list[Reading | tuple[str, str, str]]:
+    newest = rejects.select(pl.max("received_ns")).item()
+    return [
+        pipeline.reporting_reading(devices),
+        ("Counter resets", f"{devices['resets'].sum():,}", "They give no rate, and no spike"),
+        ("Rejected rows", f"{rejects['count'].sum():,}", f"Newest {moment(newest, HOUR)}" if newest else "None so far"),
+    ]
+
+
+def _state(state: str) -> Html:
+    return markup.status(_TONES.get(state, "warning"), state.replace("_", " "))
+
+
+def _services(services: tuple[ServiceStatus, ...]) -> None:
+    now = time.time_ns()
+    rows = [
+        (
+            one.worker_id,
+            _state(service_state(one, now)),
+            f"{spell(max(0, now - one.updated_ns), 'ns')} ago",
+            one.watermark_ns and moment(one.watermark_ns, HOUR),
+            len(one.partitions),
+            spell(pipeline.lag_of(one), "count"),
+            f"{sum(one.rows.values()):,}",
+            f"{one.late_rows:,}",
+        )
+        for one in services
+    ]
+    st.html(markup.heading("Service"))
+    st.html(
+        markup.table(
+            ["Worker", "State", "Last heard", "Diagnosed up to", "Partitions", "Lag, messages", "Rows", "Late rows"],
+            rows,
+            range(4, 8),
+        )
+    )
+    with st.expander("Checks and partitions"):
+        checks = [(name, _state(outcome), one.worker_id) for one in services for name, outcome in one.detectors.items()]
+        st.html(markup.table(["Check", "Latest outcome", "Worker"], checks))
+        parts = sorted((part for one in services for part in one.partitions), key=lambda part: -(part.lag or 0))
+        listed = [(part.topic, part.partition, f"{part.position:,}", spell(part.lag, "count")) for part in parts]
+        st.html(markup.table(["Topic", "Partition", "Position", "Lag, messages"], listed, (1, 2, 3)))
+
+
+def _coverage(visit: Visit, devices: pl.DataFrame) -> None:
+    st.html(markup.heading("Who supplies what", "devices that reported each signal at the end of the range"))
+    if devices.is_empty():
+        st.html(markup.empty("No device has reported in this range, and there is no topology."))
+        return
+    roles = [
+        (
+            row["role"],
+            f"{row['reporting']:,} of {row['devices']:,}",
+            *(_share(row[name], row["devices"]) for name in pipeline.SUPPLIES),
+        )
+        for row in pipeline.coverage_by_role(devices).iter_rows(named=True)
+    ]
+    st.html(markup.table(["Tier", "Reporting", *pipeline.SUPPLIES], roles))
+    with st.container(horizontal=True, vertical_alignment="center"):
+        title = st.container()
+        wanted = typed("Find a device", "find", "", width=240, label_visibility="collapsed", hint="Find a device")
+    found = devices.filter(pl.col("device").str.to_lowercase().str.contains(wanted.strip().lower(), literal=True))
+    cut = f"; the first {_MOST_DEVICES} are shown" * (found.height > _MOST_DEVICES)
+    title.html(markup.heading(count(found.height, "device"), f"silent ones first{cut}"))
+    rows = [
+        (
+            row["device"],
+            _state(row["state"]),
+            row["last_ns"] and clock(row["last_ns"], visit.window.length_ns),
+            row["interval_ns"] and spell(row["interval_ns"], "ns"),
+            *("✓" if row[name] else None for name in pipeline.SUPPLIES),
+        )
+        for row in found.head(_MOST_DEVICES).iter_rows(named=True)
+    ]
+    st.html(markup.table(["Device", "State", "Last sample", "Every", *pipeline.SUPPLIES], rows))
+
+
+def _share(n: int, of: int) -> str | None:
+    return "all" if n == of else f"{n:,}" if n else None

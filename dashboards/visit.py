@@ -1,0 +1,162 @@
+"""One rendering of one page: the store, the range in the URL, and the widgets that every page uses.
+
+The URL is the only record of what is selected. Widgets are set from it on each run and write to it when changed,
+so a link reproduces the page and a refresh disturbs nothing.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import streamlit as st
+
+from analytics.sql import incidents
+from analytics.sql.freshness import Freshness
+from analytics.sql.period import Period
+from analytics.sql.window import Window
+from dashboards import markup
+from dashboards.charts import Figure, Panel, TimeAxis, over_time
+from dashboards.demo_control import DemoControl
+from fabricmodel.incident import Incident
+from ingest.store import Store
+
+RANGE_KEYS = ("last", "from", "to")
+_PLOTLY = {"displayModeBar": False, "scrollZoom": False, "doubleClick": False}
+
+
+@dataclass(frozen=True)
+class Site:
+    store: Store
+    control: DemoControl | None = None
+
+
+@dataclass(frozen=True)
+class Visit:
+    site: Site
+    pages: Mapping[str, Any]
+    fresh: Freshness
+    whole: Window
+    period: Period
+    current: bool
+    """The range ends at the newest data of a stream, and moves with it."""
+
+    @property
+    def window(self) -> Window:
+        return self.period.window
+
+    @cached_property
+    def incidents(self) -> list[Incident]:
+        return incidents.in_window(self.site.store.incidents(), self.window)
+
+    def link(self, page: str, label: str, **selection: str | None) -> None:
+        """To another page, in the same range unless `selection` gives one."""
+        given = {name: value for name, value in selection.items() if value is not None}
+        kept = {} if given.keys() & RANGE_KEYS else range_in_url()
+        icon = ":material/arrow_forward:"
+        st.page_link(
+            self.pages[page], label=markup.plain(label), icon=icon, icon_position="right", query_params=kept | given
+        )
+
+    def time_chart(self, key: str, panels: Sequence[Panel], height: int, titled: bool = True) -> None:
+        time_figure(key, over_time(panels, self.window, self.incidents, height, titled), self.window)
+
+
+def range_in_url() -> dict[str, str]:
+    return {key: st.query_params[key] for key in RANGE_KEYS if key in st.query_params}
+
+
+def fixed_range(window: Window) -> dict[str, str]:
+    return {"from": str(window.start_ns), "to": str(window.end_ns)}
+
+
+def select(**values: str | None) -> None:
+    """Changes the URL. None removes a value."""
+    for name, value in values.items():
+        if value is None:
+            st.query_params.pop(name, None)
+        else:
+            st.query_params[name] = value
+
+
+def set_range(chosen: Mapping[str, str]) -> None:
+    select(**{key: chosen.get(key) for key in RANGE_KEYS})
+
+
+def pick(
+    label: str,
+    name: str,
+    options: Mapping[str, str],
+    *,
+    default: str | None = None,
+    pin: bool = False,
+    clears: Sequence[str] = (),
+    widget: Callable[..., Any] = st.selectbox,
+    **settings: Any,
+) -> str:
+    """One of `options`, which map a value in the URL to its label. The option "" stands for none.
+
+    `pin` writes the default to the URL too, for a default that new data could change.
+    """
+    chosen = st.query_params.get(name, "")
+    chosen = chosen if chosen in options else default or next(iter(options))
+    if pin and name not in st.query_params:
+        select(**{name: chosen})
+    key = f"pick-{name}"
+    st.session_state[key] = chosen
+
+    def changed() -> None:
+        select(**dict.fromkeys(clears), **{name: st.session_state[key] or None})
+
+    widget(label, list(options), format_func=options.get, key=key, on_change=changed, **settings)
+    return chosen
+
+
+def switch(label: str, name: str, options: Mapping[str, str]) -> str:
+    """`pick` as a row of buttons. Their labels are Markdown, so they must be our own words."""
+    return pick(label, name, options, widget=st.segmented_control, required=True, label_visibility="collapsed")
+
+
+def typed(label: str, name: str, default: str, hint: str = "", **settings: Any) -> str:
+    """Free text in the URL. The default is only a placeholder, so that its changing does not interrupt typing."""
+    key, given = f"typed-{name}", st.query_params.get(name, "")
+    if st.session_state.get(key) != given:
+        st.session_state[key] = given
+    st.text_input(
+        label,
+        key=key,
+        placeholder=hint or default,
+        on_change=lambda: select(**{name: st.session_state[key] or None}),
+        **settings,
+    )
+    return given or default
+
+
+def chart(key: str, figure: Figure, on_select: Callable[[Any], None] | None = None, mode: str = "points") -> None:
+    # Acting on a selection starts the chart afresh, or it would stay dimmed and deaf to the same click.
+    turn = f"turn-{key}"
+    widget = f"chart-{key}-{st.session_state.get(turn, 0)}"
+
+    def selected() -> None:
+        st.session_state[turn] = st.session_state.get(turn, 0) + 1
+        assert on_select
+        on_select(st.session_state[widget]["selection"])
+
+    settings: dict[str, Any] = {"on_select": selected, "selection_mode": mode} if on_select else {}
+    st.plotly_chart(figure, key=widget, config=_PLOTLY, **settings)
+
+
+def time_figure(key: str, figure: Figure, window: Window) -> None:
+    """Dragging across it narrows the range."""
+
+    def zoom(selection: Any) -> None:
+        if selection["box"]:
+            start_ns, end_ns = sorted(TimeAxis(window).time_at(place) for place in selection["box"][0]["x"])
+            set_range(fixed_range(Window(start_ns, end_ns)))
+
+    chart(key, figure, zoom, "box")
+
+
+def split(key: str, *widths: float) -> Sequence[Any]:
+    """Columns that stack in a narrow window."""
+    return st.container(key=f"split-{key}").columns(widths, gap="medium")
