@@ -4,6 +4,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from fabricmodel.units import format_bytes, format_duration
+
 Kind = Literal[
     "pause_storm",
     "pause_deadlock",
@@ -76,6 +78,20 @@ class Evidence(_Record):
     device: str | None = None
     port: str | None = None
 
+    def __str__(self) -> str:
+        place = f" at {self.device}:{self.port}" if self.port else ""
+        normal = "" if self.normal is None else f" (normally {self.spell(self.normal)})"
+        return f"{self.what}{place}: {self.spell(self.value)}{normal}"
+
+    def spell(self, value: float) -> str:
+        """A number in this measurement's unit, for people."""
+        if self.unit in ("B", "ns"):
+            return format_bytes(value) if self.unit == "B" else format_duration(value)
+        if self.unit == "fraction":
+            return f"{value:.0%}" if value >= 0.1 or value == 0 else f"{100 * value:.2g}%"
+        number = f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+        return number + {"x": "x", "count": ""}.get(self.unit, f" {self.unit}")
+
 
 class JobImpact(_Record):
     job: str
@@ -87,6 +103,8 @@ class JobImpact(_Record):
 
 class Incident(_Record):
     id: str
+    key: tuple[str, ...] = ()
+    """What makes later findings the same fault."""
     kind: Kind
     severity: Severity
     layer: Layer
@@ -97,6 +115,8 @@ class Incident(_Record):
     detected_ns: int
     """Event time of the sample that confirmed it."""
     last_seen_ns: int
+    updated_ns: int = 0
+    """Event time of this revision."""
     summary: str
     action: str
     victims: tuple[Victim, ...] = ()

@@ -100,6 +100,29 @@ PORTS = Table(
     partition_key="device",
 )
 
+PRIORITIES = Table(
+    "priorities",
+    "One sample of one priority's ingress buffer and PFC watchdog, on switches that report them.",
+    (
+        _TS,
+        _DEVICE,
+        _PORT,
+        Column("queue", INTEGER, "Priority, or priority group", "key"),
+        Column("stormed", BOOLEAN, "Whether the PFC watchdog has shut the queue"),
+        _counter("watchdog_storms", "Storms that the watchdog detected", "storms"),
+        _counter("watchdog_restores", "Times that the watchdog restored the queue", "restores"),
+        _counter("watchdog_drops", "Packets that the watchdog dropped on the way out", "packets"),
+        _counter("ingress_drops", "Packets dropped for lack of ingress buffer", "packets"),
+        _counter("pause_transitions", "Pauses received that then ended", "transitions"),
+        _counter("estimated_rx_pause_ns", "Paused time as the switch estimates it, which can be far too high", "ns"),
+        Column("ingress_peak_bytes", INTEGER, "Watermark of the shared ingress buffer", unit="B"),
+        Column("headroom_peak_bytes", INTEGER, "Watermark of the headroom", unit="B"),
+    ),
+    time="ts_ns",
+    order="ts_ns",
+    partition_key="device",
+)
+
 COLLECTIVES = Table(
     "collectives",
     "One rank's part in one collective, or its compute time in one step.",
@@ -213,6 +236,6 @@ TABLES = {
     table.name: table
     for table in (
         *(LINKS, DEVICES, PLACEMENT, DEMAND, SWITCH_SETTINGS, BANDWIDTH_TESTS),
-        *(QUEUES, PORTS, COLLECTIVES, PROBES),
+        *(QUEUES, PORTS, PRIORITIES, COLLECTIVES, PROBES),
     )
 }

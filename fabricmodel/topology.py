@@ -126,6 +126,15 @@ def natural_key(name: str) -> list[str | int]:
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))]
 
 
+def tier_by_name() -> pl.Expr:
+    """The tier that the `device` column's names suggest."""
+    named = (
+        pl.when(pl.col("device").str.contains(f"(?i)(^|[^a-z])({words})([^a-z]|$)")).then(tier)
+        for tier, words in _ROLE_WORDS.items()
+    )
+    return pl.coalesce(*named, UNKNOWN)
+
+
 def _some(names: list[str]) -> str:
     return ", ".join(names[:6]) + (f" and {len(names) - 6} more" if len(names) > 6 else "") if names else "none"
 
@@ -156,11 +165,7 @@ def _one_link_a_port(links: pl.DataFrame) -> tuple[pl.DataFrame, list[str]]:
 
 def _tiers(devices: pl.DataFrame, port_device: Ints) -> tuple[Ints, list[str]]:
     given = pl.col("role").replace_strict(ROLES, list(range(len(ROLES))), default=None, return_dtype=pl.Int64)
-    named = pl.coalesce(
-        pl.when(pl.col("device").str.contains(f"(?i)(^|[^a-z])({words})([^a-z]|$)")).then(tier)
-        for tier, words in _ROLE_WORDS.items()
-    )
-    found = devices.select(given=given, tier=pl.coalesce(given, named, UNKNOWN))
+    found = devices.select(given=given, tier=pl.coalesce(given, tier_by_name()))
     tier = found["tier"].to_numpy().astype(np.int64)
     from_graph = int((tier < 0).sum())
     from_names = found["given"].null_count() - from_graph

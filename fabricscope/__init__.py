@@ -1,1 +1,44 @@
-"""Names the port or rank behind pause storms and tail latency in GPU cluster fabrics."""
+"""Names the port or rank behind pause storms and tail latency in GPU cluster fabrics.
+
+The names in `__all__` are the public Python API. The modules beneath it may change.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from fabricmodel.errors import FabricscopeError, InputError, UnavailableError
+
+if TYPE_CHECKING:
+    from analytics.sql import Connection, connect
+    from fabricmodel.incident import Incident
+    from fabricscope.analysis import Analysis, analyze
+
+__all__ = [
+    "Analysis",
+    "Connection",
+    "FabricscopeError",
+    "Incident",
+    "InputError",
+    "UnavailableError",
+    "analyze",
+    "connect",
+]
+
+# Imported on first use, so that a command pays only for what it needs.
+_HOMES = {
+    "Analysis": "fabricscope.analysis",
+    "analyze": "fabricscope.analysis",
+    "Connection": "analytics.sql",
+    "connect": "analytics.sql",
+    "Incident": "fabricmodel.incident",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fabricscope' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

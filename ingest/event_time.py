@@ -1,15 +1,17 @@
 """Event time: when a row happened, how long it is held for others to catch up, and which timestamps to distrust."""
 
 from collections import deque
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import polars as pl
 
-from fabricmodel.schema import Table
-from fabricmodel.tables import COLLECTIVES
+from fabricmodel.schema import Batch, Table
+from fabricmodel.tables import COLLECTIVES, REJECTS
 from fabricmodel.units import HOUR
+from ingest.validate import rejects_frame
 
 BEFORE_ALL = -1
 AFTER_ALL = 2**63 - 1
@@ -62,6 +64,11 @@ class StrayFilter:
         self.aside = frame.filter(ahead).slice(strays.height)
         return frame.filter(~ahead), strays
 
+    def give_up(self) -> pl.DataFrame:
+        """The rows set aside, for when nothing more will come to confirm them."""
+        strays, self.aside = self.aside, self._table.empty()
+        return strays
+
     def _last_believable(self, times: np.ndarray, before: int, frame: pl.DataFrame) -> int:
         gaps = np.diff(times)
         for at in np.flatnonzero((gaps > _LEAP_NS) & (times[1:] > before)):
@@ -71,6 +78,14 @@ class StrayFilter:
             if frame.filter(self._time > times[at]).n_unique(self._table.series_keys) < max(2, series / 2 + 0.5):
                 return int(times[at])
         return AFTER_ALL
+
+
+def stray_rejects(strays: pl.DataFrame, source: str) -> Batch:
+    if strays.is_empty():
+        return {}
+    rows = strays.select(pl.struct(pl.all()).struct.json_encode()).to_series()
+    reason = "its time is over an hour ahead of the rows around it, and no others followed it there"
+    return {REJECTS.name: rejects_frame(source, "after the others", reason, rows)}
 
 
 @dataclass
@@ -84,9 +99,9 @@ class Watermark:
     lateness_ns: int
     value: int = BEFORE_ALL
     _newest: deque[tuple[int, int]] = field(default_factory=deque)
-    _vouched: dict[Hashable, int] = field(default_factory=dict)
+    _vouched: dict[Any, int] = field(default_factory=dict)
 
-    def advance(self, latest: Mapping[Hashable, int], at_end: Mapping[Hashable, int], wall_ns: int) -> int:
+    def advance(self, latest: Mapping[Any, int], at_end: Mapping[Any, int], wall_ns: int) -> int:
         """`latest` has every source's newest event time; `at_end`, when sources were just seen to have no more."""
         newest = max(latest.values(), default=BEFORE_ALL)
         if not self._newest or newest > self._newest[-1][1]:

@@ -81,7 +81,7 @@ class TableStream:
             return frame
         frame = self._rates.add_to(frame)
         usual = frame["interval_ns"].gather_every(1 + frame.height // 1000).quantile(0.95)
-        self._interval_ns = max(self._interval_ns, int(usual or 0))  # type: ignore[arg-type]
+        self._interval_ns = max(self._interval_ns, int(usual or 0))
         return frame
 
     def _keep(self, frame: pl.DataFrame, append: np.ndarray) -> None:

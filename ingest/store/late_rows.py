@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from functools import partial
 
 import polars as pl
+import pyarrow as pa
 import pyarrow.dataset as ds
 
 from fabricmodel.derived_tables import RATES_OF, STORED
@@ -28,16 +29,15 @@ def merge_late_rows(
         folder.commit(partial(_plan, table, table.merge_duplicates(part), topology, reach_ns), marks)
 
 
-def add_rejects(folder: DeltaFolder, rejects: pl.DataFrame) -> None:
+def add_rejects(folder: DeltaFolder, rejects: pl.DataFrame, marks: Marks | None = None) -> None:
     """Adds those that are not there from an earlier reading of the same source."""
 
     def plan(read: Reader) -> Change:
-        near = ds.field("source").isin(rejects["source"].unique().to_list())
-        stored = read(near & ds.field("position").isin(rejects["position"].unique().to_list()))
+        stored = read(_among(rejects["source"]) & _among(rejects["position"]))
         new = rejects.unique(REJECTS.keys, maintain_order=True)
         return Change(new.join(stored, on=REJECTS.keys, how="anti", nulls_equal=True, maintain_order="left"))
 
-    folder.commit(plan)
+    folder.commit(plan, marks)
 
 
 def _close_together(table: Table, rows: pl.DataFrame, reach_ns: int) -> Iterator[pl.DataFrame]:
@@ -76,9 +76,7 @@ def _stored_near(table: Table, rows: pl.DataFrame, reach: int, read: Reader) -> 
     assert table.order is not None
     low, high = rows.select(low=pl.min(table.order), high=pl.max(table.order)).row(0)
     owner = table.series_keys[0]
-    stored = read(
-        _between(table.order, low - reach, high + reach) & ds.field(owner).isin(rows[owner].unique().to_list())
-    )
+    stored = read(_between(table.order, low - reach, high + reach) & _among(rows[owner]))
     return stored.join(rows, on=table.series_keys, how="semi", nulls_equal=True)
 
 
@@ -94,6 +92,10 @@ def _with_new_rates(table: Table, changed: pl.DataFrame, stored: pl.DataFrame, t
     worked = worked.join(stored.select(*table.keys, *rates), on=table.keys, how="left", suffix="_before")
     kept = (pl.coalesce(name, pl.when(~pl.col("reset")).then(f"{name}_before")) for name in rates)
     return _not_in(STORED[table.name].complete(worked.with_columns(kept)), stored, stored.columns)
+
+
+def _among(texts: pl.Series) -> ds.Expression:
+    return ds.field(texts.name).isin(pa.array(texts.unique().to_list(), pa.string()))
 
 
 def _between(column: str, low: int, high: int) -> ds.Expression:

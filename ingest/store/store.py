@@ -114,6 +114,10 @@ class Store:
     def save_status(self, status: ServiceStatus) -> None:
         self.save(_STATUS + status.worker_id, status)
 
+    def forget_status(self, worker_id: str) -> None:
+        """Makes the store a recording, of which nobody expects new data."""
+        self._state_file(_STATUS + worker_id).unlink(missing_ok=True)
+
     def statuses(self) -> list[ServiceStatus]:
         """What each service that has written here last said of itself."""
         names = [unquote(file.stem) for file in sorted((self.path / "state").glob(f"{_STATUS}*.json"))]

@@ -1,0 +1,108 @@
+"""`tail_latency` of a job: its transfers or steps have a long tail, or have all slowed against its own baseline.
+
+Transfer time leaves waiting out, so it is the measure that can implicate the network. P99/P50 alone misses a uniform
+slowdown, and so does not decide alone.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from pydantic import Field
+
+from analytics.diagnosis.finding import Detector, Finding, Moment
+from analytics.diagnosis.job_findings import job_query, job_sample
+from analytics.diagnosis.jobs import RECENT, Job
+from analytics.tails import status_of
+from fabricmodel.incident import Evidence, Root
+from fabricmodel.settings import Settings
+from fabricmodel.tables import COMPUTE
+from fabricmodel.topology import Floats
+from fabricmodel.units import format_duration
+
+
+class Limits(Settings):
+    slower_by: float = Field(1.5, gt=1)
+    """A job has slowed when its recent transfers or steps take this many times their baseline."""
+    outliers: int = Field(3, ge=1)
+    """A tail needs this many slow instances among the recent ones: one is a checkpoint or a restart."""
+
+
+@dataclass(frozen=True)
+class _Tail:
+    what: str
+    transfer: bool
+    slowdown: float
+    status: str
+    summary: str
+    evidence: tuple[Evidence, ...]
+
+
+def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
+    for job in moment.jobs.by_name.values():
+        tails = [
+            _judge(f"{group.op} transfer time", True, group.transfer_ns, group.new, group.baseline_ns, limits)
+            for group in job.transfers
+        ]
+        tails.append(_judge("step time", False, np.array(job.steps_ns, float), job.new_steps, job.baseline_ns, limits))
+        if found := [tail for tail in tails if tail]:
+            yield _finding(moment, job, max(found, key=lambda tail: (tail.transfer, tail.slowdown)))
+
+
+def _judge(what: str, transfer: bool, times: Floats, new: int, baseline: float | None, limits: Limits) -> _Tail | None:
+    if not new or not baseline or times[-new:].max() < limits.slower_by * baseline:
+        return None
+    recent = float(np.median(times[-RECENT:]))
+    p50, p99 = np.quantile(times, [0.5, 0.99])
+    status = status_of(p99 / p50 if p50 else None, len(times))
+    slow = times > 2 * p50
+    long_tail = status in ("degraded", "warning") and slow.sum() >= limits.outliers and slow[-new:].any()
+    if recent >= limits.slower_by * baseline:
+        summary = f"{what} is {format_duration(recent)}, {recent / baseline:.1f}x its baseline"
+    elif long_tail:
+        summary = f"{what} has a P99 of {format_duration(p99)}, {p99 / p50:.1f}x its median"
+    else:
+        return None
+    evidence = (
+        Evidence(what=f"recent median {what}", value=recent, unit="ns", normal=baseline),
+        Evidence(what=f"P99/P50 of {what}, n = {len(times)}", value=p99 / max(p50, 1), unit="x", normal=1),
+        Evidence(what=f"longest {what}", value=times.max(), unit="ns", normal=baseline),
+    )
+    return _Tail(what, transfer, max(recent / baseline, 1), status, summary, evidence)
+
+
+def _finding(moment: Moment, job: Job, tail: _Tail) -> Finding:
+    seen = moment.fabric.has("gbps") or moment.fabric.has("tx_gbps")
+    if tail.transfer:
+        action = (
+            "No port explains it. Look at retransmissions, NIC and PCIe health, and recent changes to NCCL or routes."
+        )
+    else:
+        action = "Transfers are as quick as ever, so the time goes to compute, input or waiting. Compare ranks."
+    uniform = tail.slowdown > 1.25
+    return Finding(
+        kind="tail_latency",
+        layer="unknown" if tail.transfer or not job.transfers else "compute",
+        severity="warn" if uniform or tail.status == "warning" else "info",
+        root=Root(job=job.name),
+        key=("job", job.name),
+        sample=job_sample(moment, job),
+        summary=f"{job.name}: {tail.summary}.",
+        action=action
+        if seen or not tail.transfer
+        else "Supply switch counters, to see whether the fabric is the cause.",
+        evidence=tail.evidence,
+        query=job_query(
+            job.name,
+            "communicator, op, seq, min(duration_ns) AS transfer_ns, max(duration_ns) AS longest_ns",
+            f"op <> '{COMPUTE}'",
+            "GROUP BY ALL ORDER BY transfer_ns DESC LIMIT 50",
+        ),
+        missing=() if seen else ("No switch counters, so the fabric could be neither blamed nor cleared.",),
+        weight=0,
+        samples_to_open=None if uniform else 1,
+        least_clear_ns=0 if uniform else int(20 * (job.baseline_ns or 0)),
+    )
+
+
+DETECTOR = Detector("job_tails", Limits, ("collectives.duration_ns",), detect)

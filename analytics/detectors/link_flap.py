@@ -1,0 +1,46 @@
+"""`link_flap`: a link that keeps going down and coming back, whether or not a sample catches it down."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from pydantic import Field
+
+from analytics.diagnosis.fabric import Sample
+from analytics.diagnosis.finding import Detector, Finding, Moment, measured, on_link, port_query
+from fabricmodel.settings import Duration, Settings
+from fabricmodel.units import SECOND
+
+
+class Limits(Settings):
+    changes_above: float = Field(2.5, gt=0)
+    """A link flaps after more recent changes of state than this. One outage and its repair are two."""
+    steady_for: Duration = 15 * SECOND
+    """How long a link must hold its state for the flapping to be over."""
+
+
+def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
+    fabric, wiring, memory = moment.fabric, moment.wiring, moment.memory
+    flapping = (memory.changes > limits.changes_above) & (memory.changed_ns == fabric.now_ns)
+    for port in map(int, np.flatnonzero(flapping)):
+        peer = int(wiring.peer[port])
+        if wiring.cabled[port] and flapping[peer] and (wiring.port_tier[peer], port) > (wiring.port_tier[port], peer):
+            continue
+        ends = [wiring.names[end] for end in wiring.ends(port)]
+        yield Finding(
+            kind="link_flap",
+            layer="fabric",
+            severity="warn",
+            **on_link(wiring, port),
+            sample=Sample(fabric.now_ns, fabric.sample(port, "transitions", "up").interval_ns),
+            summary=f"The link {' to '.join(map(':'.join, ends))} keeps going down and up.",
+            action="Shut the link down, so that traffic stops moving back onto it; then replace its optics or cable.",
+            evidence=measured(wiring, port, ("recent changes of state", round(memory.changes[port]), "count", 0)),
+            query=port_query("port_rates", "transitions, errors, uncorrected", ends),
+            weight=2,
+            samples_to_open=1,
+            least_clear_ns=limits.steady_for,
+            drain=ends[0] if wiring.cabled[port] else None,
+        )
+
+
+DETECTOR = Detector("link_flap", Limits, ("ports.link_transitions|ports.up",), detect)

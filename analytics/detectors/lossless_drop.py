@@ -1,0 +1,48 @@
+"""`lossless_drop`: any packet dropped from a lossless queue. Port discards prove nothing, as ACLs count there too."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from analytics.diagnosis.finding import Detector, Finding, Moment, measured, on_link, port_query
+from analytics.diagnosis.wording import plural
+from fabricmodel.settings import Settings
+
+
+def detect(moment: Moment, _: Settings) -> Iterator[Finding]:
+    fabric, wiring = moment.fabric, moment.wiring
+    drops = fabric.queue("drops")
+    for device in np.unique(wiring.device[drops > 0]):
+        ports = wiring.ports_of(device)
+        dropping = ports[drops[ports] > 0]
+        port = int(dropping[np.argmax(drops[dropping])])
+        if fabric.pausing[port] > 0:
+            cause = "while it was pausing its neighbour, so its headroom is too small for the cable"
+            action = f"Raise the headroom of {wiring.label(port)}; `fabricscope audit` gives the size that it needs."
+        else:
+            cause = "from a lossless queue"
+            action = "Check the PFC watchdog's counters, the headroom, and that PFC is on for this class at every hop."
+        names = [wiring.names[end] for one in dropping for end in wiring.ends(int(one))]
+        others = f", as did {plural(len(dropping) - 1, 'other port')} of that device" if len(dropping) > 1 else ""
+        yield Finding(
+            kind="lossless_drop",
+            layer="host" if wiring.on_host[port] else "fabric",
+            severity="warn",
+            **on_link(wiring, port, key=("drops", wiring.devices[device]), ports=frozenset(names)),
+            sample=fabric.sample(port, "drops"),
+            summary=f"{wiring.label(port)} dropped {plural(int(drops[port]), 'packet')} {cause}{others}.",
+            action=action,
+            evidence=measured(
+                wiring,
+                port,
+                ("packets dropped in one sample", drops[port], "count", 0),
+                ("time spent pausing", fabric.pausing[port], "fraction", np.nan),
+                ("queue", fabric.peak[port], "B", moment.memory.normal("peak")[port]),
+            ),
+            query=port_query("queue_rates", "queue, drops, paused_fraction, pausing_fraction", names[:20]),
+            weight=2 * len(dropping),
+            samples_to_open=1,
+        )
+
+
+DETECTOR = Detector("lossless_drop", Settings, ("queues.dropped_packets",), detect)

@@ -1,0 +1,106 @@
+"""`pause_storm` and `slow_receiver`: a port that pauses its neighbour for no reason that lies beyond it.
+
+In a storm it takes in nothing. A slow receiver takes part of what it is sent.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+from pydantic import Field
+
+from analytics.diagnosis.finding import Detector, Finding, Moment, measured, on_link
+from analytics.diagnosis.wording import PAUSE_SIGNALS, pause_caveats, pause_query, pause_sample, plural, spread
+from fabricmodel.incident import Root, Victim
+from fabricmodel.settings import Settings
+
+
+class Limits(Settings):
+    page_above: float = Field(0.5, gt=0, le=1)
+    """A slow receiver that pauses for more of the time than this pages, even with no job known to suffer."""
+
+
+def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
+    for source in moment.pauses.sources:
+        yield _source(moment, int(source), limits)
+    if len(moment.pauses.untraced) and not len(moment.pauses.sources):
+        yield from _untraced(moment)
+
+
+def _source(moment: Moment, port: int, limits: Limits) -> Finding:
+    fabric, wiring, pauses = moment.fabric, moment.wiring, moment.pauses
+    peer, name, share = int(wiring.peer[port]), wiring.label(port), float(fabric.pausing[port])
+    cabled, on_host = bool(wiring.cabled[port]), bool(wiring.on_host[port])
+    taken = fabric.lossless_gbps[peer] if cabled else np.nan
+    taken = fabric.port("rx_gbps")[port] if np.isnan(taken) else taken
+    # Unless the intake is known, only a pause with no break in it shows that nothing gets through.
+    storm = share >= 0.99 if np.isnan(taken) else pauses.stopped[peer] if cabled else share >= 0.9 and taken < 1
+    victims = pauses.victims(port)
+    held = wiring.label(peer) if cabled else "its neighbour"
+    missing = pause_caveats(moment, port)
+    if not on_host and np.isnan(fabric.gbps[wiring.ports_of(wiring.device[port])]).any():
+        missing += (f"{wiring.names[port][0]} does not report all its queues, so the cause may lie beyond it.",)
+    if storm:
+        summary = f"{name} pauses {held} {share:.0%} of the time and takes in nothing{spread(victims)}."
+        action = f"Shut down {held} to isolate it, then reset {'the NIC' if on_host else 'the port'} at {name}."
+    else:
+        intake = "" if np.isnan(taken) else f" and takes in only {taken:.0f} Gb/s"
+        summary = f"{name} pauses {held} {share:.0%} of the time{intake}{spread(victims)}."
+        checks = "PCIe link, memory bandwidth and NIC firmware" if on_host else "ingress buffer and PFC settings"
+        action = f"Check the {checks} of {wiring.names[port][0]}; drain it if jobs suffer."
+    normal = moment.memory.normal
+    evidence = measured(
+        wiring, port, ("time spent pausing", share, "fraction", normal("paused")[peer] if cabled else 0)
+    )
+    if cabled:
+        evidence += measured(
+            wiring,
+            peer,
+            ("throughput toward the root", taken, "Gb/s", normal("utilization")[peer] * fabric.speed_gbps[peer]),
+            ("queue toward the root", fabric.peak[peer], "B", normal("peak")[peer]),
+        )
+    return Finding(
+        kind="pause_storm" if storm else "slow_receiver",
+        layer="host" if on_host else "fabric" if cabled else "unknown",
+        severity="page" if storm or share > limits.page_above else "warn",
+        **on_link(wiring, port),
+        sample=pause_sample(fabric, port),
+        summary=summary,
+        action=action,
+        evidence=evidence,
+        query=pause_query(wiring, wiring.ends(port)),
+        victims=victims,
+        missing=missing,
+        weight=share + sum(victim.paused_fraction or 0 for victim in victims),
+        drain=wiring.names[port] if storm and cabled else None,
+    )
+
+
+def _untraced(moment: Moment) -> Iterator[Finding]:
+    """Ports that are stopped by something that cannot be seen."""
+    fabric, wiring = moment.fabric, moment.wiring
+    stopped = [int(port) for port in moment.pauses.untraced if moment.pauses.stopped[port]]
+    if not stopped:
+        return
+    worst = max(stopped, key=lambda port: np.nan_to_num(fabric.peak[port]))
+    victims = tuple(
+        Victim(device=wiring.names[port][0], port=wiring.names[port][1], paused_fraction=float(fabric.paused[port]))
+        for port in stopped
+    )
+    yield Finding(
+        kind="pause_storm",
+        layer="unknown",
+        severity="page",
+        root=Root(),
+        key=("untraced",),
+        sample=pause_sample(fabric, worst),
+        summary=f"Pause has stopped {plural(len(stopped), 'port')}, and the root could not be traced.",
+        action=f"Find what is cabled to {wiring.label(worst)}; a topology and both ends' counters would name it.",
+        evidence=measured(wiring, worst, ("time paused", fabric.paused[worst], "fraction", 0)),
+        query=pause_query(wiring, stopped[:20]),
+        victims=victims,
+        missing=pause_caveats(moment, worst),
+        weight=len(stopped),
+    )
+
+
+DETECTOR = Detector("pause_source", Limits, (PAUSE_SIGNALS,), detect)

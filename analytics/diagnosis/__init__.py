@@ -1,0 +1,1 @@
+"""What detectors see, and how their findings become one incident a root."""

@@ -1,0 +1,153 @@
+"""Steps through event time, shows each moment to every detector, and hands their findings to the tracker."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+
+import numpy as np
+import polars as pl
+
+from analytics.detectors import DETECTORS
+from analytics.diagnosis.fabric import SIGNALS
+from analytics.diagnosis.finding import Finding, Moment
+from analytics.diagnosis.jobs import Jobs
+from analytics.diagnosis.ports import PortWatch
+from analytics.diagnosis.probes import Probes
+from analytics.diagnosis.rules import RuleWindow
+from analytics.diagnosis.settings import DiagnosisSettings
+from analytics.diagnosis.tracker import Tracker
+from fabricmodel.derived_tables import RATES_OF
+from fabricmodel.incident import Incident
+from fabricmodel.schema import Batch
+from fabricmodel.tables import COLLECTIVES, PLACEMENT, PROBES, TABLES
+from fabricmodel.units import SECOND
+from ingest.event_time import BEFORE_ALL, event_time
+
+log = logging.getLogger(__name__)
+
+# Slow polls are spread over their interval, so they are looked at as they come.
+LONGEST_TICK_NS = SECOND
+# A silence of more ticks than this is looked at before it ends, so that it is seen as a gap.
+_GAP_TICKS = 3
+
+
+class Correlator:
+    """Moments lie on a grid of event time, so the result does not depend on how rows were batched."""
+
+    def __init__(self, settings: DiagnosisSettings) -> None:
+        self._settings = settings
+        self.ports, self.jobs, self.probes = PortWatch(settings.lossless_queues), Jobs(), Probes()
+        self.tracker = Tracker(settings)
+        self.outcomes = {detector.name: "not_enough_data" for detector in DETECTORS}
+        """Each detector's outcome at the latest moment."""
+        self.summary = dict(self.outcomes)
+        """Each one's gravest outcome so far."""
+        self.diagnosed_ns = BEFORE_ALL
+        self._rules = [RuleWindow(rule) for rule in settings.rules]
+        self._static: Batch = {}
+        self._signals: set[str] = set()
+        self._now_ns = BEFORE_ALL
+        self._due_ns: int | None = None
+        """The end of the tick whose rows have not been looked at yet."""
+
+    @property
+    def tick_ns(self) -> int:
+        return min(self.ports.interval_ns, LONGEST_TICK_NS)
+
+    def describe(self, static: Batch) -> None:
+        """Takes the tables that describe the cluster, whole."""
+        self._static = static
+        self.ports.describe(static)
+        self.jobs.place(static.get(PLACEMENT.name, PLACEMENT.empty()))
+        self._note_signals(static)
+
+    def feed(self, batch: Batch, series: Mapping[str, pl.DataFrame], through_ns: int) -> list[Incident]:
+        """Takes rows with their series ids and rates; no more are expected up to `through_ns`."""
+        self._note_signals(batch)
+        self.ports.expect(batch, series)
+        changed: list[Incident] = []
+        for end_ns, first_ns, last_ns, rows in self._ticks(batch):
+            if self._due_ns is not None and end_ns != self._due_ns:
+                changed += self.look()
+            if self._now_ns > BEFORE_ALL and first_ns - self._now_ns > _GAP_TICKS * self.ports.interval_ns:
+                self._now_ns = first_ns - 1
+                changed += self.look()
+            self._now_ns, self._due_ns = max(self._now_ns, last_ns), end_ns
+            self._apply(rows, series)
+        if self._due_ns is not None and self._due_ns <= through_ns:
+            changed += self.look()
+        return changed
+
+    def settle(self, last: bool = False) -> list[Incident]:
+        """Looks at a tick that is not over, since its sources have gone quiet; `last` if for good."""
+        changed = self.look(last) if self._due_ns is not None or (last and self._now_ns > BEFORE_ALL) else []
+        return changed + self.tracker.refresh(self._now_ns) if last else changed
+
+    def look(self, last: bool = False) -> list[Incident]:
+        fabric = self.ports.fabric(self._now_ns, self.diagnosed_ns)
+        self.jobs.update(self._now_ns)
+        self.ports.memory.observe(fabric)
+        moment = Moment(fabric, self.ports.memory, self.jobs, self.probes, self._settings.pauses, self.tick_ns, last)
+        findings: list[Finding] = []
+        for detector in DETECTORS:
+            if detector.can_run(self._signals):
+                limits = getattr(self._settings.detectors, detector.name)
+                findings += self._run(detector.name, partial(detector.detect, moment, limits))
+        for window in self._rules:
+            findings += self._run(
+                f"rule {window.rule.name}", partial(window.findings, self._now_ns, self._static, last)
+            )
+        changed = self.tracker.observe(moment, findings)
+        self.ports.learn(fabric, findings)
+        self.probes.learn()
+        self.diagnosed_ns, self._due_ns = self._now_ns, None
+        return changed
+
+    def _run(self, name: str, detect: Callable[[], Iterable[Finding]]) -> list[Finding]:
+        try:
+            findings = list(detect())
+        except Exception:  # one broken detector must not blind the others
+            if self.outcomes.get(name) != "error":
+                log.exception("%s failed; the other detectors carry on", name)
+            self.outcomes[name] = self.summary[name] = "error"
+            return []
+        self.outcomes[name] = "finding" if findings else "healthy"
+        if self.summary.get(name) not in ("finding", "error"):
+            self.summary[name] = self.outcomes[name]
+        return findings
+
+    def _apply(self, rows: Batch, series: Mapping[str, pl.DataFrame]) -> None:
+        for name, frame in rows.items():
+            if name == COLLECTIVES.name:
+                self.jobs.add(frame)
+            elif name == PROBES.name:
+                self.probes.add(frame, series[name])
+            elif name in SIGNALS:
+                self.ports.add(name, frame, self.diagnosed_ns + 1)
+            for window in self._rules:
+                window.add(name, frame)
+
+    def _ticks(self, batch: Batch) -> Iterator[tuple[int, int, int, Batch]]:
+        """Each tick that has rows: its end, its first and last event time, and its rows. Untimed rows join the last."""
+        timed = {name: frame.with_columns(event_time(TABLES[name])) for name, frame in batch.items() if frame.height}
+        latest = max([self._now_ns, 0, *(frame.select(pl.max("event_ns")).item() or 0 for frame in timed.values())])
+        tick_ns, times = self.tick_ns, {}
+        for name, frame in timed.items():
+            frame = frame.with_columns(pl.col("event_ns").fill_null(latest))
+            timed[name] = frame if frame["event_ns"].is_sorted() else frame.sort("event_ns", maintain_order=True)
+            times[name] = timed[name]["event_ns"].to_numpy()
+        done = dict.fromkeys(times, 0)
+        while waiting := [int(times[name][at]) for name, at in done.items() if at < len(times[name])]:
+            end_ns = -(-min(waiting) // tick_ns) * tick_ns
+            stops = {name: int(np.searchsorted(times[name], end_ns, "right")) for name in times}
+            rows = {name: timed[name][done[name] : stop] for name, stop in stops.items() if stop > done[name]}
+            yield end_ns, min(waiting), max(int(times[name][stops[name] - 1]) for name in rows), rows
+            done = stops
+
+    def _note_signals(self, batch: Batch) -> None:
+        """A counter is no signal until it has been sampled twice."""
+        for name, frame in batch.items():
+            once = name in RATES_OF and frame["interval_ns"].null_count() == frame.height
+            unusable = [*TABLES[name].names("counter"), "ts_ns"] if once else []
+            present = (one.name for one in frame if one.null_count() < frame.height and one.name not in unusable)
+            self._signals.update(f"{name}.{column}" for column in present)

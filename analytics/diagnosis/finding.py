@@ -1,0 +1,131 @@
+"""What a detector is, what it is given, and what it returns."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Generic, TypeVar
+
+from analytics.diagnosis.fabric import Fabric, Sample
+from analytics.diagnosis.jobs import Jobs
+from analytics.diagnosis.memory import Memory
+from analytics.diagnosis.pause_graph import PauseGraph, PauseSettings
+from analytics.diagnosis.probes import Probes
+from analytics.diagnosis.wiring import PortName, Wiring
+from fabricmodel.incident import Evidence, Kind, Layer, Root, Severity, Victim
+from fabricmodel.settings import Settings
+from fabricmodel.text import sql_literal
+
+Limits = TypeVar("Limits", bound=Settings)
+Key = tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Moment:
+    """All that a detector may look at."""
+
+    fabric: Fabric
+    memory: Memory
+    jobs: Jobs
+    probes: Probes
+    pause_settings: PauseSettings
+    tick_ns: int
+    """The time between moments."""
+    last: bool = False
+    """The input has ended, so nothing that is waiting will be completed."""
+
+    @property
+    def wiring(self) -> Wiring:
+        return self.fabric.wiring
+
+    @cached_property
+    def pauses(self) -> PauseGraph:
+        return PauseGraph(self.fabric, self.pause_settings)
+
+
+@dataclass(frozen=True)
+class Query:
+    """SQL for the evidence, to which the incident adds its time range."""
+
+    select: str
+    where: str = ""
+    """Without a condition, `select` is the whole query."""
+    time: str = "ts_ns"
+    tail: str = "ORDER BY ALL"
+
+    def over(self, start_ns: int, end_ns: int) -> str:
+        if not self.where:
+            return self.select
+        return f"{self.select}\nWHERE ({self.where})\n  AND {self.time} BETWEEN {start_ns} AND {end_ns}\n{self.tail}"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One sample's worth of a fault. It becomes an incident once it has persisted."""
+
+    kind: Kind
+    layer: Layer
+    severity: Severity
+    root: Root
+    key: Key
+    """Findings with the same key are the same fault, whatever their kind."""
+    sample: Sample
+    summary: str
+    action: str
+    evidence: tuple[Evidence, ...] = ()
+    query: Query | None = None
+    victims: tuple[Victim, ...] = ()
+    missing: tuple[str, ...] = ()
+    ports: frozenset[PortName] = field(default_factory=frozenset)
+    """Both ends of the links at the root."""
+    devices: frozenset[str] = field(default_factory=frozenset)
+    """Devices that are at fault, or silent, as a whole."""
+    weight: float = 1.0
+    """How much harm it does each second, in ports."""
+    samples_to_open: int | None = None
+    """By default, the configured persistence."""
+    least_clear_ns: int = 0
+    """It comes and goes by nature, so it is not over until it has been absent for this long."""
+    onset_ns: int | None = None
+    """By default, the start of the first sample's interval."""
+    judge_by_jobs: bool = False
+    """Healthy fabrics do this too, so it pages only if a job suffers and is mere information if none does."""
+    lost_share: float | None = None
+    """The share of its job's time that is lost, where the job's own baseline cannot tell."""
+    drain: PortName | None = None
+    """The link that the action would take out of service."""
+
+
+@dataclass(frozen=True)
+class Detector(Generic[Limits]):
+    name: str
+    limits: type[Limits]
+    needs: tuple[str, ...]
+    """Each entry is a `table.column`, or alternatives separated by `|`."""
+    detect: Callable[[Moment, Limits], Iterable[Finding]]
+
+    def can_run(self, signals: set[str]) -> bool:
+        return all(signals.intersection(need.split("|")) for need in self.needs)
+
+
+def on_link(wiring: Wiring, port: int, **instead: Any) -> dict[str, Any]:
+    """The fields of a finding whose root is this port."""
+    ends = [wiring.names[end] for end in wiring.ends(port)]
+    root = Root(device=ends[0][0], port=ends[0][1])
+    return {"root": root, "key": ("link", *min(ends)), "ports": frozenset(ends), **instead}
+
+
+def port_query(table: str, columns: str, ports: Iterable[PortName]) -> Query:
+    listed = " OR ".join(f"(device = {sql_literal(d)} AND port = {sql_literal(p)})" for d, p in sorted(ports))
+    return Query(f"SELECT ts_ns, device, port, {columns}\nFROM {table}", listed)
+
+
+def measured(wiring: Wiring, port: int, *readings: tuple[str, Any, Any, Any]) -> tuple[Evidence, ...]:
+    """Evidence at a port from `(what, value, unit, normal)`, leaving out what is unknown."""
+    device, name = wiring.names[port]
+    return tuple(
+        Evidence(
+            what=what, value=value, unit=unit, normal=normal if normal == normal else None, device=device, port=name
+        )
+        for what, value, unit, normal in readings
+        if value == value
+    )

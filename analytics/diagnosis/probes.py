@@ -1,0 +1,54 @@
+"""The last round trips of every probed pair, against what each pair normally takes."""
+
+import numpy as np
+import polars as pl
+
+from fabricmodel.topology import Floats, Ints
+from ingest.series import SERIES, grown
+
+KEPT = 32
+LOST = np.inf
+_NORMAL_FROM = 5
+
+
+class Probes:
+    def __init__(self) -> None:
+        self.pairs = pl.DataFrame()
+        """`src` and `dst`; a pair's row number is its id."""
+        self.rtt_ns: Floats = np.empty((0, KEPT))
+        """A ring for each pair, with NaN where nothing has been written yet and infinity for a lost probe."""
+        self.count: Ints = np.empty(0, np.int64)
+        self.normal_ns: Floats = np.empty(0)
+        self.worst_new_ns: Floats = np.empty(0)
+        """Of each pair since the previous moment; NaN if it was not probed."""
+        self.interval_ns = 0
+        self._last_ns: Ints = np.empty(0, np.int64)
+
+    def add(self, rows: pl.DataFrame, pairs: pl.DataFrame) -> None:
+        self.pairs, size = pairs, pairs.height
+        if len(self.count) < size:
+            self.rtt_ns = np.concatenate([self.rtt_ns, np.full((size - len(self.count), KEPT), np.nan)])
+            self.count, self._last_ns = grown(self.count, size, 0), grown(self._last_ns, size, 0)
+            self.normal_ns, self.worst_new_ns = (
+                grown(one, size, np.nan) for one in (self.normal_ns, self.worst_new_ns)
+            )
+        pair, rtt = rows[SERIES].to_numpy(), rows["rtt_ns"].cast(pl.Float64).fill_null(LOST).to_numpy()
+        nth = rows.select(pl.int_range(pl.len()).over(SERIES)).to_series().to_numpy()
+        self.rtt_ns[pair, (self.count[pair] + nth) % KEPT] = rtt
+        times, again = rows["ts_ns"].to_numpy(), (nth == 0) & (self.count[pair] > 0)
+        if again.any():
+            self.interval_ns = int(np.median((times - self._last_ns[pair])[again]))
+        self._last_ns[pair] = times
+        self.count += np.bincount(pair, minlength=size)
+        np.fmax.at(self.worst_new_ns, pair, rtt)
+
+    def learn(self) -> None:
+        """After detection. The normal follows the median while that stays close, and holds through a fault."""
+        probed = np.flatnonzero(~np.isnan(self.worst_new_ns) & (self.count >= _NORMAL_FROM))
+        self.worst_new_ns[:] = np.nan
+        if len(probed):
+            ordered = np.sort(self.rtt_ns[probed], axis=1)
+            middle = ordered[np.arange(len(probed)), np.minimum(self.count[probed], KEPT) // 2]
+            follows = np.isfinite(middle) & ~(middle > 1.2 * self.normal_ns[probed])
+            normal = np.where(np.isnan(self.normal_ns[probed]), middle, self.normal_ns[probed])
+            self.normal_ns[probed[follows]] = 0.9 * normal[follows] + 0.1 * middle[follows]

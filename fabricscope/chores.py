@@ -1,0 +1,57 @@
+"""Slow work beside the service's loop: N+1 headroom, and the store's upkeep."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from analytics.capacity import CapacityWatch
+from fabricscope.config import Config
+from ingest.store import Store
+from ingest.store.upkeep import tidy
+
+log = logging.getLogger(__name__)
+
+_HEADROOM_EVERY_S, _TIDY_EVERY_S = 3, 60
+
+
+class Chores(threading.Thread):
+    def __init__(self, store: Store, config: Config) -> None:
+        super().__init__(name="chores", daemon=True)
+        self._store, self._retention_ns = store, config.pipeline.retention
+        self._watch = CapacityWatch(store, config.capacity)
+        self._closing = threading.Event()
+        self._failing: set[str] = set()
+        self.outlook: dict[str, Any] = {}
+        """The capacity fields of the service's status."""
+
+    def run(self) -> None:
+        tidied = time.monotonic()
+        while not self._closing.wait(_HEADROOM_EVERY_S):
+            self._attempt("N+1 headroom", self._check_headroom)
+            if time.monotonic() - tidied >= _TIDY_EVERY_S and not self._closing.is_set():
+                self._attempt("store upkeep", lambda: tidy(self._store, self._retention_ns))
+                tidied = time.monotonic()
+
+    def close(self) -> None:
+        self._closing.set()
+        self.join()
+
+    def _check_headroom(self) -> None:
+        before, self.outlook = self.outlook.get("advisories", {}), self._outlook()
+        for name in self.outlook["advisories"].keys() - before.keys():
+            log.warning("%s", self.outlook["advisories"][name])
+
+    def _outlook(self) -> dict[str, Any]:
+        found = self._watch.check()
+        return {name: getattr(found, name) for name in ("n1_utilization", "n1_worst_failure", "advisories")}
+
+    def _attempt(self, name: str, chore: Callable[[], None]) -> None:
+        try:
+            chore()
+            self._failing.discard(name)
+        except Exception as error:  # noqa: BLE001  a failed chore must not stop the diagnosis
+            if name not in self._failing:
+                log.warning("%s failed, and will be tried again: %s", name, error)
+            self._failing.add(name)

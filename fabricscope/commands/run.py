@@ -1,0 +1,46 @@
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fabricmodel.units import parse_duration
+from fabricscope.output import note
+
+
+def command(
+    kafka: Annotated[
+        str, typer.Option(help="HOST:PORT of a broker, or file:DIR for the embedded log.", metavar="ADDR")
+    ],
+    store: Annotated[Path, typer.Option(help="The store to write; made if it is not there.", metavar="DIR")],
+    config: Annotated[Path | None, typer.Option(help="Settings, in YAML.", metavar="FILE")] = None,
+    worker_id: Annotated[
+        str | None,
+        typer.Option(help="A name that survives restarts; by default made from the store's path.", metavar="ID"),
+    ] = None,
+    until_idle: Annotated[
+        str | None,
+        typer.Option(help="Finish and exit after this long with nothing to read, such as 5s.", metavar="TIME"),
+    ] = None,
+    metrics: Annotated[
+        str | None,
+        typer.Option(help="Where to serve /metrics, or off. By default 127.0.0.1:9464.", metavar="HOST:PORT"),
+    ] = None,
+) -> None:
+    """Run the streaming service: store the telemetry in Kafka, diagnose it and alert."""
+    from fabricscope.config import load_config
+    from fabricscope.incident_report import Announcer
+    from fabricscope.service import Service
+    from fabricscope.serving import serve_metrics, stop_on_signal
+    from ingest.store import Store
+    from ingest.transport.connect import connect
+
+    idle_ns = None if until_idle is None else parse_duration(until_idle)
+    settings = load_config(config)
+    with ExitStack() as stack:
+        server = serve_metrics(metrics, stack)
+        transport = stack.enter_context(closing(connect(kafka, settings.kafka)))
+        service = Service(settings, Store.create(store), transport, worker_id, server, Announcer())
+        note(f"Reading {kafka} into {store} as {service.worker_id}.")
+        with stop_on_signal() as stop:
+            service.run(stop, lambda: idle_ns)
