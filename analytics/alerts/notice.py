@@ -8,8 +8,8 @@ from pydantic import BaseModel
 
 from analytics.silences import Silence
 from fabricmodel.errors import UnavailableError
-from fabricmodel.incident import Evidence, Incident, Severity
-from fabricmodel.units import format_bytes, format_duration, format_time
+from fabricmodel.incident import Incident, Severity
+from fabricmodel.units import format_duration, format_time
 
 FORMAT_VERSION = 1
 _LIST_LIMIT = 500
@@ -93,7 +93,7 @@ def describe(notice: Notice) -> dict[str, str]:
         "jobs": ", ".join(jobs[:5]) + (f" and {len(jobs) - 5} more" if len(jobs) > 5 else ""),
         "gpu_hours_lost": "" if lost is None else f"{lost:,.0f}" if lost >= 100 else f"{lost:.3g}",
         "victims": f"{len(incident.victims):,}" if incident.victims else "",
-        "evidence": "; ".join(map(_measurement, incident.evidence[:3])),
+        "evidence": "; ".join(map(str, incident.evidence[:3])),
         "missing": "; ".join(incident.missing),
         "sql": incident.sql if len(incident.sql) <= _TEXT_LIMIT else "",
     }
@@ -108,17 +108,3 @@ def _status(notice: Notice) -> str:
         return "Open"
     lasted = format_duration((incident.end_ns or incident.last_seen_ns) - incident.start_ns)
     return f"Resolved after {lasted}" + (", before this alert could be delivered" if notice.missed else "")
-
-
-def _measurement(evidence: Evidence) -> str:
-    normal = "" if evidence.normal is None else f" (normally {_quantity(evidence.normal, evidence.unit)})"
-    return f"{evidence.what}: {_quantity(evidence.value, evidence.unit)}{normal}"
-
-
-def _quantity(value: float, unit: str) -> str:
-    if unit in ("B", "ns"):
-        return format_bytes(value) if unit == "B" else format_duration(value)
-    if unit == "fraction":
-        return f"{value * 100:.3g}%"
-    number = f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
-    return number + {"count": "", "x": "x"}.get(unit, f" {unit}")

@@ -15,7 +15,7 @@ class ReplacedError(UnavailableError):
     def __init__(self, group: str, member: str) -> None:
         super().__init__(
             f"another process joined the group {group} as {member}, and has taken over; "
-            "give each worker its own --worker-id"
+            "services on different stores each need their own --worker-id"
         )
 
 

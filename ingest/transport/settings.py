@@ -30,9 +30,9 @@ class KafkaSettings(Settings):
     topic_prefix: str = Field("fabricscope", pattern=r"^[A-Za-z0-9._-]{1,200}$")
     """Topics are named `<prefix>.<table>`. Give each fabric its own."""
     group: str | None = Field(None, min_length=1)
-    """The consumer group of the workers. By default the topic prefix."""
+    """Starts the name of each consumer group. By default the topic prefix."""
     partitions: int = Field(4, ge=1, le=4096)
-    """Of the `queues` and `ports` topics, when they are created. It caps the number of busy workers."""
+    """Of the `queues` and `ports` topics, when they are created."""
     replication_factor: int | None = Field(None, ge=1, le=32767)
     """Of new topics. By default the broker's."""
     retention: Annotated[Duration, Field(ge=MINUTE)] = 3 * DAY

@@ -154,7 +154,7 @@ def test_a_killed_member_gets_its_partitions_back_without_waiting_out_its_sessio
 
 def test_a_second_process_under_one_name_stops_the_first(log):
     one, two = log.join("same"), log.join("same")
-    with pytest.raises(ReplacedError, match="its own --worker-id"):
+    with pytest.raises(ReplacedError, match="their own --worker-id"):
         eventually(lambda: one.poll(0.05))
     one.close()
     log.write(log.first, b"x")

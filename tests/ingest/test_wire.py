@@ -227,7 +227,7 @@ def test_send_publishes_a_capture_with_its_topology(kafka, kafka_settings, tmp_p
     (tmp_path / "config.yaml").write_text(f"kafka: {{topic_prefix: {kafka_settings.topic_prefix}, partitions: 3}}")
     done = cli("send", capture, "--kafka", kafka, "--topology", "links.csv", "--config", "config.yaml", cwd=tmp_path)
     assert "1 links, 24 queues" in done.stdout
-    assert "1 rows could not be used" in done.stderr
+    assert "Sent as rejects, each with its reason: 1." in done.stderr
 
     topics, rows = Topics(kafka_settings), {}
     with closing(connect(kafka)) as transport:

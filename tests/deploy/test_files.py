@@ -1,0 +1,51 @@
+"""The deployment files keep up with the command line and the settings. Their own tools check the rest."""
+
+import re
+import tomllib
+
+import pytest
+import typer
+import yaml
+
+from fabricscope.cli import build_app
+from fabricscope.config import load_config
+from tests.environment import REPOSITORY
+
+DEPLOY = REPOSITORY / "deploy"
+PROJECT = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())
+
+
+def commands():
+    services = yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"].values()
+    yield from (service["command"].split() for service in services if service["image"].startswith("fabricscope"))
+    stateful_set = next(yaml.safe_load_all((DEPLOY / "kubernetes/fabricscope.yaml").read_text()))
+    yield from (container["args"] for container in stateful_set["spec"]["template"]["spec"]["containers"])
+
+
+@pytest.mark.parametrize("command", commands(), ids=lambda command: command[0])
+def test_each_containers_command_parses(command):
+    name, *arguments = command
+    context = typer.main.get_command(build_app(name)).commands[name].make_context(name, arguments)
+    assert context.params.get("store") or context.params["kafka"]
+
+
+@pytest.mark.parametrize("path", ["config.yaml", "kubernetes/config.yaml"])
+def test_each_config_loads_with_its_examples_switched_on(path, tmp_path):
+    (tmp_path / "config.yaml").write_text(re.sub(r"(?m)^# (?=kafka:|  )", "", (DEPLOY / path).read_text()))
+    assert load_config(tmp_path / "config.yaml").alerts.receivers["alertmanager"].type == "alertmanager"
+
+
+def test_the_image_gets_every_package_and_is_tagged_with_the_version():
+    kept = re.findall(r"(?m)^!(.+)", (DEPLOY / "Dockerfile.dockerignore").read_text())
+    assert {*PROJECT["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"], PROJECT["project"]["readme"]} <= set(
+        kept
+    )
+    for path in ("compose.yaml", "kubernetes/kustomization.yaml"):
+        assert PROJECT["project"]["version"] in (DEPLOY / path).read_text()
+
+
+@pytest.mark.parametrize("page", ["alerts.md", "kafka.md"])
+def test_the_manuals_examples_load(page, tmp_path):
+    (example,) = re.findall(r"(?s)```yaml\n(.*?)```", (REPOSITORY / "docs" / page).read_text())
+    (tmp_path / "config.yaml").write_text(example)
+    assert load_config(tmp_path / "config.yaml") != load_config(None)
