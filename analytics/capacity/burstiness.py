@@ -28,10 +28,12 @@ _QUEUES_SQL = """
 class Burstiness(BaseModel):
     model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
 
+    device: str
+    port: str
+    """A port whose queue builds to `peak_bytes`."""
     queue: int
     """The queue that carries most bytes."""
     speed_gbps: float
-    """Of the ports where it builds deepest."""
     peak_bytes: float
     """The depth that a burst builds: the 95th percentile of busy samples, at the 95th percentile of switch ports."""
     utilization: float
@@ -63,9 +65,7 @@ def measure_burstiness(store: Store, topology: Topology, start_ns: int, end_ns: 
         return None
     deep = queues.row(math.ceil(0.95 * (queues.height - 1)), named=True)
     return Burstiness(
-        queue=deep["queue"],
-        speed_gbps=deep["speed_gbps"],
-        peak_bytes=deep["peak_bytes"],
+        **{name: deep[name] for name in ("device", "port", "queue", "speed_gbps", "peak_bytes")},
         utilization=queues.select((pl.col("mean_gbps") / pl.col("speed_gbps")).mean()).item(),
         samples=int(queues["samples"].sum()),
     )

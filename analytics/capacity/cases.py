@@ -9,8 +9,9 @@ from analytics.capacity.fabric import Fabric, planes_of
 from analytics.capacity.folded import Folded
 from analytics.capacity.paths import Routing
 from analytics.capacity.sweep import Sweep
-from analytics.capacity.symmetry import Colours, Symmetry, Trunks, mix, numbered
+from analytics.capacity.symmetry import Symmetry
 from analytics.capacity.traffic import Traffic
+from analytics.capacity.trunks import Colours, Trunks, mix, numbered
 from fabricmodel.topology import Floats, Ints, group_members
 
 KINDS = ("link", "host_link", "switch", "plane")
@@ -40,15 +41,15 @@ _Part = tuple[Ints, Ints, Ints, Floats]
 def single_failures(fabric: Fabric, demand: Demand, routing: Routing) -> Cases:
     """For routing that ignores load: an equal or weighted split."""
     trunks, (planes, plane_of) = Trunks.of(fabric), planes_of(fabric.topology)
-    colours, switch_class, trunk_class = Symmetry(fabric, trunks, plane_of).single_failures()
+    colours, device_class, trunk_class = Symmetry(fabric, trunks, plane_of).single_failures(demand)
     folded = Folded.of(fabric, trunks, colours)
     traffic = Traffic(folded, demand, routing)
     sweep = Sweep(traffic)
     links = _Links(folded)
     parts = [
         links.between_switches(sweep, trunk_class),
-        links.to_hosts(sweep, traffic.cell),
-        _switches(sweep, folded, switch_class),
+        links.to_hosts(sweep, traffic.cell, trunk_class),
+        _switches(sweep, folded, device_class),
         _planes(sweep, folded, plane_of, len(planes) if len(planes) > 1 else 0),
     ]
     elements, cases, examples, outcomes = zip(*parts, strict=True)
@@ -88,11 +89,11 @@ class _Links:
         outcomes = [sweep.lose_link(folded.bundle[self._trunk[link]], self._others(link)) for link in links[example]]
         return self._port[links], case, example, np.reshape(outcomes, (-1, 6))
 
-    def to_hosts(self, sweep: Sweep, cell: Ints) -> _Part:
+    def to_hosts(self, sweep: Sweep, cell: Ints, trunk_class: Colours) -> _Part:
         folded = self._folded
         links = np.flatnonzero(folded.trunks.to_host[self._trunk])
         host, gate = folded.trunks.a[self._trunk[links]], folded.bundle[self._trunk[links]]
-        kind, first = numbered(mix(gate, self._speed[links].view(np.uint64)))
+        kind, first = numbered(mix(trunk_class[self._trunk[links]], self._speed[links].view(np.uint64)))
         blocks = [sweep.lose_host_link(folded.place[host[at]], gate[at], self._others(links[at])) for at in first]
         block_starts = np.cumsum([0, *map(len, blocks)])
         case = block_starts[kind] + cell[host] - sweep.cell_starts[folded.place[host]]
@@ -104,10 +105,10 @@ class _Links:
         return np.concatenate([self._speed[start:link], self._speed[link + 1 : end]])
 
 
-def _switches(sweep: Sweep, folded: Folded, switch_class: Colours) -> _Part:
+def _switches(sweep: Sweep, folded: Folded, device_class: Colours) -> _Part:
     trunks, tails = folded.trunks, folded.graph.tail
     switches = np.union1d(trunks.a[~trunks.to_host], trunks.b)
-    case, example = _cases(switch_class[switches], folded.node_size[folded.place[switches]])
+    case, example = _cases(device_class[switches], folded.node_size[folded.place[switches]])
     starts, arcs = group_members(tails, len(folded.node_size) + 1)
     nodes = folded.place[switches[example]]
     outcomes = [sweep.lose_bundles(arcs[starts[node] : starts[node + 1]] // 2) for node in nodes]

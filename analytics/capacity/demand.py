@@ -7,7 +7,7 @@ import polars as pl
 from scipy import sparse
 
 from analytics.capacity.fabric import Fabric, components
-from analytics.capacity.symmetry import Trunks, mix, numbered, sum_by
+from analytics.capacity.trunks import Trunks, mix, numbered, sum_by
 from fabricmodel.errors import InputError
 from fabricmodel.topology import Floats, Ints, Topology
 
@@ -34,6 +34,8 @@ class Demand:
     jobs: tuple[Job, ...] = ()
     job: Ints | None = None
     """Of each cluster: its index in `jobs`, or -1."""
+    kind: Ints | None = None
+    """Of each cluster. Swapping two clusters of one kind leaves `rates` as it is."""
 
     @property
     def sent_gbps(self) -> Floats:
@@ -103,7 +105,9 @@ def uniform(fabric: Fabric, load: float) -> Demand:
     # No host sends to itself, so what stays in a rack is shared among fewer pairs.
     others = 1 - np.bincount(rack, size * part**2)[rack]
     rates /= np.where((rack[:, None] == rack) & (others > 1e-12), others, 1.0)
-    return Demand(cluster, sparse.csr_array(rates))
+    shared_rack = np.where(np.bincount(rack)[rack] > 1, np.arange(len(rack)), -1)
+    kind, _ = numbered(mix(island[rack], size, offered.view(np.uint64), shared_rack))
+    return Demand(cluster, sparse.csr_array(rates), kind=kind)
 
 
 def _balanced(totals: Floats) -> Floats:

@@ -15,9 +15,9 @@ from analytics.capacity.demand import Demand, Job
 from analytics.capacity.fabric import Fabric, some_ports
 from analytics.capacity.folded import Folded
 from analytics.capacity.paths import Routing
-from analytics.capacity.symmetry import mix, numbered
 from analytics.capacity.telemetry import Measured
 from analytics.capacity.traffic import Traffic
+from analytics.capacity.trunks import mix, numbered
 from fabricmodel.errors import InputError
 from fabricmodel.topology import Floats, Ints, Mask
 

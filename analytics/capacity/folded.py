@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from analytics.capacity.fabric import Fabric
-from analytics.capacity.symmetry import Colours, Symmetry, Trunks, mix, numbered
+from analytics.capacity.symmetry import Symmetry
+from analytics.capacity.trunks import Colours, Trunks, mix, numbered
 from fabricmodel.topology import Floats, Ints, group_members
 
 

@@ -10,7 +10,7 @@ from analytics.capacity.balancing import ADAPTIVE_ROUNDS
 from analytics.capacity.cases import KINDS, PLANE, SWITCH, Cases, single_failures
 from analytics.capacity.load import DIGITS, TRACE_GBPS, Load, communication_share, slowdown_of
 from analytics.capacity.sweep import EDGE, EDGE_SLOT, INNER, INNER_SLOT, LOST, OWN_LINK, SEVERED
-from analytics.capacity.symmetry import mix, numbered
+from analytics.capacity.trunks import mix, numbered
 from fabricmodel.topology import Floats, Ints
 
 # Adaptive and hashed routing need the whole fabric worked out for each case. This much work is some tens of seconds.

@@ -5,71 +5,14 @@ above them share a colour while they have the same links to every colour. Such s
 host and carry equal traffic, so routing over the colours gives exactly the load of routing over the switches.
 """
 
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from numpy.typing import NDArray
 
+from analytics.capacity.demand import Demand
 from analytics.capacity.fabric import Fabric
-from fabricmodel.topology import Floats, Ints, Mask
-
-Colours = NDArray[np.uint64]
-
-
-def mix(*parts: NDArray[np.generic]) -> Colours:
-    """A 64-bit hash of each row (SplitMix64). Sums of hashes stand for multisets."""
-    state = np.zeros(len(parts[0]), np.uint64)
-    for part in parts:
-        state = state + part.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
-        state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-        state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-        state ^= state >> np.uint64(31)
-    return state
-
-
-def sum_by(group: Ints, values: Colours, n_groups: int) -> Colours:
-    total = np.zeros(n_groups, np.uint64)
-    np.add.at(total, group, values)
-    return total
-
-
-def numbered(keys: NDArray[np.generic]) -> tuple[Ints, Ints]:
-    """`number, first`: equal keys get one number, and `first[n]` is where number `n` first occurs."""
-    _, first, number = np.unique(keys, return_index=True, return_inverse=True)
-    return number, first
-
-
-@dataclass(frozen=True, eq=False)
-class Trunks:
-    """The live links between two devices, taken together. A host is always at the `a` end."""
-
-    a: Ints
-    b: Ints
-    links: Ints
-    gbps: Floats
-    slowest: Floats
-    signature: Colours
-    """Equal for trunks whose links have the same speeds."""
-    to_host: Mask
-    link_ids: Ints
-    """The live links."""
-    of_link: Ints
-    """The trunk of each of `link_ids`."""
-
-    @classmethod
-    def of(cls, fabric: Fabric) -> "Trunks":
-        topology, link_ids = fabric.topology, np.flatnonzero(fabric.routable)
-        one, other = topology.port_device[2 * link_ids], topology.port_device[2 * link_ids + 1]
-        swap = topology.is_host[other] | (~topology.is_host[one] & (other < one))
-        a, b = np.where(swap, other, one), np.where(swap, one, other)
-        trunk, first = numbered(a * topology.n_devices + b)
-        speed = fabric.gbps[link_ids]
-        slowest = np.full(len(first), np.inf)
-        np.minimum.at(slowest, trunk, speed)
-        signature = sum_by(trunk, mix(speed.view(np.uint64)), len(first))
-        links, gbps = np.bincount(trunk), np.bincount(trunk, speed).astype(np.float64)
-        return cls(a[first], b[first], links, gbps, slowest, signature, topology.is_host[a[first]], link_ids, trunk)
+from analytics.capacity.trunks import Colours, Trunks, mix, numbered, sum_by
+from fabricmodel.topology import Ints, Mask
 
 
 class Symmetry:
@@ -85,8 +28,8 @@ class Symmetry:
         signature = np.tile(trunks.signature, 2)
         seen = fixed[far]
         colours = sum_by(near[seen], mix(far[seen], signature[seen]), n)
-        label = np.where(topology.is_host, -2, -1 if apart is None else apart)
-        self._start = mix(colours, label, np.where(fixed, np.arange(n), -1))
+        self._label = np.where(topology.is_host, -2, -1 if apart is None else apart)
+        self._start = mix(colours, self._label, np.where(fixed, np.arange(n), -1))
         # Only links among the upper switches can tell more apart, and they are a small part of the fabric.
         upper = ~fixed & ~topology.is_host
         self._upper = np.flatnonzero(upper)
@@ -100,8 +43,8 @@ class Symmetry:
         """The fewest colours that keep routing exact."""
         return self._whole(self._refine(self._start[self._upper]))
 
-    def single_failures(self) -> tuple[Colours, Colours, Colours]:
-        """`colours, switch_class, trunk_class`. Failures of one class have the same effect.
+    def single_failures(self, demand: Demand) -> tuple[Colours, Colours, Colours]:
+        """`colours, device_class, trunk_class`. Failures of one class have the same effect.
 
         Each class has a member whose devices have colours of their own, so it can fail without folding again.
         """
@@ -112,14 +55,32 @@ class Symmetry:
             refined = self._single_out(upper, [switch])
             own[switch] = refined.sum()
             facing[self._near == switch] = refined[self._far[self._near == switch]]
-        switch_class = self._whole(mix(upper, own))
-        trunk_class = mix(mix(switch_class[trunks.a]) + mix(switch_class[trunks.b]), trunks.signature)
+        device_class = self._twin_racks(demand)
+        device_class[self._upper] = mix(upper, own)
+        trunk_class = mix(mix(device_class[trunks.a]) + mix(device_class[trunks.b]), trunks.signature)
         trunk_class[self._inner] += mix(facing).reshape(2, -1).sum(axis=0, dtype=np.uint64)
 
         everyone, half = np.arange(len(upper)), len(self._inner)
-        upper = self._represent(upper, switch_class[self._upper], everyone, everyone)
+        upper = self._represent(upper, device_class[self._upper], everyone, everyone)
         upper = self._represent(upper, trunk_class[self._inner], self._near[:half], self._far[:half])
-        return self._whole(upper), switch_class, trunk_class
+        return self._whole(upper), device_class, trunk_class
+
+    def _twin_racks(self, demand: Demand) -> Colours:
+        """The first colours, but shared by racks that can trade places: hosts, leaves and demand, all together."""
+        trunks, colours, n = self._trunks, self._start.copy(), len(self._start)
+        if demand.kind is None:
+            return colours
+        host, leaf, signature = trunks.a[trunks.to_host], trunks.b[trunks.to_host], trunks.signature[trunks.to_host]
+        cluster, (group, _) = demand.cluster[host], numbered(colours[host])
+        whole = _constant(cluster, group) & _constant(group, cluster) & _constant(leaf, group) & (cluster >= 0)
+        whole &= ~np.isin(group, group[~whole])
+        ends = np.stack([trunks.a, trunks.b])[:, ~trunks.to_host]
+        near, far = ends.ravel(), ends[::-1].ravel()
+        uplinks = sum_by(near, mix(far, np.tile(trunks.signature[~trunks.to_host], 2)), n)
+        gate = mix(uplinks[leaf], self._label[leaf], signature)
+        rack = mix(sum_by(host, gate, n)[host], demand.kind[cluster], np.bincount(group)[group])
+        colours[host[whole]], colours[leaf[whole]] = rack[whole], mix(rack, gate)[whole]
+        return colours
 
     def _represent(self, colours: Colours, classes: Colours, a: Ints, b: Ints) -> Colours:
         while True:
@@ -149,6 +110,12 @@ class Symmetry:
         colours = self._start.copy()
         colours[self._upper] = upper
         return colours
+
+
+def _constant(key: Ints, value: Ints) -> Mask:
+    """Whether each row's value is that of all rows with its key."""
+    number, first = numbered(key)
+    return ~np.isin(number, number[value != value[first[number]]])
 
 
 def _alone(colours: Colours) -> Mask:

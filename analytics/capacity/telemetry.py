@@ -25,9 +25,10 @@ def _rates(column: str, name: str) -> str:
             AS {name}_busy"""
 
 
+_STATE = "arg_max(up, ts_ns) AS up, arg_max(speed_gbps, ts_ns) FILTER (speed_gbps > 0) AS speed"
+_STATES_SQL = f"SELECT device, port, {_STATE} FROM samples GROUP BY ALL"
 _PORTS_SQL = f"""
-    SELECT device, port, {_rates("tx_gbps", "tx")}, {_rates("rx_gbps", "rx")},
-           arg_max(up, ts_ns) AS up, bool_or(up) AS ever_up, arg_max(speed_gbps, ts_ns) FILTER (speed_gbps > 0) AS speed
+    SELECT device, port, {_rates("tx_gbps", "tx")}, {_rates("rx_gbps", "rx")}, {_STATE}, bool_or(up) AS ever_up
     FROM samples GROUP BY ALL"""
 
 _QUEUES_SQL = f"""
@@ -38,14 +39,19 @@ _QUEUES_SQL = f"""
     GROUP BY ALL"""
 
 # A rank transfers during the last stretch of an instance, as long as the instance's shortest duration: before that it
-# waits. Collectives that overlap on one rank count once.
+# waits. An instance that a fault stalled counts for little more than a usual one, or the fault would pass for lower
+# demand. Collectives that overlap on one rank count once.
 _SHARE_SQL = f"""
-    WITH transfers AS (
-        SELECT job, rank, start_ns + duration_ns AS stop,
-               stop - CASE WHEN op IN {SYNCHRONISING_OPS}
-                           THEN min(duration_ns) OVER (PARTITION BY job, attempt, communicator, op, seq)
-                           ELSE duration_ns END AS start
+    WITH instances AS (
+        SELECT job, communicator, op, bytes, rank, start_ns + duration_ns AS stop,
+               CASE WHEN op IN {SYNCHRONISING_OPS}
+                    THEN min(duration_ns) OVER (PARTITION BY job, attempt, communicator, op, seq)
+                    ELSE duration_ns END AS took
         FROM samples WHERE op <> '{COMPUTE}' AND duration_ns > 0),
+    transfers AS (
+        SELECT job, rank, stop,
+               stop - least(took, 1.5 * median(took) OVER (PARTITION BY job, communicator, op, bytes))::BIGINT AS start
+        FROM instances),
     stretches AS (
         SELECT *, max(stop) OVER earlier AS covered, min(stop) OVER (PARTITION BY job, rank) AS first_stop
         FROM transfers WINDOW earlier AS (PARTITION BY job, rank ORDER BY start, stop
@@ -105,10 +111,6 @@ def measure(store: Store, topology: Topology, start_ns: int, end_ns: int) -> Mea
         sources = (ports[f"tx_{figure}"], far[f"rx_{figure}"], ports[f"queue_{figure}"])
         return pl.select(pl.coalesce(*sources).cast(pl.Float64)).to_series().to_numpy()
 
-    def either_end(column: str) -> Mask:
-        return np.asarray((~ports[column]).fill_null(False).to_numpy().reshape(-1, 2).any(axis=1))
-
-    reported = np.fmin.reduce(ports["speed"].to_numpy().reshape(-1, 2), axis=1)
     shares = query_window(store, COLLECTIVES.name, "start_ns", start_ns, end_ns, _SHARE_SQL)
     return Measured(
         start_ns,
@@ -116,12 +118,30 @@ def measure(store: Store, topology: Topology, start_ns: int, end_ns: int) -> Mea
         sent("mean"),
         sent("busy"),
         ports["paused"].to_numpy(),
-        np.fmin(reported, topology.speed_gbps[::2]),
-        either_end("up"),
-        either_end("ever_up"),
+        _link_speed(ports, topology),
+        _false_at_either_end(ports["up"]),
+        _false_at_either_end(ports["ever_up"]),
         *_placement(store, topology, start_ns, end_ns),
         dict(shares.iter_rows()),
     )
+
+
+def link_states(store: Store, topology: Topology) -> tuple[Floats, Mask]:
+    """The speed of each link and whether it is down, as its ports last reported."""
+    _, end_ns = store.time_range(PORTS.name) or (0, 0)
+    found = query_window(store, PORTS.name, "ts_ns", end_ns - DEFAULT_WINDOW_NS, end_ns, _STATES_SQL)
+    ports = topology.ports.join(found, on=["device", "port"], how="left", maintain_order="left")
+    return _link_speed(ports, topology), _false_at_either_end(ports["up"])
+
+
+def _link_speed(ports: pl.DataFrame, topology: Topology) -> Floats:
+    reported = ports["speed"].to_numpy()
+    return np.fmin(np.fmin(reported[::2], reported[1::2]), topology.speed_gbps[::2])
+
+
+def _false_at_either_end(flags: pl.Series) -> Mask:
+    false = flags.eq_missing(False).to_numpy()
+    return false[::2] | false[1::2]
 
 
 def query_window(store: Store, table: str, time: str, start_ns: int, end_ns: int, query: str) -> pl.DataFrame:

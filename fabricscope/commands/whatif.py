@@ -118,8 +118,11 @@ def _study(
     from analytics.capacity import Study
     from analytics.capacity.demand import from_table, uniform
     from analytics.capacity.fabric import Fabric
+    from analytics.capacity.study import current_fabric
     from fabricmodel.tables import DEMAND
-    from fabricscope.designs import load_design, read_strictly, topology_of
+    from fabricscope.designs import load_design, recent_period, topology_of
+    from ingest.readers import read_table
+    from ingest.store import Store
 
     if demand is not None and load is not None:
         raise InputError("give --demand or --load, not both")
@@ -129,10 +132,6 @@ def _study(
         raise InputError("--last, --from and --to go with --store")
     topology = None if design is None else topology_of(load_design(design))
     if store is not None:
-        from analytics.capacity.study import current_fabric
-        from fabricscope.designs import recent_period
-        from ingest.store import Store
-
         opened = Store.open(store)
         start_ns, end_ns = recent_period(opened, *period)
         if demand is None and load is None:
@@ -144,4 +143,6 @@ def _study(
         fabric = Fabric.of(topology)
     if demand is None:
         return Study(fabric, uniform(fabric, load or 0.0), routing)
-    return Study(fabric, from_table(fabric.topology, read_strictly(demand, DEMAND)[DEMAND.name], str(demand)), routing)
+    return Study(
+        fabric, from_table(fabric.topology, read_table(demand, DEMAND.name)[DEMAND.name], str(demand)), routing
+    )

@@ -49,7 +49,7 @@ def test_every_single_failure_equals_the_plain_calculation(seed):
 def test_a_symmetric_fabric_needs_few_cases_and_loses_nothing_by_it(failover):
     study = study_of(clos(3, 3, 4, planes=2, cross_links=2), 0.7, failover=failover)
     ranking = study.rank()
-    assert (ranking.n_failures, ranking.outcomes.height) == (18 + 24 + 8 + 14, 6 + 6 + 1 + 8)
+    assert (ranking.n_failures, ranking.outcomes.height) == (18 + 24 + 8 + 14, 2 + 2 + 1 + 4)
     assert_ranking_is_plain(study)
 
 

@@ -1,0 +1,66 @@
+"""What a rule returns, and what an audit reports."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from pydantic import BaseModel, ConfigDict
+
+Severity = Literal["warning", "degraded"]
+Outcome = Literal["passed", "findings", "not_enough_data", "not_applicable"]
+
+
+class Fault(NamedTuple):
+    severity: Severity
+    place: str
+    expected: str
+    found: str
+    advice: str
+
+
+@dataclass(frozen=True)
+class Verdict:
+    faults: list[Fault] = field(default_factory=list)
+    lacking: str = ""
+    """What could not be checked, and for want of what. A rule that says anything here has not passed."""
+    exempt: str = ""
+    """Why the rule does not apply to this fabric."""
+
+
+class Finding(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    rule: str
+    severity: Severity
+    place: str
+    expected: str
+    found: str
+    advice: str
+
+
+class RuleResult(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    rule: str
+    outcome: Outcome
+    findings: int
+    detail: str
+
+
+class Report(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    findings: list[Finding]
+    rules: list[RuleResult]
+    notes: list[str]
+
+
+def some(names: Sequence[object], most: int = 4) -> str:
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(map(str, names[:most])) + rest
+
+
+def place_of(device: str, ports: Sequence[str | None], queue: int | None = None) -> str:
+    """`leaf0:p1, p2 and 6 more, queue 3`."""
+    named = [port for port in ports if port is not None]
+    return device + (f":{some(named, 2)}" if named else "") + ("" if queue is None else f", queue {queue}")

@@ -1,0 +1,1 @@
+"""One module a subject. A rule is a pure function from a `Subject` to a `Verdict`."""

@@ -1,0 +1,56 @@
+"""Capacity below each switch and tier against the capacity above it."""
+
+import polars as pl
+
+from analytics.audit.finding import Fault, Verdict
+from analytics.audit.subject import Subject
+
+WARNING_ABOVE = 3.0
+_TIER = ("height", "role", "plane", "site")
+
+
+def check(subject: Subject) -> Verdict:
+    live = pl.col("gbps") * pl.col("up")
+    switches = (
+        subject.ports.filter(pl.col("role") != "host")
+        .group_by("device", *_TIER, maintain_order=True)
+        .agg(
+            below=live.filter(pl.col("peer_height") < pl.col("height")).sum(),
+            above=live.filter("uplink").sum(),
+            cabled=pl.col("uplink").any(),
+            unknown=live.filter(pl.col("up")).has_nulls(),
+        )
+        .filter(pl.col("cabled") | (pl.col("cabled").mean().over(_TIER) >= 0.5))
+    )
+    if switches.is_empty():
+        return Verdict(exempt="no switch has uplinks")
+    tiers = switches.group_by(_TIER, maintain_order=True).agg(pl.col("below", "above").sum(), pl.col("unknown").any())
+    tiers = tiers.with_columns(
+        device=pl.concat_str(
+            pl.format("{} tier", "role"),
+            pl.when(pl.col("height").n_unique().over("role") > 1).then(pl.format("level {}", "height")),
+            pl.format("plane {}", "plane"),
+            pl.format("site {}", "site"),
+            separator=", ",
+            ignore_nulls=True,
+        )
+    )
+    places = pl.concat(
+        frame.filter(~pl.col("unknown")).select("device", "below", "above") for frame in (tiers, switches)
+    )
+    over = places.filter(pl.col("below") > pl.col("above") * subject.oversubscription * (1 + 1e-6))
+    faults = [
+        Fault(
+            "warning" if below > WARNING_ABOVE * above * (1 + 1e-6) else "degraded",
+            place,
+            f"at most {subject.oversubscription:g}:1",
+            (f"{below / above:.2f}:1" if above else "no live uplink") + f" ({below:,g} Gb/s down, {above:,g} up)",
+            "Repair or add uplinks; if the design means it, say so with --oversubscription.",
+        )
+        for place, below, above in over.iter_rows()
+    ]
+    unknown = switches.filter("unknown")["device"]
+    return Verdict(
+        faults,
+        f"{len(unknown):,} switches have links of no known speed, {unknown[0]} among them" if len(unknown) else "",
+    )
