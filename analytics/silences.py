@@ -7,6 +7,7 @@ import threading
 import time
 import uuid
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Annotated, Any, Self
 
@@ -14,7 +15,7 @@ import polars as pl
 from pydantic import BeforeValidator, Field, PlainSerializer, model_validator
 
 from fabricmodel.derived_tables import SILENCES
-from fabricmodel.errors import InputError
+from fabricmodel.errors import InputError, UnavailableError
 from fabricmodel.incident import Incident, Kind, Root
 from fabricmodel.settings import Settings, validate
 from fabricmodel.tables import DEVICES, LINKS
@@ -127,6 +128,12 @@ class Silences:
                 self._versions, self._topology, self._reaches = versions, None, {}
             return self._silences
 
+    def last_known(self) -> list[Silence]:
+        """For alerting, which a table that cannot be read must not stop."""
+        with suppress(UnavailableError):
+            self.all()
+        return self._silences
+
     def covering(
         self, incident: Incident, at_ns: int | None = None, among: Sequence[Silence] | None = None
     ) -> Silence | None:
@@ -166,7 +173,7 @@ class Silences:
             fields = (str(one), one.start, one.end, one.reason)
             silence_id = _FROM_CONFIG + hashlib.sha256(repr(fields).encode()).hexdigest()[:8]
             wanted[silence_id] = Silence(silence_id, *fields)
-        dropped = [_ended(one) for one in self.all() if one.id.startswith(_FROM_CONFIG) and one.id not in wanted]
+        dropped = [_ended(one) for one in self.last_known() if one.id.startswith(_FROM_CONFIG) and one.id not in wanted]
         self._write([*wanted.values(), *dropped])
 
     def names_unknown_place(self, scope: Scope) -> bool:
@@ -188,9 +195,9 @@ class Silences:
             if text not in self._reaches:
                 try:
                     scope = Scope.parse(text)
-                except InputError:
-                    return None  # Written by a newer release. Alerting is the safer mistake.
-                self._reaches[text] = _Reach(scope, self._cabling() if scope.device or scope.plane else None)
+                    self._reaches[text] = _Reach(scope, self._cabling() if scope.device or scope.plane else None)
+                except (InputError, UnavailableError):
+                    return None  # A newer release's scope, or unreadable links. Alerting is the safer mistake.
             return self._reaches[text]
 
 

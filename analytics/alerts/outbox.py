@@ -68,7 +68,7 @@ class Outbox:
         """Delivers what is owed, and raises at the first failure."""
         # Asked before the log is read, so that nothing is released whose end was written just before catching up ended.
         catching_up = self._log.catching_up
-        silences, head = self._silences.all(), self._log.head()
+        silences, head = self._silences.last_known(), self._log.head()
         while self._state.revision < head:
             entries, through = self._log.page(self._state.revision, head)
             for entry in entries:

@@ -59,7 +59,7 @@ class TopicOutbox:
         if self._producer is None:
             self._topics.ensure(self._transport)
             self._producer = self._transport.producer()
-        (entries, through), silences = self._log.page(self._revision, head), self._silences.all()
+        (entries, through), silences = self._log.page(self._revision, head), self._silences.last_known()
         for revision, recorded_ns, incident in entries:
             silence = self._silences.covering(incident, recorded_ns, silences)
             more = {"catching_up": self._log.is_history(revision), "silence": silence.id if silence else None}

@@ -96,7 +96,9 @@ class LocalBroker:
     def wait(self) -> None:
         """Blocks while the broker runs, and raises if it fails."""
         # 143 is how a JVM ends after SIGTERM, which a supervisor may send to the whole process group.
-        if self._process.wait() not in (0, 143):
+        if (status := self._process.wait()) < 0:
+            raise UnavailableError(f"the local Kafka broker was killed by signal {-status}; its log is {self.log}")
+        if status not in (0, 143):
             raise self._failure("stopped by itself")
 
     def stop(self) -> None:

@@ -46,7 +46,7 @@ class _Membership(ConsumerRebalanceListener):  # type: ignore[misc]
     def __init__(self, cluster: Cluster, topics: Sequence[str], group: str, member: str) -> None:
         self.assigned: tuple[int, frozenset[Partition]] = (0, frozenset())
         self.positions: dict[Partition, int] = {}
-        self.failure: FabricscopeError | None = None
+        self.failure: Exception | None = None
         self._cluster, self._group, self._member, self._closing = cluster, group, member, threading.Event()
         # Kafka hands a returning member its old partitions, even if it now wants other topics.
         self._instance = f"{_legal(member)}-{zlib.crc32(repr((member, sorted(topics))).encode()):08x}"
@@ -98,7 +98,7 @@ class _Membership(ConsumerRebalanceListener):  # type: ignore[misc]
             except UnavailableError as error:
                 log.warning("%s; trying again", error)
                 self._closing.wait(1)
-            except FabricscopeError as error:
+            except Exception as error:  # noqa: BLE001  raised again in the caller's thread, which would never know
                 self.failure = error
 
     def _report(self) -> None:

@@ -14,6 +14,7 @@ MAX_UNPACKED_BYTES = 16 * 2**20
 # A poll is bounded in bytes as sent. This makes it bounded in memory too, however many messages it holds.
 MAX_EXPANSION = 100
 
+_MOST_BATCHES = 256
 _MAGIC = b"FSCP"
 _HEADER = struct.Struct("<4sBI")
 _SKIPPABLE_FRAME = struct.Struct("<II")
@@ -49,7 +50,7 @@ def unpack(table: Table, message: bytes) -> pa.Table:
         raise _too_large(limit)
     try:
         stream = _ZSTD.decompress(memoryview(message)[_HEADER.size :], decompressed_size=size)
-        _refuse_inner_compression(stream)
+        _check_parts(stream)
         rows = _known_columns(table, pa.ipc.open_stream(stream).read_all())
         if rows.num_rows * 8 > limit:
             raise _too_large(limit)
@@ -82,8 +83,7 @@ def _plain_text(rows: pa.Table, limit: int) -> pa.Table:
     for index, kind in enumerate(rows.schema.types):
         if pa.types.is_dictionary(kind) or pa.types.is_string_view(kind):
             texts = [_shared_text(chunk) for chunk in rows.column(index).chunks]
-            limit_left = limit - sum(int(text.str.len_bytes().cast(pl.Int64).sum()) for text in texts)
-            if limit_left < 0:
+            if sum(int(text.str.len_bytes().cast(pl.Int64).sum()) for text in texts) > limit:
                 raise _too_large(limit)
             column = pa.chunked_array([text.to_arrow() for text in texts], pa.large_string())
             rows = rows.set_column(index, rows.schema.names[index], column)
@@ -96,9 +96,11 @@ def _shared_text(chunk: pa.Array) -> pl.Series:
     return pl.Series(chunk)
 
 
-def _refuse_inner_compression(stream: pa.Buffer) -> None:
-    """Arrow would allocate whatever size a compressed buffer claims, and has no option to refuse one."""
-    for part in pa.ipc.MessageReader.open_stream(stream):
+def _check_parts(stream: pa.Buffer) -> None:
+    """Before Arrow reads it: that allocates whatever size a compressed buffer claims, and cannot be told not to."""
+    for count, part in enumerate(pa.ipc.MessageReader.open_stream(stream)):
+        if count > _MOST_BATCHES:
+            raise InputError(f"the Arrow stream has more than {_MOST_BATCHES} batches")
         if part.metadata_version != pa.ipc.MetadataVersion.V5:
             raise InputError("the Arrow stream must have metadata version 5")
         if part.type in ("record batch", "dictionary"):

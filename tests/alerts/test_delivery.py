@@ -190,6 +190,16 @@ def test_a_full_disk_does_not_stop_a_page(service, hook, receivers, monkeypatch)
     assert hook.events() == [("firing", "a")]
 
 
+def test_silences_that_cannot_be_read_do_not_stop_a_page(service, hook, receivers):
+    Silences(service.store).add(Scope(all=True), HOUR, "upgrade")
+    for file in service.store.path.glob("silences/*.parquet"):
+        file.write_bytes(b"damaged")
+    service.start(receivers)
+    service.record(incident())
+    service.stop()
+    assert hook.events() == [("firing", "a")]
+
+
 def test_the_heartbeat_stops_when_the_pipeline_does(service, hook, receivers, monkeypatch):
     service.start({"hook": {**receivers["hook"], "heartbeat": True}})
     eventually(lambda: len(hook.bodies) >= 2)

@@ -7,8 +7,11 @@ import pytest
 import typer
 import yaml
 
+from fabricmodel.tables import QUEUES
 from fabricscope.cli import build_app
 from fabricscope.config import load_config
+from ingest.transport.base import Message, Partition
+from ingest.wire import decode
 from tests.environment import REPOSITORY
 
 DEPLOY = REPOSITORY / "deploy"
@@ -33,6 +36,12 @@ def test_each_containers_command_parses(command):
 def test_each_config_loads_with_its_examples_switched_on(path, tmp_path):
     (tmp_path / "config.yaml").write_text(re.sub(r"(?m)^# (?=kafka:|  )", "", (DEPLOY / path).read_text()))
     assert load_config(tmp_path / "config.yaml").alerts.receivers["alertmanager"].type == "alertmanager"
+
+
+def test_the_manuals_message_decodes():
+    (example,) = re.findall(r"(?s)```python\n(.*?)```", (REPOSITORY / "docs/kafka.md").read_text())
+    exec(example, names := {})
+    assert decode(QUEUES, Partition("t", 0), [Message(0, names["message"])])["queues"]["tx_bytes"].to_list() == [7]
 
 
 def test_the_image_gets_every_package_and_is_tagged_with_the_version():

@@ -186,6 +186,7 @@ POISON = {
     "old metadata": (envelope(arrow(ROW, metadata_version=pa.ipc.MetadataVersion.V4)), "metadata version 5"),
     "endless nulls": (envelope(arrow({"device": pa.nulls(10**8)})), "would unpack to more"),
     "repeated text": (envelope(arrow(repeated_text())), "would unpack to more"),
+    "many batches": (envelope(arrow({"device": pa.chunked_array([[os.urandom(8).hex()] for _ in range(300)])})), "256"),
     "invalid text": (envelope(arrow(ROW).replace(b"leaf0", b"le\xff\xfe0")), "damaged"),
     "nested": (envelope(arrow({**ROW, "port": [["p1"]]})), "port has the Arrow type list"),
     "another table": (envelope(arrow({"job": ["j"]})), "no column of the table queues"),
