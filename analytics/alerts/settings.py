@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, Discriminator, Field, Tag, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from analytics.silences import PlannedSilence
 from fabricmodel.incident import Severity
@@ -30,10 +30,11 @@ def checked_url(url: str) -> str:
     return url
 
 
-_Url = Annotated[
-    Annotated[str, AfterValidator(checked_url), Tag("text")] | Annotated[Secret, Tag("secret")],
-    Discriminator(lambda given: "text" if isinstance(given, str) else "secret"),
-]
+def _text_or_secret(given: object) -> str | Secret:
+    return checked_url(given) if isinstance(given, str) else Secret.model_validate(given)
+
+
+_Url = Annotated[str | Secret, BeforeValidator(_text_or_secret)]
 _ReceiverName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
 _LabelName = Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_]*$")]
 _LabelValue = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
@@ -67,9 +68,16 @@ class AlertSettings(Settings):
     """Whether every change to an incident goes to the incidents topic."""
     labels: dict[_LabelName, _LabelValue] = Field(default_factory=dict)
     """Added to every alert, such as the cluster's name."""
-    repeat_interval: Annotated[Duration, Field(ge=100 * MS, le=5 * MINUTE)] = MINUTE
+    repeat_interval: Duration = MINUTE
     """How often firing alerts and the heartbeat are posted again."""
     silences: tuple[PlannedSilence, ...] = ()
+
+    @field_validator("repeat_interval")
+    @classmethod
+    def _before_alerts_lapse(cls, interval: int) -> int:
+        if not 100 * MS <= interval <= 5 * MINUTE:
+            raise ValueError("must be between 100ms and 5m")
+        return interval
 
     @field_validator("receivers")
     @classmethod

@@ -69,9 +69,11 @@ def list_silences(
 
     rows = [{**asdict(silence), "state": silence.state()} for silence in Silences(Store.open(store)).all()]
     rows = [row for row in rows if expired or row["state"] != "expired"]
-    if rows or output is not Format.TABLE:
-        columns = ["id", "state", "scope", "start_ns", "end_ns", "reason"]
-        print_rows(rows, output, columns, {"start_ns": _when, "end_ns": _when})
+    if output is not Format.TABLE:
+        print_rows(rows, output, ["id", "state", "scope", "start_ns", "end_ns", "reason"])
+    elif rows:
+        spelled = [{**row, "start": _when(row["start_ns"]), "end": _when(row["end_ns"])} for row in rows]
+        print_rows(spelled, output, ["id", "state", "scope", "start", "end", "reason"])
     else:
         note("No silences." if expired else "No active or scheduled silences.")
 

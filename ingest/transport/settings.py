@@ -1,9 +1,9 @@
 """The `kafka` section of the config file."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from fabricmodel.settings import Duration, Settings
 from fabricmodel.units import DAY, MINUTE
@@ -35,11 +35,18 @@ class KafkaSettings(Settings):
     """Of the `queues` and `ports` topics, when they are created."""
     replication_factor: int | None = Field(None, ge=1, le=32767)
     """Of new topics. By default the broker's."""
-    retention: Annotated[Duration, Field(ge=MINUTE)] = 3 * DAY
+    retention: Duration = 3 * DAY
     """How long new topics keep telemetry. Topology is kept for ever."""
     tls: TlsSettings | None = None
     """Present, even as `{}`, to connect with TLS."""
     sasl: SaslSettings | None = None
+
+    @field_validator("retention")
+    @classmethod
+    def _long_enough_to_read(cls, retention: int) -> int:
+        if retention < MINUTE:
+            raise ValueError("must be at least 1m")
+        return retention
 
     @property
     def consumer_group(self) -> str:

@@ -266,7 +266,8 @@ def test_secrets_are_used_and_reach_neither_the_log_nor_the_store(service, hook,
 @pytest.mark.parametrize(
     ("receiver", "message"),
     [
-        ({"url": "file:///s3cret"}, "starts with http"),
+        ({"url": "file:///s3cret"}, "receivers.x.url: expected a URL that starts with http"),
+        ({"url": {"evn": "HOOK"}}, "receivers.x.url.evn: unknown key; did you mean env"),
         ({"url": "http://me:s3cret@127.0.0.1/"}, "keep credentials out of the URL"),
         ({"url": {"env": "UNSET_HOOK"}}, "alerts.receivers.x: the environment variable UNSET_HOOK"),
         ({"url": {"env": "TWO_LINES"}}, "starts with http"),
