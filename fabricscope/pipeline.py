@@ -59,7 +59,9 @@ class Pipeline:
             self.describe()
         if self._store and COLLECTIVES.name in timed:
             self._job_times.append(timed[COLLECTIVES.name]["start_ns"])
-        return self._diagnose({name: self.streams[name].take(rows) for name, rows in timed.items()}, through_ns)
+        taken = {name: self.streams[name].take(rows) for name, rows in timed.items()}
+        # The store merges a rank's entering and leaving a collective, but to a detector they are two events.
+        return self._diagnose(taken | {name: timed[name] for name in timed.keys() & {COLLECTIVES.name}}, through_ns)
 
     def describe(self) -> None:
         """Puts newly arrived topology and placement to use."""

@@ -144,6 +144,9 @@ class Intake:
     def _receive(self, lane: _Lane, messages: list[Message]) -> None:
         if not messages:
             return
+        # A transactional producer leaves gaps of one offset, for its markers.
+        if not lane.position <= messages[0].offset <= lane.position + 1:
+            self._report_loss(lane, lane.position, messages[0].offset)
         self.heard_ns, lane.position = time.time_ns(), messages[-1].offset + 1
         batch = decode(lane.table, lane.partition, messages)
         if lane.strays:
@@ -163,7 +166,10 @@ class Intake:
         self._asked_ns = asked_ns
         for partition, end in self._consumer.end_offsets().items():
             lane = self._lanes[partition]
-            lane.end, lane.position = end, max(lane.position, self._consumer.position(partition))
+            lane.end, position = end, self._consumer.position(partition)
+            if position > lane.position + 1:
+                self._report_loss(lane, lane.position, position)
+            lane.position = max(lane.position, position)
         self._reachable = True
         return {partition: asked_ns for partition, lane in self._lanes.items() if lane.at_end}
 

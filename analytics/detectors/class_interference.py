@@ -1,56 +1,44 @@
-"""`class_interference`: another traffic class fills a buffer or a port that the lossless class needs."""
+"""`class_interference`: another traffic class fills a port or a buffer that training traffic needs."""
 
 from collections.abc import Iterator
 
 import numpy as np
-from pydantic import Field
 
 from analytics.diagnosis.finding import Detector, Finding, Moment, measured, on_link
+from analytics.diagnosis.pause_graph import FULL
 from analytics.diagnosis.wording import pause_caveats, pause_query, spread
 from fabricmodel.settings import Settings
 from fabricmodel.units import format_bytes
 
 
-class Limits(Settings):
-    deeper_by: float = Field(1.0, gt=0)
-    """The other class interferes when its queue is at least this many times as deep as the lossless one."""
-
-
-def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
-    fabric, wiring, pauses = moment.fabric, moment.wiring, moment.pauses
-    if fabric.lossless.all():
-        return
-    suffers = pauses.pausing_devices | wiring.any_on_device(pauses.backed_up)
-    deepest = wiring.max_on_device(fabric.peak)[wiring.device]
-    crowding = pauses.crowded & suffers[wiring.device] & ~(fabric.other_peak < limits.deeper_by * deepest)
-    for device in np.unique(wiring.device[crowding]):
-        ports = wiring.ports_of(device)
-        port = int(max(ports[crowding[ports]], key=lambda one: fabric.other_peak[one]))
-        victims = pauses.victims(port)
-        switch = wiring.devices[device]
+def detect(moment: Moment, _: Settings) -> Iterator[Finding]:
+    fabric, wiring = moment.fabric, moment.wiring
+    for port in map(int, np.flatnonzero(moment.pauses.crowded)):
+        victims, switch = moment.pauses.victims(port), wiring.names[port][0]
+        others, ours = fabric.other_gbps[port], fabric.training_gbps[port]
         yield Finding(
             kind="class_interference",
             layer="fabric",
             severity="warn",
-            **on_link(wiring, port, key=("buffer", switch)),
+            **on_link(wiring, port, key=wiring.target_of(port)),
             sample=fabric.sample(port, "depth_bytes", "peak_bytes"),
-            summary=f"Another traffic class holds {format_bytes(fabric.other_peak[port])} of {switch}'s buffer at "
-            f"{wiring.label(port)}, and lossless traffic backs up behind it{spread(victims)}.",
-            action=f"Throttle the other traffic, such as a storage rebuild, or give it its own pool on {switch}.",
+            summary=f"Another traffic class holds {format_bytes(fabric.other_peak[port])} of buffer at "
+            f"{wiring.label(port)}, and training traffic backs up beside it{spread(victims)}.",
+            action=f"Throttle the other traffic, or give it its own buffer pool and less weight on {switch}.",
             evidence=measured(
                 wiring,
                 port,
-                ("queue of the other class", fabric.other_peak[port], "B", np.nan),
-                ("throughput of the other class", fabric.other_gbps[port], "Gb/s", np.nan),
-                ("lossless queue", fabric.peak[port], "B", moment.memory.normal("peak")[port]),
+                ("queue of the other classes", fabric.other_peak[port], "B", np.nan),
+                ("throughput of the other classes", others, "Gb/s", np.nan),
+                ("throughput of the training class", ours, "Gb/s", np.nan),
+                ("load", fabric.utilization[port], "fraction", moment.memory.normal("utilization")[port]),
             ),
             query=pause_query(wiring, [port]),
             victims=victims,
             missing=pause_caveats(moment, port),
-            devices=frozenset([switch]),
-            weight=1 + sum(victim.paused_fraction or 0 for victim in victims),
-            judge_by_jobs=True,
+            weight=moment.pauses.pressure(port),
+            proof="pattern" if fabric.utilization[port] >= FULL else "hint",
         )
 
 
-DETECTOR = Detector("class_interference", Limits, ("queues.depth_bytes|queues.peak_bytes",), detect)
+DETECTOR = Detector("class_interference", Settings, ("queues.depth_bytes|queues.peak_bytes",), detect)

@@ -1,17 +1,19 @@
 """`incast`, `ecmp_collision`, `overload` and `slow_link`: an egress that is backed up though nothing holds it.
 
 Depth or marks alone are no fault. A port is a bottleneck only if it is full while the senders are not, or if it
-queues traffic at a rate that it should carry with ease.
+queues traffic at a rate that it should carry with ease. A long sample averages bursts with idle time and can show
+neither, so there a port that is newly congested is only a hint, until a job is seen to suffer.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from pydantic import Field
 
-from analytics.diagnosis.finding import Detector, Finding, Moment, measured, on_link
+from analytics.diagnosis.finding import Detector, Finding, Moment, Proof, measured, on_link
+from analytics.diagnosis.pause_graph import FULL
 from analytics.diagnosis.wording import THROUGHPUT_SIGNALS, pause_caveats, pause_query, plural, spread
 from fabricmodel.incident import Evidence, Kind
 from fabricmodel.settings import Settings
@@ -20,17 +22,19 @@ from fabricmodel.units import MS, format_bytes
 
 # DCQCN empties and refills a congested queue in swings of up to a few milliseconds.
 _DCQCN_SWING_NS = 3 * MS
+# No sender keeps a link fuller than this without a queue behind it.
+_NEVER_IDLE = 0.98
 
 
 class Limits(Settings):
-    full_above: float = Field(0.85, gt=0, le=1)
-    """A port that sends more of its line rate than this is full."""
     busier_by: float = Field(1.35, gt=1)
-    """Samples too long to show a full port show a bottleneck as this much busier than the ports like it."""
+    """A bottleneck is this much busier than the typical sender."""
     sibling_room_below: float = Field(0.7, gt=0, le=1)
     """A sibling link has room if it carries less than this share of the congested link's load."""
     widespread_above: float = Field(0.5, gt=0, le=1)
     """If more than this share of the busy ports are congested, congestion is how this fabric works."""
+    chronic_above: float = Field(0.4, gt=0, le=1)
+    """A port that is not full, and is normally congested in more than this share of its samples, is left alone."""
 
 
 @dataclass(frozen=True)
@@ -39,76 +43,84 @@ class _Verdict:
     because: str
     action: str
     evidence: tuple[Evidence, ...] = ()
+    proof: Proof = "pattern"
 
 
 def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
-    congested = np.flatnonzero(moment.pauses.congested)
-    if not len(congested):
-        return
-    load = np.nan_to_num(moment.fabric.utilization)
-    context = _Context(moment, limits, load)
-    for port in map(int, congested):
-        if verdict := context.verdict(port):
-            yield _finding(moment, port, verdict)
+    congested = np.flatnonzero(moment.pauses.congested & ~moment.pauses.crowded)
+    if len(congested):
+        context = _Context(moment, limits)
+        yield from (
+            _finding(moment, port, verdict) for port in map(int, congested) if (verdict := context.verdict(port))
+        )
 
 
 class _Context:
     """What the rest of the fabric is doing, to judge one port against."""
 
-    def __init__(self, moment: Moment, limits: Limits, load: Floats) -> None:
-        self.moment, self.limits, self.load = moment, limits, load
-        self.fabric, self.wiring = moment.fabric, moment.wiring
-        self.congested = moment.pauses.congested
-        sent = np.where(self.wiring.on_host, load, 0)
-        self.sender_load = _typical(sent)
-        self._alike: dict[tuple[int, int], tuple[float, float]] = {}
+    def __init__(self, moment: Moment, limits: Limits) -> None:
+        self.moment, self.limits, self.load = moment, limits, np.nan_to_num(moment.fabric.utilization)
+        self.fabric, self.wiring, self.pauses = moment.fabric, moment.wiring, moment.pauses
+        # Where hosts do not report, the ports toward them stand in: what is received was sent.
+        hosts = self.wiring.on_host if self.load[self.wiring.on_host].any() else self.wiring.faces_host
+        self.sender_load = _typical(np.where(hosts & ~self.pauses.congested, self.load, 0))
+        self._congested_share: dict[tuple[int, int], float] = {}
 
     def verdict(self, port: int) -> _Verdict | None:
-        wiring, fabric, limits = self.wiring, self.fabric, self.limits
-        speed, usual = np.fmin(fabric.speed_gbps[port], fabric.reported_gbps[port]), wiring.usual_speed_gbps[port]
+        fabric, load = self.fabric, self.load[port]
+        speed, usual = np.fmin(fabric.speed_gbps[port], fabric.reported_gbps[port]), self.wiring.usual_speed_gbps[port]
         if speed < 0.75 * usual:
             return self._slow(port, f"runs at {speed:g} Gb/s where the links like it run at {usual:g}")
         if np.isnan(fabric.utilization[port]):
-            held = self.moment.pauses.victims(port) or self.moment.pauses.pausing_devices[wiring.device[port]]
-            return self._bottleneck(port) if held else None
-        typical, share_congested = self._ports_like(port)
+            return self._bottleneck(port) if self.pauses.pausing_devices[self.wiring.device[port]] else None
+        busier = load >= self.limits.busier_by * self.sender_load
         ceiling = self.moment.memory.ceiling[port]
-        pausing = bool(self.moment.pauses.victims(port))
-        stands_out = share_congested <= limits.widespread_above
-        if ceiling >= limits.full_above:
-            full = self.load[port] >= limits.full_above
-            outruns_senders = self.load[port] >= min(0.98, limits.busier_by * self.sender_load)
-            return (
-                self._bottleneck(port)
-                if full
-                and (pausing or outruns_senders)
-                and (stands_out or pausing or self.load[port] >= limits.busier_by * self.sender_load)
-                else None
-            )
+        if load >= FULL:
+            alone = load >= _NEVER_IDLE and self._share_congested(port) <= self.limits.widespread_above
+            return self._bottleneck(port) if busier or alone or self._holds_senders(port) else None
         if self._queue_outlasts_sample(port):
-            return self._slow(port, f"sends only {ceiling:.0%} of its line rate with a full queue and no pause")
-        if self.load[port] >= limits.busier_by * (self.sender_load or typical):
-            return self._bottleneck(port)
-        if stands_out and self.load[port] > 0:
-            return self._slow(port, "queues traffic at a load that the links like it carry with ease")
-        return None
+            because = f"sends only {ceiling:.0%} of its line rate with a full queue and no pause"
+            return self._slow(port, because) if ceiling < FULL else None
+        if (fabric.interval_ns < _DCQCN_SWING_NS and ceiling >= FULL) or not self._newly_congested(port):
+            return None
+        if busier and load > 1.1 * self.moment.memory.normal("utilization")[port] * self._pace():
+            return replace(self._bottleneck(port), proof="hint")
+        return replace(self._slow(port, "queues traffic at a load that it used to carry with ease"), proof="hint")
+
+    def _holds_senders(self, port: int) -> bool:
+        return any(
+            (victim.paused_fraction or 0) >= self.pauses.settings.held_above for victim in self.pauses.victims(port)
+        )
+
+    def _newly_congested(self, port: int) -> bool:
+        memory = self.moment.memory
+        return bool(
+            self.load[port] > 0
+            and memory.settled[port]
+            and memory.normal("congested")[port] <= self.limits.chronic_above
+        )
+
+    def _pace(self) -> float:
+        """How much of their normal load the senders offer: a job that is held up sends less everywhere."""
+        normal = _typical(np.where(self.wiring.on_host, np.nan_to_num(self.moment.memory.normal("utilization")), 0))
+        return min(1, self.sender_load / normal) if normal else 1
 
     def _queue_outlasts_sample(self, port: int) -> bool:
         """Samples this short cannot hide a burst: a port with such a queue sends as fast as it is able."""
         fabric = self.fabric
-        sent_bytes = fabric.gbps[port] / 8 * fabric.sample(port, "gbps").interval_ns
-        return bool(np.fmin(fabric.depth[port], fabric.previous_depth[port]) > 0.25 * sent_bytes > 0)
+        could_send = fabric.speed_gbps[port] / 8 * fabric.sample(port, "gbps").interval_ns
+        standing = np.fmin(fabric.depth[port], fabric.previous_depth[port])
+        return bool(standing > 0.25 * could_send * max(self.load[port], 0.05) and self.load[port] > 0)
 
-    def _ports_like(self, port: int) -> tuple[float, float]:
-        """The typical load of the busy ports between the same tiers, and the share of them that are congested."""
+    def _share_congested(self, port: int) -> float:
+        """Of the other busy ports between the same tiers."""
         tiers = int(self.wiring.port_tier[port]), int(self.wiring.peer_tier[port])
-        if tiers not in self._alike:
+        if tiers not in self._congested_share:
             alike = (self.wiring.port_tier == tiers[0]) & (self.wiring.peer_tier == tiers[1])
-            typical = _typical(np.where(alike, self.load, 0))
-            busy = alike & (self.load >= 0.5 * typical)
-            others = max(0, int((busy & self.congested).sum()) - 1)
-            self._alike[tiers] = typical, others / max(1, int(busy.sum()) - 1)
-        return self._alike[tiers]
+            busy = alike & (self.load >= 0.5 * _typical(np.where(alike, self.load, 0)))
+            others = max(0, int((busy & self.pauses.congested).sum()) - 1)
+            self._congested_share[tiers] = others / max(1, int(busy.sum()) - 1)
+        return self._congested_share[tiers]
 
     def _slow(self, port: int, because: str) -> _Verdict:
         ends = " and ".join(self.wiring.label(end) for end in self.wiring.ends(port))
@@ -125,9 +137,11 @@ class _Context:
             )
         siblings = wiring.siblings(port)
         siblings = siblings[~self.fabric.down[siblings] & ~np.isnan(self.fabric.utilization[siblings])]
-        spare = siblings[(load[siblings] < self.limits.sibling_room_below * load[port]) & ~self.congested[siblings]]
+        spare = siblings[
+            (load[siblings] < self.limits.sibling_room_below * load[port]) & ~self.pauses.congested[siblings]
+        ]
         least = int(siblings[np.argmin(load[siblings])]) if len(siblings) else port
-        evidence = measured(wiring, least, ("load of the emptiest sibling", load[least], "fraction", load[port]))
+        evidence = measured(wiring, least, ("load of the emptiest sibling", load[least], "fraction", np.nan))
         if len(spare):
             return _Verdict(
                 "ecmp_collision",
@@ -156,6 +170,8 @@ def _finding(moment: Moment, port: int, verdict: _Verdict) -> Finding:
     peak, paused = fabric.peak[port], sum(victim.paused_fraction or 0 for victim in victims)
     queued = "" if np.isnan(peak) else f", with {format_bytes(peak)} queued"
     where: dict[str, Any] = on_link(wiring, port)
+    if verdict.kind == "incast":
+        where |= {"key": wiring.target_of(port)}
     if verdict.kind == "overload":
         # The links of one group are short of capacity together.
         group = [port, *map(int, wiring.siblings(port))]
@@ -182,9 +198,9 @@ def _finding(moment: Moment, port: int, verdict: _Verdict) -> Finding:
         query=pause_query(wiring, [port, *map(int, wiring.siblings(port)[:8] if verdict.evidence else ())]),
         victims=victims,
         missing=pause_caveats(moment, port),
-        weight=1 + np.nan_to_num(fabric.ecn_fraction[port]) + min(1, np.nan_to_num(delay_ns) / MS) + paused,
+        weight=moment.pauses.pressure(port),
         least_clear_ns=_DCQCN_SWING_NS,
-        judge_by_jobs=True,
+        proof=verdict.proof,
         drain=wiring.names[port] if verdict.kind == "slow_link" and wiring.cabled[port] else None,
     )
 

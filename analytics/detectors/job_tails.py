@@ -12,7 +12,7 @@ from pydantic import Field
 
 from analytics.diagnosis.finding import Detector, Finding, Moment
 from analytics.diagnosis.job_findings import job_query, job_sample
-from analytics.diagnosis.jobs import RECENT, Job
+from analytics.diagnosis.jobs import KEPT_INSTANCES, RECENT, Job
 from analytics.tails import status_of
 from fabricmodel.incident import Evidence, Root
 from fabricmodel.settings import Settings
@@ -33,6 +33,8 @@ class _Tail:
     what: str
     transfer: bool
     slowdown: float
+    long: bool
+    """Only some instances are slow, so there are quiet spells between them."""
     status: str
     summary: str
     evidence: tuple[Evidence, ...]
@@ -68,7 +70,7 @@ def _judge(what: str, transfer: bool, times: Floats, new: int, baseline: float |
         Evidence(what=f"P99/P50 of {what}, n = {len(times)}", value=p99 / max(p50, 1), unit="x", normal=1),
         Evidence(what=f"longest {what}", value=times.max(), unit="ns", normal=baseline),
     )
-    return _Tail(what, transfer, max(recent / baseline, 1), status, summary, evidence)
+    return _Tail(what, transfer, max(recent / baseline, 1), bool(long_tail), status, summary, evidence)
 
 
 def _finding(moment: Moment, job: Job, tail: _Tail) -> Finding:
@@ -101,7 +103,7 @@ def _finding(moment: Moment, job: Job, tail: _Tail) -> Finding:
         missing=() if seen else ("No switch counters, so the fabric could be neither blamed nor cleared.",),
         weight=0,
         samples_to_open=None if uniform else 1,
-        least_clear_ns=0 if uniform else int(20 * (job.baseline_ns or 0)),
+        least_clear_ns=int(KEPT_INSTANCES * (job.baseline_ns or 0)) if tail.long else 0,
     )
 
 

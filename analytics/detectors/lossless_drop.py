@@ -42,6 +42,7 @@ def detect(moment: Moment, _: Settings) -> Iterator[Finding]:
             query=port_query("queue_rates", "queue, drops, paused_fraction, pausing_fraction", names[:20]),
             weight=2 * len(dropping),
             samples_to_open=1,
+            grace_samples=2,
         )
 
 

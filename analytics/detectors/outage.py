@@ -12,6 +12,9 @@ from fabricmodel.incident import Evidence, Root, Victim
 from fabricmodel.settings import Settings
 from fabricmodel.topology import Ints, Mask
 
+# However few of its links can be seen, at least this share of them all must be seen to be down.
+_SEEN_DOWN = 0.1
+
 
 class Limits(Settings):
     whole_above: float = Field(0.9, gt=0.5, le=1)
@@ -25,7 +28,9 @@ def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
     if not left.any():
         return
     # Of a dead switch's links, only those whose far end reports can be seen to be down.
-    known = left | (wiring.cabled & ~np.isnan(wiring.across(fabric.state("up"))))
+    last, every = fabric.heard
+    reporting = (fabric.now_ns - last < every)[wiring.device] & ~np.isnan(fabric.state("up"))
+    known = left | (wiring.cabled & (reporting | reporting[wiring.peer]))
     names, plane = wiring.planes
     port_plane = plane[wiring.device]
     for one in _mostly_down(port_plane, left, known, limits.whole_above) if len(names) > 1 else ():
@@ -45,8 +50,11 @@ def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
 
 
 def _mostly_down(group: Ints, down: Mask, known: Mask, share: float) -> Ints:
-    lost = np.bincount(group[down & known & (group >= 0)], minlength=group.max() + 1)
-    return np.flatnonzero((lost > 1) & (lost >= share * np.bincount(group[known & (group >= 0)], minlength=len(lost))))
+    def count(ports: Mask) -> Ints:
+        return np.bincount(group[ports & (group >= 0)], minlength=group.max() + 1)
+
+    lost = count(down & known)
+    return np.flatnonzero((lost > 1) & (lost >= share * count(known)) & (lost >= _SEEN_DOWN * count(group >= 0)))
 
 
 def _clear(left: Mask, moment: Moment, ports: Ints) -> None:
@@ -74,7 +82,8 @@ def _query(moment: Moment, ports: list[int]) -> Query:
 
 def _whole(moment: Moment, ports: Ints, root: Root, devices: Ints) -> Finding:
     wiring, victims = moment.wiring, _cut_off(moment, ports)
-    ends = frozenset(wiring.names[end] for port in ports for end in wiring.ends(int(port)))
+    every = np.flatnonzero(np.isin(wiring.device, devices))
+    ends = frozenset(wiring.names[end] for port in every for end in wiring.ends(int(port)))
     links = len({frozenset(wiring.ends(int(port))) for port in ports})
     cut = f", which cuts off {plural(len(victims), 'host')}" if victims else ""
     return Finding(

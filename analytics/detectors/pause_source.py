@@ -71,6 +71,7 @@ def _source(moment: Moment, port: int, limits: Limits) -> Finding:
         victims=victims,
         missing=missing,
         weight=share + sum(victim.paused_fraction or 0 for victim in victims),
+        proof="direct" if share >= pauses.settings.held_above else "hint",
         drain=wiring.names[port] if storm and cabled else None,
     )
 

@@ -98,7 +98,7 @@ class Correlator:
                 f"rule {window.rule.name}", partial(window.findings, self._now_ns, self._static, last)
             )
         changed = self.tracker.observe(moment, findings)
-        self.ports.learn(fabric, findings)
+        self.ports.learn(moment, self.tracker.abnormal_ports)
         self.probes.learn()
         self.diagnosed_ns, self._due_ns = self._now_ns, None
         return changed

@@ -34,12 +34,13 @@ class Sample:
 
 @dataclass(frozen=True, eq=False)
 class Fabric:
-    """Measures of queues cover a port's lossless queues, unless named `other`."""
+    """Measures of queues cover a port's lossless queues, but for `training` and `other`, which split them by class."""
 
     wiring: Wiring
     signals: dict[str, Signals]
     lossless: Mask
-    """Of each queue series."""
+    training: Mask
+    """Of each queue series, as is `lossless`."""
     now_ns: int
     since_ns: int
     """The previous moment that was looked at."""
@@ -111,11 +112,15 @@ class Fabric:
 
     @cached_property
     def other_peak(self) -> Floats:
-        return self._peak(~self.lossless)
+        return self._peak(~self.training)
 
     @cached_property
     def other_gbps(self) -> Floats:
-        return self._queue_sum("gbps", ~self.lossless)
+        return self._queue_sum("gbps", ~self.training)
+
+    @cached_property
+    def training_gbps(self) -> Floats:
+        return self._queue_sum("gbps", self.training)
 
     @cached_property
     def marking(self) -> Mask:
@@ -204,8 +209,8 @@ class Fabric:
 
     @cached_property
     def _credit_wait(self) -> Floats:
-        """InfiniBand has no pause. A wait tick is taken as the time of one 64-byte credit."""
-        return self.port("xmit_wait_per_s") * 512 / (self.speed_gbps * 1e9)
+        """InfiniBand has no pause. The length of a wait tick varies by chip; it is taken as the time of 8 bytes."""
+        return self.port("xmit_wait_per_s") * 64 / (self.speed_gbps * 1e9)
 
     def _held_by(self, frames_per_s: Floats) -> Floats:
         # Without a speed, assume a fast port, on which a frame holds least.

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 from analytics.diagnosis.fabric import Fabric, Sample
 from analytics.diagnosis.jobs import Jobs
@@ -17,6 +17,9 @@ from fabricmodel.text import sql_literal
 
 Limits = TypeVar("Limits", bound=Settings)
 Key = tuple[str, ...]
+# direct: a fault in itself. pattern: healthy fabrics do it too, so it is only information while no job suffers.
+# hint: it might be nothing, so it is no incident at all until harm is seen.
+Proof = Literal["direct", "pattern", "hint"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,8 +90,9 @@ class Finding:
     """It comes and goes by nature, so it is not over until it has been absent for this long."""
     onset_ns: int | None = None
     """By default, the start of the first sample's interval."""
-    judge_by_jobs: bool = False
-    """Healthy fabrics do this too, so it pages only if a job suffers and is mere information if none does."""
+    proof: Proof = "direct"
+    grace_samples: int = 0
+    """It is often the first sign of something larger, which gets this many moments to show itself."""
     lost_share: float | None = None
     """The share of its job's time that is lost, where the job's own baseline cannot tell."""
     drain: PortName | None = None

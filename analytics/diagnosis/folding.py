@@ -7,39 +7,42 @@ from fabricmodel.incident import Kind
 # Where two findings share a place or explain each other, the earlier kind is the cause.
 PRECEDENCE: tuple[Kind, ...] = (
     *("plane_down", "switch_down", "link_flap", "link_down", "pause_deadlock", "pause_storm", "slow_receiver"),
-    *("corruption", "slow_link", "class_interference", "plane_imbalance", "lossless_drop", "incast", "overload"),
+    *("corruption", "plane_imbalance", "lossless_drop", "slow_link", "class_interference", "incast", "overload"),
     *("ecmp_collision", "straggler", "hang", "tail_latency", "telemetry_gap", "rule"),
 )
-_CAPACITY_LOSS = {"plane_down", "switch_down", "link_flap", "link_down"}
-_CROWDING = {"incast", "overload", "ecmp_collision"}
+_OUTAGES = {"plane_down", "switch_down", "link_flap", "link_down"}
+_STOPPAGES = {"pause_storm", "pause_deadlock", "slow_receiver"}
 _OF_JOBS = {"straggler", "hang", "tail_latency"}
-# A symptom may be noticed this many of its cause's samples earlier than the cause.
+# A symptom may be noticed this many samples earlier than its cause.
 _HEAD_START_SAMPLES = 3
 
 
+def standing(track: Track) -> tuple[int, int, float, tuple[str, ...]]:
+    """A strict order, causes first, so that two findings never explain each other away."""
+    kind: Kind = "overload" if track.kind == "ecmp_collision" else track.kind
+    if track.latest.proof == "hint":
+        # Its kind is a guess too, so only its size counts. A NIC that pauses has at least shown itself.
+        return PRECEDENCE.index("ecmp_collision"), track.kind != "slow_receiver", -track.harm, track.key
+    return PRECEDENCE.index(kind), 0, -track.harm, track.key
+
+
 def explains(cause: Track, symptom: Track, reach: Reach) -> bool:
-    if "rule" in (cause.kind, symptom.kind) or not _outranks(cause, symptom):
+    if "rule" in (cause.kind, symptom.kind):
+        return False
+    equals = standing(cause)[:2] == standing(symptom)[:2]
+    if not (
+        cause.incident and not symptom.incident
+        if equals and (cause.incident or symptom.incident)
+        else standing(cause) < standing(symptom)
+    ):
         return False
     if symptom.kind == "telemetry_gap":
-        return cause.kind in _CAPACITY_LOSS and symptom.latest.devices <= reach.unreachable(cause)
-    if symptom.start_ns < cause.start_ns - _HEAD_START_SAMPLES * max(cause.interval_ns, symptom.interval_ns):
-        return cause.kind in _CAPACITY_LOSS and symptom.kind in _CAPACITY_LOSS and symptom.latest.ports <= cause.ports
-    if symptom.kind in _OF_JOBS:
-        return _explains_job(cause, symptom, reach)
-    if symptom.kind in _CAPACITY_LOSS:
+        return cause.kind in _OUTAGES and symptom.latest.devices <= reach.unreachable(cause)
+    if symptom.kind in _OUTAGES:
         return symptom.latest.ports <= cause.ports
-    return _explains_fabric(cause, symptom, reach)
-
-
-def _outranks(cause: Track, symptom: Track) -> bool:
-    """A strict order, so that two findings never explain each other away."""
-    if cause.kind == symptom.kind or {cause.kind, symptom.kind} <= _CROWDING - {"incast"}:
-        return (cause.incident is not None, cause.harm, cause.key) > (
-            symptom.incident is not None,
-            symptom.harm,
-            symptom.key,
-        )
-    return PRECEDENCE.index(cause.kind) < PRECEDENCE.index(symptom.kind)
+    if symptom.start_ns < cause.start_ns - _HEAD_START_SAMPLES * max(cause.interval_ns, symptom.interval_ns):
+        return False
+    return (_explains_job if symptom.kind in _OF_JOBS else _explains_fabric)(cause, symptom, reach)
 
 
 def _explains_job(cause: Track, symptom: Track, reach: Reach) -> bool:
@@ -49,34 +52,36 @@ def _explains_job(cause: Track, symptom: Track, reach: Reach) -> bool:
     if cause.kind in _OF_JOBS:
         return symptom.kind != "straggler" and cause.latest.root.job == job and job is not None
     if finding.layer == "compute" and symptom.kind == "hang":
-        # A rank that never arrived is its own fault, unless the network has cut it off or holds its last collective.
+        # A rank that never arrived is its own fault, unless the network has cut it off or stopped its last collective.
         return finding.root.device in reach.unreachable(cause)
     return job is None or job in reach.jobs(cause)
 
 
 def _explains_fabric(cause: Track, symptom: Track, reach: Reach) -> bool:
     finding = symptom.latest
+    touches = bool(finding.ports & cause.ports) or any(port in cause.victims for port in finding.ports)
     if finding.key == ("untraced",):
-        return cause.kind in ("pause_storm", "pause_deadlock", "slow_receiver")
-    if symptom.kind in ("pause_storm", "pause_deadlock", "slow_receiver", "corruption"):
+        return cause.kind in _STOPPAGES
+    if finding.proof == "hint" and reach.suffering(symptom) <= reach.jobs(cause) and reach.suffering(symptom):
+        # It rests on harm to jobs, and that harm has a better explanation.
+        return True
+    if symptom.kind in (*_STOPPAGES, "corruption"):
         return bool(finding.ports & cause.ports)
-    if finding.ports & cause.ports or any(port in cause.victims for port in finding.ports):
-        return True
     if symptom.kind == "plane_imbalance":
-        return cause.kind in _CAPACITY_LOSS
+        return cause.kind in _OUTAGES
     if symptom.kind == "lossless_drop":
-        return cause.kind in _CAPACITY_LOSS or finding.root.device in cause.devices
-    inferred = symptom.kind in _CROWDING or (symptom.kind == "slow_link" and finding.judge_by_jobs)
-    if not inferred:
-        return False
-    if cause.kind in _CAPACITY_LOSS:
+        return cause.kind in _OUTAGES or (touches and cause.kind != "plane_imbalance")
+    return touches or (finding.proof != "direct" and _crowds(cause, symptom, reach))
+
+
+def _crowds(cause: Track, symptom: Track, reach: Reach) -> bool:
+    """Whether the cause puts traffic where the symptom is."""
+    at_a_host = symptom.key[0] == "into"
+    if cause.kind in _OUTAGES:
         # Traffic moves onto what is left, and a host that has lost a link is a smaller target.
-        return symptom.kind != "incast" or reach.shares_a_device(cause, symptom) or cause.kind != "link_down"
-    if finding.root.device in cause.devices or cause.kind == "plane_imbalance":
-        return True
+        return not at_a_host or cause.kind != "link_down" or reach.shares_a_device(cause, symptom)
+    if cause.kind == "plane_imbalance":
+        return symptom.latest.root.device in cause.devices
     # Flows that converge on a bottleneck, or are let go after a pause, also crowd the links on their way.
-    return (
-        symptom.kind != "incast"
-        and (symptom.kind != "slow_link" or cause.kind in _CROWDING)
-        and reach.feeds(symptom, cause)
-    )
+    sure_of_itself = at_a_host or (symptom.kind == "slow_link" and symptom.latest.proof != "hint")
+    return not sure_of_itself and cause.kind not in ("corruption", "lossless_drop") and reach.feeds(symptom, cause)

@@ -5,6 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from analytics.diagnosis.finding import Moment
+from analytics.diagnosis.jobs import Job
 from analytics.diagnosis.track import Track
 from fabricmodel.topology import HOST, LEAF
 
@@ -15,8 +16,8 @@ _TOGETHER_SAMPLES = 10
 class Reach:
     """Answers for one moment."""
 
-    def __init__(self, moment: Moment) -> None:
-        self._moment, self._wiring = moment, moment.wiring
+    def __init__(self, moment: Moment, suffer_above: float) -> None:
+        self._moment, self._wiring, self._suffer_above = moment, moment.wiring, suffer_above
         self._jobs: dict[int, set[str]] = {}
 
     def jobs(self, track: Track) -> set[str]:
@@ -24,6 +25,33 @@ class Reach:
         if id(track) not in self._jobs:
             self._jobs[id(track)] = self._find_jobs(track)
         return self._jobs[id(track)]
+
+    def suffering(self, track: Track) -> set[str]:
+        """Those of its jobs that are losing time."""
+        known = self._moment.jobs.by_name
+        return {
+            name
+            for name in self.jobs(track)
+            if known[name].ran_at(track.start_ns) and self.lost_share(track, known[name])
+        }
+
+    def lost_share(self, track: Track, job: Job) -> float:
+        if track.latest.lost_share is not None:
+            return track.latest.lost_share
+        if job.stalled(self._moment.fabric.now_ns):
+            # A job that is silent and waits for nothing may simply have ended.
+            return float(job.waiting or (track.latest.proof == "direct" and bool(track.victims)))
+        slowdown = job.slowdown() or 1
+        return 1 - 1 / slowdown if slowdown >= self._suffer_above else 0
+
+    def is_harmful(self, track: Track) -> bool:
+        """Whether a job's transfers suffer; without jobs to ask, whether the port carries less than it used to."""
+        known = self._moment.jobs.by_name
+        if any(job.baseline_ns for job in known.values()):
+            return any(known[name].transfer_slowdown >= self._suffer_above for name in self.suffering(track))
+        ports = [self._wiring.port_ids[name] for name in track.latest.ports if name in self._wiring.port_ids]
+        load, normal = self._moment.fabric.utilization[ports], self._moment.memory.normal("utilization")[ports]
+        return bool((load * self._suffer_above < normal).any())
 
     def unreachable(self, track: Track) -> set[str]:
         """Devices that the fault has taken down or cut off."""

@@ -66,6 +66,8 @@ class Job:
     baseline_ns: float | None = None
     transfers: list[Transfers] = field(default_factory=list)
     """Of the groups that completed an instance since the previous moment."""
+    transfer_slowdown: float = 1.0
+    """Its latest transfers over their baselines, in the group where that is worst."""
     moments: int = 0
     """At how many moments it has shown progress."""
     usual_silence_ns: int = 0
@@ -169,6 +171,9 @@ class Jobs:
             if enough:
                 baseline = self.baselines.follow(name, f"{communicator}/{op}/{size}", median(times[-2 * RECENT :]))
                 self.by_name[name].transfers.append(Transfers(op, np.array(times, float), new, baseline))
+        for job in self.by_name.values():
+            latest = [np.median(one.transfer_ns[-3:]) / one.baseline_ns for one in job.transfers if one.baseline_ns]
+            job.transfer_slowdown = float(max(latest, default=job.transfer_slowdown))
 
     def _locate(self, job: Job, now_ns: int) -> None:
         placed = self.placement.filter(pl.col("job") == job.name, pl.col("start_ns").fill_null(0) <= now_ns)

@@ -12,7 +12,8 @@ NORMAL_OVER_SAMPLES = 60
 RECENT_SAMPLES = 16
 _FLAP_HALF_LIFE_SAMPLES = 20
 
-_MEASURES = ("utilization", "ecn_fraction", "peak", "paused")
+_MEASURES = ("utilization", "ecn_fraction", "peak", "paused", "congested")
+_SETTLED_SAMPLES = 5
 
 
 class Memory:
@@ -28,8 +29,13 @@ class Memory:
                 array[moved["new"].to_numpy()] = before._arrays[name][moved["old"].to_numpy()]
 
     def normal(self, measure: str) -> Floats:
-        """A running mean of `utilization`, `ecn_fraction`, `peak` or `paused`, from times without a finding."""
+        """A running mean of `utilization`, `ecn_fraction`, `peak`, `paused` or `congested`, outside of faults."""
         return self._arrays[measure]
+
+    @property
+    def settled(self) -> Mask:
+        """Ports that have been watched for long enough to have a normal."""
+        return np.asarray(self._arrays["samples"] >= _SETTLED_SAMPLES)
 
     @property
     def ceiling(self) -> Floats:
@@ -59,13 +65,13 @@ class Memory:
         if fabric.has("up") or fabric.has("transitions"):
             self._count_changes(fabric)
 
-    def learn(self, fabric: Fabric, abnormal: Mask) -> None:
+    def learn(self, fabric: Fabric, congested: Mask, abnormal: Mask) -> None:
         """After detection, so that a fault never becomes the normal."""
         samples = self._arrays["samples"]
         samples += ~abnormal
         weight = np.where(abnormal, 0, 1 / np.clip(samples, 1, NORMAL_OVER_SAMPLES))
         for measure in _MEASURES:
-            mean, now = self._arrays[measure], getattr(fabric, measure)
+            mean, now = self._arrays[measure], congested if measure == "congested" else getattr(fabric, measure)
             np.copyto(mean, now, where=np.isnan(mean) & ~abnormal)
             np.add(mean, weight * (now - mean), out=mean, where=~np.isnan(now))
 

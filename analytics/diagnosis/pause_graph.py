@@ -16,7 +16,10 @@ from analytics.diagnosis.fabric import Fabric
 from fabricmodel.incident import Victim
 from fabricmodel.settings import Duration, Settings
 from fabricmodel.topology import HOST, Floats, Ints, Mask
-from fabricmodel.units import US
+from fabricmodel.units import MS, US
+
+# A port that sends more of its line rate than this is full.
+FULL = 0.85
 
 
 class PauseSettings(Settings):
@@ -73,14 +76,15 @@ class PauseGraph:
     @cached_property
     def congested(self) -> Mask:
         """Backed up by their own load, and not by a pause from further on."""
-        at_line_rate = self.fabric.utilization >= 0.85
-        return self.backed_up & (~self.touched | (~self.held & (at_line_rate | self.wiring.faces_host)))
+        return self.backed_up & (~self.touched | (~self.held & (self.fabric.utilization >= FULL)))
 
     @cached_property
     def sources(self) -> Ints:
         """Ports that hold their neighbour though nothing that they forward to is backed up."""
         fabric, wiring = self.fabric, self.wiring
-        pausing = (fabric.pausing >= self.settings.held_above) & ~fabric.down
+        # A NIC has no other reason to pause, so even a little counts: a long sample dilutes a burst's worth.
+        least = np.where(wiring.on_host, self.settings.touched_above, self.settings.held_above)
+        pausing = (fabric.pausing >= least) & ~fabric.down
         if not pausing.any():
             return np.flatnonzero(pausing)
         excused = wiring.any_on_device(self.backed_up | self.held | self.crowded)
@@ -129,8 +133,20 @@ class PauseGraph:
 
     @cached_property
     def crowded(self) -> Mask:
-        """Ports with a deep queue in another class, which may draw on the same buffer."""
-        return np.asarray(self.fabric.other_peak * 8 / self.fabric.speed_gbps >= self.settings.deep_queue)
+        """Ports where another class does most to back up training traffic, at the port or in a shared buffer."""
+        fabric, wiring = self.fabric, self.wiring
+        if fabric.training.all():
+            return np.zeros(len(wiring), np.bool_)
+        trains = fabric.training_gbps > _NOTHING * fabric.speed_gbps
+        shares_port = self.congested & trains & (fabric.other_gbps > fabric.training_gbps)
+        deep = fabric.other_peak * 8 / fabric.speed_gbps >= self.settings.deep_queue
+        unexplained = self.pausing_devices & ~wiring.any_on_device(self.backed_up | self.held)
+        return np.asarray(shares_port | (deep & unexplained[wiring.device] & ~wiring.on_host))
+
+    def pressure(self, port: int) -> float:
+        """Ranks congested ports: load, marks, delay and the pause that each causes."""
+        own = self.fabric.utilization[port], self.fabric.ecn_fraction[port], min(self.queue_delay_ns[port] / MS, 1)
+        return float(np.nansum(own)) + sum(victim.paused_fraction or 0 for victim in self.victims(port))
 
     @cached_property
     def _trees(self) -> dict[int, list[tuple[int, int]]]:

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from analytics.diagnosis.fabric import SAMPLE, SIGNALS, Fabric
-from analytics.diagnosis.finding import Finding
+from analytics.diagnosis.finding import Moment
 from analytics.diagnosis.memory import Memory
 from analytics.diagnosis.signals import Signals
 from analytics.diagnosis.wiring import PortName, Wiring
@@ -27,7 +27,7 @@ class PortWatch:
         self._seen_pfc: Mask = np.empty(0, np.bool_)
         self.describe({})
         self._wiring = Wiring(Topology.build(LINKS.empty()), self._series, pl.Series(dtype=pl.String))
-        self._configured = self._configured_lossless()
+        self._configured, self._training = self._configured_lossless(), self._configured_training()
         self.memory = Memory(self._wiring)
 
     @property
@@ -78,19 +78,24 @@ class PortWatch:
             once_cabled = pl.concat([self._links["a_device"], self._links["b_device"]])
             self._wiring = Wiring(self._topology, self._series, once_cabled)
             self.memory = Memory(self._wiring, self.memory)
-            self._configured = self._configured_lossless()
+            self._configured, self._training = self._configured_lossless(), self._configured_training()
         lossless = self._configured | grown(self._seen_pfc, len(self._configured), False)
-        return Fabric(self._wiring, self._signals, lossless, now_ns, since_ns, self.interval_ns)
+        return Fabric(self._wiring, self._signals, lossless, self._training, now_ns, since_ns, self.interval_ns)
 
     def uncabled(self) -> list[PortName]:
         """Ports that report and are in no link."""
         return list(self._wiring.ports.slice(self._wiring.topology.n_ports).iter_rows())
 
-    def learn(self, fabric: Fabric, findings: list[Finding]) -> None:
-        abnormal = fabric.down | (fabric.paused > 0.1)
-        if findings:
-            abnormal[[self._wiring.port_ids[port] for finding in findings for port in finding.ports]] = True
-        self.memory.learn(fabric, abnormal)
+    def learn(self, moment: Moment, faulty: set[PortName]) -> None:
+        abnormal = moment.fabric.down | moment.pauses.held
+        abnormal[[self._wiring.port_ids[port] for port in faulty if port in self._wiring.port_ids]] = True
+        self.memory.learn(moment.fabric, moment.pauses.congested, abnormal)
+
+    def _configured_training(self) -> Mask:
+        """Of each queue series: the class that `switch_settings` says carries training, or the first lossless one."""
+        named = self._settings.filter(pl.col("traffic").str.to_lowercase() == "training")["queue"].drop_nulls()
+        queues = named.unique().to_list() or self._lossless_queues[:1]
+        return self._series[QUEUES.name]["queue"].is_in(queues).to_numpy()
 
     def _configured_lossless(self) -> Mask:
         """Of each queue series. The most specific row of `switch_settings` that says decides."""

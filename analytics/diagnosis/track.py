@@ -27,6 +27,7 @@ class Track:
     """Samples that have shown each kind."""
     counted_ns: dict[Kind, int] = field(default_factory=dict)
     strongest: dict[Kind, Finding] = field(default_factory=dict)
+    newest: dict[Kind, Finding] = field(default_factory=dict)
     ports: set[PortName] = field(default_factory=set)
     devices: set[str] = field(default_factory=set)
     victims: dict[tuple[str, str | None], Victim] = field(default_factory=dict)
@@ -65,6 +66,7 @@ class Track:
             self.harm += finding.weight * sample.interval_ns / SECOND
         if kind not in self.strongest or finding.weight >= 0.98 * self.strongest[kind].weight:
             self.strongest[kind] = finding
+        self.newest[kind] = finding
         self.ports |= finding.ports
         self.devices |= finding.devices
         for victim in finding.victims:

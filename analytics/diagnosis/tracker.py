@@ -6,13 +6,14 @@ import numpy as np
 
 from analytics.capacity import drain_verdict
 from analytics.diagnosis.finding import Finding, Key, Moment
-from analytics.diagnosis.folding import PRECEDENCE, explains
+from analytics.diagnosis.folding import PRECEDENCE, explains, standing
 from analytics.diagnosis.impact import Reach
-from analytics.diagnosis.jobs import Job
+from analytics.diagnosis.losses import count_losses
 from analytics.diagnosis.settings import DiagnosisSettings
 from analytics.diagnosis.track import Track
-from fabricmodel.incident import SEVERITY_RANK, Incident, JobImpact, Severity
-from fabricmodel.units import HOUR, MS, SECOND
+from analytics.diagnosis.wiring import PortName
+from fabricmodel.incident import SEVERITY_RANK, Incident, Severity
+from fabricmodel.units import MS, SECOND
 
 # A kind that is more specific takes over once it has this share of the leading kind's samples.
 _CONTENDER_SHARE = 0.5
@@ -20,6 +21,9 @@ _CONTENDER_SHARE = 0.5
 _REPUBLISH_NS = 5 * SECOND
 # Senders that DCQCN has throttled take this long to find their rates again.
 _RECOVERY_NS = 20 * MS
+# A sample this long has averaged over a fault's ups and downs, and needs no other to confirm it.
+_PERSISTENT_NS = 10 * SECOND
+_PAGING_SLOWDOWN = 2
 
 
 class Tracker:
@@ -33,27 +37,31 @@ class Tracker:
     def open(self) -> list[Incident]:
         return [track.incident for track in self._tracks.values() if track.incident]
 
+    @property
+    def abnormal_ports(self) -> set[PortName]:
+        """Those whose present must not be learnt as normal."""
+        tracks = (track for track in self._tracks.values() if track.incident or track.latest.proof != "hint")
+        return {port for track in tracks for port in track.latest.ports}
+
     def observe(self, moment: Moment, findings: Iterable[Finding]) -> list[Incident]:
         """The incidents that changed."""
         now_ns = moment.fabric.now_ns
         seen = self._add(findings, now_ns)
         if not self._tracks:
             return []
-        reach = Reach(moment)
-        self._ended = [
-            track for track in self._ended if now_ns - track.seen_ns <= max(2 * self._clear_ns(track), _RECOVERY_NS)
-        ]
-        ordered = sorted(seen, key=lambda track: (PRECEDENCE.index(track.kind), -track.harm, track.key))
+        reach = Reach(moment, self._settings.jobs_suffer_above)
+        self._ended = [one for one in self._ended if now_ns - one.seen_ns <= max(2 * self._clear_ns(one), _RECOVERY_NS)]
         changed: list[Incident] = []
-        standing: list[Track] = []
-        for track in ordered:
-            if self._stands(track, moment, reach, standing):
-                standing.append(track)
-                changed += self._absorb(track, reach, now_ns) if track.incident is None else []
-        self._count_losses(moment, reach, standing)
-        for track in standing:
-            changed += self._publish(track, moment, reach)
-        return changed + self._resolve(moment, seen)
+        active: list[Track] = []
+        waiting = [track for track in self._tracks.values() if track.ready_ns is not None and not track.incident]
+        for track in sorted({*seen, *waiting}, key=standing):
+            if track.key in self._tracks and (track.incident or self._opens(track, moment, reach, active)):
+                changed += [] if track.incident else self._absorb(track, reach, now_ns)
+                active.append(track)
+        active = [track for track in active if track.key in self._tracks]
+        count_losses(moment, reach, active)
+        changed += [incident for track in active if (incident := self._publish(track, moment))]
+        return changed + self._resolve(moment, set(active) | seen)
 
     def refresh(self, now_ns: int) -> list[Incident]:
         """The open incidents, with their details brought up to date."""
@@ -64,74 +72,76 @@ class Tracker:
     def resume(self, still_open: list[Incident], interval_ns: int) -> None:
         """After a look-back: only these incidents are open, and they keep their ids."""
         for track in self._tracks.values():
-            track.incident = None
+            track.incident = track.ready_ns = None
         for incident in still_open:
             if incident.key not in self._tracks:
                 self._tracks[incident.key] = Track.stand_in(incident, interval_ns)
             self._tracks[incident.key].resume(incident)
 
-    def _add(self, findings: Iterable[Finding], now_ns: int) -> list[Track]:
-        by_key: dict[Key, list[Finding]] = {}
-        for finding in findings:
-            by_key.setdefault(finding.key, []).append(finding)
-        for key, found in by_key.items():
-            found.sort(key=lambda finding: finding.weight)
-            if key not in self._tracks:
-                sample, onset_ns = found[-1].sample, found[-1].onset_ns
-                self._tracks[key] = Track(
-                    found[-1], sample.at_ns - sample.interval_ns if onset_ns is None else onset_ns
-                )
-            track = self._tracks[key]
-            for finding in found:
+    def _add(self, findings: Iterable[Finding], now_ns: int) -> set[Track]:
+        seen = set()
+        for finding in sorted(findings, key=lambda finding: finding.weight):
+            onset_ns = (
+                finding.sample.at_ns - finding.sample.interval_ns if finding.onset_ns is None else finding.onset_ns
+            )
+            track = self._tracks.get(finding.key)
+            if track and finding.proof == "direct" != track.latest.proof and not track.incident:
+                track = None  # what went before was never a fault, and must not date this one
+            track = self._tracks[finding.key] = track or Track(finding, onset_ns)
+            # The queue that drains after a storm is no reason to keep the storm open.
+            if finding.proof == "direct" or track.latest.proof != "direct":
                 track.add(finding, now_ns)
-            newest = {**track.strongest, track.kind: track.latest, **{finding.kind: finding for finding in found}}
-            track.latest = self._leader(track, list(newest.values()))
-        return [self._tracks[key] for key in by_key]
+                track.latest = self._leader(track)
+                seen.add(track)
+        return {track for track in seen if self._tracks[track.key] is track}
 
-    def _leader(self, track: Track, kinds: list[Finding]) -> Finding:
-        """One sample at the edge of a fault can look like another kind, so the kind goes by vote."""
+    def _leader(self, track: Track) -> Finding:
+        """One sample at the edge of a fault can look like another kind, so the kinds seen lately take a vote."""
+        kinds = [one for one in track.newest.values() if track.last_ns - one.sample.at_ns <= self._clear_ns(track)]
         persistent = [finding for finding in kinds if self._persisted(track, finding)]
         if not persistent:
+            if track.incident:
+                return track.latest
             return max(kinds, key=lambda finding: (track.votes[finding.kind], -PRECEDENCE.index(finding.kind)))
         most = max(track.votes[finding.kind] for finding in persistent)
-        # A detector that needs fewer samples has done its own counting.
+        # A detector that sets its own persistence has done its own counting, and a hint has to win outright.
+        share = {"direct": _CONTENDER_SHARE, "pattern": _CONTENDER_SHARE, "hint": 1}
         contenders = [
-            one for one in persistent if one.samples_to_open or track.votes[one.kind] >= _CONTENDER_SHARE * most
+            one for one in persistent if one.samples_to_open or track.votes[one.kind] >= share[one.proof] * most
         ]
-        return min(contenders, key=lambda finding: PRECEDENCE.index(finding.kind))
+        return min(contenders, key=lambda finding: (finding.proof == "hint", PRECEDENCE.index(finding.kind)))
 
     def _persisted(self, track: Track, finding: Finding) -> bool:
-        return track.votes[finding.kind] >= (finding.samples_to_open or self._settings.samples_to_open)
+        needed = finding.samples_to_open or self._settings.samples_to_open
+        votes = track.votes[finding.kind]
+        long_enough = finding.kind != "rule" and votes * finding.sample.interval_ns >= _PERSISTENT_NS
+        return votes >= needed or long_enough
 
     def _clear_ns(self, track: Track) -> int:
         samples = 2 if track.kind == "rule" else self._settings.samples_to_resolve
         return max(samples * track.interval_ns - track.interval_ns // 2, track.latest.least_clear_ns)
 
-    def _stands(self, track: Track, moment: Moment, reach: Reach, standing: list[Track]) -> bool:
-        """Whether it is an incident: it has persisted, and no other fault explains it or is about to."""
-        if track.incident:
-            return True
-        if not self._persisted(track, track.latest):
+    def _opens(self, track: Track, moment: Moment, reach: Reach, active: list[Track]) -> bool:
+        """Whether it has persisted and done harm enough, and no other fault explains it or is about to."""
+        now_ns, finding = moment.fabric.now_ns, track.latest
+        if not self._persisted(track, finding) or (finding.proof == "hint" and not reach.is_harmful(track)):
+            track.ready_ns = None
             return False
-        causes = [
-            other
-            for other in (*self._tracks.values(), *self._ended)
-            if other is not track and explains(other, track, reach)
-        ]
+        others = (other for other in (*self._tracks.values(), *self._ended) if other is not track)
+        causes = [other for other in others if explains(other, track, reach)]
         for cause in causes:
-            if cause.incident or cause in standing:
+            if cause in active or (cause.incident and (cause.severity != "info" or finding.proof != "direct")):
                 cause.note(track)
                 track.votes.clear()
                 track.ready_ns = None
                 return False
-        track.ready_ns = moment.fabric.now_ns if track.ready_ns is None else track.ready_ns
-        waited = moment.fabric.now_ns - track.ready_ns
-        samples = self._settings.samples_to_open
-        coming = (
-            moment.fabric.now_ns - one.seen_ns < one.interval_ns and waited < samples * one.interval_ns
-            for one in causes
+        track.ready_ns = now_ns if track.ready_ns is None else track.ready_ns
+        waited_ns, samples = now_ns - track.ready_ns, self._settings.samples_to_open
+        coming = [one for one in causes if not one.incident and now_ns - one.seen_ns < one.interval_ns]
+        patience_ns = max(
+            [finding.grace_samples * moment.tick_ns, *(samples * min(one.interval_ns, SECOND) for one in coming)]
         )
-        return moment.last or not any(coming)
+        return moment.last or waited_ns >= patience_ns
 
     def _absorb(self, cause: Track, reach: Reach, now_ns: int) -> list[Incident]:
         """A cause that is found after its symptom takes over that incident, so nobody is alerted twice."""
@@ -140,7 +150,11 @@ class Tracker:
             cause.note(track)
             if cause.incident is None:
                 cause.incident, cause.severity = track.incident, track.severity
-                cause.start_ns, cause.jobs = min(cause.start_ns, track.start_ns), track.jobs
+                cause.start_ns, cause.jobs, cause.charged_ns = (
+                    min(cause.start_ns, track.start_ns),
+                    track.jobs,
+                    track.charged_ns,
+                )
                 cause.symptoms |= track.symptoms
             else:
                 told = track.describe(now_ns, resolved=True)
@@ -149,77 +163,47 @@ class Tracker:
             del self._tracks[track.key]
         return closed
 
-    def _count_losses(self, moment: Moment, reach: Reach, standing: list[Track]) -> None:
-        """Faults that touch one job share its loss, so that the GPU-hours of all incidents add up."""
-        now_ns = moment.fabric.now_ns
-        for name, job in moment.jobs.by_name.items():
-            tracks = [track for track in standing if name in reach.jobs(track) and job.ran_at(track.start_ns)]
-            for track in tracks:
-                lost = self._lost_share(track, job, now_ns)
-                if not lost:
-                    continue
-                before = track.jobs.get(name)
-                since_ns = track.charged_ns.get(name, track.start_ns if before is None else moment.fabric.since_ns)
-                hours = job.ranks * lost * max(0, now_ns - since_ns) / HOUR / len(tracks)
-                track.charged_ns[name] = now_ns
-                worst = [1 / (1 - lost) if lost < 1 else None, *([before.slowdown] if before else [])]
-                track.jobs[name] = JobImpact(
-                    job=name,
-                    gpus=job.ranks,
-                    slowdown=None if None in worst else round(max(one or 0 for one in worst), 3),
-                    gpu_hours_lost=hours + ((before.gpu_hours_lost or 0) if before else 0),
-                )
-
-    def _lost_share(self, track: Track, job: Job, now_ns: int) -> float | None:
-        """The share of the job's time that is being lost."""
-        if track.latest.lost_share is not None:
-            return track.latest.lost_share
-        if job.stalled(now_ns):
-            return 1.0 if job.waiting or track.victims else None
-        slowdown = job.slowdown()
-        return 1 - 1 / slowdown if slowdown and slowdown >= self._settings.jobs_suffer_above else None
-
-    def _severity(self, track: Track, moment: Moment, reach: Reach) -> Severity:
+    def _severity(self, track: Track, moment: Moment) -> Severity:
         finding = track.latest
-        if track.jobs and track.kind not in ("straggler", "tail_latency"):
+        if track.kind in ("straggler", "tail_latency"):
+            crippled = any((job.slowdown or _PAGING_SLOWDOWN) >= _PAGING_SLOWDOWN for job in track.jobs.values())
+            return "page" if crippled and finding.severity != "info" else finding.severity
+        if track.jobs:
             return "page"
-        if any(job.slowdown is None or job.slowdown >= 2 for job in track.jobs.values()):
-            return "page" if finding.severity != "info" else "warn"
-        if finding.judge_by_jobs and track.votes.total() < self._settings.harmless_samples:
-            watched = [job for job in moment.jobs.by_name.values() if job.baseline_ns]
-            return "info" if watched else finding.severity
-        return finding.severity
+        watched = any(job.baseline_ns for job in moment.jobs.by_name.values())
+        if finding.proof != "direct" and watched and track.votes.total() < self._settings.harmless_samples:
+            return "info"
+        return "warn" if finding.proof == "hint" else finding.severity
 
-    def _publish(self, track: Track, moment: Moment, reach: Reach) -> list[Incident]:
+    def _publish(self, track: Track, moment: Moment) -> Incident | None:
         now_ns, before = moment.fabric.now_ns, track.incident
-        track.severity = max(track.severity, self._severity(track, moment, reach), key=SEVERITY_RANK.__getitem__)
-        finding = track.strongest[track.kind]
+        track.severity = max(track.severity, self._severity(track, moment), key=SEVERITY_RANK.__getitem__)
         revised = before is None or (before.kind, before.severity, before.key) != (
             track.kind,
             track.severity,
             track.key,
         )
         if not revised and now_ns - track.published_ns < _REPUBLISH_NS:
-            return []
+            return None
         if revised:
-            track.drain_advice = _drain_advice(moment, finding)
+            track.drain_advice = _drain_advice(moment, track.strongest[track.kind])
         track.incident, track.published_ns = track.describe(now_ns), now_ns
-        return [track.incident]
+        return track.incident
 
-    def _resolve(self, moment: Moment, seen: list[Track]) -> list[Incident]:
+    def _resolve(self, moment: Moment, seen: set[Track]) -> list[Incident]:
         now_ns, resolved = moment.fabric.now_ns, []
         for key, track in [item for item in self._tracks.items() if item[1] not in seen]:
-            # An unconfirmed fault has to come back soon to count as the same one.
-            clear_ns = self._clear_ns(track)
             if track.incident is None:
-                if now_ns - track.seen_ns > max(2.5 * track.interval_ns, track.latest.least_clear_ns):
+                # An unconfirmed fault has to come back soon to count as the same one.
+                forgotten = now_ns - track.seen_ns > max(2.5 * track.interval_ns, track.latest.least_clear_ns)
+                if forgotten and track.ready_ns is None:
                     del self._tracks[key]
                 continue
             # Silence from the root is no recovery.
-            unheard = now_ns - track.seen_ns >= self._settings.give_up_after
-            if unheard or _clean_ns(track, moment) >= clear_ns:
+            recovered = _clean_ns(track, moment) >= self._clear_ns(track)
+            if recovered or now_ns - track.seen_ns >= self._settings.give_up_after:
                 track.incident = track.describe(now_ns, resolved=True)
-                if unheard and _clean_ns(track, moment) < clear_ns:
+                if not recovered:
                     missing = (*track.incident.missing, "The root stopped reporting, so no recovery was seen.")
                     track.incident = track.incident.model_copy(update={"missing": missing})
                 resolved.append(track.incident)

@@ -67,6 +67,12 @@ class Wiring:
         """The port, and the far end of its link where known."""
         return [port, int(self.peer[port])] if self.cabled[port] else [port]
 
+    def target_of(self, port: int) -> tuple[str, ...]:
+        """Identifies what a port feeds: a host, whose links are crowded together, or else just its link."""
+        if self.faces_host[port]:
+            return "into", self.devices[self.peer_device[port]]
+        return "link", *min(self.names[end] for end in self.ends(port))
+
     def ports_of(self, device: int) -> Ints:
         starts, ports = self._by_device
         return ports[starts[device] : starts[device + 1]]

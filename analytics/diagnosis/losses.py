@@ -1,0 +1,26 @@
+"""What each fault costs the jobs that it touches."""
+
+from analytics.diagnosis.finding import Moment
+from analytics.diagnosis.impact import Reach
+from analytics.diagnosis.track import Track
+from fabricmodel.incident import JobImpact
+from fabricmodel.units import HOUR
+
+
+def count_losses(moment: Moment, reach: Reach, tracks: list[Track]) -> None:
+    """Faults that touch one job share its loss, so that the GPU-hours of all incidents add up."""
+    now_ns = moment.fabric.now_ns
+    for name, job in moment.jobs.by_name.items():
+        sharing = [track for track in tracks if name in reach.suffering(track)]
+        for track in sharing:
+            lost, before = reach.lost_share(track, job), track.jobs.get(name)
+            # Before its first charge, the fault is taken to have cost as much since its onset.
+            since_ns = track.charged_ns.get(name, track.start_ns if before is None else moment.fabric.since_ns)
+            hours = job.ranks * lost * max(0, now_ns - since_ns) / HOUR / len(sharing)
+            stalled = lost >= 1 or (before is not None and before.slowdown is None)
+            worst = None if stalled else round(max(1 / (1 - lost), (before and before.slowdown) or 0), 3)
+            so_far = (before and before.gpu_hours_lost) or 0
+            track.jobs[name] = JobImpact(job=name, gpus=job.ranks, slowdown=worst, gpu_hours_lost=so_far + hours)
+        for track in tracks:
+            if name in track.jobs:
+                track.charged_ns[name] = now_ns
