@@ -14,20 +14,20 @@ import numpy as np
 from fabricmodel.topology import Floats
 from fabricmodel.units import MS, US
 from synth.engine import state
+from synth.engine.drift import drift
 from synth.engine.network import Network
 from synth.engine.stretch import Mark, Stretch, measure
 
 FIRST_WINDOW_NS = 32 * US
-LONGEST_WINDOW_NS = 2 * MS
-SETTLING_NS = 6 * MS  # of ticks, before a regime that is not calm may be skipped through
+LONGEST_WINDOW_NS = 4 * MS
+SETTLING_NS = 8 * MS  # of ticks, before a regime that is not calm may be skipped through
 STRIDE_PER_AGE = 1.0
 CALM = 0.002  # share of a rate by which flows and queues may drift in a calm window
-RAMP_AFTER_NS = 3 * MS  # without a cut for this long, a DCQCN sender is climbing and not hunting
-RAMP_PER_STRIDE = 0.04
 TAKES = 2  # recordings of a regime that random marks play a part in
 MEMORY_BYTES = 512 * 2**20
 
-Regime = tuple[frozenset[int], frozenset[int]]
+# The transfers that are active, have just started, have just ended, and have run since before the last change.
+Regime = tuple[frozenset[int], ...]
 
 
 @dataclass
@@ -64,6 +64,9 @@ class Clock:
         self._memory: dict[Regime, list[Recording]] = {}
         self._remembered_bytes = 0
         self._fresh: set[int] = set()
+        self._ended: set[int] = set()
+        self._carried: set[int] = set()
+        self._just_changed = False
         self._one_off: set[int] = set()
         self._visit: Visit | None = None
 
@@ -78,11 +81,17 @@ class Clock:
         self._leave()
         self.network.stop(transfer)
         self._one_off.discard(transfer)
+        self._carried.discard(transfer)
+        self._ended.add(transfer)
 
     def forget(self) -> None:
         """Call this with any change to ports, queues or routes: nothing measured before it holds."""
+        if self._visit:
+            self._catch_up_senders(self._visit)
         self._visit, self._remembered_bytes = None, 0
         self._memory.clear()
+        # What these transfers do next is the aftermath of the change, and must not be played back as normal.
+        self._carried, self._just_changed = set(self.network.active), bool(self.network.active)
         self.network.touch()
 
     def take_peaks(self) -> Floats:
@@ -109,12 +118,14 @@ class Clock:
         return []
 
     def _enter(self) -> Visit:
-        regime = frozenset(self.network.active), frozenset(self._fresh & self.network.active)
+        regime = tuple(map(frozenset, (self.network.active, self._fresh, self._ended, self._carried)))
         self._fresh.clear()
-        if self._one_off or not self._fast_forward:
+        self._ended.clear()
+        if self._just_changed or self._one_off or not self._fast_forward:
+            self._just_changed = False
             return Visit(self.now_ns, Recording(), keeping=False)
         if self._remembered_bytes > MEMORY_BYTES:
-            self.forget()
+            self._memory, self._remembered_bytes = {}, 0
         takes = self._memory.setdefault(regime, [])
         if not takes or (takes[0].random and len(takes) < TAKES):
             takes.append(Recording())
@@ -123,6 +134,7 @@ class Clock:
 
     def _leave(self) -> None:
         if self._visit:
+            self._catch_up_senders(self._visit)
             self._keep_ticks(self._visit)
         self._visit = None
 
@@ -147,7 +159,7 @@ class Clock:
         queued = transfers["ticked"][flows["transfer"][moving]]
         last_whole_tick = np.floor(runs_out[queued].min(initial=np.inf) / tick) * tick
         if last_whole_tick < tick:
-            self._resume_ticking(visit, stretch)
+            self._catch_up_senders(visit)
             visit.recording, visit.position, visit.keeping = Recording(), 0, False
             return
         wanted = min(math.ceil((until_ns - self.now_ns) / tick) * tick, visit.began_ns + until_age - self.now_ns)
@@ -161,13 +173,16 @@ class Clock:
         self.depth = stretch.depth
         np.maximum(self._peak, stretch.peak, out=self._peak)
 
-    def _resume_ticking(self, visit: Visit, last: Stretch) -> None:
-        if not visit.warm:
-            live = self.network.working()[1]
+    def _catch_up_senders(self, visit: Visit) -> None:
+        """Playing back leaves congestion control where it was. Ticks that follow need it where the recording had it."""
+        stretches = visit.recording.stretches
+        if stretches and not visit.warm:
+            flows, live = self.network.flows, self.network.working()[1]
+            control = stretches[min(visit.position, len(stretches) - 1)][1].control
             for name in state.CONTROL_FIELDS:
-                self.network.flows[name][live] = last.control[name]
-            for timer in ("alpha_in", "cut_in", "raise_in"):
-                self.network.flows[timer][live] = 0
+                flows[name][live] = control[name]
+            flows["alpha_in"][live] = flows["cut_in"][live] = 0
+            flows["raise_in"][live] = self.network.model["raise_every"]
         visit.warm = True
 
     def _tick(self, visit: Visit, until_ns: int) -> None:
@@ -176,7 +191,9 @@ class Clock:
             self._open_window(visit)
         if visit.window:
             until_ns = min(until_ns, visit.window.at_ns + visit.window_ns)
-        spent = network.tick(math.ceil((until_ns - self.now_ns) / tick)) * tick
+        spent = tick * network.tick(
+            math.ceil((until_ns - self.now_ns) / tick), self._fast_forward and not self._one_off
+        )
         self.now_ns += spent
         self.ticked_ns += spent
         visit.ticked_ns += spent
@@ -191,9 +208,8 @@ class Clock:
     def _open_window(self, visit: Visit) -> None:
         if visit.window:
             return
-        if visit.recording.stretches:
-            self._resume_ticking(visit, visit.recording.stretches[-1][1])
-        visit.warm, visit.window = True, Mark(self.network, self.now_ns)
+        self._catch_up_senders(visit)
+        visit.window = Mark(self.network, self.now_ns)
         visit.ticking_since = visit.ticking_since or visit.window
         flows = visit.window.flows
         round_trip = 2 * self.network.tick_ns * int((flows["feedback_slots"] * flows["feedback_every"]).max(initial=0))
@@ -206,7 +222,8 @@ class Clock:
         if self._is_calm(window):
             stride = math.inf
         elif visit.ticked_ns >= SETTLING_NS:
-            stride = self._let_senders_climb(window, STRIDE_PER_AGE * age)
+            tick = self.network.tick_ns
+            stride = math.ceil(drift(self.network, window, self.now_ns, STRIDE_PER_AGE * age) / tick) * tick
         else:
             return
         stretch = measure(self.network, window, self.now_ns)
@@ -231,18 +248,3 @@ class Clock:
         throttled &= flows["rate"] < flows["limit"]
         filling_nic = (network.queues["nic_level"] > 0).any() and delivered.any()
         return not (throttled.any() or filling_nic or (drift > CALM * delivered + 1).any())
-
-    def _let_senders_climb(self, window: Mark, stride: float) -> float:
-        """Raises the rates that DCQCN would raise over a stride, which it shortens if they hold a transfer back."""
-        network, tick = self.network, self.network.tick_ns
-        model, flows, live = network.model[0], network.flows, network.working()[1]
-        climbing = (flows["uncut_for"][live] > RAMP_AFTER_NS) & (flows["rate"][live] < flows["limit"][live])
-        if model["control"] == state.DCQCN and climbing.any():
-            slope, rate = model["hyper"] / model["raise_every"], flows["rate"][live]
-            binding = flows["posted"][live] - window.flows["posted"] > 0.9 * rate * (self.now_ns - window.at_ns)
-            if slope > 0 and (climbing & binding).any():
-                stride = min(stride, RAMP_PER_STRIDE * rate[climbing & binding].min() / slope)
-            rising = live[climbing]
-            for name in ("rate", "target"):
-                flows[name][rising] = np.minimum(flows["line"][rising], flows[name][rising] + slope * stride)
-        return math.ceil(stride / tick) * tick

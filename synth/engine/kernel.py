@@ -40,6 +40,7 @@ def run_ticks(
     models: Records,
     active: Ints,
     live: Ints,
+    express: Ints,
     busy: Ints,
     transfers: Records,
     flows: Records,
@@ -50,18 +51,37 @@ def run_ticks(
     pools: Records,
     counters: Floats,
 ) -> int:
-    """Runs the `active` transfers, whose flows are `live` and whose ports are `busy`, until one is done."""
+    """Runs the `active` transfers until one is done. Their `live` flows cross the `busy` ports; the rest meet no queue."""
     model = models[0]
     for tick in range(ticks):
+        _hand_over(model, express, transfers, flows)
         _post(model, live, transfers, flows, nodes, cells, ports)
         _enqueue(model, live, flows, nodes, cells, queues)
         _serve(model, busy, ports, queues, pools, counters)
-        _forward(model, live, flows, nodes, cells, ports, queues, counters)
+        _forward(live, flows, nodes, cells, ports, queues, counters)
         _react(model, live, flows, counters)
         model.ticks += 1
         if _progress(active, transfers, flows):
             return tick + 1
     return ticks
+
+
+@compiled
+def _offer(model: Any, flow: Any, transfer: Any) -> float:
+    if flow.entry == NO_ROUTE:
+        return 0.0
+    allowed = min(flow.size, transfer.progress * flow.size + transfer.window) - flow.sent
+    return max(0.0, min(min(flow.rate, flow.limit) * model.tick, allowed))
+
+
+@compiled
+def _hand_over(model: Any, express: Ints, transfers: Records, flows: Records) -> None:
+    for number in express:
+        flow = flows[number]
+        amount = _offer(model, flow, transfers[flow.transfer])
+        flow.sent += amount
+        flow.posted += amount
+        flow.delivered += amount
 
 
 @compiled
@@ -77,15 +97,14 @@ def _post(
     """A NIC stages at most a tick of each flow on each port, which shares the port as round robin does."""
     for number in live:
         flow = flows[number]
-        if flow.entry == NO_ROUTE:
+        amount = _offer(model, flow, transfers[flow.transfer])
+        if amount <= CRUMB:
             continue
-        transfer, node = transfers[flow.transfer], nodes[flow.entry]
-        allowed = min(flow.size, transfer.progress * flow.size + transfer.window) - flow.sent
-        amount = min(min(flow.rate, flow.limit) * model.tick, allowed)
+        node = nodes[flow.entry]
         for index in range(node.first, node.last):
             cell = cells[index]
             if cell.split > 0:
-                room = ports[cell.queue // model.classes].rate * model.tick - cell.backlog
+                room = ports[cell.port].rate * model.tick - cell.backlog
                 amount = min(amount, room / cell.split)
         if amount > CRUMB:
             node.incoming = amount
@@ -222,7 +241,6 @@ def _settle(model: Any, queue: Any, pool: Any) -> None:
 
 @compiled
 def _forward(
-    model: Any,
     live: Ints,
     flows: Records,
     nodes: Records,
@@ -254,7 +272,7 @@ def _forward(
                 cell.total_out += out
                 counters[cell.queue, SENT] += out
                 counters[cell.queue, MARKED] += out * queue.marking
-                corrupted = out * ports[cell.queue // model.classes].corruption
+                corrupted = out * ports[cell.port].corruption
                 refused = (out - corrupted) * (1.0 if cell.to == EXPIRED else queue.refused)
                 if dropped + corrupted + refused > 0:
                     counters[cell.queue, DROPPED] += dropped

@@ -7,6 +7,7 @@ import numpy as np
 
 from fabricmodel.topology import Floats, Ints, Mask
 from synth.engine import state
+from synth.engine.contention import contended, spread
 from synth.engine.kernel import run_ticks
 from synth.engine.state import Records
 
@@ -36,7 +37,8 @@ class Network:
         self.cells: Records = np.zeros(0, state.CELL)
         self.active: set[int] = set()
         self._working: tuple[Ints, Ints, Ints] | None = None
-        self._busy: Mask = np.zeros(len(ports), np.bool_)
+        self._plan: _Plan | None = None
+        self._ticked_ports: Mask = np.zeros(len(ports), np.bool_)
 
     def add_transfers(self, counts: Sequence[int], windows: Sequence[float], flows: Records) -> None:
         """Transfers of `counts` flows each. They need routes before they start."""
@@ -75,6 +77,7 @@ class Network:
         base = np.repeat(offset + np.cumsum(n_nodes) - n_nodes, n_cells)
         cells = np.zeros(len(table), state.CELL)
         cells["node"], cells["queue"] = base + table[:, 0], table[:, 1]
+        cells["port"] = cells["queue"] // self.classes
         cells["to"] = np.where(table[:, 2] < 0, table[:, 2], base + table[:, 2])
         cells["weight"] = cells["split"] = table[:, 3]
         routed, ends = n_cells > 0, np.cumsum(n_cells)
@@ -101,6 +104,7 @@ class Network:
             owners["first"], owners["last"] = bounds[:-1], bounds[1:]
         routed = np.bincount(self.nodes["flow"], ~self.nodes["retired"], len(self.flows)) > 0
         self.flows["entry"] = np.where(routed, self.flows["first"], state.NO_ROUTE)
+        self.cells["share"] = spread(self.flows["entry"], self.cells, len(self.nodes), self.cells["weight"])
         self.touch()
 
     def start(self, transfer: int) -> None:
@@ -128,35 +132,89 @@ class Network:
 
     def touch(self) -> None:
         """Says that the set of flows or ports with work to do may have changed."""
-        self._working = None
+        self._working = self._plan = None
 
     def working(self) -> tuple[Ints, Ints, Ints]:
         """The active transfers, their flows, and those flows' cells."""
         if self._working is None:
             active = np.array(sorted(self.active), np.int64)
             live = spans(self.transfers["first"][active], self.transfers["last"][active])
-            nodes = spans(self.flows["first"][live], self.flows["last"][live])
-            self._working = active, live, spans(self.nodes["first"][nodes], self.nodes["last"][nodes])
+            self._working = active, live, self._cells_of(live)
             self._retire_idle_ports(self._working[2])
         return self._working
 
+    def _cells_of(self, flows: Ints) -> Ints:
+        nodes = spans(self.flows["first"][flows], self.flows["last"][flows])
+        return spans(self.nodes["first"][nodes], self.nodes["last"][nodes])
+
+    def _ports_of(self, cells: Ints) -> Mask:
+        """The ports with work to do. A storm pauses its link whether or not anything crosses it."""
+        busy = np.zeros(len(self.ports), np.bool_)
+        busy[np.flatnonzero(self.queues["storming"]) // self.classes] = True
+        busy[self.cells["port"][cells]] = True
+        return busy
+
     def _retire_idle_ports(self, cells: Ints) -> None:
-        busy = np.asarray(self.queues["storming"].reshape(-1, self.classes).any(axis=1))
-        busy[self.cells["queue"][cells] // self.classes] = True
-        idle = np.flatnonzero(self._busy & ~busy)
-        self._busy = busy
-        self.ports["sent"][idle] = 0
+        if not self._ticked_ports.any():
+            return
+        busy = self._ports_of(cells)
+        idle = np.flatnonzero(self._ticked_ports & ~busy)
+        self._ticked_ports &= busy
         for name in _TRANSIENT_QUEUE_FIELDS:
             self.queues[name].reshape(-1, self.classes)[idle] = 0
-        stored = self.queues["depth"] * ~self.queues["at_host"]
-        self.pools["used"] = np.bincount(self.queues["pool"], stored, len(self.pools))
 
-    def tick(self, ticks: int) -> int:
-        """Runs this many ticks, or fewer if a transfer is done. Returns how many."""
-        active, live, _ = self.working()
+    def _planned(self, shortcut: bool) -> "_Plan":
+        if self._plan is None:
+            _, live, cell_ids = self.working()
+            slow = np.ones(len(live), np.bool_)
+            if shortcut:
+                cells = self.cells[cell_ids]
+                flow_of = np.searchsorted(live, self.nodes["flow"][cells["node"]])
+                slow = contended(self.flows[live], cells, flow_of, self.ports, self.queues, self.model["ack_share"][0])
+            express, busy = live[~slow], self._ports_of(self._cells_of(live[slow]))
+            cells = self.cells[self._cells_of(express)]
+            flow_of = np.searchsorted(express, self.nodes["flow"][cells["node"]])
+            self._plan = _Plan(
+                live[slow], express, np.flatnonzero(busy), flow_of, cells["queue"].copy(), cells["share"].copy()
+            )
+            self._ticked_ports |= busy
+            self.ports["sent"][~busy] = 0
+            for name in _TRANSIENT_QUEUE_FIELDS:
+                self.queues[name].reshape(-1, self.classes)[self._ticked_ports & ~busy] = 0
+            self.pools["used"] = sum_by(
+                self.queues["pool"], self.queues["depth"] * ~self.queues["at_host"], len(self.pools)
+            )
+        return self._plan
+
+    def tick(self, ticks: int, shortcut: bool = False) -> int:
+        """Runs this many ticks, or fewer if a transfer is done, and returns how many.
+
+        With `shortcut`, flows that cannot meet a queue are delivered without being moved hop by hop.
+        """
+        active, plan = self.working()[0], self._planned(shortcut)
         self.transfers["ticked"][active] = True
+        before = self.flows["posted"][plan.express]
         arrays = (self.transfers, self.flows, self.nodes, self.cells, self.ports, self.queues, self.pools)
-        return run_ticks(ticks, self.model, active, live, np.flatnonzero(self._busy), *arrays, self.counters)
+        ticks = run_ticks(ticks, self.model, active, plan.live, plan.express, plan.busy, *arrays, self.counters)
+        if len(plan.express):
+            posted = self.flows["posted"][plan.express] - before
+            sent = sum_by(plan.queue, posted[plan.flow_of] * plan.share, len(self.queues))
+            self.counters[:, state.SENT] += sent
+            # Their acknowledgements still take a little from the ports that face them.
+            by_port = sent.reshape(-1, self.classes).sum(axis=1) / ticks
+            by_port[plan.busy] = self.ports["sent"][plan.busy]
+            self.ports["sent"] = by_port
+        return ticks
+
+
+class _Plan(NamedTuple):
+    live: Ints
+    express: Ints
+    busy: Ints
+    flow_of: Ints
+    """Like `queue` and `share`, of each cell of the express flows."""
+    queue: Ints
+    share: Floats
 
 
 def spans(first: Ints, last: Ints) -> Ints:

@@ -44,8 +44,8 @@ TRANSFER = _record(
 )
 
 FLOW = _record(
-    "size limit line sent delivered posted lost resend_in arrived arrived_marked "
-    "rate target alpha alpha_in cut_in raise_in uncut_for seen seen_marked",
+    "size limit sent delivered posted rate line lost resend_in arrived arrived_marked "
+    "target alpha alpha_in cut_in raise_in uncut_for seen seen_marked",
     "transfer entry first last src_queue dst_queue stage feedback feedback_slots feedback_every",
     "notified alpha_due cut_due",
 )
@@ -55,9 +55,10 @@ CONTROL_FIELDS = ["rate", "target", "alpha", "stage", "notified", "uncut_for"]
 NODE = _record("incoming incoming_marked kept", "flow first last", "adaptive retired")
 
 CELL = _record(
+    # `weight` is the cell's part of its node's traffic, `split` the same after adapting, `share` its part of the flow's.
     # `claim` is the cell's weight in its queue's service; `charged` is what it has put into the next device's buffer.
-    "weight split backlog marked claim charged passed total_in total_out total_dropped total_spoiled",
-    "queue node to",
+    "weight share split backlog marked claim charged passed total_in total_out total_dropped total_spoiled",
+    "queue port node to",
 )
 
 PORT = _record("rate sent corruption")

@@ -6,6 +6,7 @@ import numpy as np
 
 from fabricmodel.topology import Floats, Ints
 from synth.engine import state
+from synth.engine.contention import spread
 from synth.engine.network import Network, sum_by
 from synth.engine.state import Records
 
@@ -62,7 +63,7 @@ def measure(network: Network, mark: Mark, now_ns: int) -> Stretch:
     posted = pace[transfer_of] * flows["size"] / survival.clip(_HOPELESS) + retrying
 
     # A draining queue can deliver faster than the link before it could keep up.
-    port = cells["queue"] // network.classes
+    port = cells["port"]
     load = sum_by(port, sent * posted[flow_of], len(network.ports))
     fits = np.ones(len(active))
     over = load[port] > network.ports["rate"][port] * (1 + 1e-9)
@@ -84,16 +85,10 @@ def _shares(network: Network, live: Ints, cells: Records, moved: dict[str, Float
     """Of each byte that its flow posts: how much each cell sends, drops, and loses on the wire."""
     n_nodes = len(network.nodes)
     through = sum_by(cells["node"], moved["total_in"], n_nodes)[cells["node"]]
-    split = _ratio(moved["total_in"], through, cells["split"])
+    split = _ratio(moved["total_in"], through, cells["weight"])
     drop = _ratio(moved["total_dropped"], moved["total_dropped"] + moved["total_out"], 0)
     spoil = _ratio(moved["total_spoiled"], moved["total_out"], 0).clip(0, 1)
-    entries = network.flows["entry"][live]
-    front, total, onward = np.zeros(n_nodes), np.zeros(len(cells)), cells["to"] >= 0
-    front[entries[entries >= 0]] = 1
-    while front.any():
-        arriving = front[cells["node"]] * split
-        total += arriving
-        front = sum_by(cells["to"][onward], (arriving * (1 - drop) * (1 - spoil))[onward], n_nodes)
+    total = spread(network.flows["entry"][live], cells, n_nodes, split, (1 - drop) * (1 - spoil))
     return total * (1 - drop), total * drop, total * (1 - drop) * spoil
 
 

@@ -58,14 +58,16 @@ def overload(stage: Stage, fault: Fault) -> Effect:
     world, topology = stage.world, stage.world.topology
     downward = topology.is_host[topology.peer_device]
     down, up = (np.bincount(topology.port_device, world.hardware.rate * side) for side in (downward, ~downward))
-    blocking = ((down > 1.2 * up) & (up > 0))[topology.port_device] & (stage.load(fault) > 0) & ~downward
-    leaf = stage.switch(fault, blocking, "a loaded leaf with less capacity up than down")
+    idle = np.bincount(stage.leaf[stage.spare], world.hardware.host_rate[stage.spare], len(up))
+    blocking = np.minimum(down, idle.sum() - idle) > 1.2 * up
+    suitable = blocking[topology.port_device] & (stage.load(fault) > 0) & ~downward
+    leaf = stage.switch(fault, suitable, "a loaded leaf whose hosts can send idle ones more than its uplinks carry")
+    if not (blocking[leaf] and up[leaf]):
+        raise InputError(f"the uplinks of {topology.names[leaf]} carry all that its hosts can send to idle ones")
     ports = topology.ports_of(leaf)
     senders = np.unique(topology.peer_device[ports[downward[ports]]])
     receivers = stage.rng.permutation(np.setdiff1d(stage.spare, senders))
     pairs = list(zip(stage.rng.permutation(senders).tolist(), receivers.tolist(), strict=False))
-    if sum(world.hardware.host_rate[sender] for sender, _ in pairs) <= up[leaf]:
-        raise InputError(f"it needs enough hosts that run no job to take more than {topology.names[leaf]} can send")
     return _flood(stage, pairs, stage.at_device(leaf))
 
 
