@@ -25,8 +25,8 @@ _LOGO = (files("dashboards") / "logo.svg").read_text(encoding="utf-8")
 LIVE_RANGE = "15m"
 _PRESETS = ("1m", "5m", "15m", "1h", "6h", "1d")
 _IDLE_REFRESH_S = 15
-# A range follows the data no faster than leaves the machine this many parts idle to one part querying.
-_REST_RATIO = 4
+# A page that costs more CPU than this follows the data only every so many times its cost.
+_CHEAP_S, _REST_RATIO, _LONGEST_HOLD_S = 1.0, 4, 20
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ PAGES = {
 }
 
 
-def show(site: Site) -> None:
+def show(site: Site, home: str = "overview") -> None:
     st.set_page_config(layout="wide", page_icon=_LOGO)
     st.html(f"<style>{markup.STYLE}{_FRAME_STYLE}</style>")
     st.logo(_LOGO)
@@ -57,7 +57,7 @@ def show(site: Site) -> None:
     for name, spec in PAGES.items():
         if name != "inject" or site.control:
             run = partial(_open, site, pages, name)
-            pages[name] = st.Page(run, title=spec.title, url_path=name, default=name == "overview")
+            pages[name] = st.Page(run, title=spec.title, url_path=name, default=name == home)
     page = st.navigation(list(pages.values()), position="top")
     st.set_page_config(page_title=f"{page.title} · fabricscope")
     page.run()
@@ -76,26 +76,21 @@ def _open(site: Site, pages: dict[str, Any], name: str) -> None:
 
 def _render(site: Site, pages: dict[str, Any], name: str) -> None:
     began = time.monotonic()
+    # On a large fabric the same range is asked for again for a while, and answered from memory.
+    held, held_until = st.session_state.get("held", (None, 0))
     try:
-        fresh, whole = freshness(site.store, time.time_ns()), _held_extent(site)
+        fresh, whole = freshness(site.store, time.time_ns()), held if began < held_until else extent(site.store)
         window, follows = _header(PAGES[name].title, fresh, whole)
         with st.container():
             if fresh.why and not (name in ("overview", "inject") and follows):
                 st.html(markup.banner(Verdict("warning", "This data is not live.", f"{fresh.why}.")))
+        used = time.process_time()
         PAGES[name].show(Visit(site, pages, fresh, whole, Period(site.store, window), follows and fresh.streaming))
     except FabricscopeError as error:
         st.html(markup.empty("This page cannot be shown.", str(error)))
-    cost = time.monotonic() - began
-    st.session_state["hold_until"] = max(st.session_state.get("hold_until", 0), began + _REST_RATIO * min(cost, 5))
-
-
-def _held_extent(site: Site) -> Window:
-    """On a large fabric the same range is asked for again for a while, and answered from memory."""
-    if time.monotonic() >= st.session_state.get("hold_until", 0) or not st.session_state.get("extent"):
-        whole = extent(site.store)
-        st.session_state["extent"] = whole if whole.end_ns else None
-        return whole
-    return st.session_state["extent"]
+        return
+    if began >= held_until and (cost := time.process_time() - used) > _CHEAP_S and whole.end_ns:
+        st.session_state["held"] = (whole, began + min(_REST_RATIO * cost, _LONGEST_HOLD_S))
 
 
 def _header(title: str, fresh: Freshness, whole: Window) -> tuple[Window, bool]:

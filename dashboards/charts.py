@@ -1,6 +1,7 @@
 """Charts over time, as Plotly figures. Their colours work on light and dark, and for the colour-blind."""
 
 import html
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -40,6 +41,8 @@ _STEPS: dict[str, Sequence[tuple[float, str]]] = {
 # An axis never ends lower than this, or noise would fill the chart like a fault.
 LEAST_TOP = {"fraction": 0.1, "B": 100e3, "x": WARNING_ABOVE * 1.15}
 _MOST_SHADES = 30
+_TITLE_PIXELS = 38
+_BANDS = ((HEALTHY_BELOW, AMBER, "degraded"), (WARNING_ABOVE, VERMILLION, "warning"))
 
 
 def text(name: object) -> str:
@@ -112,68 +115,59 @@ def over_time(
     panels: Sequence[Panel], window: Window, incidents: Sequence[Incident], height: int, titled: bool = True
 ) -> Figure:
     """Panels above one another on one time axis, each `height` pixels high, with the incidents shaded."""
-    time, traces, shapes, labels = TimeAxis(window), [], _shades(TimeAxis(window), incidents), []
-    layout: dict[str, Any] = {"xaxis": time.layout() | {"anchor": f"y{len(panels)}".replace("y1", "y")}}
+    time = TimeAxis(window)
+    traces, shapes, labels = [], _shades(time, incidents), []
+    layout: dict[str, Any] = {}
     for number, panel in enumerate(panels):
         y, top = f"y{number + 1 if number else ''}", 1 - number / len(panels)
-        domain = [max(0, top - 1 / len(panels)), top - (38 / height / len(panels) if titled else 0)]
-        highest = max(panel.rows.select(pl.max("value")).item() or 0, LEAST_TOP.get(panel.unit, 0)) or 1
-        divisor, suffix = scale_for(highest, panel.unit)
-        span = [0, 1.06 * highest / divisor]
-        layout[y.replace("y", "yaxis")] = axis(
-            domain=domain,
-            range=span,
-            ticksuffix=suffix,
-            nticks=5,
-            showticklabels=not panel.rows.is_empty(),
-            showgrid=not panel.rows.is_empty(),
-        )
+        domain = [max(0, top - 1 / len(panels)), top - titled * _TITLE_PIXELS / height / len(panels)]
+        divisor, y_axis = _value_axis(panel)
+        layout |= {"xaxis": time.layout() | {"anchor": y}, y.replace("y", "yaxis"): y_axis | {"domain": domain}}
         traces += _lines(panel, time, divisor, y)
-        paper = {"xref": "paper", "yref": "paper", "showarrow": False}
         if titled:
-            labels.append(
-                paper
-                | {
-                    "text": f"<b>{text(panel.title)}</b>",
-                    "x": 0,
-                    "y": domain[1],
-                    "xanchor": "left",
-                    "yanchor": "bottom",
-                }
-            )
+            labels.append(_label(f"<b>{text(panel.title)}</b>", "paper", domain[1]))
         if panel.rows.is_empty():
-            labels.append(paper | {"text": text(panel.absent), "x": 0.5, "y": sum(domain) / 2, "yanchor": "middle"})
+            labels.append(_label(text(panel.absent), "paper", sum(domain) / 2) | {"x": 0.5, "xanchor": "center"})
         elif panel.unit == "x":
-            for level, colour, name in ((HEALTHY_BELOW, AMBER, "degraded"), (WARNING_ABOVE, VERMILLION, "warning")):
-                at = {"xref": "paper", "yref": y}
+            for level, colour, name in _BANDS:
+                line = {"color": colour, "width": 1, "dash": "dash"}
                 shapes.append(
-                    at
-                    | {
+                    {
                         "type": "line",
+                        "xref": "paper",
                         "x0": 0,
                         "x1": 1,
+                        "yref": y,
                         "y0": level,
                         "y1": level,
-                        "line": {"color": colour, "width": 1, "dash": "dash"},
+                        "line": line,
                     }
                 )
-                if highest < 3 * WARNING_ABOVE or level == WARNING_ABOVE:
-                    words = {"text": f"{level:g}{TIMES} {name}", "font": {"size": 11}, "showarrow": False}
-                    labels.append(at | words | {"x": 0, "y": level, "xanchor": "left", "yanchor": "bottom"})
+                at = math.log10(level) if y_axis.get("type") == "log" else level
+                labels.append(_label(f"{level:g}{TIMES} {name}", y, at) | {"font": {"size": 11}, "yshift": -2})
     listed: set[str] = set()
     for trace in traces:
         trace["showlegend"] = trace["name"] not in listed
         listed.add(trace["name"])
-    selecting = {"dragmode": "select", "selectdirection": "h", "hovermode": "x unified"}
-    return figure(
-        traces or [_placeholder()],
-        height * len(panels) + 30,
-        **layout,
-        **selecting,
-        shapes=shapes,
-        annotations=labels,
-        showlegend=1 < len(listed) <= 8,
-    )
+    layout |= {"dragmode": "select", "selectdirection": "h", "hovermode": "x unified"}
+    layout |= {"shapes": shapes, "annotations": labels, "showlegend": 1 < len(listed) <= 8}
+    return figure(traces or [_placeholder()], height * len(panels) + 30, **layout)
+
+
+def _value_axis(panel: Panel) -> tuple[float, dict[str, Any]]:
+    """What to divide the values by, and their axis."""
+    highest = max(panel.rows.select(pl.max("value")).item() or 0, LEAST_TOP.get(panel.unit, 0)) or 1
+    divisor, suffix = scale_for(highest, panel.unit)
+    if panel.unit == "x" and highest > 2 * WARNING_ABOVE:  # or the two bands would be squeezed into the floor
+        ticks = [10**power for power in range(9)]
+        return 1, axis(type="log", range=[-0.1, math.log10(highest) + 0.15], tickvals=ticks, ticksuffix=suffix)
+    span = [-0.02 * highest / divisor, 1.06 * highest / divisor]
+    return divisor, axis(range=span, ticksuffix=suffix, nticks=5, visible=not panel.rows.is_empty())
+
+
+def _label(words: str, y_axis: str, y: float) -> dict[str, Any]:
+    place = {"xref": "paper", "x": 0, "xanchor": "left", "yref": y_axis, "y": y, "yanchor": "bottom"}
+    return place | {"text": words, "showarrow": False}
 
 
 def _placeholder() -> dict[str, Any]:
@@ -188,19 +182,20 @@ def _lines(panel: Panel, time: TimeAxis, divisor: float, y: str) -> list[dict[st
     for name in (name for name in colours if name in lines):
         points = _with_gaps(lines[name])
         known = [False, *(value is not None for _, value in points), False]
-        sizes = [5 * (len(points) < 30 or not (known[at] or known[at + 2])) for at in range(len(points))]
+        sizes = [5 * (len(points) < 12 or not (known[at] or known[at + 2])) for at in range(len(points))]
         trace = {
             "type": "scatter",
             "mode": "lines+markers",
             "name": text(name or panel.title),
             "legendgroup": text(name),
-            "x": [time.place(ns) for ns, _ in points],
+            "x": [time.place(min(ns, time.window.end_ns)) for ns, _ in points],
             "y": [None if value is None else value / divisor for _, value in points],
             "text": [text(spell(value, panel.unit)) for _, value in points],
             "hovertemplate": "%{text}",
             "line": {"color": colours[name], "width": 1.3 if colours[name] == GREY else 2},
             "marker": {"size": sizes, "opacity": 1, "line": {"width": 0}},
             "yaxis": y,
+            "cliponaxis": False,
         }
         traces.append(trace)
     return traces

@@ -2,9 +2,9 @@
 
 from analytics.sql import health
 from analytics.sql.health import Verdict
-from analytics.sql.incidents import REST, ROOT, VICTIMS, PauseTree, Timeline
+from analytics.sql.incidents import FACING, REST, ROOT, VICTIMS, PauseTree, Timeline
 from dashboards import markup
-from dashboards.charts import AMBER, GREY, VERMILLION, Panel
+from dashboards.charts import AMBER, GREY, PURPLE, VERMILLION, Panel
 from dashboards.markup import Html, tag
 from dashboards.spelling import clock, count, moment, sentence, spell
 from fabricmodel.incident import Incident
@@ -95,8 +95,8 @@ def evidence(incident: Incident) -> Html:
         (
             one.what,
             _place(one.device, one.port) or "",
-            tag("b", spell(one.value, one.unit)),
-            None if one.normal is None else spell(one.normal, one.unit),
+            tag("b", one.spell(one.value)),
+            None if one.normal is None else one.spell(one.normal),
         )
         for one in incident.evidence
     ]
@@ -131,7 +131,7 @@ def victims(incident: Incident) -> Html:
 
 def panels(timeline: Timeline) -> list[Panel]:
     """What was not measured is left out; the evidence says what the diagnosis lacked."""
-    colours = {REST: GREY, VICTIMS: AMBER, ROOT: VERMILLION}
+    colours = {REST: GREY, VICTIMS: AMBER, FACING: PURPLE, ROOT: VERMILLION}
     drawn = [Panel(signal.label, signal.unit, rows, colours) for signal, rows in timeline.signals.items()]
     return [panel for panel in (*drawn, Panel("Step time", "ns", timeline.steps)) if not panel.rows.is_empty()]
 

@@ -8,13 +8,12 @@ import polars as pl
 
 from analytics.sql.fabric_map import FabricMap
 from analytics.sql.incidents import PauseTree
-from dashboards.charts import CLEAR, LEAST_TOP, VERMILLION, Figure, axis, figure, scale_for, text
+from dashboards.charts import CLEAR, GREY, LEAST_TOP, VERMILLION, Figure, axis, figure, scale_for, text
 from dashboards.spelling import count, spell
 
 _QUIET = "rgba(128,138,154,0.2)"
 TROUBLE = [[0, _QUIET], [0.02, "rgba(230,159,0,0.25)"], [0.45, "rgba(230,140,0,0.75)"], [1, "rgba(213,70,0,1)"]]
 AMOUNT = [[0, _QUIET], [1, "rgba(20,125,200,1)"]]
-_LETTERS_A_ROW = 100
 _ROW_PIXELS = 105
 _MOST_EDGES = 700
 
@@ -38,9 +37,10 @@ def topology(
     roots: Sequence[int] = (),
     arrows: Sequence[tuple[int, int]] = (),
     blank: str = "not reported",
+    letters: int = 100,
 ) -> Figure:
     """A row for each tier. A hollow node has no value; `roots` are ringed."""
-    nodes = fabric.nodes.with_columns(y=pl.col("tier").rank("dense"))
+    nodes = fabric.nodes.with_columns(y=pl.col("tier").rank("dense"), crowd=pl.len().over("tier"))
     at: list[tuple[float, float]] = nodes.select("x", "y").rows()
     divisor, colours = _colouring(nodes.select(pl.max("value")).item(), unit, scale)
     edges = fabric.edges.gather_every(fabric.edges.height // _MOST_EDGES + 1).rows()
@@ -49,25 +49,42 @@ def topology(
     traces += [
         _nodes(rows, unit, divisor, known, blank) for (known,), rows in nodes.group_by(pl.col("value").is_not_null())
     ]
-    ring = {"size": 32, "symbol": "circle-open", "color": VERMILLION, "line": {"width": 3}}
+    ring = {"size": 28, "symbol": "circle-open-dot", "color": VERMILLION, "line": {"width": 3}}
     xs, ys = [at[root][0] for root in roots], [at[root][1] for root in roots]
-    traces.append({"type": "scatter", "mode": "markers", "x": xs, "y": ys, "marker": ring, "hoverinfo": "skip"})
+    traces.append(
+        {
+            "type": "scatter",
+            "mode": "markers",
+            "x": xs,
+            "y": ys,
+            "marker": ring,
+            "cliponaxis": False,
+            "hoverinfo": "skip",
+        }
+    )
     tiers = nodes.group_by("y", maintain_order=True).agg(pl.first("role"), n=pl.col("members").list.len().sum())
     names = [count(n, role).replace("leafs", "leaves") for _, role, n in tiers.rows()]
     return figure(
         traces,
         _ROW_PIXELS * tiers.height + 20,
         xaxis=axis(visible=False, range=[-0.015, 1.015]),
-        yaxis=axis(tickvals=tiers["y"].to_list(), ticktext=names, showgrid=False, range=[0.55, tiers.height + 0.45]),
+        yaxis=axis(tickvals=tiers["y"].to_list(), ticktext=names, showgrid=False, range=[0.5, tiers.height + 0.5]),
         coloraxis=colours,
-        annotations=_labels(nodes, roots),
+        annotations=_labels(nodes, roots, letters),
         hovermode="closest",
     )
 
 
-def pause_tree(tree: PauseTree) -> Figure:
+def pause_tree(tree: PauseTree, compact: bool = False) -> Figure:
     roots = [] if tree.root is None else [tree.root]
-    return topology(tree.fabric, "fraction", TROUBLE, roots, tree.arrows, "not a victim")
+    drawn = topology(
+        tree.fabric, "fraction", TROUBLE, roots, tree.arrows, "no time held is known", 55 if compact else 75
+    )
+    if compact:
+        drawn["layout"]["height"] = int(0.72 * drawn["layout"]["height"])
+        drawn["layout"]["yaxis"]["visible"] = False
+    drawn["layout"]["coloraxis"] |= {"showscale": not compact and tree.fabric.nodes["value"].count() > 0}
+    return drawn
 
 
 Point = tuple[float, float]
@@ -109,9 +126,10 @@ def _nodes(rows: pl.DataFrame, unit: str, divisor: float, known: bool, blank: st
         "customdata": [[node] for node in rows["node"]],
         "hovertext": hovers,
         "hoverinfo": "text",
+        "cliponaxis": False,
         "marker": fill
         | {
-            "size": [14 if role == "host" else 18 for role in rows["role"]],
+            "size": [min(18, max(11, 360 // crowd)) for crowd in rows["crowd"]],
             "symbol": ["circle" if role == "host" else "square" for role in rows["role"]],
             "opacity": 1,
             "line": {"color": "rgba(128,138,154,0.9)", "width": 1},
@@ -119,24 +137,27 @@ def _nodes(rows: pl.DataFrame, unit: str, divisor: float, known: bool, blank: st
     }
 
 
-def _labels(nodes: pl.DataFrame, roots: Sequence[int]) -> list[dict[str, Any]]:
-    """As many names as fit in a narrow window: roots first, then the highest values."""
+def _labels(nodes: pl.DataFrame, roots: Sequence[int], letters: int) -> list[dict[str, Any]]:
+    """As many names as fit in a row of so many letters: roots first, then the highest values."""
     placed: list[tuple[float, float, float]] = []
     labels = []
     ranked = nodes.sort(pl.col("node").is_in(roots), "value", descending=True, nulls_last=True, maintain_order=True)
     top = nodes["y"].max()
-    for node, x, y, members in ranked.select("node", "x", "y", "members").rows():
-        name = node_name(members)
+    for node, x, y, members, crowd in ranked.select("node", "x", "y", "members", "crowd").rows():
+        name, root = node_name(members), node in roots
         name = name if len(name) <= 28 else f"{name[:12]}…{name[-14:]}"
-        half = (len(name) + 1.5) / _LETTERS_A_ROW / 2
+        half = (len(name) + 1.5) / letters / 2
+        label = {"x": x, "y": y, "text": f"<b>{text(name)}</b>" if root else text(name), "showarrow": False}
+        label["font"] = {"size": 13 if root else 11}
+        # Above and below a middle tier are its links, so a name goes beside its node if there is room.
+        if 1 < y < top and 2 * half + 0.03 < 1 / crowd:
+            side = -1 if 2 * half + 0.02 < x < 0.5 else 1
+            labels.append(label | {"xanchor": "left" if side > 0 else "right", "xshift": side * (17 if root else 10)})
+            continue
         x = min(max(x, half - 0.015), 1.015 - half)
         if all(y != row or abs(x - middle) >= half + other for middle, row, other in placed):
             placed.append((x, y, half))
-            root = node in roots
-            labels.append(
-                {"x": x, "y": y, "text": f"<b>{text(name)}</b>" if root else text(name), "showarrow": False}
-                | {"yshift": (26 if root else 19) * (1 if y == top else -1), "font": {"size": 13 if root else 11}}
-            )
+            labels.append(label | {"x": x, "yshift": (26 if root else 19) * (1 if y == top else -1)})
     return labels
 
 
@@ -149,6 +170,7 @@ def heat_map(
     scale: list[list[Any]],
     *,
     from_zero: bool = True,
+    clickable: bool = False,
 ) -> Figure:
     """`cells` has row, column and value; `rows` and `columns` give labels and places. A missing cell is blank."""
     low, top = cells.select(low=pl.min("value"), top=pl.max("value")).row(0)
@@ -156,7 +178,7 @@ def heat_map(
     known = {(row, column): value for row, column, value in cells.select("row", "column", "value").drop_nulls().rows()}
     grid = [[known.get((row, column)) for column in columns] for row in rows]
     labels = [text(label) for label in rows.values()]
-    trace = {
+    trace: dict[str, Any] = {
         "type": "heatmap",
         "x": list(columns.values()),
         "y": list(range(len(rows))),
@@ -169,15 +191,30 @@ def heat_map(
         "coloraxis": "coloraxis",
         "ygap": 1 if len(rows) <= 32 else 0,
     }
+    traces = [trace | {"hoverinfo": "skip", "hovertemplate": None}, _targets(trace)] if clickable else [trace]
     every = math.ceil(len(rows) / 32)
     y_axis = axis(
+        range=[len(rows) - 0.5, -0.5],
         tickvals=list(range(0, len(rows), every)),
         ticktext=labels[::every],
         showgrid=False,
         zeroline=False,
-        autorange="reversed",
     )
     height = min(max(22 * len(rows), 90), 520) + 50
     return figure(
-        [trace], height, xaxis=x_axis | {"showgrid": False, "zeroline": False}, yaxis=y_axis, coloraxis=colours
+        traces, height, xaxis=x_axis | {"showgrid": False, "zeroline": False}, yaxis=y_axis, coloraxis=colours
     )
+
+
+def _targets(heat: dict[str, Any]) -> dict[str, Any]:
+    """The cells of a heat map cannot be selected, so each gets an invisible point that can."""
+    return {
+        "type": "scatter",
+        "mode": "markers",
+        "x": heat["x"] * len(heat["y"]),
+        "y": [row for row in heat["y"] for _ in heat["x"]],
+        "text": [words for row in heat["text"] for words in row],
+        "hovertemplate": heat["hovertemplate"],
+        "hoverlabel": {"bordercolor": GREY},
+        "marker": {"color": CLEAR, "size": 22},
+    }

@@ -56,7 +56,7 @@ def banner(verdict: Verdict, action: str | None = None) -> Html:
 def tiles(items: Iterable[Reading | tuple[str, str, str]]) -> Html:
     """A plain name, value and detail passes no judgement."""
     made = (
-        _tile(*one) if isinstance(one, tuple) else _tile(one.name, one.value, one.detail, status(one.status))
+        _tile(*one) if isinstance(one, tuple) else _tile(one.name, one.value, one.detail, status(one.status, one.word))
         for one in items
     )
     return tag("div", *made, style="tiles")

@@ -5,7 +5,7 @@ so a link reproduces the page and a refresh disturbs nothing.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -14,7 +14,7 @@ import streamlit as st
 from analytics.sql import incidents
 from analytics.sql.freshness import Freshness
 from analytics.sql.period import Period
-from analytics.sql.window import Window
+from analytics.sql.window import LATEST_NS, Window
 from dashboards import markup
 from dashboards.charts import Figure, Panel, TimeAxis, over_time
 from dashboards.demo_control import DemoControl
@@ -47,7 +47,9 @@ class Visit:
 
     @cached_property
     def incidents(self) -> list[Incident]:
-        return incidents.in_window(self.site.store.incidents(), self.window)
+        """A range that follows a stream may be a few seconds behind it, but its incidents never are."""
+        window = replace(self.window, end_ns=LATEST_NS) if self.current else self.window
+        return incidents.in_window(self.site.store.incidents(), window)
 
     def link(self, page: str, label: str, **selection: str | None) -> None:
         """To another page, in the same range unless `selection` gives one."""

@@ -10,7 +10,7 @@ from analytics.sql.signals import Signal
 from fabricmodel.topology import Topology, natural_key
 
 NODES_A_TIER = 32
-HEAT_ROWS = 32
+HEAT_ROWS, _FEWEST_ROWS = 32, 16
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,8 @@ def regroup(cells: pl.DataFrame, signal: Signal, devices: pl.DataFrame, by: str)
 def hottest(cells: pl.DataFrame, signal: Signal) -> tuple[list[str], int]:
     """The rows worth drawing, and how many there are in all."""
     worst = worst_of(cells, signal)
-    return worst["name"].head(HEAT_ROWS).to_list(), worst.height
+    shown = min(HEAT_ROWS, max(_FEWEST_ROWS, int((worst["value"] > 0).sum())))
+    return worst["name"].head(shown).to_list(), worst.height
 
 
 def link_ends(topology: Topology) -> pl.DataFrame:

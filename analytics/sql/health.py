@@ -1,5 +1,6 @@
 """The three health rules, and the verdict: is it the network, where, and what to do."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -9,6 +10,7 @@ import polars as pl
 from analytics.sql import jobs
 from analytics.sql.freshness import Freshness
 from analytics.sql.period import Period
+from analytics.sql.window import TIMED
 from analytics.tails import MIN_DURATIONS
 from fabricmodel.incident import Incident, by_harm
 from fabricmodel.topology import Topology
@@ -34,6 +36,8 @@ class Reading:
     status: Status
     value: str
     detail: str
+    word: str | None = None
+    """In place of the status's own name."""
 
 
 @dataclass(frozen=True)
@@ -44,28 +48,35 @@ class Verdict:
     incident: Incident | None = None
 
 
-def tail_rule(period: Period, current: bool) -> Reading:
-    """Of the worst collective: in the newest window if `current`, and otherwise over the whole range."""
-    name = "Tail ratio, P99/P50"
-    rows = jobs.tails_over_time(period) if current else jobs.tails(period)
+def tail_rule(period: Period, current: bool, incidents: Sequence[Incident] = ()) -> Reading:
+    """Of the worst collective: in the newest window if `current`, and otherwise in the worst window of the range."""
+    name, rows = "Tail ratio, P99/P50", jobs.tails_over_time(period)
+    # A collective that never ends has no duration, so the ratio of a stalled job would look fine.
+    suspects = {job.job for one in incidents if one.state == "open" for job in one.jobs if job.slowdown is None}
+    if current and suspects and (stalled := sorted(suspects & jobs.waiting(period))):
+        who = stalled[0] if len(stalled) == 1 else f"{len(stalled)} jobs"
+        return Reading(name, "warning", "stalled", f"No collective of {who} ends")
+    timed = not rows.is_empty()
+    rows = rows if timed else jobs.tails(period)
     judged = rows.filter(pl.col("status") != "unknown")
     if judged.is_empty():
         return Reading(
             name, "unknown", "no data", f"Fewer than {MIN_DURATIONS} timings" if rows.height else "No job timings"
         )
-    if current:
-        judged = judged.filter(pl.col("start_ns") == pl.max("start_ns").over("job"))
-        start_ns, end_ns = judged.select(pl.max("start_ns"), pl.max("end_ns")).row(0)
-        judged = judged.filter(period.window.end_ns - pl.col("end_ns") <= max(MINUTE, 2 * (end_ns - start_ns)))
-        if judged.is_empty():
+    if current and timed:
+        ago, width = period.window.end_ns - pl.col("end_ns"), pl.col("end_ns") - pl.col("start_ns")
+        recent = judged.filter(ago <= pl.max_horizontal(MINUTE, 2 * width))
+        if recent.is_empty():
             return Reading(
-                name, "unknown", "no data", f"No timings for {format_duration(period.window.end_ns - end_ns)}"
+                name, "unknown", "no data", f"No timings for {format_duration(judged.select(ago.min()).item())}"
             )
+        judged = recent.filter(pl.col("start_ns") == pl.max("start_ns").over("job", "communicator", "op", "bytes"))
     worst = judged.sort("ratio").row(-1, named=True)
-    span = f", latest {format_duration(worst['end_ns'] - worst['start_ns'])}" if current else ""
-    return Reading(
-        name, worst["status"], f"{worst['ratio']:.2f}\N{MULTIPLICATION SIGN}", f"{worst['job']} {worst['op']}{span}"
+    when = (
+        f", {'latest' if current else 'worst'} {format_duration(worst['end_ns'] - worst['start_ns'])}" if timed else ""
     )
+    ratio = f"{worst['ratio']:.2f}" if worst["ratio"] < 100 else f"{worst['ratio']:,.0f}"
+    return Reading(name, worst["status"], f"{ratio}\N{MULTIPLICATION SIGN}", f"{worst['job']} {worst['op']}{when}")
 
 
 def loss_rule(period: Period) -> Reading:
@@ -110,11 +121,11 @@ def oversubscription_rule(topology: Topology) -> Reading:
 def age_reading(fresh: Freshness) -> Reading:
     name, age = "Data age", "no data" if fresh.age_ns is None else format_duration(max(fresh.age_ns, 0))
     if fresh.mode == "live":
-        return Reading(name, "healthy", age, "Live")
+        return Reading(name, "healthy", age, "Since the newest sample", "live")
     if fresh.streaming:
-        return Reading(name, "warning", age, fresh.why)
+        return Reading(name, "warning", age, fresh.why, fresh.mode)
     return Reading(
-        name, "unknown", age, "A recording, not live" if fresh.mode == "recording" else "Nothing has arrived"
+        name, "unknown", age, "A recording" if fresh.mode == "recording" else "Nothing has arrived", "not live"
     )
 
 
@@ -160,6 +171,8 @@ def verdict(
 def _without_a_fault(
     period: Period, fresh: Freshness, current: bool, past: list[Incident], rules: list[Reading]
 ) -> Verdict:
+    if not any(period.has(table.name, table.keys[0]) for table in TIMED):
+        return Verdict("unknown", "No samples in this range.", "Choose another range.")
     if not (period.has("queues", "interval_ns") or period.has("ports", "interval_ns")):
         detail = "There are no switch counters in this range, so the network itself has not been checked."
         return Verdict("unknown", "No fault was found, but the network is not measured.", detail)

@@ -13,9 +13,11 @@ from fabricmodel.errors import InputError
 from fabricmodel.incident import Incident, by_harm
 from ingest.store import Store
 
-ROOT, VICTIMS, REST = "Root link", "Victim links", "Rest of the fabric"
+ROOT, FACING, VICTIMS, REST = "Root", "Facing the root", "Victims", "All others"
+_HOLDERS = "Facing the victims"
 _CONTEXT_SAMPLES = 20
 _MOST_JOBS = 4
+_PORT = ("device", "port")
 
 
 def in_window(incidents: list[Incident], window: Window) -> list[Incident]:
@@ -64,7 +66,7 @@ def pause_tree(period: Period, incident: Incident) -> PauseTree | None:
     """None when neither the root nor a victim is in the topology."""
     root, victims = incident.root.device, incident.victims
     held = pl.DataFrame(
-        [(one.device, one.paused_fraction or 0.0) for one in victims],
+        [(one.device, one.paused_fraction) for one in victims],
         {"device": pl.String, "value": pl.Float64},
         orient="row",
     )
@@ -81,7 +83,7 @@ def pause_tree(period: Period, incident: Incident) -> PauseTree | None:
 @dataclass(frozen=True)
 class Timeline:
     signals: dict[Signal, pl.DataFrame]
-    """line, ts_ns and value, where the line is ROOT, VICTIMS or REST."""
+    """line, ts_ns and value, where the line is ROOT, FACING, VICTIMS or REST."""
     steps: pl.DataFrame
     """The same for step time, with a line for each job."""
 
@@ -93,21 +95,26 @@ def timeline(period: Period, incident: Incident) -> Timeline:
     series = over_time_by_group(period, signals, _lines(period, incident))
     named = [one.job for one in incident.jobs] or ([incident.root.job] if incident.root.job else jobs.names(period))
     return Timeline(
-        {signal: rows.with_columns(pl.col("line").fill_null(REST)) for signal, rows in series.items()},
+        {signal: _merged(signal, rows) for signal, rows in series.items()},
         jobs.step_times(period, named[:_MOST_JOBS]),
     )
 
 
 def _lines(period: Period, incident: Incident) -> pl.DataFrame:
-    """Both ends of a link are on one line, since either may be the one that reports."""
+    """device, port and line. A port that fits two lines is on the one nearer to the root."""
     ends = link_ends(period.topology)
-    named = [
-        (incident.root.device, incident.root.port, ROOT),
-        *((one.device, one.port, VICTIMS) for one in incident.victims),
-    ]
-    given = pl.DataFrame(named, dict.fromkeys(("device", "port", "line"), pl.String), orient="row")
-    whole_devices = given.filter(pl.col("port").is_null()).select("device", "line").join(ends, on="device")
-    near = pl.concat([given.drop_nulls(), whole_devices.select(given.columns)])
-    far = near.join(ends, on=["device", "port"]).select(device="peer_device", port="peer_port", line="line")
-    both = pl.concat([near, far]).sort(pl.col("line") != ROOT, "device", "port")
-    return both.unique(["device", "port"], keep="first", maintain_order=True)
+    lines = []
+    for near, far, places in ((ROOT, FACING, [incident.root]), (VICTIMS, _HOLDERS, incident.victims)):
+        given = pl.DataFrame([(one.device, one.port) for one in places], dict.fromkeys(_PORT, pl.String), orient="row")
+        whole_devices = given.filter(pl.col("port").is_null()).select("device").join(ends, on="device")
+        ports = pl.concat([given.drop_nulls(), whole_devices.select(_PORT)])
+        peers = ports.join(ends, on=_PORT).select(device="peer_device", port="peer_port")
+        lines += [ports.with_columns(line=pl.lit(near)), peers.with_columns(line=pl.lit(far))]
+    return pl.concat(lines).unique(_PORT, keep="first", maintain_order=True).sort(_PORT)
+
+
+def _merged(signal: Signal, rows: pl.DataFrame) -> pl.DataFrame:
+    """The pause that a victim suffers may be reported only by the port that sends it."""
+    line = pl.col("line").replace(_HOLDERS, VICTIMS if signal.key.startswith("pause") else REST).fill_null(REST)
+    value = pl.sum("value") if signal.fold == "sum" else pl.max("value")
+    return rows.group_by(line, "bucket_ns").agg(pl.max("ts_ns"), value).drop("bucket_ns").sort("ts_ns")

@@ -8,13 +8,16 @@ import polars as pl
 from analytics.sql.period import Period
 from analytics.sql.signals import POINTS, bucket_of
 from analytics.tails import MIN_DURATIONS, tails_sql
-from fabricmodel.tables import COMPUTE, SYNCHRONISING_OPS
+from fabricmodel.tables import COLLECTIVES, COMPUTE, SYNCHRONISING_OPS
 from fabricmodel.text import sql_literal
+from ingest.store import Store
 
 TAIL_POINTS = 90
 RANK_ROWS, STEP_COLUMNS = 64, 120
 BINS_A_DOUBLING = 64
 MOST_BINS = 60
+# A range of at least this many stored windows is drawn from them, and not worked out again.
+_FEWEST_STORED = 30
 
 
 @dataclass(frozen=True)
@@ -45,18 +48,38 @@ def tails(period: Period, job: str | None = None) -> pl.DataFrame:
 
 
 def tails_over_time(period: Period, collective: Collective | None = None) -> pl.DataFrame:
-    """Rows of `tails`, in windows just wide enough for the usual collective to have a meaningful P99."""
+    """Rows of `tails` with their middles as ts_ns, in windows wide enough for a meaningful P99."""
     where = collective.where if collective else f"op <> '{COMPUTE}'"
-    usual_n = period.query(
-        f"""SELECT median(n) FROM (SELECT count(duration_ns) AS n FROM collectives WHERE {where}
-                                   GROUP BY job, communicator, op, bytes)"""
-    ).item()
-    points = max(1, min(TAIL_POINTS, int((usual_n or 0) / (1.5 * MIN_DURATIONS))))
-    rows = period.query(tails_sql(where, period.window.bucket_ns(points))).drop_nulls("start_ns")
-    middle = (pl.col("start_ns") + (pl.col("end_ns") - pl.col("start_ns")) // 2).clip(
-        period.window.start_ns, period.window.end_ns
-    )
-    return rows.with_columns(ts_ns=middle).sort("ts_ns")
+    stored_ns, stored_n = period.query(f"SELECT max(end_ns - start_ns), median(n) FROM tails WHERE {where}").row(0)
+    if stored_ns and stored_n >= MIN_DURATIONS and period.window.length_ns >= _FEWEST_STORED * stored_ns:
+        # Where several stored windows fall on one point, each figure is the worst of theirs.
+        rows = period.query(
+            f"""SELECT job, communicator, op, bytes, min(start_ns) AS start_ns, max(end_ns) AS end_ns,
+                       max(p50_ns) AS p50_ns, max(p99_ns) AS p99_ns, max(max_ns) AS max_ns,
+                       max(ratio) FILTER (status <> 'unknown') AS ratio,
+                       coalesce(arg_max(status, ratio) FILTER (status <> 'unknown'), 'unknown') AS status
+                FROM tails WHERE {where} AND start_ns IS NOT NULL
+                GROUP BY job, communicator, op, bytes, start_ns // {period.window.bucket_ns(POINTS, stored_ns)}"""
+        )
+    else:
+        counts = f"SELECT count(duration_ns) AS n FROM collectives WHERE {where} GROUP BY job, communicator, op, bytes"
+        usual_n = period.query(f"SELECT median(n) FROM ({counts})").item() or 0
+        points = min(TAIL_POINTS, int(usual_n / (1.5 * MIN_DURATIONS)))
+        width_ns = period.window.bucket_ns(points) if points > 1 else None
+        rows = period.query(tails_sql(where, width_ns)).drop_nulls("start_ns")
+    middle = pl.col("start_ns") + (pl.col("end_ns") - pl.col("start_ns")) // 2
+    return rows.with_columns(ts_ns=middle.clip(period.window.start_ns, period.window.end_ns)).sort("ts_ns")
+
+
+def waiting(period: Period) -> set[str]:
+    """The jobs with a rank that has entered a collective and not left it."""
+    return set(period.query("SELECT DISTINCT job FROM collectives WHERE duration_ns IS NULL")["job"])
+
+
+def untimed(store: Store) -> int:
+    """How many durations have no start time, and so belong to no range but the whole store."""
+    files = store.tables[COLLECTIVES.name].files()
+    return int(files["null_count.start_ns"].sum()) if "null_count.start_ns" in files.columns else 0
 
 
 def worst_ratios(windows: pl.DataFrame) -> pl.DataFrame:

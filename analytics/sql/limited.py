@@ -84,12 +84,21 @@ def _answer(store: str, query: str, limits: Limits, output: IO[bytes]) -> None:
         raise InputError("This page only reads: give it one SELECT, DESCRIBE, SUMMARIZE or SHOW.")
     with connect(store) as connection:
         connection.execute(f"SET memory_limit = '{limits.memory_bytes // 2}B'; SET max_temp_directory_size = '0B'")
-        rows = connection.sql(query).limit(limits.rows + 1).pl()
+        rows = connection.sql(_without_semicolon(query)).limit(limits.rows + 1).pl()
     if rows.estimated_size() > limits.result_bytes:
         raise InputError(
             f"The result is larger than {format_bytes(limits.result_bytes)}. Select fewer or shorter values."
         )
     rows.write_ipc_stream(output)
+
+
+def _without_semicolon(statement: str) -> str:
+    """A semicolon, perhaps with a comment after it, would break the query that the limit wraps around this one."""
+    text = statement.encode()
+    starts = [start for start, _ in duckdb.tokenize(statement)]
+    first = next((start for start in starts if text[start : start + 1] != b";"), 0)
+    end = next((start for start in starts if start > first and text[start : start + 1] == b";"), len(text))
+    return text[first:end].decode()
 
 
 def _main() -> None:

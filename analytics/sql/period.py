@@ -14,7 +14,7 @@ import polars as pl
 from analytics.sql.catalog import mentioned, type_name
 from analytics.sql.connection import open_duckdb
 from analytics.sql.window import TIMED, Window
-from fabricmodel.derived_tables import STORED
+from fabricmodel.derived_tables import STORED, TAILS
 from fabricmodel.errors import UnavailableError
 from fabricmodel.text import sql_literal
 from fabricmodel.topology import Topology
@@ -36,7 +36,7 @@ class Period:
 
     def query(self, sql: str, **parameters: Any) -> pl.DataFrame:
         """The tables with a time column hold only the window's rows, with their rates beside their counters."""
-        files = {table.name: self._paths(table.name) for table in TIMED if table.name in mentioned(sql)}
+        files = {table.name: self._paths(table.name) for table in (*TIMED, TAILS) if table.name in mentioned(sql)}
         # Data files never change, so the same question of the same files has the same answer.
         key = (sql, repr(parameters), self.window, tuple(files.items()))
         if (answer := _ANSWERS.get(key)) is None:

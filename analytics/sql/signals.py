@@ -1,11 +1,12 @@
 """What switches measure, over time and place."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import polars as pl
 
 from analytics.sql.period import Period
+from fabricmodel.text import sql_literal
 
 POINTS = 240
 HEAT_COLUMNS = 60
@@ -112,11 +113,10 @@ class Place:
     port: str | None = None
     queue: int | None = None
 
-    def on(self, table: str) -> tuple[str, dict[str, str | int]]:
-        """A SQL condition and its parameters."""
+    def on(self, table: str) -> str:
+        """A SQL condition."""
         given = {"device": self.device, "port": self.port, "queue": self.queue if table == "queues" else None}
-        named = {name: value for name, value in given.items() if value is not None}
-        return " AND ".join(f"{name} = ${name}" for name in named) or "true", named
+        return " AND ".join(f"{name} = {sql_literal(one)}" for name, one in given.items() if one is not None) or "true"
 
 
 EVERYWHERE = Place()
@@ -127,60 +127,66 @@ def bucket_of(column: str, width_ns: int) -> str:
     return f"({column} + {width_ns - 1}) // {width_ns} * {width_ns}"
 
 
-def over_time(period: Period, signals: Sequence[Signal], place: Place = EVERYWHERE) -> dict[Signal, pl.DataFrame]:
-    """`ts_ns` and `value`: the worst queue of the place in each bucket."""
-    return _series(period, signals, place, "NULL::VARCHAR", "", {})
+def over_time(period: Period, signals: Sequence[Signal]) -> dict[Signal, pl.DataFrame]:
+    """line (empty), ts_ns and value: the fabric's worst queue in each bucket."""
+    return _series(period, signals, lambda table: f"(SELECT *, NULL::VARCHAR AS line FROM {table})")
 
 
 def of_ends(period: Period, signals: Sequence[Signal], ends: Mapping[str, Place]) -> dict[Signal, pl.DataFrame]:
-    """The same with a `line` for each named place."""
-    series = {name: over_time(period, signals, place) for name, place in ends.items()}
-    return {
-        signal: pl.concat(one[signal].with_columns(line=pl.lit(name)) for name, one in series.items())
-        for signal in signals
-    }
+    """The same with a line for each named place."""
+
+    def rows(table: str) -> str:
+        line = " ".join(f"WHEN {place.on(table)} THEN {sql_literal(name)}" for name, place in ends.items())
+        devices = ", ".join(sql_literal(place.device or "") for place in ends.values())
+        return f"(SELECT *, CASE {line} END AS line FROM {table} WHERE device IN ({devices}) AND line IS NOT NULL)"
+
+    return _series(period, signals, rows)
 
 
 def over_time_by_group(period: Period, signals: Sequence[Signal], groups: pl.DataFrame) -> dict[Signal, pl.DataFrame]:
     """The same for each `line` of `groups` (device, port, line). Ports that it leaves out have an empty line."""
-    join = """LEFT JOIN (SELECT unnest($devices::VARCHAR[]) AS device, unnest($members::VARCHAR[]) AS port,
-                                unnest($lines::VARCHAR[]) AS line) USING (device, port)"""
-    lists = {"devices": groups["device"], "members": groups["port"], "lines": groups["line"]}
-    return _series(period, signals, EVERYWHERE, "line", join, {name: one.to_list() for name, one in lists.items()})
+    listed = ", ".join(f"unnest(${name}::VARCHAR[]) AS {name}" for name in groups.columns)
+    join = f"LEFT JOIN (SELECT {listed}) USING (device, port)"
+    return _series(period, signals, lambda table: f"{table} {join}", **groups.to_dict(as_series=False))
 
 
 def _series(
-    period: Period, signals: Sequence[Signal], place: Place, line: str, join: str, parameters: dict[str, list[str]]
+    period: Period, signals: Sequence[Signal], rows_of: Callable[[str], str], **parameters: object
 ) -> dict[Signal, pl.DataFrame]:
     found: dict[Signal, pl.DataFrame] = {}
     for table in {signal.table for signal in signals}:
         mine = [signal for signal in signals if signal.table == table]
-        where, named = place.on(table)
         values = ", ".join(f'{signal.folded} AS "{signal.key}"' for signal in mine)
         rows = period.query(
-            f"""SELECT {line} AS line, max(ts_ns) AS ts_ns, {values} FROM {table} {join} WHERE {where}
-                GROUP BY 1, {bucket_of("ts_ns", period.bucket_ns(POINTS))} ORDER BY 2""",
-            **named,
+            f"""SELECT line, {bucket_of("ts_ns", period.bucket_ns(POINTS))} AS bucket_ns, max(ts_ns) AS ts_ns, {values}
+                FROM {rows_of(table)} GROUP BY line, bucket_ns ORDER BY bucket_ns""",
             **parameters,
         )
-        found |= {signal: rows.select("line", "ts_ns", value=signal.key).drop_nulls("value") for signal in mine}
+        found |= {
+            signal: rows.select("line", "bucket_ns", "ts_ns", value=signal.key).drop_nulls("value") for signal in mine
+        }
     return {signal: found[signal] for signal in signals}
 
 
 def heat(period: Period, signal: Signal, place: Place = EVERYWHERE) -> pl.DataFrame:
     """`name`, `ts_ns` and `value` for each part of the place: the fabric's devices, or a device's ports."""
-    where, named = place.on(signal.table)
     return period.query(
         f"""SELECT {"port" if place.device else "device"} AS name,
                    {bucket_of("ts_ns", period.bucket_ns(HEAT_COLUMNS))} AS ts_ns, {signal.folded} AS value
-            FROM {signal.table} WHERE {where} GROUP BY 1, 2""",
-        **named,
+            FROM {signal.table} WHERE {place.on(signal.table)} GROUP BY 1, 2"""
     )
 
 
 def queues_of(period: Period, place: Place) -> list[int]:
     """The queues of a port, the most troubled first."""
-    where, named = Place(place.device, place.port).on("queues")
     order = "max(greatest(paused_fraction, pausing_fraction)) DESC, max(greatest(peak_bytes, depth_bytes)) DESC"
-    found = period.query(f"SELECT queue FROM queues WHERE {where} GROUP BY queue ORDER BY {order}, queue", **named)
+    found = period.query(f"SELECT queue FROM queues WHERE {place.on('ports')} GROUP BY queue ORDER BY {order}, queue")
     return found["queue"].to_list()
+
+
+def ports_of(period: Period, device: str) -> list[str]:
+    """Those that report."""
+    where = Place(device).on("ports")
+    return period.query(f"SELECT port FROM queues WHERE {where} UNION SELECT port FROM ports WHERE {where}")[
+        "port"
+    ].to_list()

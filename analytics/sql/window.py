@@ -15,7 +15,7 @@ _ROUND_WIDTHS = (
     *(step * unit for unit in (SECOND, MINUTE) for step in (1, 2, 5, 10, 15, 30)),
     *(step * HOUR for step in (1, 2, 3, 6, 12)),
 )
-_LATEST_NS = 2**63 - 1
+LATEST_NS = 2**63 - 1
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,6 @@ def _instant(text: str) -> int:
     """ISO 8601, or nanoseconds since the epoch as the tables have them."""
     text = text.strip().removesuffix("UTC")
     ns = int(text) if text.isascii() and text.isdigit() and 16 <= len(text) <= 19 else parse_time(text)
-    if not 0 <= ns <= _LATEST_NS:
+    if not 0 <= ns <= LATEST_NS:
         raise InputError(f"{text!r} is out of range: times lie between the years 1970 and 2262")
     return ns

@@ -188,4 +188,8 @@ def _audit(visit: Visit) -> None:
         )
         for one in report.rules
     ]
-    st.html(markup.join([markup.heading("Rules"), markup.table(["Rule", "Outcome", "Detail"], rules)]))
+    st.html(
+        markup.join(
+            [markup.heading("Rules"), markup.table(["Rule", "Outcome", "Detail"], rules), markup.notes(report.notes)]
+        )
+    )

@@ -33,17 +33,17 @@ def show(visit: Visit) -> None:
     with controls:
         signal = SIGNALS[pick("Signal", "signal", present or {"pause": SIGNALS["pause"].label}, width=200)]
     device = st.query_params.get("device")
-    cells = signals.heat(period, signal, Place(device))
+    cells = pl.DataFrame() if device else signals.heat(period, signal)
     devices = fabric_map.with_reporting(devices, pl.Series([device]) if device else cells["name"])
     with controls:
         devices = _narrowed(devices, keep=device)
         names = {name: name for name in sorted(devices["device"], key=natural_key)}
         pick("Device", "device", {"": "All"} | names, clears=_BELOW_DEVICE, width=200)
-        place = _port_and_queue(visit, device, cells) if device else Place()
+        place = _port_and_queue(visit, device) if device else Place()
     if place.port:
         _queue(visit, place)
     elif device:
-        _device(visit, signal, device, cells)
+        _device(visit, signal, device, signals.heat(period, signal, place))
     else:
         _whole(visit, signal, devices, cells)
 
@@ -64,10 +64,11 @@ def _narrowed(devices: pl.DataFrame, keep: str | None) -> pl.DataFrame:
     return devices.filter(wanted | (pl.col("device") == keep if keep else False))
 
 
-def _port_and_queue(visit: Visit, device: str, cells: pl.DataFrame) -> Place:
+def _port_and_queue(visit: Visit, device: str) -> Place:
     asked = st.query_params.get("port")
     peers = fabric_map.peers_of(visit.period.topology, device)
-    ports = sorted({*cells["name"], *peers, *([asked] if asked else [])}, key=natural_key)
+    reporting = [] if asked in peers else signals.ports_of(visit.period, device)
+    ports = sorted({*reporting, *peers, *([asked] if asked else [])}, key=natural_key)
     port = pick(
         "Port", "port", {"": "All"} | {name: _port_label(name, peers) for name in ports}, clears=("queue",), width=220
     )
@@ -165,7 +166,9 @@ def _heat(visit: Visit, signal: Signal, cells: pl.DataFrame, rows: dict[str, str
         for point in selection["points"][:1]:
             select(**{opens: list(rows)[int(point["y"])]}, by=None)
 
-    chart("heat", maps.heat_map(cells, rows, columns, time.layout(), signal.unit, _scale(signal)), drill)
+    chart(
+        "heat", maps.heat_map(cells, rows, columns, time.layout(), signal.unit, _scale(signal), clickable=True), drill
+    )
 
 
 def _queue(visit: Visit, place: Place) -> None:

@@ -12,7 +12,7 @@ from analytics.sql.period import Period
 from analytics.sql.window import Window
 from dashboards import charts, incident_parts, maps, markup
 from dashboards.report import incident_report
-from dashboards.spelling import count, moment
+from dashboards.spelling import count, moment, span
 from dashboards.visit import Visit, chart, fixed_range, pick, range_in_url, select, split, time_figure
 from fabricmodel.errors import FabricscopeError
 from fabricmodel.incident import Incident
@@ -41,7 +41,7 @@ def show(visit: Visit) -> None:
             st.html(markup.empty("The pause tree cannot be drawn.", "The store has no topology for these devices."))
         st.html(incident_parts.evidence(incident))
     with right:
-        st.html(markup.heading("Timeline", "worst queue of each group; the incident is shaded"))
+        st.html(markup.heading("Timeline", f"worst queue of each group, {span(period.window)}"))
         if panels := incident_parts.panels(incidents.timeline(period, incident)):
             time_figure("timeline", charts.over_time(panels, period.window, [incident], _PANEL_HEIGHT), period.window)
         else:

@@ -31,6 +31,9 @@ _MOST_ROWS = 200
 
 def show(visit: Visit) -> None:
     names = jobs.names(visit.period)
+    if not visit.window.everything and (left_out := jobs.untimed(visit.site.store)):
+        st.html(markup.notes([f"Left out, as they have no start time: {count(left_out, 'row')}."]))
+        visit.link("jobs", "Show the whole store, with them", last="all")
     if not names:
         advice = "They come from the collectives table: NCCL Inspector, PyTorch profiler traces, or rows of your own."
         st.html(markup.empty("No job timings in this range.", advice))

@@ -1,37 +1,43 @@
 """Is it the network, where, and what do I do?"""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import streamlit as st
 
 from analytics.sql import health, jobs, signals
+from analytics.sql.incidents import pause_tree
+from analytics.sql.period import Period
 from analytics.sql.planning import headroom_reading
-from dashboards import markup
+from dashboards import maps, markup
 from dashboards.charts import Panel
 from dashboards.incident_parts import card
 from dashboards.markup import tag
 from dashboards.spelling import count
-from dashboards.visit import Visit, split
+from dashboards.visit import Visit, chart, split
 from fabricmodel.incident import Incident
 
 _CARDS = 4
-_CHART_HEIGHT = 150
+_CHART_HEIGHT = 155
 
 
 def show(visit: Visit) -> None:
     period = visit.period
-    rules = [health.tail_rule(period, visit.current), health.loss_rule(period)]
+    rules = [health.tail_rule(period, visit.current, visit.incidents), health.loss_rule(period)]
     verdict = health.verdict(period, visit.fresh, visit.current, visit.incidents, rules)
     st.html(markup.banner(verdict, verdict.incident.action if verdict.incident else None))
     if visit.fresh.mode == "empty":
         st.html(_how_to_start())
         return
     tiles = st.container()
-    left, right = split("overview", 1, 2.3)
-    with left:
-        _incidents(visit)
-    with right:
-        _charts(visit)
-    # Last, since the first N+1 search of a recording takes a moment and must not hold up the verdict.
-    rules += [health.oversubscription_rule(period.topology), headroom_reading(period, visit.fresh, visit.current)]
+    # The N+1 search of a past range takes a moment, so it runs beside the charts' queries.
+    with ThreadPoolExecutor(1) as beside:
+        headroom = beside.submit(headroom_reading, Period(period.store, period.window), visit.fresh, visit.current)
+        left, right = split("overview", 1, 1.6)
+        with left:
+            _incidents(visit, verdict.incident)
+        with right:
+            _charts(visit)
+    rules += [health.oversubscription_rule(period.topology), headroom.result()]
     if visit.current and visit.fresh.mode != "live":
         rules = [health.out_of_date(rule) for rule in rules]
     tiles.html(markup.tiles([*rules, health.age_reading(visit.fresh)]))
@@ -46,29 +52,31 @@ def _how_to_start() -> markup.Html:
     )
 
 
-def _incidents(visit: Visit) -> None:
+def _incidents(visit: Visit, worst: Incident | None) -> None:
     active = [one for one in visit.incidents if one.state == "open"]
     resolved = [one for one in visit.incidents if one.state != "open"]
     if visit.current:
         resolved.sort(key=lambda one: -(one.end_ns or 0))
     if active or visit.current or not resolved:
         st.html(markup.heading("Open incidents", "most harmful first" if len(active) > 1 else ""))
-        _cards(visit, active, _CARDS)
+        _cards(visit, active, _CARDS, worst)
     if resolved:
         st.html(markup.heading("Recently resolved" if visit.current else "Resolved incidents"))
-        _cards(visit, resolved, max(1, _CARDS - len(active)))
+        _cards(visit, resolved, max(1, _CARDS - len(active)), worst)
     advisories = [text for service in visit.fresh.services if service.running for text in service.advisories.values()]
     if visit.current and advisories:
         st.html(markup.join([markup.heading("For the morning"), markup.notes(dict.fromkeys(advisories))]))
 
 
-def _cards(visit: Visit, incidents: list[Incident], most: int) -> None:
+def _cards(visit: Visit, incidents: list[Incident], most: int, worst: Incident | None) -> None:
     if not incidents:
         st.html(markup.empty("None."))
     for incident in incidents[:most]:
         with st.container(border=True, gap="xxsmall"):
             st.html(card(incident, visit.window.end_ns))
-            visit.link("incident", "Open incident", id=incident.id)
+            if incident == worst and (tree := pause_tree(visit.period, incident)):
+                chart("where", maps.pause_tree(tree, compact=True))
+            visit.link("incident", "Root, victims and evidence", id=incident.id)
     if len(incidents) > most:
         visit.link("incident", count(len(incidents) - most, "more incident"), id=incidents[most].id)
 
@@ -82,4 +90,7 @@ def _charts(visit: Visit) -> None:
     for number, (panel, note) in enumerate(panels):
         with grid.container(gap="xxsmall"):
             st.html(markup.heading(panel.title, note))
-            visit.time_chart(f"overview-{number}", [panel], _CHART_HEIGHT, titled=False)
+            if panel.rows.is_empty():
+                st.html(tag("div", panel.absent, style="empty blank"))
+            else:
+                visit.time_chart(f"overview-{number}", [panel], _CHART_HEIGHT, titled=False)
