@@ -8,7 +8,7 @@ import polars as pl
 from analytics.capacity import Load, Study
 from fabricscope.output import Format, note, print_json, print_rows, say
 
-_SHOWN = 15
+_SHOWN, _LISTED = 15, 1_000
 _ORDER = {"load": "utilization", "lost": "unreachable_gbps", "slowdown": "slowdown"}
 _SPELL: dict[str, Any] = {
     **dict.fromkeys(("utilization", "max_utilization", "before"), "{:.1%}".format),
@@ -60,7 +60,10 @@ def print_ranking(study: Study, order: str, limit: float | None, every: bool, ou
     notes = [*study.notes, *ranking.notes]
     if study.now.unreachable_gbps:
         notes.append(f"{study.now.unreachable_gbps:,.1f} Gb/s has no path even before any failure.")
-    rows = ranking.each(_ORDER[order]) if every else ranking.distinct(_ORDER[order])
+    most = _SHOWN if output is Format.TABLE else _LISTED
+    rows = ranking.each(_ORDER[order]) if every else ranking.distinct(_ORDER[order], most)
+    if not every and output is not Format.TABLE and rows["alike"].sum() < ranking.n_failures:
+        notes.append(f"Only the worst {most:,} outcomes are listed; --all lists every failure.")
     safe_load = None if ranking.safe_scale is None else round(study.host_load * ranking.safe_scale, 6)
     if output is Format.JSON:
         summary = {
@@ -80,13 +83,12 @@ def print_ranking(study: Study, order: str, limit: float | None, every: bool, ou
         if safe_load is not None and not ranking.severing_failure:
             enough = ", more than hosts can send" if safe_load > 1 else ""
             say(f"Highest N+1 safe load: {safe_load:.1%} of the busiest host's line rate{enough}.")
-        shown = rows if every else rows.head(_SHOWN)
         hidden = ["device", "port", "plane", "severed_gbps", *["max_utilization"] * (not study.fabric_only)]
-        _table(shown.drop(hidden))
+        _table(rows.drop(hidden))
         if not every:
             say(
-                f"{shown.height} of {rows.height:,} outcomes of {ranking.n_failures:,} single failures; `alike` counts "
-                "those with the same one, and --all lists each.",
+                f"These stand for {rows['alike'].sum():,} of {ranking.n_failures:,} single failures: `alike` counts "
+                "those with the same outcome. --all lists each.",
                 "dim",
             )
     _print_notes(notes, output)

@@ -1,7 +1,5 @@
 """How bursty the marked queues of a fabric are, and whether that has changed since ECN was last tuned."""
 
-import math
-
 import polars as pl
 from pydantic import BaseModel, ConfigDict
 
@@ -16,13 +14,16 @@ FEWEST_SAMPLES = 20
 # Queues this short are a few packets, whose ratio from one day to the next means nothing.
 SHALLOW_BYTES = 50_000
 
-# A queue that is mostly held is a victim of some fault, and its depth says nothing about the traffic.
-_QUEUES_SQL = """
-    SELECT device, port, queue, count(*) FILTER (busy AND peak_bytes IS NOT NULL) AS samples,
-           quantile_cont(peak_bytes, 0.95) FILTER (busy) AS peak_bytes, sum(gbps * interval_ns) AS sent,
-           sum(gbps * interval_ns) / sum(interval_ns) AS mean_gbps
-    FROM (SELECT *, gbps > 0 AND coalesce(paused_fraction, 0) < 0.5 AS busy FROM samples WHERE gbps IS NOT NULL)
-    GROUP BY ALL"""
+# Fewer bursts than this are an accident, and not a habit of the traffic.
+_FEWEST_BURSTS = 5
+
+# A histogram of each queue's watermarks, in steps of 2%. A queue that is mostly held is the victim of some fault, and
+# its depth says nothing about the traffic.
+_WATERMARKS_SQL = f"""
+    SELECT device, port, queue, count(*) AS samples, max(peak_bytes) AS peak_bytes,
+           sum(gbps * interval_ns) AS bits, sum(interval_ns)::DOUBLE AS busy_ns
+    FROM samples WHERE gbps > 0 AND peak_bytes IS NOT NULL AND coalesce(paused_fraction, 0) < 0.5
+    GROUP BY device, port, queue, floor(50 * ln(greatest(peak_bytes, {SHALLOW_BYTES // 10})))"""
 
 
 class Burstiness(BaseModel):
@@ -35,10 +36,12 @@ class Burstiness(BaseModel):
     """The queue that carries most bytes."""
     speed_gbps: float
     peak_bytes: float
-    """The depth that a burst builds: the 95th percentile of busy samples, at the 95th percentile of switch ports."""
+    """The depth that a large burst builds: the 90th percentile of the watermarks that show a burst."""
     utilization: float
-    """Mean load of the ports that are in use."""
+    """Mean load of that port while it is in use."""
+    bursts: int
     samples: int
+    """Busy samples of all switch ports, `bursts` of which show a queue."""
 
 
 class Tuning(BaseModel):
@@ -55,19 +58,20 @@ class Tuning(BaseModel):
 def measure_burstiness(store: Store, topology: Topology, start_ns: int, end_ns: int) -> Burstiness | None:
     """None without enough busy samples of `peak_bytes` on switch ports of known speed."""
     ports = topology.ports.with_columns(speed_gbps=topology.speed_gbps).filter(~topology.is_host[topology.port_device])
-    queues = query_window(store, QUEUES.name, "ts_ns", start_ns, end_ns, _QUEUES_SQL)
-    queues = queues.join(ports.filter(pl.col("speed_gbps").is_not_nan()), on=["device", "port"])
-    queues = queues.filter(
-        pl.col("queue") == pl.col("queue").sort_by(pl.col("sent").sum().over("queue"), "queue").last()
-    )
-    queues = queues.drop_nulls("peak_bytes").sort("peak_bytes", "speed_gbps")
-    if queues["samples"].sum() < FEWEST_SAMPLES:
+    bins = query_window(store, QUEUES.name, "ts_ns", start_ns, end_ns, _WATERMARKS_SQL)
+    bins = bins.join(ports.filter(pl.col("speed_gbps") > 0, pl.col("speed_gbps").is_not_nan()), on=["device", "port"])
+    bins = bins.filter(pl.col("queue") == pl.col("queue").sort_by(pl.col("bits").sum().over("queue"), "queue").last())
+    if bins["samples"].sum() < FEWEST_SAMPLES:
         return None
-    deep = queues.row(math.ceil(0.95 * (queues.height - 1)), named=True)
+    bursts = int(bins.filter(pl.col("peak_bytes") >= SHALLOW_BYTES)["samples"].sum())
+    deepest_first = bins.sort("peak_bytes", "device", "port", descending=[True, False, False])
+    deep = deepest_first.filter(pl.col("samples").cum_sum() >= max(_FEWEST_BURSTS, bursts / 10)).row(0, named=True)
+    own = bins.filter(device=deep["device"], port=deep["port"])
     return Burstiness(
         **{name: deep[name] for name in ("device", "port", "queue", "speed_gbps", "peak_bytes")},
-        utilization=queues.select((pl.col("mean_gbps") / pl.col("speed_gbps")).mean()).item(),
-        samples=int(queues["samples"].sum()),
+        utilization=own.select(pl.col("bits").sum() / pl.col("busy_ns").sum()).item() / deep["speed_gbps"],
+        bursts=bursts,
+        samples=int(bins["samples"].sum()),
     )
 
 

@@ -73,10 +73,20 @@ class _Drain:
         return left[:0]
 
     def move(self, lost: Ints, takers: Ints) -> None:
-        for flip in (0, 1):
-            for taker in takers:
-                extra = float(self._gbps[lost ^ flip].sum()) / len(takers)
-                self._added[taker ^ flip] = self._added.get(taker ^ flip, 0.0) + extra
+        """The far end still gets its share of the traffic towards here while it has a parallel link to send it on."""
+        peer = self._topology.peer_device
+        rises = self._rise(lost) > 0
+        parallel = np.isin(peer[lost], peer[takers])
+        self._spread(lost[rises | ~parallel], takers)
+        self._spread(lost[rises & ~parallel] ^ 1, takers ^ 1)
+        for port, rising in zip(lost[parallel], rises[parallel], strict=True):
+            # Between equals, each end moves its own direction.
+            self._spread(np.array([port ^ rising]), takers[peer[takers] == peer[port]] ^ rising)
+
+    def _spread(self, lost: Ints, takers: Ints) -> None:
+        gbps = float(self._gbps[lost].sum())
+        for taker in takers if len(lost) else ():
+            self._added[taker] = self._added.get(taker, 0.0) + gbps / len(takers)
 
     def follow_hosts(self, leaf: int, below: list[int]) -> None:
         """A drained leaf's traffic to and from the spines goes with its hosts to their other leaves."""
@@ -87,7 +97,8 @@ class _Drain:
         partners = np.unique(topology.peer_device[np.concatenate([self.remaining(host) for host in hosts])])
         own = self.ports[topology.port_device[self.ports] == leaf]
         uplinks = np.setdiff1d(self._live(np.concatenate([topology.ports_of(one) for one in partners])), self.ports)
-        self.move(own[self._rise(own) > 0], uplinks[self._rise(uplinks) > 0])
+        for flip in (0, 1):
+            self._spread(own[self._rise(own) > 0] ^ flip, uplinks[self._rise(uplinks) > 0] ^ flip)
 
     def verdict(self, subject: str) -> str:
         topology = self._topology

@@ -1,135 +1,120 @@
 """A demand matrix from port counters and placement.
 
-Counters say how much each host sent and each link carried, but not between whom. So start from the guess that the
-hosts of a job all talk to each other, and correct it until routing it reproduces the counters. Averages add up across
-jobs, so the fit is made on them; each job is then raised to its rate while it communicates.
+Counters say how much each host sent and each link carried, but not between whom. If rings in the order of the ranks
+reproduce the counters between switches, they are the answer. Otherwise start from the guess that the hosts of a job
+all talk to each other, and correct it until it does. Averages add up across jobs, so this is done on them; each job
+is then raised to its rate while it communicates.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 from scipy import sparse
 
 from analytics.capacity.balancing import as_matrix
-from analytics.capacity.demand import Demand, Job
+from analytics.capacity.demand import MOST_CLUSTERS, Demand, Job
 from analytics.capacity.fabric import Fabric, some_ports
 from analytics.capacity.folded import Folded
+from analytics.capacity.host_rates import IDLE, HostRates, host_rates
 from analytics.capacity.paths import Routing
 from analytics.capacity.telemetry import Measured
 from analytics.capacity.traffic import Traffic
 from analytics.capacity.trunks import mix, numbered
 from fabricmodel.errors import InputError
-from fabricmodel.topology import Floats, Ints, Mask
+from fabricmodel.topology import Floats, Ints
 
 SATURATED = 0.95
 HELD_BACK = 0.05
 _BAND = 0.05
-_IDLE = 1e-3
 _MOST_ROUNDS = 400
-_UNEXPLAINED = 0.1
+# The share of the traffic between switches that rings may miss and still be believed, and that any estimate may.
+_RINGS_MISS, _UNEXPLAINED = 0.05, 0.1
 
 
 def estimate(fabric: Fabric, measured: Measured, routing: Routing) -> tuple[Demand, list[str]]:
     """The demand of the communication phase, as if all jobs were in it at once, and what to know about it."""
     then = replace(fabric, up=~measured.always_down & (fabric.gbps > 0))
-    hosts = _Hosts(then, measured)
-    traffic = Traffic(hosts.folded, hosts.guess(), routing.plain)
-    gbps, unexplained = _fit(traffic, hosts, measured)
+    hosts, folded = host_rates(then, measured), Folded.of(then)
+    for successor in _hypotheses(then, measured, hosts):
+        guess = _Guess(folded, hosts, successor)
+        traffic = Traffic(folded, guess.demand, routing.plain)
+        gbps, unexplained = _fit(traffic, guess, measured)
+        if unexplained is not None and unexplained <= _RINGS_MISS:
+            break
 
     flows, size = traffic.flows, traffic.flows.cell_size
     src, dst = traffic.cell_cluster[flows.src], traffic.cell_cluster[flows.dst]
-    rates = gbps * hosts.boost[src] / (size[flows.src] * (size[flows.dst] - (src == dst)))
+    rates = gbps * guess.boost[src] / (size[flows.src] * (size[flows.dst] - (src == dst)))
     matrix = sparse.csr_array((rates, (src, dst)), shape=traffic.demand.rates.shape)
     jobs = tuple(Job(name, measured.shares.get(name)) for name in measured.jobs)
 
-    notes = hosts.notes + _hidden_demand(then, measured, hosts)
-    if unexplained is None and traffic.folded.n_inner_arcs:
+    notes = hosts.notes + _hidden_demand(then, measured, float(guess.boost.min()) if len(guess.boost) else 1.0)
+    if unexplained is None and folded.n_inner_arcs:
         notes.append("No link between switches has a byte rate, so the hosts of a job are taken to talk all to all.")
     elif unexplained and unexplained > _UNEXPLAINED:
         notes.append(
             f"The estimate misses {unexplained:.0%} of the traffic measured between switches: "
             "check the placement, the cabling and --routing."
         )
-    return Demand(hosts.cluster, matrix, jobs=jobs, job=hosts.job), notes
+    return Demand(guess.demand.cluster, matrix, jobs=jobs, job=guess.job), notes
 
 
-class _Hosts:
-    """The busy hosts, in clusters of one job on the same switches with nearly the same rates."""
+def _hypotheses(fabric: Fabric, measured: Measured, hosts: HostRates) -> Iterator[Ints]:
+    """Whom each host sends to: the next rank of its job, then the next on its rail, and lastly nobody special (-1)."""
+    in_rings = [name in measured.shares and name not in measured.exchanging for name in measured.jobs]
+    members = np.flatnonzero(np.array([*in_rings, False])[hosts.job])
+    rail = fabric.topology.devices["rail"].rank("dense").fill_null(0).to_numpy()[hosts.device[members]]
+    for lane in [np.zeros_like(rail), rail][: bool(len(members)) + bool(rail.any())]:
+        ring, _ = numbered(mix(hosts.job[members], lane))
+        order = np.lexsort((measured.host_rank[hosts.device[members]], ring))
+        following = np.arange(1, len(order) + 1)
+        sizes = np.bincount(ring)
+        following[np.cumsum(sizes) - 1] -= sizes
+        successor = np.full(len(hosts.job), -1)
+        successor[members[order]] = members[order[following]]
+        yield successor
+    yield np.full(len(hosts.job), -1)
 
-    def __init__(self, fabric: Fabric, measured: Measured) -> None:
-        topology = fabric.topology
-        self.folded = Folded.of(fabric)
-        self.notes: list[str] = []
-        ports = np.flatnonzero(np.repeat(fabric.routable, 2) & topology.is_host[topology.port_device])
-        ids, owner = np.unique(topology.port_device[ports], return_inverse=True)
 
-        def total(values: Floats) -> Floats:
-            return np.bincount(owner, values, len(ids)).astype(np.float64)
+class _Guess:
+    """A host of a ring is a cluster of its own. The others cluster by job, switches and nearly equal rates."""
 
-        line_rate = total(fabric.gbps[ports // 2])
-        sent, received = total(measured.mean_gbps[ports]), total(measured.mean_gbps[ports ^ 1])
-        busy = np.where(np.isnan(sent), total(measured.busy_gbps[ports ^ 1]), total(measured.busy_gbps[ports]))
-        job = measured.host_job[ids]
-        blind = np.isnan(sent) & np.isnan(received)
-        if blind.all():
-            raise InputError(
-                "no link to a host has a byte rate in that time: choose a longer time, or give --demand or --load"
-            )
-        # Collectives send about as much as they receive, which stands in for a direction that nobody counts.
-        out, back = np.where(np.isnan(sent), received, sent), np.where(np.isnan(received), sent, received)
-        for values in (out, back, busy):
-            values[blind] = _typical(values, job, blind)
-        share = np.array([*(measured.shares.get(name, 1.0) for name in measured.jobs), 1.0])[job]
-        phase = np.maximum(np.minimum(np.maximum(out / share, busy), line_rate), out)
-
-        active = np.maximum(out, back) > _IDLE * line_rate
-        bands = (np.round(np.log(np.maximum(rate / line_rate, _IDLE)) / _BAND) for rate in (out, back))
-        keys = mix(
-            self.folded.place[ids], job, np.isnan(sent), np.isnan(received), *(b.astype(np.int64) for b in bands)
+    def __init__(self, folded: Folded, hosts: HostRates, successor: Ints) -> None:
+        cluster, first = _clusters(folded, hosts, successor)
+        self.size, self.job, self.counted = np.bincount(cluster), hosts.job[first], hosts.counted[:, first]
+        self.sent, self.received, phase = (
+            np.bincount(cluster, rate) / self.size for rate in (hosts.sent, hosts.received, hosts.phase)
         )
-        number, first = numbered(keys[active])
-        self.cluster = np.full(topology.n_devices, -1)
-        self.cluster[ids[active]] = number
-        self.size, self.job = np.bincount(number), job[active][first]
-        self.sent, self.received, self.out, self.back, phase = (
-            np.bincount(number, values[active]) / self.size for values in (sent, received, out, back, phase)
-        )
-        self.boost = np.divide(phase, self.out, out=np.ones(len(phase)), where=self.out > 0)
-        self._explain(fabric, measured, ports[blind[owner]], int((job[active] < 0).sum()))
+        self.boost = np.divide(phase, self.sent, out=np.ones(len(phase)), where=self.sent > 0)
+        self.in_ring = successor[first] >= 0
 
-    def guess(self) -> Demand:
-        """Each host sends to the others of its job in proportion to what they receive."""
-        member = (self.job + 1, np.arange(len(self.job)))
-        shape = (self.job.max(initial=0) + 2, len(self.job))
-        job_total = np.bincount(self.job + 1, self.size * self.back)[self.job + 1]
-        senders = sparse.csr_array((self.out / np.maximum(job_total, 1e-30), member), shape=shape)
-        return Demand(self.cluster, (senders.T @ sparse.csr_array((self.back, member), shape=shape)).tocsr())
-
-    def _explain(self, fabric: Fabric, measured: Measured, blind_ports: Ints, unplaced: int) -> None:
-        if len(blind_ports):
-            self.notes.append(
-                f"No byte rate for {some_ports(fabric.topology, blind_ports)}: "
-                "such a host is taken to be as busy as the others of its job."
-            )
-        if unplaced:
-            self.notes.append(f"{unplaced:,} busy hosts are in no job's placement, and are taken as one job.")
-        untimed = [name for at, name in enumerate(measured.jobs) if name not in measured.shares and at in self.job]
-        if untimed or unplaced:
-            whose = f" for {', '.join(untimed[:4])}" + ", ..." * (len(untimed) > 4) if untimed else " for them"
-            self.notes.append(
-                f"There are no collective timings{whose}, so the communication phase is read from the busy samples. "
-                "If a sample is longer than the phase, the true demand is higher."
-            )
+        ring, n = np.flatnonzero(self.in_ring), len(first)
+        rates = sparse.csr_array((self.sent[ring], (ring, cluster[successor[first[ring]]])), shape=(n, n))
+        # Outside rings, each host sends to the others of its job in proportion to what they receive.
+        rest = np.flatnonzero(~self.in_ring)
+        member, shape = (self.job[rest] + 1, rest), (self.job.max(initial=0) + 2, n)
+        job_total = np.bincount(self.job + 1, self.size * self.received)[member[0]]
+        senders = sparse.csr_array((self.sent[rest] / np.maximum(job_total, 1e-30), member), shape=shape)
+        rates = rates + senders.T @ sparse.csr_array((self.received[rest], member), shape=shape)
+        of_device = np.full(len(folded.place), -1)
+        of_device[hosts.device] = cluster
+        self.demand = Demand(of_device, rates.tocsr())
 
 
-def _typical(values: Floats, job: Ints, blind: Mask) -> Floats:
-    """For each blind host: the mean of the others in its job, else of all others."""
-    known = np.bincount(job + 1, ~blind)
-    means = np.bincount(job + 1, np.where(blind, 0.0, values)) / np.maximum(known, 1)
-    return np.where(known > 0, means, values[~blind].mean())[job[blind] + 1]
+def _clusters(folded: Folded, hosts: HostRates, successor: Ints) -> tuple[Ints, Ints]:
+    """The bands of equal rate widen until the matrix is of a size to work with."""
+    rates = np.log(np.maximum(np.stack([hosts.sent, hosts.received]) / hosts.line_rate, IDLE))
+    for width in (_BAND, 4 * _BAND, 20 * _BAND, np.inf):
+        bands = np.round(rates / width).astype(np.int64)
+        cluster, first = numbered(mix(folded.place[hosts.device], hosts.job, successor, *hosts.counted, *bands))
+        entries = (np.bincount(hosts.job[first[successor[first] < 0]] + 1) ** 2).sum()
+        if entries <= (MOST_CLUSTERS**2 if width == np.inf else 1_000_000):
+            return cluster, first
+    raise InputError(f"a job spans more than {MOST_CLUSTERS:,} racks, too many to estimate its traffic: give --demand")
 
 
-def _fit(traffic: Traffic, hosts: _Hosts, measured: Measured) -> tuple[Floats, float | None]:
+def _fit(traffic: Traffic, guess: _Guess, measured: Measured) -> tuple[Floats, float | None]:
     """Gb/s of each flow, by expectation-maximisation, and the share of measured fabric traffic that it leaves out."""
     folded, flows, pair = traffic.folded, traffic.flows, traffic.flow_pair
     carried = _carried(traffic, measured)
@@ -138,12 +123,12 @@ def _fit(traffic: Traffic, hosts: _Hosts, measured: Measured) -> tuple[Floats, f
         return flows.gbps, (float(carried[known].sum() > 1.0) if len(known) else None)
     on_links = sparse.vstack([as_matrix(rows, len(folded.graph.head))[:, known] for _, rows in traffic.routes()], "csr")
     src, dst = traffic.cell_cluster[flows.src], traffic.cell_cluster[flows.dst]
-    wanted = (carried[known], hosts.out * hosts.size, hosts.back * hosts.size)
+    wanted = (carried[known], guess.sent * guess.size, guess.received * guess.size)
     # A host's rate that was only guessed guides the fit where nothing else does, and yields to any measurement.
-    trust = (np.ones(len(known)), *(np.where(np.isnan(rate), 0.1, 1.0) for rate in (hosts.sent, hosts.received)))
+    trust = (np.ones(len(known)), *np.where(guess.counted, 1.0, 0.1))
 
     def forward(gbps: Floats) -> tuple[Floats, ...]:
-        ends = (np.bincount(end, gbps, len(hosts.size)).astype(np.float64) for end in (src, dst))
+        ends = (np.bincount(end, gbps, len(guess.size)).astype(np.float64) for end in (src, dst))
         return (np.bincount(pair, gbps) @ on_links, *ends)
 
     def backward(links: Floats, senders: Floats, receivers: Floats) -> Floats:
@@ -152,7 +137,7 @@ def _fit(traffic: Traffic, hosts: _Hosts, measured: Measured) -> tuple[Floats, f
     gbps, weight, model = flows.gbps.copy(), backward(*trust), forward(flows.gbps)
     for _ in range(_MOST_ROUNDS):
         ratios = (t * w / np.maximum(m, 1e-30) for t, w, m in zip(trust, wanted, model, strict=True))
-        gbps *= backward(*ratios) / weight
+        gbps *= np.where(guess.in_ring[src], 1.0, backward(*ratios) / weight)
         before, model = model, forward(gbps)
         if all(np.allclose(now, then, rtol=2e-5, atol=1e-3) for now, then in zip(model, before, strict=True)):
             break
@@ -171,12 +156,12 @@ def _carried(traffic: Traffic, measured: Measured) -> Floats:
     return np.where(count > 0, total * links / np.maximum(count, 1), np.nan)
 
 
-def _hidden_demand(fabric: Fabric, measured: Measured, hosts: _Hosts) -> list[str]:
+def _hidden_demand(fabric: Fabric, measured: Measured, least_boost: float) -> list[str]:
     """Counters show what a link carried, not what was offered to it."""
     topology = fabric.topology
     between = ~topology.is_host[topology.port_device] & ~topology.is_host[topology.peer_device]
     # The least boost of any job, so that a link is not called full on the strength of traffic that it may not carry.
-    phase = np.fmax(measured.busy_gbps, measured.mean_gbps * (hosts.boost.min() if len(hosts.boost) else 1.0))
+    phase = np.fmax(measured.busy_gbps, measured.mean_gbps * least_boost)
     full = np.flatnonzero(between & (phase >= SATURATED * np.repeat(fabric.gbps, 2)))
     held = np.flatnonzero(measured.paused >= HELD_BACK)
     return [

@@ -88,7 +88,7 @@ def ports_named(topology: Topology, name: str) -> Ints:
         return np.array(found)
     if problem:
         raise problem
-    return topology.ports_of(topology.device_id(name.partition(":")[0] or name))
+    return topology.ports_of(topology.device_id(name))  # Raises, with the names that there are.
 
 
 def components(n_devices: int, a: Ints, b: Ints) -> Ints:

@@ -49,7 +49,7 @@ _SHARE_SQL = f"""
                     ELSE duration_ns END AS took
         FROM samples WHERE op <> '{COMPUTE}' AND duration_ns > 0),
     transfers AS (
-        SELECT job, rank, stop,
+        SELECT job, rank, op, stop,
                stop - least(took, 1.5 * median(took) OVER (PARTITION BY job, communicator, op, bytes))::BIGINT AS start
         FROM instances),
     stretches AS (
@@ -58,9 +58,10 @@ _SHARE_SQL = f"""
                                           ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING)),
     ranks AS (
         SELECT job, sum(greatest(stop - greatest(start, covered, first_stop), 0))
-                    / nullif(max(stop) - min(stop), 0) AS share
+                    / nullif(max(stop) - min(stop), 0) AS share, bool_or(op = 'all_to_all') AS exchanging
         FROM stretches GROUP BY job, rank HAVING count(*) >= {_FEWEST_INSTANCES})
-    SELECT job, least(median(share), 1) AS share FROM ranks WHERE share > 0 GROUP BY job"""
+    SELECT job, least(median(share), 1) AS share, bool_or(exchanging) AS exchanging
+    FROM ranks WHERE share > 0 GROUP BY job"""
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,8 +83,11 @@ class Measured:
     jobs: list[str]
     host_job: Ints
     """By device: its index in `jobs`, or -1."""
+    host_rank: Ints
     shares: dict[str, float]
     """The part of the time that each job spends in transfers."""
+    exchanging: set[str]
+    """The jobs that run all-to-all."""
 
 
 def time_window(store: Store, start_ns: int | None, end_ns: int | None, length_ns: int) -> tuple[int, int]:
@@ -122,7 +126,8 @@ def measure(store: Store, topology: Topology, start_ns: int, end_ns: int) -> Mea
         _false_at_either_end(ports["up"]),
         _false_at_either_end(ports["ever_up"]),
         *_placement(store, topology, start_ns, end_ns),
-        dict(shares.iter_rows()),
+        dict(shares.select("job", "share").iter_rows()),
+        set(shares.filter("exchanging")["job"]),
     )
 
 
@@ -152,18 +157,16 @@ def query_window(store: Store, table: str, time: str, start_ns: int, end_ns: int
         return connection.sql(query).pl()
 
 
-def _placement(store: Store, topology: Topology, start_ns: int, end_ns: int) -> tuple[list[str], Ints]:
+def _placement(store: Store, topology: Topology, start_ns: int, end_ns: int) -> tuple[list[str], Ints, Ints]:
     """A host that served several jobs counts for the last. Ranks may name a server, which stands for all its NICs."""
     running = (pl.col("start_ns") <= end_ns).fill_null(True) & (pl.col("end_ns") > start_ns).fill_null(True)
-    placed = store.read(PLACEMENT.name).filter(running).sort("start_ns", "job").select("job", "host")
+    placed = store.read(PLACEMENT.name).filter(running).sort("start_ns", "job", "rank").select("job", "rank", "host")
     if placed.is_empty():
-        query = "SELECT job, host FROM samples GROUP BY ALL ORDER BY max(start_ns), job"
+        query = "SELECT job, rank, host FROM samples GROUP BY ALL ORDER BY max(start_ns), job, rank"
         placed = query_window(store, COLLECTIVES.name, "start_ns", start_ns, end_ns, query)
     placed = placed.drop_nulls().unique("host", keep="last")
-    found = (pl.col(name).replace_strict(placed["host"], placed["job"], default=None) for name in ("device", "node"))
-    job = topology.devices.select(
-        pl.when(pl.col("role") == "host").then(pl.coalesce(found)).cast(pl.String)
-    ).to_series()
-    jobs = job.drop_nulls().unique().sort()
-    index = job.replace_strict(jobs, range(len(jobs)), default=-1, return_dtype=pl.Int64)
-    return jobs.to_list(), index.fill_null(-1).to_numpy()
+    named = pl.when(pl.col("device").is_in(placed["host"].implode())).then("device").otherwise("node")
+    hosts = topology.devices.select(host=pl.when(pl.col("role") == "host").then(named))
+    hosts = hosts.join(placed, on="host", how="left", maintain_order="left")
+    index = (hosts["job"].rank("dense").cast(pl.Int64) - 1).fill_null(-1)
+    return hosts["job"].drop_nulls().unique().sort().to_list(), index.to_numpy(), hosts["rank"].fill_null(-1).to_numpy()

@@ -12,7 +12,9 @@ SEARCH_SEEDS, CHECK_SEEDS = 2, 3
 WORTHWHILE = 0.02
 _KIB = 1024
 _LEAST_KMIN = 8 * _KIB
-_PAUSE_WEIGHT, _QUEUE_WEIGHT = 0.1, 0.02
+_PAUSE_WEIGHT, _QUEUE_WEIGHT = 0.1, 0.1
+# A loss of tail or throughput counts this many times a gain, so that one is not lightly traded for the other.
+_LOSS_WEIGHT = 5
 # Pause that adds up to less than this share of one queue's time is no reason to change anything.
 _HARMLESS_PAUSE = 0.001
 
@@ -44,9 +46,9 @@ def cost(result: Result, before: Result, duration_ns: int) -> float:
     def change(now: float, then: float, slack: float) -> float:
         return math.log((now + slack) / (then + slack))
 
+    slower = change(result.tail_ns, before.tail_ns, 1), -change(result.throughput_gbps, before.throughput_gbps, 1e-9)
     return (
-        change(result.tail_ns, before.tail_ns, 1)
-        - change(result.throughput_gbps, before.throughput_gbps, 1e-9)
+        sum(loss * (_LOSS_WEIGHT if loss > 0 else 1) for loss in slower)
         + _PAUSE_WEIGHT * change(result.paused_ns, before.paused_ns, _HARMLESS_PAUSE * duration_ns)
         + _QUEUE_WEIGHT * change(result.peak_bytes, before.peak_bytes, _LEAST_KMIN)
     )

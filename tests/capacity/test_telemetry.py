@@ -1,0 +1,165 @@
+"""Demand from a store, and the watch that the service keeps on it."""
+
+import itertools
+
+import numpy as np
+import polars as pl
+import pytest
+
+from analytics.capacity import CapacitySettings, CapacityWatch, Study
+from analytics.capacity.burstiness import TUNING_STATE, Tuning, measure_burstiness
+from benchmarks.prediction import CASES, compare
+from fabricmodel.derived_tables import STORED
+from fabricmodel.errors import InputError
+from fabricmodel.units import MS, SECOND
+from ingest.store import Store
+from tests.capacity.fabrics import clos, study_of
+
+EPOCH = 1_767_225_600 * SECOND
+CABLES = clos(4, 4, 4)
+
+
+def ring(order, gbps):
+    return [(f"host{a}", f"host{b}", gbps) for a, b in zip(order, [*order[1:], order[0]], strict=True)]
+
+
+def record(path, demand, duty=(0.25,) * 20, ranks=range(16), op="all_reduce", down=(), start=0, **columns):
+    """A sample a second of `demand`, which runs for that share of each. `op` times a step a second."""
+    store, study = Store.create(path), study_of(CABLES, demand)
+    load = study.after(down)
+    store.upsert("links", study.topology.links)
+    seconds = pl.DataFrame({"duty": duty}).with_columns(ts_ns=EPOCH + (start + pl.int_range(1, len(duty) + 1)) * SECOND)
+    ports = study.topology.ports.with_columns(gbps=pl.Series(load.port_gbps, nan_to_null=True))
+    rows = seconds.join(ports, how="cross").with_columns(
+        up=pl.col("gbps").is_not_null(), gbps=pl.col("gbps") * pl.col("duty"), interval_ns=SECOND, queue=3
+    )
+    rows = rows.with_columns(tx_gbps="gbps").with_columns(**columns)
+    for name in ("ports", "queues"):
+        store.tables[name].append(STORED[name].complete(rows))
+    placed = pl.DataFrame({"job": "train", "rank": range(len(ranks)), "host": [f"host{n}" for n in ranks]})
+    store.upsert("placement", placed)
+    if op:
+        steps = seconds.join(placed, how="cross").with_columns(
+            op=pl.lit(op), seq="ts_ns", duration_ns=pl.col("duty") * SECOND + 10 * MS * pl.col("rank")
+        )
+        steps = steps.with_columns(start_ns=pl.col("ts_ns") - pl.col("duration_ns").cast(pl.Int64))
+        store.tables["collectives"].append(STORED["collectives"].complete(steps))
+    return store
+
+
+def assert_predicts(store, demand, failure, within=0.02):
+    estimated, true = (study.after([failure]) for study in (Study.from_store(store), study_of(CABLES, demand)))
+    assert np.nan_to_num(estimated.port_utilization) == pytest.approx(np.nan_to_num(true.port_utilization), abs=within)
+    return estimated
+
+
+def test_demand_is_that_of_the_communication_phase_and_not_the_average(tmp_path):
+    order = [0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15]
+    load = assert_predicts(record(tmp_path, ring(order, 360), ranks=order), ring(order, 360), "leaf0:p5", 1e-6)
+    assert (load.earlier.fabric_utilization, load.fabric_utilization) == pytest.approx((0.9, 1.2))
+    assert load.jobs.rows() == [("train", pytest.approx(1.2), 0, pytest.approx(1 + 0.25 * 0.2))]
+
+
+def test_without_timings_short_samples_show_the_phase_and_long_ones_get_a_warning(tmp_path):
+    demand = ring(range(16), 360)
+    fine = record(tmp_path / "fine", demand, duty=(1.0, 0.0, 0.0, 0.0) * 5, op=None)
+    assert Study.from_store(fine).now.max_utilization == pytest.approx(0.9, abs=0.01)
+    coarse = Study.from_store(record(tmp_path / "coarse", demand, op=None))
+    assert any("the true demand is higher" in note for note in coarse.notes)
+
+
+def test_traffic_that_is_no_ring_of_the_ranks_is_fitted_to_the_uplink_counters(tmp_path):
+    """Most traffic stays in its rack, so spreading it over the job would put four times too much on the uplinks."""
+    demand = [(f"host{a}", f"host{b}", 100 if a // 4 == b // 4 else 5) for a, b in itertools.permutations(range(16), 2)]
+    ranks = np.random.default_rng(0).permutation(16)
+    assert_predicts(record(tmp_path, demand, ranks=ranks), demand, "spine0", 0.01)
+
+
+def test_switches_that_report_only_their_own_queues_are_enough(tmp_path):
+    demand, at_switch = ring(range(16), 300), ~pl.col("device").str.starts_with("host")
+    store = record(tmp_path, demand, tx_gbps=None, gbps=pl.when(at_switch).then("gbps"))
+    assert_predicts(store, demand, "spine0")
+
+
+def test_a_stall_in_the_window_does_not_pass_for_lower_demand(tmp_path):
+    demand = ring(range(16), 360)
+    store = record(tmp_path, demand)
+    stalled = pl.DataFrame({"rank": range(16)}).with_columns(
+        job=pl.lit("train"), op=pl.lit("all_reduce"), seq=0, start_ns=EPOCH + 20 * SECOND, duration_ns=20 * SECOND
+    )
+    store.tables["collectives"].append(STORED["collectives"].complete(stalled))
+    record(tmp_path, demand, duty=(0.25 / 20,) * 20, op=None, start=20)
+    assert Study.from_store(store).now.max_utilization == pytest.approx(0.9, abs=0.04)
+
+
+def test_failures_come_on_top_of_what_is_down_and_a_full_link_is_said_to_hide_demand(tmp_path):
+    order = [0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15]
+    study = Study.from_store(record(tmp_path, ring(order, 300), ranks=order, down=["leaf0:p5"]))
+    assert "Already down: leaf0:p5." in study.notes
+    assert any(note.startswith("Demand is hidden") and "leaf0:p6" in note for note in study.notes)
+    assert (study.now.utilization, study.rank().n1_utilization) == pytest.approx((1.0, 1.5))
+
+
+def test_a_link_that_reports_a_lower_speed_counts_at_that_speed(tmp_path):
+    slow = pl.when(device="spine0", port="p1").then(100.0)
+    study = Study.from_store(record(tmp_path, ring(range(16), 300), speed_gbps=slow))
+    assert study.now.fabric_utilization == pytest.approx(0.75)
+
+
+def test_missing_counters_are_an_error_and_idle_ones_are_no_load(tmp_path):
+    with pytest.raises(InputError, match="no port or queue counters"):
+        Study.from_store(Store.create(tmp_path / "empty"))
+    with pytest.raises(InputError, match="no link to a host has a byte rate"):
+        Study.from_store(record(tmp_path / "blank", ring(range(16), 1), tx_gbps=None, gbps=None))
+    idle = Study.from_store(record(tmp_path / "idle", ring(range(16), 0))).rank()
+    assert (idle.n1_utilization, idle.safe_scale) == (0, None)
+
+
+@pytest.mark.parametrize("case", [CASES[0], CASES[3], CASES[4], CASES[7]], ids=lambda case: case.preset)
+def test_predicted_load_is_within_a_tenth_of_the_simulators(case, tmp_path):
+    before, predicted, simulated = compare(case, tmp_path)
+    assert predicted == pytest.approx(simulated, rel=0.1, abs=0.01)
+    assert before != pytest.approx(simulated, rel=0.1, abs=0.01)
+
+
+class Clock:
+    now = 0.0
+
+    def __call__(self):
+        return self.now
+
+
+def test_the_watch_warns_while_headroom_is_gone(tmp_path):
+    order, clock = [0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15], Clock()
+    watch = CapacityWatch(Store.create(tmp_path), CapacitySettings(window="19s"), clock)
+    assert watch.check().n1_utilization is None
+    seen = []
+    for number, gbps in enumerate([294, 330, 294, 240]):
+        record(tmp_path, ring(order, gbps), ranks=order, start=20 * number)
+        earlier = watch.check()
+        clock.now += 5
+        outlook = watch.check()
+        assert earlier != outlook
+        seen.append((round(outlook.n1_utilization, 2), outlook.n1_worst_failure, list(outlook.advisories)))
+    warned = ["n1_headroom"]
+    assert seen == [(0.98, "spine0", []), (1.1, "spine0", warned), (0.98, "spine0", warned), (0.8, "spine0", [])]
+
+
+@pytest.mark.parametrize(
+    ("peak_bytes", "drifted"), [(700_000, False), (1_500_000, False), (2_100_000, True), (90_000, True)]
+)
+def test_the_watch_says_when_bursts_have_drifted_since_the_last_tuning(tmp_path, peak_bytes, drifted):
+    def bursts(depth, start):
+        """One port in a hundred bursts, and a port held by a storm stands far deeper."""
+        deep = pl.when(device="leaf1", port="p2").then(depth).when(device="leaf3").then(30_000_000).otherwise(4000)
+        held = pl.when(device="leaf3").then(1.0)
+        return record(tmp_path, ring(range(16), 100), start=start, peak_bytes=deep, paused_fraction=held)
+
+    store = bursts(400_000, 0)
+    seen = measure_burstiness(store, store.topology(), EPOCH, EPOCH + 20 * SECOND)
+    assert (seen.device, seen.port, seen.peak_bytes, seen.bursts) == ("leaf1", "p2", 400_000, 20)
+    bursts(peak_bytes, 20)
+    settings = CapacitySettings(window="19s")
+    assert "ecn_drift" not in CapacityWatch(store, settings).check().advisories
+    store.save(TUNING_STATE, Tuning(end_ns=EPOCH, seen=seen, expected_peak_bytes=1_000_000))
+    assert ("ecn_drift" in CapacityWatch(store, settings).check().advisories) == drifted
