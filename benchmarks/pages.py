@@ -139,8 +139,8 @@ def run_once(store: Store, page: str, selection: dict[str, str]) -> tuple[float,
 
 
 def measure(store: Store) -> dict[str, list[float]]:
-    """Median seconds and CPU-seconds of three runs, after one that imports and compiles."""
-    runs = {name: [run_once(store, *view) for _ in range(4)][1:] for name, view in VIEWS.items()}
+    """Median seconds and CPU-seconds of three runs. Only the first imports and compiles."""
+    runs = {name: [run_once(store, *view) for _ in range(3)] for name, view in VIEWS.items()}
     return {name: [statistics.median(column) for column in zip(*times, strict=True)] for name, times in runs.items()}
 
 

@@ -181,8 +181,9 @@ def _lines(panel: Panel, time: TimeAxis, divisor: float, y: str) -> list[dict[st
     traces = []
     for name in (name for name in colours if name in lines):
         points = _with_gaps(lines[name])
-        known = [False, *(value is not None for _, value in points), False]
-        sizes = [5 * (len(points) < 12 or not (known[at] or known[at + 2])) for at in range(len(points))]
+        known = [True, *(value is not None for _, value in points), True]
+        beside_a_gap = (not all(known[at : at + 3]) for at in range(len(points)))
+        sizes = [5 * (len(points) < 12 or alone) for alone in beside_a_gap]
         trace = {
             "type": "scatter",
             "mode": "lines+markers",

@@ -23,7 +23,7 @@ def label(incident: Incident) -> str:
     return f"{sentence(health.title(incident))} · {moment(incident.start_ns, 10 * scale_ns)}"
 
 
-def card(incident: Incident, now_ns: int) -> Html:
+def card(incident: Incident, now_ns: int, silenced: bool) -> Html:
     lasted = lasted_ns(incident, now_ns)
     began = "Since" if incident.state == "open" else "At"
     when = f"{began} {clock(incident.start_ns, lasted)}, for {format_duration(lasted)}"
@@ -34,7 +34,7 @@ def card(incident: Incident, now_ns: int) -> Html:
         reach.append(f"{_gpu_time(incident.gpu_hours_lost)} lost")
     return tag(
         "div",
-        badges(incident),
+        _badges(incident, silenced),
         tag("div", sentence(health.title(incident)), style="title"),
         tag("div", when, style="detail"),
         tag("div", " · ".join(reach), style="detail"),
@@ -42,10 +42,14 @@ def card(incident: Incident, now_ns: int) -> Html:
     )
 
 
-def badges(incident: Incident) -> Html:
+def _badges(incident: Incident, silenced: bool) -> Html:
     tone = health.status_of(incident) if incident.state == "open" else "unknown"
     return tag(
-        "div", markup.badge(incident.severity, tone), markup.badge(incident.layer), markup.badge(incident.state, tone)
+        "div",
+        markup.badge(incident.severity, tone),
+        markup.badge(incident.layer),
+        markup.badge(incident.state, tone),
+        markup.badge("silenced") if silenced else None,
     )
 
 

@@ -80,14 +80,9 @@ def _round_ticks(low: float, high: float) -> list[float]:
 
 
 def ranks_by_steps(heat: RankHeat, lateness: bool) -> Figure:
-    cells, height, width = heat.cells.rename({"rank": "row", "step": "column"}), heat.ranks_a_row, heat.steps_a_column
-    rows = {
-        rank: f"rank {rank}" if height == 1 else f"ranks {rank}-{rank + height - 1}"
-        for rank in cells["row"].unique().sort()
-    }
-    first, last = cells.select(first=pl.min("column"), last=pl.max("column")).row(0)
-    columns = {step: step for step in range(first, last + 1, width)}
-    steps = axis(title={"text": "step", "font": {"size": 12}, "standoff": 4}, tickformat="d")
-    return maps.heat_map(
-        cells, rows, columns, steps, "ns", maps.TROUBLE if lateness else maps.AMOUNT, from_zero=lateness
-    )
+    cells, height = heat.cells.rename({"rank": "row", "step": "column"}), heat.ranks_a_row
+    ranks = cells["row"].unique().sort()
+    rows = {rank: f"rank {rank}" if height == 1 else f"ranks {rank}-{rank + height - 1}" for rank in ranks}
+    columns = {step: f"step {step}" for step in cells["column"].unique().sort()}
+    steps, scale = axis(type="category", nticks=8, tickangle=0), maps.TROUBLE if lateness else maps.AMOUNT
+    return maps.heat_map(cells, rows, columns, steps, "ns", scale, from_zero=lateness)

@@ -21,6 +21,7 @@ _MOST_EDGES = 700
 def _colouring(top: float | None, unit: str, scale: list[list[Any]], low: float = 0) -> tuple[float, dict[str, Any]]:
     """What to divide values by, and the colour axis for them."""
     highest = max(top or 0, LEAST_TOP.get(unit, 0)) or 1
+    highest = max(highest, 1) if unit == "fraction" and highest > 0.5 else highest
     divisor, suffix = scale_for(highest, unit)
     bar = {"ticksuffix": suffix, "thickness": 10, "outlinewidth": 0, "nticks": 4, "xpad": 6}
     return divisor, {"colorscale": scale, "cmin": low / divisor, "cmax": highest / divisor, "colorbar": bar}
@@ -70,7 +71,7 @@ def topology(
         xaxis=axis(visible=False, range=[-0.015, 1.015]),
         yaxis=axis(tickvals=tiers["y"].to_list(), ticktext=names, showgrid=False, range=[0.5, tiers.height + 0.5]),
         coloraxis=colours,
-        annotations=_labels(nodes, roots, letters),
+        annotations=_labels(nodes, roots, letters) + _plane_names(nodes),
         hovermode="closest",
     )
 
@@ -137,6 +138,15 @@ def _nodes(rows: pl.DataFrame, unit: str, divisor: float, known: bool, blank: st
     }
 
 
+def _plane_names(nodes: pl.DataFrame) -> list[dict[str, Any]]:
+    top = nodes.filter(pl.col("y") == pl.max("y")).drop_nulls("plane")
+    planes = top.group_by("plane", maintain_order=True).agg(pl.mean("x"), pl.first("y")).rows()
+    above = {"yshift": 40, "showarrow": False, "font": {"size": 11}}
+    return [
+        above | {"x": x, "y": y, "text": f"<b>plane {text(name)}</b>"} for name, x, y in planes if 1 < len(planes) <= 8
+    ]
+
+
 def _labels(nodes: pl.DataFrame, roots: Sequence[int], letters: int) -> list[dict[str, Any]]:
     """As many names as fit in a row of so many letters: roots first, then the highest values."""
     placed: list[tuple[float, float, float]] = []
@@ -151,7 +161,7 @@ def _labels(nodes: pl.DataFrame, roots: Sequence[int], letters: int) -> list[dic
         label["font"] = {"size": 13 if root else 11}
         # Above and below a middle tier are its links, so a name goes beside its node if there is room.
         if 1 < y < top and 2 * half + 0.03 < 1 / crowd:
-            side = -1 if 2 * half + 0.02 < x < 0.5 else 1
+            side = -1 if 1.7 * half < x < 0.5 else 1
             labels.append(label | {"xanchor": "left" if side > 0 else "right", "xshift": side * (17 if root else 10)})
             continue
         x = min(max(x, half - 0.015), 1.015 - half)

@@ -21,7 +21,6 @@ body { max-width: 68rem; margin: 1.5rem auto; padding: 0 1rem; font: 15px/1.45 s
        background: #fff; }
 body > * { margin-bottom: 1.2rem; }
 pre { white-space: pre-wrap; overflow-wrap: anywhere; background: rgba(128, 138, 154, 0.12); padding: 0.8rem; }
-.fs-table { max-height: none; }
 """
 
 

@@ -17,7 +17,7 @@ def spell(value: float | None, unit: str) -> str:
         case "B":
             return format_bytes(value)
         case "x":
-            return f"{value:.2f}{TIMES}" if value < 100 else f"{value:,.0f}{TIMES}"
+            return f"{value:.2f}{TIMES}" if value < 10 else f"{value:,.0f}{TIMES}"
         case "count":
             return _digits(value)
         case "per s":

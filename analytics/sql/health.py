@@ -20,6 +20,7 @@ Status = Literal["healthy", "degraded", "warning", "unknown"]
 
 LOSSLESS_QUEUES = (3, 4)
 OVERSUBSCRIPTION_WARNING = 3.0
+_LOSS = "Lossless drops"
 _KIND_NAMES = {"ecmp_collision": "hash collision", "lossless_drop": "loss in a lossless class", "rule": "rule breach"}
 _LAYERS = {
     "fabric": "It is the network",
@@ -54,8 +55,8 @@ def tail_rule(period: Period, current: bool, incidents: Sequence[Incident] = ())
     # A collective that never ends has no duration, so the ratio of a stalled job would look fine.
     suspects = {job.job for one in incidents if one.state == "open" for job in one.jobs if job.slowdown is None}
     if current and suspects and (stalled := sorted(suspects & jobs.waiting(period))):
-        who = stalled[0] if len(stalled) == 1 else f"{len(stalled)} jobs"
-        return Reading(name, "warning", "stalled", f"No collective of {who} ends")
+        who = f"{stalled[0]} finishes" if len(stalled) == 1 else f"{len(stalled)} jobs finish"
+        return Reading(name, "warning", "stalled", f"{who} no collective")
     timed = not rows.is_empty()
     rows = rows if timed else jobs.tails(period)
     judged = rows.filter(pl.col("status") != "unknown")
@@ -75,13 +76,13 @@ def tail_rule(period: Period, current: bool, incidents: Sequence[Incident] = ())
     when = (
         f", {'latest' if current else 'worst'} {format_duration(worst['end_ns'] - worst['start_ns'])}" if timed else ""
     )
-    ratio = f"{worst['ratio']:.2f}" if worst["ratio"] < 100 else f"{worst['ratio']:,.0f}"
+    ratio = f"{worst['ratio']:.2f}" if worst["ratio"] < 10 else f"{worst['ratio']:,.0f}"
     return Reading(name, worst["status"], f"{ratio}\N{MULTIPLICATION SIGN}", f"{worst['job']} {worst['op']}{when}")
 
 
 def loss_rule(period: Period) -> Reading:
     """Queues 3 and 4 are lossless, and so is any that is configured so or has seen PFC."""
-    name = "Lossless drops"
+    name = _LOSS
     if not period.has("queues", "drops"):
         return Reading(name, "unknown", "no data", "No drop counters")
     drops = period.query("SELECT device, port, queue, sum(drops)::BIGINT AS n FROM queues WHERE drops > 0 GROUP BY ALL")
@@ -165,6 +166,8 @@ def verdict(
         worst, others = pressing[0], len(pressing) - 1
         more = f" {others} more incident{'s' * (others > 1)} below." if others else ""
         return Verdict(status_of(worst), diagnosis(worst, past=not current), worst.summary + more, worst)
+    if gap := next((one for one in incidents if one.layer == "telemetry" and one.state == "open"), None):
+        return Verdict("unknown", "No fault was found, but some telemetry is missing.", gap.summary, gap)
     return _without_a_fault(period, fresh, current, faults, rules)
 
 
@@ -185,13 +188,15 @@ def _without_a_fault(
         )
     if current and not any(outcome in ("healthy", "finding") for _, outcome in outcomes):
         return Verdict("unknown", "Too little data to judge yet.", "No check has seen enough samples.")
-    if past:
+    # Drops are counted over the whole range, so a fault that has ended accounts for them.
+    breached = [one for one in rules if one.status in ("degraded", "warning") and not (past and one.name == _LOSS)]
+    if past and not breached:
         last = max(past, key=lambda one: one.end_ns or 0)
         ago = format_duration(max(0, period.window.end_ns - (last.end_ns or 0)))
         return Verdict(
             "healthy", "The fabric has recovered.", f"No incident is open. The {title(last)} ended {ago} ago."
         )
-    if breached := [rule for rule in rules if rule.status in ("degraded", "warning")]:
+    if breached:
         detail = " ".join(f"{rule.name}: {rule.value} ({rule.detail})." for rule in breached)
         return Verdict("degraded", "No fault is diagnosed, but a health rule is not met.", detail)
     if current:

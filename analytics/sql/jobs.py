@@ -143,7 +143,7 @@ class RankHeat:
     cells: pl.DataFrame
     """rank, step and value. A cell covers the ranks and steps from these on, and holds the worst of them."""
     ranks_a_row: int
-    steps_a_column: int
+    folded: bool
 
 
 def rank_heat(period: Period, job: str, op: str, lateness: bool) -> RankHeat:
@@ -152,19 +152,25 @@ def rank_heat(period: Period, job: str, op: str, lateness: bool) -> RankHeat:
     Ranks leave a collective together, so a shorter duration is a later arrival, whatever the hosts' clocks say.
     """
     rows = f"FROM collectives WHERE job = {sql_literal(job)} AND op = {sql_literal(op)} AND duration_ns IS NOT NULL"
-    step = "coalesce(step, seq)"
-    ranks, steps = period.query(f"SELECT max(rank) - min(rank), max({step}) - min({step}) {rows}").row(0)
-    height, width = (ranks or 0) // RANK_ROWS + 1, (steps or 0) // STEP_COLUMNS + 1
+    height = (period.query(f"SELECT max(rank) - min(rank) {rows}").item() or 0) // RANK_ROWS + 1
     longest = "max(max(duration_ns)) OVER (PARTITION BY attempt, communicator, seq)"
     cells = period.query(
         f"""WITH instances AS (
-                SELECT rank // {height} * {height} AS ranks, min({step}) // {width} * {width} AS steps,
+                SELECT rank // {height} * {height} AS ranks, min(coalesce(step, seq)) AS steps,
                        {f"{longest} - min(duration_ns)" if lateness else "max(duration_ns)"} AS value
                 {rows} GROUP BY attempt, communicator, seq, ranks
             )
             SELECT ranks AS rank, steps AS step, max(value)::DOUBLE AS value FROM instances GROUP BY ALL"""
     )
-    return RankHeat(cells, height, width)
+    # Profilers record a few steps now and then, so columns count the steps that there are.
+    width = (max(cells["step"].n_unique(), 1) - 1) // STEP_COLUMNS + 1
+    first_of_column = pl.min("step").over((pl.col("step").rank("dense") - 1) // width)
+    return RankHeat(cells.group_by("rank", first_of_column).agg(pl.max("value")), height, height * width > 1)
+
+
+def has_compute(period: Period, job: str) -> bool:
+    some = f"SELECT 1 FROM collectives WHERE job = {sql_literal(job)} AND op = '{COMPUTE}' LIMIT 1"
+    return not period.query(some).is_empty()
 
 
 def compare(periods: Sequence[Period], collective: Collective) -> list[dict[str, float | None]]:

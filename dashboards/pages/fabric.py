@@ -31,7 +31,15 @@ def show(visit: Visit) -> None:
         return
     controls = st.container(horizontal=True)
     with controls:
-        signal = SIGNALS[pick("Signal", "signal", present or {"pause": SIGNALS["pause"].label}, width=200)]
+        signal = SIGNALS[
+            pick(
+                "Signal",
+                "signal",
+                present or {"pause": SIGNALS["pause"].label},
+                width=200,
+                disabled="port" in st.query_params,
+            )
+        ]
     device = st.query_params.get("device")
     cells = pl.DataFrame() if device else signals.heat(period, signal)
     devices = fabric_map.with_reporting(devices, pl.Series([device]) if device else cells["name"])
@@ -176,18 +184,16 @@ def _queue(visit: Visit, place: Place) -> None:
     far = fabric_map.peers_of(visit.period.topology, place.device).get(place.port or "")
     name = f"{place.device}:{place.port}" + ("" if place.queue is None else f", queue {place.queue}")
     with st.container(horizontal=True, vertical_alignment="center"):
-        st.html(
-            markup.heading(
-                name, "with the far end of its link, which queues the traffic that comes the other way" if far else ""
-            )
-        )
+        st.html(markup.heading(name, "and the far end of its link" if far else ""))
         if far:
             visit.link("fabric", f"Far end, {':'.join(far)}", device=far[0], port=far[1])
     ends = {f"{place.device}:{place.port}": place} | ({":".join(far): Place(*far, place.queue)} if far else {})
     series = signals.of_ends(visit.period, signals.best(visit.period, *_QUEUE_PANELS), ends)
     colours = dict(zip(reversed(ends), (AMBER, BLUE)[-len(ends) :], strict=True))
     panels = [Panel(signal.label, signal.unit, rows, colours) for signal, rows in series.items() if not rows.is_empty()]
-    if panels:
-        visit.time_chart("queue", panels, 120)
-    else:
+    if clean := [panel.title.lower() for panel in panels if panel.unit == "count" and not panel.rows["value"].sum()]:
+        st.html(markup.status("healthy", f"No {' or '.join(clean)} in this range"))
+    if drawn := [panel for panel in panels if panel.title.lower() not in clean]:
+        visit.time_chart("queue", drawn, 120)
+    elif not clean:
         st.html(markup.empty("Neither end of this link has samples in this range."))

@@ -61,7 +61,7 @@ def show(visit: Visit) -> None:
     elif view == "ranks":
         _ranks(visit, job, collective.op)
     elif view == "compare":
-        _compare(visit, collective)
+        _compare(visit, collective, row["p50_ns"])
     else:
         _all(tails)
 
@@ -128,18 +128,18 @@ def _over_time(visit: Visit, collective: Collective, row: dict[str, Any]) -> Non
 
 
 def _ranks(visit: Visit, job: str, op: str | None) -> None:
-    measures = {"late": "Lateness"} if op in SYNCHRONISING_OPS else {}
-    measures |= {COMPUTE: "Compute time"} | ({"duration": "Duration"} if op else {})
+    measures = {COMPUTE: "Compute time"} if not op or jobs.has_compute(visit.period, job) else {}
+    measures |= ({"late": "Lateness"} if op in SYNCHRONISING_OPS else {}) | ({"duration": "Duration"} if op else {})
     with st.container(horizontal=True, vertical_alignment="center"):
         title = st.container()
         measure = switch("Measure", "measure", measures)
     heat = jobs.rank_heat(visit.period, job, COMPUTE if measure == COMPUTE or not op else op, measure == "late")
     notes = {
-        "late": f"how long after the first rank each entered {op}; a bright row is a straggler",
-        COMPUTE: "a bright row is a slow GPU",
-        "duration": f"time in {op}; a bright column is a slow step for everyone",
+        "late": f"how long after the first rank each entered {op}; a late rank may have waited for an earlier stage",
+        COMPUTE: "a row that stands out is a slow GPU",
+        "duration": f"time in {op}; a column that stands out is a slow step for everyone",
     }
-    folded = ". A cell shows the worst of its ranks and steps" * (heat.ranks_a_row * heat.steps_a_column > 1)
+    folded = ". A cell shows the worst of its ranks and steps" * heat.folded
     title.html(markup.heading("Ranks by steps", notes[measure] + folded))
     if heat.cells.is_empty():
         st.html(markup.empty("This job reports no such timings in this range."))
@@ -147,7 +147,7 @@ def _ranks(visit: Visit, job: str, op: str | None) -> None:
         chart("ranks", job_charts.ranks_by_steps(heat, measure == "late"))
 
 
-def _two_windows(visit: Visit) -> tuple[Window, Window]:
+def _two_windows(visit: Visit, usual_ns: float) -> tuple[Window, Window]:
     window = visit.window
     with st.container(horizontal=True, vertical_alignment="bottom"):
         how = pick(
@@ -156,15 +156,17 @@ def _two_windows(visit: Visit) -> tuple[Window, Window]:
         if how == "earlier":
             shift = parse_duration(typed("How much earlier", "shift", "1h", width=220))
             return Window(window.start_ns - shift, window.end_ns - shift), Window(window.start_ns, window.end_ns)
-        onsets = [one.start_ns for one in visit.incidents if window.start_ns < one.start_ns < window.end_ns]
+        # The first collective that a fault slows began before it, and belongs to the later period.
+        before = (one.start_ns - visit.period.sample_ns - int(2 * usual_ns) for one in visit.incidents)
+        onsets = [ns for ns in before if window.start_ns + window.length_ns // 20 < ns < window.end_ns]
         usual = moment(onsets[0] if onsets else window.start_ns + window.length_ns // 2, window.length_ns)
         later = choose(window, start=typed("The moment", "split", usual, width=260))
     return Window(window.start_ns, max(window.start_ns, later.start_ns - 1)), Window(later.start_ns, later.end_ns)
 
 
-def _compare(visit: Visit, collective: Collective) -> None:
+def _compare(visit: Visit, collective: Collective, usual_ns: float) -> None:
     try:
-        windows = _two_windows(visit)
+        windows = _two_windows(visit, usual_ns)
     except InputError as error:
         st.html(markup.empty("Those periods cannot be compared.", str(error)))
         return
@@ -180,9 +182,7 @@ def _compare(visit: Visit, collective: Collective) -> None:
     rows = [("Durations", f"{before['n']:,}", f"{after['n']:,}", "")]
     for key, name in (*_MEASURES.items(), ("ratio", "P99/P50")):
         old, new, unit = before[key], after[key], "x" if key == "ratio" else "ns"
-        rows.append(
-            (name, spell(old, unit), spell(new, unit), f"{new / old - 1:+,.0%}" if old and new is not None else "")
-        )
+        rows.append((name, spell(old, unit), spell(new, unit), _change(old, new)))
     left, right = split("compare", 1, 1)
     left.html(markup.table(["", "Earlier", "Later", "Change"], rows, (1, 2, 3)))
     left.html(markup.notes([f"Earlier: {span(windows[0])}", f"Later: {span(windows[1])}"]))
@@ -194,6 +194,12 @@ def _compare(visit: Visit, collective: Collective) -> None:
                 dict(zip(("Earlier", "Later"), jobs.distributions(periods, collective), strict=True)), {}
             ),
         )
+
+
+def _change(old: float | None, new: float | None) -> str:
+    if not old or new is None:
+        return ""
+    return spell(new / old, "x") if new >= 2 * old else f"{round(100 * (new / old - 1)):+d}%"
 
 
 def _all(tails: pl.DataFrame) -> None:

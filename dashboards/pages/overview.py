@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import streamlit as st
 
+from analytics.silences import Silences
 from analytics.sql import health, jobs, signals
 from analytics.sql.incidents import pause_tree
 from analytics.sql.period import Period
@@ -71,9 +72,10 @@ def _incidents(visit: Visit, worst: Incident | None) -> None:
 def _cards(visit: Visit, incidents: list[Incident], most: int, worst: Incident | None) -> None:
     if not incidents:
         st.html(markup.empty("None."))
+    silences = Silences(visit.site.store)
     for incident in incidents[:most]:
         with st.container(border=True, gap="xxsmall"):
-            st.html(card(incident, visit.window.end_ns))
+            st.html(card(incident, visit.window.end_ns, silenced=silences.covering(incident) is not None))
             if incident == worst and (tree := pause_tree(visit.period, incident)):
                 chart("where", maps.pause_tree(tree, compact=True))
             visit.link("incident", "Root, victims and evidence", id=incident.id)
@@ -86,6 +88,10 @@ def _charts(visit: Visit) -> None:
     panels = [(Panel(signal.label, signal.unit, rows), "worst queue") for signal, rows in series.items()]
     ratios = jobs.worst_ratios(jobs.tails_over_time(visit.period))
     panels.insert(1, (Panel("Tail ratio", "x", ratios, absent="Too few job timings"), "P99/P50 of collectives"))
+    if all(rows.is_empty() for rows in series.values()):
+        steps = jobs.step_times(visit.period, jobs.names(visit.period))
+        panels = [(Panel("Step time", "ns", steps), "longest step"), panels[1]]
+        st.html(markup.empty("No pause, ECN or buffer counters in this range."))
     grid = st.grid(2, min_column_width=300, gap="small")
     for number, (panel, note) in enumerate(panels):
         with grid.container(gap="xxsmall"):

@@ -23,11 +23,12 @@ _TONES |= {"never heard": "unknown", "not_enough_data": "unknown", "finding": "d
 def show(visit: Visit) -> None:
     devices, rejects = pipeline.coverage(visit.period), pipeline.rejects(visit.site.store)
     st.html(
-        markup.tiles([health.age_reading(visit.fresh), pipeline.lag_reading(visit.fresh), *_counts(devices, rejects)])
+        markup.tiles(
+            [health.age_reading(visit.fresh), pipeline.lag_reading(visit.fresh), *_counts(visit, devices, rejects)]
+        )
     )
     if visit.fresh.services:
         _services(visit.fresh.services)
-    _coverage(visit, devices)
     st.html(markup.heading("Rejects", "all that the store holds, each kind with its newest example"))
     rows = [
         (f"{row['count']:,}", row["source"], row["position"], row["reason"], tag("code", (row["payload"] or "")[:160]))
@@ -38,12 +39,14 @@ def show(visit: Visit) -> None:
         if rows
         else markup.empty("Nothing has been rejected.")
     )
+    _coverage(visit, devices)
 
 
-def _counts(devices: pl.DataFrame, rejects: pl.DataFrame) -> list[Reading | tuple[str, str, str]]:
+def _counts(visit: Visit, devices: pl.DataFrame, rejects: pl.DataFrame) -> list[Reading | tuple[str, str, str]]:
+    reporting = pipeline.reporting_reading(devices)
     newest = rejects.select(pl.max("received_ns")).item()
     return [
-        pipeline.reporting_reading(devices),
+        health.out_of_date(reporting) if visit.fresh.why else reporting,
         ("Counter resets", f"{devices['resets'].sum():,}", "They give no rate, and no spike"),
         ("Rejected rows", f"{rejects['count'].sum():,}", f"Newest {moment(newest, HOUR)}" if newest else "None so far"),
     ]

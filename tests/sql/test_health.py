@@ -81,6 +81,16 @@ def test_a_breached_rule_shows_without_an_incident(empty):
     feed(empty)
     append(empty, "queues", [queue_row(999, "leaf0", "p2") | {"drops": 4}])
     assert judge(empty).status == "degraded"
+    over = storm(state="resolved", end_ns=at(999))
+    assert judge(empty, [over]).headline == "The fabric has recovered."
+    rows = [row for step in range(994, 1000) for row in collective_rows("train", step)]
+    append(empty, "collectives", [*rows[:-1], rows[-1] | {"duration_ns": 10**10}])
+    assert judge(empty, [over]).status == "degraded"
+
+
+def test_even_a_minor_gap_is_not_healthy(empty):
+    feed(empty)
+    assert judge(empty, [storm(kind="telemetry_gap", layer="telemetry", severity="info")]).status == "unknown"
 
 
 def test_a_stalled_job_has_no_healthy_ratio(empty):

@@ -116,6 +116,12 @@ def test_waiting_lateness_and_comparison(known):
         assert bins.filter(pl.col("low_ns") <= usual, pl.col("high_ns") > usual)["share"].item() == 0.75
 
 
+def test_sampled_steps_leave_no_blank_columns(empty):
+    append(empty, "collectives", [row for step in (1, 2, 400, 9000) for row in collective_rows("train", step)])
+    heat = jobs.rank_heat(whole(empty), "train", "compute", lateness=False)
+    assert (set(heat.cells["step"]), heat.folded) == ({1, 2, 400, 9000}, False)
+
+
 def test_a_long_range_keeps_the_worst_stored_window(empty):
     append(empty, "collectives", [row for step in range(3000) for row in collective_rows("train", step)])
     worked_out = jobs.tails_over_time(Period(empty, Window(at(0), at(60))))["ratio"].max()
