@@ -13,6 +13,7 @@ from synth.simulation import Simulation
 
 TRUTH = "truth.json"
 FLOWS = "flows.parquet"
+EVENTS = "gnmic-events.json"
 
 
 class CaptureWriter:
@@ -21,7 +22,11 @@ class CaptureWriter:
         self._writers: dict[str, pq.ParquetWriter] = {}
         folder.mkdir(parents=True, exist_ok=True)
         # Tables left from an earlier run would be read as part of this one; other people's are not ours to replace.
-        earlier = [path for path in (folder / FLOWS, *(folder / f"{name}.parquet" for name in TABLES)) if path.exists()]
+        earlier = [
+            path
+            for path in (folder / FLOWS, folder / EVENTS, *(folder / f"{name}.parquet" for name in TABLES))
+            if path.exists()
+        ]
         if earlier and not (folder / TRUTH).exists():
             raise InputError(f"{earlier[0]} is not from an earlier simulation; give --out a folder of its own")
         for path in earlier:

@@ -176,10 +176,11 @@ class Router:
         if device in home and self._topology.is_host[target]:
             return [port ^ 1 for port in self._between(target, device)]
         if (device, home) not in self._next:
-            hops = self._distance(target)
-            ports = [port for port in self._ports(device) if self._forwards(port) and hops[self._peer[port]] >= 0]
-            nearest = min((hops[self._peer[port]] for port in ports), default=0)
-            self._next[device, home] = [port for port in ports if hops[self._peer[port]] == nearest]
+            topology, ports = self._topology, self._topology.ports_of(device)
+            peers = topology.peer_device[ports]
+            hops = self._distance(target)[peers]
+            usable = self._up[ports] & ~topology.is_host[peers] & (hops >= 0)
+            self._next[device, home] = ports[usable & (hops == hops[usable].min(initial=2**14))].tolist()
         return self._next[device, home]
 
     def _home(self, target: int) -> frozenset[int]:

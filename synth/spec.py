@@ -186,6 +186,14 @@ FaultKind = Literal[
 ]
 
 
+_ONLY_FOR = {
+    "gbps": ("slow_link", "slow_receiver"),
+    "reported": ("slow_link",),
+    "rank": ("straggler", "hang"),
+    "plane": ("plane_down", "plane_imbalance"),
+}
+
+
 class Fault(Timed):
     """The seed chooses whatever is left out, among the places where the fault has an effect."""
 
@@ -206,7 +214,10 @@ class Fault(Timed):
     """From the mildest case of its kind to the worst."""
 
     @model_validator(mode="after")
-    def _port_has_device(self) -> Self:
+    def _consistent(self) -> Self:
+        for key, kinds in _ONLY_FOR.items():
+            if getattr(self, key) is not None and self.kind not in kinds:
+                raise ValueError(f"{self.kind} takes no {key}; that is for {' and '.join(kinds)}")
         if self.port is not None and self.device is None:
             raise ValueError("a port needs its device")
         return self

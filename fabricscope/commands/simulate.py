@@ -1,6 +1,7 @@
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
+from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,6 +14,11 @@ from fabricscope.output import Format, FormatOption, print_rows, say
 if TYPE_CHECKING:
     from fabricmodel.schema import Batch
     from synth.simulation import Simulation
+
+
+class Emit(StrEnum):
+    NATIVE = "native"
+    GNMIC = "gnmic"
 
 
 def command(
@@ -31,11 +37,13 @@ def command(
     ] = None,
     duration: Annotated[str | None, typer.Option(help="Fabric time, such as 90s, or forever.", metavar="TIME")] = None,
     realtime: Annotated[bool, typer.Option("--realtime", help="Start now, and keep pace with the clock.")] = False,
+    emit: Annotated[Emit, typer.Option(help="Switch counters as tables, or as gnmic's events.")] = Emit.NATIVE,
     config: Annotated[Path | None, typer.Option(help="Kafka and reader settings, in YAML.", metavar="FILE")] = None,
     listing: Annotated[bool, typer.Option("--list", help="List the built-in scenarios.")] = False,
     output: FormatOption = Format.TABLE,
 ) -> None:
     """Simulate a fabric and its faults, as a capture or as a stream."""
+    from fabricscope.simulation_sinks import open_sinks
     from ingest.readers import read_table
     from synth.scenario import load_scenario, parse_overrides
     from synth.simulation import FOREVER, Simulation
@@ -52,7 +60,7 @@ def command(
     loaded = load_scenario(scenario, read_table, preset=preset, telemetry=telemetry, overrides=overrides)
     simulation = Simulation(loaded, seed, time.time_ns() // SECOND * SECOND if realtime else None, duration_ns)
     with ExitStack() as stack:
-        _run(simulation, _sinks(stack, simulation, out, kafka, config), realtime)
+        _run(simulation, open_sinks(stack, simulation, out, kafka, config, emit is Emit.GNMIC), realtime)
     _report(simulation, " and ".join(str(place) for place in (out, kafka) if place), output)
 
 
@@ -63,26 +71,6 @@ def _list(output: Format) -> None:
     described = {name: describe(name) for name in scenario_names()}
     rows = [{"scenario": name, "shows": shows, "presets": presets} for name, (shows, presets) in described.items()]
     print_rows(rows, output, spell={"presets": lambda names: "all" if len(names) == len(PRESETS) else ", ".join(names)})
-
-
-def _sinks(
-    stack: ExitStack, simulation: "Simulation", out: Path | None, kafka: str | None, config: Path | None
-) -> list[Callable[["Batch"], None]]:
-    sinks: list[Callable[[Batch], None]] = []
-    if kafka is not None:
-        from fabricscope.config import load_config
-        from ingest.transport.connect import connect
-        from ingest.wire import Publisher
-
-        settings = load_config(config).kafka
-        transport = stack.enter_context(closing(connect(kafka, settings)))
-        publisher = stack.enter_context(closing(Publisher(transport, settings)))
-        sinks += [publisher.publish, lambda _: publisher.flush()]
-    if out is not None:
-        from synth.capture import CaptureWriter
-
-        sinks.append(stack.enter_context(closing(CaptureWriter(out, simulation))).publish)
-    return sinks
 
 
 def _run(simulation: "Simulation", sinks: list[Callable[["Batch"], None]], realtime: bool) -> None:

@@ -23,7 +23,7 @@ LONGEST_WINDOW_NS = 4 * MS
 SETTLING_NS = 8 * MS  # of ticks, before a regime that is not calm may be skipped through
 STRIDE_PER_AGE = 1.0
 CALM = 0.002  # share of a rate by which flows and queues may drift in a calm window
-TAKES = 2  # recordings of a regime that random marks play a part in
+TAKES = 3  # recordings of a regime that random marks play a part in
 MEMORY_BYTES = 512 * 2**20
 
 # The transfers that are active, have just started, have just ended, and have run since before the last change.

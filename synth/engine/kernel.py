@@ -51,7 +51,7 @@ def run_ticks(
     pools: Records,
     counters: Floats,
 ) -> int:
-    """Runs the `active` transfers until one is done. Their `live` flows cross the `busy` ports; the rest meet no queue."""
+    """Runs the `active` transfers until one is done. `live` flows cross `busy` ports; `express` ones meet no queue."""
     model = models[0]
     for tick in range(ticks):
         _hand_over(model, express, transfers, flows)

@@ -55,7 +55,7 @@ CONTROL_FIELDS = ["rate", "target", "alpha", "stage", "notified", "uncut_for"]
 NODE = _record("incoming incoming_marked kept", "flow first last", "adaptive retired")
 
 CELL = _record(
-    # `weight` is the cell's part of its node's traffic, `split` the same after adapting, `share` its part of the flow's.
+    # `weight` is the cell's part of its node's traffic, `split` that after adapting, `share` its part of the flow's.
     # `claim` is the cell's weight in its queue's service; `charged` is what it has put into the next device's buffer.
     "weight share split backlog marked claim charged passed total_in total_out total_dropped total_spoiled",
     "queue port node to",
