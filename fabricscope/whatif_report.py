@@ -6,9 +6,11 @@ from typing import Any
 import polars as pl
 
 from analytics.capacity import Load, Study
+from fabricmodel.errors import InputError
 from fabricscope.output import Format, note, print_json, print_rows, say
 
-_SHOWN, _LISTED = 15, 1_000
+_SHOWN, _LISTED_OUTCOMES, _LISTED_LINKS = 15, 1_000, 200_000
+_LONGEST_TABLE = 20_000
 _ORDER = {"load": "utilization", "lost": "unreachable_gbps", "slowdown": "slowdown"}
 _SPELL: dict[str, Any] = {
     **dict.fromkeys(("utilization", "max_utilization", "before"), "{:.1%}".format),
@@ -28,11 +30,16 @@ def print_load(
     )
     if study.routing.split == "hashed":
         notes.append("The busiest link is an expected value over hashes; the figure of each link is its mean.")
+    links = load.links if every else load.links.head(_SHOWN if output is Format.TABLE else _LISTED_LINKS)
+    if links.height < load.links.height:
+        notes.append(
+            f"These are the {links.height:,} busiest of {load.links.height:,} link directions; --all lists all."
+        )
     if output is Format.JSON:
         summary = {"failed": failed, **_figures(load), "slowdown": load.slowdown, "before": _figures(study.now)}
-        print_json(summary | {"jobs": load.jobs.to_dicts(), "links": load.links.to_dicts(), "notes": notes})
+        print_json(summary | {"jobs": load.jobs.to_dicts(), "links": links.to_dicts(), "notes": notes})
     elif output is Format.CSV:
-        print_rows(load.links.to_dicts(), output, load.links.columns)
+        print_rows(links.to_dicts(), output, load.links.columns)
     else:
         say(f"After losing {', '.join(failed)}:", "bold")
         say(f"  busiest link: {load.max_utilization:.1%}, from {study.now.max_utilization:.1%}")
@@ -43,9 +50,7 @@ def print_load(
             say(f"  transfers: {_transfers(load.slowdown)}")
         else:
             _table(load.jobs if every else load.jobs.head(_SHOWN))
-        _table(load.links if every else load.links.head(_SHOWN))
-        if not every and load.links.height > _SHOWN:
-            say(f"The {_SHOWN} busiest of {load.links.height:,} link directions; --all lists them all.", "dim")
+        _table(links)
     _print_notes(notes, output)
     if limit is not None and load.utilization > limit:
         return f"a link would be at {load.utilization:.1%}, above --max-utilization {limit:g}"
@@ -60,7 +65,7 @@ def print_ranking(study: Study, order: str, limit: float | None, every: bool, ou
     notes = [*study.notes, *ranking.notes]
     if study.now.unreachable_gbps:
         notes.append(f"{study.now.unreachable_gbps:,.1f} Gb/s has no path even before any failure.")
-    most = _SHOWN if output is Format.TABLE else _LISTED
+    most = _SHOWN if output is Format.TABLE else _LISTED_OUTCOMES
     rows = ranking.each(_ORDER[order]) if every else ranking.distinct(_ORDER[order], most)
     if not every and output is not Format.TABLE and rows["alike"].sum() < ranking.n_failures:
         notes.append(f"Only the worst {most:,} outcomes are listed; --all lists every failure.")
@@ -80,9 +85,11 @@ def print_ranking(study: Study, order: str, limit: float | None, every: bool, ou
         print_rows(rows.to_dicts(), output, rows.columns)
     else:
         say(ranking.verdict, "bold")
-        if safe_load is not None and not ranking.severing_failure:
+        if safe_load is not None and not (ranking.severing_failure or study.now.severed_gbps):
             enough = ", more than hosts can send" if safe_load > 1 else ""
             say(f"Highest N+1 safe load: {safe_load:.1%} of the busiest host's line rate{enough}.")
+        if stopping := ranking.outcomes.filter(pl.col("slowdown").is_null())["alike"].sum():
+            say(f"At any load, {stopping:,} single failures cut hosts off and stop their jobs; --sort lost ranks them.")
         hidden = ["device", "port", "plane", "severed_gbps", *["max_utilization"] * (not study.fabric_only)]
         _table(rows.drop(hidden))
         if not every:
@@ -119,6 +126,8 @@ def _transfers(slowdown: float | None) -> str:
 
 
 def _table(rows: pl.DataFrame) -> None:
+    if rows.height > _LONGEST_TABLE:
+        raise InputError(f"--all would print a table of {rows.height:,} rows: add --format csv")
     say()
     if "slowdown" in rows.columns:
         rows = rows.with_columns(pl.col("slowdown").fill_null(math.inf))

@@ -58,8 +58,8 @@ class Folded:
         colours = Symmetry(fabric, trunks).colours if colours is None else colours
         is_host = fabric.topology.is_host
         place = np.empty(len(is_host), np.int64)
-        place[is_host], groups = numbered(colours[is_host])
-        place[~is_host], nodes = numbered(colours[~is_host])
+        place[is_host], groups = _in_order(colours[is_host])
+        place[~is_host], nodes = _in_order(colours[~is_host])
         node_size, n_nodes = np.bincount(place[~is_host], minlength=len(nodes)), len(nodes)
 
         a, b = place[trunks.a], place[trunks.b]
@@ -90,3 +90,9 @@ class Folded:
     def n_inner_arcs(self) -> int:
         """The arcs between switches are those numbered below this."""
         return len(self.graph.out_arcs)
+
+
+def _in_order(colours: Colours) -> tuple[Ints, Ints]:
+    """Numbered as they first occur, so that devices that are cabled together lie together in memory."""
+    number, first = numbered(colours)
+    return np.argsort(np.argsort(first))[number], first

@@ -80,6 +80,8 @@ class Ranking:
         """One sentence."""
         between = self.now.fabric_only and self.now.fabric_utilization is not None
         link = "link between switches" if between else "link"
+        if self.now.severed_gbps:
+            return f"Not N+1 safe: {self.now.severed_gbps:,.0f} Gb/s already has no path between hosts that are up."
         if self.severing_failure:
             return f"Not N+1 safe: losing {self.severing_failure} cuts the fabric in two, whatever the load."
         if self.worst_failure is None or self.safe_scale is None:

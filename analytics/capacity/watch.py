@@ -26,6 +26,8 @@ N1_HEADROOM, ECN_DRIFT = "n1_headroom", "ecn_drift"
 _CLEARS_AT = 0.95
 # The watch rests this many times as long as it worked, so that a large fabric does not starve the pipeline.
 _REST = 9
+# The first result may have had to compile, which says nothing about how long the next will take.
+_COMPILING_S = 60
 
 
 class CapacitySettings(Settings):
@@ -68,8 +70,7 @@ class CapacityWatch:
             # If the work fails for some other reason, the last figure must not stand as if it were fresh.
             before, self._outlook = self._outlook, Outlook()
             self._outlook, self._versions = self._look(before), versions
-            # The first check also compiles, which says nothing about how long the next will take.
-            rest = _REST * (self._clock() - started) if before.n1_utilization is not None else 0.0
+            rest = _REST * (self._clock() - started - (_COMPILING_S if before.n1_utilization is None else 0))
             self._due = self._clock() + max(self._settings.interval / SECOND, rest)
         return self._outlook
 
@@ -100,7 +101,7 @@ class CapacityWatch:
 
     def _headroom(self, ranking: Ranking, standing: bool) -> str | None:
         limit = self._settings.max_utilization
-        if ranking.severing_failure:
+        if ranking.severing_failure or ranking.now.severed_gbps:
             return ranking.verdict
         # Whole percents, as a link that is exactly full measures a little above or below.
         if round(ranking.n1_utilization, 2) <= limit * (_CLEARS_AT if standing else 1):

@@ -269,6 +269,8 @@ def test_a_rule_without_its_data_does_not_pass():
     links = links_of(clos())
     bare = outcomes(Subject(Topology.build(links.with_columns(speed_gbps=None))))
     assert {rule for rule, outcome in bare.items() if outcome == "passed"} == {"buffer_cycle"}
+    hosts_only = outcomes(Subject(Topology.build(links.filter(pl.col("a_device").str.starts_with("host")))))
+    assert hosts_only["uplinks"] == hosts_only["oversubscription"] == "not_enough_data"
     settings_only = outcomes(Subject(Topology.build(links.clear()), preset("leaf-spine")["switch_settings"]))
     assert {rule for rule, outcome in settings_only.items() if outcome == "not_enough_data"} == RULES.keys() - {
         "settings_drift",

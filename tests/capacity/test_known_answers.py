@@ -45,6 +45,8 @@ def test_a_single_homed_leaf_takes_its_hosts_along_but_a_lone_spine_cuts_the_fab
     assert study.rank().distinct("unreachable_gbps")["failure"][0] == "leaf0"
     lone = study_of(clos(spines=1), 0.1).rank()
     assert (lone.severing_failure, lone.verdict[:12]) == ("spine0", "Not N+1 safe")
+    apart = study_of([("host0", "leaf0", 400), ("host1", "leaf1", 400)], [("host0", "host1", 10)]).rank()
+    assert apart.verdict.startswith("Not N+1 safe: 10 Gb/s already has no path")
 
 
 @pytest.mark.parametrize("racks", [(1, 1), (2, 3, 4), (9, 2, 1), (5,)])

@@ -3,6 +3,7 @@
 import polars as pl
 
 from analytics.audit.finding import Fault, Verdict
+from analytics.audit.rules.uplinks import without_uplinks
 from analytics.audit.subject import Subject
 
 WARNING_ABOVE = 3.0
@@ -23,7 +24,7 @@ def check(subject: Subject) -> Verdict:
         .filter(pl.col("cabled") | (pl.col("cabled").mean().over(_TIER) >= 0.5))
     )
     if switches.is_empty():
-        return Verdict(exempt="no switch has uplinks")
+        return without_uplinks(subject)
     tiers = switches.group_by(_TIER, maintain_order=True).agg(pl.col("below", "above").sum(), pl.col("unknown").any())
     tiers = tiers.with_columns(
         device=pl.concat_str(

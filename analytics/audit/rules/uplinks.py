@@ -6,6 +6,7 @@ import polars as pl
 
 from analytics.audit.finding import Fault, Verdict, some
 from analytics.audit.subject import Subject, usual
+from analytics.capacity.fabric import components
 
 _PEERS = ("height", "plane", "site")
 
@@ -13,12 +14,21 @@ _PEERS = ("height", "plane", "site")
 def check(subject: Subject) -> Verdict:
     uplinks = subject.ports.filter("uplink")
     if uplinks.is_empty():
-        return Verdict(exempt="no switch has uplinks")
+        return without_uplinks(subject)
     miswired = _unlike_siblings(uplinks.filter(pl.col("peer_height") > pl.col("height")))
     named = {fault.place for fault in miswired}
     once = uplinks.filter((pl.col("peer_height") > pl.col("height")) | (pl.col("device") <= pl.col("peer_device")))
     faults = [*down_or_slow(once, "height"), *miswired, *(one for one in _too_few(subject) if one.place not in named)]
     return Verdict(faults, unknown_speeds(uplinks))
+
+
+def without_uplinks(subject: Subject) -> Verdict:
+    """A rack on its own needs none. Racks that nothing joins are more likely a topology that lists only hosts."""
+    topology = subject.topology
+    part = components(topology.n_devices, topology.port_device, topology.peer_device)
+    if len(set(part[topology.port_device])) > 1:
+        return Verdict(lacking="no uplink is known, though the links fall into separate parts")
+    return Verdict(exempt="no switch has uplinks")
 
 
 def unknown_speeds(ports: pl.DataFrame) -> str:
