@@ -52,15 +52,19 @@ class Hardware:
         self.headroom = _given(
             switch.headroom_bytes, np.ceil(HEADROOM_MARGIN * self._in_flight(self.cable_m / FIBRE_M_PER_NS))
         )
-        self.kmin = _given(switch.kmin_bytes, self.rate * KMIN_NS)
-        self.kmax = _given(switch.kmax_bytes, np.maximum(self.rate * KMAX_NS, 2 * self.kmin))
-        if switch.kmin_bytes is None:
-            self.kmin = np.minimum(self.kmin, self.kmax / 4)
+        self.kmin, self.kmax = self._thresholds()
         if (self.kmin > self.kmax).any():
             raise InputError("switch.kmin_bytes: must not be above kmax_bytes")
         self.lossless = [kind.lossless and spec.transport.flow_control != "none" for kind in spec.classes.values()]
         self.pool_names = [kind.pool or name for name, kind in spec.classes.items()]
         self.pools = list(dict.fromkeys(self.pool_names))
+
+    def _thresholds(self) -> tuple[Floats, Floats]:
+        """Given ones are for the hosts' usual link. A slower port marks at the same delay, and so at less depth."""
+        switch, slower = self.spec.switch, np.minimum(1, self.rate / np.median(self.rate[self.at_host]))
+        kmin = self.rate * KMIN_NS if switch.kmin_bytes is None else switch.kmin_bytes * slower
+        kmax = np.maximum(self.rate * KMAX_NS, 2 * kmin) if switch.kmax_bytes is None else switch.kmax_bytes * slower
+        return (np.minimum(kmin, kmax / 4) if switch.kmin_bytes is None else kmin), kmax
 
     def _in_flight(self, delay_ns: Floats) -> Floats:
         """Bytes that can still arrive after a pause is sent: SONiC's formula, without its chip-specific terms."""
