@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 _ASK_MS = 2000
 _SEEK_MS = 15_000
+_JOIN_POLL_MS = 250
 _REPORT_S = 2
 
 
@@ -58,6 +59,7 @@ class _Membership(ConsumerRebalanceListener):  # type: ignore[misc]
             heartbeat_interval_ms=500,
         )
         self._client.subscribe(list(topics), listener=self)
+        self._unlooked = list(topics)
         self._thread = threading.Thread(target=self._keep, name="kafka-membership", daemon=True)
         self._thread.start()
 
@@ -67,6 +69,8 @@ class _Membership(ConsumerRebalanceListener):  # type: ignore[misc]
 
     def on_partitions_revoked(self, revoked: Iterable[TopicPartition]) -> None:
         """Most come straight back, so reading goes on until the new assignment says otherwise."""
+        # kafka-python 3.0 forgets a rejoin that a change of topics began, if the poll times out part of the way.
+        self._client._coordinator.request_rejoin()
 
     def on_partitions_lost(self, lost: Iterable[TopicPartition]) -> None:
         self.assigned = self.assigned[0] + 1, frozenset()
@@ -89,7 +93,11 @@ class _Membership(ConsumerRebalanceListener):  # type: ignore[misc]
         while not self._closing.is_set() and not self.failure:
             try:
                 with self._cluster.errors(f"join the group {self._group}"):
-                    self._client.poll(timeout_ms=250)
+                    # A leader shares out only the topics that it has heard of, and Kafka remembers the result.
+                    while self._unlooked:
+                        self._client.partitions_for_topic(self._unlooked[-1])
+                        self._unlooked.pop()
+                    self._client.poll(timeout_ms=_JOIN_POLL_MS)
                     if time.monotonic() - reported > _REPORT_S:
                         reported = time.monotonic()
                         self._report()

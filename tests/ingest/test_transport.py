@@ -11,10 +11,11 @@ from contextlib import ExitStack, closing
 import pytest
 from kafka import KafkaAdminClient, KafkaConsumer, KafkaProducer, TopicPartition
 from kafka.admin import ConfigResource
+from kafka.coordinator.assignors.range import RangePartitionAssignor
 
 from fabricmodel.errors import InputError, UnavailableError
 from fabricmodel.units import DAY
-from ingest.transport import embedded
+from ingest.transport import embedded, kafka_consumer
 from ingest.transport.base import Message, Partition, ReplacedError
 from ingest.transport.connect import connect
 from ingest.wire import Topics
@@ -182,6 +183,24 @@ def test_writers_on_several_threads_each_keep_their_order(log):
 def test_a_partition_that_does_not_exist_is_an_error(log):
     with pytest.raises(UnavailableError, match=r"\[7\]"):
         log.write(Partition(log.topic, 7), b"x")
+
+
+def test_kafka_completes_a_rejoin_for_a_new_topic_that_outlasts_a_poll(kafka, monkeypatch):
+    monkeypatch.setattr(kafka_consumer, "_JOIN_POLL_MS", 50)
+    monkeypatch.setitem(KafkaConsumer.DEFAULT_CONFIG, "metadata_max_age_ms", 200)
+    assign, delays = RangePartitionAssignor.assign, [0.2]
+
+    def slow_once(*arguments):
+        time.sleep(delays.pop() if delays else 0)
+        return assign(*arguments)
+
+    with ExitStack() as stack:
+        log = Log(kafka, stack)
+        consumer = log.join(topics=[log.topic, later := f"{log.topic}-later"])
+        assert consumer.assignment() == (1, set(log.partitions))
+        monkeypatch.setattr(RangePartitionAssignor, "assign", staticmethod(slow_once))
+        log.transport.ensure_topics({later: 1})
+        eventually(lambda: Partition(later, 0) in consumer.assignment()[1], within_s=20)
 
 
 def test_kafka_keeps_topology_for_ever_and_stamps_by_the_wall_clock(kafka, kafka_settings):
