@@ -42,7 +42,7 @@ def show(report: dict[str, Any], output: Format) -> None:
         return
     print_rows(_folded(report["files"]), output, _FILE_COLUMNS)
     skipped = sum((Counter(file["skipped_by_reason"]) for file in report["files"]), Counter[str]())
-    _section("Skipped", [f"{count:,} {reason}" for reason, count in skipped.most_common()])
+    _section("Skipped", [f"{reason}: {count:,}" for reason, count in skipped.most_common()])
     _section(
         "Unmapped fields (readers.paths maps more)",
         [f"{each['field']} ({each['values']:,})" for each in report["unmapped"]],

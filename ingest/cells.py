@@ -22,9 +22,15 @@ NS_PER = {
 }
 MISSING = ("", "n/a", "#n/a", "na", "<na>", "nan", "nat", "null", "none", "nil", "-", "--", "\u2013", "\u2014", "\\n")
 
+# `NA` and `none` could be names, so they are missing only in place of a number.
 _PLACEHOLDERS = ["", "-", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "None", "NaN", "nan", "\\N"]
+_INVISIBLE = r"\x1b\[[0-9;]*m|[\x00\x{200b}\x{200e}\x{200f}\x{feff}\x{ad}]"
+# A unit typed beside a number, where it is the column's own.
+_UNITS = {"Gb/s": r" ?(G|GE|GbE|[Gg]bps|Gb/s|Gbit/s)$", "m": " ?m$"}
 _EXACT = pl.Decimal(38, 9)
 EARLIEST_DATE_NS = 10**18  # September 2001
+# 2015. A simulation that starts at one second has times that would be dates of 2001, if they were seconds.
+_RECENT_NS = 1_420_070_400 * SECOND
 _FLAGS = dict.fromkeys(("true", "t", "yes", "y", "on", "up", "1", "1.0"), True) | dict.fromkeys(
     ("false", "f", "no", "n", "off", "down", "0", "0.0"), False
 )
@@ -54,10 +60,19 @@ def is_missing(cells: pl.Series) -> pl.Series:
     return cells.str.strip_chars().str.to_lowercase().is_in(MISSING).fill_null(True)
 
 
-def without_placeholders(text: pl.DataFrame) -> pl.DataFrame:
-    """Trimmed, and null where an export wrote that it had no value. `NA` and `none` could be names, and stay."""
-    cell = pl.all().str.strip_chars()
-    return text.select(pl.when(~cell.is_in(_PLACEHOLDERS)).then(cell).name.keep())
+def tidied(text: pl.DataFrame, schema: pl.Schema | None = None) -> pl.DataFrame:
+    """Trimmed, and null where an export wrote that it had no value. Plain integers take their type in `schema`."""
+    return pl.DataFrame([_tidied(cells, bool(schema and schema[cells.name] == pl.Int64)) for cells in text])
+
+
+def _tidied(cells: pl.Series, integral: bool) -> pl.Series:
+    if integral and (plain := cells.cast(pl.Int64, strict=False)).null_count() == cells.null_count():
+        return plain
+    if cells.str.contains("[^ -~]").any():
+        # Otherwise two names that look the same would be two devices.
+        cells = cells.str.replace_all(_INVISIBLE, "").str.normalize("NFC")
+    cells = cells.str.strip_chars()
+    return cells.set(cells.is_in(_PLACEHOLDERS).fill_null(False), None)
 
 
 def integers(cells: pl.Series, spelling: Spelling, rounded: bool = False) -> pl.Series:
@@ -78,10 +93,11 @@ def integers(cells: pl.Series, spelling: Spelling, rounded: bool = False) -> pl.
     return pl.select(pl.when(rounded | (whole == exact)).then(whole).cast(pl.Int64, strict=False)).to_series()
 
 
-def floats(cells: pl.Series, spelling: Spelling) -> pl.Series:
+def floats(cells: pl.Series, spelling: Spelling, unit: str = "") -> pl.Series:
     if cells.dtype.is_numeric():
         return cells.cast(pl.Float64)
-    return _ungrouped(cells.cast(pl.String), spelling).cast(pl.Float64, strict=False)
+    text = cells.cast(pl.String).str.replace(_UNITS.get(unit, "$"), "")
+    return _ungrouped(text, spelling).cast(pl.Float64, strict=False)
 
 
 def flags(cells: pl.Series) -> pl.Series:
@@ -94,7 +110,7 @@ def flags(cells: pl.Series) -> pl.Series:
 def times(cells: pl.Series, spelling: Spelling) -> pl.Series:
     """Nanoseconds since the epoch, from ISO 8601 (UTC without an offset) or from a number in the source's unit."""
     if cells.dtype == pl.Date or isinstance(cells.dtype, pl.Datetime):
-        return _nanoseconds(cells.cast(pl.Datetime("us")) if cells.dtype == pl.Date else cells)
+        return _times_factor(cells.to_physical().cast(pl.Int64), DAY) if cells.dtype == pl.Date else _nanoseconds(cells)
     text = cells if cells.dtype.is_integer() else cells.cast(pl.String)
     plain = text.cast(pl.Int64, strict=False)
     if plain.null_count() == text.null_count():
@@ -111,10 +127,9 @@ def unit_of_times(cells: pl.Series) -> TimeUnit:
     """`date` if nearly all of these are dates. Otherwise they count nanoseconds from some start, as the name says."""
     sample = cells.drop_nulls()
     sample = sample.gather_every(max(1, len(sample) // 1000))
-    sample = sample.filter(~is_missing(sample))
-    dated = times(sample, Spelling("date")).count()
-    counted = (times(sample, Spelling("ns")).is_not_null() & times(sample, Spelling("date")).is_null()).sum()
-    return "date" if dated > 2 * counted else "ns"
+    recent = (times(sample, Spelling("date")) >= _RECENT_NS).fill_null(False)
+    counted = times(sample, Spelling("ns")).is_not_null() & ~recent
+    return "date" if recent.sum() > 2 * counted.sum() else "ns"
 
 
 def _nanoseconds(cells: pl.Series) -> pl.Series:

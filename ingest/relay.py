@@ -31,7 +31,6 @@ from ingest.wire import Publisher, Topics
 _POLL_S = 0.1
 _SAVE_EVERY_S = 1.0
 _RETRY_S = 2.0
-_MOST_WAITING = 16
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +58,8 @@ class _Lane:
     published: int
     waiting: deque[_Poll] = field(default_factory=deque)
     time_ns: int = BEFORE_ALL
+    goal: int | None = None
+    """Where the partition ended when the lane last caught up. Under steady traffic it never is at the very end."""
 
 
 class Relay:
@@ -149,14 +150,22 @@ class Relay:
                 self.idle = False
                 self._read_poll(self._lanes[partition], messages)
         ends = consumer.end_offsets() if self._lanes else {}
-        behind = [lane for each, lane in self._lanes.items() if consumer.position(each) < ends.get(each, AFTER_ALL)]
-        # In a backlog one partition can be hours ahead of another, and each holds part of every series.
-        horizon = min((lane.time_ns for lane in behind), default=AFTER_ALL)
+        horizon, busy = AFTER_ALL, bool(polled)
+        for partition, lane in self._lanes.items():
+            position, end = consumer.position(partition), ends.get(partition, 0)
+            busy |= position < end or partition not in ends
+            if lane.goal is None:
+                lane.goal = end
+            if position < min(lane.goal, end):
+                # In a backlog one partition can be hours ahead of another, and each holds part of every series.
+                horizon = min(horizon, lane.time_ns)
+            else:
+                lane.goal = end
         publisher.publish(concat([rows for lane in self._lanes.values() for rows in _release(lane, horizon)]))
         consumer.hold(frozenset(each for each, lane in self._lanes.items() if lane.waiting))
-        if not (behind or polled) or time.monotonic() - self._saved_at > _SAVE_EVERY_S:
+        if not busy or time.monotonic() - self._saved_at > _SAVE_EVERY_S:
             self._save(publisher)
-        self.idle = generation > 0 and not (behind or polled)
+        self.idle = generation > 0 and not busy
 
     def _open_lane(self, consumer: Consumer, partition: Partition) -> _Lane:
         topic_id, cursor = self._transport.topic_id(partition.topic), self._store.load(_state(partition), _Cursor)
@@ -221,9 +230,7 @@ class Relay:
 def _release(lane: _Lane, horizon_ns: int) -> list[Batch]:
     """The rows that no partition is still behind. Of a poll that straddles the horizon, only its earlier rows."""
     ready = []
-    while lane.waiting and (
-        min(lane.waiting[0].time_ns, lane.time_ns) <= horizon_ns or len(lane.waiting) > _MOST_WAITING
-    ):
+    while lane.waiting and min(lane.waiting[0].time_ns, lane.time_ns) <= horizon_ns:
         poll = lane.waiting.popleft()
         ready.append(poll.rows)
         lane.published = poll.next_offset

@@ -53,7 +53,7 @@ def conform(
         if column.name in frame.columns:
             values, found = _column(table, column, frame[column.name], spelling or Spelling())
         else:
-            values = pl.Series(dtype=column.dtype).extend_constant(None, frame.height)
+            values = _unknown(column, frame.height)
             found = [(values.is_null(), f"{column.name} is absent")] if column.role == "key" else []
         columns.append(values.alias(column.name))
         faults += found
@@ -101,13 +101,15 @@ def _text_column(value: str | Positions | Sequence[str | None] | None) -> pl.Exp
     return pl.lit(pl.Series(value)).cast(pl.String)
 
 
+def _unknown(column: Column, rows: int) -> pl.Series:
+    return pl.Series(dtype=column.dtype).extend_constant(None, rows)
+
+
 def _column(table: Table, column: Column, given: pl.Series, spelling: Spelling) -> tuple[pl.Series, list[_Fault]]:
     name, faults = column.name, list[_Fault]()
     values, expected = _convert(column, given, spelling)
-    if values.null_count() > given.null_count() and given.dtype != column.dtype:
+    if values.null_count() > given.null_count():
         faults.append((values.is_null() & ~cells.is_missing(given), f"{name} is not {expected}"))
-    elif values.null_count() > given.null_count() and column.unit == EPOCH:
-        faults.append((values.is_null() & given.is_not_null(), f"{name} is not {expected}"))
     if column.role == "key" and values.has_nulls():
         faults.append((values.is_null(), f"{name} is empty"))
     if values.null_count() == len(values):
@@ -122,6 +124,9 @@ def _column(table: Table, column: Column, given: pl.Series, spelling: Spelling) 
 
 def _convert(column: Column, given: pl.Series, spelling: Spelling) -> tuple[pl.Series, str]:
     """The values, with null for any that cannot be read, and what a value should have been."""
+    fits = (pl.Datetime, pl.Date) if column.unit == EPOCH else (pl.Duration,) if column.unit == "ns" else ()
+    if given.dtype.is_nested() or (given.dtype.is_temporal() and given.dtype not in fits):
+        return _unknown(column, len(given)), f"usable as {given.dtype}"
     try:
         if column.dtype == pl.String:
             text = given.cast(pl.String)
@@ -130,13 +135,13 @@ def _convert(column: Column, given: pl.Series, spelling: Spelling) -> tuple[pl.S
         if column.dtype == pl.Boolean:
             return cells.flags(given), "true or false"
         if column.dtype == pl.Float64:
-            return cells.floats(given, spelling), "a number"
+            return cells.floats(given, spelling, column.unit), "a number"
         if column.unit == EPOCH:
             hint = "write ISO 8601 or a full epoch in s, ms, us or ns, or give --timestamp-unit"
             return cells.times(given, spelling), f"a plausible time: {hint}"
         return cells.integers(given, spelling, rounded=column.unit == "ns"), "a whole number below 2^63"
     except pl.exceptions.PolarsError:
-        return pl.Series(dtype=column.dtype).extend_constant(None, len(given)), f"usable as {given.dtype}"
+        return _unknown(column, len(given)), f"usable as {given.dtype}"
 
 
 def _range_faults(table: Table, column: Column, values: pl.Series) -> Iterator[_Fault]:
@@ -166,6 +171,8 @@ def _row_faults(table: Table, rows: pl.DataFrame) -> Iterator[_Fault]:
 
 
 def _as_json(rows: pl.DataFrame) -> pl.Series:
-    if not rows.width or any(dtype.is_nested() or dtype in (pl.Binary, pl.Object) for dtype in rows.dtypes):
-        return pl.Series([str(row) for row in rows.iter_rows(named=True)], dtype=pl.String)
+    opaque = [name for name, dtype in rows.schema.items() if dtype.is_nested() or dtype in (pl.Binary, pl.Object)]
+    rows = rows.with_columns(pl.lit(f"({rows.schema[name]})").alias(name) for name in opaque)
+    # A date beyond the calendar cannot be printed, but its number can.
+    rows = rows.with_columns(pl.selectors.temporal().to_physical())
     return rows.select(pl.struct(pl.all().cast(pl.String, strict=False)).struct.json_encode()).to_series()

@@ -44,7 +44,7 @@ class Inputs:
         self._n_rejects = 0
         self._deferred: list[Report] = []
         self._required: list[Report] = []
-        self._typed_by_hand = False
+        self._has_text = False
 
     @property
     def notes(self) -> list[str]:
@@ -102,10 +102,10 @@ class Inputs:
             static = concat([{name: frame for name, frame in static.items() if name != LINKS.name}, given])
         self._check()
         links = self._names.among_themselves(static.pop(LINKS.name, LINKS.empty()))
-        # Typed captures were written by a program, and looking their names up would slow the largest inputs.
         self._names.know(links)
         self.static = ({LINKS.name: links} if links.height else {}) | self._names.apply(static)
-        if not self._typed_by_hand:
+        if not self._has_text:
+            # Parquet was written by a program, and looking its names up would slow the largest inputs.
             self._names.know(LINKS.empty())
 
     def _take_static(self) -> Batch:
@@ -124,7 +124,7 @@ class Inputs:
             else:
                 self._static.append({name: frame})
         if timed:
-            self._typed_by_hand = True
+            self._has_text = True
             self.total_rows = (self.total_rows or 0) + sum(frame.height for frame in timed.values())
             self._merge.add(timed)
 
@@ -153,7 +153,8 @@ class Inputs:
             cause = error.strerror if isinstance(error, OSError) else str(error)
             if (required or table) and not self._session.assume:
                 raise InputError(f"{path}{', ' if str(cause).startswith('line ') else ': '}{cause}") from None
-            reading.note(f"Passed over: {cause}.")
+            reading.flush()
+            reading.note(f"{'Read only in part' if report.rows.total() else 'Passed over'}: {cause}.")
         reading.flush()
         if not report.formats and not required and not table:
             del self._rejects[kept:]

@@ -9,12 +9,12 @@ from fabricmodel.units import format_bytes
 from ingest.readers.reading import Reading
 from ingest.readers.source import LimitError, Source
 
-# Fractions stay text, so that no timestamp or counter passes through a float.
-DECODER = json.JSONDecoder(parse_float=str, parse_constant=str)
+# Fractions stay text, so that no timestamp or counter passes through a float. Profilers leave tabs in strings.
+DECODER = json.JSONDecoder(parse_float=str, parse_constant=str, strict=False)
 START = re.compile(r'\{\s*["}]|\[\s*[\[{\]]')
 
 _LINE_THAT_STARTS = re.compile(r"^[{\[]", re.MULTILINE)
-_TELEMETRY_KEYS = ("timestamp", "tags", "fields", "header", "ts_ns", "rank")
+_TELEMETRY = re.compile(r'[\[{\s]*"(name|source|timestamp|fields|metrics|header|ts_ns|job|table)"')
 _SPACE = re.compile(r"[\s,\ufeff]*")
 
 
@@ -55,6 +55,7 @@ class Documents:
             if _SPACE.match(self._text, stop).end() < len(self._text) or not self._read_more():  # type: ignore[union-attr]
                 self._give_up(stop, getattr(error, "msg", "a number is too long"))
             return
+        self._check_size(end - self._at)
         yield self._line, document
         self._move_to(end)
 
@@ -65,11 +66,15 @@ class Documents:
             self._reading.position = self._line + self._text.count("\n", self._at, min(stop, end - 1))
         # Unless it starts like telemetry, only its first key is kept: it may be a switch's config, credentials and all.
         start = self._text[self._at : min(end, self._at + 1000)]
-        streamed = any(f'"{key}"' in start[:200] for key in _TELEMETRY_KEYS)
+        streamed = _TELEMETRY.match(start)
         self._reading.reject(
             f"not valid JSON: {problem.removesuffix(' at')}", start if streamed else start.partition(":")[0]
         )
         self._move_to(end)
+
+    def _check_size(self, size: int) -> None:
+        if size > (limit := self._reading.settings.limits.document_bytes):
+            raise LimitError(f"a JSON document is larger than {format_bytes(limit)}", "document_bytes")
 
     def _move_to(self, at: int) -> None:
         self._line += self._text.count("\n", self._at, at)
@@ -78,8 +83,7 @@ class Documents:
     def _read_more(self) -> bool:
         """Four times what is waiting, so that a long document is not parsed again for each block."""
         parts, limit = [self._text[self._at :]], self._reading.settings.limits.document_bytes
-        if len(parts[0]) > limit:
-            raise LimitError(f"a JSON document is larger than {format_bytes(limit)}", "document_bytes")
+        self._check_size(len(parts[0]))
         size = 0
         for block in self._blocks:
             parts.append(block)

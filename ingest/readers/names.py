@@ -20,7 +20,7 @@ End = tuple[str, str | None]
 class Names:
     def __init__(self, aliases: Aliases, learned: Mapping[tuple[str, str], str] | None = None) -> None:
         self._aliases = aliases
-        self._learned = learned or {}
+        self._learned = {} if learned is None else learned
         self._ports: dict[str, set[str]] = {}
         self._by_short_name: dict[str, set[str]] = {}
         self._resolved: dict[End, End] = {}

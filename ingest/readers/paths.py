@@ -57,7 +57,7 @@ def built_in_rules() -> tuple[PathRule, ...]:
         for source in groups.values()
         for group in source
         for leaf, rule in group.items()
-        if leaf != "under" and ("priorities" in TABLES or "priorities." not in str(rule))
+        if leaf != "under"
     )
 
 

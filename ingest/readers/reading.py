@@ -14,8 +14,8 @@ import polars as pl
 
 from fabricmodel.errors import InputError
 from fabricmodel.schema import Batch, Table
-from fabricmodel.tables import EPOCH, REJECTS
-from ingest.cells import Spelling, TimeUnit, unit_of_times, without_placeholders
+from fabricmodel.tables import EPOCH, REJECTS, TABLES
+from ingest.cells import Spelling, TimeUnit, tidied, unit_of_times
 from ingest.readers import scalars
 from ingest.readers.samples import Samples
 from ingest.readers.settings import ReaderSettings
@@ -118,7 +118,7 @@ class Reading:
         self.given = dict(given or {})
         self._unit: TimeUnit | None = None
         self._rejects: list[tuple[int, str, str | None]] = []
-        self._rows: dict[str, tuple[Table, list[Mapping[str, Any]], list[int]]] = {}
+        self._rows: dict[tuple[str, bool], tuple[list[Mapping[str, Any]], list[int]]] = {}
         self._sampled = False
 
     def recognised(self, name: str) -> None:
@@ -128,9 +128,9 @@ class Reading:
     def add(self, table: Table, frame: pl.DataFrame, positions: Positions, spelling: Spelling | None = None) -> None:
         self._emit(conform(table, frame, self.report.source, positions, spelling))
 
-    def row(self, table: Table, **values: Any) -> None:
-        """One row, validated with the others at the next flush."""
-        _, rows, positions = self._rows.setdefault(table.name, (table, [], []))
+    def row(self, table: Table, as_written: bool = False, /, **values: Any) -> None:
+        """One row, validated with the others at the next flush. Times are in ns, unless `as_written` by the user."""
+        rows, positions = self._rows.setdefault((table.name, as_written), ([], []))
         rows.append(values)
         positions.append(self.position)
         if len(rows) * len(values) > _FLUSH_VALUES:
@@ -156,6 +156,11 @@ class Reading:
             yield
         except MALFORMED as error:
             self.reject(explain(error), payload)
+        except InputError as error:
+            # It would end a file, but nothing may end a stream.
+            if not self.session.streaming:
+                raise
+            self.reject(str(error), payload)
 
     def skip(self, reason: str, count: int = 1) -> None:
         if count:
@@ -174,11 +179,12 @@ class Reading:
             self._sampled = False
             self._emit(self.session.samples.take())
         pending, self._rows = self._rows, {}
-        for table, rows, positions in pending.values():
+        for (table_name, as_written), (rows, positions) in pending.items():
+            table = TABLES[table_name]
             present = {table.keys[0]}.union(*rows)
             columns = {name: [_cell(row.get(name)) for row in rows] for name in table.schema if name in present}
-            frame = without_placeholders(pl.DataFrame(columns, dict.fromkeys(columns, pl.String)))
-            self.add(table, frame, positions, self.spelling(table, frame))
+            frame = tidied(pl.DataFrame(columns, dict.fromkeys(columns, pl.String)), table.schema)
+            self.add(table, frame, positions, self.spelling(table, frame) if as_written else None)
         if self._rejects:
             where, reasons, payloads = zip(*self._rejects, strict=True)
             self._rejects = []
@@ -189,9 +195,8 @@ class Reading:
         names = [column.name for column in table.columns if column.unit == EPOCH and column.name in frame.columns]
         times = [name for name in names if frame[name].count()]
         if self._unit is None and times:
-            self._unit = self.settings.timestamp_unit or (
-                "date" if self.session.streaming else unit_of_times(frame[times[0]])
-            )
+            given = "date" if self.session.streaming else self.settings.timestamp_unit
+            self._unit = given or unit_of_times(frame[times[0]])
         return Spelling(self._unit or "ns")
 
     def detail(self, name: str, found: str | None = None) -> str:

@@ -142,7 +142,7 @@ def _read_json(source: Source, reading: Reading) -> None:
 
 
 def _read_document(document: Any, reading: Reading) -> None:
-    for record in document if isinstance(document, list) else [document]:
+    for record in gnmic.joined(document) if isinstance(document, list) else [document]:
         kind = _format_of(record, reading) if isinstance(record, dict) else None
         if kind is not None:
             reading.recognised(kind.name)

@@ -1,6 +1,7 @@
 """Named counters from any tool, gathered into rows of `queues`, `ports` and `priorities`."""
 
 import re
+from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -25,10 +26,17 @@ _QUEUE_NAME = re.compile(
     r"[-_ ]?(?P<number>[0-9]{1,3})",
     re.IGNORECASE,
 )
+_OLD_STAMPS = (
+    "Some counters carry the time of their last change. If unchanged ones are not sent again, set "
+    "readers.unchanged_after to the sample interval, or a burst will be spread over the silence before it."
+)
 _COLLISION = (
     "Some counters have two values for one time; the later one stands. Give each snapshot its own time, "
     'and in Telegraf set json_timestamp_units = "1ns".'
 )
+
+# Port and queue as they were spelled, and the column.
+_Place = tuple[str, str | int | None, str]
 
 
 class Listener(Protocol):
@@ -51,18 +59,18 @@ class _Series:
 
 @dataclass(slots=True)
 class _Device:
-    series: dict[tuple[str, str | int | None, str], _Series] = field(default_factory=dict)
+    series: dict[_Place, _Series] = field(default_factory=dict)
     clock_ns: int = 0
-    leap_ns: int = 0
+    leaps: deque[int] = field(default_factory=lambda: deque(maxlen=8))
     swept_ns: int = 0
     disordered_until_ns: int = -1
 
     def advance(self, ts_ns: int) -> None:
-        """A leap needs a second message to agree, so that one absurd timestamp moves nothing."""
-        if ts_ns - self.clock_ns <= HOUR or abs(ts_ns - self.leap_ns) <= HOUR:
+        """A leap needs a second timestamp near it, so that one absurd timestamp moves nothing."""
+        if ts_ns - self.clock_ns <= HOUR or any(0 < abs(ts_ns - leap) <= HOUR for leap in self.leaps):
             self.clock_ns = ts_ns
-        else:
-            self.leap_ns = ts_ns
+        elif ts_ns not in self.leaps:
+            self.leaps.append(ts_ns)
 
 
 class Samples:
@@ -93,12 +101,15 @@ class Samples:
             if target is None:
                 to.unmapped(path)
                 continue
-            series = self._series(to, device, name, target, tags)
+            queue = tags[target.queue_tag] if target.queue_tag else target.queue
+            place = tags[target.port_tag], queue, target.rule.column
+            series = device.series.get(place) or self._new_series(to, device, name, target, place)
             if series is not None and (value := _value(to, path, given, target, series)) is not None:
                 if target.rule.add:
                     sums[id(series)] = series, min(_LARGEST, sums.get(id(series), (series, 0))[1] + value)
                 elif target.rank <= series.target.rank or series.value is None:
-                    series.target = target
+                    if target.rank != series.target.rank:
+                        self._change_source(series, target)
                     self._record(to, device, series, ts_ns, value)
         for series, value in sums.values():
             self._record(to, device, series, ts_ns, value)
@@ -124,16 +135,10 @@ class Samples:
         targets[path] = self._paths.find(path, tags) if len(path) <= NAME_BYTES else None
         return targets[path]
 
-    def _series(
-        self, to: Listener, device: _Device, name: str, target: Target, tags: Mapping[str, Any]
-    ) -> _Series | None:
-        port = tags[target.port_tag]
-        queue = tags[target.queue_tag] if target.queue_tag else target.queue
-        series = device.series.get((port, queue, target.rule.column))
-        if series is not None:
-            return series
+    def _new_series(self, to: Listener, device: _Device, name: str, target: Target, place: _Place) -> _Series | None:
+        port, queue, _ = place
         key: tuple[str, str] | tuple[str, str, int] = (_name(name, "device"), _name(port, "port"))
-        if queue is not None:
+        if queue is not None or target.queue_tag:
             number = self._queue_number(str(queue))
             if number is None:
                 to.unmapped(f"queue {queue} (give its number in readers.aliases.queues)")
@@ -143,7 +148,7 @@ class Samples:
             raise LimitError(f"there are more than {self._n_series:,} series", "series")
         self._n_series += 1
         self._devices[name] = device
-        series = device.series[port, queue, target.rule.column] = _Series(key, target)
+        series = device.series[place] = _Series(key, target)
         return series
 
     def _queue_number(self, name: str) -> int | None:
@@ -155,8 +160,19 @@ class Samples:
         number = int(match["number"])
         return number + _MULTICAST_FROM if match["multicast"] and number < _MULTICAST_FROM else number
 
+    def _change_source(self, series: _Series, target: Target) -> None:
+        """A better counter has turned up. The step from the other to it would look like an increase."""
+        rows, key = self._rows[target.table.name], (series.ts_ns, *series.key)
+        if key in rows:
+            rows[key].pop(target.column.name, None)
+            if not rows[key]:
+                del rows[key]
+        series.target, series.ts_ns, series.value = target, 0, None
+
     def _record(self, to: Listener, device: _Device, series: _Series, ts_ns: int, value: Any) -> None:
         if ts_ns > series.ts_ns:
+            if series.value is None and device.clock_ns - ts_ns > HOUR and not self._settings.unchanged_after:
+                to.note(_OLD_STAMPS)
             if ts_ns <= device.clock_ns or series.value is None:
                 series.ts_ns, series.value, series.repeats, series.heard_ns = ts_ns, value, 0, device.clock_ns
         elif ts_ns < series.ts_ns:
@@ -231,12 +247,5 @@ def _measured(number: int | Decimal | None, target: Target, series: _Series) -> 
     if isinstance(target.column.dtype, pl.Float64):
         return float(exact)
     value = round(exact)
-    if target.column.role != "counter" or series.value is None:
-        return value
     # InfiniBand's narrow counters stick at their maximum, so a flat maximum is no reading.
-    if number == 2**32 - 1 and value == series.value:
-        return None
-    # Rounded to 14 digits, a counter can seem to fall.
-    exponent = number.as_tuple().exponent if isinstance(number, Decimal) else 0
-    rounded = isinstance(exponent, int) and exponent > 0 and 0 < series.value - value < min(10**exponent, value / 10**9)
-    return series.value if rounded else value
+    return None if number == 2**32 - 1 and value == series.value and target.column.role == "counter" else value

@@ -56,14 +56,16 @@ def metres(text: str | None) -> float | None:
 
 
 def timestamp(value: object, unit: TimeUnit | None = None) -> int:
-    """Nanoseconds since the epoch. Without a unit, it is the one of s, ms, us and ns that gives a plausible date."""
+    """Nanoseconds since the epoch, by whichever of s, ms, us, ns and `unit` gives a plausible date. Only one can."""
+    if type(value) is int and EARLIEST_DATE_NS <= value <= _latest_at_start():
+        return value
     count: int | Decimal | None
     try:
         count = number(value)
     except ValueError:
-        count, unit = _iso_time(value) if isinstance(value, str) else None, "ns"
+        count = _iso_time(value) if isinstance(value, str) else None
     if count is not None:
-        factors = (1, US, MS, SECOND) if unit in (None, "date") else (NS_PER[str(unit)],)
+        factors = (1, US, MS, SECOND, *([NS_PER[unit]] if unit in NS_PER else []))
         for factor in factors:
             if count * factor >= EARLIEST_DATE_NS and _not_too_late(int(count * factor)):
                 return int(count * factor)

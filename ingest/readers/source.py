@@ -49,15 +49,17 @@ class Source:
         self.limits = limits
         self.cut_short = False
         """The compressed stream broke off. What came before it was read."""
+        self._compressed = False
         # A pipe can be read only once, and recognising a format needs a second look.
         self._piped = None if path.is_file() else self._drain()
 
     @cached_property
     def head_bytes(self) -> bytes:
-        head = b""
+        """Compressed data is followed further, which is quick, so that a bomb is refused before any parsing."""
+        head, total = b"", 0
         for chunk in self._chunks(_HEAD_BYTES):
-            head += chunk
-            if len(head) >= _HEAD_BYTES:
+            head, total = (head + chunk if len(head) < _HEAD_BYTES else head), total + len(chunk)
+            if total >= (2 * _ALWAYS_ALLOWED if self._compressed else _HEAD_BYTES):
                 break
         return head
 
@@ -82,7 +84,7 @@ class Source:
         limit = "document_bytes" if whole_documents else "message_bytes"
         longest, decoder = getattr(self.limits, limit), self._decoder()
         parts, waiting, size = list[str](), 0, 0
-        for chunk in self._chunks(_BLOCK_BYTES):
+        for chunk in self._chunks(min(_BLOCK_BYTES, longest)):
             text = decoder.decode(chunk)
             end = text.rfind("\n") + 1
             if waiting + (text.find("\n") if end else len(text)) > longest:
@@ -132,7 +134,7 @@ class Source:
             if library is None:
                 yield from iter(lambda: file.read(size), b"")
                 return
-            module, total = importlib.import_module(library), 0
+            module, total, self._compressed = importlib.import_module(library), 0, True
             damage = (EOFError, OSError, zlib.error, lzma.LZMAError, getattr(module, "ZstdError", OSError))
             stream = module.open(file, "rb")
             try:

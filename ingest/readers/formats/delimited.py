@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -11,7 +11,7 @@ import polars as pl
 from fabricmodel.errors import InputError
 from fabricmodel.schema import Table
 from fabricmodel.tables import EPOCH
-from ingest.cells import without_placeholders
+from ingest.cells import tidied
 from ingest.readers.formats import rows
 from ingest.readers.reading import Reading
 from ingest.readers.source import Source
@@ -21,6 +21,10 @@ LINE = "line number"
 _HEADER_WITHIN = 100
 _BLANKS = " "
 _SEPARATORS = (",", ";", "\t", "|", _BLANKS)
+# Blank rows, comments, rules and code fences. A spreadsheet's `#REF!` and `#N/A` are cells, and no comments.
+_NO_DATA = r'^[\s,;|"\x1a]*$|^\s*(#|```)|^[\s|:+=-]{3,}$'
+_ERROR_CELL = r"^\s*#([A-Z/0]+[!?]|N/A|#+[,;\t])"
+_THOUSANDS = r"^[1-9]\d{{0,2}}[{}]\d{{3}}$"
 # Numbers that only make sense with this decimal mark.
 _PROOF = {
     ".": r"^[+-]?(\d*\.(\d{1,2}|\d{4,})|(0|\d{4,})?\.\d+|\d{1,3}(,\d{3})+\.\d+|\d{1,3}(,\d{3}){2,})$|^[+-]?\d\.\d+[eE]",
@@ -40,7 +44,7 @@ def headers(source: Source) -> Iterator[Header]:
     for number, line in enumerate(source.head.split("\n", _HEADER_WITHIN)[:_HEADER_WITHIN], 1):
         for separator in _SEPARATORS:
             if (separator in line or separator == ",") and len(line) < 10_000 and "\0" not in line:
-                titles = [title.strip() for title in next(_reader([line.strip(" ")], separator), [])]
+                titles = [title.strip() for title in _cells(line, separator) or ()]
                 if separator != _BLANKS or not any(other in line for other in _SEPARATORS[:-1]):
                     yield Header(number, separator, titles)
 
@@ -53,10 +57,12 @@ def frames(source: Source, header: Header, reading: Reading) -> Iterator[pl.Data
     """The rows below the header as text, by position, with their line numbers last."""
     line = 1
     for block in source.blocks():
-        lines = block.removesuffix("\n").split("\n")
+        lines = pl.Series([block.removesuffix("\n")]).str.split("\n")[0]
         first, line = max(line, header.line + 1), line + len(lines)
-        lines = lines[len(lines) - (line - first) :] if first < line else []
-        if lines:
+        lines = lines.tail(max(0, line - first))
+        if len(lines) and (regular := _regular(lines, first, header)) is not None:
+            yield regular
+        elif len(lines):
             yield _tidy(_split(lines, first, header), header, reading, cut_at=0 if block.endswith("\n") else line - 1)
 
 
@@ -66,11 +72,12 @@ def recognises(source: Source, expected: Table | None) -> bool:
 
 def read(source: Source, reading: Reading) -> None:
     header = find_header(source, lambda titles: rows.table_of(titles, reading.table))
-    table = header and rows.table_of(header.titles, reading.table)
-    assert header and table  # noqa: PT018
+    table = rows.table_of(header.titles, reading.table) if header else None
+    assert header is not None
+    assert table is not None
     columns, mark = rows.our_columns(table, header.titles, reading), reading.settings.decimal_mark
     for cells in frames(source, header, reading):
-        frame = cells.select(pl.nth(index).alias(name) for name, index in columns.items())
+        frame = tidied(cells.select(pl.nth(index).alias(name) for name, index in columns.items()), table.schema)
         mark = mark or _decimal_mark(table, frame, cells[LINE], header)
         reading.add(table, frame, cells[LINE], replace(reading.spelling(table, frame), decimal_mark=mark or "."))
 
@@ -85,44 +92,57 @@ def refuse(source: Source, table: Table) -> InputError:
     return InputError(f"line {best.line}: {rows.wrong_columns(table, best.titles)}" if best else "it has no header")
 
 
-def _reader(lines: Sequence[str], separator: str) -> Iterator[list[str]]:
-    return csv.reader(lines, delimiter=separator, skipinitialspace=True)
+def _regular(lines: pl.Series, first: int, header: Header) -> pl.DataFrame | None:
+    """The quick way, for lines that are all plain and whole rows."""
+    separator, names = header.separator, [str(index) for index in range(len(header.titles))]
+    if separator == _BLANKS or (lines.str.count_matches(separator, literal=True) != len(names) - 1).any():
+        return None
+    text = lines.str.join("\n").item()
+    if '"' in text or lines.str.contains(_NO_DATA).any() or lines.str.contains_any([max(header.titles, key=len)]).any():
+        return None
+    schema = dict.fromkeys(names, pl.String)
+    cells = pl.read_csv(f"{separator.join(names)}\n{text}".encode(), separator=separator, schema=schema)
+    return cells.with_columns(pl.int_range(first, first + len(lines)).alias(LINE))
 
 
-def _split(lines: list[str], first: int, header: Header) -> pl.DataFrame:
+def _cells(record: str, separator: str) -> list[str] | None:
+    """None if its quotes do not pair up."""
+    if record.count('"') % 2:
+        return None
+    try:
+        return next(csv.reader(io.StringIO(record.strip(" ")), delimiter=separator, skipinitialspace=True), [])
+    except csv.Error:
+        return None
+
+
+def _split(texts: pl.Series, first: int, header: Header) -> pl.DataFrame:
     """Each record's `text`, `cells` and line."""
-    frame = pl.DataFrame({"text": lines, LINE: pl.int_range(first, first + len(lines), eager=True)})
+    frame = pl.DataFrame({"text": texts, LINE: pl.int_range(first, first + len(texts), eager=True)})
     if header.separator != _BLANKS and not frame["text"].str.contains('"', literal=True).any():
         return frame.with_columns(cells=pl.col("text").str.split(header.separator))
-    records, start = [], 0
+    lines, records, start = texts.to_list(), [], 0
     while start < len(lines):
-        # A quoted cell may hold line breaks, but one stray quote must not swallow the rest of the file.
-        end = (
-            next((n for n in range(start, min(start + 20, len(lines))) if lines[n].count('"') % 2 and n > start), start)
-            if lines[start].count('"') % 2
-            else start
-        )
-        if end > start and lines[start].count(header.separator) >= len(header.titles) - 1 <= lines[end].count(
-            header.separator
-        ):
-            end = start
+        end = _last_line_of_record(lines, start, header)
         text = "\n".join(lines[start : end + 1])
-        try:
-            cells = (
-                next(_reader(list(io.StringIO(text.strip(" "))), header.separator), [])
-                if text.count('"') % 2 == 0
-                else None
-            )
-        except csv.Error:
-            cells = None
-        records.append((text, first + start, cells))
+        records.append((text, first + start, _cells(text, header.separator)))
         start = end + 1
     return pl.DataFrame(records, {"text": pl.String, LINE: pl.Int64, "cells": pl.List(pl.String)}, orient="row")
 
 
+def _last_line_of_record(lines: list[str], start: int, header: Header) -> int:
+    """A quoted cell may hold line breaks, but a stray quote must not swallow the whole rows after it."""
+    if lines[start].count('"') % 2:
+        for end in range(start + 1, min(start + 20, len(lines))):
+            if lines[end].count('"') % 2:
+                joined = _cells("\n".join(lines[start : end + 1]), header.separator) or []
+                spanning = "".join(cell for cell in joined if "\n" in cell)
+                return end if spanning and spanning.count(header.separator) < len(header.titles) - 1 else start
+    return start
+
+
 def _tidy(records: pl.DataFrame, header: Header, reading: Reading, cut_at: int) -> pl.DataFrame:
     width, text, count = len(header.titles), pl.col("text"), pl.col("cells").list.len()
-    blank = text.str.contains(r'^[\s,;|"\x1a]*$') | text.str.contains(r"^\s*#|^[\s|:+=-]{3,}$")
+    blank = text.str.contains(_NO_DATA) & ~text.str.contains(_ERROR_CELL)
     again = pl.col("cells").list.get(0, null_on_oob=True).str.strip_chars("\ufeff ") == header.titles[0]
     if width > 1:
         again &= pl.col("cells").list.get(1, null_on_oob=True).str.strip_chars() == header.titles[1]
@@ -144,39 +164,33 @@ def _tidy(records: pl.DataFrame, header: Header, reading: Reading, cut_at: int) 
             reading.reject(reason, payload)
         kept = kept.filter(pl.col("problem").is_null())
     cells = kept.select(pl.col("cells").list.get(index, null_on_oob=True).alias(str(index)) for index in range(width))
-    return without_placeholders(cells).with_columns(kept[LINE])
+    return cells.with_columns(kept[LINE])
 
 
 def _decimal_mark(table: Table, frame: pl.DataFrame, lines: pl.Series, header: Header) -> Literal[".", ","] | None:
     """What the numbers prove, or None while they prove nothing and it does not matter."""
-    numeric = [column for column in table.columns if column.dtype.is_numeric() and column.name in frame.columns]
-    numeric = [
-        column
-        for column in numeric
-        if frame[column.name].cast(pl.Int64, strict=False).count() < frame[column.name].count()
+    spelled = [
+        (column, frame[column.name])
+        for column in table.columns
+        if column.dtype.is_numeric() and frame.schema.get(column.name) == pl.String
     ]
-    votes = {
-        mark: sum(frame[column.name].str.replace_all(r"[\s']", "").str.contains(proof).sum() for column in numeric)
-        for mark, proof in _PROOF.items()
-    }
-    if votes["."] != votes[","]:
-        return "." if votes["."] > votes[","] else ","
+    points, commas = (
+        sum(cells.str.replace_all(r"[\s']", "").str.contains(proof).sum() for _, cells in spelled)
+        for proof in _PROOF.values()
+    )
+    if points != commas:
+        return "." if points > commas else ","
     # A count has no fraction, so in `1,234` or `1.234` the mark stands between thousands.
-    for column in numeric:
-        cells = frame[column.name]
-        if column.dtype.is_integer() and column.unit not in ("ns", EPOCH):
-            if cells.str.contains(r"^[1-9]\d{0,2},\d{3}$").any():
-                return "."
-            if header.separator != "," and cells.str.contains(r"^[1-9]\d{0,2}\.(\d\d[1-9]|\d[1-9]0|[1-9]00)$").any():
-                return ","
-    for column in numeric if header.separator != "," else ():
-        unclear = (
-            frame[column.name]
-            .str.contains(r"^[1-9]\d{0,2}[.,]\d{3}$" if header.separator == ";" else r"^[1-9]\d{0,2},\d{3}$")
-            .arg_true()
-        )
+    for cells in (cells for column, cells in spelled if column.dtype.is_integer() and column.unit != EPOCH):
+        if cells.str.contains(_THOUSANDS.format(",")).any():
+            return "."
+        if header.separator != "," and (cells.str.contains(_THOUSANDS.format(".")) & ~cells.str.ends_with("000")).any():
+            return ","
+    # Where the comma is the decimal mark, spreadsheets separate with semicolons.
+    for column, cells in spelled if header.separator != "," else ():
+        unclear = cells.str.contains(_THOUSANDS.format(".," if header.separator == ";" else ",")).arg_true()
         if len(unclear):
-            value = frame[column.name][unclear[0]]
+            value = cells[unclear[0]]
             raise InputError(
                 f"line {lines[unclear[0]]}: {column.name} {value} could be {value.replace(',', '.')} or "
                 f"{value.replace(',', '').replace('.', '')}; give --decimal-mark . or --decimal-mark ,"

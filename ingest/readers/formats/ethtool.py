@@ -29,11 +29,23 @@ def read(source: Source, reading: Reading) -> None:
             tags = {"port": reading.detail("interface", command and command[1])}
             with reading.rejecting(tags):
                 reading.counters(transcript.device(), transcript.time(), tags, _without_software_counts(values))
+                if _misses_its_lossless_priority(values):
+                    reading.note(
+                        f"{transcript.device()}:{tags['port']} sends nothing on a priority that has PFC, so its pause "
+                        "counters prove nothing. If it carries RoCE, check NCCL_IB_TC and the NIC's trust mode."
+                    )
             values = {}
         if match:
             values[f"ethtool/{match[1]}"] = match[2]
         elif line and not line.endswith("statistics:"):
             reading.skip("lines that are not counters")
+
+
+def _misses_its_lossless_priority(values: dict[str, str]) -> bool:
+    """mlx5 has pause counters only for the priorities that have PFC."""
+    sent = {n: values.get(f"ethtool/tx_prio{n}_bytes") for n in range(8)}
+    lossless = [sent[n] for n in sent if f"ethtool/rx_prio{n}_pause" in values]
+    return set(lossless) == {"0"} and bool(set(sent.values()) - {"0", None})
 
 
 def _without_software_counts(values: dict[str, str]) -> dict[str, str]:

@@ -97,7 +97,7 @@ class _Lanz:
         if "segmentsize" in record:
             self._segment_bytes[device] = int(record["segmentsize"])
         elif "queuesize" in record and record.get("intfname"):
-            at_ns = scalars.timestamp(record["timestamp"], "us") if record.get("timestamp") else ts_ns
+            at_ns = scalars.timestamp(record["timestamp"]) if record.get("timestamp") else ts_ns
             tags = {"port": str(record["intfname"]), "queue": int(record["trafficclass"])}
             self._waiting.append((reading, device, at_ns, tags, int(record["queuesize"])))
 

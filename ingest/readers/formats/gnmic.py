@@ -13,6 +13,23 @@ def is_event(record: dict[str, Any]) -> bool:
     )
 
 
+def joined(records: list[Any]) -> list[Any]:
+    """Runs of events about one thing at one time, as one event each. Most switches send a leaf at a time."""
+    events: list[Any] = []
+    for record in records:
+        last: Any = events[-1] if events else None
+        if (
+            type(record) is type(last) is dict
+            and type(record.get("values")) is type(last.get("values")) is dict
+            and record.get("timestamp") == last.get("timestamp")
+            and record.get("tags") == last.get("tags")
+        ):
+            last["values"].update(record["values"])
+        else:
+            events.append(record)
+    return events
+
+
 def read_event(event: dict[str, Any], reading: Reading) -> None:
     values, tags = event.get("values"), event.get("tags") or {}
     if values:

@@ -2,6 +2,7 @@
 
 from fabricmodel.errors import InputError
 from fabricmodel.tables import LINKS
+from ingest.cells import tidied
 from ingest.readers import scalars
 from ingest.readers.formats import delimited
 from ingest.readers.formats.lldp import MANAGEMENT_PORT
@@ -28,7 +29,9 @@ def read(source: Source, reading: Reading) -> None:
     if not all(set(_ENDS[end]) & set(titles) for end in ("a_device", "b_device")):
         raise InputError("this NetBox export has no Device A and Device B columns; use Export > All Data")
     for frame in delimited.frames(source, header, reading):
-        for *cells, reading.position in frame.iter_rows():
+        for reading.position, cells in zip(
+            frame[delimited.LINE], tidied(frame.drop(delimited.LINE)).rows(), strict=True
+        ):
             _cable({title: cell or "" for title, cell in zip(titles, cells, strict=True)}, reading)
 
 

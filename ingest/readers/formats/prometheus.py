@@ -54,7 +54,7 @@ def read_lines(lines: Iterable[tuple[int, str]], reading: Reading) -> None:
             )
             port = ":".join(labels[key] for key in ("device", "port") if key in labels) or labels.get("interface")
             if name == "node_time_seconds":
-                page_time = scalars.timestamp(value, "s")
+                page_time = scalars.timestamp(value)
             elif name == "node_uname_info" and "nodename" in labels:
                 reading.given.setdefault("device", labels["nodename"])
             elif name.startswith("nccl_"):

@@ -10,10 +10,10 @@ import polars as pl
 from fabricmodel.errors import InputError
 from fabricmodel.schema import Table
 from fabricmodel.tables import LINKS, TABLES
-from ingest.cells import without_placeholders
+from ingest.cells import tidied
 from ingest.readers.reading import Reading
 
-_COLUMNS = {re.sub("_", "", name): name for table in TABLES.values() for name in table.schema}
+_COLUMNS = {name.replace("_", ""): name for table in TABLES.values() for name in table.schema}
 _COLUMNS |= dict.fromkeys(("ts", "time", "timestamp", "timestampns"), "ts_ns")
 
 
@@ -80,7 +80,7 @@ def read_row(record: dict[str, Any], reading: Reading) -> None:
     values.pop("table", None)
     if any(isinstance(value, list | dict) for value in values.values()):
         raise ValueError("a column holds a list or an object")
-    reading.row(table, **values)
+    reading.row(table, True, **values)
 
 
 def read_flat_lines(block: str, first_line: int, reading: Reading) -> bool:
@@ -103,7 +103,7 @@ def read_flat_lines(block: str, first_line: int, reading: Reading) -> bool:
     if frame.height != lines or not distinct or table_of(frame.columns, reading.table) is not reading.table:
         return False
     columns = our_columns(reading.table, frame.columns, reading)
-    frame = without_placeholders(frame.select(pl.nth(index).alias(name) for name, index in columns.items()))
+    frame = tidied(frame.select(pl.nth(index).alias(name) for name, index in columns.items()), reading.table.schema)
     reading.add(reading.table, frame, first_line, reading.spelling(reading.table, frame))
     return True
 

@@ -85,4 +85,4 @@ def read_leaves(reading: Reading, device: str, ts_ns: int, leaves: Mapping[str, 
 def _dumped_at(dump: Mapping[str, Any]) -> int | None:
     """`sonic-db-dump` writes the time of the dump as the expiry of keys that never expire."""
     entry: dict[str, Any] = next((dump[name] for name in _NAME_MAPS if name in dump), {})
-    return scalars.timestamp(entry["expireat"], "s") if "expireat" in entry else None
+    return scalars.timestamp(entry["expireat"]) if "expireat" in entry else None

@@ -82,7 +82,7 @@ def _metric(reading: Reading, name: object, tags: dict[str, Any], fields: dict[s
         reading.counters(reading.detail("device", tags.get("host")), reading.time(stamp), {"port": port}, values)
     elif fields.get("operation") == "delete":
         reading.skip("deletes and empty notifications")
-    elif "source" not in tags and "device" not in reading.given and tags.keys() <= {"host"}:
+    elif tags.keys() <= {"host"} and "device" not in reading.given:
         for key in fields:
             reading.unmapped(key)
     else:

@@ -1,0 +1,73 @@
+"""How fast each kind of input is read, in CPU time: python benchmarks/readers.py"""
+
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import polars as pl
+
+from fabricmodel.tables import QUEUES
+from ingest.gnmic_events import encode_events
+from ingest.readers import ReaderSettings, open_inputs, registry
+from ingest.readers.reading import Reading, Session
+
+SERIES = 8192
+
+
+def samples(seconds: int) -> pl.DataFrame:
+    """Made-up rows with every column filled, in time order."""
+    n = pl.int_range(SERIES * seconds)
+    return pl.select(
+        *((n * 7919 + 10**12).alias(name) for name in QUEUES.names("counter", "value")),
+        ts_ns=1_767_225_600 * 10**9 + n // SERIES * 10**9,
+        device=pl.format("leaf{}", n % SERIES // 64),
+        port=pl.format("Ethernet{}", n % 64),
+        queue=3,
+    ).pipe(QUEUES.complete)
+
+
+def read_file(path: Path) -> None:
+    for _ in open_inputs([path]).batches():
+        pass
+
+
+def read_messages(messages: list[bytes]) -> None:
+    """As the relay does, in polls of 500."""
+    reading = Reading(Session(ReaderSettings(), lambda batch: None, streaming=True), "benchmark")
+    for start in range(0, len(messages), 500):
+        for message in messages[start : start + 500]:
+            registry.read_message(message, reading)
+        reading.flush()
+    assert not reading.report.rejected
+    assert not reading.report.unmapped
+
+
+def report(name: str, count: int, unit: str, work: Callable[[], None]) -> None:
+    start = time.process_time()
+    work()
+    print(f"{name:44}{count / (time.process_time() - start):>12,.0f} {unit} a CPU-second")
+
+
+def main() -> None:
+    large, small = samples(360), samples(5)
+    with tempfile.TemporaryDirectory() as folder:
+        for name, file, rows, write in (
+            ("Parquet in time order", "queues.parquet", large, pl.DataFrame.write_parquet),
+            ("Parquet in device order", "queues.parquet", large.sort("device"), pl.DataFrame.write_parquet),
+            ("CSV", "queues.csv", large.head(500_000), pl.DataFrame.write_csv),
+            ("JSON lines", "queues.jsonl", large.head(200_000), pl.DataFrame.write_ndjson),
+        ):
+            write(rows, Path(folder, file))
+            report(name, rows.height, "rows", partial(read_file, Path(folder, file)))
+    for name, leaf_per_event in (
+        ("gnmic messages, several leaves an event", False),
+        ("gnmic messages, one leaf an event", True),
+    ):
+        messages = [message for _, message in encode_events({QUEUES.name: small}, leaf_per_event)[0]]
+        report(name, small.height * len(QUEUES.names("counter", "value")), "values", partial(read_messages, messages))
+
+
+if __name__ == "__main__":
+    main()
