@@ -10,13 +10,13 @@ import typer
 from fabricmodel.errors import InputError
 from fabricscope.input_options import InputOptions, with_input_options
 from fabricscope.output import Format, FormatOption, note, print_json, print_rows, say
+from fabricscope.planning_options import Down, Failover, FailoverOption
 
 if TYPE_CHECKING:
     from analytics.audit import Report, Subject
 
 _SHOWN_A_RULE = 8
 FailOn = StrEnum("FailOn", ["warning", "degraded", "unknown"])
-Failover = StrEnum("Failover", ["host", "fabric"])
 
 
 @with_input_options
@@ -33,13 +33,9 @@ def command(
         Path | None, typer.Option(metavar="DIR", help="Take links, settings and port states from a store.")
     ] = None,
     intended: Annotated[str | None, typer.Option(metavar="FILE", help="The links as they were planned.")] = None,
-    down: Annotated[
-        list[str] | None, typer.Option(metavar="DEVICE[:PORT]", help="Audit as if this were down. Repeatable.")
-    ] = None,
+    down: Down = None,
     oversubscription: Annotated[float, typer.Option(help="The ratio that the design allows.")] = 1.0,
-    failover: Annotated[
-        Failover, typer.Option(help="Who steers round a failure: senders or switches.")
-    ] = Failover.host,
+    failover: FailoverOption = Failover.host,
     rule: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Run only this rule. Repeatable.")] = None,
     skip: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Leave this rule out. Repeatable.")] = None,
     fail_on: Annotated[

@@ -10,6 +10,7 @@ import typer
 from fabricmodel.errors import InputError
 from fabricmodel.units import format_bytes, format_duration
 from fabricscope.output import Format, FormatOption, note, print_json, print_rows, say
+from fabricscope.planning_options import From, Last, To
 
 if TYPE_CHECKING:
     from fabricscope.studies.tune import Tuned
@@ -35,14 +36,9 @@ def command(
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="Change a key, as in duration=20s.", rich_help_panel=_SCENARIO),
     ] = None,
-    last: Annotated[
-        str | None,
-        typer.Option(metavar="DURATION", help="How much of it to use (default: 5m).", rich_help_panel=_STORE),
-    ] = None,
-    start: Annotated[
-        str | None, typer.Option("--from", metavar="TIME", help="ISO 8601.", rich_help_panel=_STORE)
-    ] = None,
-    end: Annotated[str | None, typer.Option("--to", metavar="TIME", help="ISO 8601.", rich_help_panel=_STORE)] = None,
+    last: Last = None,
+    start: From = None,
+    end: To = None,
     kmin: Annotated[
         int | None,
         typer.Option(metavar="BYTES", help="Today's Kmin, if the store has no settings.", rich_help_panel=_STORE),

@@ -9,13 +9,13 @@ import typer
 
 from fabricmodel.errors import InputError
 from fabricscope.output import Format, FormatOption, note
+from fabricscope.planning_options import Down, Failover, FailoverOption, From, Last, To
 
 if TYPE_CHECKING:
     from analytics.capacity import Routing, Study
 
 _DEMAND, _ROUTING, _REPORT = "Demand", "Routing", "Report"
 Split = StrEnum("Split", ["equal", "weighted", "adaptive", "hashed"])
-Failover = StrEnum("Failover", ["host", "fabric"])
 Links = StrEnum("Links", ["all", "fabric"])
 Order = StrEnum("Order", ["load", "lost", "slowdown"])
 
@@ -31,10 +31,7 @@ def command(
     fail_plane: Annotated[
         list[str] | None, typer.Option(metavar="PLANE", help="A plane that fails. Repeatable.")
     ] = None,
-    down: Annotated[
-        list[str] | None,
-        typer.Option(metavar="DEVICE[:PORT]", help="Already down, so that failures come on top of it. Repeatable."),
-    ] = None,
+    down: Down = None,
     demand: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Rows of src, dst and gbps.", rich_help_panel=_DEMAND)
     ] = None,
@@ -46,20 +43,13 @@ def command(
         Path | None,
         typer.Option(metavar="DIR", help="Take demand, and what is down, from telemetry.", rich_help_panel=_DEMAND),
     ] = None,
-    last: Annotated[
-        str | None,
-        typer.Option(metavar="DURATION", help="How much of the store to use (default: 5m).", rich_help_panel=_DEMAND),
-    ] = None,
-    start: Annotated[
-        str | None, typer.Option("--from", metavar="TIME", help="ISO 8601.", rich_help_panel=_DEMAND)
-    ] = None,
-    end: Annotated[str | None, typer.Option("--to", metavar="TIME", help="ISO 8601.", rich_help_panel=_DEMAND)] = None,
+    last: Last = None,
+    start: From = None,
+    end: To = None,
     routing: Annotated[
         Split, typer.Option(help="How traffic splits over shortest paths.", rich_help_panel=_ROUTING)
     ] = Split.equal,
-    failover: Annotated[
-        Failover, typer.Option(help="Who steers round a failure: senders or switches.", rich_help_panel=_ROUTING)
-    ] = Failover.host,
+    failover: FailoverOption = Failover.host,
     flows: Annotated[
         int | None,
         typer.Option(

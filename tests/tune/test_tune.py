@@ -97,3 +97,15 @@ def test_a_store_without_watermarks_says_what_to_collect(tmp_path):
     record(tmp_path, ring(range(16), 400))
     with pytest.raises(InputError, match="collect queue watermarks"):
         run("tune", "--store", tmp_path)
+
+
+def test_a_scenario_of_bursts_that_are_marked_far_too_early_gets_better_thresholds(tmp_path):
+    bursts = [f"f{n}_{k},host{k},host0,600000,{n * 2_000_000}" for n in range(5) for k in (1, 2)]
+    (tmp_path / "flows.csv").write_text("\n".join(["flow,src,dst,bytes,start_ns", *bursts]))
+    (tmp_path / "bursts.yaml").write_text(
+        "topology: leaf-spine\nflows: flows.csv\nepoch_ns: 0\nduration: 10ms\nsample_interval: 10ms\n"
+        "switch: {kmin_bytes: 5000, kmax_bytes: 20000, pmax: 1}\n"
+    )
+    answer = report("tune", tmp_path / "bursts.yaml", "--trials", 3)
+    assert answer["change"]
+    assert answer["after"]["tail_ns"] < 0.8 * answer["before"]["tail_ns"]
