@@ -46,6 +46,10 @@ class Root(_Record):
     job: str | None = None
     plane: str | None = None
 
+    @property
+    def is_known(self) -> bool:
+        return bool(self.device or self.job or self.plane)
+
     def __str__(self) -> str:
         if self.ranks:
             shown = ", ".join(map(str, self.ranks[:8])) + (", ..." if len(self.ranks) > 8 else "")

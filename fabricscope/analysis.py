@@ -132,7 +132,9 @@ def _notes(pipeline: Pipeline) -> list[str]:
     notes = list(pipeline.topology.notes)
     counters = pipeline.rows["queues"] + pipeline.rows["ports"]
     if counters and not pipeline.topology.n_ports:
-        notes.append("No topology was given, so pauses cannot be traced over links. Pass --topology FILE.")
+        notes.append(
+            "No topology was given, so pauses cannot be traced over links, nor load judged. Pass --topology FILE."
+        )
     elif counters and (loose := pipeline.correlator.ports.uncabled()):
         notes.append(f"{len(loose):,} ports that report are not in the topology, such as {':'.join(loose[0])}.")
     if resets := sum(stream.resets for stream in pipeline.streams.values()):

@@ -17,7 +17,7 @@ class Announcer:
         if incident.end_ns is not None:
             self._said.pop(incident.id, None)
             lasted = format_duration(incident.end_ns - incident.start_ns)
-            say(f"RESOLVED  {incident.kind} at {incident.root} after {lasted}  [{incident.id}]", "bold green")
+            say(f"RESOLVED  {_what(incident)} after {lasted}  [{incident.id}]", "bold green")
             for line in _costs(incident):
                 say(f"  {line}")
         elif self._said.get(incident.id) != (incident.kind, incident.severity):
@@ -26,7 +26,7 @@ class Announcer:
 
 
 def print_incident(incident: Incident, brief: bool = False) -> None:
-    title = f"{incident.severity.upper()}  {incident.kind} at {incident.root}  ({incident.layer})  [{incident.id}]"
+    title = f"{incident.severity.upper()}  {_what(incident)}  ({incident.layer})  [{incident.id}]"
     say(title, _STYLES[incident.severity])
     until = "still open" if incident.end_ns is None else f"for {format_duration(incident.end_ns - incident.start_ns)}"
     lines = [incident.summary, f"From {format_time(incident.start_ns)}, {until}.", *_costs(incident)]
@@ -37,6 +37,10 @@ def print_incident(incident: Incident, brief: bool = False) -> None:
         lines += [f"Also explains: {_some(list(incident.symptoms))}"] if incident.symptoms else []
     for line in (*lines, *(f"Missing: {gap}" for gap in incident.missing), f"Next: {incident.action}"):
         say(f"  {line}")
+
+
+def _what(incident: Incident) -> str:
+    return f"{incident.kind} at {incident.root}" if incident.root.is_known else incident.kind
 
 
 def _costs(incident: Incident) -> list[str]:

@@ -128,8 +128,11 @@ class _Context:
 
     def _bottleneck(self, port: int) -> _Verdict:
         wiring, load = self.wiring, self.load
-        if wiring.faces_host[port] or not wiring.cabled[port]:
-            target = wiring.devices[wiring.peer_device[port]] if wiring.cabled[port] else "its receiver"
+        if not wiring.cabled[port]:
+            action = "Give a topology, to tell an incast from a hash collision or a slow link."
+            return _Verdict("overload", "is backed up, though nothing pauses it", action)
+        if wiring.faces_host[port]:
+            target = wiring.devices[wiring.peer_device[port]]
             return _Verdict(
                 "incast",
                 f"is the bottleneck of several senders converging on {target}",
@@ -172,7 +175,7 @@ def _finding(moment: Moment, port: int, verdict: _Verdict) -> Finding:
     where: dict[str, Any] = on_link(wiring, port)
     if verdict.kind == "incast":
         where |= {"key": wiring.target_of(port)}
-    if verdict.kind == "overload":
+    if verdict.kind == "overload" and wiring.cabled[port]:
         # The links of one group are short of capacity together.
         group = [port, *map(int, wiring.siblings(port))]
         where |= {"key": ("group", *min(wiring.names[one] for one in group))}

@@ -77,30 +77,36 @@ def _source(moment: Moment, port: int, limits: Limits) -> Finding:
 
 
 def _untraced(moment: Moment) -> Iterator[Finding]:
-    """Ports that are stopped by something that cannot be seen."""
+    """Ports that are held by something that cannot be seen."""
     fabric, wiring = moment.fabric, moment.wiring
-    stopped = [int(port) for port in moment.pauses.untraced if moment.pauses.stopped[port]]
-    if not stopped:
-        return
-    worst = max(stopped, key=lambda port: np.nan_to_num(fabric.peak[port]))
+    held = [int(port) for port in moment.pauses.untraced]
+    stopped = [port for port in held if moment.pauses.stopped[port]]
+    worst = max(stopped or held, key=lambda port: (np.nan_to_num(fabric.peak[port]), fabric.paused[port]))
+    beyond = wiring.devices[wiring.peer_device[worst]] if wiring.cabled[worst] else None
+    if beyond and not stopped and fabric.heard[0][wiring.peer_device[worst]] >= 0:
+        return  # the switch that paused it reports, and its queue drained between two samples
     victims = tuple(
         Victim(device=wiring.names[port][0], port=wiring.names[port][1], paused_fraction=float(fabric.paused[port]))
-        for port in stopped
+        for port in held
     )
     yield Finding(
-        kind="pause_storm",
+        kind="pause_storm" if stopped else "overload",
         layer="unknown",
-        severity="page",
+        severity="page" if stopped else "warn",
         root=Root(),
         key=("untraced",),
         sample=pause_sample(fabric, worst),
-        summary=f"Pause has stopped {plural(len(stopped), 'port')}, and the root could not be traced.",
-        action=f"Find what is cabled to {wiring.label(worst)}; a topology and both ends' counters would name it.",
+        summary=f"Pause {'stops' if stopped else 'holds'} {plural(len(stopped or held), 'port')}, "
+        "and the root could not be traced.",
+        action=f"Look at the queues of {beyond}, which pauses {wiring.label(worst)}."
+        if beyond
+        else f"Find what is cabled to {wiring.label(worst)}; a topology would name it.",
         evidence=measured(wiring, worst, ("time paused", fabric.paused[worst], "fraction", 0)),
-        query=pause_query(wiring, stopped[:20]),
+        query=pause_query(wiring, held[:20]),
         victims=victims,
         missing=pause_caveats(moment, worst),
-        weight=len(stopped),
+        weight=float(fabric.paused[held].sum()),
+        proof="direct" if stopped else "pattern",
     )
 
 

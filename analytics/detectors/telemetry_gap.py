@@ -27,7 +27,9 @@ def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
     fabric, wiring = moment.fabric, moment.wiring
     last, every = fabric.heard
     silent = (last >= 0) & (every > 0) & (fabric.now_ns - last > limits.silent_samples * every)
-    devices = np.flatnonzero(silent & ~wiring.retired)
+    if not silent.any():
+        return
+    devices = np.flatnonzero(silent & ~wiring.retired & (fabric.now_ns - last > 2 * every + fabric.skew_ns))
     devices = devices[np.argsort(last[devices], kind="stable")]
     apart = np.diff(last[devices]) > 2 * every[devices][1:]
     for group in np.split(devices, np.flatnonzero(apart) + 1) if len(devices) else ():

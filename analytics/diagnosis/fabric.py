@@ -9,6 +9,7 @@ from analytics.diagnosis.signals import FRESH_INTERVALS, Signals
 from analytics.diagnosis.wiring import Wiring, highest
 from fabricmodel.tables import PORTS, QUEUES
 from fabricmodel.topology import Floats, Ints, Mask
+from fabricmodel.units import SECOND
 
 SAMPLE = "sample"
 """A signal that every row gives, whatever else it holds."""
@@ -76,7 +77,9 @@ class Fabric:
     @cached_property
     def timed_pause(self) -> Floats:
         """The share of time that an egress was held, as either end of its link measured it."""
-        return np.fmax(self.queue("paused_fraction"), self.wiring.across(self.queue("pausing_fraction")))
+        own, peers = self.queue("paused_fraction"), self.wiring.across(self.queue("pausing_fraction"))
+        # Where the two ends' clocks differ, the peer's word can contradict what the port has just sent.
+        return np.fmax(own, np.where(peers + self.lossless_gbps / self.speed_gbps > 1.1, own, peers))
 
     @cached_property
     def paused(self) -> Floats:
@@ -187,6 +190,12 @@ class Fabric:
             for table, signals in self.signals.items()
             for end in self.wiring.ends(port)
         )
+
+    @cached_property
+    def skew_ns(self) -> int:
+        """How far apart the devices' clocks may be, going by when they began to report."""
+        firsts = [s.first_ns[s.first_ns > 0] for signals in self.signals.values() if (s := signals.get(SAMPLE))]
+        return min(int(np.ptp(np.concatenate(firsts))), SECOND) if sum(map(len, firsts)) else 0
 
     @cached_property
     def heard(self) -> tuple[Ints, Ints]:

@@ -20,6 +20,8 @@ _HEAD_START_SAMPLES = 3
 def standing(track: Track) -> tuple[int, int, float, tuple[str, ...]]:
     """A strict order, causes first, so that two findings never explain each other away."""
     kind: Kind = "overload" if track.kind == "ecmp_collision" else track.kind
+    if track.key == ("untraced",) and track.kind == "overload":
+        return PRECEDENCE.index("ecmp_collision"), 2, -track.harm, track.key
     if track.latest.proof == "hint":
         # Its kind is a guess too, so only its size counts. A NIC that pauses has at least shown itself.
         return PRECEDENCE.index("ecmp_collision"), track.kind != "slow_receiver", -track.harm, track.key
@@ -36,6 +38,8 @@ def explains(cause: Track, symptom: Track, reach: Reach) -> bool:
         else standing(cause) < standing(symptom)
     ):
         return False
+    if symptom.key == ("untraced",):
+        return cause.kind in _STOPPAGES or (symptom.kind == "overload" and cause.latest.proof != "direct")
     if symptom.kind == "telemetry_gap":
         return cause.kind in _OUTAGES and symptom.latest.devices <= reach.unreachable(cause)
     if symptom.kind in _OUTAGES:
@@ -60,8 +64,6 @@ def _explains_job(cause: Track, symptom: Track, reach: Reach) -> bool:
 def _explains_fabric(cause: Track, symptom: Track, reach: Reach) -> bool:
     finding = symptom.latest
     touches = bool(finding.ports & cause.ports) or any(port in cause.victims for port in finding.ports)
-    if finding.key == ("untraced",):
-        return cause.kind in _STOPPAGES
     if finding.proof == "hint" and reach.suffering(symptom) <= reach.jobs(cause) and reach.suffering(symptom):
         # It rests on harm to jobs, and that harm has a better explanation.
         return True

@@ -88,10 +88,9 @@ class PauseGraph:
         if not pausing.any():
             return np.flatnonzero(pausing)
         excused = wiring.any_on_device(self.backed_up | self.held | self.crowded)
-        # A switch that does not report may well be waiting on a root that is known from its other side.
-        feeds_a_pause = wiring.any_on_device(np.isnan(fabric.paused)) & ~wiring.any_on_device(~np.isnan(fabric.gbps))
-        silent_and_explained = feeds_a_pause & (pausing & wiring.on_host).any()
-        return np.flatnonzero(pausing & (wiring.on_host | ~(excused | silent_and_explained)[wiring.device]))
+        # A switch that shows no queues may well be waiting on something else.
+        unseen = ~wiring.any_on_device(~np.isnan(fabric.gbps) | ~np.isnan(fabric.peak))
+        return np.flatnonzero(pausing & (wiring.on_host | ~(excused | unseen)[wiring.device]))
 
     @cached_property
     def deadlocks(self) -> list[Ints]:

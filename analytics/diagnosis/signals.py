@@ -22,11 +22,12 @@ class Signal:
         """The same by the event clock, so that a device whose clock is behind does not look silent."""
         self.interval_ns: Ints = np.empty(0, np.int64)
         """0 until two samples have been seen."""
+        self.first_ns: Ints = np.empty(0, np.int64)
 
     def grow(self, size: int) -> None:
         self.value, self.previous = grown(self.value, size, np.nan), grown(self.previous, size, np.nan)
         self.at_ns, self.heard_ns = grown(self.at_ns, size, NEVER), grown(self.heard_ns, size, NEVER)
-        self.interval_ns = grown(self.interval_ns, size, 0)
+        self.interval_ns, self.first_ns = grown(self.interval_ns, size, 0), grown(self.first_ns, size, 0)
 
     def fresh(self, now_ns: int, usual_interval_ns: int) -> Floats:
         """The values, with NaN for those too old to stand for the present."""
@@ -54,7 +55,7 @@ class Signals:
                 self._signals[name] = Signal()
             signal = self._signals[name]
             signal.grow(size)
-            state = signal.value, signal.previous, signal.at_ns, signal.heard_ns, signal.interval_ns
+            state = signal.value, signal.previous, signal.at_ns, signal.heard_ns, signal.interval_ns, signal.first_ns
             _apply(series, times, values, now_ns, *state)
 
 
@@ -69,6 +70,7 @@ def _apply(
     at: Ints,
     heard: Ints,
     interval: Ints,
+    first: Ints,
 ) -> None:
     for row in range(len(series)):
         one = series[row]
@@ -78,6 +80,8 @@ def _apply(
             # An outage is no new cadence, and neither is one early poll.
             gap, known = times[row] - at[one], interval[one]
             interval[one] = gap if known == 0 else max(min(gap, known + known // 2), known // 2)
+        else:
+            first[one] = times[row]
         previous[one], value[one] = value[one], values[row]
         at[one], heard[one] = times[row], max(times[row], now_ns)
 

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from analytics.bandwidth_tests import BandwidthReport
     from fabricscope.analysis import Analysis
 
+_RUNS_SHOWN = 20
 _CSV_COLUMNS = ("id", "kind", "severity", "layer", "state", "start_ns", "end_ns", "summary", "action")
 
 
@@ -95,4 +96,6 @@ def _print_bandwidth_tests(report: "BandwidthReport") -> None:
     for runs in (report.slow, report.failed):
         if runs:
             say()
-            print_rows([run.model_dump() for run in runs], Format.TABLE, spell={"hosts": ", ".join})
+            print_rows([run.model_dump() for run in runs[:_RUNS_SHOWN]], Format.TABLE, spell={"hosts": ", ".join})
+        if len(runs) > _RUNS_SHOWN:
+            say(f"and {len(runs) - _RUNS_SHOWN:,} more, which --format json lists")
