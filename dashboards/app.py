@@ -116,7 +116,7 @@ def _header(title: str, fresh: Freshness, whole: Window) -> tuple[Window, bool]:
             st.button(
                 "Back to live" if fresh.streaming else "Show all", on_click=set_range, args=({},), type="tertiary"
             )
-        with st.popover(label, icon=":material/schedule:", key="range-menu"):
+        with st.popover(label, icon=":material/schedule:", key="range-menu", on_change="rerun"):
             _range_menu(window)
     with st.container():
         if problem:

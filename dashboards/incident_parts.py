@@ -112,7 +112,7 @@ def evidence(incident: Incident) -> Html:
             (
                 one.job,
                 f"{one.gpus:,}",
-                spell(one.slowdown, "x"),
+                "stalled" if one.slowdown is None and one.gpu_hours_lost else spell(one.slowdown, "x"),
                 None if one.gpu_hours_lost is None else _gpu_time(one.gpu_hours_lost),
             )
             for one in incident.jobs

@@ -41,7 +41,7 @@ def topology(
     letters: int = 100,
 ) -> Figure:
     """A row for each tier. A hollow node has no value; `roots` are ringed."""
-    nodes = fabric.nodes.with_columns(y=pl.col("tier").rank("dense"), crowd=pl.len().over("tier"))
+    nodes = _placed(fabric)
     at: list[tuple[float, float]] = nodes.select("x", "y").rows()
     divisor, colours = _colouring(nodes.select(pl.max("value")).item(), unit, scale)
     edges = fabric.edges.gather_every(fabric.edges.height // _MOST_EDGES + 1).rows()
@@ -76,11 +76,18 @@ def topology(
     )
 
 
+def _placed(fabric: FabricMap) -> pl.DataFrame:
+    return fabric.nodes.with_columns(y=pl.col("tier").rank("dense"), crowd=pl.len().over("tier"))
+
+
 def pause_tree(tree: PauseTree, compact: bool = False) -> Figure:
     roots = [] if tree.root is None else [tree.root]
     drawn = topology(
         tree.fabric, "fraction", TROUBLE, roots, tree.arrows, "no time held is known", 55 if compact else 75
     )
+    if tree.root is not None and tree.far_end is not None:
+        at = _placed(tree.fabric).select("x", "y").rows()
+        drawn["data"].insert(1, _segments([(at[tree.root], at[tree.far_end])], {"color": VERMILLION, "width": 3}))
     if compact:
         drawn["layout"]["height"] = int(0.72 * drawn["layout"]["height"])
         drawn["layout"]["yaxis"]["visible"] = False

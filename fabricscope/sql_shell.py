@@ -4,6 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from prompt_toolkit import PromptSession
 
 TABLE_ROWS = 1_000
+_POLL_S = 0.1
 _HELP = {
     ".tables": "List the tables",
     ".schema TABLE": "Its columns, with units and descriptions",
@@ -41,6 +43,20 @@ _KEYWORDS = (
 
 def print_result(connection: Connection, query: str, output: Format) -> None:
     """Runs the statements and prints what the last one gives. JSON and CSV are streamed, so any size will do."""
+    # DuckDB's own handling of Ctrl-C can leave the query running, so it gets a thread and is stopped from this one.
+    with ThreadPoolExecutor(1) as thread:
+        printing = thread.submit(_print_result, connection, query, output)
+        try:
+            while not wait([printing], _POLL_S).done:
+                pass
+        finally:
+            while not printing.done():
+                connection.interrupt()
+                wait([printing], _POLL_S)
+    printing.result()
+
+
+def _print_result(connection: Connection, query: str, output: Format) -> None:
     try:
         if not duckdb.extract_statements(query):
             raise InputError("the query is empty; try: SELECT * FROM incidents")
@@ -51,10 +67,6 @@ def print_result(connection: Connection, query: str, output: Format) -> None:
         rows, names = result.fetchmany(TABLE_ROWS + 1), column_names(result)
     except duckdb.Error as error:
         raise explain_error(error) from None
-    except RuntimeError as error:
-        if isinstance(error.__cause__, KeyboardInterrupt):
-            raise error.__cause__ from None
-        raise
     print_rows([dict(zip(names, row, strict=True)) for row in rows[:TABLE_ROWS]], output, names)
     if len(rows) > TABLE_ROWS:
         note(f"Only the first {TABLE_ROWS:,} rows are shown; the csv and json formats give them all.")

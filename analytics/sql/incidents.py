@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import polars as pl
 
 from analytics.sql import jobs
-from analytics.sql.fabric_map import FabricMap, fold_map, link_ends, ordered_devices
+from analytics.sql.fabric_map import FabricMap, fold_map, link_ends, ordered_devices, peers_of
 from analytics.sql.period import Period
 from analytics.sql.signals import Signal, best, over_time_by_group
 from analytics.sql.window import Window
@@ -60,6 +60,8 @@ class PauseTree:
     """The node where it started."""
     arrows: list[tuple[int, int]]
     """From the node that sent pause to the node that it held."""
+    far_end: int | None
+    """The node that the root's port is cabled to."""
 
 
 def pause_tree(period: Period, incident: Incident) -> PauseTree | None:
@@ -77,7 +79,9 @@ def pause_tree(period: Period, incident: Incident) -> PauseTree | None:
     if root not in node and not any(one.device in node for one in victims):
         return None
     pairs = [(node[one.paused_by], node[one.device]) for one in victims if one.paused_by in node and one.device in node]
-    return PauseTree(fabric, node.get(root or ""), [pair for pair in dict.fromkeys(pairs) if pair[0] != pair[1]])
+    arrows = [pair for pair in dict.fromkeys(pairs) if pair[0] != pair[1]]
+    peer, _ = peers_of(period.topology, root or "").get(incident.root.port or "", ("", ""))
+    return PauseTree(fabric, node.get(root or ""), arrows, node.get(peer))
 
 
 @dataclass(frozen=True)

@@ -77,10 +77,10 @@ class Period:
     def _files(self, table: str) -> pl.DataFrame:
         if table not in self._listed:
             files, time = self.store.tables[table].files(), STORED[table].time
-            if not self.window.everything and f"min.{time}" in files.columns:
-                overlaps = (pl.col(f"min.{time}") <= self.window.end_ns) & (
-                    pl.col(f"max.{time}") >= self.window.start_ns
-                )
+            if f"min.{time}" in files.columns:
+                # Even "everything" ends where it was measured, so that a stream does not run off its charts.
+                first, last = pl.col(f"min.{time}"), pl.col(f"max.{time}")
+                overlaps = (first <= self.window.end_ns) & (last >= self.window.start_ns)
                 files = files.filter(overlaps.fill_null(True))
             self._listed[table] = files
         return self._listed[table]

@@ -58,7 +58,11 @@ def centre(locator, across=0.5, down=0.5):
 
 
 def test_every_page_opens_and_keeps_the_range(tab, demo):
-    tab.goto(demo[0] + "?last=30s")
+    tab.goto(demo[0])
+    tab.get_by_role("button", name="Whole store").click()
+    tab.get_by_role("button", name="5m", exact=True).click()
+    expect(tab.get_by_role("button", name="Last 5 min")).to_be_visible()
+    expect(tab.get_by_label("From", exact=True)).to_be_hidden()
     signs = [
         "Paused time",
         "Pause tree",
@@ -71,7 +75,7 @@ def test_every_page_opens_and_keeps_the_range(tab, demo):
     for title, sign in zip(PAGES, signs, strict=True):
         go(tab, title)
         expect(tab.get_by_text(sign).first).to_be_visible()
-        assert selection(tab)["last"] == "30s"
+        assert selection(tab)["last"] == "5m"
     assert tab.get_by_test_id("stTopNavLink").filter(has_text="Inject").count() == 0
 
 

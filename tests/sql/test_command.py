@@ -1,6 +1,8 @@
 import csv
 import io
 import json
+import signal
+import threading
 from decimal import Decimal
 
 import pytest
@@ -12,7 +14,7 @@ from analytics.sql import connect
 from fabricmodel.errors import InputError
 from fabricscope.commands.sql import command
 from fabricscope.output import Format
-from fabricscope.sql_shell import Shell, completions, is_complete
+from fabricscope.sql_shell import Shell, completions, is_complete, print_result
 from tests.environment import cli
 from tests.sql.stores import ODD, at
 
@@ -82,6 +84,16 @@ def test_mistakes_are_explained(sql, capsys, options, message):
     with pytest.raises(InputError, match=message):
         sql(**options)
     assert not capsys.readouterr().out
+
+
+def test_ctrl_c_stops_a_query_and_keeps_the_connection(known, capsys):
+    with connect(known) as db:
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background inherits it ignored
+        threading.Timer(0.5, signal.raise_signal, [signal.SIGINT]).start()
+        with pytest.raises(KeyboardInterrupt):
+            print_result(db, "SELECT sum(hash(range)) FROM range(10000000000)", Format.CSV)
+        print_result(db, "SELECT 42 AS n", Format.CSV)
+    assert capsys.readouterr().out == "n\n42\n"
 
 
 def type_into_shell(store, keys):

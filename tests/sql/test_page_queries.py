@@ -82,7 +82,7 @@ def test_15000_gpus_fold_to_a_readable_map_that_keeps_the_worst():
 def test_the_pause_tree_runs_from_the_root(known, empty):
     tree = incidents.pause_tree(whole(known), storm())
     name = {node: device for device, node in tree.fabric.node_of.items()}
-    assert name[tree.root] == "host3"
+    assert (name[tree.root], name[tree.far_end]) == ("host3", "leaf1")
     assert [(name[a], name[b]) for a, b in tree.arrows] == [
         ("host3", "leaf1"),
         ("leaf1", "spine0"),
