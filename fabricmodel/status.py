@@ -36,7 +36,7 @@ class ServiceStatus(BaseModel):
     detectors: dict[str, str] = {}
     """Each detector's latest outcome: healthy, finding, not_enough_data or error."""
     n1_utilization: float | None = None
-    """Load on the busiest link after the worst single failure."""
+    """Load on the busiest link between switches after the worst single failure."""
     n1_worst_failure: str | None = None
     advisories: dict[str, str] = {}
     """Planning warnings that are no fault yet, such as n1_headroom and ecn_drift, each with its sentence."""

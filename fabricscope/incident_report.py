@@ -44,8 +44,9 @@ def _what(incident: Incident) -> str:
 
 
 def _costs(incident: Incident) -> list[str]:
+    stalled = "stalled" if incident.end_ns is None else "was stalled"
     return [
-        f"Job {job.job} ({job.gpus} GPUs): {'stalled' if job.slowdown is None else f'{job.slowdown:.2f}x slower'}, "
+        f"Job {job.job} ({job.gpus} GPUs): {stalled if job.slowdown is None else f'up to {job.slowdown:.2f}x slower'}, "
         f"{job.gpu_hours_lost or 0:.3g} GPU-hours lost."
         for job in incident.jobs
     ]

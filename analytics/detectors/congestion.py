@@ -73,15 +73,17 @@ class _Context:
             return self._slow(port, f"runs at {speed:g} Gb/s where the links like it run at {usual:g}")
         if np.isnan(fabric.utilization[port]):
             return self._bottleneck(port) if self.pauses.pausing_devices[self.wiring.device[port]] else None
-        busier = load >= self.limits.busier_by * self.sender_load
-        ceiling = self.moment.memory.ceiling[port]
-        if load >= FULL:
-            alone = load >= _NEVER_IDLE and self._share_congested(port) <= self.limits.widespread_above
+        ceiling, swings = self.moment.memory.ceiling[port], fabric.interval_ns < _DCQCN_SWING_NS
+        # Samples that resolve DCQCN's swings often catch the marks just after the senders have backed off.
+        top = ceiling if swings and load >= 0.6 * ceiling else load
+        busier = top >= self.limits.busier_by * self.sender_load
+        if top >= FULL:
+            alone = top >= _NEVER_IDLE and self._share_congested(port) <= self.limits.widespread_above
             return self._bottleneck(port) if busier or alone or self._holds_senders(port) else None
         if self._queue_outlasts_sample(port):
             because = f"sends only {ceiling:.0%} of its line rate with a full queue and no pause"
             return self._slow(port, because) if ceiling < FULL else None
-        if (fabric.interval_ns < _DCQCN_SWING_NS and ceiling >= FULL) or not self._newly_congested(port):
+        if (swings and ceiling >= FULL) or not self._newly_congested(port):
             return None
         if busier and load > 1.1 * self.moment.memory.normal("utilization")[port] * self._pace():
             return replace(self._bottleneck(port), proof="hint")
