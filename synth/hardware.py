@@ -79,13 +79,16 @@ class Hardware:
             return np.maximum(np.round(self.host_rate * BUFFER_NS), SMALLEST_BUFFER * len(self.pools)) // len(
                 self.pools
             )
-        reserved = sum_by(topology.port_device, self.headroom * ~self.at_host, topology.n_devices)
-        reserved *= sum(self.lossless) * (self.spec.transport.flow_control == "pfc")
-        if reserved.max() >= given:
+        pausing = sum(self.lossless) * (self.spec.transport.flow_control == "pfc")
+        headroom = self.headroom * ~self.at_host * pausing
+        if headroom.max() > given / 2:
+            device, port = topology.port_name(int(headroom.argmax()))
             raise InputError(
-                f"switch.buffer_bytes: {topology.names[int(reserved.argmax())]} needs {format_bytes(reserved.max())} "
-                "for headroom alone; give it more, or set switch.headroom_bytes"
+                f"switch.buffer_bytes: {device}:{port} needs {format_bytes(headroom.max())} for headroom alone; "
+                "give the switch twice that, or set switch.headroom_bytes"
             )
+        # Ports seldom all pause at once, so chips with small buffers share their headroom.
+        reserved = np.minimum(sum_by(topology.port_device, headroom, topology.n_devices), given / 2)
         return (given - reserved) // len(self.pools)
 
     def network(self, seed: int) -> Network:

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from fabricmodel.incident import Kind
 from fabricmodel.settings import Duration, Settings
 from fabricmodel.units import MS, SECOND, US
 
@@ -160,31 +161,7 @@ class Probes(Settings):
     timeout: Period = 100 * MS
 
 
-FaultKind = Literal[
-    "pause_storm",
-    "pause_deadlock",
-    "slow_receiver",
-    "incast",
-    "ecmp_collision",
-    "overload",
-    "slow_link",
-    "link_down",
-    "link_flap",
-    "switch_down",
-    "plane_down",
-    "plane_imbalance",
-    "corruption",
-    "lossless_drop",
-    "class_interference",
-    "straggler",
-    "hang",
-    "tail_latency",
-    "telemetry_gap",
-    "drain",
-    "counter_reset",
-    "late_batch",
-]
-
+FaultKind = Literal[Kind, "drain", "counter_reset", "late_batch"]
 
 _ONLY_FOR = {
     "gbps": ("slow_link", "slow_receiver"),
@@ -215,6 +192,8 @@ class Fault(Timed):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if self.kind == "rule":
+            raise ValueError("rule is what a user's own SQL reports, and no fault to simulate")
         for key, kinds in _ONLY_FOR.items():
             if getattr(self, key) is not None and self.kind not in kinds:
                 raise ValueError(f"{self.kind} takes no {key}; that is for {' and '.join(kinds)}")

@@ -234,7 +234,7 @@ class Clock:
         """No queue grew or shrank, no sender is held back by congestion control, and no flow ran ahead of its peers."""
         network, span = self.network, self.now_ns - window.at_ns
         active, live, _ = network.working()
-        flows = network.flows[live]
+        flows = network.flows.take(live)
         line = np.repeat(network.ports["rate"], network.classes)
         if (np.abs(network.queues["depth"] - window.depth) > CALM * line * span).any():
             return False

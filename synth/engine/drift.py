@@ -35,7 +35,7 @@ def drift(network: Network, window: Mark, now_ns: int, stride_ns: float) -> floa
 def _bottlenecks(network: Network, window: Mark) -> Ints:
     """Of each live flow: the queue that marked most of its bytes, or -1. Of queues that it sprays over, the first."""
     _, live, cell_ids = network.working()
-    cells, counted = network.cells[cell_ids], network.counters - window.counters
+    cells, counted = network.cells.take(cell_ids), network.counters - window.counters
     marking = counted[:, state.MARKED] / counted[:, state.SENT].clip(1)
     marked = (cells["total_out"] - window.cells["total_out"]) * marking[cells["queue"]]
     by_node = sum_by(cells["node"], marked, len(network.nodes))

@@ -168,11 +168,13 @@ class Network:
             _, live, cell_ids = self.working()
             slow = np.ones(len(live), np.bool_)
             if shortcut:
-                cells = self.cells[cell_ids]
+                cells = self.cells.take(cell_ids)
                 flow_of = np.searchsorted(live, self.nodes["flow"][cells["node"]])
-                slow = contended(self.flows[live], cells, flow_of, self.ports, self.queues, self.model["ack_share"][0])
+                slow = contended(
+                    self.flows.take(live), cells, flow_of, self.ports, self.queues, self.model["ack_share"][0]
+                )
             express, busy = live[~slow], self._ports_of(self._cells_of(live[slow]))
-            cells = self.cells[self._cells_of(express)]
+            cells = self.cells.take(self._cells_of(express))
             flow_of = np.searchsorted(express, self.nodes["flow"][cells["node"]])
             self._plan = _Plan(
                 live[slow], express, np.flatnonzero(busy), flow_of, cells["queue"].copy(), cells["share"].copy()

@@ -21,8 +21,8 @@ class Mark:
         self.at_ns = now_ns
         self.counters = network.counters.copy()
         self.progress = network.transfers["progress"][active]
-        self.flows = network.flows[live]
-        self.cells = network.cells[cells]
+        self.flows = network.flows.take(live)
+        self.cells = network.cells.take(cells)
         self.depth = network.queues["depth"].copy()
         self.peak = np.zeros(len(network.queues))
 
@@ -43,7 +43,7 @@ def measure(network: Network, mark: Mark, now_ns: int) -> Stretch:
     """Rates since `mark`. Bytes are pushed through the routes afresh, so that a stride conserves them exactly."""
     active, live, cell_ids = network.working()
     span = now_ns - mark.at_ns
-    flows, cells = network.flows[live], network.cells[cell_ids]
+    flows, cells = network.flows.take(live), network.cells.take(cell_ids)
     moved = {name: cells[name] - mark.cells[name] for name in cells.dtype.names or () if name.startswith("total_")}
     flow_of = np.searchsorted(live, network.nodes["flow"][cells["node"]])
     transfer_of = np.searchsorted(active, flows["transfer"])

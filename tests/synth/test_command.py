@@ -12,7 +12,7 @@ from fabricmodel.topology import Topology
 from fabricscope.cli import build_app
 from ingest.readers import open_inputs
 from synth.presets import PRESETS, wire_preset
-from tests.environment import cli, samples
+from tests.environment import REPOSITORY, cli, samples
 
 LINKS = "a_device,a_port,b_device,b_port,speed_gbps,delay_ns\n" + "".join(
     f"host{number},p1,leaf0,p{number},100,1000\n" for number in range(3)
@@ -162,3 +162,12 @@ def test_compare_reports_hardware_hops_and_a_failure(tmp_path):
     assert clos["hops"] == pytest.approx(2 + 2 / 8, rel=0.01)
     assert 1.02 < planar["failure_slowdown"] < 8 / 7
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_documented_scenario_runs(tmp_path):
+    page = (REPOSITORY / "docs" / "scenarios.md").read_text()
+    (tmp_path / "example.yaml").write_text(page.split("```yaml")[1].split("```")[0])
+    faults = json.loads(
+        invoke("simulate", tmp_path / "example.yaml", "--duration", "9s", "--out", tmp_path, "--format", "json")
+    )
+    assert [fault["kind"] for fault in faults] == ["slow_link"]
