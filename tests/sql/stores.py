@@ -66,7 +66,11 @@ def queue_row(second, device, port):
     rates = {"interval_ns": SECOND, "gbps": 100 * load, "utilization": load, "reset": (device, second) == ("host0", 9)}
     rates |= {"paused_fraction": held, "pausing_fraction": holding, "ecn_fraction": held / 2}
     rates |= {"pfc_rx_per_s": held * 3000, "pfc_tx_per_s": holding * 3000, "drops": 7 * (held == 1 and second == 30)}
-    return row | {"peak_bytes": int(20_000 + held * 4e6)} | (rates if second else {})
+    return (
+        row
+        | {"peak_bytes": int(20_000 + held * 4e6), "depth_bytes": int(10_000 * (device != "host0") + held * 4e6)}
+        | (rates if second else {})
+    )
 
 
 def port_row(second, device, port):

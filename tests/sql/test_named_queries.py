@@ -29,6 +29,7 @@ FIRST_ROWS = {
     "links_down": {"device": "leaf1", "port": "p4"},
     "headroom": {"device": "leaf0", "port": "p4", "p95_load": 0.9},
     "before_and_after": {"op": "all_reduce", "p50_before_ms": 130, "p99_after_ms": 830},
+    "queueing_delay": {"device": "leaf1", "n": 61, "p50_us": 0.8, "p99_us": 320.8, "ratio": 401, "status": "warning"},
     "probe_latency": {"lost_fraction": 1 / 3, "p50_us": 9},
 }
 
@@ -47,6 +48,11 @@ def test_each_answers_its_question(known, empty, name):
 def test_victims_are_not_origins(known):
     parts = {row["device"]: row["part"] for row in answer(known, "pause_origins")}
     assert parts == {"host3": "origin", "leaf1": "passes it on", "spine0": "passes it on", "leaf0": "victim"}
+
+
+def test_an_idle_port_has_no_delay_ratio(known):
+    rows = {row["device"]: (row["ratio"], row["status"]) for row in answer(known, "queueing_delay")}
+    assert (rows["host0"], rows["host2"]) == ((None, "unknown"), (1, "healthy"))
 
 
 def test_the_range_leaves_out_the_storm(known):
