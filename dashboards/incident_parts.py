@@ -75,7 +75,7 @@ def facts(incident: Incident, now_ns: int) -> Html:
                 format_duration(lasted),
                 f"{sentence(incident.state)}, severity {incident.severity}",
             ),
-            ("Victim ports", f"{len(victims):,}", spread if victims else "No other port was held"),
+            ("Victim ports", f"{len(victims):,}", spread if victims else "None was traced to it"),
             (
                 "Training time lost",
                 "unknown" if lost is None else _gpu_time(lost),
