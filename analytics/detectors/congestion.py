@@ -21,9 +21,11 @@ from fabricmodel.topology import Floats
 from fabricmodel.units import MS, format_bytes
 
 # DCQCN empties and refills a congested queue in swings of up to a few milliseconds.
-_DCQCN_SWING_NS = 3 * MS
+_DCQCN_SWING_NS = 5 * MS
 # No sender keeps a link fuller than this without a queue behind it.
 _NEVER_IDLE = 0.98
+# A queue that grows at this share of line rate is fed by more than one sender; acknowledgements alone are far less.
+_SURGE = 0.25
 
 
 class Limits(Settings):
@@ -77,6 +79,8 @@ class _Context:
         # Samples that resolve DCQCN's swings often catch the marks just after the senders have backed off.
         top = ceiling if swings and load >= 0.6 * ceiling else load
         busier = top >= self.limits.busier_by * self.sender_load
+        if swings and load >= 0.5 and self._surges(port):
+            return self._bottleneck(port)
         if top >= FULL:
             alone = top >= _NEVER_IDLE and self._share_congested(port) <= self.limits.widespread_above
             return self._bottleneck(port) if busier or alone or self._holds_senders(port) else None
@@ -88,6 +92,13 @@ class _Context:
         if busier and load > 1.1 * self.moment.memory.normal("utilization")[port] * self._pace():
             return replace(self._bottleneck(port), proof="hint")
         return replace(self._slow(port, "queues traffic at a load that it used to carry with ease"), proof="hint")
+
+    def _surges(self, port: int) -> bool:
+        return bool(self.fabric.peak[port] - self.fabric.previous_depth[port] > _SURGE * self._could_send(port))
+
+    def _could_send(self, port: int) -> float:
+        """Bytes in one sample at line rate."""
+        return float(self.fabric.speed_gbps[port]) / 8 * self.fabric.sample(port, "gbps").interval_ns
 
     def _holds_senders(self, port: int) -> bool:
         return any(
@@ -110,9 +121,8 @@ class _Context:
     def _queue_outlasts_sample(self, port: int) -> bool:
         """Samples this short cannot hide a burst: a port with such a queue sends as fast as it is able."""
         fabric = self.fabric
-        could_send = fabric.speed_gbps[port] / 8 * fabric.sample(port, "gbps").interval_ns
         standing = np.fmin(fabric.depth[port], fabric.previous_depth[port])
-        return bool(standing > 0.25 * could_send * max(self.load[port], 0.05) and self.load[port] > 0)
+        return bool(standing > 0.25 * self._could_send(port) * max(self.load[port], 0.05) and self.load[port] > 0)
 
     def _share_congested(self, port: int) -> float:
         """Of the other busy ports between the same tiers."""

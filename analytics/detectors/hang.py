@@ -20,7 +20,7 @@ class Limits(Settings):
     after: Duration = 3 * SECOND
     """The least time without progress that is a hang."""
     after_steps: float = Field(5, gt=1)
-    """It must also have lasted this many normal steps."""
+    """A hang must also have lasted this many normal steps."""
     after_without_baseline: Duration = 2 * MINUTE
     """The limit for a job whose step time is not known yet."""
 

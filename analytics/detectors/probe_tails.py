@@ -24,7 +24,7 @@ class Limits(Settings):
     slower_by: float = Field(2, gt=1)
     """A probe is slow when it takes this many times its pair's normal."""
     excess: Duration = 200 * US
-    """And this much longer than that normal."""
+    """It must also take this much longer than that normal."""
     outliers: int = Field(3, ge=1)
     """A pair needs this many slow or lost probes among its recent ones."""
 

@@ -26,9 +26,9 @@ class Limits(Settings):
     slower_by: float = Field(1.15, gt=1)
     """A rank is slow when it computes for this many times as long as its peers."""
     in_share_of_steps: float = Field(0.8, gt=0, le=1)
-    """It has to be slow, or last, in this share of the recent steps."""
+    """A rank has to be slow, or last, in this share of the recent steps."""
     beyond_noise: float = Field(5, gt=0)
-    """And by this many standard errors of the job's own jitter, which uneven batches can make large."""
+    """It has to be slow by this many standard errors of the job's own jitter, which uneven batches can make large."""
     late_by: float = Field(0.5, gt=0)
     """Without compute times, a rank is late when the others wait for this share of the transfer time."""
 

@@ -15,7 +15,7 @@ from fabricmodel.schema import Batch
 from fabricmodel.settings import Duration, Settings
 from fabricmodel.tables import TABLES
 from fabricmodel.units import SECOND
-from ingest.event_time import event_time
+from ingest.event_time import AFTER_ALL, event_time
 
 _VISIBLE = {**TABLES, **{table.name: table for table in RATES_OF.values()}}
 _LOCKED: dict[str, Any] = {
@@ -65,6 +65,7 @@ class RuleWindow:
     def __init__(self, rule: Rule) -> None:
         self.rule = rule
         self._rows: dict[str, list[pl.DataFrame]] = {}
+        self._first_ns = AFTER_ALL
         self._end_ns: int | None = None
 
     def add(self, table: str, rows: pl.DataFrame) -> None:
@@ -73,6 +74,7 @@ class RuleWindow:
 
     def findings(self, now_ns: int, static: Batch, last: bool) -> Iterator[Finding]:
         window = self.rule.window
+        self._first_ns = min(self._first_ns, now_ns)
         self._end_ns = -(-now_ns // window) * window if self._end_ns is None else self._end_ns
         if now_ns < self._end_ns and not last:
             return
@@ -104,4 +106,5 @@ class RuleWindow:
             evidence=tuple(Evidence(what=name, value=value, unit="count") for name, value in numbers.items()),
             query=Query(rule.sql),
             samples_to_open=rule.windows_to_open,
+            onset_ns=max(self._first_ns, at_ns - rule.window),
         )

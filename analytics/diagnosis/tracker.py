@@ -85,11 +85,12 @@ class Tracker:
                 finding.sample.at_ns - finding.sample.interval_ns if finding.onset_ns is None else finding.onset_ns
             )
             track = self._tracks.get(finding.key)
-            if track and finding.proof == "direct" != track.latest.proof and not track.incident:
+            other_kind = track is not None and finding.kind != track.kind
+            if track and other_kind and finding.proof == "direct" != track.latest.proof and not track.incident:
                 track = None  # what went before was never a fault, and must not date this one
             track = self._tracks[finding.key] = track or Track(finding, onset_ns)
             # The queue that drains after a storm is no reason to keep the storm open.
-            if finding.proof == "direct" or track.latest.proof != "direct":
+            if not other_kind or finding.proof == "direct" or track.latest.proof != "direct":
                 track.add(finding, now_ns)
                 track.latest = self._leader(track)
                 seen.add(track)

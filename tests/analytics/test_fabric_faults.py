@@ -1,0 +1,166 @@
+import polars as pl
+import pytest
+
+from fabricmodel.units import MINUTE, SECOND, US
+from tests.analytics.made_up import EPOCH, FULL, PEERS, STOPPED, STORM, analysis, ports, queues, raised
+
+HELD = {"load": 0.3, "paused": 0.7, "depth": 3e6}
+CYCLE = ("leaf0:p3", "spine0:p2", "leaf1:p4", "spine1:p1")
+
+CASES = {
+    "storm": (STORM, [("pause_storm", "host0:p1")]),
+    "slow receiver": ({"leaf0:p1": HELD, "spine0:p1": HELD}, [("slow_receiver", "host0:p1")]),
+    "incast, with a deeper queue upstream": (
+        {"leaf0:p1": FULL, "spine0:p1": HELD, "leaf1:p3": HELD | {"depth": 9e6}},
+        [("incast", "leaf0:p1")],
+    ),
+    "collision": ({"leaf1:p3": FULL, "leaf1:p4": {"load": 0.05}}, [("ecmp_collision", "leaf1:p3")]),
+    "overload": ({"leaf1:p3": FULL, "leaf1:p4": FULL | {"load": 0.95}}, [("overload", "leaf1:p3")]),
+    "deadlock": (
+        dict.fromkeys(CYCLE, STOPPED) | {"leaf0:p3": STOPPED | {"depth": 5e6}},
+        [("pause_deadlock", "leaf0:p3")],
+    ),
+    "two storms": (STORM | {"leaf2:p2": STOPPED}, [("pause_storm", "host0:p1"), ("pause_storm", "host5:p1")]),
+    "storm beside an incast": (STORM | {"leaf2:p2": FULL}, [("pause_storm", "host0:p1"), ("incast", "leaf2:p2")]),
+    "a storm that stops every link is no deadlock": (
+        STORM | {port: STOPPED for port, peer in PEERS.items() if "host" not in port + peer},
+        [("pause_storm", "host0:p1")],
+    ),
+    "drops": ({"spine1:p2": {"drops": 5}}, [("lossless_drop", "spine1:p2")]),
+    "a watchdog's drops belong to the storm": (
+        STORM | {"leaf0:p1": STOPPED | {"drops": 900}},
+        [("pause_storm", "host0:p1")],
+    ),
+}
+
+
+@pytest.mark.parametrize("every", [100 * US, SECOND, MINUTE])
+@pytest.mark.parametrize("case", CASES)
+def test_names_kind_and_root_at_any_sampling(case, every):
+    fault, expected = CASES[case]
+    assert raised(queues=queues(fault, every=every, samples=24)) == expected
+
+
+QUIET = {
+    "steady load": {},
+    "idle": {"usual": {"load": 0}},
+    "line rate with standing queues and marks everywhere": {"usual": FULL | {"load": 0.96}},
+    "a brief incast": {"fault": {"leaf0:p1": FULL}, "during": (10, 11)},
+    "a pause of one sample": {"fault": STORM, "during": (10,)},
+}
+
+
+@pytest.mark.parametrize("case", QUIET)
+def test_stays_quiet(case):
+    assert analysis(queues=queues(**QUIET[case])).incidents == []
+
+
+def test_a_storm_has_its_times_victims_and_evidence():
+    (storm,) = analysis(queues=queues(STORM)).incidents
+    assert (storm.start_ns, storm.detected_ns, storm.end_ns) == tuple(EPOCH + s * SECOND for s in (9, 12, 19))
+    assert (storm.severity, storm.layer, storm.state, storm.missing) == ("page", "host", "resolved", ())
+    tree = [(f"{one.device}:{one.port}", one.hops, one.paused_by) for one in storm.victims]
+    assert tree == [
+        ("leaf0:p1", 1, "host0"),
+        ("spine0:p1", 2, "leaf0"),
+        ("leaf1:p3", 3, "spine0"),
+        ("host2:p1", 4, "leaf1"),
+    ]
+    assert [(one.value, round(one.normal)) for one in storm.evidence] == [(1, 0), (0, 40), (4e6, 0)]
+
+
+def test_a_short_lull_does_not_split_an_incident():
+    assert len(analysis(queues=queues(STORM, during=[*range(5, 10), *range(13, 20)])).incidents) == 1
+    assert len(analysis(queues=queues(STORM, during=[*range(5, 10), *range(25, 30)])).incidents) == 2
+
+
+def test_blips_after_a_storm_do_not_keep_it_open():
+    def fault(sample):
+        return STORM if sample < 20 else {"leaf0:p1": {"paused": 2e-6, "depth": 4e6}} if sample % 3 else {}
+
+    (storm,) = analysis(queues=queues(fault, during=range(10, 40))).incidents
+    assert storm.end_ns == EPOCH + 19 * SECOND
+
+
+def test_silence_from_the_root_is_no_recovery():
+    rows = queues(STORM).filter(~pl.col("device").is_in(["host0", "leaf0"]) | (pl.col("ts_ns") < EPOCH + 18 * SECOND))
+    states = {one.kind: one.state for one in analysis(queues=rows).incidents}
+    assert states == {"pause_storm": "open", "telemetry_gap": "open"}
+
+
+@pytest.mark.parametrize(
+    ("degrade", "says"),
+    [
+        (lambda rows: rows.with_columns(pfc_rx_pause_ns=None, pfc_tx_pause_ns=None).cast(rows.schema), "pause frames"),
+        (lambda rows: rows.filter(~pl.col("device").str.starts_with("host")), "host0 sends no telemetry"),
+        (lambda rows: rows.filter(pl.col("device").str.starts_with("host")), "leaf0 sends no telemetry"),
+    ],
+)
+def test_works_with_less_and_says_what_was_missing(degrade, says):
+    (storm,) = analysis(queues=degrade(queues(STORM))).incidents
+    assert (storm.kind, str(storm.root)) == ("pause_storm", "host0:p1")
+    assert says in " ".join(storm.missing)
+
+
+def test_without_a_topology_it_says_that_the_root_was_not_traced():
+    (storm,) = analysis(queues=queues(STORM), cabled=False).incidents
+    assert "could not be traced" in storm.missing[0]
+
+
+def test_a_silent_switch_is_not_blamed_for_the_pauses_it_sends():
+    rows = queues({"host2:p1": STOPPED}).filter(pl.col("device").str.starts_with("host"))
+    assert raised(queues=rows) == [("pause_storm", "untraced")]
+
+
+def test_devices_that_fall_silent_together_are_one_gap():
+    silent = pl.col("device").str.starts_with("spine") & pl.col("ts_ns").is_between(
+        EPOCH + 10 * SECOND, EPOCH + 20 * SECOND
+    )
+    (gap,) = analysis(queues=queues().filter(~silent)).incidents
+    assert (gap.kind, gap.layer, gap.state, gap.start_ns) == (
+        "telemetry_gap",
+        "telemetry",
+        "resolved",
+        EPOCH + 9 * SECOND,
+    )
+    assert [one.device for one in gap.victims] == ["spine0", "spine1"]
+
+
+LINK = ("leaf1:p3", "spine0:p2")
+PORT_CASES = {
+    "link_down": (lambda s, port: {"up": False} if port in LINK and 10 <= s < 20 else None, "spine0:p2"),
+    "switch_down": (lambda s, port: {"up": False} if "spine1" in port + PEERS[port] and s >= 10 else None, "spine1"),
+    "link_flap": (
+        lambda s, port: {"link_transitions": 2 * min(max(s - 10, 0), 8)} if port in LINK else None,
+        "spine0:p2",
+    ),
+    "corruption": (lambda s, port: {"rx_errors": 40 * max(s - 10, 0)} if port == LINK[0] else None, "leaf1:p3"),
+    "slow_link": (lambda s, port: {"speed_gbps": 25} if port == LINK[0] and s >= 10 else None, "spine0:p2"),
+}
+
+
+@pytest.mark.parametrize("kind", PORT_CASES)
+def test_port_state_faults(kind):
+    state, root = PORT_CASES[kind]
+    assert raised(ports=ports(state)) == [(kind, root)]
+
+
+def test_detectors_without_their_data_are_not_called_healthy():
+    assert set(analysis(queues=queues(samples=1)).detectors.values()) == {"not_enough_data"}
+    outcomes = analysis(queues=queues()).detectors
+    assert (outcomes["pause_source"], outcomes["outage"], outcomes["straggler"]) == (
+        "healthy",
+        *["not_enough_data"] * 2,
+    )
+
+
+def test_a_rule_in_sql_opens_and_resolves():
+    rule = {
+        "name": "deep",
+        "window": "5s",
+        "sql": "SELECT device, port, max(depth_bytes) AS most FROM queues GROUP BY ALL HAVING most > 0",
+    }
+    found = analysis({"diagnosis": {"rules": [rule]}}, queues=queues({"leaf2:p1": {"depth": 7}}, during=(11, 12)))
+    (one,) = found.incidents
+    assert (one.kind, str(one.root), one.state, one.evidence[0].value) == ("rule", "leaf2:p1", "resolved", 7)
+    assert (one.start_ns, one.end_ns) == (EPOCH + 10 * SECOND, EPOCH + 15 * SECOND)

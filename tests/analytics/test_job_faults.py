@@ -1,0 +1,88 @@
+import numpy as np
+import polars as pl
+import pyarrow.dataset as ds
+import pytest
+
+from analytics.tails import tails_of
+from fabricmodel.tables import PROBES
+from fabricmodel.units import MS, SECOND, US
+from tests.analytics.made_up import EPOCH, FULL, analysis, job, queues, raised
+from tests.environment import samples
+
+
+def slow_rank(step, rank):
+    return 800 if rank == 2 and 20 <= step < 40 else 400
+
+
+def test_a_straggler_is_named_with_what_it_costs():
+    (one,) = analysis(collectives=job(slow_rank), queues=queues()).incidents
+    assert (one.kind, one.layer, one.root.ranks, one.root.device) == ("straggler", "compute", (2,), "host2")
+    # 20 steps, each 0.4 s late, on 4 GPUs.
+    assert one.gpu_hours_lost == pytest.approx(20 * 0.4 * 4 / 3600, rel=0.15)
+
+
+def test_without_compute_times_the_last_to_arrive_is_named_with_a_caveat():
+    (one,) = analysis(collectives=job(slow_rank).filter(pl.col("op") != "compute")).incidents[:1]
+    assert (one.kind, one.root.ranks, one.layer) == ("straggler", (2,), "unknown")
+    assert "No compute times" in one.missing[0]
+
+
+def test_jitter_names_nobody():
+    noise = np.random.default_rng(0).lognormal(0, 0.15, (200, 6))
+    assert raised(collectives=job(lambda step, rank: 400 * noise[step, rank], steps=200, ranks=6)) == []
+
+
+def test_a_uniform_slowdown_is_seen_against_the_baseline():
+    (one,) = analysis(collectives=job(transfer_ms=lambda step: 100 if step < 20 else 180)).incidents
+    assert (one.kind, one.severity, one.root.job) == ("tail_latency", "warn", "train")
+    assert "1.8x its baseline" in one.summary
+
+
+def test_one_long_step_is_no_tail():
+    assert analysis(collectives=job(transfer_ms=lambda step: 2000 if step == 30 else 100)).incidents == []
+
+
+def test_a_hang_names_the_rank_that_never_entered():
+    rows = job(steps=21).filter((pl.col("step") < 20) | (pl.col("rank") != 1))
+    stuck = (pl.col("step") == 20) & (pl.col("op") == "all_reduce")
+    rows = rows.with_columns(duration_ns=pl.when(~stuck).then("duration_ns"))
+    assert raised(collectives=rows, queues=queues()) == [("hang", "train rank 1 on host1")]
+
+
+@pytest.mark.parametrize(("transfer_ms", "severity"), [(100, "info"), (300, "page")])
+def test_congestion_pages_only_if_a_job_suffers(transfer_ms, severity):
+    rows = job(transfer_ms=lambda step: transfer_ms if 18 <= step < 33 else 100)
+    (one,) = analysis(collectives=rows, queues=queues({"leaf0:p1": FULL})).incidents
+    assert (one.kind, one.severity, len(one.jobs)) == ("incast", severity, severity == "page")
+
+
+def test_a_job_elsewhere_is_not_counted_as_a_victim():
+    rows = job(transfer_ms=lambda step: 300 if 18 <= step < 33 else 100, ranks=2)
+    found = {one.kind: one for one in analysis(collectives=rows, queues=queues({"leaf2:p1": FULL})).incidents}
+    assert (found["incast"].jobs, found["tail_latency"].root.job) == ((), "train")
+
+
+@pytest.mark.parametrize(("rtt", "expected"), [(40 * US, []), (2 * MS, ["tail_latency"]), (None, ["tail_latency"])])
+def test_probes_alert_on_real_delay_and_loss(rtt, expected):
+    rows = [(EPOCH + t * SECOND, "host0", "host4", rtt if 20 <= t < 30 else 5 * US) for t in range(40)]
+    assert [kind for kind, _ in raised(probes=pl.DataFrame(rows, schema=PROBES.schema, orient="row"))] == expected
+
+
+def test_tails_with_and_without_waiting():
+    rows = job(slow_rank, lambda step: 100 + step)
+    (tail,) = tails_of(ds.dataset(rows.to_arrow())).to_dicts()
+    durations = rows.filter(op="all_reduce")["duration_ns"].to_numpy()
+    assert (tail["n"], tail["max_ns"], tail["status"]) == (240, 539 * MS, "degraded")
+    assert [tail["p50_ns"], tail["p99_ns"]] == pytest.approx(np.quantile(durations, [0.5, 0.99]))
+    assert [tail["transfer_p50_ns"], tail["transfer_p99_ns"]] == pytest.approx([129.5 * MS, 158.41 * MS])
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks"), [("slow_worker", [(0,)]), ("heavy_last_stage", []), ("uneven_sequences", [])]
+)
+def test_production_jobs(name, ranks):
+    import fabricscope
+
+    incidents = fabricscope.analyze(samples(f"jobs/{name}")).incidents
+    assert [one.root.ranks for one in incidents if one.kind == "straggler"] == ranks
+    assert not any(one.layer == "fabric" for one in incidents)

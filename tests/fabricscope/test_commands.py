@@ -1,0 +1,90 @@
+import json
+import os
+import re
+import signal
+import subprocess
+import urllib.request
+
+import pytest
+
+import fabricscope
+from fabricmodel.errors import InputError
+from fabricscope.config import load_config
+from tests.environment import CLI, REPOSITORY, cli
+from tests.fabricscope import settings_reference
+
+EXAMPLES = REPOSITORY / "examples"
+
+
+def test_analyze_prints_json_alone_and_its_sql_reproduces_the_evidence(tmp_path):
+    done = cli(
+        "analyze",
+        EXAMPLES / "pause-storm",
+        "--store",
+        tmp_path,
+        "--config",
+        EXAMPLES / "config.yaml",
+        "--format",
+        "json",
+    )
+    storm, rule = json.loads(done.stdout)["incidents"]
+    assert (storm["kind"], storm["root"]["device"], storm["root"]["ranks"], rule["kind"]) == (
+        "pause_storm",
+        "host6",
+        [],
+        "rule",
+    )
+    assert {f"{one['device']}:{one['port']}" for one in storm["victims"]} == {
+        "leaf0:p7",
+        "spine3:p1",
+        "leaf2:p12",
+        "host17:p1",
+        "host18:p1",
+    }
+    evidence = fabricscope.connect(tmp_path).sql(storm["sql"]).pl()
+    assert evidence.filter(device="host6")["pausing_fraction"].max() == 1
+
+
+def test_the_headless_demo_covers_its_time_and_its_storm(tmp_path):
+    done = cli("demo", "--headless", "--duration", "60s", "--store", tmp_path)
+    assert re.search(r"PAGE  pause_storm at (host\d+:p1).*RESOLVED  pause_storm at \1", done.stdout, re.DOTALL)
+    with fabricscope.connect(tmp_path) as store:
+        assert store.sql("SELECT kind, state FROM incidents").fetchall() == [("pause_storm", "resolved")]
+        assert store.sql("SELECT (max(ts_ns) - min(ts_ns)) / 1e9 FROM queues").fetchall() == [(60,)]
+        assert store.sql("SELECT count(DISTINCT job) FROM tails").fetchall() == [(2,)]
+
+
+def test_ctrl_c_stops_the_demo_and_leaves_nothing_behind(tmp_path):
+    environment = os.environ | {"TMPDIR": str(tmp_path)}
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "env": environment}
+    with subprocess.Popen([*CLI, "demo", "--port", "0"], **options) as demo:
+        try:
+            url = demo.stdout.readline().split()[-1]
+            assert urllib.request.urlopen(url).status == 200
+            next(line for line in demo.stdout if "Ctrl-C" in line)
+        finally:
+            demo.send_signal(signal.SIGINT)
+        assert "Traceback" not in demo.communicate(timeout=120)[0]
+    with pytest.raises(OSError, match="refused"):
+        urllib.request.urlopen(url)
+    assert not list(tmp_path.glob("fabricscope-demo-*"))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("pipeline: {latenes: 1s}", "pipeline.latenes: unknown key; did you mean lateness"),
+        ("pipeline: {lateness: 5}", "pipeline.lateness: '5' is not a duration"),
+        ("diagnosis: {rules: [{name: a, sql: SELECT nothing FROM queues}]}", r"rules\[0\].sql: .*nothing"),
+        ("diagnosis: {rules: [{name: a, sql: DROP TABLE queues}]}", "one SELECT"),
+        ("a: [", "line 1: not valid YAML"),
+    ],
+)
+def test_a_bad_config_names_the_key(tmp_path, text, message):
+    (tmp_path / "config.yaml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        load_config(tmp_path / "config.yaml")
+
+
+def test_the_configuration_page_is_current():
+    assert settings_reference.PAGE.read_text() == settings_reference.current_page()

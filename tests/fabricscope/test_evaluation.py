@@ -1,0 +1,59 @@
+import json
+
+import pytest
+
+import fabricscope
+from fabricmodel.incident import Root
+from fabricscope.config import Config
+from fabricscope.studies.evaluation.runs import OURS, Run, carry_out, plan
+from fabricscope.studies.evaluation.scoring import Alert, score
+from synth.faults.stage import TrueFault
+from tests.environment import samples
+
+
+@pytest.mark.parametrize("run", plan(23, 0, 0, "ideal", [], []), ids=str)
+def test_a_sample_of_every_fault(run):
+    result = carry_out(run, Config())[OURS]
+    assert result.mistakes == []
+    assert result.both_right == result.faults > 0
+
+
+@pytest.mark.parametrize("scenario", ["quiet_marking", "quiet_checkpoint", "quiet_incast", "quiet_job_churn"])
+def test_quiet_scenarios_alert_nobody(scenario):
+    assert carry_out(Run(scenario, "leaf-spine", 1, "messy"), Config())[OURS].alerts == 0
+
+
+def test_with_sonic_cadences_the_root_is_found_where_the_common_rules_page_victims():
+    scores = carry_out(Run("pause_storm", "leaf-spine", 1, "sonic"), Config())
+    assert (scores[OURS].alerts, scores[OURS].both_right) == (1, 1)
+    assert min(scores["watchdog rule"].alerts, scores["pause rate"].alerts) > 1
+
+
+def test_scoring_counts_repeats_wrong_roots_and_misses():
+    truth = [
+        TrueFault("incast", "leaf0", "p1", start_ns=10, end_ns=20),
+        TrueFault("hang", job="a", ranks=(1,), start_ns=90),
+    ]
+    right, wrong = Root(device="leaf0", port="p1"), Root(device="leaf1", port="p1")
+    alerts = [Alert("incast", wrong, 11), Alert("overload", right, 13), Alert("incast", right, 40)]
+    figures = score("run", truth, alerts, {}, grace_ns=5, duration_ns=100).figures()
+    names = ("precision", "recall", "root_right", "kind_and_root_right", "delay_p50_ns")
+    assert [figures[name] for name in names] == [1 / 3, 0.5, 0.5, 0, 3]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "incast02_dcqcn",
+        "incast16_pfc",
+        "ring_ecmp_collision",
+        "ring_healthy",
+        "slow_fabric_link_pfc",
+        "slow_host_link_dcqcn",
+    ],
+)
+def test_packet_level_captures(name):
+    folder = samples(f"captures/{name}")
+    truth = json.loads((folder / "case.json").read_text())["truth"]
+    expected = [] if truth["kind"] == "healthy" else [(truth["kind"], truth["culprit_device"], truth["culprit_port"])]
+    assert [(one.kind, one.root.device, one.root.port) for one in fabricscope.analyze(folder).incidents] == expected

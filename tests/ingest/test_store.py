@@ -1,0 +1,70 @@
+import json
+
+import polars as pl
+import pytest
+from deltalake import write_deltalake
+
+import fabricscope
+from fabricmodel.errors import InputError
+from fabricmodel.tables import LINKS
+from fabricmodel.units import SECOND
+from ingest.store import Store, upkeep
+from ingest.store.delta import FencedError, Marks
+from tests.analytics.made_up import EPOCH, STORM, analysis, job, links, queues
+
+
+@pytest.fixture
+def store(tmp_path):
+    return Store.create(tmp_path / "store")
+
+
+def test_offsets_are_committed_with_rows_and_a_replaced_writer_is_refused(store):
+    table, rows = store.tables["queues"], queues(samples=1)
+    claims = table.claim(["service"])
+    table.append(rows, Marks(claims, {"offset": 7}))
+    Store.open(store.path).tables["queues"].claim(["service"])
+    with pytest.raises(FencedError):
+        table.append(rows, Marks(claims, {"offset": 9}))
+    assert (store.read("queues").height, table.mark("offset")) == (rows.height, 7)
+
+
+def test_small_tables_merge_by_key_with_empty_keys_equal(store):
+    store.upsert("links", links())
+    store.upsert("links", links()[:1].with_columns(speed_gbps=None, length_m=3))
+    assert store.read("links").select("speed_gbps", "length_m").rows() == [(100, 3)] + [(100, None)] * 11
+
+
+def test_a_table_from_before_a_column_was_added_reads_and_grows(store):
+    write_deltalake(store.path / "links", links()[:1].drop("length_m").to_arrow())
+    store.tables["links"].append(links()[1:2].with_columns(length_m=5))
+    assert store.read("links").schema == LINKS.schema
+    assert store.read("links").sort("a_device")["length_m"].to_list() == [None, 5]
+
+
+def test_analysing_the_same_rows_again_stores_nothing_twice(store):
+    tables = {"queues": queues(STORM), "collectives": job()}
+    for _ in range(2):
+        analysis(store=store, **tables)
+    assert {name: store.read(name).height for name in tables} == {name: rows.height for name, rows in tables.items()}
+    assert (len(store.incident_log()), store.read("tails")["n"].sum()) == (1, 240)
+
+
+def test_upkeep_compacts_and_expires_under_a_reader(store, monkeypatch):
+    monkeypatch.setattr(upkeep, "SMALL_FILES_ALLOWED", 2)
+    for part in queues(samples=8).partition_by("ts_ns"):
+        store.tables["queues"].append(part)
+    reader = store.dataset("queues")
+    upkeep.tidy(store, retention_ns=4 * SECOND)
+    assert store.time_range("queues") == (EPOCH + 3 * SECOND, EPOCH + 7 * SECOND)
+    assert (store.tables["queues"].files().height, store.read("queues").height) == (1, 5 * 24)
+    assert pl.DataFrame(reader.to_table()).height == 8 * 24
+
+
+def test_what_cannot_be_a_store_is_refused_with_the_reason(store, tmp_path):
+    (store.path / "store.json").write_text(json.dumps({"format_version": 2}))
+    (tmp_path / "file").touch()
+    for path, reason in [(store.path, "upgrade"), (tmp_path / "file", "a file"), (tmp_path / "a[1]", "cannot use")]:
+        with pytest.raises(InputError, match=reason):
+            Store.create(path)
+    with pytest.raises(InputError, match="no store here"):
+        fabricscope.connect(tmp_path / "nothing")
