@@ -54,3 +54,6 @@ def main() -> None:
     except (FabricscopeError, OSError) as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(BAD_INPUT)
+    except SystemExit as stop:
+        # Typer and Rich exit with 1 when a pipe is closed, and 1 means that a gate tripped.
+        sys.exit(128 + signal.SIGPIPE if isinstance(stop.__context__, BrokenPipeError) else stop.code)

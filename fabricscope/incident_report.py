@@ -29,7 +29,10 @@ def print_incident(incident: Incident, brief: bool = False) -> None:
     title = f"{incident.severity.upper()}  {_what(incident)}  ({incident.layer})  [{incident.id}]"
     say(title, _STYLES[incident.severity])
     until = "still open" if incident.end_ns is None else f"for {format_duration(incident.end_ns - incident.start_ns)}"
-    lines = [incident.summary, f"From {format_time(incident.start_ns)}, {until}.", *_costs(incident)]
+    when = (
+        f"From {format_time(incident.start_ns)}, {until}." if incident.start_ns > 0 else "The input does not say when."
+    )
+    lines = [incident.summary, when, *_costs(incident)]
     if not brief:
         lines += [f"- {evidence}" for evidence in incident.evidence]
         names = [f"{one.device}:{one.port}" if one.port else one.device for one in incident.victims]

@@ -5,6 +5,8 @@ parts to the other links of the device below it. `whatif --fail` gives the whole
 """
 
 import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 
 from analytics.capacity.fabric import port_label
 from fabricmodel.errors import InputError
@@ -28,6 +30,8 @@ def drain_verdict(topology: Topology, port_gbps: Floats, down: Mask, device: str
     stranded = [lower for lower in below if not len(drain.remaining(lower))]
     if stranded:
         return _cut_off(topology, subject, stranded, single_link=port is not None)
+    if parted := drain.hosts_parted():
+        return f"Draining {subject} is not safe: it would split the fabric, parting {parted} hosts from the others."
     for lower in below:
         drain.move(drain.ports[topology.port_device[drain.ports] == lower], drain.remaining(lower))
     if port is None:
@@ -58,6 +62,23 @@ class _Drain:
         topology = self._topology
         lower = topology.port_device[self.ports[self._rise(self.ports) >= 0]]
         return [int(device) for device in np.unique(lower) if device != drained_device]
+
+    def hosts_parted(self) -> int:
+        """How many fewer hosts the largest island of switches joins afterwards."""
+        before = ~(self._down | self._down[np.arange(len(self._down)) ^ 1])
+        after = before.copy()
+        after[self.ports] = False
+        return self._hosts_joined(before) - self._hosts_joined(after)
+
+    def _hosts_joined(self, live: Mask) -> int:
+        topology, size = self._topology, self._topology.n_devices
+        near, far = topology.port_device[live], topology.peer_device[live]
+        inner, access = ~topology.is_host[near] & ~topology.is_host[far], topology.is_host[far]
+        _, island = connected_components(
+            coo_array((np.ones(inner.sum()), (near[inner], far[inner])), shape=(size, size))
+        )
+        joined = np.unique(island[near[access]].astype(np.int64) * size + far[access]) // size
+        return int(np.bincount(joined, minlength=1).max())
 
     def remaining(self, device: int) -> Ints:
         """The links that can take over: those that lead up, else those that lead sideways or, for a spine, down."""

@@ -41,4 +41,4 @@ def detect(moment: Moment, _: Settings) -> Iterator[Finding]:
         )
 
 
-DETECTOR = Detector("class_interference", Settings, ("queues.depth_bytes|queues.peak_bytes",), detect)
+DETECTOR = Detector("class_interference", Settings, ("queues.tx_bytes", "queues.depth_bytes|queues.peak_bytes"), detect)

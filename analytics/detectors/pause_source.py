@@ -35,13 +35,16 @@ def _source(moment: Moment, port: int, limits: Limits) -> Finding:
     # Unless the intake is known, only a pause with no break in it shows that nothing gets through.
     storm = share >= 0.99 if np.isnan(taken) else pauses.stopped[peer] if cabled else share >= 0.9 and taken < 1
     victims = pauses.victims(port)
-    held = wiring.label(peer) if cabled else "its neighbour"
+    held = wiring.label(peer) if cabled else "the port that faces it"
     missing = pause_caveats(moment, port)
     if not on_host and np.isnan(fabric.gbps[wiring.ports_of(wiring.device[port])]).any():
         missing += (f"{wiring.names[port][0]} does not report all its queues, so the cause may lie beyond it.",)
+    if np.isnan(taken):
+        missing += (f"No byte counters show what {name} takes in.",)
     if storm:
-        summary = f"{name} pauses {held} {share:.0%} of the time and takes in nothing{spread(victims)}."
-        action = f"Shut down {held} to isolate it, then reset {'the NIC' if on_host else 'the port'} at {name}."
+        intake = "" if np.isnan(taken) else " and takes in nothing"
+        summary = f"{name} pauses {held} {share:.0%} of the time{intake}{spread(victims)}."
+        action = f"Isolate {name} by shutting down {held}, then reset {'its NIC' if on_host else 'it'}."
     else:
         intake = "" if np.isnan(taken) else f" and takes in only {taken:.0f} Gb/s"
         summary = f"{name} pauses {held} {share:.0%} of the time{intake}{spread(victims)}."

@@ -139,6 +139,10 @@ def _finding(moment: Moment, name: str, place: str, rows: list[dict[str, float]]
         summary = f"{root} arrives last, and keeps the other ranks waiting for {format_duration(took)} each time."
         evidence = Evidence(what="time that the others wait", value=took, unit="ns", normal=0, device=root.device)
     step_ns = job.step_ns
+    gaps = {
+        "No compute times: a rank that is last may only be waiting for its pipeline.": not measured,
+        "No step times, so its cost is unknown.": not step_ns,
+    }
     return Finding(
         kind="straggler",
         layer="compute" if measured else "unknown",
@@ -155,7 +159,7 @@ def _finding(moment: Moment, name: str, place: str, rows: list[dict[str, float]]
             f"op {'=' if measured else '<>'} '{COMPUTE}'",
             "GROUP BY ALL ORDER BY median_ns" + (" DESC" if measured else ""),
         ),
-        missing=() if measured else ("No compute times: a rank that is last may only be waiting for its pipeline.",),
+        missing=tuple(gap for gap, lacking in gaps.items() if lacking),
         weight=0,
         samples_to_open=1,
         onset_ns=int(worst["start_ns"]) if worst["start_ns"] is not None else None,

@@ -58,6 +58,8 @@ class Query:
     def over(self, start_ns: int, end_ns: int) -> str:
         if not self.where:
             return self.select
+        if start_ns <= 0:  # the rows have no times
+            return f"{self.select}\nWHERE {self.where}\n{self.tail}"
         return f"{self.select}\nWHERE ({self.where})\n  AND {self.time} BETWEEN {start_ns} AND {end_ns}\n{self.tail}"
 
 

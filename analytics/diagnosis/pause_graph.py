@@ -116,7 +116,7 @@ class PauseGraph:
                 device=wiring.names[victim][0],
                 port=wiring.names[victim][1],
                 paused_fraction=round(float(paused[victim]), 4),
-                hops=hops,
+                hops=hops if wiring.cabled[victim] else None,
                 paused_by=wiring.devices[wiring.peer_device[victim]] if wiring.cabled[victim] else None,
             )
             for victim, hops in self._trees.get(port, [])

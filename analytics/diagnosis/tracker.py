@@ -30,6 +30,8 @@ class Tracker:
     def __init__(self, settings: DiagnosisSettings) -> None:
         self._settings = settings
         self._tracks: dict[Key, Track] = {}
+        self._moments: set[int] = set()
+        """The first few, to know an input that is only a snapshot."""
         self._ended: list[Track] = []
         """Resolved lately. Queues drain and tails linger, and they still explain that."""
 
@@ -46,6 +48,8 @@ class Tracker:
     def observe(self, moment: Moment, findings: Iterable[Finding]) -> list[Incident]:
         """The incidents that changed."""
         now_ns = moment.fabric.now_ns
+        if len(self._moments) <= self._settings.samples_to_open:
+            self._moments.add(now_ns)
         seen = self._add(findings, now_ns)
         if not self._tracks:
             return []
@@ -88,7 +92,7 @@ class Tracker:
             other_kind = track is not None and finding.kind != track.kind
             if track and other_kind and finding.proof == "direct" != track.latest.proof and not track.incident:
                 track = None  # what went before was never a fault, and must not date this one
-            track = self._tracks[finding.key] = track or Track(finding, onset_ns)
+            track = self._tracks[finding.key] = track or Track(finding, max(0, onset_ns))
             # The queue that drains after a storm is no reason to keep the storm open.
             if not other_kind or finding.proof == "direct" or track.latest.proof != "direct":
                 track.add(finding, now_ns)
@@ -125,7 +129,11 @@ class Tracker:
     def _opens(self, track: Track, moment: Moment, reach: Reach, active: list[Track]) -> bool:
         """Whether it has persisted and done harm enough, and no other fault explains it or is about to."""
         now_ns, finding = moment.fabric.now_ns, track.latest
-        if not self._persisted(track, finding) or (finding.proof == "hint" and not reach.is_harmful(track)):
+        # A snapshot or two is all there is to go on, and cannot show persistence.
+        snapshot = moment.last and finding.proof == "direct" and len(self._moments) <= self._settings.samples_to_open
+        if not (snapshot or self._persisted(track, finding)) or (
+            finding.proof == "hint" and not reach.is_harmful(track)
+        ):
             track.ready_ns = None
             return False
         others = (other for other in (*self._tracks.values(), *self._ended) if other is not track)
@@ -137,12 +145,15 @@ class Tracker:
                 track.ready_ns = None
                 return False
         track.ready_ns = now_ns if track.ready_ns is None else track.ready_ns
-        waited_ns, samples = now_ns - track.ready_ns, self._settings.samples_to_open
-        coming = [one for one in causes if not one.incident and now_ns - one.seen_ns < one.interval_ns]
-        patience_ns = max(
-            [finding.grace_samples * moment.tick_ns, *(samples * min(one.interval_ns, SECOND) for one in coming)]
+        # A cause that has shown itself gets the time that it needs to persist, if that is only seconds.
+        samples = self._settings.samples_to_open + 1
+        coming = any(
+            not one.incident
+            and now_ns - one.seen_ns <= one.interval_ns
+            and now_ns - one.start_ns < samples * min(one.interval_ns, SECOND)
+            for one in causes
         )
-        return moment.last or waited_ns >= patience_ns
+        return moment.last or (now_ns - track.ready_ns >= finding.grace_samples * moment.tick_ns and not coming)
 
     def _absorb(self, cause: Track, reach: Reach, now_ns: int) -> list[Incident]:
         """A cause that is found after its symptom takes over that incident, so nobody is alerted twice."""

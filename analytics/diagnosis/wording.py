@@ -27,7 +27,8 @@ def listed(names: Iterable[object], most: int = 4) -> str:
 def spread(victims: tuple[Victim, ...]) -> str:
     """A clause on how far pause has spread, or nothing."""
     hops = max((victim.hops or 0 for victim in victims), default=0)
-    return f"; pause holds {plural(len(victims), 'port')}, up to {plural(hops, 'hop')} away" if len(victims) > 1 else ""
+    far = f", up to {plural(hops, 'hop')} away" if hops else ""
+    return f"; pause holds {plural(len(victims), 'port')}{far}" if len(victims) > 1 else ""
 
 
 def pause_sample(fabric: Fabric, port: int) -> Sample:

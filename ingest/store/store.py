@@ -56,6 +56,8 @@ class Store:
         if folder.exists() and not folder.is_dir():
             raise InputError(f"{path}: a store is a folder, and this is a file")
         if not (folder / MANIFEST).exists():
+            if capture := next((file for name in STORED for file in folder.glob(f"{name}.*")), None):
+                raise InputError(f"{path}: holds a capture ({capture.name}); a store needs a folder of its own")
             _write_atomically(folder / MANIFEST, json.dumps({"format_version": FORMAT_VERSION}))
         return cls.open(folder)
 

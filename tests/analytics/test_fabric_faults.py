@@ -164,3 +164,7 @@ def test_a_rule_in_sql_opens_and_resolves():
     (one,) = found.incidents
     assert (one.kind, str(one.root), one.state, one.evidence[0].value) == ("rule", "leaf2:p1", "resolved", 7)
     assert (one.start_ns, one.end_ns) == (EPOCH + 10 * SECOND, EPOCH + 15 * SECOND)
+
+
+def test_one_snapshot_is_enough_to_show_a_link_that_is_down():
+    assert raised(ports=ports(lambda s, port: {"up": port not in LINK}, samples=1)) == [("link_down", "spine0:p2")]

@@ -55,3 +55,7 @@ def test_the_load_afterwards_is_that_of_the_full_calculation(cables, subject, do
 )
 def test_drains_that_no_figure_describes(subject, changes, words):
     assert words in verdict(clos(), 0.3, subject, **changes)
+
+
+def test_a_drain_that_splits_the_fabric_is_not_safe_at_any_load():
+    assert "not safe: it would split the fabric" in verdict(clos(2, 4, 2), 0.05, "leaf0:p5", ["leaf1:p6"])

@@ -63,6 +63,9 @@ def test_upkeep_compacts_and_expires_under_a_reader(store, monkeypatch):
 def test_what_cannot_be_a_store_is_refused_with_the_reason(store, tmp_path):
     (store.path / "store.json").write_text(json.dumps({"format_version": 2}))
     (tmp_path / "file").touch()
+    (tmp_path / "links.csv").touch()
+    with pytest.raises(InputError, match="holds a capture"):
+        Store.create(tmp_path)
     for path, reason in [(store.path, "upgrade"), (tmp_path / "file", "a file"), (tmp_path / "a[1]", "cannot use")]:
         with pytest.raises(InputError, match=reason):
             Store.create(path)
