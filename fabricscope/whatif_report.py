@@ -42,10 +42,10 @@ def print_load(
         print_rows(links.to_dicts(), output, load.links.columns)
     else:
         say(f"After losing {', '.join(failed)}:", "bold")
+        say(f"  traffic with no path: {load.unreachable_gbps:,.1f} Gb/s", "bold red" if load.unreachable_gbps else "")
         say(f"  busiest link: {load.max_utilization:.1%}, from {study.now.max_utilization:.1%}")
         if load.fabric_utilization is not None:
             say(f"  between switches: {load.fabric_utilization:.1%}, from {study.now.fabric_utilization:.1%}")
-        say(f"  traffic with no path: {load.unreachable_gbps:,.1f} Gb/s")
         if load.jobs.is_empty():
             say(f"  transfers: {_transfers(load.slowdown)}")
         else:
