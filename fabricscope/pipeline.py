@@ -46,6 +46,10 @@ class Pipeline:
         rejects = sum(map(len, self._unwritten.get(REJECTS.name, [])))
         return rejects + sum(stream.unwritten_rows for stream in self.streams.values())
 
+    @property
+    def late_rows(self) -> int:
+        return sum(stream.late_rows for stream in self.streams.values())
+
     def push(self, batch: Batch, through_ns: int) -> list[Incident]:
         """Takes rows, none more being expected up to `through_ns`. Returns the incidents that changed."""
         self.rows.update({name: rows.height for name, rows in batch.items()})

@@ -155,7 +155,7 @@ class Service:
             catching_up=self._catching_up,
             partitions=self._intake.partitions(),
             rows=dict(self.pipeline.rows),
-            late_rows=sum(stream.late_rows for stream in streams),
+            late_rows=self.pipeline.late_rows,
             counter_resets=sum(stream.resets for stream in streams),
             detectors=correlator.outcomes,
             **outlook,

@@ -41,7 +41,7 @@ def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
     timed = compute["job"].unique().implode()
     for slow, measured in ((_slow_compute(jobs, compute, limits), True), (_late_arrivals(jobs, timed, limits), False)):
         places: dict[tuple[str, str], list[dict[str, float]]] = {}
-        for row in slow.sort("job", "rank").iter_rows(named=True):
+        for row in slow.filter(pl.col("job").is_in(list(jobs.by_name))).sort("job", "rank").iter_rows(named=True):
             host = jobs.by_name[row["job"]].hosts.get(row["rank"])
             places.setdefault((row["job"], host or f"rank {row['rank']}"), []).append(row)
         for (job, place), rows in places.items():

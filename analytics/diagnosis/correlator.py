@@ -17,6 +17,7 @@ from analytics.diagnosis.rules import RuleWindow
 from analytics.diagnosis.settings import DiagnosisSettings
 from analytics.diagnosis.tracker import Tracker
 from fabricmodel.derived_tables import RATES_OF
+from fabricmodel.errors import InputError
 from fabricmodel.incident import Incident
 from fabricmodel.schema import Batch
 from fabricmodel.tables import COLLECTIVES, PLACEMENT, PROBES, TABLES
@@ -93,7 +94,7 @@ class Correlator:
             if detector.can_run(self._signals):
                 limits = getattr(self._settings.detectors, detector.name)
                 findings += self._run(detector.name, partial(detector.detect, moment, limits))
-        for window in self._rules:
+        for window in [window for window in self._rules if window.is_due(self._now_ns) or last]:
             findings += self._run(
                 f"rule {window.rule.name}", partial(window.findings, self._now_ns, self._static, last)
             )
@@ -106,9 +107,11 @@ class Correlator:
     def _run(self, name: str, detect: Callable[[], Iterable[Finding]]) -> list[Finding]:
         try:
             findings = list(detect())
-        except Exception:  # one broken detector must not blind the others
-            if self.outcomes.get(name) != "error":
-                log.exception("%s failed; the other detectors carry on", name)
+        except Exception as error:
+            if self.summary.get(name) != "error":
+                log.error(
+                    "%s failed, and the others carry on: %s", name, error, exc_info=not isinstance(error, InputError)
+                )
             self.outcomes[name] = self.summary[name] = "error"
             return []
         self.outcomes[name] = "finding" if findings else "healthy"

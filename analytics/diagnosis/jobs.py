@@ -111,6 +111,8 @@ class Jobs:
         self.changed = bool(self._arrived)
         for job in self.by_name.values():
             job.new_steps, job.transfers = 0, []
+            if job.name not in self._placed:
+                self._locate(job, now_ns)
         if self.changed:
             new, self._arrived = pl.concat(self._arrived), []
             self.rows = _trimmed(pl.concat([self.rows.with_columns(new=False), new]), now_ns)
@@ -118,6 +120,10 @@ class Jobs:
                 self.__dict__.pop(name, None)
             self._follow_jobs(new, now_ns)
             self._follow_transfers()
+        # A job that is killed while it hangs never says so.
+        for name in [name for name, job in self.by_name.items() if now_ns - job.last_ns > _KEPT_NS]:
+            del self.by_name[name]
+            self.baselines.ns.pop(name, None)
 
     @cached_property
     def unfinished(self) -> pl.DataFrame:
@@ -160,9 +166,6 @@ class Jobs:
         starts = new.group_by("job", step).agg(pl.min("start_ns")).drop_nulls().sort("start_ns")
         for (name,), steps in starts.group_by("job"):
             self._follow_steps(self.by_name[str(name)], dict(steps.select("step", "start_ns").iter_rows()))
-        for name in [name for name, job in self.by_name.items() if now_ns - job.last_ns > _KEPT_NS and not job.waiting]:
-            del self.by_name[name]
-            self.baselines.ns.pop(name, None)
 
     def _follow_transfers(self) -> None:
         groups = self.instances.group_by(GROUP, maintain_order=True).agg("transfer_ns", pl.sum("new"))
@@ -200,7 +203,7 @@ def _trimmed(rows: pl.DataFrame, now_ns: int) -> pl.DataFrame:
     recent = (
         (seq.rank("dense", descending=True).over(GROUP) <= KEPT_INSTANCES)
         & (seq > seq.max().over(GROUP[:3]) - _KEPT_SEQUENCES)
-        & ((pl.col("event_ns") > now_ns - _KEPT_NS) | pl.col("duration_ns").is_null())
+        & (pl.col("event_ns") > now_ns - _KEPT_NS)
     )
     return (
         rows.lazy()

@@ -10,6 +10,7 @@ from pydantic import Field, field_validator
 from analytics.diagnosis.fabric import Sample
 from analytics.diagnosis.finding import Finding, Query
 from fabricmodel.derived_tables import RATES_OF
+from fabricmodel.errors import InputError
 from fabricmodel.incident import Evidence, Root, Severity
 from fabricmodel.schema import Batch
 from fabricmodel.settings import Duration, Settings
@@ -65,20 +66,19 @@ class RuleWindow:
     def __init__(self, rule: Rule) -> None:
         self.rule = rule
         self._rows: dict[str, list[pl.DataFrame]] = {}
-        self._first_ns = AFTER_ALL
-        self._end_ns: int | None = None
+        self._first_ns = self._end_ns = AFTER_ALL
 
     def add(self, table: str, rows: pl.DataFrame) -> None:
         if table in self.rule.sql.lower() or (table in RATES_OF and RATES_OF[table].name in self.rule.sql.lower()):
             self._rows.setdefault(table, []).append(rows)
 
+    def is_due(self, now_ns: int) -> bool:
+        if self._first_ns == AFTER_ALL:
+            self._first_ns, self._end_ns = now_ns, -(-now_ns // self.rule.window) * self.rule.window
+        return now_ns >= self._end_ns
+
     def findings(self, now_ns: int, static: Batch, last: bool) -> Iterator[Finding]:
-        window = self.rule.window
-        self._first_ns = min(self._first_ns, now_ns)
-        self._end_ns = -(-now_ns // window) * window if self._end_ns is None else self._end_ns
-        if now_ns < self._end_ns and not last:
-            return
-        end_ns, tables = self._end_ns, dict(static)
+        window, end_ns, tables = self.rule.window, self._end_ns, dict(static)
         self._end_ns = (now_ns // window + 1) * window
         for name, frames in self._rows.items():
             rows, due = pl.concat(frames), (event_time(TABLES[name]) <= end_ns).fill_null(True) | last
@@ -86,7 +86,11 @@ class RuleWindow:
             tables[name] = rows.select(TABLES[name].schema.names())
             if name in RATES_OF:
                 tables[RATES_OF[name].name] = rows.select(RATES_OF[name].schema.names()).drop_nulls("interval_ns")
-        for row in _run(self.rule.sql, tables).iter_rows(named=True):
+        try:
+            returned = _run(self.rule.sql, tables)
+        except duckdb.Error as error:
+            raise InputError(str(error).splitlines()[0]) from None
+        for row in returned.iter_rows(named=True):
             yield self._finding(row, min(end_ns, now_ns))
 
     def _finding(self, row: dict[str, Any], at_ns: int) -> Finding:

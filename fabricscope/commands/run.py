@@ -44,3 +44,7 @@ def command(
         note(f"Reading {kafka} into {store} as {service.worker_id}.")
         with stop_on_signal() as stop:
             service.run(stop, lambda: idle_ns)
+    read = ", ".join(f"{count:,} {name}" for name, count in service.pipeline.rows.items() if count)
+    note(f"Rows read: {read or 'none'}.")
+    if late := service.pipeline.late_rows:
+        note(f"{late:,} were repeats, or older than their series' newest: they are stored once, but not diagnosed.")

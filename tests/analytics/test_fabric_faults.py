@@ -2,7 +2,9 @@ import polars as pl
 import pytest
 
 from fabricmodel.units import MINUTE, SECOND, US
-from tests.analytics.made_up import EPOCH, FULL, PEERS, STOPPED, STORM, analysis, ports, queues, raised
+from fabricscope.analysis import analyze_batches
+from fabricscope.config import Config
+from tests.analytics.made_up import EPOCH, FULL, PEERS, STOPPED, STORM, analysis, links, ports, queues, raised
 
 HELD = {"load": 0.3, "paused": 0.7, "depth": 3e6}
 CYCLE = ("leaf0:p3", "spine0:p2", "leaf1:p4", "spine1:p1")
@@ -168,3 +170,10 @@ def test_a_rule_in_sql_opens_and_resolves():
 
 def test_one_snapshot_is_enough_to_show_a_link_that_is_down():
     assert raised(ports=ports(lambda s, port: {"up": port not in LINK}, samples=1)) == [("link_down", "spine0:p2")]
+
+
+def test_a_rule_that_fails_on_data_is_reported_once_and_blinds_nothing(caplog):
+    config = Config(diagnosis={"rules": [{"name": "bad", "sql": "SELECT port::INT FROM queues"}]})
+    found = analyze_batches([{"links": links()}, {"queues": queues(STORM)}], config)
+    assert (found.detectors["rule bad"], [one.kind for one in found.incidents]) == ("error", ["pause_storm"])
+    assert [(record.levelname, bool(record.exc_info)) for record in caplog.records] == [("ERROR", False)]

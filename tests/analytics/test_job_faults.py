@@ -4,8 +4,10 @@ import pyarrow.dataset as ds
 import pytest
 
 from analytics.tails import tails_of
-from fabricmodel.tables import PROBES
-from fabricmodel.units import MS, SECOND, US
+from fabricmodel.tables import PLACEMENT, PROBES
+from fabricmodel.units import MINUTE, MS, SECOND, US
+from fabricscope.analysis import analyze_batches
+from fabricscope.config import Config
 from tests.analytics.made_up import EPOCH, FULL, analysis, job, queues, raised
 from tests.environment import samples
 
@@ -42,11 +44,30 @@ def test_one_long_step_is_no_tail():
     assert analysis(collectives=job(transfer_ms=lambda step: 2000 if step == 30 else 100)).incidents == []
 
 
-def test_a_hang_names_the_rank_that_never_entered():
+def hung_job():
     rows = job(steps=21).filter((pl.col("step") < 20) | (pl.col("rank") != 1))
     stuck = (pl.col("step") == 20) & (pl.col("op") == "all_reduce")
-    rows = rows.with_columns(duration_ns=pl.when(~stuck).then("duration_ns"))
-    assert raised(collectives=rows, queues=queues()) == [("hang", "train rank 1 on host1")]
+    return rows.with_columns(duration_ns=pl.when(~stuck).then("duration_ns"))
+
+
+def test_a_hang_names_the_rank_that_never_entered():
+    assert raised(collectives=hung_job(), queues=queues()) == [("hang", "train rank 1 on host1")]
+
+
+def test_a_hang_ends_when_word_comes_that_its_job_was_killed():
+    rows, early = queues(), pl.col("ts_ns") < EPOCH + 20 * SECOND
+    killed = PLACEMENT.complete(pl.DataFrame({"job": "train", "rank": range(4), "end_ns": EPOCH + 20 * SECOND}))
+    batches = [
+        {"collectives": hung_job(), "queues": rows.filter(early)},
+        {"placement": killed},
+        {"queues": rows.filter(~early)},
+    ]
+    assert [(one.kind, one.state) for one in analyze_batches(batches, Config()).incidents] == [("hang", "resolved")]
+
+
+def test_a_hang_that_is_never_heard_of_again_ends_after_an_hour():
+    (hang,) = analysis(collectives=hung_job(), queues=queues(every=5 * MINUTE, samples=16)).incidents
+    assert (hang.kind, hang.state) == ("hang", "resolved")
 
 
 @pytest.mark.parametrize(("transfer_ms", "severity"), [(100, "info"), (300, "page")])

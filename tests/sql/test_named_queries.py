@@ -5,6 +5,8 @@ from analytics.sql.named_queries import named_queries, named_query
 from analytics.sql.window import Window, choose, extent
 from fabricmodel.errors import InputError
 from fabricmodel.units import MINUTE, MS, SECOND, US
+from ingest.store import Store
+from tests.analytics import made_up
 from tests.sql.stores import at
 
 FIRST_ROWS = {
@@ -79,3 +81,12 @@ def test_buckets_are_round_and_no_finer_than_the_samples():
     assert Window(0, 20 * MS).bucket_ns(300, 100 * US) == 100 * US
     assert Window(0, MINUTE).bucket_ns(300, SECOND) == SECOND
     assert Window(0, 60 * MINUTE).bucket_ns(300, SECOND) == 15 * SECOND
+
+
+def test_pause_origins_are_found_from_frames_alone(tmp_path):
+    store, rows = Store.create(tmp_path), made_up.queues(made_up.STORM)
+    made_up.analysis(
+        store=store, queues=rows.with_columns(pfc_rx_pause_ns=None, pfc_tx_pause_ns=None).cast(rows.schema)
+    )
+    first = answer(store, "pause_origins")[0]
+    assert (first["device"], first["part"], first["longest_holding_ms"]) == ("host0", "origin", None)
