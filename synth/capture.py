@@ -27,8 +27,9 @@ class CaptureWriter:
             for path in (folder / FLOWS, folder / EVENTS, *(folder / f"{name}.parquet" for name in TABLES))
             if path.exists()
         ]
-        if earlier and not (folder / TRUTH).exists():
-            raise InputError(f"{earlier[0]} is not from an earlier simulation; give --out a folder of its own")
+        foreign = [path for name in TABLES for path in folder.glob(f"{name}.*") if path not in earlier]
+        if foreign := foreign or ([] if (folder / TRUTH).exists() else earlier):
+            raise InputError(f"{foreign[0]} is not from an earlier simulation; give --out a folder of its own")
         for path in earlier:
             path.unlink()
         self._write_truth()

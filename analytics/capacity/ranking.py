@@ -73,6 +73,8 @@ class Ranking:
     @property
     def safe_scale(self) -> float | None:
         """The factor by which all demand can change before a single failure fills a link; None without any load."""
+        if self.severing_failure or self.now.severed_gbps:
+            return 0.0
         return 1 / self.n1_utilization if self.n1_utilization > 0 else None
 
     @property

@@ -34,6 +34,7 @@ def _source(moment: Moment, port: int, limits: Limits) -> Finding:
     taken = fabric.port("rx_gbps")[port] if np.isnan(taken) else taken
     # Unless the intake is known, only a pause with no break in it shows that nothing gets through.
     storm = share >= 0.99 if np.isnan(taken) else pauses.stopped[peer] if cabled else share >= 0.9 and taken < 1
+    taken = np.minimum(taken, (1 - share) * fabric.speed_gbps[port]) if storm and fabric.speed_gbps[port] > 0 else taken
     victims = pauses.victims(port)
     held = wiring.label(peer) if cabled else "the port that faces it"
     missing = pause_caveats(moment, port)

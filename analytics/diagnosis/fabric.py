@@ -79,7 +79,12 @@ class Fabric:
         """The share of time that an egress was held, as either end of its link measured it."""
         own, peers = self.queue("paused_fraction"), self.wiring.across(self.queue("pausing_fraction"))
         # Where the two ends' clocks differ, the peer's word can contradict what the port has just sent.
-        return np.fmax(own, np.where(peers + self.lossless_gbps / self.speed_gbps > 1.1, own, peers))
+        agreed = np.fmax(own, np.where(peers + self.lossless_gbps / self.speed_gbps > 1.1, own, peers))
+        if not (agreed > 0).any() and not (peers > 0).any():
+            return agreed
+        # An end that is polled far more often knows the present better.
+        quicker = 3 * self.wiring.across(self._cadence("pausing_fraction")) < self._cadence("paused_fraction")
+        return np.where(quicker & ~np.isnan(peers), peers, agreed)
 
     @cached_property
     def paused(self) -> Floats:
@@ -220,6 +225,11 @@ class Fabric:
     def _credit_wait(self) -> Floats:
         """InfiniBand has no pause. The length of a wait tick varies by chip; it is taken as the time of 8 bytes."""
         return self.port("xmit_wait_per_s") * 64 / (self.speed_gbps * 1e9)
+
+    def _cadence(self, name: str) -> Floats:
+        signal = self.signals[QUEUES.name].get(name)
+        known = None if signal is None else np.where(signal.interval_ns > 0, signal.interval_ns, np.nan)
+        return self._by_port(known, self.lossless)
 
     def _held_by(self, frames_per_s: Floats) -> Floats:
         # Without a speed, assume a fast port, on which a frame holds least.

@@ -47,6 +47,8 @@ class PauseGraph:
     @cached_property
     def stopped(self) -> Mask:
         sending = self.fabric.lossless_gbps > _NOTHING * np.nan_to_num(self.fabric.speed_gbps, nan=100)
+        # A pause with no break in it lets nothing through, whatever an older byte count says.
+        sending &= ~(self.fabric.timed_pause >= 1 - _NOTHING)
         return self.held & (self.fabric.paused >= self.settings.stopped_above) & ~sending
 
     @cached_property
@@ -87,7 +89,10 @@ class PauseGraph:
         pausing = (fabric.pausing >= least) & ~fabric.down
         if not pausing.any():
             return np.flatnonzero(pausing)
-        excused = wiring.any_on_device(self.backed_up | self.held | self.crowded)
+        # A switch is judged on its own samples alone, which may be older than its neighbours'.
+        was_held = fabric.queue("paused_fraction") >= self.settings.held_above
+        excused = wiring.any_on_device(self.backed_up | self.held | was_held | self.crowded)
+        pausing &= wiring.on_host | ~(np.fmax(fabric.queue("pausing_fraction"), fabric.queue("pfc_tx_per_s")) == 0)
         # A switch that shows no queues may well be waiting on something else.
         unseen = ~wiring.any_on_device(~np.isnan(fabric.gbps) | ~np.isnan(fabric.peak))
         return np.flatnonzero(pausing & (wiring.on_host | ~(excused | unseen)[wiring.device]))

@@ -52,7 +52,9 @@ class PortWatch:
             known = self._intervals.get(table, 0)
             # Jitter must not move the grid of ticks, and neither must the first samples after an outage.
             if isinstance(usual, float) and not known / 1.5 < usual < known * 1.5:
-                self._intervals[table] = int(float(f"{min(usual, 2 * known or usual):.1e}"))
+                times = batch[table]["ts_ns"]
+                repeated = not known or times[-1] - times[0] >= 0.9 * usual
+                self._intervals[table] = int(float(f"{usual if repeated else min(usual, 2 * known):.1e}"))
 
     def add(self, table: str, rows: pl.DataFrame, now_ns: int) -> None:
         size, series = self._series[table].height, rows[SERIES].to_numpy()

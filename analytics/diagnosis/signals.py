@@ -23,11 +23,13 @@ class Signal:
         self.interval_ns: Ints = np.empty(0, np.int64)
         """0 until two samples have been seen."""
         self.first_ns: Ints = np.empty(0, np.int64)
+        self.last_gap_ns: Ints = np.empty(0, np.int64)
 
     def grow(self, size: int) -> None:
         self.value, self.previous = grown(self.value, size, np.nan), grown(self.previous, size, np.nan)
         self.at_ns, self.heard_ns = grown(self.at_ns, size, NEVER), grown(self.heard_ns, size, NEVER)
         self.interval_ns, self.first_ns = grown(self.interval_ns, size, 0), grown(self.first_ns, size, 0)
+        self.last_gap_ns = grown(self.last_gap_ns, size, 0)
 
     def fresh(self, now_ns: int, usual_interval_ns: int) -> Floats:
         """The values, with NaN for those too old to stand for the present."""
@@ -56,7 +58,7 @@ class Signals:
             signal = self._signals[name]
             signal.grow(size)
             state = signal.value, signal.previous, signal.at_ns, signal.heard_ns, signal.interval_ns, signal.first_ns
-            _apply(series, times, values, now_ns, *state)
+            _apply(series, times, values, now_ns, *state, signal.last_gap_ns)
 
 
 @compiled
@@ -71,15 +73,18 @@ def _apply(
     heard: Ints,
     interval: Ints,
     first: Ints,
+    last_gap: Ints,
 ) -> None:
     for row in range(len(series)):
         one = series[row]
         if np.isnan(values[row]) or times[row] <= at[one]:
             continue
         if at[one] != NEVER:
-            # An outage is no new cadence, and neither is one early poll.
+            # An outage is no new cadence, and neither is one early poll; the same gap twice is.
             gap, known = times[row] - at[one], interval[one]
-            interval[one] = gap if known == 0 else max(min(gap, known + known // 2), known // 2)
+            repeated = abs(gap - last_gap[one]) < gap // 4
+            interval[one] = gap if known == 0 or repeated else max(min(gap, known + known // 2), known // 2)
+            last_gap[one] = gap
         else:
             first[one] = times[row]
         previous[one], value[one] = value[one], values[row]

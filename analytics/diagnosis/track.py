@@ -98,7 +98,7 @@ class Track:
             last_seen_ns=self.last_ns,
             updated_ns=now_ns,
             summary=finding.summary,
-            action=f"{finding.action} {self.drain_advice}".strip(),
+            action=self._action(finding),
             victims=tuple(sorted(self.victims.values(), key=lambda one: (one.hops or 0, one.device, one.port or ""))),
             evidence=finding.evidence,
             jobs=tuple(sorted(self.jobs.values(), key=lambda job: (-(job.gpu_hours_lost or 0), job.job))),
@@ -107,6 +107,11 @@ class Track:
             sql=finding.query.over(self.start_ns - margin, self.last_ns + margin) if finding.query else "",
             harm=round(self.harm + 3600 * sum(job.gpu_hours_lost or 0 for job in self.jobs.values()), 9),
         )
+
+    def _action(self, finding: Finding) -> str:
+        if " is not safe" in self.drain_advice:
+            return f"{self.drain_advice} Weigh that before the usual remedy: {finding.action}"
+        return f"{finding.action} {self.drain_advice}".strip()
 
     def resume(self, incident: Incident) -> None:
         """Carries on an incident that was open when the service last stopped."""

@@ -24,6 +24,7 @@ _RECOVERY_NS = 20 * MS
 # A sample this long has averaged over a fault's ups and downs, and needs no other to confirm it.
 _PERSISTENT_NS = 10 * SECOND
 _PAGING_SLOWDOWN = 2
+_OTHERS_COUNTED = " That counts the other faulty links as drained."
 
 
 class Tracker:
@@ -64,7 +65,7 @@ class Tracker:
                 active.append(track)
         active = [track for track in active if track.key in self._tracks]
         count_losses(moment, reach, active)
-        changed += [incident for track in active if (incident := self._publish(track, moment))]
+        changed += [incident for track in active if (incident := self._publish(track, moment, active))]
         return changed + self._resolve(moment, set(active) | seen)
 
     def refresh(self, now_ns: int) -> list[Incident]:
@@ -187,7 +188,7 @@ class Tracker:
             return "info"
         return "warn" if finding.proof == "hint" else finding.severity
 
-    def _publish(self, track: Track, moment: Moment) -> Incident | None:
+    def _publish(self, track: Track, moment: Moment, active: list[Track]) -> Incident | None:
         now_ns, before = moment.fabric.now_ns, track.incident
         track.severity = max(track.severity, self._severity(track, moment), key=SEVERITY_RANK.__getitem__)
         revised = before is None or (before.kind, before.severity, before.key) != (
@@ -197,8 +198,9 @@ class Tracker:
         )
         if not revised and now_ns - track.published_ns < _REPUBLISH_NS:
             return None
-        if revised:
-            track.drain_advice = _drain_advice(moment, track.strongest[track.kind])
+        faulty = [other.latest.drain for other in active if other is not track and other.latest.drain]
+        if revised or faulty or track.drain_advice.endswith(_OTHERS_COUNTED):
+            track.drain_advice = _drain_advice(moment, track.strongest[track.kind], faulty)
         track.incident, track.published_ns = track.describe(now_ns), now_ns
         return track.incident
 
@@ -237,9 +239,12 @@ def _clean_ns(track: Track, moment: Moment) -> int:
     return moment.fabric.sampled_ns(port) - track.last_ns
 
 
-def _drain_advice(moment: Moment, finding: Finding) -> str:
+def _drain_advice(moment: Moment, finding: Finding, faulty: list[PortName]) -> str:
+    """Links that other incidents would drain cannot be relied on to take over."""
     if finding.drain is None:
         return ""
-    fabric, cabled = moment.fabric, moment.wiring.topology.n_ports
-    gbps = np.fmax(moment.memory.normal("utilization") * fabric.speed_gbps, fabric.gbps)
-    return drain_verdict(moment.wiring.topology, gbps[:cabled], fabric.down[:cabled], *finding.drain)
+    fabric, wiring, cabled = moment.fabric, moment.wiring, moment.wiring.topology.n_ports
+    gbps, gone = np.fmax(moment.memory.normal("utilization") * fabric.speed_gbps, fabric.gbps), fabric.down.copy()
+    gone[[end for name in faulty if name in wiring.port_ids for end in wiring.ends(wiring.port_ids[name])]] = True
+    verdict = drain_verdict(wiring.topology, gbps[:cabled], gone[:cabled], *finding.drain)
+    return verdict + (_OTHERS_COUNTED if faulty else "")

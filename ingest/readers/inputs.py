@@ -59,6 +59,11 @@ class Inputs:
             for report in self.reports
             if report.rejected and report.formats
         ]
+        notes += [
+            f"{report.source}: columns not read: {', '.join(name[:80] for name in list(report.unmapped)[:8])}."
+            for report in self.reports
+            if report.unmapped and Path(report.source).name.split(".")[0].lower() in TABLES
+        ]
         return notes + self.general_notes
 
     @property

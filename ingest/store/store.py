@@ -55,6 +55,8 @@ class Store:
         folder = _folder(path)
         if folder.exists() and not folder.is_dir():
             raise InputError(f"{path}: a store is a folder, and this is a file")
+        if folder.exists() and not os.access(folder, os.W_OK):
+            raise InputError(f"{path}: the folder is not writable")
         if not (folder / MANIFEST).exists():
             if capture := next((file for name in STORED for file in folder.glob(f"{name}.*")), None):
                 raise InputError(f"{path}: holds a capture ({capture.name}); a store needs a folder of its own")

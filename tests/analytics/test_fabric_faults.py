@@ -177,3 +177,23 @@ def test_a_rule_that_fails_on_data_is_reported_once_and_blinds_nothing(caplog):
     found = analyze_batches([{"links": links()}, {"queues": queues(STORM)}], config)
     assert (found.detectors["rule bad"], [one.kind for one in found.incidents]) == ("error", ["pause_storm"])
     assert [(record.levelname, bool(record.exc_info)) for record in caplog.records] == [("ERROR", False)]
+
+
+def test_the_end_that_is_polled_more_often_dates_the_storm():
+    rows = queues(STORM, during=range(35, 70), samples=130)
+    rows = rows.filter(pl.col("device").str.starts_with("host") | ((pl.col("ts_ns") - EPOCH) % (30 * SECOND) == 0))
+    (storm,) = analysis(queues=rows).incidents
+    assert (storm.kind, storm.start_ns, storm.end_ns) == ("pause_storm", EPOCH + 34 * SECOND, EPOCH + 69 * SECOND)
+
+
+def test_slower_polling_is_learnt_after_two_intervals():
+    second = (pl.col("ts_ns") - EPOCH) // SECOND
+    (gap,) = analysis(queues=queues(samples=400).filter((second <= 60) | (second % 30 == 0))).incidents
+    assert (gap.kind, gap.state) == ("telemetry_gap", "resolved")
+    assert gap.end_ns <= EPOCH + 120 * SECOND
+
+
+def test_two_faulty_uplinks_are_not_each_safe_to_drain():
+    state = ports(lambda s, port: {"rx_errors": 40 * s} if port in ("leaf0:p3", "leaf0:p4") else None)
+    actions = [one.action for one in analysis(ports=state, queues=queues()).incidents]
+    assert [action.split(" is ")[1][:8] for action in actions] == ["not safe", "not safe"]

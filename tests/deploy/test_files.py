@@ -25,7 +25,7 @@ def commands():
     yield from (container["args"] for container in stateful_set["spec"]["template"]["spec"]["containers"])
 
 
-@pytest.mark.parametrize("command", commands(), ids=lambda command: command[0])
+@pytest.mark.parametrize("command", list(commands()), ids=lambda command: command[0])
 def test_each_containers_command_parses(command):
     name, *arguments = command
     context = typer.main.get_command(build_app(name)).commands[name].make_context(name, arguments)

@@ -88,3 +88,14 @@ def test_a_bad_config_names_the_key(tmp_path, text, message):
 
 def test_the_configuration_page_is_current():
     assert settings_reference.PAGE.read_text() == settings_reference.current_page()
+
+
+def test_simulate_does_not_write_into_a_users_capture(tmp_path):
+    (tmp_path / "queues.csv").touch()
+    assert "a folder of its own" in cli("simulate", "healthy", "--out", tmp_path, status=2).stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["queues.csv"]
+
+
+def test_columns_that_are_not_read_are_named(tmp_path):
+    (tmp_path / "queues.csv").write_text(f"ts_ns,device,port,queue,tx_bytes,paws\n{17 * 10**17},leaf0,p1,3,0,0\n")
+    assert any("not read: paws" in note for note in fabricscope.analyze(tmp_path).notes)
