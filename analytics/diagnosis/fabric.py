@@ -227,9 +227,11 @@ class Fabric:
         return self.port("xmit_wait_per_s") * 64 / (self.speed_gbps * 1e9)
 
     def _cadence(self, name: str) -> Floats:
-        signal = self.signals[QUEUES.name].get(name)
-        known = None if signal is None else np.where(signal.interval_ns > 0, signal.interval_ns, np.nan)
-        return self._by_port(known, self.lossless)
+        signal, rows = (self.signals[QUEUES.name].get(one) for one in (name, SAMPLE))
+        if not (signal and rows):
+            return self._unknown
+        every = np.where(signal.interval_ns > 0, signal.interval_ns, rows.interval_ns)
+        return self._by_port(np.where(every > 0, every, np.nan), self.lossless)
 
     def _held_by(self, frames_per_s: Floats) -> Floats:
         # Without a speed, assume a fast port, on which a frame holds least.
@@ -245,8 +247,8 @@ class Fabric:
         return self._by_port(np.fmax(depth, np.where(prompt | np.isnan(depth), peak, np.nan)), queues)
 
     def _fresh(self, table: str, name: str) -> Floats | None:
-        signal = self.signals[table].get(name)
-        return None if signal is None else signal.fresh(self.now_ns, self.interval_ns)
+        signal, rows = (self.signals[table].get(one) for one in (name, SAMPLE))
+        return signal.fresh(self.now_ns, rows.interval_ns, self.interval_ns) if signal and rows else None
 
     def state(self, name: str) -> Floats:
         """A port's state holds until it is reported to have changed."""

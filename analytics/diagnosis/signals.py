@@ -31,9 +31,12 @@ class Signal:
         self.interval_ns, self.first_ns = grown(self.interval_ns, size, 0), grown(self.first_ns, size, 0)
         self.last_gap_ns = grown(self.last_gap_ns, size, 0)
 
-    def fresh(self, now_ns: int, usual_interval_ns: int) -> Floats:
-        """The values, with NaN for those too old to stand for the present."""
-        return _fresh(self.value, self.heard_ns, self.interval_ns, now_ns, usual_interval_ns)
+    def fresh(self, now_ns: int, rows_ns: Ints, usual_ns: int) -> Floats:
+        """The values, with NaN for those too old to stand for the present.
+
+        Until a signal has an interval of its own, that of its series' rows stands in, and then the usual one.
+        """
+        return _fresh(self.value, self.heard_ns, self.interval_ns, now_ns, rows_ns, usual_ns)
 
 
 class Signals:
@@ -92,9 +95,9 @@ def _apply(
 
 
 @compiled
-def _fresh(value: Floats, heard: Ints, interval: Ints, now_ns: int, usual_interval_ns: int) -> Floats:
+def _fresh(value: Floats, heard: Ints, interval: Ints, now_ns: int, rows: Ints, usual_ns: int) -> Floats:
     fresh = np.empty_like(value)
     for one in range(len(value)):
-        lasts = FRESH_INTERVALS * (interval[one] if interval[one] else usual_interval_ns)
+        lasts = FRESH_INTERVALS * (interval[one] or rows[one] or usual_ns)
         fresh[one] = value[one] if now_ns - heard[one] <= lasts else np.nan
     return fresh
