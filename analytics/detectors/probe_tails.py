@@ -23,7 +23,7 @@ from fabricmodel.units import US, format_duration
 class Limits(Settings):
     slower_by: float = Field(2, gt=1)
     """A probe is slow when it takes this many times its pair's normal."""
-    excess: Duration = 200 * US
+    excess: Duration = 500 * US
     """It must also take this much longer than that normal."""
     outliers: int = Field(3, ge=1)
     """A pair needs this many slow or lost probes among its recent ones."""
@@ -80,7 +80,7 @@ def _finding(moment: Moment, sites: tuple[str, ...], pairs: list[int]) -> Findin
         devices=frozenset(ends),
         weight=0.1 * len(pairs),
         samples_to_open=1,
-        least_clear_ns=10 * probes.interval_ns,
+        least_clear_ns=KEPT * probes.interval_ns,
     )
 
 

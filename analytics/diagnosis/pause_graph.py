@@ -93,6 +93,8 @@ class PauseGraph:
         was_held = fabric.queue("paused_fraction") >= self.settings.held_above
         excused = wiring.any_on_device(self.backed_up | self.held | was_held | self.crowded)
         pausing &= wiring.on_host | ~(np.fmax(fabric.queue("pausing_fraction"), fabric.queue("pfc_tx_per_s")) == 0)
+        # Frames only bound the paused time, and switches pass bursts of them on: that alone blames no switch.
+        pausing &= wiring.on_host | ~wiring.cabled | (self.stopped | ~np.isnan(fabric.timed_pause))[wiring.peer]
         # A switch that shows no queues may well be waiting on something else.
         unseen = ~wiring.any_on_device(~np.isnan(fabric.gbps) | ~np.isnan(fabric.peak))
         return np.flatnonzero(pausing & (wiring.on_host | ~(excused | unseen)[wiring.device]))
@@ -176,6 +178,13 @@ class PauseGraph:
             trees[int(self.sources[0])] += [(int(port), 1) for port in np.flatnonzero(free & ~wiring.cabled)]
         return trees
 
+    def _is_empty(self, port: int) -> bool:
+        """An empty queue pauses nobody. A depth that is polled slowly may be from before the port was stopped."""
+        if self.fabric.peak[port] != 0 or self.crowded[port]:
+            return False
+        slow = self.fabric.sample(port, "depth_bytes", "peak_bytes").interval_ns > 3 * self.fabric.interval_ns
+        return not (slow and self.stopped[port])
+
     def _spread(
         self, frontier: list[tuple[int, int, int]], free: Mask, trees: dict[int, list[tuple[int, int]]]
     ) -> None:
@@ -184,7 +193,7 @@ class PauseGraph:
             reached = []
             # At each switch, the deepest queue is the likeliest reason for its pauses.
             for blocked, root, hops in sorted(frontier, key=lambda entry: -depth[entry[0]]):
-                if wiring.port_tier[blocked] == HOST or (self.fabric.peak[blocked] == 0 and not self.crowded[blocked]):
+                if wiring.port_tier[blocked] == HOST or self._is_empty(blocked):
                     continue
                 ingress = wiring.ports_of(wiring.device[blocked])
                 feeding = wiring.peer[ingress[wiring.cabled[ingress] & (ingress != blocked)]]

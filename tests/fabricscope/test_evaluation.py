@@ -57,3 +57,16 @@ def test_packet_level_captures(name):
     truth = json.loads((folder / "case.json").read_text())["truth"]
     expected = [] if truth["kind"] == "healthy" else [(truth["kind"], truth["culprit_device"], truth["culprit_port"])]
     assert [(one.kind, one.root.device, one.root.port) for one in fabricscope.analyze(folder).incidents] == expected
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        Run("pause_storm", "flat-planar", 20035, "sonic"),
+        Run("lossless_drop", "three-tier", 20009, "sonic"),
+        Run("quiet_marking", "multi-plane", 30018, "ideal"),
+    ],
+    ids=["a stale depth hides no victim", "frames alone blame no switch", "probes behind healthy queues"],
+)
+def test_no_needless_alert(run):
+    assert carry_out(run, Config())[OURS].mistakes == []
