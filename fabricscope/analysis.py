@@ -137,6 +137,13 @@ def _notes(pipeline: Pipeline) -> list[str]:
         )
     elif counters and (loose := pipeline.correlator.ports.uncabled()):
         notes.append(f"{len(loose):,} ports that report are not in the topology, such as {':'.join(loose[0])}.")
+    jobs = pipeline.streams[COLLECTIVES.name].index.keys.select(pl.col("job").unique().sort())
+    likeness = pl.col("job").str.normalize("NFKC").str.to_lowercase().str.strip_chars(" .")
+    for names in jobs.group_by(alike=likeness, maintain_order=True).agg("job")["job"].to_list():
+        if len(names) > 1:
+            notes.append(
+                f"The job names {', '.join(map(repr, names))} are nearly the same, but count as separate jobs."
+            )
     if resets := sum(stream.resets for stream in pipeline.streams.values()):
         notes.append(f"In {resets:,} samples a counter fell or leapt beyond line rate; they give no rate.")
     return notes

@@ -107,3 +107,9 @@ def test_production_jobs(name, ranks):
     incidents = fabricscope.analyze(samples(f"jobs/{name}")).incidents
     assert [one.root.ranks for one in incidents if one.kind == "straggler"] == ranks
     assert not any(one.layer == "fabric" for one in incidents)
+
+
+@pytest.mark.parametrize("other", ["TRAIN", "train.", "\uff54rain"])
+def test_job_names_that_are_nearly_the_same_get_a_note(other):
+    notes = analysis(collectives=pl.concat([job(steps=2), job(steps=2, name=other)])).notes
+    assert any("nearly the same" in note and repr(other) in note for note in notes)

@@ -54,6 +54,9 @@ def test_kineto_eight_ranks():
         assert np.ptp((starts + durations).to_numpy()) <= 7
     assert quantiles_us(rows.filter(op="all_to_all")) == [266.5, 7048.83]
     assert quantiles_us(rows.filter(op="all_reduce")) == [387.5, 945.1]
+    for op, nearest_rank in (("all_to_all", [176, 7635]), ("all_reduce", [307, 952])):
+        microseconds = rows.filter(op=op)["duration_ns"] // 1000
+        assert np.quantile(microseconds, [0.5, 0.99], method="inverted_cdf").tolist() == nearest_rank
     totals = rows.group_by("rank").agg(pl.sum("duration_ns") // 1000).sort("rank")["duration_ns"]
     assert totals.to_list() == [5798, 11336, 3492, 9774, 6587, 6251, 3558, 1746]
 
@@ -97,7 +100,8 @@ def test_flight_recorder_hang():
     assert rows["duration_ns"].count() == 0
     stuck = rows.filter(communicator="72", op="all_to_all", seq=45265)
     assert (set(range(8, 16)) - set(stuck["rank"]), set(stuck["n_ranks"])) == ({9, 14}, {8})
-    assert rows.filter(communicator="72", rank=8)["seq"].max() == 45267
+    # Rank 8 had completed 45264 and enqueued up to 45267.
+    assert sorted(rows.filter(communicator="72", rank=8)["seq"]) == [45265, 45266, 45267]
     assert sorted(result["placement"]["rank"]) == list(range(16))
     assert "group 72 waits in all_to_all 45265 for ranks 9, 14" in result.notes
 

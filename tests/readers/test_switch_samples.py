@@ -1,11 +1,13 @@
 """Public samples of switch formats, against values that were worked out from them without these readers."""
 
 import json
+from unittest import mock
 
 import polars as pl
 import pytest
 
 from fabricmodel.errors import InputError
+from ingest.readers import registry
 from ingest.readers.formats import ibnetdiscover, sonic_config, telegraf
 from ingest.readers.formats.terminal import Transcript, ruled_tables
 from tests.environment import samples
@@ -69,7 +71,9 @@ def test_gnmic_get_has_no_source():
 
 
 def test_lanz():
-    row = sample("gnmic-json/arista_lanz.json").one("queues", "port", "queue", "depth_bytes", "ts_ns")
+    with mock.patch.object(registry, "_format_of", wraps=registry._format_of) as each_notification:
+        row = sample("gnmic-json/arista_lanz.json").one("queues", "port", "queue", "depth_bytes", "ts_ns")
+    assert each_notification.call_count == 7
     assert row == ("Ethernet6", 1, 1998240 * 16, 1669906008617720_000)
 
 
