@@ -1,6 +1,7 @@
 """The streaming service: reads the topics, stores and diagnoses, and keeps alerts, metrics and its status going."""
 
 import hashlib
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -46,7 +47,7 @@ class Service:
     ) -> None:
         self._config, self._store, self._transport = config, store, transport
         self._metrics, self._announce = metrics, announce
-        self.worker_id = worker_id or f"worker-{hashlib.sha256(bytes(store.path)).hexdigest()[:8]}"
+        self.worker_id = worker_id or f"worker-{hashlib.sha256(os.fsencode(store.location)).hexdigest()[:8]}"
         self._dispatcher = Dispatcher(store, config.alerts, transport, config.kafka)
         self._chores = Chores(store, config)
         relays = config.readers.relays

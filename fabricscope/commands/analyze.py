@@ -19,9 +19,7 @@ def command(
     paths: Annotated[list[Path], typer.Argument(help="Captures and files, recognised by content.", metavar="PATH...")],
     inputs: InputOptions,
     topology: Annotated[Path | None, typer.Option(help="Links, if the inputs have none.", metavar="FILE")] = None,
-    store: Annotated[
-        Path | None, typer.Option(help="Keep the rows and incidents in this store.", metavar="DIR")
-    ] = None,
+    store: Annotated[str | None, typer.Option(help="Keep the rows and incidents in this store.", metavar="DIR")] = None,
     config: Annotated[Path | None, typer.Option(help="Settings, in YAML.", metavar="FILE")] = None,
     output: FormatOption = Format.TABLE,
 ) -> None:

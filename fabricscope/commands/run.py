@@ -12,7 +12,7 @@ def command(
     kafka: Annotated[
         str, typer.Option(help="HOST:PORT of a broker, or file:DIR for the embedded log.", metavar="ADDR")
     ],
-    store: Annotated[Path, typer.Option(help="The store to write; made if it is not there.", metavar="DIR")],
+    store: Annotated[str, typer.Option(help="The store to write; made if it is not there.", metavar="DIR")],
     config: Annotated[Path | None, typer.Option(help="Settings, in YAML.", metavar="FILE")] = None,
     worker_id: Annotated[
         str | None,

@@ -4,9 +4,10 @@ import random
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from urllib.parse import unquote
 
 import polars as pl
 import pyarrow as pa
@@ -91,6 +92,11 @@ class DeltaFolder:
         with self._reading.newest() as delta:
             return delta.version() if delta else None
 
+    def identity(self) -> str:
+        """The table's id, which differs if it is ever made anew. Creates the table if there is none."""
+        with self._reading.newest() as delta:
+            return str((delta or self._create()).metadata().id)
+
     def dataset(self) -> ds.Dataset:
         with self._reading.newest() as delta:
             return self._dataset(delta)
@@ -100,6 +106,28 @@ class DeltaFolder:
             return pl.DataFrame(self.dataset().to_table(filter=where, columns=columns))
         except (OSError, pa.ArrowInvalid) as error:
             raise UnavailableError(f"{self.path}: {error}") from error
+
+    def scan(self, where: ds.Expression | None = None, columns: list[str] | None = None) -> Iterator[pl.DataFrame]:
+        """One snapshot in batches of bounded size. Files come in order of their lowest time; rows are not sorted."""
+        with self._reading.newest() as delta:
+            if delta is None:
+                return
+            dataset, files = self._dataset(delta), pl.DataFrame(pa.table(delta.get_add_actions(flatten=True)))
+        if (lowest := f"min.{self.table.time}") in files.columns:
+            files = files.sort(lowest, maintain_order=True)
+        rank = {unquote(path): number for number, path in enumerate(files["path"])}
+        held: list[pl.DataFrame] = []
+        try:
+            for file in sorted(dataset.get_fragments(where), key=lambda file: rank[file.path]):
+                for group in file.split_by_row_group(where, self._schema):
+                    held.append(pl.DataFrame(group.to_table(self._schema, columns, where)))
+                    if sum(part.height for part in held) >= ROW_GROUP_ROWS:
+                        yield pl.concat(held)
+                        held = []
+        except (OSError, pa.ArrowInvalid) as error:
+            raise UnavailableError(f"{self.path}: {error}") from error
+        if any(part.height for part in held):
+            yield pl.concat(held)
 
     def files(self) -> pl.DataFrame:
         """Each data file's size, row count, and `min.<column>` and `max.<column>` where known."""
@@ -184,7 +212,16 @@ class DeltaFolder:
         raise UnavailableError(f"{self.path}: other writers won the commit {COMMIT_ATTEMPTS} times running")
 
     def _create(self) -> DeltaTable:
-        DeltaTable.create(self.path, self._schema, mode="ignore", name=self.table.name, configuration=_CONFIGURATION)
+        # With retries, the loser of a race would commit its own metadata as version 1 and change the table's id.
+        with suppress(CommitFailedError):
+            DeltaTable.create(
+                self.path,
+                self._schema,
+                mode="ignore",
+                name=self.table.name,
+                configuration=_CONFIGURATION,
+                commit_properties=CommitProperties(max_commit_retries=0),
+            )
         return DeltaTable(self.path)
 
     def _write(self, delta: DeltaTable, change: Change | None, marks: Mapping[str, int]) -> None:

@@ -31,6 +31,8 @@ class Store:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.location = str(path)
+        """Names the store in messages, and opens it again."""
         self.tables = {name: DeltaFolder(path / name, table) for name, table in STORED.items()}
 
     @classmethod

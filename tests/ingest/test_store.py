@@ -1,6 +1,8 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import polars as pl
+import pyarrow.dataset as ds
 import pytest
 from deltalake import write_deltalake
 
@@ -8,7 +10,7 @@ import fabricscope
 from fabricmodel.errors import InputError
 from fabricmodel.tables import LINKS
 from fabricmodel.units import SECOND
-from ingest.store import Store, upkeep
+from ingest.store import Store, delta, upkeep
 from ingest.store.delta import FencedError, Marks
 from tests.analytics.made_up import EPOCH, STORM, analysis, job, links, queues
 
@@ -26,6 +28,25 @@ def test_offsets_are_committed_with_rows_and_a_replaced_writer_is_refused(store)
     with pytest.raises(FencedError):
         table.append(rows, Marks(claims, {"offset": 9}))
     assert (store.read("queues").height, table.mark("offset")) == (rows.height, 7)
+
+
+def test_writers_that_race_to_make_a_table_agree_on_its_identity(tmp_path):
+    with ThreadPoolExecutor(4) as pool:
+        for attempt in range(10):
+            path = tmp_path / str(attempt)
+            found = set(pool.map(lambda path: Store.create(path).tables["queues"].identity(), [path] * 4))
+            assert (len(found), Store.open(path).version("queues")) == (1, 0)
+
+
+def test_a_scan_takes_files_by_time_in_bounded_batches(store, monkeypatch):
+    table, parts = store.tables["queues"], queues(samples=6).partition_by("ts_ns")
+    assert list(table.scan()) == []
+    for number in (3, 0, 5, 1, 4, 2):
+        table.append(parts[number])
+    monkeypatch.setattr(delta, "ROW_GROUP_ROWS", 48)
+    batches = list(table.scan(ds.field("ts_ns") > EPOCH, ["ts_ns"]))
+    assert [batch.height for batch in batches] == [48, 48, 24]
+    assert pl.concat(batches).equals(pl.concat(parts[1:]).select("ts_ns"))
 
 
 def test_small_tables_merge_by_key_with_empty_keys_equal(store):
