@@ -18,10 +18,15 @@ from deltalake.exceptions import CommitFailedError, DeltaError, TableNotFoundErr
 
 from fabricmodel.errors import FabricscopeError, UnavailableError
 from fabricmodel.schema import INTEGER, TEXT, Table
+from ingest.store.fragments import dataset_of, files_of, overlapping
 
 COMMIT_ATTEMPTS = 20
 ROW_GROUP_ROWS = 262_144
-_CONFIGURATION = {"delta.checkpointInterval": "20", "delta.logRetentionDuration": "interval 1 hours"}
+_CONFIGURATION = {
+    "delta.checkpointInterval": "20",
+    "delta.logRetentionDuration": "interval 1 hours",
+    "delta.deletedFileRetentionDuration": "interval 2 hours",
+}
 
 Reader = Callable[[ds.Expression | None], pl.DataFrame]
 
@@ -97,9 +102,17 @@ class DeltaFolder:
         with self._reading.newest() as delta:
             return str((delta or self._create()).metadata().id)
 
-    def dataset(self) -> ds.Dataset:
-        with self._reading.newest() as delta:
-            return self._dataset(delta)
+    def dataset(self, low_ns: int | None = None, high_ns: int | None = None) -> ds.Dataset:
+        """With times, only the files that may hold rows between them. Their other rows are not filtered out."""
+        return self.dataset_of(overlapping(self.files(), self.table.time, low_ns, high_ns))
+
+    def dataset_of(self, files: pl.DataFrame) -> ds.Dataset:
+        """Over some rows of `files()`."""
+        return dataset_of(self.table, files, self.filesystem(), self._schema)
+
+    def filesystem(self) -> pyarrow.fs.FileSystem:
+        """Rooted at the table."""
+        return pyarrow.fs.SubTreeFileSystem(str(self.path), pyarrow.fs.LocalFileSystem())
 
     def read(self, where: ds.Expression | None = None, columns: list[str] | None = None) -> pl.DataFrame:
         try:
@@ -112,7 +125,7 @@ class DeltaFolder:
         with self._reading.newest() as delta:
             if delta is None:
                 return
-            dataset, files = self._dataset(delta), pl.DataFrame(pa.table(delta.get_add_actions(flatten=True)))
+            dataset, files = self._dataset(delta), files_of(delta)
         if (lowest := f"min.{self.table.time}") in files.columns:
             files = files.sort(lowest, maintain_order=True)
         rank = {unquote(path): number for number, path in enumerate(files["path"])}
@@ -132,7 +145,7 @@ class DeltaFolder:
     def files(self) -> pl.DataFrame:
         """Each data file's size, row count, and `min.<column>` and `max.<column>` where known."""
         with self._reading.newest() as delta:
-            return pl.DataFrame(pa.table(delta.get_add_actions(flatten=True))) if delta else pl.DataFrame()
+            return files_of(delta)
 
     def bounds(self, column: str) -> tuple[int, int] | None:
         """The lowest and highest value of an integer column, from file statistics."""
@@ -197,10 +210,7 @@ class DeltaFolder:
         )
 
     def _dataset(self, delta: DeltaTable | None) -> ds.Dataset:
-        if delta is None:
-            return ds.dataset(self._schema.empty_table())
-        files = pyarrow.fs.SubTreeFileSystem(str(self.path), pyarrow.fs.LocalFileSystem())
-        return delta.to_pyarrow_dataset(filesystem=files, schema=self._schema)
+        return self.dataset_of(files_of(delta))
 
     def _retry(self, attempt: Callable[[DeltaTable], None]) -> None:
         for number in range(COMMIT_ATTEMPTS):

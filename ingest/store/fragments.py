@@ -1,0 +1,51 @@
+"""An Arrow dataset over a table's listed files.
+
+`DeltaTable.to_pyarrow_dataset` spends 1.5 ms a file on the statistics of every column, before any is pruned.
+"""
+
+from urllib.parse import unquote
+
+import polars as pl
+import pyarrow as pa
+import pyarrow.dataset as ds
+import pyarrow.fs
+from deltalake import DeltaTable
+
+from fabricmodel.schema import INTEGER, Table
+
+_PARQUET = ds.ParquetFileFormat(default_fragment_scan_options=ds.ParquetFragmentScanOptions(pre_buffer=True))
+
+
+def files_of(delta: DeltaTable | None) -> pl.DataFrame:
+    return pl.DataFrame(pa.table(delta.get_add_actions(flatten=True))) if delta else pl.DataFrame()
+
+
+def dataset_of(table: Table, files: pl.DataFrame, filesystem: pyarrow.fs.FileSystem, schema: pa.Schema) -> ds.Dataset:
+    """`files` are rows of `files_of`. A filter on the table's time or order skips them unopened."""
+    if files.is_empty():
+        return ds.dataset(schema.empty_table())
+    ranges = [ds.scalar(True)] * files.height
+    for name in dict.fromkeys(filter(None, (table.time, table.order or table.keys[0]))):
+        if table.schema[name] != INTEGER or f"min.{name}" not in files.columns:
+            continue
+        column, stats = ds.field(name), files.select(f"min.{name}", f"max.{name}", f"null_count.{name}")
+        for at, (low, high, nulls) in enumerate(stats.iter_rows()):
+            # Arrow takes a range as a promise about every row, which an empty value would break.
+            if nulls == 0 and low is not None and high is not None:
+                ranges[at] &= (column >= pa.scalar(low, pa.int64())) & (column <= pa.scalar(high, pa.int64()))
+    fragments = [
+        _PARQUET.make_fragment(unquote(path), filesystem, known, file_size=size)
+        for path, size, known in zip(files["path"], files["size_bytes"], ranges, strict=True)
+    ]
+    return ds.FileSystemDataset(fragments, schema, _PARQUET, filesystem)
+
+
+def overlapping(files: pl.DataFrame, column: str | None, low: int | None, high: int | None) -> pl.DataFrame:
+    """The files that may hold a value of `column` from `low` to `high`. An end that is None is open."""
+    if f"min.{column}" not in files.columns:
+        return files
+    if low is not None:
+        files = files.filter((pl.col(f"max.{column}") >= low).fill_null(True))
+    if high is not None:
+        files = files.filter((pl.col(f"min.{column}") <= high).fill_null(True))
+    return files
