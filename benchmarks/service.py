@@ -1,94 +1,101 @@
-"""Rows a second through the service from a filled topic on real Kafka, beside the floor: decode and write Parquet.
+"""Rows a second from filled topics on real Kafka: the floor, the service and Quix Streams, on the same messages.
 
-    python benchmarks/service.py [--leaves 128] [--samples 120]
+    python -m benchmarks.service [--ports N] [--polls N] [--workers N] [--quix PYTHON]
 
-The telemetry is generated: 256 ports a leaf at about half load, sampled every second, and one NIC that storms.
+Only rows of `queues` are counted. The floor and the service handle the other tables as well.
 """
 
-import argparse
-import resource
-import tempfile
-import threading
 import time
-from contextlib import closing
+from itertools import chain
 from pathlib import Path
+from sys import executable
 
-import numpy as np
-import polars as pl
-
-from fabricmodel.tables import LINKS, QUEUES
-from fabricmodel.topology import Topology
-from fabricmodel.units import SECOND
-from fabricscope.config import Config
-from fabricscope.service import Service
-from ingest.broker import LocalBroker
+from benchmarks.processes import Progress, Running, Usage, launched, run
+from benchmarks.rig import Ledger, Rig, against, arguments, commits, conclude, rig, store_problems
+from benchmarks.tiles import LABEL, TIMED, Tiles
+from fabricmodel.tables import QUEUES
 from ingest.store import Store
-from ingest.transport.base import Transport
-from ingest.transport.connect import connect
-from ingest.wire import Publisher, Topics, decode
+from ingest.wire import Topics
 
-EPOCH = 1_767_225_600 * SECOND
-PER_LEAF = 64
-STORM = range(20, 40)
+TARGET_ROWS_A_SECOND, TARGET_OF_QUIX, TARGET_OF_FLOOR = 420_000, 10, 1 / 3
+HEADINGS = "                queue rows  seconds       rows/s       steady   CPU s     a CPU s  peak GB"
 
 
-def fill(transport: Transport, config: Config, leaves: int, samples: int) -> int:
-    down = [(f"host{n}", "p1", f"leaf{n // PER_LEAF}", f"p{n % PER_LEAF}") for n in range(leaves * PER_LEAF)]
-    up = [(f"leaf{a}", f"u{b}", f"spine{b}", f"p{a}") for a in range(leaves) for b in range(PER_LEAF)]
-    links = LINKS.complete(pl.DataFrame(down + up, schema=LINKS.keys[:4], orient="row").with_columns(speed_gbps=400))
-    ports, rng = Topology.build(links).ports, np.random.default_rng(0)
-    sent, pausing, paused = (np.zeros(ports.height, np.int64) for _ in range(3))
-    with closing(Publisher(transport, config.kafka)) as publisher:
-        publisher.publish({LINKS.name: links})
-        for sample in range(samples):
-            added, depth = rng.integers(20e9, 30e9, ports.height), rng.integers(0, 20_000, ports.height)
-            if sample in STORM:
-                added[1], depth[1] = 0, 8_000_000
-                pausing[0] = paused[1] = paused[1] + SECOND
-            sent += added
-            counters = {"tx_bytes": sent, "tx_packets": sent // 4096, "depth_bytes": depth, "peak_bytes": 2 * depth}
-            counters |= {"pfc_rx_pause_ns": paused, "pfc_tx_pause_ns": pausing}
-            counters |= {"pfc_rx_frames": paused // 80_000, "pfc_tx_frames": pausing // 80_000}
-            fixed = {"ts_ns": EPOCH + sample * SECOND, "queue": 3, "ecn_marked_packets": 0, "dropped_packets": 0}
-            publisher.publish({QUEUES.name: QUEUES.complete(ports.with_columns(**counters, **fixed))})
-        publisher.flush()
-    return ports.height * samples
+def report(name: str, usage: Usage, progress: Progress) -> tuple[float, float | None]:
+    (whole, steady), rows = usage.rates(progress), sum(rows for _, rows in progress)
+    print(
+        f"{name:<14}{rows:>12,}{usage.ended - usage.started:>9.1f}{whole:>13,.0f}"
+        f"{f'{steady:,.0f}' if steady else 'too short':>13}{usage.cpu_s:>8.1f}{rows / usage.cpu_s:>12,.0f}"
+        f"{usage.peak_bytes / 1e9:>9.2f}",
+        flush=True,
+    )
+    return whole, steady
 
 
-def floor(transport: Transport, config: Config, rows: int, folder: Path) -> None:
-    with closing(transport.consumer([Topics(config.kafka).of(QUEUES.name)], "floor", "floor")) as consumer:
-        while not consumer.assignment()[1]:
-            consumer.poll(0.05)
-        for partition in consumer.assignment()[1]:
-            consumer.seek(partition, 0)
-        while rows:
-            for partition, messages in consumer.poll(0.1).items():
-                frame = decode(QUEUES, partition, messages)[QUEUES.name]
-                frame.write_parquet(folder / f"{rows}.parquet", compression_level=1)
-                rows -= frame.height
+def quix(bench: Rig, python: Path, processes: int, limit_s: float) -> Running:
+    """The clock stops at the last message, or at the limit."""
+    job = [python, Path(__file__).with_name("quix_job.py"), bench.broker.address, Topics().of(QUEUES)]
+    commands = [[*job, bench.folder / f"quix-{number}"] for number in range(processes)]
+    deadline = time.monotonic() + limit_s
+    with launched("quix", commands, bench.folder) as running:
+        running.wait(limit_s + 1, until=lambda: time.monotonic() > deadline)
+    running.usage.ended = max((at for at, _ in running.progress()), default=running.usage.ended)
+    return running
+
+
+def quix_problems(running: Running, tiles: Tiles) -> list[str]:
+    """Alarms come only from tiles with a fault, and from the storm's own link if the job got that far."""
+    lines = [line.split() for log in running.logs for line in log.read_text().splitlines()]
+    alarms = {words[1].rpartition(":")[0] for words in lines if words[:1] == ["alarm"]}
+    faulty = tuple(f"{fault.device.partition('-')[0]}-" for fault in tiles.truth)
+    problems = [f"Quix Streams raised an alarm for {port}" for port in alarms if not port.startswith(faulty)]
+    rows = sum(rows for _, rows in running.progress())
+    if rows >= tiles.ports * (tiles.polls - 1):
+        held = {f"{one.peer_device}:{one.peer_port}" for one in tiles.truth if one.kind == "pause_storm"}
+        problems += [f"Quix Streams raised no alarm for {port}" for port in held - alarms]
+    return problems if rows else ["Quix Streams read nothing"]
+
+
+def sizes(bench: Rig, store: Store, sent: Ledger) -> None:
+    print(f"\n{'Bytes a row':<14}{'Kafka':>8}{'store':>8}")
+    for name in (table.name for table in TIMED):
+        kafka, stored = bench.topic_bytes(Topics().of(name)), store.tables[name].files()["size_bytes"].sum()
+        print(f"{name:<14}{kafka / sent.rows[name]:>8.1f}{stored / sent.rows[name]:>8.1f}")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--leaves", type=int, default=128)
-    parser.add_argument("--samples", type=int, default=120)
-    options, config = parser.parse_args(), Config()
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        LocalBroker(0, Path(scratch) / "kafka") as broker,
-        closing(connect(broker.address, config.kafka)) as transport,
-    ):
-        rows, store = fill(transport, config, options.leaves, options.samples), Store.create(Path(scratch) / "store")
-        start = time.perf_counter()
-        floor(transport, config, rows, Path(scratch))
-        middle = time.perf_counter()
-        Service(config, store, transport).run(threading.Event(), lambda: 0)
-        plain, whole = middle - start, time.perf_counter() - middle
-        found = [f"{one.kind} at {one.root}" for one in store.incidents()]
-        print(f"{rows:,} generated rows; {store.dataset(QUEUES.name).count_rows():,} stored; incidents: {found}")
-        print(f"floor    {rows / plain:>12,.0f} rows/s")
-        print(f"service  {rows / whole:>12,.0f} rows/s, {plain / whole:.2f} of the floor, start and stop included")
-        print(f"peak memory {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.1f} GB")
+    parser = arguments(__doc__, ports=1_048_576, polls=18)
+    parser.add_argument("--quix", type=Path, help="the Python of an environment with quix-requirements.txt")
+    parser.add_argument("--quix-seconds", type=float, default=40, help="after which Quix Streams is stopped")
+    parser.add_argument("--quix-processes", type=int, default=2, help="each uses one core; default: %(default)s")
+    options = parser.parse_args()
+    tiles = Tiles(options.ports, options.polls)
+    with rig(options.keep) as bench:
+        sent, store = bench.fill(chain([tiles.static], tiles)), bench.folder / "store"
+        print(f"{tiles}\n{sent}\n")
+        print(HEADINGS)
+        command = [executable, "-m", "benchmarks.floor", bench.broker.address, bench.folder / "floor"]
+        floor = run("floor", [command], bench.folder, options.limit)
+        rivals = {"the floor": (report("floor", floor.usage, floor.progress()), TARGET_OF_FLOOR)}
+        service = run("service", bench.service(store, options.workers), bench.folder, options.limit)
+        rates = report(f"service x{options.workers}", service.usage, commits(store, QUEUES.name))
+        problems = store_problems(store, sent, tiles)
+        if sum(rows for _, rows in floor.progress()) != sent.rows[QUEUES.name]:
+            problems.append("the floor did not write every row once")
+        if options.quix:
+            job = quix(bench, options.quix, options.quix_processes, options.quix_seconds)
+            rivals["Quix Streams"] = report(f"Quix x{len(job.logs)}", job.usage, job.progress()), TARGET_OF_QUIX
+            problems += quix_problems(job, tiles)
+        else:
+            print("Quix Streams was not run: give --quix")
+        sizes(bench, Store.open(store), sent)
+    for index, when in enumerate(("With start-up", "In steady state")):
+        if rate := rates[index]:
+            print(f"\n{when}, on {LABEL}\n  {against('rows/s', rate, TARGET_ROWS_A_SECOND, ',.0f')}")
+            for name, (theirs, target) in rivals.items():
+                if theirs[index]:
+                    print(f"  {against(f'times {name}', rate / theirs[index], target, '.2f')}")
+    conclude(problems, f"every row is stored once, and the incidents are the {len(tiles.truth)} faults")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,121 @@
+"""Runs the programs under test as subprocesses, and measures all of them by one rule."""
+
+import os
+import resource
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from subprocess import Popen
+
+from ingest.broker.tether import tethered
+
+FABRICSCOPE = (sys.executable, "-m", "fabricscope")
+_SAMPLE_S = 0.1
+_WARM_SHARE = 0.2
+
+Progress = Sequence[tuple[float, int]]
+"""Wall-clock times, each with the rows finished since the one before."""
+
+
+@dataclass
+class Usage:
+    started: float = field(default_factory=time.time)
+    ended: float = 0
+    cpu_s: float = 0
+    resident: list[tuple[float, int]] = field(default_factory=list)
+    """Wall-clock times, each with the bytes then resident in all the processes."""
+    peaks: dict[int, int] = field(default_factory=dict)
+
+    @property
+    def peak_bytes(self) -> int:
+        """Each process's own high-water mark, added up."""
+        return sum(self.peaks.values())
+
+    def rates(self, progress: Progress) -> tuple[float, float | None]:
+        """Rows a second from launch to the end; and from when a fifth was done, if that was well before the end."""
+        total, done = sum(rows for _, rows in progress), 0
+        for at, rows in sorted(progress):
+            if (done := done + rows) >= _WARM_SHARE * total:
+                steady = (total - done) / (self.ended - at) if done <= 0.6 * total else None
+                return total / (self.ended - self.started), steady
+        return 0, None
+
+
+class Running:
+    def __init__(self, children: list[Popen[bytes]], logs: list[Path], usage: Usage) -> None:
+        self._children, self.logs, self.usage = children, logs, usage
+
+    def sample(self) -> bool:
+        """Notes the memory in use. Returns whether any process still runs, and exits if one has failed."""
+        statuses = {pid: _memory(pid) for child in self._children if child.poll() is None for pid in _family(child.pid)}
+        for pid, (_, peak) in statuses.items():
+            self.usage.peaks[pid] = max(peak, self.usage.peaks.get(pid, 0))
+        self.usage.resident.append((time.time(), sum(resident for resident, _ in statuses.values())))
+        for child, log in zip(self._children, self.logs, strict=True):
+            if child.returncode:
+                sys.exit(f"{log.stem} ended with status {child.returncode}:\n{log.read_text()[-3000:]}")
+        return bool(statuses)
+
+    def wait(self, limit_s: float, until: Callable[[], bool] = lambda: False) -> None:
+        deadline = time.monotonic() + limit_s
+        while self.sample() and not until():
+            if time.monotonic() > deadline:
+                sys.exit(f"{self.logs[0].stem} did not finish in {limit_s:g} s:\n{self.logs[0].read_text()[-3000:]}")
+            time.sleep(_SAMPLE_S)
+
+    def progress(self) -> Progress:
+        """From the lines `progress TIME ROWS` of programs that have no store to show it."""
+        lines = [line.split() for log in self.logs for line in log.read_text().splitlines()]
+        return [(float(words[1]), int(words[2])) for words in lines if words[:1] == ["progress"]]
+
+
+@contextmanager
+def launched(name: str, commands: Sequence[Sequence[object]], folder: Path) -> Iterator[Running]:
+    """The processes are stopped on leaving, and die with this one. `usage` is whole after that."""
+    logs = [folder / f"{name}-{number}.log" for number in range(len(commands))]
+    usage, before_s = Usage(), _children_cpu_s()
+    with ExitStack() as stack:
+        children = [
+            stack.enter_context(tethered(list(map(str, command)), log))
+            for command, log in zip(commands, logs, strict=True)
+        ]
+        yield Running(children, logs, usage)
+        usage.ended = time.time()
+    usage.cpu_s = _children_cpu_s() - before_s
+
+
+def run(name: str, commands: Sequence[Sequence[object]], folder: Path, limit_s: float) -> Running:
+    with launched(name, commands, folder) as running:
+        running.wait(limit_s)
+    return running
+
+
+def machine() -> str:
+    models = [line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model name")]
+    model = models[0].partition(": ")[2] if models else "unknown processor"
+    return f"{len(os.sched_getaffinity(0))} cores ({model}), load {os.getloadavg()[0]:.1f} at the start"
+
+
+def _children_cpu_s() -> float:
+    used = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return used.ru_utime + used.ru_stime
+
+
+def _family(pid: int) -> Iterator[int]:
+    yield pid
+    with suppress(OSError):
+        for children in list(Path(f"/proc/{pid}/task").glob("*/children")):
+            for child in children.read_text().split():
+                yield from _family(int(child))
+
+
+def _memory(pid: int) -> tuple[int, int]:
+    """Resident now, and at most. Not `ru_maxrss`, which starts from the size of the parent."""
+    try:
+        fields = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
+        return int(fields["VmRSS"].split()[0]) * 1024, int(fields["VmHWM"].split()[0]) * 1024
+    except (OSError, KeyError):  # it has just ended
+        return 0, 0
