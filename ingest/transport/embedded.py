@@ -11,7 +11,7 @@ from pathlib import Path
 
 from fabricmodel.errors import InputError, UnavailableError
 from fabricmodel.units import MINUTE
-from ingest.transport.base import SESSION_TIMEOUT_S, Message, Partition, ReplacedError
+from ingest.transport.base import SESSION_TIMEOUT_S, Message, Partition, ReplacedError, Transport
 
 _VERSION = 1
 _POLL_BYTES = 2**21  # of one partition
@@ -67,7 +67,7 @@ class _Database:
             self._connection.close()
 
 
-class EmbeddedLog:
+class EmbeddedLog(Transport):
     def __init__(self, folder: Path, retention_ns: int) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self._path, self._retention_ns = folder.absolute() / "log.sqlite", retention_ns
@@ -99,8 +99,11 @@ class EmbeddedLog:
     def producer(self) -> "EmbeddedProducer":
         return EmbeddedProducer(_Database(self._path))
 
-    def consumer(self, topics: Sequence[str], group: str, member: str) -> "EmbeddedConsumer":
-        return EmbeddedConsumer(_Database(self._path), topics, group, member)
+    def reader(self) -> "EmbeddedReader":
+        return EmbeddedReader(_Database(self._path))
+
+    def join(self, topics: Sequence[str], group: str, member: str) -> "EmbeddedMembership":
+        return EmbeddedMembership(_Database(self._path), topics, group, member)
 
     def close(self) -> None:
         self._database.close()
@@ -146,34 +149,21 @@ def _expire(sql: sqlite3.Connection, now_ns: int) -> None:
         sql.execute("UPDATE partitions SET oldest = ? WHERE topic = ? AND number = ?", (oldest, topic, number))
 
 
-class EmbeddedConsumer:
-    def __init__(self, database: _Database, topics: Sequence[str], group: str, member: str) -> None:
-        self._database, self._group, self._member, self._token = database, group, member, uuid.uuid4().hex
-        self._topics = json.dumps(sorted(topics))
+class EmbeddedReader:
+    def __init__(self, database: _Database) -> None:
+        self._database = database
         self._positions: dict[Partition, int] = {}
         self._held: frozenset[Partition] = frozenset()
-        self._assigned: tuple[int, frozenset[Partition]] = (0, frozenset())
-        self._closing = threading.Event()
-        with database.transaction(write=True) as sql:
-            self._join(sql)
-        self._heart = threading.Thread(target=self._beat, name="embedded-heartbeat", daemon=True)
-        self._heart.start()
 
     def poll(self, timeout_s: float) -> dict[Partition, list[Message]]:
         deadline = time.monotonic() + timeout_s
         while True:
             with self._database.transaction() as sql:
-                wanted = (self._share(sql)[1] & self._positions.keys()) - self._held
+                wanted = self._positions.keys() - self._held
                 found = {partition: messages for partition in wanted if (messages := self._read(sql, partition))}
             if found or (left := deadline - time.monotonic()) <= 0:
                 return found
             time.sleep(min(_NAP_S, left))
-
-    def assignment(self) -> tuple[int, frozenset[Partition]]:
-        with self._database.transaction() as sql:
-            generation, mine = self._share(sql)
-        self._positions = {partition: at for partition, at in self._positions.items() if partition in mine}
-        return generation, mine
 
     def seek(self, partition: Partition, offset: int) -> int:
         with self._database.transaction() as sql:
@@ -181,24 +171,18 @@ class EmbeddedConsumer:
         self._positions[partition] = offset if oldest <= offset <= end else oldest
         return self._positions[partition]
 
-    def position(self, partition: Partition) -> int:
-        return self._positions[partition]
+    def positions(self) -> dict[Partition, int]:
+        return dict(self._positions)
 
-    def end_offsets(self) -> dict[Partition, int]:
+    def end_offsets(self, partitions: Collection[Partition]) -> dict[Partition, int]:
         with self._database.transaction() as sql:
-            return {partition: _bounds(sql, partition)[1] for partition in {*self._share(sql)[1], *self._positions}}
+            return {partition: _bounds(sql, partition)[1] for partition in partitions}
 
     def hold(self, partitions: frozenset[Partition]) -> None:
         self._held = partitions
 
     def close(self) -> None:
-        if self._closing.is_set():
-            return
-        self._closing.set()
-        self._heart.join()
-        with closing(self._database), suppress(UnavailableError), self._database.transaction(write=True) as sql:
-            if sql.execute("DELETE FROM members WHERE token = ?", [self._token]).rowcount:
-                self._rebalance(sql)
+        self._database.close()
 
     def _read(self, sql: sqlite3.Connection, partition: Partition) -> list[Message]:
         query = "SELECT position, value FROM messages WHERE topic = ? AND number = ? AND position >= ? ORDER BY 1"
@@ -211,8 +195,35 @@ class EmbeddedConsumer:
                     break
         return messages
 
+
+class EmbeddedMembership:
+    def __init__(self, database: _Database, topics: Sequence[str], group: str, member: str) -> None:
+        self._database, self._group, self._member, self._token = database, group, member, uuid.uuid4().hex
+        self._topics = json.dumps(sorted(topics))
+        self._assigned: tuple[int, frozenset[Partition]] = (0, frozenset())
+        self._closing = threading.Event()
+        with database.transaction(write=True) as sql:
+            self._join(sql)
+        self._heart = threading.Thread(target=self._beat, name="embedded-heartbeat", daemon=True)
+        self._heart.start()
+
+    def assignment(self) -> tuple[int, frozenset[Partition]]:
+        with self._database.transaction() as sql:
+            return self._share(sql)
+
+    def report(self, positions: Mapping[Partition, int]) -> None:
+        """The embedded log has no lag tools."""
+
+    def close(self) -> None:
+        if self._closing.is_set():
+            return
+        self._closing.set()
+        self._heart.join()
+        with closing(self._database), suppress(UnavailableError), self._database.transaction(write=True) as sql:
+            if sql.execute("DELETE FROM members WHERE token = ?", [self._token]).rowcount:
+                self._rebalance(sql)
+
     def _share(self, sql: sqlite3.Connection) -> tuple[int, frozenset[Partition]]:
-        """Partition n of each topic goes to the same member, so that a device's queues and ports stay together."""
         (generation,) = sql.execute("SELECT generation FROM groups WHERE name = ?", [self._group]).fetchone()
         if generation != self._assigned[0]:
             rows = sql.execute("SELECT name, token, topics FROM members WHERE grp = ? ORDER BY 1", [self._group])

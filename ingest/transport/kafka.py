@@ -12,9 +12,9 @@ from kafka import KafkaProducer as Client
 
 from fabricmodel.errors import InputError, UnavailableError
 from fabricmodel.units import MS
-from ingest.transport.base import Partition
+from ingest.transport.base import Partition, Transport
 from ingest.transport.kafka_client import Cluster
-from ingest.transport.kafka_consumer import KafkaConsumer
+from ingest.transport.kafka_consumer import KafkaMembership, KafkaReader
 from ingest.transport.settings import KafkaSettings
 
 Result = TypeVar("Result")
@@ -23,7 +23,7 @@ _IN_FLIGHT_BYTES = 32 * 2**20
 _DELIVERY_S = 60
 
 
-class KafkaTransport:
+class KafkaTransport(Transport):
     def __init__(self, address: str, settings: KafkaSettings, wait_s: float) -> None:
         self._cluster, self._wait_s, self._lock = Cluster(address, settings), wait_s, threading.Lock()
         options = self._cluster.options()
@@ -56,8 +56,11 @@ class KafkaTransport:
     def producer(self) -> "KafkaProducer":
         return KafkaProducer(self._cluster)
 
-    def consumer(self, topics: Sequence[str], group: str, member: str) -> KafkaConsumer:
-        return KafkaConsumer(self._cluster, topics, group, member)
+    def reader(self) -> KafkaReader:
+        return KafkaReader(self._cluster)
+
+    def join(self, topics: Sequence[str], group: str, member: str) -> KafkaMembership:
+        return KafkaMembership(self._cluster, topics, group, member)
 
     def close(self) -> None:
         self._admin.close()

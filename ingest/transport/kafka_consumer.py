@@ -1,6 +1,6 @@
-"""A member of a Kafka consumer group.
+"""Reading from Kafka, and membership of a consumer group.
 
-It holds three clients. One only keeps the membership, on a thread of its own: kafka-python throws away a join that
+They are separate clients. One only keeps the membership, on a thread of its own: kafka-python throws away a join that
 completes between two polls, so a busy caller with short polls could rejoin for ever. One fetches. One asks for
 offsets, which would otherwise wait on the same connection behind a fetch.
 """
@@ -9,7 +9,7 @@ import logging
 import threading
 import time
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -41,13 +41,13 @@ def _client(cluster: Cluster, **options: Any) -> Any:
         )
 
 
-class _Membership(ConsumerRebalanceListener):  # type: ignore[misc]
+class KafkaMembership(ConsumerRebalanceListener):  # type: ignore[misc]
     """Learns which partitions are this member's, and fetches none of them."""
 
     def __init__(self, cluster: Cluster, topics: Sequence[str], group: str, member: str) -> None:
-        self.assigned: tuple[int, frozenset[Partition]] = (0, frozenset())
-        self.positions: dict[Partition, int] = {}
-        self.failure: Exception | None = None
+        self._assigned: tuple[int, frozenset[Partition]] = (0, frozenset())
+        self._positions: Mapping[Partition, int] = {}
+        self._failure: Exception | None = None
         self._cluster, self._group, self._member, self._closing = cluster, group, member, threading.Event()
         # Kafka hands a returning member its old partitions, even if it now wants other topics.
         self._instance = f"{_legal(member)}-{zlib.crc32(repr((member, sorted(topics))).encode()):08x}"
@@ -63,9 +63,17 @@ class _Membership(ConsumerRebalanceListener):  # type: ignore[misc]
         self._thread = threading.Thread(target=self._keep, name="kafka-membership", daemon=True)
         self._thread.start()
 
+    def assignment(self) -> tuple[int, frozenset[Partition]]:
+        if self._failure:
+            raise self._failure
+        return self._assigned
+
+    def report(self, positions: Mapping[Partition, int]) -> None:
+        self._positions = positions
+
     def on_partitions_assigned(self, assigned: Iterable[TopicPartition]) -> None:
         self._client.pause(*assigned)
-        self.assigned = self.assigned[0] + 1, frozenset(Partition(*partition) for partition in assigned)
+        self._assigned = self._assigned[0] + 1, frozenset(Partition(*partition) for partition in assigned)
 
     def on_partitions_revoked(self, revoked: Iterable[TopicPartition]) -> None:
         """Most come straight back, so reading goes on until the new assignment says otherwise."""
@@ -73,7 +81,7 @@ class _Membership(ConsumerRebalanceListener):  # type: ignore[misc]
         self._client._coordinator.request_rejoin()
 
     def on_partitions_lost(self, lost: Iterable[TopicPartition]) -> None:
-        self.assigned = self.assigned[0] + 1, frozenset()
+        self._assigned = self._assigned[0] + 1, frozenset()
 
     def close(self) -> None:
         self._closing.set()
@@ -81,7 +89,7 @@ class _Membership(ConsumerRebalanceListener):  # type: ignore[misc]
         member_id = self._client.group_metadata().member_id
         with suppress(errors.KafkaError):
             self._client.close(timeout_ms=_ASK_MS)
-        if member_id and not self.failure:
+        if member_id and not self._failure:
             # A static member does not leave by itself, and the others would wait out its session.
             with suppress(errors.KafkaError, FabricscopeError):
                 admin = KafkaAdminClient(**self._cluster.options(), bootstrap_timeout_ms=1000, request_timeout_ms=2000)
@@ -90,7 +98,7 @@ class _Membership(ConsumerRebalanceListener):  # type: ignore[misc]
 
     def _keep(self) -> None:
         reported = time.monotonic()
-        while not self._closing.is_set() and not self.failure:
+        while not self._closing.is_set() and not self._failure:
             try:
                 with self._cluster.errors(f"join the group {self._group}"):
                     # A leader shares out only the topics that it has heard of, and Kafka remembers the result.
@@ -102,20 +110,17 @@ class _Membership(ConsumerRebalanceListener):  # type: ignore[misc]
                         reported = time.monotonic()
                         self._report()
             except ReplacedError as error:
-                self.failure = error
+                self._failure = error
             except UnavailableError as error:
                 log.warning("%s; trying again", error)
                 self._closing.wait(1)
             except Exception as error:  # noqa: BLE001  raised again in the caller's thread, which would never know
-                self.failure = error
+                self._failure = error
 
     def _report(self) -> None:
-        """Positions are committed for Kafka's own lag tools and never read back. It also shows a takeover."""
-        positions = self.positions
-        offsets = {
-            TopicPartition(*partition): OffsetAndMetadata(positions.get(partition, 0), "", -1)
-            for partition in self.assigned[1]
-        }
+        """A commit also shows a takeover, so there is one even before anything has been read."""
+        positions = self._positions or dict.fromkeys(self._assigned[1], 0)
+        offsets = {TopicPartition(*partition): OffsetAndMetadata(at, "", -1) for partition, at in positions.items()}
         try:
             self._client.commit(offsets, timeout_ms=500)
         except errors.FencedInstanceIdError:
@@ -128,8 +133,8 @@ def _legal(name: str) -> str:
     return "".join(char if char.isascii() and char.isalnum() else "_" for char in name)[:200]
 
 
-class KafkaConsumer:
-    def __init__(self, cluster: Cluster, topics: Sequence[str], group: str, member: str) -> None:
+class KafkaReader:
+    def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._positions: dict[Partition, int] = {}
         self._held: frozenset[Partition] = frozenset()
@@ -141,12 +146,10 @@ class KafkaConsumer:
                 cluster, fetch_max_wait_ms=100, max_partition_fetch_bytes=2**21, max_poll_records=100_000
             )
             opened.callback(self._fetcher.close)
-            self._membership = _Membership(cluster, topics, group, member)
-            opened.callback(self._membership.close)
             self._opened = opened.pop_all()
 
     def poll(self, timeout_s: float) -> dict[Partition, list[Message]]:
-        self._fetch_only((self._current()[1] & self._positions.keys()) - self._held)
+        self._fetch_only(frozenset(self._positions) - self._held)
         if not self._fetching:
             time.sleep(min(timeout_s, 0.1))
             return {}
@@ -161,17 +164,10 @@ class KafkaConsumer:
             # Transaction markers and expired messages move the position without giving a message.
             if (position := self._fetcher.position(TopicPartition(*partition), timeout_ms=0)) is not None:
                 self._positions[partition] = position
-        self._membership.positions = dict(self._positions)
         return {
             Partition(*partition): [Message(record.offset, record.value or b"") for record in records]
             for partition, records in fetched.items()
         }
-
-    def assignment(self) -> tuple[int, frozenset[Partition]]:
-        generation, mine = self._current()
-        if self._positions.keys() - mine:
-            self._positions = {partition: at for partition, at in self._positions.items() if partition in mine}
-        return generation, mine
 
     def seek(self, partition: Partition, offset: int) -> int:
         theirs = TopicPartition(*partition)
@@ -186,11 +182,11 @@ class KafkaConsumer:
         self._positions[partition] = offset
         return offset
 
-    def position(self, partition: Partition) -> int:
-        return self._positions[partition]
+    def positions(self) -> dict[Partition, int]:
+        return dict(self._positions)
 
-    def end_offsets(self) -> dict[Partition, int]:
-        asked = [TopicPartition(*partition) for partition in {*self._current()[1], *self._positions}]
+    def end_offsets(self, partitions: Collection[Partition]) -> dict[Partition, int]:
+        asked = [TopicPartition(*partition) for partition in partitions]
         with self._cluster.errors("find the ends of the partitions"):
             return {Partition(*partition): end for partition, end in self._asker.end_offsets(asked, _ASK_MS).items()}
 
@@ -199,11 +195,6 @@ class KafkaConsumer:
 
     def close(self) -> None:
         self._opened.close()
-
-    def _current(self) -> tuple[int, frozenset[Partition]]:
-        if self._membership.failure:
-            raise self._membership.failure
-        return self._membership.assigned
 
     def _fetch_only(self, wanted: frozenset[Partition]) -> None:
         self._fetcher.pause(*(TopicPartition(*partition) for partition in self._fetching - wanted))

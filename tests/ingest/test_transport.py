@@ -235,7 +235,7 @@ def test_the_embedded_log_gives_a_dead_members_partitions_away(tmp_path, monkeyp
         log = Log(f"file:{tmp_path}", stack)
         monkeypatch.setattr(embedded, "SESSION_TIMEOUT_S", 0.5)
         with monkeypatch.context() as patch:
-            patch.setattr(embedded.EmbeddedConsumer, "_beat", lambda _: None)
+            patch.setattr(embedded.EmbeddedMembership, "_beat", lambda _: None)
             log.join("dead")
         alive = log.join("alive")
         assert eventually(lambda: len(alive.assignment()[1]) == 2)
