@@ -18,6 +18,10 @@ def _flag(help_text: str, metavar: str) -> Any:
     )
 
 
+def _bound(name: str, help_text: str) -> Any:
+    return typer.Option(name, help=help_text, metavar="TIME", rich_help_panel="Time range", show_default=False)
+
+
 @dataclass(frozen=True)
 class InputOptions:
     device: Annotated[list[str] | None, _flag("The switch or host. Once, or once for each path.", "NAME")] = None
@@ -36,6 +40,8 @@ class InputOptions:
         str | None, _flag("s, 100ms, 10ms, ms, 100us, 10us, us or ns. By default the one that gives a date.", "UNIT")
     ] = None
     decimal_mark: Annotated[str | None, _flag("'.' or ',', where a CSV file leaves it open.", "MARK")] = None
+    from_time: Annotated[str | None, _bound("--from", "Leave out earlier samples. ISO 8601, or an epoch.")] = None
+    to_time: Annotated[str | None, _bound("--to", "Leave out later samples.")] = None
 
     def apply(self, settings: "ReaderSettings") -> "ReaderSettings":
         """The config's settings, with the flags that were given in place of its own."""

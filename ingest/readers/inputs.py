@@ -12,8 +12,9 @@ from fabricmodel.errors import InputError
 from fabricmodel.schema import Batch, Table, concat
 from fabricmodel.tables import DEVICES, LINKS, REJECTS, TABLES
 from fabricmodel.topology import natural_key
-from ingest.readers import registry
-from ingest.readers.formats import delimited, ib_sysfs, parquet
+from ingest.event_time import AFTER_ALL
+from ingest.readers import registry, scalars
+from ingest.readers.formats import delimited, history, ib_sysfs, parquet
 from ingest.readers.merge import TimeMerge
 from ingest.readers.names import Names
 from ingest.readers.reading import Reading, Report, Session, safe_text
@@ -27,12 +28,12 @@ _MOST_REJECTS = 200_000
 
 
 class Inputs:
-    """Everything but Parquet with a time column is read on opening, and held in a temporary file if it is large."""
+    """All but Parquet and stores is read on opening, and held in a temporary file if it is large."""
 
     def __init__(self, settings: ReaderSettings, assume: bool = False) -> None:
         self.static: Batch = {}
         self.total_rows: int | None = 0
-        """Of the tables with a time column."""
+        """Of the tables with a time column. With a time range, fewer may come."""
         self.reports: list[Report] = []
         self._settings = settings
         self._session = Session(settings, self._receive)
@@ -45,6 +46,7 @@ class Inputs:
         self._deferred: list[Report] = []
         self._required: list[Report] = []
         self._has_text = False
+        self._period = _period(settings)
 
     @property
     def notes(self) -> list[str]:
@@ -86,8 +88,13 @@ class Inputs:
             report.rejected = 0
         if self._rejects:
             yield {REJECTS.name: pl.concat(self._rejects)}
+        timed = False
         for batch in self._merge.batches():
-            yield self._names.apply(batch)
+            if batch := _within(batch, *self._period):
+                timed |= list(batch) != [REJECTS.name]
+                yield self._names.apply(batch)
+        if self._period != (None, None) and not timed:
+            raise InputError("no sample lies in the time range of --from and --to")
         for report in self._deferred:
             if report.rejected and not report.rows.total() and not self._session.assume:
                 raise _nothing_read(report)
@@ -134,6 +141,9 @@ class Inputs:
             self._merge.add(timed)
 
     def _read_path(self, path: Path, given: dict[str, str], table: Table | None) -> None:
+        if store := history.location_of(path):
+            self._read_store(store, untimed_only=table is not None)
+            return
         if not path.exists():
             raise InputError(f"{path}: no such file or folder")
         if not path.is_dir():
@@ -146,6 +156,17 @@ class Inputs:
             named = _table_named(each)
             if not (table and named and named.time):
                 self._read(each, given, named, required=each == path)
+
+    def _read_store(self, location: str, untimed_only: bool) -> None:
+        reading = Reading(self._session, location)
+        self.reports.append(reading.report)
+        counts = history.read(location, reading, None if untimed_only else self._merge, self._period)
+        reading.report.rows.update(counts)
+        self.total_rows = (self.total_rows or 0) + sum(counts.values())
+        if self._period == (None, None):
+            self._required.append(reading.report)
+        elif not counts:
+            reading.note("It has no sample in the time range of --from and --to.")
 
     def _read(self, path: Path, given: dict[str, str], table: Table | None, required: bool) -> None:
         """A file that was asked for, or has a table's name, must be readable. Others are passed over with a note."""
@@ -209,7 +230,7 @@ def open_inputs(
     settings: ReaderSettings | None = None,
     assume: bool = False,
 ) -> Inputs:
-    """`topology` replaces any links among the paths. `assume` reads all that it can and reports the rest."""
+    """A path may be a store. `topology` replaces any links among them. `assume` reads what it can, and reports."""
     inputs = Inputs(settings or ReaderSettings(), assume)
     inputs.open([Path(path) for path in paths], None if topology is None else Path(topology))
     return inputs
@@ -229,6 +250,29 @@ def read_table(path: Path | str, name: str, settings: ReaderSettings | None = No
         for note in report.notes if report.rows[name] else ():
             logging.getLogger(__name__).warning("%s: %s", report.source, note)
     return inputs.static
+
+
+def _period(settings: ReaderSettings) -> tuple[int | None, int | None]:
+    def instant(flag: str, text: str | None) -> int | None:
+        try:
+            return None if text is None else scalars.timestamp(text)
+        except ValueError:
+            raise InputError(f"{flag} {text!r} is not a time: write 2026-01-31T22:00:00Z, or an epoch") from None
+
+    low, high = instant("--from", settings.from_time), instant("--to", settings.to_time)
+    if low is not None and high is not None and low > high:
+        raise InputError(f"--from {settings.from_time} is after --to {settings.to_time}")
+    return low, high
+
+
+def _within(batch: Batch, low_ns: int | None, high_ns: int | None) -> Batch:
+    """A collective belongs to the time at which it started, as in SQL."""
+    if low_ns is None and high_ns is None:
+        return batch
+    kept = dict(batch)
+    for name in batch.keys() & TABLES.keys():
+        kept[name] = batch[name].filter(pl.col(str(TABLES[name].time)).is_between(low_ns or 0, high_ns or AFTER_ALL))
+    return {name: frame for name, frame in kept.items() if frame.height}
 
 
 def _walk(folder: Path, inside_capture: bool = False) -> Iterator[Path]:

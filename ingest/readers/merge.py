@@ -4,7 +4,7 @@ import heapq
 import io
 import tempfile
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
@@ -20,18 +20,18 @@ from ingest.event_time import AFTER_ALL, event_time
 
 BATCH_ROWS = 500_000
 
+Load = Callable[[], Batch]
+Parts = Callable[[], Iterable[tuple[int, Load]]]
+
 
 @dataclass(order=True, frozen=True)
 class _Piece:
     first_ns: int
     """No row of it is earlier."""
     number: int
-    load: Callable[[], Batch] = field(compare=False)
+    load: Load = field(compare=False)
     spilled: bool = False
-
-
-def _event_time(name: str) -> pl.Expr:
-    return event_time(TABLES[name]).fill_null(AFTER_ALL)
+    parts: Parts = field(default=tuple, compare=False)
 
 
 class TimeMerge:
@@ -51,15 +51,21 @@ class TimeMerge:
             self._pieces += self._spill(concat(self._held))
             self._held, self._held_rows = [], 0
 
-    def defer(self, first_ns: int, load: Callable[[], Batch]) -> None:
+    def defer(self, first_ns: int, load: Load) -> None:
         """Rows that are read only when the merge reaches `first_ns`."""
         self._pieces.append(_Piece(first_ns, next(self._numbers), load))
+
+    def defer_parts(self, first_ns: int, parts: Parts) -> None:
+        """Like `defer`, for rows whose pieces are not even listed before their turn."""
+        self._pieces.append(_Piece(first_ns, next(self._numbers), dict, parts=parts))
 
     def batches(self) -> Iterator[Batch]:
         waiting = sorted(self._pieces)
         held, arrived, fresh = list(self._held), self._held_rows, self._held_rows
         while waiting:
             piece = heapq.heappop(waiting)
+            for first_ns, load in piece.parts():
+                heapq.heappush(waiting, _Piece(max(first_ns, piece.first_ns), next(self._numbers), load))
             batch = piece.load()
             if REJECTS.name in batch:
                 yield {REJECTS.name: batch.pop(REJECTS.name)}
@@ -69,7 +75,7 @@ class TimeMerge:
             if not waiting or arrived < 0.8 * self._batch_rows:
                 continue
             rest, arrived, horizon = concat(held), 0, waiting[0].first_ns
-            if sum(frame.select((_event_time(name) < horizon).sum()).item() for name, frame in rest.items()):
+            if any((_times(name, frame) < horizon).any() for name, frame in rest.items()):
                 ready, rest = _split(_sorted(rest), horizon)
                 yield from self._cut(ready)
             held, fresh = [rest], min(fresh, _rows(rest))
@@ -124,13 +130,15 @@ def _rows(batch: Batch) -> int:
 
 
 def _times(name: str, frame: pl.DataFrame) -> pl.Series:
-    return frame.select(_event_time(name)).to_series()
+    """Rows without a time come last."""
+    return frame.select(event_time(TABLES[name])).to_series().fill_null(AFTER_ALL)
 
 
 def _sorted(batch: Batch) -> Batch:
     """Stable, since of two rows with one key the later wins."""
+    times = {name: _times(name, frame) for name, frame in batch.items()}
     return {
-        name: frame if _times(name, frame).is_sorted() else frame.sort(_event_time(name), maintain_order=True)
+        name: frame if times[name].is_sorted() else frame.sort(pl.lit(times[name]), maintain_order=True)
         for name, frame in batch.items()
     }
 

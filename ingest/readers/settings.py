@@ -82,6 +82,9 @@ class ReaderSettings(Settings):
     time: tuple[str, ...] = ()
     path_pattern: str | None = None
     """Where those stand in a file's path, such as `{device}/{interface}_{time}.txt`."""
+    from_time: str | None = Field(None, coerce_numbers_to_str=True)
+    """Of files and stores, only the samples from this time are read. Likewise `to_time`, which is included too."""
+    to_time: str | None = Field(None, coerce_numbers_to_str=True)
     limits: Limits = Limits()
 
     @field_validator("device", "interface", "time", "topics", mode="before")

@@ -1,0 +1,79 @@
+"""A store's history as input: its telemetry as it was received, without the rates and incidents made from it."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import polars as pl
+
+from fabricmodel.errors import UnavailableError
+from fabricmodel.schema import Batch, Table
+from fabricmodel.tables import TABLES
+from ingest.readers.merge import TimeMerge
+from ingest.readers.reading import Reading
+
+if TYPE_CHECKING:
+    from ingest.store.delta import DeltaFolder
+
+# A `Path` keeps only one of the two slashes.
+_URL = re.compile(r"s3:/+")
+
+
+def location_of(path: Path) -> str | None:
+    """Where the store is, if `path` names one."""
+    if url := _URL.match(str(path)):
+        return f"s3://{str(path)[url.end() :]}"
+    return str(path) if path.is_dir() and (path / "store.json").is_file() else None
+
+
+def read(
+    location: str, reading: Reading, merge: TimeMerge | None, period: tuple[int | None, int | None]
+) -> dict[str, int]:
+    """Emits the untimed tables, and leaves the others to `merge`. Returns at most how many rows each will have.
+
+    The files are those of this moment, so a running service does not disturb it. None is opened before its turn.
+    """
+    from ingest.store import Store
+    from ingest.store.fragments import overlapping
+
+    store, counts = Store.open(location), dict[str, int]()
+    reading.recognised("store")
+    for name, table in TABLES.items():
+        folder = store.tables[name]
+        if table.time is None:
+            reading.add(table, folder.read(), 1)
+        elif merge is not None:
+            files = overlapping(folder.files(), table.time, *period)
+            for file in files.iter_slices(1):
+                about = file.row(0, named=True)
+                merge.defer_parts(about.get(f"min.{table.time}") or 0, partial(_row_groups, location, folder, file))
+                counts[name] = counts.get(name, 0) + about["num_records"]
+    return counts
+
+
+def _row_groups(location: str, folder: "DeltaFolder", file: pl.DataFrame) -> Iterator[tuple[int, Callable[[], Batch]]]:
+    table, dataset = TABLES[folder.table.name], folder.dataset_of(file)
+    with _reading(location, table):
+        for fragment in dataset.get_fragments():
+            for group in fragment.split_by_row_group():
+                lowest = group.row_groups[0].statistics.get(table.time, {}).get("min")
+                yield lowest or 0, partial(_load, location, table, group, dataset.schema)
+
+
+def _load(location: str, table: Table, group: Any, schema: Any) -> Batch:
+    with _reading(location, table):
+        return {table.name: pl.DataFrame(group.to_table(schema, list(table.schema)))}
+
+
+@contextmanager
+def _reading(location: str, table: Table) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise UnavailableError(
+            f"{location}: cannot read a file of {table.name} ({str(error).splitlines()[0]}). "
+            "If the service has compacted or expired it meanwhile, try again with a shorter --from and --to"
+        ) from None
