@@ -44,7 +44,7 @@ class DashboardServer:
 
     def __init__(
         self,
-        store_path: str | os.PathLike[str],
+        store: str | os.PathLike[str],
         port: int | None = None,
         control: DemoControl | None = None,
         *,
@@ -62,7 +62,8 @@ class DashboardServer:
         self._address = (shown, self.port)
         self.url = f"http://[{shown}]:{self.port}" if ":" in shown else f"http://{shown}:{self.port}"
         folder = str(control.folder) if control else None
-        self._launch = Launch(str(Path(store_path).resolve()), host, self.port, folder, password, behind_proxy)
+        location = str(store if "://" in str(store) else Path(store).resolve())
+        self._launch = Launch(location, host, self.port, folder, password, behind_proxy)
         self._child: subprocess.Popen[bytes] | None = None
 
     def __enter__(self) -> Self:

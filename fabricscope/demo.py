@@ -54,7 +54,7 @@ class Player(threading.Thread):
         rehearsal.advance(SECOND)
         stored = self._store.read(LINKS.name)
         if stored.height and not stored.equals(rehearsal.static[LINKS.name]):
-            raise InputError(f"{self._store.path} holds another fabric; give the demo a store of its own")
+            raise InputError(f"{self._store.location} holds another fabric; give the demo a store of its own")
         simulation = Simulation(scenario, self._seed, self._epoch_ns(), self._duration_ns or FOREVER)
         if self._control:
             self._control.offer(simulation.injectable)

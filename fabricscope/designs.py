@@ -50,7 +50,7 @@ def recent_period(store: Store, last: str | None, start: str | None, end: str | 
 
 
 def audit_subject(
-    paths: list[Path], design: str | None, store: Path | None, intended: str | None, settings: ReaderSettings
+    paths: list[Path], design: str | None, store: str | None, intended: str | None, settings: ReaderSettings
 ) -> tuple["Subject", list[str]]:
     """Files override the store, value by value; links come whole from the last source that has any."""
     from analytics.audit import Subject

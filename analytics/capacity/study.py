@@ -105,6 +105,6 @@ def _observe(
     window = time_window(store, start_ns, end_ns, DEFAULT_WINDOW_NS)
     topology = topology or store.topology(end_ns)
     if not topology.n_ports:
-        raise InputError(f"{store.path}: the store has no links; load them with --topology")
+        raise InputError(f"{store.location}: the store has no links; load them with --topology")
     measured = measure(store, topology, *window)
     return Fabric.of(topology, measured.speed_gbps, measured.down), measured

@@ -94,12 +94,14 @@ def time_window(store: Store, start_ns: int | None, end_ns: int | None, length_n
     """The range asked for, by default the last `length_ns` of the counters."""
     ranges = [found for table in (PORTS, QUEUES) if (found := store.time_range(table.name))]
     if not ranges:
-        raise InputError(f"{store.path}: no port or queue counters to take demand from; give --demand or --load")
+        raise InputError(f"{store.location}: no port or queue counters to take demand from; give --demand or --load")
     first, last = min(start for start, _ in ranges), max(end for _, end in ranges)
     end = last if end_ns is None else min(end_ns, last)
     start = max(first, end - length_ns if start_ns is None else start_ns)
     if start > end:
-        raise InputError(f"{store.path}: no counters in that time; it has {format_time(first)} to {format_time(last)}")
+        raise InputError(
+            f"{store.location}: no counters in that time; it has {format_time(first)} to {format_time(last)}"
+        )
     return start, end
 
 

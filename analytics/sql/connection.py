@@ -21,7 +21,7 @@ _READS = (duckdb.StatementType.SELECT, duckdb.StatementType.EXPLAIN)
 
 def connect(store: str | os.PathLike[str] | Store) -> "Connection":
     """Opens a store for SQL. It may be in use by a running service."""
-    return Connection(store if isinstance(store, Store) else Store.open(Path(store)))
+    return Connection(store if isinstance(store, Store) else Store.open(store))
 
 
 def open_duckdb() -> duckdb.DuckDBPyConnection:

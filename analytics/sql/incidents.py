@@ -35,7 +35,7 @@ def find(store: Store, wanted: str | None) -> Incident:
     """The incident with that id, or else the most harmful."""
     incidents = store.incidents()
     if not incidents:
-        raise InputError(f"{store.path}: no incident has been recorded")
+        raise InputError(f"{store.location}: no incident has been recorded")
     found = [one for one in by_harm(incidents) if wanted in (None, one.id)]
     if not found:
         raise InputError(f"no incident has the id {wanted!r}; list them with: SELECT id, summary FROM incidents")

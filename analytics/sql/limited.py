@@ -39,7 +39,7 @@ class Result:
     cut_short: bool
 
 
-def run_limited(store: Path, query: str, limits: Limits) -> Result:
+def run_limited(store: str | Path, query: str, limits: Limits) -> Result:
     with tempfile.TemporaryFile() as request, tempfile.TemporaryFile() as answer, tempfile.TemporaryFile() as complaint:
         request.write(json.dumps({"store": str(store), "query": query, "limits": asdict(limits)}).encode())
         request.seek(0)

@@ -15,10 +15,10 @@ from analytics.sql.catalog import mentioned, type_name
 from analytics.sql.connection import open_duckdb
 from analytics.sql.window import TIMED, Window
 from fabricmodel.derived_tables import STORED, TAILS
-from fabricmodel.errors import UnavailableError
 from fabricmodel.text import sql_literal
 from fabricmodel.topology import Topology
 from ingest.store import Store
+from ingest.store.location import Folder
 
 _REMEMBERED_BYTES = 200_000_000
 _REMEMBERED_ANSWERS = 256
@@ -27,7 +27,8 @@ _REMEMBERED_ANSWERS = 256
 class Period:
     """One consistent view: each table's files are listed once. Only our own SQL runs here, never a user's.
 
-    DuckDB reads the Parquet files itself, which takes a half to a quarter of the time of scanning an Arrow dataset.
+    DuckDB reads a folder's Parquet files itself, which takes a half to a quarter of the time of scanning an Arrow
+    dataset. It cannot reach S3 without an extension from the network.
     """
 
     def __init__(self, store: Store, window: Window) -> None:
@@ -46,7 +47,7 @@ class Period:
                         cursor.execute(f"CREATE TEMP VIEW {name} AS {self._rows(cursor, name, paths)}")
                     answer = cursor.sql(sql, params=parameters or None).pl()
             except (duckdb.IOException, duckdb.OutOfMemoryException, duckdb.InvalidInputException) as error:
-                raise UnavailableError(f"{self.store.path}: {str(error).splitlines()[0]}") from error
+                raise self.store.explain(error) from None
             _ANSWERS.put(key, answer)
         return answer
 
@@ -88,11 +89,14 @@ class Period:
     def _paths(self, table: str) -> tuple[str, ...]:
         files = self._files(table)
         names = [] if files.is_empty() else sorted(files["path"])
-        return tuple(str(self.store.path / table / unquote(name)) for name in names)
+        return tuple(f"{self.store.tables[table].uri}/{unquote(name)}" for name in names)
 
     def _rows(self, cursor: duckdb.DuckDBPyConnection, name: str, paths: tuple[str, ...]) -> str:
         """Files from an older release lack the columns added since."""
-        table = STORED[name]
+        table, folder = STORED[name], self.store.tables[name]
+        if paths and not isinstance(folder.location, Folder):
+            cursor.register(f"{name}_files", folder.dataset_of(self._files(name)))
+            return f"FROM {name}_files WHERE {self.window.on(str(table.time))}"
         listed = ", ".join(sql_literal(glob.escape(path)) for path in paths)
         source = f"read_parquet([{listed}], union_by_name = true, hive_partitioning = false)"
         present = cursor.sql(f"FROM {source}").columns if paths else []

@@ -94,7 +94,7 @@ def _run(visit: Visit, query: str) -> _Run | None:
         began = time.monotonic()
         try:
             with st.spinner("Running"):
-                result = run_limited(visit.site.store.path, query, LIMITS)
+                result = run_limited(visit.site.store.location, query, LIMITS)
             st.session_state["run"] = _Run(query, result, time.monotonic() - began)
         except InputError as error:
             st.session_state["run"] = _Run(query, error=str(error))

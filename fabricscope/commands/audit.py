@@ -30,7 +30,7 @@ def command(
         str | None, typer.Option(metavar="FILE", help="The observed links, as a file or a capture; or a preset.")
     ] = None,
     store: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Take links, settings and port states from a store.")
+        str | None, typer.Option(metavar="DIR", help="Take links, settings and port states from a store.")
     ] = None,
     intended: Annotated[str | None, typer.Option(metavar="FILE", help="The links as they were planned.")] = None,
     down: Down = None,

@@ -13,7 +13,7 @@ _SHORTEST_PASSWORD = 12
 
 
 def command(
-    store: Annotated[Path, typer.Option(help="The store to show. A service may be writing to it.")],
+    store: Annotated[str, typer.Option(help="The store to show. A service may be writing to it.", metavar="DIR")],
     port: Annotated[int | None, typer.Option(help="By default the first free one from 8501.")] = None,
     host: Annotated[
         str, typer.Option(help="Address to listen on. Beyond loopback it needs one of the next two.")
@@ -26,7 +26,7 @@ def command(
     from ingest.store import Store
 
     password = _read_password(password_file) if password_file else None
-    server = DashboardServer(Store.open(store).path, port, host=host, password=password, behind_proxy=behind_proxy)
+    server = DashboardServer(Store.open(store).location, port, host=host, password=password, behind_proxy=behind_proxy)
     with suppress(KeyboardInterrupt), server:
         print(server.url, flush=True)
         note("The dashboard is up. Ctrl-C stops it.")

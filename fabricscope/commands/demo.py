@@ -17,7 +17,7 @@ def command(
         typer.Option(help="HOST:PORT of a broker, or local to start one. By default an embedded log.", metavar="ADDR"),
     ] = None,
     store: Annotated[
-        Path | None, typer.Option(help="Keep the store here; by default it is temporary.", metavar="DIR")
+        str | None, typer.Option(help="Keep the store here; by default it is temporary.", metavar="DIR")
     ] = None,
     headless: Annotated[
         bool, typer.Option("--headless", help="No dashboard. With --duration, run as fast as possible.")
@@ -48,7 +48,7 @@ def command(
         opened, control = Store.create(store or scratch / "store"), None
         if not headless:
             control = DemoControl(scratch / "control")
-            say(f"Dashboard: {stack.enter_context(DashboardServer(opened.path, port, control)).url}", "bold")
+            say(f"Dashboard: {stack.enter_context(DashboardServer(opened.location, port, control)).url}", "bold")
         if kafka == "local":
             kafka = stack.enter_context(LocalBroker(0, scratch / "kafka", progress=note)).address
             note(f"Kafka: {kafka}")
@@ -62,7 +62,8 @@ def command(
         service = Service(
             settings, opened, transport, "demo", serve_metrics(None, stack) if paced else None, Announcer()
         )
-        note(f"Store: {opened.path}\nSimulating a healthy fabric; a NIC will storm after 12 s. Ctrl-C stops the demo.")
+        note(f"Store: {opened.location}")
+        note("Simulating a healthy fabric; a NIC will storm after 12 s. Ctrl-C stops the demo.")
         with stop_on_signal() as stop:
             player = Player(
                 transport,

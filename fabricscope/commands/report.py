@@ -11,7 +11,7 @@ from fabricscope.output import note
 
 
 def command(
-    store: Annotated[Path, typer.Option(help="The store that holds the incident.")],
+    store: Annotated[str, typer.Option(help="The store that holds the incident.", metavar="DIR")],
     incident: Annotated[str | None, typer.Argument(help="Its id. By default the most harmful one.")] = None,
     out: Annotated[Path | None, typer.Option(help="The file to write. By default standard output.")] = None,
 ) -> None:

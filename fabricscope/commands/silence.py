@@ -1,6 +1,5 @@
 import time
 from dataclasses import asdict
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -11,7 +10,7 @@ from fabricscope.output import Format, FormatOption, note, print_rows
 
 command = typer.Typer(no_args_is_help=True, help="Keep planned work from paging anyone.")
 
-StoreOption = Annotated[Path, typer.Option("--store", help="The service's store.", metavar="DIR")]
+StoreOption = Annotated[str, typer.Option("--store", help="The service's store.", metavar="DIR")]
 
 
 def _when(ns: int) -> str:

@@ -1,7 +1,6 @@
 """`fabricscope sql`: one query over a store, or a shell."""
 
 import sys
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -16,7 +15,9 @@ def command(
     query: Annotated[
         str | None, typer.Argument(help="DuckDB SQL. Without it: a shell, or the statements on standard input.")
     ] = None,
-    store: Annotated[Path | None, typer.Option(help="The store to read. A service may be writing to it.")] = None,
+    store: Annotated[
+        str | None, typer.Option(help="The store to read. A service may be writing to it.", metavar="DIR")
+    ] = None,
     named: Annotated[str | None, typer.Option(metavar="NAME", help="Run a named query instead.")] = None,
     list_named: Annotated[bool, typer.Option("--list", help="List the named queries.")] = False,
     last: Annotated[

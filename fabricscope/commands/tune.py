@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import asdict
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -29,7 +28,7 @@ def command(
     scenario: Annotated[
         str | None, typer.Argument(metavar="[SCENARIO]", help="A built-in scenario's name, or a YAML file.")
     ] = None,
-    store: Annotated[Path | None, typer.Option(metavar="DIR", help="Take burstiness from telemetry instead.")] = None,
+    store: Annotated[str | None, typer.Option(metavar="DIR", help="Take burstiness from telemetry instead.")] = None,
     trials: Annotated[int, typer.Option(min=1, max=1000, help="The most settings to try.")] = 30,
     seed: Annotated[int, typer.Option(min=0, help="The first of the five seeds used.")] = 0,
     assignments: Annotated[

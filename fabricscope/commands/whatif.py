@@ -40,7 +40,7 @@ def command(
         typer.Option(help="Every host sends this share of its line rate to other leaves.", rich_help_panel=_DEMAND),
     ] = None,
     store: Annotated[
-        Path | None,
+        str | None,
         typer.Option(metavar="DIR", help="Take demand, and what is down, from telemetry.", rich_help_panel=_DEMAND),
     ] = None,
     last: Last = None,
@@ -101,7 +101,7 @@ def _study(
     design: str | None,
     demand: Path | None,
     load: float | None,
-    store: Path | None,
+    store: str | None,
     period: tuple[str | None, str | None, str | None],
     routing: "Routing",
 ) -> "Study":

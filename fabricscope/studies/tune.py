@@ -65,14 +65,15 @@ def tune_store(
 ) -> Tuned:
     """Records what it saw in the store, so that the service can tell when that has drifted."""
     if not store.time_range(QUEUES.name):
-        raise InputError(f"{store.path}: no queue counters to take burstiness from")
+        raise InputError(f"{store.location}: no queue counters to take burstiness from")
     start_ns, end_ns = time_window(store, *period, DEFAULT_WINDOW_NS)
     topology = store.topology(period[1])
     seen = measure_burstiness(store, topology, start_ns, end_ns)
     if seen is None:
         raise InputError(
-            f"{store.path}: burstiness needs {FEWEST_SAMPLES} samples with tx_bytes and peak_bytes from busy switch "
-            "ports whose speed is in the links table; collect queue watermarks, or choose a longer time with --last"
+            f"{store.location}: burstiness needs {FEWEST_SAMPLES} samples with tx_bytes and peak_bytes from busy "
+            "switch ports whose speed is in the links table; collect queue watermarks, "
+            "or choose a longer time with --last"
         )
     queues = Subject(topology, store.read(SWITCH_SETTINGS.name)).queues
     queues = queues.filter((pl.col("queue") == seen.queue).fill_null(True))

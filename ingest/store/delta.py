@@ -1,97 +1,79 @@
-"""One Delta table: snapshots for readers, and commits that are fenced and retried."""
+"""One Delta table: snapshots for readers, and the changes that writers make."""
 
-import random
-import threading
+from __future__ import annotations
+
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 import polars as pl
 import pyarrow as pa
-import pyarrow.dataset as ds
 import pyarrow.fs
-from deltalake import ColumnProperties, CommitProperties, DeltaTable, Transaction, WriterProperties, write_deltalake
-from deltalake.exceptions import CommitFailedError, DeltaError, TableNotFoundError
+from deltalake import ColumnProperties, CommitProperties, DeltaTable, Schema, WriterProperties, write_deltalake
+from deltalake.exceptions import CommitFailedError
+from deltalake.transaction import AddAction, RemoveAction
 
 from fabricmodel.errors import FabricscopeError, UnavailableError
 from fabricmodel.schema import INTEGER, TEXT, Table
-from ingest.store.fragments import dataset_of, files_of, overlapping
+from fabricmodel.units import MS
+from ingest.store.commits import Committer, FencedError, InDoubtError, Marks
+from ingest.store.data_files import ROW_GROUP_ROWS, arrow_schema, read_parquet, write_parquet
+from ingest.store.fragments import dataset_of, overlapping
+from ingest.store.location import Location
+from ingest.store.log_view import LogView
 
-COMMIT_ATTEMPTS = 20
-ROW_GROUP_ROWS = 262_144
+if TYPE_CHECKING:  # it imports pandas, which takes longer than all else that a writer needs
+    import pyarrow.dataset as ds
+
+__all__ = ["ROW_GROUP_ROWS", "Change", "DeltaFolder", "FencedError", "Marks", "Reader", "field"]
+
 _CONFIGURATION = {
     "delta.checkpointInterval": "20",
     "delta.logRetentionDuration": "interval 1 hours",
     "delta.deletedFileRetentionDuration": "interval 2 hours",
 }
+# Changes that were planned on the same snapshot all set this mark, so that only the first of them is committed.
+_PLANNED = {"planned": 0}
 
-Reader = Callable[[ds.Expression | None], pl.DataFrame]
+Reader = Callable[["ds.Expression | None"], pl.DataFrame]
 
 
-class FencedError(FabricscopeError):
-    """Another writer has claimed what this one was writing, so this one must start again from the store."""
+def field(name: str) -> ds.Expression:
+    """A column, to build a filter from."""
+    import pyarrow.dataset
+
+    return pyarrow.dataset.field(name)
 
 
 @dataclass(frozen=True)
 class Change:
+    """Adds `rows`. At most one of the other fields says what makes way for them."""
+
     rows: pl.DataFrame
     replaces: str | None = None
-    """A SQL condition: the rows that meet it make way for `rows`. Without one, `rows` are added."""
-
-
-@dataclass(frozen=True)
-class Marks:
-    """Named integers that are committed atomically with the rows, as Delta application transactions."""
-
-    claims: Mapping[str, int] = field(default_factory=dict)
-    """Must still have these values, or the commit is refused."""
-    progress: Mapping[str, int] = field(default_factory=dict)
-
-    def without_progress(self) -> "Marks":
-        return Marks(self.claims)
-
-
-class _Handle:
-    """A cached view of the log. Readers have their own, so that they never wait for a write."""
-
-    def __init__(self, path: Path) -> None:
-        self._path, self._lock = path, threading.RLock()
-        self._table: DeltaTable | None = None
-
-    @contextmanager
-    def newest(self) -> Iterator[DeltaTable | None]:
-        with self._lock:
-            try:
-                yield self._refreshed()
-            except (DeltaError, OSError, pa.ArrowInvalid) as error:
-                if isinstance(error, CommitFailedError):
-                    raise
-                self._table = None
-                raise UnavailableError(f"{self._path}: {str(error).splitlines()[0]}") from error
-
-    def _refreshed(self) -> DeltaTable | None:
-        if self._table is not None:
-            try:
-                self._table.update_incremental()
-            except DeltaError:  # the log was cleaned up past this view
-                self._table = None
-        if self._table is None and (self._path / "_delta_log").is_dir():
-            try:
-                self._table = DeltaTable(self._path)
-            except TableNotFoundError:  # its first commit is still on its way
-                return None
-        return self._table
+    """A SQL condition; "true" for the whole table."""
+    supersedes: pl.DataFrame | None = None
+    """The keys of stored rows. Only their files are rewritten, so other writers' appends do not get in the way."""
 
 
 class DeltaFolder:
-    def __init__(self, path: Path, table: Table) -> None:
-        self.path, self.table = path, table
-        self._reading, self._writing = _Handle(path), _Handle(path)
-        # Plain string and list types: Arrow cannot compare the view and large types with file statistics.
-        self._schema = pa.schema((f.name, _plain(f.type)) for f in _to_arrow(table.empty()).schema)
+    def __init__(self, location: Location, table: Table) -> None:
+        self.location, self.table, self.uri = location, table, f"{location.uri}/{table.name}"
+        self._reading = LogView(location, table.name)
+        self._writing = Committer(location, table.name, self._create)
+
+    @cached_property
+    def schema(self) -> pa.Schema:
+        return arrow_schema(self.table)
+
+    def filesystem(self) -> pyarrow.fs.FileSystem:
+        """Rooted at the table."""
+        return self.location.filesystem(self.table.name)
 
     def version(self) -> int | None:
         with self._reading.newest() as delta:
@@ -102,50 +84,10 @@ class DeltaFolder:
         with self._reading.newest() as delta:
             return str((delta or self._create()).metadata().id)
 
-    def dataset(self, low_ns: int | None = None, high_ns: int | None = None) -> ds.Dataset:
-        """With times, only the files that may hold rows between them. Their other rows are not filtered out."""
-        return self.dataset_of(overlapping(self.files(), self.table.time, low_ns, high_ns))
-
-    def dataset_of(self, files: pl.DataFrame) -> ds.Dataset:
-        """Over some rows of `files()`."""
-        return dataset_of(self.table, files, self.filesystem(), self._schema)
-
-    def filesystem(self) -> pyarrow.fs.FileSystem:
-        """Rooted at the table."""
-        return pyarrow.fs.SubTreeFileSystem(str(self.path), pyarrow.fs.LocalFileSystem())
-
-    def read(self, where: ds.Expression | None = None, columns: list[str] | None = None) -> pl.DataFrame:
-        try:
-            return pl.DataFrame(self.dataset().to_table(filter=where, columns=columns))
-        except (OSError, pa.ArrowInvalid) as error:
-            raise UnavailableError(f"{self.path}: {error}") from error
-
-    def scan(self, where: ds.Expression | None = None, columns: list[str] | None = None) -> Iterator[pl.DataFrame]:
-        """One snapshot in batches of bounded size. Files come in order of their lowest time; rows are not sorted."""
-        with self._reading.newest() as delta:
-            if delta is None:
-                return
-            dataset, files = self._dataset(delta), files_of(delta)
-        if (lowest := f"min.{self.table.time}") in files.columns:
-            files = files.sort(lowest, maintain_order=True)
-        rank = {unquote(path): number for number, path in enumerate(files["path"])}
-        held: list[pl.DataFrame] = []
-        try:
-            for file in sorted(dataset.get_fragments(where), key=lambda file: rank[file.path]):
-                for group in file.split_by_row_group(where, self._schema):
-                    held.append(pl.DataFrame(group.to_table(self._schema, columns, where)))
-                    if sum(part.height for part in held) >= ROW_GROUP_ROWS:
-                        yield pl.concat(held)
-                        held = []
-        except (OSError, pa.ArrowInvalid) as error:
-            raise UnavailableError(f"{self.path}: {error}") from error
-        if any(part.height for part in held):
-            yield pl.concat(held)
-
     def files(self) -> pl.DataFrame:
-        """Each data file's size, row count, and `min.<column>` and `max.<column>` where known."""
+        """Each data file's size, row count, `null_count.<column>`, and `min.` and `max.<column>` where known."""
         with self._reading.newest() as delta:
-            return files_of(delta)
+            return self._reading.files(delta)
 
     def bounds(self, column: str) -> tuple[int, int] | None:
         """The lowest and highest value of an integer column, from file statistics."""
@@ -157,46 +99,101 @@ class DeltaFolder:
 
     def mark(self, name: str) -> int | None:
         with self._reading.newest() as delta:
-            return delta.transaction_version(name) if delta else None
+            return self._reading.mark(delta, name) if delta else None
+
+    def dataset(self, low_ns: int | None = None, high_ns: int | None = None) -> ds.Dataset:
+        """With times, only the files that may hold rows between them. Their other rows are not filtered out."""
+        return self.dataset_of(overlapping(self.files(), self.table.time, low_ns, high_ns))
+
+    def dataset_of(self, files: pl.DataFrame) -> ds.Dataset:
+        """Over some rows of `files()`."""
+        return dataset_of(self.table, files, self.filesystem(), self.schema)
+
+    def read(self, where: ds.Expression | None = None, columns: list[str] | None = None) -> pl.DataFrame:
+        return self._read(self.files(), where, columns)
+
+    def scan(self, where: ds.Expression | None = None, columns: list[str] | None = None) -> Iterator[pl.DataFrame]:
+        """One snapshot in batches of bounded size. Files come in order of their lowest time; rows are not sorted."""
+        files = self.files()
+        if files.is_empty():
+            return
+        if (lowest := f"min.{self.table.time}") in files.columns:
+            files = files.sort(lowest, maintain_order=True)
+        held: list[pl.DataFrame] = []
+        with self.location.explained(self.table.name):
+            for file in self.dataset_of(files).get_fragments(where):
+                for group in file.split_by_row_group(where, self.schema):
+                    held.append(pl.DataFrame(group.to_table(self.schema, columns, where)))
+                    if sum(part.height for part in held) >= ROW_GROUP_ROWS:
+                        yield pl.concat(held)
+                        held = []
+        if any(part.height for part in held):
+            yield pl.concat(held)
 
     def claim(self, names: Iterable[str]) -> dict[str, int]:
         """Raises each named claim by one, which fences off whoever held it."""
-        claims: dict[str, int] = {}
+        claims = dict.fromkeys(names, 0)
 
         def attempt(delta: DeltaTable) -> None:
-            claims.update({name: (delta.transaction_version(name) or 0) + 1 for name in names})
-            self._write(delta, None, claims)
+            claims.update({name: (self._writing.view.mark(delta, name) or 0) + 1 for name in claims})
+            self._swap(delta, [], claims)
 
-        self._retry(attempt)
+        self._writing.run(attempt, {})
         return claims
 
     def append(self, rows: pl.DataFrame, marks: Marks | None = None) -> None:
-        self.commit(lambda _: Change(rows), marks)
+        """Columns of the table that `rows` lacks are unknown. Text may come as an Enum, which is quicker."""
+        if rows.is_empty():
+            return self.commit(lambda _: None, marks)
+        marks = marks or Marks()
+        with self._drafts() as added:
+
+            def attempt(delta: DeltaTable) -> None:
+                self._grow(delta)
+                if not added:
+                    added.append(self.write_file(rows))
+                self._swap(delta, added, {**marks.claims, **marks.progress})
+
+            return self._writing.run(attempt, marks.claims)
 
     def commit(self, plan: Callable[[Reader], Change | None], marks: Marks | None = None) -> None:
-        """`plan` reads the very snapshot that its change is committed on, and runs again after a conflict."""
-        claims, progress = (marks.claims, marks.progress) if marks else ({}, {})
+        """`plan` reads a snapshot, and runs again if another planned change is committed first.
+
+        The exception is a change that supersedes rows under a claim: nobody else writes its series.
+        """
+        marks = marks or Marks()
+        stated = {**marks.claims, **marks.progress}
 
         def attempt(delta: DeltaTable) -> None:
-            # Delta only refuses a writer whose snapshot is stale, so a refreshed one has to look for itself.
-            if any(delta.transaction_version(name) != value for name, value in claims.items()):
-                raise FencedError(f"{self.path}: another worker has taken over")
-            change = plan(lambda where: pl.DataFrame(self._dataset(delta).to_table(filter=where)))
-            if change and change.rows.is_empty() and not change.replaces:
-                change = None
-            if change or progress:
-                self._write(delta, change, {**claims, **progress})
+            change = plan(lambda where: self._read(self._writing.view.files(delta), where))
+            if change and (change.rows.height or change.replaces):
+                owned = marks.claims and change.supersedes is not None
+                self._apply(delta, change, stated if owned else stated | _PLANNED)
+            elif marks.progress:
+                self._swap(delta, [], stated)
 
-        self._retry(attempt)
+        self._writing.run(attempt, marks.claims)
 
     def maintain(self, action: Callable[[DeltaTable], object]) -> None:
         """Runs a compaction or clean-up on a view of its own, so that writes carry on meanwhile."""
-        with _Handle(self.path).newest() as delta:
+        with LogView(self.location, self.table.name).newest() as delta:
             if delta:
                 action(delta)
 
+    def write_file(self, rows: pl.DataFrame, name: str | None = None) -> AddAction:
+        """A data file, which is part of the table only once a commit adds it. `rows` may not be empty."""
+        name = name or f"part-{uuid.uuid4().hex}.parquet"
+        try:
+            with self.location.explained(self.table.name), self.filesystem().open_output_stream(name) as sink:
+                statistics, size = write_parquet(self.table, rows, sink), sink.tell()
+        except BaseException:
+            self._discard([name])
+            raise
+        return AddAction(name, size, {}, time.time_ns() // MS, True, statistics)
+
     def writer_properties(self) -> WriterProperties:
-        # Counters defeat dictionaries, and page statistics cost more to write than they save.
+        """For the rewrites that Delta does itself."""
+
         def column(dtype: pl.DataType) -> ColumnProperties:
             if dtype == INTEGER:
                 return ColumnProperties(False, "CHUNK", encoding="DELTA_BINARY_PACKED")
@@ -209,53 +206,102 @@ class DeltaFolder:
             column_properties={name: column(dtype) for name, dtype in self.table.schema.items()},
         )
 
-    def _dataset(self, delta: DeltaTable | None) -> ds.Dataset:
-        return self.dataset_of(files_of(delta))
+    def _read(self, files: pl.DataFrame, where: ds.Expression | None, columns: list[str] | None = None) -> pl.DataFrame:
+        if files.is_empty():
+            return self.table.empty().select(columns or pl.all())
+        with self.location.explained(self.table.name):
+            if where is None and not self.table.time and files.height <= 8:  # topology, without importing pandas
+                return pl.concat(self._read_file(path, columns) for path in files["path"])
+            return pl.DataFrame(self.dataset_of(files).to_table(filter=where, columns=columns))
 
-    def _retry(self, attempt: Callable[[DeltaTable], None]) -> None:
-        for number in range(COMMIT_ATTEMPTS):
-            try:
-                with self._writing.newest() as delta:
-                    return attempt(delta or self._create())
-            except CommitFailedError:
-                time.sleep(random.uniform(0, 0.02 * (number + 1)))
-        raise UnavailableError(f"{self.path}: other writers won the commit {COMMIT_ATTEMPTS} times running")
+    def _read_file(self, path: str, columns: list[str] | None = None) -> pl.DataFrame:
+        with self.filesystem().open_input_file(unquote(path)) as source:
+            return read_parquet(self.table, source, columns)
+
+    def _apply(self, delta: DeltaTable, change: Change, marks: Mapping[str, int]) -> None:
+        self._grow(delta)
+        if change.replaces not in (None, "true"):
+            return self._overwrite(delta, change, marks)
+        files = self._writing.view.files(delta)
+        with self._drafts() as added:
+            gone = files.select("path", "size_bytes").rows() if change.replaces and files.height else []
+            for path, size, rest in self._without(files, change.supersedes):
+                gone.append((path, size))
+                added += [self.write_file(rest)] if rest.height else []
+            added += [self.write_file(change.rows)] if change.rows.height else []
+            removed = [RemoveAction(unquote(path), True, time.time_ns() // MS, size, {}) for path, size in gone]
+            return self._swap(delta, [*removed, *added], marks)
+
+    def _without(self, files: pl.DataFrame, keys: pl.DataFrame | None) -> Iterator[tuple[str, int, pl.DataFrame]]:
+        """The path and size of each file that has one of these keys, and its other rows."""
+        if keys is None or keys.is_empty():
+            return
+        order = self.table.order
+        low, high = keys.select(low=pl.min(order), high=pl.max(order)).row(0) if order else (None, None)
+        for path, size in overlapping(files, order, low, high).select("path", "size_bytes").iter_rows():
+            if self._read_file(path, keys.columns).join(keys, keys.columns, "semi", nulls_equal=True).height:
+                rows = self._read_file(path)
+                yield path, size, rows.join(keys, keys.columns, "anti", nulls_equal=True, maintain_order="left")
+
+    def _overwrite(self, delta: DeltaTable, change: Change, marks: Mapping[str, int]) -> None:
+        rows = self.table.complete(change.rows).to_arrow(compat_level=pl.CompatLevel.oldest()).cast(self.schema)
+
+        def send(properties: CommitProperties) -> None:
+            write_deltalake(
+                delta,
+                rows,
+                mode="overwrite",
+                predicate=change.replaces,
+                writer_properties=self.writer_properties(),
+                commit_properties=properties,
+            )
+
+        self._writing.commit(delta, marks, send)
+
+    def _swap(self, delta: DeltaTable, actions: Sequence[AddAction | RemoveAction], marks: Mapping[str, int]) -> None:
+        def send(properties: CommitProperties) -> None:
+            delta.create_write_transaction(list(actions), "append", delta.schema(), commit_properties=properties)
+
+        self._writing.commit(delta, marks, send)
+
+    def _grow(self, delta: DeltaTable) -> None:
+        """Adds the columns that a table from an older release lacks. That makes a new snapshot to start from."""
+        present = {one.name for one in delta.schema().fields}
+        if present.issuperset(self.schema.names):
+            return
+        delta.alter.add_columns([one for one in Schema.from_arrow(self.schema).fields if one.name not in present])
+        raise CommitFailedError("the table has new columns")
 
     def _create(self) -> DeltaTable:
+        options = self.location.delta_options
         # With retries, the loser of a race would commit its own metadata as version 1 and change the table's id.
-        with suppress(CommitFailedError):
+        try:
             DeltaTable.create(
-                self.path,
-                self._schema,
+                self.uri,
+                self.schema,
                 mode="ignore",
                 name=self.table.name,
                 configuration=_CONFIGURATION,
+                storage_options=options,
                 commit_properties=CommitProperties(max_commit_retries=0),
             )
-        return DeltaTable(self.path)
+        except CommitFailedError as error:
+            if self._reading.actions(0) is None:
+                raise self.location.explain(self.table.name, error) from None
+        return DeltaTable(self.uri, storage_options=options)
 
-    def _write(self, delta: DeltaTable, change: Change | None, marks: Mapping[str, int]) -> None:
-        properties = CommitProperties(app_transactions=[Transaction(*mark) for mark in marks.items()] or None)
-        if change is None:
-            delta.create_write_transaction([], "append", delta.schema(), commit_properties=properties)
-            return
-        grown = {field.name for field in delta.schema().fields} != set(self._schema.names)
-        write_deltalake(  # type: ignore[call-overload]
-            delta,
-            _to_arrow(self.table.complete(change.rows)).cast(self._schema),
-            mode="overwrite" if change.replaces else "append",
-            predicate=change.replaces,
-            schema_mode="merge" if grown else None,
-            writer_properties=self.writer_properties(),
-            commit_properties=properties,
-        )
+    @contextmanager
+    def _drafts(self) -> Iterator[list[AddAction]]:
+        """Deletes the files of a commit that certainly failed, which gives a full disk its space back."""
+        added: list[AddAction] = []
+        try:
+            yield added
+        except (FabricscopeError, CommitFailedError) as error:
+            if not isinstance(error, InDoubtError):
+                self._discard([action.path for action in added])
+            raise
 
-
-def _to_arrow(frame: pl.DataFrame) -> pa.Table:
-    return frame.to_arrow(compat_level=pl.CompatLevel.oldest())
-
-
-def _plain(dtype: pa.DataType) -> pa.DataType:
-    if pa.types.is_large_list(dtype):
-        return pa.list_(pa.field("element", dtype.value_type))
-    return pa.string() if pa.types.is_large_string(dtype) else dtype
+    def _discard(self, names: list[str]) -> None:
+        with suppress(UnavailableError):
+            for name in names:
+                self.location.delete(f"{self.table.name}/{name}")

@@ -3,25 +3,30 @@
 `DeltaTable.to_pyarrow_dataset` spends 1.5 ms a file on the statistics of every column, before any is pruned.
 """
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 import polars as pl
 import pyarrow as pa
-import pyarrow.dataset as ds
 import pyarrow.fs
 from deltalake import DeltaTable
 
 from fabricmodel.schema import INTEGER, Table
 
-_PARQUET = ds.ParquetFileFormat(default_fragment_scan_options=ds.ParquetFragmentScanOptions(pre_buffer=True))
+if TYPE_CHECKING:
+    import pyarrow.dataset as ds
 
 
 def files_of(delta: DeltaTable | None) -> pl.DataFrame:
-    return pl.DataFrame(pa.table(delta.get_add_actions(flatten=True))) if delta else pl.DataFrame()
+    return pl.DataFrame(delta.get_add_actions(flatten=True)) if delta else pl.DataFrame()
 
 
 def dataset_of(table: Table, files: pl.DataFrame, filesystem: pyarrow.fs.FileSystem, schema: pa.Schema) -> ds.Dataset:
     """`files` are rows of `files_of`. A filter on the table's time or order skips them unopened."""
+    import pyarrow.dataset as ds  # only now, as it imports pandas
+
     if files.is_empty():
         return ds.dataset(schema.empty_table())
     ranges = [ds.scalar(True)] * files.height
@@ -33,11 +38,12 @@ def dataset_of(table: Table, files: pl.DataFrame, filesystem: pyarrow.fs.FileSys
             # Arrow takes a range as a promise about every row, which an empty value would break.
             if nulls == 0 and low is not None and high is not None:
                 ranges[at] &= (column >= pa.scalar(low, pa.int64())) & (column <= pa.scalar(high, pa.int64()))
+    parquet = ds.ParquetFileFormat(default_fragment_scan_options=ds.ParquetFragmentScanOptions(pre_buffer=True))
     fragments = [
-        _PARQUET.make_fragment(unquote(path), filesystem, known, file_size=size)
+        parquet.make_fragment(unquote(path), filesystem, known, file_size=size)
         for path, size, known in zip(files["path"], files["size_bytes"], ranges, strict=True)
     ]
-    return ds.FileSystemDataset(fragments, schema, _PARQUET, filesystem)
+    return ds.FileSystemDataset(fragments, schema, parquet, filesystem)
 
 
 def overlapping(files: pl.DataFrame, column: str | None, low: int | None, high: int | None) -> pl.DataFrame:

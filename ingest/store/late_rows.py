@@ -4,21 +4,25 @@ Repeats change nothing, a key's columns are merged, and the rates around a late 
 every write safe to repeat, whatever was committed before a crash.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from functools import partial
+from typing import TYPE_CHECKING
 
 import polars as pl
 import pyarrow as pa
-import pyarrow.dataset as ds
 
 from fabricmodel.derived_tables import RATES_OF, STORED
 from fabricmodel.schema import Table
 from fabricmodel.tables import REJECTS
-from fabricmodel.text import sql_literal
 from fabricmodel.topology import Topology
 from ingest.rates import Rates
 from ingest.series import SeriesIndex
-from ingest.store.delta import Change, DeltaFolder, Marks, Reader
+from ingest.store.delta import Change, DeltaFolder, Marks, Reader, field
+
+if TYPE_CHECKING:
+    import pyarrow.dataset as ds
 
 
 def merge_late_rows(
@@ -60,16 +64,7 @@ def _plan(table: Table, rows: pl.DataFrame, topology: Topology, reach_ns: int, r
         stored = _stored_near(table, changed, reach_ns, read)
         changed = _with_new_rates(table, changed, stored, topology)
     replaced = stored.join(changed, on=table.keys, how="semi", nulls_equal=True)
-    if replaced.is_empty():
-        return Change(changed)
-    # Delta replaces by condition, so all else that meets the condition is written back.
-    assert table.order is not None
-    low, high = changed.select(low=pl.min(table.order), high=pl.max(table.order)).row(0)
-    where, condition = _between(table.order, low, high), f"{table.order} >= {low} AND {table.order} <= {high}"
-    if table.order != table.time:
-        owner, name = table.series_keys[0], changed[table.series_keys[0]][0]
-        where, condition = where & (ds.field(owner) == name), f"{condition} AND {owner} = {sql_literal(name)}"
-    return Change(pl.concat([_not_in(read(where), changed, table.keys), changed]).sort(table.order), condition)
+    return Change(changed, supersedes=replaced.select(table.keys))
 
 
 def _stored_near(table: Table, rows: pl.DataFrame, reach: int, read: Reader) -> pl.DataFrame:
@@ -95,11 +90,11 @@ def _with_new_rates(table: Table, changed: pl.DataFrame, stored: pl.DataFrame, t
 
 
 def _among(texts: pl.Series) -> ds.Expression:
-    return ds.field(texts.name).isin(pa.array(texts.unique().to_list(), pa.string()))
+    return field(texts.name).isin(pa.array(texts.unique().to_list(), pa.string()))
 
 
 def _between(column: str, low: int, high: int) -> ds.Expression:
-    return (ds.field(column) >= low) & (ds.field(column) <= high)
+    return (field(column) >= low) & (field(column) <= high)
 
 
 def _not_in(rows: pl.DataFrame, others: pl.DataFrame, columns: list[str]) -> pl.DataFrame:

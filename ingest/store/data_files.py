@@ -1,0 +1,103 @@
+"""A table's Parquet files, and the statistics that the Delta log keeps of them.
+
+Writing them is the largest cost of storing a row. Choosing each column's encoding from its values takes well under
+half the time of Delta's own writer, and Arrow encodes without the interpreter's lock.
+"""
+
+import json
+import math
+
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from fabricmodel.schema import INTEGER, TEXT, Table
+
+ROW_GROUP_ROWS = 262_144
+_BATCH_ROWS = 32_768
+_SMALLEST_CHUNK_ROWS = 2_000
+_SAMPLE_ROWS = 1_009
+
+
+def write_parquet(table: Table, rows: pl.DataFrame, sink: pa.NativeFile) -> str:
+    """Returns the file's statistics as Delta's JSON. Columns with no value are left out, and read as empty."""
+    columns = [
+        _as_stored(rows[name], dtype)
+        for name, dtype in table.schema.items()
+        if name in rows.columns and rows[name].null_count() < rows.height
+    ]
+    arrays = [_to_arrow(column) for column in columns]
+    # A column that is declared to have no gaps needs no levels that say where they are.
+    schema = pa.schema(
+        pa.field(column.name, array.type, column.has_nulls()) for column, array in zip(columns, arrays, strict=True)
+    )
+    texts = [column.name for column in columns if table.schema[column.name] == TEXT]
+    # Where rows come by time, every row group holds every device, so the range of names would exclude nothing.
+    unbounded = texts if table.order and table.order == table.time else []
+    pq.write_table(
+        pa.Table.from_arrays(arrays, schema=schema),
+        sink,
+        row_group_size=ROW_GROUP_ROWS,
+        write_batch_size=_BATCH_ROWS,
+        max_rows_per_page=ROW_GROUP_ROWS,
+        compression="zstd",
+        compression_level=1,
+        use_dictionary=texts,
+        column_encoding={column.name: "DELTA_BINARY_PACKED" for column in columns if _nonzero_integers(column)},
+        write_statistics=[name for name in schema.names if name not in unbounded],
+        store_schema=False,
+    )
+    return _statistics(table, columns, rows.height)
+
+
+def read_parquet(table: Table, source: pa.NativeFile, columns: list[str] | None = None) -> pl.DataFrame:
+    file, wanted = pq.ParquetFile(source, pre_buffer=True), columns or table.schema.names()
+    present = [name for name in wanted if name in file.schema_arrow.names]
+    rows = pl.DataFrame(file.read(present)) if present else pl.DataFrame(height=file.metadata.num_rows)
+    absent = [pl.lit(None).alias(name) for name in wanted if name not in present]
+    return rows.with_columns(absent).select(pl.col(name).cast(table.schema[name]) for name in wanted)
+
+
+def arrow_schema(table: Table) -> pa.Schema:
+    """With plain string and list types: Arrow cannot compare the view and large types with file statistics."""
+
+    def plain(dtype: pa.DataType) -> pa.DataType:
+        if pa.types.is_large_list(dtype):
+            return pa.list_(pa.field("element", dtype.value_type))
+        return pa.string() if pa.types.is_large_string(dtype) else dtype
+
+    schema = table.empty().to_arrow(compat_level=pl.CompatLevel.oldest()).schema
+    return pa.schema((field.name, plain(field.type)) for field in schema)
+
+
+def _as_stored(column: pl.Series, dtype: pl.DataType) -> pl.Series:
+    # An Enum spares hashing each name, but each row group carries all of its names, used or not.
+    if dtype == TEXT and isinstance(column.dtype, pl.Enum) and len(column.dtype.categories) <= len(column):
+        return column.rechunk()
+    column = column.cast(dtype)
+    return column.rechunk() if len(column) < _SMALLEST_CHUNK_ROWS * column.n_chunks() else column
+
+
+def _to_arrow(column: pl.Series) -> pa.ChunkedArray:
+    """Without a copy. Arrow writes views of strings, but no dictionary of them."""
+    level = pl.CompatLevel.newest() if column.dtype == TEXT else pl.CompatLevel.oldest()
+    return column.to_frame().to_arrow(compat_level=level).column(0)
+
+
+def _nonzero_integers(column: pl.Series) -> bool:
+    """Differences suit times, counters and gauges. A column that is nearly all zeros compresses faster as it is."""
+    if column.dtype != INTEGER:
+        return False
+    sample = column.gather_every(1 + len(column) // _SAMPLE_ROWS)
+    return 20 * (sample != 0).sum() >= len(sample)
+
+
+def _statistics(table: Table, columns: list[pl.Series], height: int) -> str:
+    nulls = dict.fromkeys(table.schema, height) | {column.name: column.null_count() for column in columns}
+    lowest, highest = {}, {}
+    for column in columns:
+        # Python's integers keep every digit of a time in nanoseconds. JSON has no NaN and no infinity.
+        if column.dtype == INTEGER or (column.dtype.is_float() and math.isfinite(column.sum())):
+            lowest[column.name], highest[column.name] = column.min(), column.max()
+    statistics = {"numRecords": height, "minValues": lowest, "maxValues": highest, "nullCount": nulls}
+    return json.dumps(statistics, separators=(",", ":"))

@@ -1,0 +1,134 @@
+"""Where a store is kept: a folder, or a prefix in an S3 bucket. Names within it are separated by slashes."""
+
+import os
+import re
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.fs
+from deltalake.exceptions import CommitFailedError, DeltaError
+
+from fabricmodel.errors import FabricscopeError, InputError, UnavailableError
+
+_NOT_FOR_DELTA = re.compile(r"[][^|\\]|%[0-9A-Fa-f]{2}")
+
+
+class Location(ABC):
+    uri: str
+    """Holds no secret, so it may be shown."""
+    delta_options: dict[str, str] | None = None
+    failures: tuple[type[Exception], ...] = (DeltaError, OSError, pa.ArrowInvalid)
+
+    @abstractmethod
+    def filesystem(self, folder: str) -> pyarrow.fs.FileSystem:
+        """Rooted at that folder."""
+
+    @abstractmethod
+    def read(self, name: str) -> bytes | None:
+        """None if there is no such file."""
+
+    @abstractmethod
+    def write(self, name: str, content: bytes) -> None:
+        """Readers see the old content or the new, never a part."""
+
+    @abstractmethod
+    def delete(self, name: str) -> None:
+        """It need not exist."""
+
+    @abstractmethod
+    def names(self, folder: str = "") -> list[str]:
+        """The files directly in a folder, sorted."""
+
+    @abstractmethod
+    def check_writable(self) -> None:
+        """Raises unless several writers can safely commit here."""
+
+    def explain(self, name: str, error: Exception) -> FabricscopeError:
+        cause = os.strerror(error.errno) if isinstance(error, OSError) and error.errno else str(error)
+        return UnavailableError(f"{self._shown(name)}: {one_line(cause)}")
+
+    @contextmanager
+    def explained(self, name: str) -> Iterator[None]:
+        """Turns a failure of the storage into a message. A commit that lost a race is the caller's to retry."""
+        try:
+            yield
+        except CommitFailedError:
+            raise
+        except self.failures as error:
+            # Without the cause, whose text may hold credentials.
+            raise self.explain(name, error) from None
+
+    def _shown(self, name: str) -> str:
+        return f"{self.uri}/{name}" if name else self.uri
+
+
+class Folder(Location):
+    def __init__(self, path: Path) -> None:
+        self.path, self.uri = path, str(path)
+
+    def filesystem(self, folder: str) -> pyarrow.fs.FileSystem:
+        return pyarrow.fs.SubTreeFileSystem(str(self.path / folder), pyarrow.fs.LocalFileSystem())
+
+    def read(self, name: str) -> bytes | None:
+        with self.explained(name):
+            try:
+                return (self.path / name).read_bytes()
+            except (FileNotFoundError, NotADirectoryError):
+                return None
+
+    def write(self, name: str, content: bytes) -> None:
+        file = self.path / name
+        with self.explained(name):
+            file.parent.mkdir(parents=True, exist_ok=True)
+            descriptor, draft_name = tempfile.mkstemp(dir=file.parent, prefix=".", suffix=".tmp")
+            draft = Path(draft_name)
+            try:
+                with os.fdopen(descriptor, "wb") as stream:
+                    stream.write(content)
+                    stream.flush()
+                    os.fsync(descriptor)
+                draft.chmod(0o644)
+                draft.replace(file)
+            finally:
+                draft.unlink(missing_ok=True)
+
+    def delete(self, name: str) -> None:
+        with self.explained(name):
+            (self.path / name).unlink(missing_ok=True)
+
+    def names(self, folder: str = "") -> list[str]:
+        return sorted(file.name for file in (self.path / folder).glob("*") if file.is_file())
+
+    def check_writable(self) -> None:
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"{self.uri}: a store is a folder, and this is a file")
+        if self.path.exists() and not os.access(self.path, os.W_OK):
+            raise InputError(f"{self.uri}: the folder is not writable")
+
+
+def one_line(text: str) -> str:
+    """Delta spreads the causes of an error over lines, in colour."""
+    return " ".join(re.sub(r"\x1b\[\d+m|↳", " ", text).split())[:400]
+
+
+def locate(given: str | os.PathLike[str]) -> Location:
+    text = os.fspath(given)
+    scheme, separator, rest = text.partition("://")
+    if separator and scheme.lower() == "s3":
+        from ingest.store.s3 import Bucket
+
+        return Bucket(rest)
+    if separator:  # the rest may hold a password
+        raise InputError(f"{scheme}:// is not supported: a store is a folder, or s3://BUCKET/PREFIX")
+    if text.lower().startswith("s3:/"):
+        raise InputError("a store on S3 is s3://BUCKET/PREFIX, with two slashes; in Python, give it as a str")
+    if not text:
+        raise InputError("the store's name is empty: give a folder, or s3://BUCKET/PREFIX")
+    folder = Path(text).expanduser().resolve()
+    if unusable := _NOT_FOR_DELTA.search(str(folder)):
+        raise InputError(f"{folder}: Delta Lake cannot use a path with {unusable[0]!r} in it; choose another folder")
+    return Folder(folder)
