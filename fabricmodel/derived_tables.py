@@ -1,6 +1,6 @@
 """The tables that fabricscope works out, and how everything is laid out in a store."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import polars as pl
 
@@ -122,4 +122,63 @@ def _with_rates(table: Table) -> Table:
     return replace(table, columns=(*table.columns, *(column for column in rates if column.role != "key")))
 
 
+@dataclass(frozen=True)
+class Rollup:
+    """How the samples of a stored table become one row a series and period."""
+
+    name: str
+    of: Table
+    means: tuple[str, ...]
+    maxima: tuple[str, ...]
+    sums: tuple[str, ...]
+
+    @property
+    def table(self) -> Table:
+        known = {column.name: column for column in (*_with_rates(self.of).columns, _DOWN)}
+
+        def summed_up(names: tuple[str, ...], how: str, prefix: str = "") -> list[Column]:
+            return [replace(known[n], name=prefix + n, description=f"{known[n].description}: {how}") for n in names]
+
+        columns = (
+            Column("start_ns", INTEGER, "Start of the period", "key", EPOCH),
+            Column("end_ns", INTEGER, "End of the period, which lies outside it", unit=EPOCH),
+            *(known[key] for key in self.of.series_keys),
+            Column("samples", INTEGER, "Samples taken in the period"),
+            Column("first_ns", INTEGER, "Time of the first", unit=EPOCH),
+            Column("last_ns", INTEGER, "Time of the last", unit=EPOCH),
+            Column("covered_ns", INTEGER, "Time that their rates cover. Weigh means by it to combine rows", unit="ns"),
+            Column("resets", INTEGER, "Samples in which a counter fell or leapt"),
+            *summed_up(self.means, "mean over time"),
+            *summed_up(self.maxima, "highest sample", "max_"),
+            *summed_up(self.sums, "total"),
+        )
+        description = f"`{RATES_OF[self.of.name].name}` summed up for each period, to be kept for longer than samples."
+        return Table(self.name, description, columns, time="start_ns")
+
+    @property
+    def stored(self) -> Table:
+        source = Column("source", INTEGER, "Fingerprint of the files that the period was worked out from")
+        return replace(self.table, columns=(source, *self.table.columns))
+
+
+_DOWN = Column("down_samples", INTEGER, "Samples in which the link was down")
+_SHARES = ("utilization", "paused_fraction", "pausing_fraction", "ecn_fraction")
+ROLLUPS = {
+    QUEUES.name: Rollup(
+        "queue_rollups",
+        QUEUES,
+        means=("gbps", *_SHARES, "pfc_rx_per_s", "pfc_tx_per_s", "ecn_marked_per_s"),
+        maxima=("gbps", *_SHARES, "depth_bytes", "peak_bytes"),
+        sums=("drops",),
+    ),
+    PORTS.name: Rollup(
+        "port_rollups",
+        PORTS,
+        means=("rx_gbps", "tx_gbps", "cnp_sent_per_s", "cnp_handled_per_s", "retransmits_per_s", "xmit_wait_per_s"),
+        maxima=("rx_gbps", "tx_gbps"),
+        sums=("errors", "discards", "corrected", "uncorrected", "transitions", _DOWN.name),
+    ),
+}
+
 STORED = {table.name: _with_rates(table) for table in (*TABLES.values(), REJECTS, TAILS, INCIDENT_LOG, SILENCES)}
+STORED |= {rollup.name: rollup.stored for rollup in ROLLUPS.values()}

@@ -9,7 +9,7 @@ from typing import Any
 from analytics.capacity import CapacityWatch
 from fabricscope.config import Config
 from ingest.store import Store
-from ingest.store.upkeep import tidy
+from ingest.store.upkeep import Upkeep
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +19,7 @@ _HEADROOM_EVERY_S, _TIDY_EVERY_S = 3, 60
 class Chores(threading.Thread):
     def __init__(self, store: Store, config: Config) -> None:
         super().__init__(name="chores", daemon=True)
-        self._store, self._retention_ns = store, config.pipeline.retention
+        self._upkeep = Upkeep(store, config.pipeline)
         self._watch = CapacityWatch(store, config.capacity)
         self._closing = threading.Event()
         self._failing: set[str] = set()
@@ -31,7 +31,7 @@ class Chores(threading.Thread):
         while not self._closing.wait(_HEADROOM_EVERY_S):
             self._attempt("N+1 headroom", self._check_headroom)
             if time.monotonic() - tidied >= _TIDY_EVERY_S and not self._closing.is_set():
-                self._attempt("store upkeep", lambda: tidy(self._store, self._retention_ns))
+                self._attempt("store upkeep", lambda: self._upkeep.round(self._closing))
                 tidied = time.monotonic()
 
     def close(self) -> None:
@@ -47,7 +47,7 @@ class Chores(threading.Thread):
         found = self._watch.check()
         return {name: getattr(found, name) for name in ("n1_utilization", "n1_worst_failure", "advisories")}
 
-    def _attempt(self, name: str, chore: Callable[[], None]) -> None:
+    def _attempt(self, name: str, chore: Callable[[], object]) -> None:
         try:
             chore()
             self._failing.discard(name)

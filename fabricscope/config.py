@@ -11,18 +11,17 @@ from fabricmodel.errors import InputError
 from fabricmodel.settings import Duration, Settings, parse_yaml, validate
 from fabricmodel.units import SECOND
 from ingest.readers import ReaderSettings
+from ingest.store.upkeep import UpkeepSettings
 from ingest.transport.connect import KafkaSettings
 
 
-class PipelineSettings(Settings):
+class PipelineSettings(UpkeepSettings):
     lateness: Duration = Field(SECOND, gt=0)
     """How long rows are held for slower partitions. Later rows are still stored."""
     commit_every: Duration = Field(2 * SECOND, gt=0)
     """How often rows are written to the store. A change to an incident is written at once."""
     tail_window: Duration = Field(10 * SECOND, gt=0)
     """The time that one row of the `tails` table covers."""
-    retention: Duration | None = Field(None, gt=0)
-    """How much telemetry the service keeps; by default all. Incidents are always kept."""
 
 
 class Config(Settings):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import polars as pl
 from duckdb import DuckDBPyRelation
 
-from fabricmodel.derived_tables import INCIDENT_LOG, INCIDENTS, RATES_OF, SILENCES, TAILS
+from fabricmodel.derived_tables import INCIDENT_LOG, INCIDENTS, RATES_OF, ROLLUPS, SILENCES, TAILS
 from fabricmodel.schema import BOOLEAN, FLOAT, INTEGER, TEXT, Column, Table
 from fabricmodel.tables import REJECTS, TABLES
 
@@ -34,6 +34,7 @@ VIEWS = {
     for view in (
         View(INCIDENTS, INCIDENT_LOG.name, newest_by="id"),
         *(View(rates, stored, keep="interval_ns IS NOT NULL") for stored, rates in RATES_OF.items()),
+        *(View(rollup.table, rollup.name) for rollup in ROLLUPS.values()),
         *(View(table, table.name) for table in (TAILS, *TABLES.values(), INCIDENT_LOG, SILENCES, REJECTS)),
     )
 }

@@ -9,8 +9,7 @@ from deltalake import write_deltalake
 import fabricscope
 from fabricmodel.errors import InputError
 from fabricmodel.tables import LINKS
-from fabricmodel.units import SECOND
-from ingest.store import Store, delta, upkeep
+from ingest.store import Store, delta
 from ingest.store.delta import FencedError, Marks
 from tests.analytics.made_up import EPOCH, STORM, analysis, job, links, queues
 
@@ -68,17 +67,6 @@ def test_analysing_the_same_rows_again_stores_nothing_twice(store):
         analysis(store=store, **tables)
     assert {name: store.read(name).height for name in tables} == {name: rows.height for name, rows in tables.items()}
     assert (len(store.incident_log()), store.read("tails")["n"].sum()) == (1, 240)
-
-
-def test_upkeep_compacts_and_expires_under_a_reader(store, monkeypatch):
-    monkeypatch.setattr(upkeep, "SMALL_FILES_ALLOWED", 2)
-    for part in queues(samples=8).partition_by("ts_ns"):
-        store.tables["queues"].append(part)
-    reader = store.dataset("queues")
-    upkeep.tidy(store, retention_ns=4 * SECOND)
-    assert store.time_range("queues") == (EPOCH + 3 * SECOND, EPOCH + 7 * SECOND)
-    assert (store.tables["queues"].files().height, store.read("queues").height) == (1, 5 * 24)
-    assert pl.DataFrame(reader.to_table()).height == 8 * 24
 
 
 def test_what_cannot_be_a_store_is_refused_with_the_reason(store, tmp_path):

@@ -16,6 +16,8 @@ def test_every_table_is_there_with_exactly_its_columns(known, empty):
     assert set(VIEWS) == {
         *TABLES,
         "queue_rates",
+        "queue_rollups",
+        "port_rollups",
         "port_rates",
         "tails",
         "incidents",

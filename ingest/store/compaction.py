@@ -1,0 +1,73 @@
+"""Rewrites files so that each lies within one period, and few are small."""
+
+from collections.abc import Iterable, Iterator
+
+import polars as pl
+
+from ingest.store.periods import Periods
+from ingest.store.table_files import File, TableFiles, fingerprint
+
+FILE_ROWS, FILE_BYTES = 1_000_000, 32 * 2**20
+SMALL_FILES_ALLOWED = 16
+
+
+def straddlers(table: TableFiles, periods: Periods) -> list[File]:
+    return [file for file in table.files.values() if periods.straddles(file)]
+
+
+def split(table: TableFiles, file: File, periods: Periods) -> None:
+    """Replaces a file by one for each period that it has rows in."""
+    assert table.time is not None
+    drafts = []
+    for batch in _batches(table.read([file])):
+        rows = batch.sort(table.time, nulls_last=True, maintain_order=True)
+        while rows.height:
+            first_ns, last_ns = rows[table.time][0], rows[table.time][-1]
+            within = rows.height
+            if first_ns is not None and (last_ns is None or periods.around(first_ns) != periods.around(last_ns)):
+                within = max(1, int((rows[table.time] < periods.around(first_ns).end_ns).sum()))
+            drafts.append(table.write(rows.head(within), written_ns=file.written_ns))
+            rows = rows.slice(within)
+    table.swap([file], drafts)
+
+
+def worth_merging(table: TableFiles, periods: Periods) -> list[list[File]]:
+    """Runs of small files that are neighbours in time. Those that spare the most files for their rows come first."""
+    runs: list[list[File]] = []
+    groups = list(periods.group(table.files.values()).values())
+    for files in groups:
+        small = [file for file in files if file.rows < FILE_ROWS // 4 and file.size < FILE_BYTES // 4]
+        # The newest period is still growing, and would be rewritten every round for a file or two.
+        if len(small) > (SMALL_FILES_ALLOWED if files is groups[-1] else 1):
+            runs += _runs(small)
+    return sorted((run for run in runs if len(run) > 1), key=lambda run: sum(file.rows for file in run) / len(run))
+
+
+def merge(table: TableFiles, files: list[File]) -> None:
+    rows = pl.concat([table.folder.table.empty(), *table.read(files)])
+    if table.time and not rows[table.time].is_sorted():
+        rows = rows.sort(table.time, maintain_order=True)
+    table.swap(files, [table.write(rows, fingerprint(files), max(file.written_ns for file in files))])
+
+
+def _runs(files: list[File]) -> Iterator[list[File]]:
+    run: list[File] = []
+    rows = size = 0
+    for file in files:
+        if rows + file.rows > FILE_ROWS or size + file.size > FILE_BYTES:
+            yield run
+            run, rows, size = [], 0, 0
+        run.append(file)
+        rows, size = rows + file.rows, size + file.size
+    yield run
+
+
+def _batches(frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
+    held: list[pl.DataFrame] = []
+    for frame in frames:
+        held.append(frame)
+        if sum(map(len, held)) >= FILE_ROWS:
+            yield pl.concat(held)
+            held = []
+    if held:
+        yield pl.concat(held)

@@ -1,0 +1,149 @@
+"""A table's data files as upkeep sees them: one snapshot, followed through upkeep's own changes."""
+
+import hashlib
+import json
+import re
+import time
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+import polars as pl
+import polars.selectors as cs
+import pyarrow as pa
+import pyarrow.parquet as pq
+from deltalake import CommitProperties, DeltaTable, Transaction
+from deltalake.exceptions import CommitFailedError
+from deltalake.transaction import AddAction, RemoveAction
+
+from fabricmodel.schema import INTEGER, TEXT
+from fabricmodel.units import MS
+from ingest.store.delta import ROW_GROUP_ROWS, DeltaFolder
+from ingest.store.fragments import files_of
+
+# A table's mark: rows before this time have been removed, so any that it has there came later.
+EXPIRED = "expired_ns"
+
+_NAMED_FINGERPRINT = re.compile(r"upkeep-([0-9a-f]{16})-")
+
+
+@dataclass(frozen=True, slots=True)
+class File:
+    path: str
+    size: int
+    rows: int
+    written_ns: int
+    """When its newest rows reached the store, by the wall clock."""
+    first_ns: int | None
+    last_ns: int | None
+    untimed: int
+    """Rows without a time."""
+
+    @property
+    def fingerprint(self) -> int:
+        named = _NAMED_FINGERPRINT.match(self.path)
+        return int(named[1] if named else hashlib.sha256(self.path.encode()).hexdigest()[:16], 16)
+
+
+class Draft(NamedTuple):
+    file: File
+    statistics: dict[str, Any]
+
+
+def fingerprint(files: Iterable[File]) -> int:
+    """Changes whenever the rows do. It is a sum, which a merged file inherits by name, so compaction keeps it."""
+    return sum(file.fingerprint for file in files) % 2**63
+
+
+class TableFiles:
+    """Delta refuses to remove a file twice, so a change built on files that another writer replaced fails whole."""
+
+    def __init__(self, folder: DeltaFolder, delta: DeltaTable, time_column: str | None = None) -> None:
+        self.folder, self.delta, self._filesystem = folder, delta, folder.filesystem()
+        self.time = time_column or folder.table.time
+        self.listing = files_of(delta)
+        """With every statistic, as the snapshot had it."""
+        self._expired_ns = delta.transaction_version(EXPIRED)
+
+        def statistic(kind: str) -> pl.Expr:
+            name = f"{kind}.{self.time}"
+            return pl.col(name) if name in self.listing.columns else pl.lit(None).alias(name)
+
+        columns = ("path", "size_bytes", pl.col("num_records").fill_null(0), pl.col("modification_time") * MS)
+        times = (statistic("min"), statistic("max"), statistic("null_count").fill_null(0))
+        rows = self.listing.select(*columns, *times).iter_rows() if self.listing.height else ()
+        self.files = {row[0]: File(*row) for row in rows}
+
+    def has_expired(self, time_ns: int) -> bool:
+        """Whether, as of the snapshot, rows of that time may have been removed."""
+        return time_ns < (self._expired_ns or 0)
+
+    def read(self, files: Iterable[File], columns: list[str] | None = None) -> Iterator[pl.DataFrame]:
+        """In batches of bounded size. Files from an older release lack the columns added since."""
+        schema = self.folder.table.schema
+        wanted = columns or schema.names()
+        for file in files:
+            with self._filesystem.open_input_file(unquote(file.path)) as stream:
+                parquet = pq.ParquetFile(stream, pre_buffer=True)
+                present = [name for name in wanted if name in parquet.schema_arrow.names]
+                for group in range(parquet.num_row_groups):
+                    frame = pl.DataFrame(parquet.read_row_group(group, present, use_threads=False))
+                    yield frame.select(
+                        (pl.col(name) if name in present else pl.lit(None)).cast(schema[name]).alias(name)
+                        for name in wanted
+                    )
+
+    def write(self, rows: pl.DataFrame, inherits: int | None = None, written_ns: int | None = None) -> Draft:
+        """A file that belongs to the table only once `swap` adds it."""
+        name = uuid.uuid4().hex
+        path = f"upkeep-{name[:16] if inherits is None else format(inherits, '016x')}-{name}.parquet"
+        schema, sink = self.folder.table.schema, pa.BufferOutputStream()
+        pq.write_table(
+            rows.to_arrow(compat_level=pl.CompatLevel.oldest()),
+            sink,
+            row_group_size=ROW_GROUP_ROWS // 2,
+            compression="zstd",
+            compression_level=1,
+            use_dictionary=[name for name, dtype in schema.items() if dtype == TEXT],
+            column_encoding={name: "DELTA_BINARY_PACKED" for name, dtype in schema.items() if dtype == INTEGER},
+            store_schema=False,
+        )
+        content = sink.getvalue()
+        with self._filesystem.open_output_stream(path) as stream:
+            stream.write(content)
+        low, high = (rows.select(bound(cs.integer())).row(0, named=True) for bound in (pl.Expr.min, pl.Expr.max))
+        nulls = rows.select(~cs.list()).null_count().row(0, named=True)
+        statistics = {"numRecords": rows.height, "minValues": low, "maxValues": high, "nullCount": nulls}
+        column = self.time or ""
+        times = low.get(column), high.get(column), nulls.get(column, 0)
+        return Draft(File(path, content.size, rows.height, written_ns or time.time_ns(), *times), statistics)
+
+    def swap(
+        self,
+        old: list[File],
+        new: list[Draft],
+        marks: Mapping[str, int] | None = None,
+        unless: Callable[[pl.DataFrame], bool] = lambda listing: False,
+    ) -> None:
+        """Replaces files in one commit, and raises `marks` to at least these values.
+
+        Raises `CommitFailedError` if another writer took one of `old` or is setting the same mark, or if `unless`
+        holds for the newest listing. Without marks the rows are taken to be the same, only in other files.
+        """
+        self.delta.update_incremental()
+        listing = files_of(self.delta)
+        if listing["path"].is_in([file.path for file in old]).sum() < len(old) or unless(listing):
+            raise CommitFailedError("another writer has changed these files")
+        changed, now_ms = marks is not None, time.time_ns() // MS
+        actions: list[AddAction | RemoveAction] = [
+            *(RemoveAction(unquote(file.path), changed, now_ms, file.size, {}) for file in old),
+            *(AddAction(f.path, f.size, {}, f.written_ns // MS, changed, json.dumps(stats)) for f, stats in new),
+        ]
+        raised = [Transaction(k, max(v, self.delta.transaction_version(k) or v)) for k, v in (marks or {}).items()]
+        properties = CommitProperties(app_transactions=raised or None)
+        self.delta.create_write_transaction(actions, "append", self.delta.schema(), commit_properties=properties)
+        for file in old:
+            del self.files[file.path]
+        self.files |= {draft.file.path: draft.file for draft in new}
