@@ -1,18 +1,23 @@
 """Latency tails of collectives: the one definition behind the report, the `tails` table and the pages."""
 
+from collections.abc import Collection
+
 import duckdb
 import polars as pl
 import pyarrow.dataset as ds
 
 from fabricmodel.derived_tables import TAILS
 from fabricmodel.tables import COLLECTIVES, COMPUTE, SYNCHRONISING_OPS
+from fabricmodel.text import sql_literal
 from ingest.store import Store
-from ingest.store.delta import Change
+from ingest.store.delta import Change, Reader
+from ingest.store.table_files import EXPIRED
 
 HEALTHY_BELOW = 2.0
 WARNING_ABOVE = 5.0
 # With fewer durations than this, P99 is little more than the maximum.
 MIN_DURATIONS = 20
+QUANTILES = [0.5, 0.99]
 
 
 def status_of(ratio: float | None, n: int = MIN_DURATIONS) -> str:
@@ -22,38 +27,51 @@ def status_of(ratio: float | None, n: int = MIN_DURATIONS) -> str:
     return "healthy" if ratio < HEALTHY_BELOW else "warning" if ratio > WARNING_ABOVE else "degraded"
 
 
+def instances_sql(where: str, durations: str) -> str:
+    """One row an instance, with an aggregate of its durations.
+
+    It has a transfer time only when every rank known to take part has left.
+    """
+    return f"""
+        SELECT job, communicator, op, bytes, min(start_ns) AS first_ns, max(start_ns + duration_ns) AS last_ns,
+               {durations} AS durations,
+               CASE WHEN op IN {SYNCHRONISING_OPS} AND count(duration_ns) >= coalesce(max(n_ranks), count(*))
+                    THEN min(duration_ns) END AS transfer_ns
+        FROM collectives WHERE op <> '{COMPUTE}' AND ({where})
+        GROUP BY job, attempt, communicator, op, bytes, seq
+        HAVING count(duration_ns) > 0"""
+
+
+JUDGED_SQL = f"""
+    SELECT start_ns, end_ns, job, communicator, op, bytes, n, q[1] AS p50_ns, q[2] AS p99_ns,
+           max_ns, p99_ns / nullif(p50_ns, 0) AS ratio,
+           CASE WHEN ratio IS NULL OR n < {MIN_DURATIONS} THEN 'unknown' WHEN ratio < {HEALTHY_BELOW} THEN 'healthy'
+                WHEN ratio > {WARNING_ABOVE} THEN 'warning' ELSE 'degraded' END AS status,
+           transfer[1] AS transfer_p50_ns, transfer[2] AS transfer_p99_ns
+    FROM measured ORDER BY job, communicator, op, bytes, start_ns"""
+
+
 def tails_sql(where: str = "true", window_ns: int | None = None) -> str:
     """A query over `collectives` with the columns of `tails`. Without a window, a row covers all that `where` keeps.
 
     Quantiles always come from the durations themselves, since percentiles cannot be averaged. An instance belongs to
-    the window in which its first rank entered. It has a transfer time only when every rank known to take part has left.
+    the window in which its first rank entered.
     """
     window = f"first_ns // {int(window_ns)} * {int(window_ns)}" if window_ns else "NULL::BIGINT"
     start = "window_ns" if window_ns else "min(first_ns)"
     end = f"window_ns + {int(window_ns)}" if window_ns else "max(last_ns)"
     return f"""
-        WITH instances AS (
-            SELECT job, communicator, op, bytes, min(start_ns) AS first_ns, max(start_ns + duration_ns) AS last_ns,
-                   list(duration_ns) FILTER (duration_ns IS NOT NULL) AS durations,
-                   CASE WHEN op IN {SYNCHRONISING_OPS} AND count(duration_ns) >= coalesce(max(n_ranks), count(*))
-                        THEN min(duration_ns) END AS transfer_ns
-            FROM collectives WHERE op <> '{COMPUTE}' AND ({where})
-            GROUP BY job, attempt, communicator, op, bytes, seq
-            HAVING count(duration_ns) > 0
+        WITH instances AS ({instances_sql(where, "list(duration_ns) FILTER (duration_ns IS NOT NULL)")}
         ), pooled AS (
             SELECT {start} AS start_ns, {end} AS end_ns, job, communicator, op, bytes,
-                   flatten(list(durations)) AS durations, quantile_cont(transfer_ns, [0.5, 0.99]) AS transfer
+                   flatten(list(durations)) AS durations, quantile_cont(transfer_ns, {QUANTILES}) AS transfer
             FROM (SELECT *, {window} AS window_ns FROM instances)
             GROUP BY window_ns, job, communicator, op, bytes
         ), measured AS (
-            SELECT *, len(durations) AS n, list_aggregate(durations, 'quantile_cont', [0.5, 0.99]) AS q FROM pooled
-        )
-        SELECT start_ns, end_ns, job, communicator, op, bytes, n, q[1] AS p50_ns, q[2] AS p99_ns,
-               list_max(durations) AS max_ns, p99_ns / nullif(p50_ns, 0) AS ratio,
-               CASE WHEN ratio IS NULL OR n < {MIN_DURATIONS} THEN 'unknown' WHEN ratio < {HEALTHY_BELOW} THEN 'healthy'
-                    WHEN ratio > {WARNING_ABOVE} THEN 'warning' ELSE 'degraded' END AS status,
-               transfer[1] AS transfer_p50_ns, transfer[2] AS transfer_p99_ns
-        FROM measured ORDER BY job, communicator, op, bytes, start_ns"""
+            SELECT *, len(durations) AS n, list_max(durations) AS max_ns,
+                   list_aggregate(durations, 'quantile_cont', {QUANTILES}) AS q
+            FROM pooled
+        ) {JUDGED_SQL}"""
 
 
 def tails_of(collectives: ds.Dataset, where: str = "true", window_ns: int | None = None) -> pl.DataFrame:
@@ -62,18 +80,36 @@ def tails_of(collectives: ds.Dataset, where: str = "true", window_ns: int | None
         return TAILS.complete(connection.sql(tails_sql(where, window_ns)).pl())
 
 
-def refresh_tails(store: Store, first_ns: int | None, last_ns: int | None, window_ns: int) -> pl.DataFrame:
-    """Works out anew the stored windows that rows with these start times touch; without times, the untimed rows."""
+def refresh_tails(
+    store: Store, first_ns: int | None, last_ns: int | None, window_ns: int, jobs: Collection[str] | None = None
+) -> pl.DataFrame:
+    """Works out anew the stored windows that rows with these start times touch; without times, the untimed rows.
+
+    Workers that each name their own `jobs` do not repeat each other's work.
+    """
+    collectives, tails = store.tables[COLLECTIVES.name], TAILS.empty()
+    ours = "true" if jobs is None else f"job IN ({', '.join(map(sql_literal, sorted(jobs))) or 'NULL'})"
     if first_ns is None or last_ns is None:
+        start = low = high = None
         where = replaces = "start_ns IS NULL"
         kept = pl.lit(True)
     else:
         # An instance can begin in the window before a row's own, and those at both edges must be read whole.
         start, end = (first_ns // window_ns - 1) * window_ns, (last_ns // window_ns + 1) * window_ns
-        where = f"start_ns >= {start - window_ns} AND start_ns < {end + window_ns}"
-        replaces = f"start_ns >= {start} AND start_ns < {end}"
+        low, high = start - window_ns, end + window_ns
+        where, replaces = f"start_ns >= {low} AND start_ns < {high}", f"start_ns >= {start} AND start_ns < {end}"
         kept = pl.col("start_ns").is_between(start, end, closed="left")
-    tails = tails_of(store.dataset(COLLECTIVES.name), where, window_ns).filter(kept)
-    if not tails.is_empty():
-        store.tables[TAILS.name].commit(lambda _: Change(tails, replaces))
+
+    # Reading inside the commit means that a writer with older durations loses the race, and reads again.
+    def plan(read: Reader) -> Change | None:
+        nonlocal tails
+        tails = tails_of(collectives.dataset(low, high), f"{where} AND {ours}", window_ns).filter(kept)
+        if start is not None and start < (expired_ns := collectives.mark(EXPIRED) or start):
+            # Most of those durations are gone, so a few late ones must not replace what all of them gave.
+            final = read((ds.field("start_ns") >= start) & (ds.field("start_ns") < min(end, expired_ns)))
+            final = final if jobs is None else final.filter(pl.col("job").is_in(list(jobs)))
+            tails = pl.concat([final, tails]).sort("n").unique(TAILS.keys, keep="last").sort("start_ns")
+        return None if tails.is_empty() else Change(tails, f"{replaces} AND {ours}")
+
+    store.tables[TAILS.name].commit(plan)
     return tails
