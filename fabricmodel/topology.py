@@ -35,9 +35,11 @@ class Topology:
     links: pl.DataFrame
     devices: pl.DataFrame
     """A device's row number is its id. Every device has a role."""
-    ports: pl.DataFrame
-    """`device` and `port`; a port's row number is its id."""
     port_device: Ints
+    port_names: pl.Series
+    """Each name that some port has, once."""
+    port_code: NDArray[np.int32]
+    """Of each port, the place of its name in `port_names`."""
     tier: Ints
     """Of each device: HOST, LEAF, SPINE or CORE."""
     notes: tuple[str, ...] = ()
@@ -46,17 +48,25 @@ class Topology:
     @classmethod
     def build(cls, links: pl.DataFrame, devices: pl.DataFrame | None = None, at_ns: int | None = None) -> "Topology":
         """The links in place at `at_ns`, or by default those that have not been removed."""
-        links, notes = _one_link_a_port(_in_place(LINKS.complete(links), at_ns))
-        ends = pl.concat(links.select(device=f"{end}_device", port=f"{end}_port") for end in "ab")
-        ports = ends[np.arange(ends.height).reshape(2, -1).T.ravel()]
+        links, notes = _in_place(LINKS.complete(links), at_ns), list[str]()
+        (names, port_device), (port_names, port_code) = _ends(links, "device"), _ends(links, "port")
+        claimed = np.sort(port_device * len(port_names) + port_code)
+        if (claimed[1:] == claimed[:-1]).any():
+            links, notes = _one_link_a_port(links)
+            (names, port_device), (port_names, port_code) = _ends(links, "device"), _ends(links, "port")
         given = DEVICES.merge_duplicates(DEVICES.empty() if devices is None else DEVICES.complete(devices))
-        names = pl.concat([ports.select("device"), given.select("device")]).unique(maintain_order=True)
-        known = names.join(given, on="device", how="left", maintain_order="left")
-        numbered = ports.join(names.with_row_index("id"), on="device", maintain_order="left")
-        port_device = numbered["id"].to_numpy().astype(np.int64)
+        every = pl.concat([names, given["device"]]).unique(maintain_order=True).to_frame("device")
+        known = every.join(given, on="device", how="left", maintain_order="left")
         tier, assumed = _tiers(known, port_device)
         roles = pl.Series("role", ROLES).gather(tier)
-        return cls(links, known.with_columns(roles), ports, port_device, tier, (*notes, *assumed))
+        ports = port_device, port_names, port_code.astype(np.int32)
+        return cls(links, known.with_columns(roles), *ports, tier, (*notes, *assumed))
+
+    @cached_property
+    def ports(self) -> pl.DataFrame:
+        """`device` and `port`; a port's row number is its id."""
+        device, port = self.devices["device"].gather(self.port_device), self.port_names.gather(self.port_code)
+        return pl.DataFrame({"device": device, "port": port})
 
     @property
     def n_ports(self) -> int:
@@ -82,7 +92,7 @@ class Topology:
     @cached_property
     def peer_device(self) -> Ints:
         """The device at the far end of each port."""
-        return self.port_device[np.arange(self.n_ports) ^ 1]
+        return self.port_device.reshape(-1, 2)[:, ::-1].flatten()
 
     @cached_property
     def speed_gbps(self) -> Floats:
@@ -99,8 +109,7 @@ class Topology:
         return ports[starts[device] : starts[device + 1]]
 
     def port_name(self, port: int) -> tuple[str, str]:
-        device, name = self.ports.row(int(port))
-        return device, name
+        return self.names[self.port_device[port]], self.port_names[int(self.port_code[port])]
 
     def device_id(self, device: str) -> int:
         if device not in self.device_ids:
@@ -109,7 +118,7 @@ class Topology:
 
     def port_id(self, device: str, port: str) -> int:
         ports = self.ports_of(self.device_id(device))
-        names = self.ports["port"].gather(ports).to_list()
+        names = self.port_names.gather(self.port_code[ports]).to_list()
         if port not in names:
             raise InputError(f"{device} has no port {port!r} in the topology; it has {_some(names)}")
         return int(ports[names.index(port)])
@@ -118,7 +127,14 @@ class Topology:
 def group_members(group: Ints, n_groups: int) -> tuple[Ints, Ints]:
     """`starts, members`: the positions whose group is `g` are `members[starts[g] : starts[g + 1]]`."""
     starts = np.concatenate([[0], np.cumsum(np.bincount(group, minlength=n_groups))]).astype(np.int64)
-    return starts, np.argsort(group, kind="stable")
+    # Sorting plain integers is several times as quick as a stable argsort.
+    return starts, np.sort(group.astype(np.int64) << 32 | np.arange(len(group))) & 0xFFFFFFFF
+
+
+def numbered_names(names: pl.Series) -> tuple[pl.Series, Ints]:
+    """The distinct names in order of appearance, and the place of each name among them."""
+    distinct = names.unique(maintain_order=True)
+    return distinct, names.cast(pl.Enum(distinct)).to_physical().to_numpy().astype(np.int64)
 
 
 def natural_key(name: str) -> list[str | int]:
@@ -139,6 +155,11 @@ def _some(names: list[str]) -> str:
     return ", ".join(names[:6]) + (f" and {len(names) - 6} more" if len(names) > 6 else "") if names else "none"
 
 
+def _ends(links: pl.DataFrame, column: str) -> tuple[pl.Series, Ints]:
+    both = pl.concat([links[f"a_{column}"], links[f"b_{column}"]], rechunk=True)
+    return numbered_names(both.gather(np.arange(len(both), dtype=np.uint32).reshape(2, -1).T.ravel()))
+
+
 def _in_place(links: pl.DataFrame, at_ns: int | None) -> pl.DataFrame:
     start, end = pl.col("valid_from_ns"), pl.col("valid_to_ns")
     if at_ns is None:
@@ -150,9 +171,6 @@ def _one_link_a_port(links: pl.DataFrame) -> tuple[pl.DataFrame, list[str]]:
     """A link listed from both ends counts once. Where two links claim a port, the newer one stands."""
     a, b = (pl.concat_str(f"{end}_device", f"{end}_port", separator=":") for end in "ab")
     named = links.with_columns(a=a, b=b).sort("valid_from_ns", maintain_order=True)
-    ends = pl.concat([named["a"], named["b"]])
-    if ends.n_unique() == ends.len():
-        return links, []
     pair = pl.struct(low=pl.min_horizontal("a", "b"), high=pl.max_horizontal("a", "b"))
     known = pl.col("speed_gbps", "delay_ns", "length_m").forward_fill().over(pair)
     named = named.with_columns(known).filter(pair.is_last_distinct()).with_row_index("row")

@@ -4,13 +4,15 @@ This runs for incidents, in the path of an alert, so it routes nothing: the traf
 parts to the other links of the device below it. `whatif --fail` gives the whole picture.
 """
 
-import numpy as np
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
+from itertools import islice
 
-from analytics.capacity.fabric import port_label
+import numpy as np
+
 from fabricmodel.errors import InputError
+from fabricmodel.islands import hosts_joined, islands
 from fabricmodel.topology import Floats, Ints, Mask, Topology
+
+_DETOURS_TRIED = 4
 
 
 def drain_verdict(topology: Topology, port_gbps: Floats, down: Mask, device: str, port: str | None = None) -> str:
@@ -65,20 +67,29 @@ class _Drain:
 
     def hosts_parted(self) -> int:
         """How many fewer hosts the largest island of switches joins afterwards."""
-        before = ~(self._down | self._down[np.arange(len(self._down)) ^ 1])
-        after = before.copy()
-        after[self.ports] = False
-        return self._hosts_joined(before) - self._hosts_joined(after)
+        if len(self.ports) == 2 and self._has_detour(int(self.ports[0])):
+            return 0
+        after = self._down.copy()
+        after[self.ports] = True
+        return self._hosts_joined(self._down) - self._hosts_joined(after)
 
-    def _hosts_joined(self, live: Mask) -> int:
-        topology, size = self._topology, self._topology.n_devices
-        near, far = topology.port_device[live], topology.peer_device[live]
-        inner, access = ~topology.is_host[near] & ~topology.is_host[far], topology.is_host[far]
-        _, island = connected_components(
-            coo_array((np.ones(inner.sum()), (near[inner], far[inner])), shape=(size, size))
-        )
-        joined = np.unique(island[near[access]].astype(np.int64) * size + far[access]) // size
-        return int(np.bincount(joined, minlength=1).max())
+    def _has_detour(self, port: int) -> bool:
+        """Whether a link between switches has a short way round. Nearly all do, and that saves walking the fabric."""
+        ends = self._topology.port_device[[port, port ^ 1]]
+        if self._topology.is_host[ends].any():
+            return False
+        near, far = (self._next_switches(end) for end in ends)
+        return ends[1] in near or any(far & {one, *self._next_switches(one)} for one in islice(near, _DETOURS_TRIED))
+
+    def _next_switches(self, device: int) -> set[int]:
+        ports = self._live(self._topology.ports_of(device))
+        beyond = self._topology.peer_device[ports[ports >> 1 != self.ports[0] >> 1]]
+        return set(beyond[~self._topology.is_host[beyond]].tolist())
+
+    def _hosts_joined(self, down: Mask) -> int:
+        topology = self._topology
+        island = islands(topology.port_device, topology.is_host, down)
+        return int(hosts_joined(island, *topology.adjacency, topology.peer_device, topology.is_host, down).max())
 
     def remaining(self, device: int) -> Ints:
         """The links that can take over: those that lead up, else those that lead sideways or, for a spine, down."""
@@ -106,7 +117,7 @@ class _Drain:
 
     def _spread(self, lost: Ints, takers: Ints) -> None:
         gbps = float(self._gbps[lost].sum())
-        for taker in takers if len(lost) else ():
+        for taker in takers.tolist() if len(lost) else ():
             self._added[taker] = self._added.get(taker, 0.0) + gbps / len(takers)
 
     def follow_hosts(self, leaf: int, below: list[int]) -> None:
@@ -132,7 +143,7 @@ class _Drain:
         if np.isnan(after).any() and not after[worst] > 1:
             return f"Whether draining {subject} is safe is unknown: other links remain, but not all report their load."
         change = f"from {before[worst]:.0%} to {after[worst]:.0%} of line rate while jobs communicate"
-        where = port_label(topology, ports[worst])
+        where = ":".join(topology.port_name(ports[worst]))
         if round(after[worst], 6) <= 1:
             return f"Draining {subject} is safe: the busiest link that takes over, {where}, goes {change}."
         return f"Draining {subject} is not safe at this load: {where} would go {change}, so transfers would slow."

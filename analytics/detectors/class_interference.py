@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from analytics.diagnosis.finding import Detector, Finding, Moment, measured, on_link
+from analytics.diagnosis.finding import Detector, Finding, Moment, measured, on_link, worth_following
 from analytics.diagnosis.pause_graph import FULL
 from analytics.diagnosis.wording import pause_caveats, pause_query, spread
 from fabricmodel.settings import Settings
@@ -13,7 +13,12 @@ from fabricmodel.units import format_bytes
 
 def detect(moment: Moment, _: Settings) -> Iterator[Finding]:
     fabric, wiring = moment.fabric, moment.wiring
-    for port in map(int, np.flatnonzero(moment.pauses.crowded)):
+    ports = moment.pauses.crowded_ports
+    if not len(ports):
+        return
+    pressures = moment.pauses.pressures(ports)
+    followed = worth_following(pressures, hints=~(fabric.utilization[ports] >= FULL))
+    for port, pressure in zip(ports[followed].tolist(), pressures[followed].tolist(), strict=True):
         victims, switch = moment.pauses.victims(port), wiring.names[port][0]
         others, ours = fabric.other_gbps[port], fabric.training_gbps[port]
         yield Finding(
@@ -36,7 +41,7 @@ def detect(moment: Moment, _: Settings) -> Iterator[Finding]:
             query=pause_query(wiring, [port]),
             victims=victims,
             missing=pause_caveats(moment, port),
-            weight=moment.pauses.pressure(port),
+            weight=pressure,
             proof="pattern" if fabric.utilization[port] >= FULL else "hint",
         )
 

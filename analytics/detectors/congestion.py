@@ -5,19 +5,22 @@ queues traffic at a rate that it should carry with ease. A long sample averages 
 neither, so there a port that is newly congested is only a hint, until a job is seen to suffer.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from enum import IntEnum
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from pydantic import Field
 
-from analytics.diagnosis.finding import Detector, Finding, Moment, Proof, measured, on_link
+from analytics.diagnosis.arrays import Reals
+from analytics.diagnosis.finding import Detector, Finding, Moment, Proof, measured, on_link, worth_following
 from analytics.diagnosis.pause_graph import FULL
 from analytics.diagnosis.wording import THROUGHPUT_SIGNALS, pause_caveats, pause_query, plural, spread
 from fabricmodel.incident import Evidence, Kind
 from fabricmodel.settings import Settings
-from fabricmodel.topology import Floats
+from fabricmodel.topology import Floats, Ints, Mask
 from fabricmodel.units import MS, format_bytes
 
 # DCQCN empties and refills a congested queue in swings of up to a few milliseconds.
@@ -48,98 +51,131 @@ class _Verdict:
     proof: Proof = "pattern"
 
 
+class _Case(IntEnum):
+    """What a congested port comes to. The last two are hints."""
+
+    FINE, SLOW_SPEED, BOTTLENECK, SLOW_SENDING, BUSIER, SLOW_BY_MARKS = range(6)
+
+
 def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
-    congested = np.flatnonzero(moment.pauses.congested & ~moment.pauses.crowded)
-    if len(congested):
-        context = _Context(moment, limits)
-        yield from (
-            _finding(moment, port, verdict) for port in map(int, congested) if (verdict := context.verdict(port))
-        )
+    pauses = moment.pauses
+    ports = pauses.congested_ports
+    if not len(ports := ports[~pauses.crowded[ports]]):
+        return
+    context = _Context(moment, limits)
+    cases = context.cases(ports)
+    ports, cases = ports[cases != _Case.FINE], cases[cases != _Case.FINE]
+    if len(ports):
+        pressures = pauses.pressures(ports)
+        for at in np.flatnonzero(worth_following(pressures, hints=cases >= _Case.BUSIER)):
+            port = int(ports[at])
+            yield _finding(moment, port, context.verdict(port, cases[at]), float(pressures[at]))
 
 
 class _Context:
-    """What the rest of the fabric is doing, to judge one port against."""
+    """What the rest of the fabric is doing, to judge ports against."""
 
     def __init__(self, moment: Moment, limits: Limits) -> None:
-        self.moment, self.limits, self.load = moment, limits, np.nan_to_num(moment.fabric.utilization)
+        self.moment, self.limits = moment, limits
         self.fabric, self.wiring, self.pauses = moment.fabric, moment.wiring, moment.pauses
-        # Where hosts do not report, the ports toward them stand in: what is received was sent.
-        hosts = self.wiring.on_host if self.load[self.wiring.on_host].any() else self.wiring.faces_host
-        self.sender_load = _typical(np.where(hosts & ~self.pauses.congested, self.load, 0))
-        self._congested_share: dict[tuple[int, int], float] = {}
 
-    def verdict(self, port: int) -> _Verdict | None:
-        fabric, load = self.fabric, self.load[port]
-        speed, usual = np.fmin(fabric.speed_gbps[port], fabric.reported_gbps[port]), self.wiring.usual_speed_gbps[port]
-        if speed < 0.75 * usual:
-            return self._slow(port, f"runs at {speed:g} Gb/s where the links like it run at {usual:g}")
-        if np.isnan(fabric.utilization[port]):
-            return self._bottleneck(port) if self.pauses.pausing_devices[self.wiring.device[port]] else None
-        ceiling, swings = self.moment.memory.ceiling[port], fabric.interval_ns < _DCQCN_SWING_NS
+    def cases(self, ports: Ints) -> Ints:
+        """The first test that applies to a port decides. What the whole fabric does is asked only where it matters."""
+        fabric, wiring, limits = self.fabric, self.wiring, self.limits
+        cases, undecided = np.full(len(ports), _Case.FINE), np.ones(len(ports), np.bool_)
+
+        def decide(where: Mask, case: _Case, provided: Callable[[Ints], Mask] | None = None) -> None:
+            at = np.flatnonzero(where & undecided)
+            if len(at):
+                at = at if provided is None else at[provided(at)]
+                cases[at], undecided[at] = case, False
+
+        load, ceiling = fabric.utilization[ports], self.moment.memory.ceiling[ports]
+        decide(self._speed(ports) < 0.75 * wiring.layout.usual_speed_gbps(ports), _Case.SLOW_SPEED)
+        decide(np.isnan(load), _Case.BOTTLENECK, lambda at: self.pauses.pausing_devices[wiring.device[ports[at]]])
+        undecided &= ~np.isnan(load)
         # Samples that resolve DCQCN's swings often catch the marks just after the senders have backed off.
-        top = ceiling if swings and load >= 0.6 * ceiling else load
-        busier = top >= self.limits.busier_by * self.sender_load
-        if swings and load >= 0.5 and self._surges(port):
-            return self._bottleneck(port)
-        if top >= FULL:
-            alone = top >= _NEVER_IDLE and self._share_congested(port) <= self.limits.widespread_above
-            return self._bottleneck(port) if busier or alone or self._holds_senders(port) else None
-        if self._queue_outlasts_sample(port):
-            because = f"sends only {ceiling:.0%} of its line rate with a full queue and no pause"
-            return self._slow(port, because) if ceiling < FULL else None
-        if (swings and ceiling >= FULL) or not self._newly_congested(port):
-            return None
-        if busier and load > 1.1 * self.moment.memory.normal("utilization")[port] * self._pace():
-            return replace(self._bottleneck(port), proof="hint")
-        return replace(self._slow(port, "queues traffic at a load that it used to carry with ease"), proof="hint")
+        swings = fabric.interval_ns < _DCQCN_SWING_NS
+        top = np.where(load >= 0.6 * ceiling, ceiling, load) if swings else load
 
-    def _surges(self, port: int) -> bool:
-        return bool(self.fabric.peak[port] - self.fabric.previous_depth[port] > _SURGE * self._could_send(port))
+        def busier(at: Ints) -> Mask:
+            return top[at] >= limits.busier_by * self._sender_load
 
-    def _could_send(self, port: int) -> float:
-        """Bytes in one sample at line rate."""
-        return float(self.fabric.speed_gbps[port]) / 8 * self.fabric.sample(port, "gbps").interval_ns
-
-    def _holds_senders(self, port: int) -> bool:
-        return any(
-            (victim.paused_fraction or 0) >= self.pauses.settings.held_above for victim in self.pauses.victims(port)
-        )
-
-    def _newly_congested(self, port: int) -> bool:
+        decide(swings & (load >= 0.5), _Case.BOTTLENECK, lambda at: self._surges(ports[at]))
+        decide(top >= FULL, _Case.BOTTLENECK, lambda at: busier(at) | self.pauses.holds_others(ports[at]))
+        decide(top >= _NEVER_IDLE, _Case.BOTTLENECK, lambda at: self._alone(ports[at]))
+        undecided &= (top < FULL) & (load > 0)
+        decide(ceiling < FULL, _Case.SLOW_SENDING, lambda at: self._queue_outlasts_sample(ports[at]))
+        decide(ceiling >= FULL, _Case.FINE, None if swings else lambda at: self._queue_outlasts_sample(ports[at]))
         memory = self.moment.memory
-        return bool(
-            self.load[port] > 0
-            and memory.settled[port]
-            and memory.normal("congested")[port] <= self.limits.chronic_above
-        )
+        newly = memory.settled(ports) & (memory.normal("congested")[ports] <= limits.chronic_above)
+        decide(newly, _Case.BUSIER, lambda at: self._above_normal(ports[at], busier(at)))
+        decide(newly, _Case.SLOW_BY_MARKS)
+        return cases
 
-    def _pace(self) -> float:
-        """How much of their normal load the senders offer: a job that is held up sends less everywhere."""
-        normal = _typical(np.where(self.wiring.on_host, np.nan_to_num(self.moment.memory.normal("utilization")), 0))
-        return min(1, self.sender_load / normal) if normal else 1
+    def verdict(self, port: int, case: _Case) -> _Verdict:
+        if case == _Case.SLOW_SPEED:
+            (speed,), (usual,) = self._speed(np.array([port])), self.wiring.layout.usual_speed_gbps(np.array([port]))
+            return self._slow(port, f"runs at {speed:g} Gb/s where the links like it run at {usual:g}")
+        if case == _Case.SLOW_SENDING:
+            ceiling = self.moment.memory.ceiling[port]
+            return self._slow(port, f"sends only {ceiling:.0%} of its line rate with a full queue and no pause")
+        if case == _Case.SLOW_BY_MARKS:
+            return replace(self._slow(port, "queues traffic at a load that it used to carry with ease"), proof="hint")
+        return replace(self._bottleneck(port), proof="hint") if case == _Case.BUSIER else self._bottleneck(port)
 
-    def _queue_outlasts_sample(self, port: int) -> bool:
+    @cached_property
+    def _sender_load(self) -> float:
+        wiring, load = self.wiring, self.fabric.utilization
+        if ((sent := load.take(wiring.host_ports)) > 0).any():
+            return _typical(sent)
+        # Where hosts do not report, the ports toward them stand in: what is received was sent.
+        return _typical(load[wiring.faces_host & ~self.pauses.congested])
+
+    def _speed(self, ports: Ints) -> Reals:
+        return np.fmin(self.fabric.speed_gbps[ports], self.fabric.reported_gbps[ports])
+
+    def _surges(self, ports: Ints) -> Mask:
+        return self.fabric.peak[ports] - self.fabric.previous_depth[ports] > _SURGE * self._could_send(ports)
+
+    def _could_send(self, ports: Ints) -> Floats:
+        """Bytes in one sample at line rate."""
+        return self.fabric.speed_gbps[ports] / 8 * self.fabric.samples(ports, "gbps")[:, 1]
+
+    def _above_normal(self, ports: Ints, busier: Mask) -> Mask:
+        """Allows for how much of their normal load the senders offer: a job that is held up sends less everywhere."""
+        if not busier.any():
+            return busier
+        normal = self.moment.memory.normal("utilization")
+        usual = _typical(normal.take(self.wiring.host_ports))
+        pace = min(1, self._sender_load / usual) if usual else 1
+        return busier & (self.fabric.utilization[ports] > 1.1 * normal[ports] * pace)
+
+    def _queue_outlasts_sample(self, ports: Ints) -> Mask:
         """Samples this short cannot hide a burst: a port with such a queue sends as fast as it is able."""
         fabric = self.fabric
-        standing = np.fmin(fabric.depth[port], fabric.previous_depth[port])
-        return bool(standing > 0.25 * self._could_send(port) * max(self.load[port], 0.05) and self.load[port] > 0)
+        standing = np.fmin(fabric.depth[ports], fabric.previous_depth[ports])
+        return standing > 0.25 * self._could_send(ports) * np.maximum(fabric.utilization[ports], 0.05)
 
-    def _share_congested(self, port: int) -> float:
-        """Of the other busy ports between the same tiers."""
-        tiers = int(self.wiring.port_tier[port]), int(self.wiring.peer_tier[port])
-        if tiers not in self._congested_share:
-            alike = (self.wiring.port_tier == tiers[0]) & (self.wiring.peer_tier == tiers[1])
-            busy = alike & (self.load >= 0.5 * _typical(np.where(alike, self.load, 0)))
-            others = max(0, int((busy & self.pauses.congested).sum()) - 1)
-            self._congested_share[tiers] = others / max(1, int(busy.sum()) - 1)
-        return self._congested_share[tiers]
+    def _alone(self, ports: Ints) -> Mask:
+        """Whether few of the other busy ports between the same tiers are congested."""
+        wiring, alone = self.wiring, np.zeros(len(ports), np.bool_)
+        tier, peer_tier = wiring.port_tier[ports], wiring.peer_tier[ports]
+        for near, far in set(zip(tier.tolist(), peer_tier.tolist(), strict=True)):
+            alike = (wiring.port_tier == near) & (wiring.peer_tier == far)
+            load = np.fmax(self.fabric.utilization[alike], 0)
+            busy = load >= 0.5 * _typical(load)
+            others = max(0, int(np.count_nonzero(busy & self.pauses.congested[alike])) - 1)
+            share = others / max(1, int(np.count_nonzero(busy)) - 1)
+            alone[(tier == near) & (peer_tier == far)] = share <= self.limits.widespread_above
+        return alone
 
     def _slow(self, port: int, because: str) -> _Verdict:
         ends = " and ".join(self.wiring.label(end) for end in self.wiring.ends(port))
         return _Verdict("slow_link", because, f"Check the negotiated speed, lanes, optics and cable of {ends}.")
 
     def _bottleneck(self, port: int) -> _Verdict:
-        wiring, load = self.wiring, self.load
+        wiring, load = self.wiring, self.fabric.utilization
         if not wiring.cabled[port]:
             action = "Give a topology, to tell an incast from a hash collision or a slow link."
             return _Verdict("overload", "is backed up, though nothing pauses it", action)
@@ -151,7 +187,7 @@ class _Context:
                 f"No part has failed. Find what sends to {target} all at once, and pace or spread it.",
             )
         siblings = wiring.siblings(port)
-        siblings = siblings[~self.fabric.down[siblings] & ~np.isnan(self.fabric.utilization[siblings])]
+        siblings = siblings[~self.fabric.down[siblings] & ~np.isnan(load[siblings])]
         spare = siblings[
             (load[siblings] < self.limits.sibling_room_below * load[port]) & ~self.pauses.congested[siblings]
         ]
@@ -173,13 +209,17 @@ class _Context:
         )
 
 
-def _typical(load: Floats) -> float:
+def _typical(load: Reals) -> float:
     """The median of the ports that carry real traffic, as idle ones would drag it to nothing."""
-    active = load[load > 0.1 * load.max()]
-    return float(np.median(active)) if len(active) else 0.0
+    active = load[load > 0.1 * np.fmax.reduce(load, initial=0)]
+    if not len(active):
+        return 0.0
+    # One partition, where `np.median` makes three.
+    active.partition(middle := len(active) // 2)
+    return (float(active[middle]) + float(active[middle] if len(active) % 2 else active[:middle].max())) / 2
 
 
-def _finding(moment: Moment, port: int, verdict: _Verdict) -> Finding:
+def _finding(moment: Moment, port: int, verdict: _Verdict, pressure: float) -> Finding:
     fabric, wiring, normal = moment.fabric, moment.wiring, moment.memory.normal
     victims = moment.pauses.victims(port)
     peak, paused = fabric.peak[port], sum(victim.paused_fraction or 0 for victim in victims)
@@ -189,10 +229,10 @@ def _finding(moment: Moment, port: int, verdict: _Verdict) -> Finding:
         where |= {"key": wiring.target_of(port)}
     if verdict.kind == "overload" and wiring.cabled[port]:
         # The links of one group are short of capacity together.
-        group = [port, *map(int, wiring.siblings(port))]
-        where |= {"key": ("group", *min(wiring.names[one] for one in group))}
-        where |= {"ports": frozenset(wiring.names[end] for one in group for end in wiring.ends(one))}
-    delay_ns = moment.pauses.queue_delay_ns[port]
+        group = np.append(wiring.siblings(port), port)
+        where |= {"key": ("group", *min(wiring.names.of(group)))}
+        where |= {"ports": frozenset(wiring.names.of(wiring.with_peers(group)))}
+    delay_ns = fabric.queue_delay_ns[port]
     return Finding(
         kind=verdict.kind,
         layer="fabric",
@@ -213,7 +253,7 @@ def _finding(moment: Moment, port: int, verdict: _Verdict) -> Finding:
         query=pause_query(wiring, [port, *map(int, wiring.siblings(port)[:8] if verdict.evidence else ())]),
         victims=victims,
         missing=pause_caveats(moment, port),
-        weight=moment.pauses.pressure(port),
+        weight=pressure,
         least_clear_ns=_DCQCN_SWING_NS,
         proof=verdict.proof,
         drain=wiring.names[port] if verdict.kind == "slow_link" and wiring.cabled[port] else None,

@@ -17,10 +17,11 @@ class Limits(Settings):
 
 def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
     fabric, wiring = moment.fabric, moment.wiring
-    errors = np.fmax(fabric.port("errors"), fabric.port("uncorrected"))
+    ports = fabric.troubled
+    errors = np.fmax(fabric.port("errors")[ports], fabric.port("uncorrected")[ports])
     # Frames are cut short whenever a link goes down or comes up.
-    steady = ~fabric.down & ~(fabric.port("transitions") > 0)
-    for port in map(int, np.flatnonzero((errors > limits.errors_above) & steady)):
+    bad = (errors > limits.errors_above) & ~fabric.down[ports] & ~(fabric.port("transitions")[ports] > 0)
+    for port, count in zip(ports[bad].tolist(), errors[bad].tolist(), strict=True):
         ends = [wiring.names[end] for end in wiring.ends(port)]
         sender = f" from {wiring.label(wiring.peer[port])}" if wiring.cabled[port] else ""
         yield Finding(
@@ -29,7 +30,7 @@ def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
             severity="warn",
             **on_link(wiring, port),
             sample=fabric.sample(port, "errors", "uncorrected"),
-            summary=f"{wiring.label(port)} receives {plural(int(errors[port]), 'damaged frame')} a sample{sender}.",
+            summary=f"{wiring.label(port)} receives {plural(int(count), 'damaged frame')} a sample{sender}.",
             action="Drain the link, then clean or replace its optics and cable.",
             evidence=measured(
                 wiring,

@@ -20,10 +20,11 @@ class Limits(Settings):
 
 def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
     fabric, wiring, memory = moment.fabric, moment.wiring, moment.memory
-    flapping = (memory.changes > limits.changes_above) & (memory.changed_ns == fabric.now_ns)
-    for port in map(int, np.flatnonzero(flapping)):
+    ports = np.flatnonzero(memory.changes > limits.changes_above)
+    flapping = dict.fromkeys(ports[memory.changed_ns[ports] == fabric.now_ns].tolist())
+    for port in flapping:
         peer = int(wiring.peer[port])
-        if wiring.cabled[port] and flapping[peer] and (wiring.port_tier[peer], port) > (wiring.port_tier[port], peer):
+        if peer in flapping and (wiring.port_tier[peer], port) > (wiring.port_tier[port], peer):
             continue
         ends = [wiring.names[end] for end in wiring.ends(port)]
         yield Finding(

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-import numpy as np
 from pydantic import Field
 
 from analytics.diagnosis.fabric import Sample
@@ -17,8 +16,9 @@ class Limits(Settings):
 
 def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
     fabric, wiring = moment.fabric, moment.wiring
-    slow = (fabric.reported_gbps < limits.slow_below * wiring.speed_gbps) & ~fabric.down
-    for port in map(int, np.flatnonzero(slow & (np.arange(len(wiring)) < wiring.peer))):
+    ports = fabric.troubled
+    slow = (fabric.reported_gbps[ports] < limits.slow_below * wiring.speed_gbps[ports]) & ~fabric.down[ports]
+    for port in ports[slow & (ports < wiring.peer[ports])].tolist():
         port = max(wiring.ends(port), key=lambda end: wiring.port_tier[end])
         ends = [wiring.names[end] for end in wiring.ends(port)]
         reported, nominal = fabric.reported_gbps[port], wiring.speed_gbps[port]

@@ -12,9 +12,9 @@ from fabricmodel.settings import Settings
 def detect(moment: Moment, _: Settings) -> Iterator[Finding]:
     fabric, wiring = moment.fabric, moment.wiring
     drops = fabric.queue("drops")
-    for device in np.unique(wiring.device[drops > 0]):
-        ports = wiring.ports_of(device)
-        dropping = ports[drops[ports] > 0]
+    ports = fabric.troubled[drops[fabric.troubled] > 0]
+    for device in sorted(set(wiring.device[ports].tolist())):
+        dropping = ports[wiring.device[ports] == device]
         port = int(dropping[np.argmax(drops[dropping])])
         if fabric.pausing[port] > 0:
             cause = "while it was pausing its neighbour, so its headroom is too small for the cable"

@@ -10,7 +10,7 @@ from analytics.diagnosis.finding import Detector, Finding, Moment, Query, measur
 from analytics.diagnosis.wording import plural
 from fabricmodel.incident import Evidence, Root, Victim
 from fabricmodel.settings import Settings
-from fabricmodel.topology import Ints, Mask
+from fabricmodel.topology import Ints
 
 # However few of its links can be seen, at least this share of them all must be seen to be down.
 _SEEN_DOWN = 0.1
@@ -22,44 +22,51 @@ class Limits(Settings):
 
 
 def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
-    fabric, wiring = moment.fabric, moment.wiring
-    # An unused port is down too; only one that is cabled, or that worked, has failed.
-    left = fabric.down & (wiring.cabled | moment.memory.was_up)
-    if not left.any():
+    wiring, down = moment.wiring, moment.fabric.down_ports
+    if not len(down):
         return
-    # Of a dead switch's links, only those whose far end reports can be seen to be down.
+    # An unused port is down too; only one that is cabled, or that worked, has failed.
+    left = failed = down[wiring.cabled[down] | moment.memory.was_up[down]]
+    names, plane_of = wiring.layout.planes
+    planes, counts = np.unique(_plane(moment, failed), return_counts=True)
+    for plane, lost in zip(planes.tolist(), counts.tolist(), strict=True):
+        devices = np.flatnonzero(plane_of == plane)
+        if len(names) > 1 and plane >= 0 and _mostly_down(moment, devices, lost, limits):
+            ports = left[_plane(moment, left) == plane]
+            yield _whole(moment, ports, Root(plane=names[plane]), devices)
+            left = _without(moment, left, ports)
+    lost_by_device = np.bincount(wiring.device[failed])
+    devices = np.flatnonzero(np.bincount(wiring.device[left[~wiring.on_host[left]]]) > 1)
+    for device in devices[lost_by_device[devices] >= _SEEN_DOWN * wiring.names.count_on(devices)].tolist():
+        ports = left[wiring.device[left] == device]
+        if len(ports) > 1 and _mostly_down(moment, np.array([device]), lost_by_device[device], limits):
+            yield _whole(moment, ports, Root(device=wiring.devices[device]), np.array([device]))
+            left = _without(moment, left, ports)
+    tier, peer_tier = wiring.port_tier[left], wiring.peer_tier[left]
+    switch_end = (tier > peer_tier) | ((tier == peer_tier) & (left < wiring.peer[left]))
+    for port in left[switch_end | ~wiring.cabled[left]].tolist():
+        yield _link(moment, port)
+
+
+def _plane(moment: Moment, ports: Ints) -> Ints:
+    plane_of, devices = moment.wiring.layout.planes[1], moment.wiring.device[ports]
+    return np.append(plane_of, -1).take(devices, mode="clip")
+
+
+def _mostly_down(moment: Moment, devices: Ints, lost: int, limits: Limits) -> bool:
+    """Of a dead switch's links, only those whose far end reports can be seen to be down."""
+    fabric, wiring = moment.fabric, moment.wiring
+    if lost <= 1 or lost < _SEEN_DOWN * wiring.names.count_on(devices).sum():
+        return False
     last, every = fabric.heard
-    reporting = (fabric.now_ns - last < every)[wiring.device] & ~np.isnan(fabric.state("up"))
-    known = left | (wiring.cabled & (reporting | reporting[wiring.peer]))
-    names, plane = wiring.planes
-    port_plane = plane[wiring.device]
-    for one in _mostly_down(port_plane, left, known, limits.whole_above) if len(names) > 1 else ():
-        ports = np.flatnonzero(left & (port_plane == one))
-        yield _whole(moment, ports, Root(plane=names[one]), np.flatnonzero(plane == one))
-        _clear(left, moment, ports)
-    for device in _mostly_down(np.where(wiring.on_host, -1, wiring.device), fabric.down, known, limits.whole_above):
-        ports = wiring.ports_of(device)
-        if left[ports].sum() > 1:
-            yield _whole(moment, ports[left[ports]], Root(device=wiring.devices[device]), np.array([device]))
-            _clear(left, moment, ports)
-    switch_end = (wiring.port_tier > wiring.peer_tier) | (
-        (wiring.port_tier == wiring.peer_tier) & (np.arange(len(wiring)) < wiring.peer)
-    )
-    for port in np.flatnonzero(left & (switch_end | ~wiring.cabled)):
-        yield _link(moment, int(port))
+    live, ports = fabric.now_ns - last < every, wiring.ports_on(devices)
+    ports = ports[wiring.cabled[ports] & ~fabric.down[ports]]
+    near, far = (live[wiring.device[end]] & ~np.isnan(fabric.port("last_up")[end]) for end in (ports, ports ^ 1))
+    return bool(lost >= limits.whole_above * (lost + (near | far).sum()))
 
 
-def _mostly_down(group: Ints, down: Mask, known: Mask, share: float) -> Ints:
-    def count(ports: Mask) -> Ints:
-        return np.bincount(group[ports & (group >= 0)], minlength=group.max() + 1)
-
-    lost = count(down & known)
-    return np.flatnonzero((lost > 1) & (lost >= share * count(known)) & (lost >= _SEEN_DOWN * count(group >= 0)))
-
-
-def _clear(left: Mask, moment: Moment, ports: Ints) -> None:
-    left[ports] = False
-    left[moment.wiring.peer[ports[moment.wiring.cabled[ports]]]] = False
+def _without(moment: Moment, left: Ints, ports: Ints) -> Ints:
+    return left[~moment.wiring.mask(moment.wiring.with_peers(ports))[left]]
 
 
 def _sample(moment: Moment, port: int) -> Sample:
@@ -70,21 +77,22 @@ def _sample(moment: Moment, port: int) -> Sample:
 def _cut_off(moment: Moment, ports: Ints) -> tuple[Victim, ...]:
     """The hosts on these links that have no other link up."""
     wiring = moment.wiring
-    hosts = np.unique(wiring.peer_device[ports[wiring.faces_host[ports]]])
-    connected = wiring.any_on_device(wiring.cabled & ~moment.fabric.down)
-    return tuple(Victim(device=wiring.devices[host]) for host in hosts[~connected[hosts]])
+    ends = ports[wiring.faces_host[ports]] ^ 1
+    if not len(ends):
+        return ()
+    connected = wiring.over_device(np.logical_or, ends, lambda own: wiring.cabled[own] & ~moment.fabric.down[own])
+    return tuple(Victim(device=wiring.devices[host]) for host in np.unique(wiring.device[ends[~connected]]))
 
 
 def _query(moment: Moment, ports: list[int]) -> Query:
-    names = [moment.wiring.names[end] for port in ports[:10] for end in moment.wiring.ends(port)]
+    names = [moment.wiring.names[end] for port in ports for end in moment.wiring.ends(port)]
     return port_query("ports", "up, speed_gbps, link_transitions", names)
 
 
 def _whole(moment: Moment, ports: Ints, root: Root, devices: Ints) -> Finding:
     wiring, victims = moment.wiring, _cut_off(moment, ports)
-    every = np.flatnonzero(np.isin(wiring.device, devices))
-    ends = frozenset(wiring.names[end] for port in every for end in wiring.ends(int(port)))
-    links = len({frozenset(wiring.ends(int(port))) for port in ports})
+    ends = wiring.links_of(tuple(devices.tolist()))
+    links = len(ports) - int(wiring.mask(ports)[ports[wiring.cabled[ports]] ^ 1].sum()) // 2
     cut = f", which cuts off {plural(len(victims), 'host')}" if victims else ""
     return Finding(
         kind="plane_down" if root.plane else "switch_down",
@@ -98,7 +106,7 @@ def _whole(moment: Moment, ports: Ints, root: Root, devices: Ints) -> Finding:
         if root.plane
         else f"Check the power and console of {root.device}. `fabricscope whatif` shows what else is at risk.",
         evidence=(Evidence(what="links down", value=links, unit="count", normal=0, device=root.device),),
-        query=_query(moment, [int(port) for port in ports]),
+        query=_query(moment, ports[:10].tolist()),
         victims=victims,
         ports=ends,
         devices=frozenset(wiring.devices[device] for device in devices),

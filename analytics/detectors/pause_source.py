@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 from pydantic import Field
 
-from analytics.diagnosis.finding import Detector, Finding, Moment, measured, on_link
+from analytics.diagnosis.finding import Detector, Finding, Moment, measured, on_link, plain, worth_following
 from analytics.diagnosis.wording import PAUSE_SIGNALS, pause_caveats, pause_query, pause_sample, plural, spread
 from fabricmodel.incident import Root, Victim
 from fabricmodel.settings import Settings
@@ -20,15 +20,18 @@ class Limits(Settings):
 
 
 def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
-    for source in moment.pauses.sources:
-        yield _source(moment, int(source), limits)
-    if len(moment.pauses.untraced) and not len(moment.pauses.sources):
+    pauses = moment.pauses
+    if len(sources := pauses.sources):
+        shares = moment.fabric.pausing[sources]
+        for source in sources[worth_following(shares, hints=shares < pauses.settings.held_above)].tolist():
+            yield _source(moment, source, limits)
+    elif len(pauses.untraced):
         yield from _untraced(moment)
 
 
 def _source(moment: Moment, port: int, limits: Limits) -> Finding:
     fabric, wiring, pauses = moment.fabric, moment.wiring, moment.pauses
-    peer, name, share = int(wiring.peer[port]), wiring.label(port), float(fabric.pausing[port])
+    peer, name, share = int(wiring.peer[port]), wiring.label(port), plain(fabric.pausing[port])
     cabled, on_host = bool(wiring.cabled[port]), bool(wiring.on_host[port])
     taken = fabric.lossless_gbps[peer] if cabled else np.nan
     taken = fabric.port("rx_gbps")[port] if np.isnan(taken) else taken
@@ -90,7 +93,7 @@ def _untraced(moment: Moment) -> Iterator[Finding]:
     if beyond and not stopped and fabric.heard[0][wiring.peer_device[worst]] >= 0:
         return  # the switch that paused it reports, and its queue drained between two samples
     victims = tuple(
-        Victim(device=wiring.names[port][0], port=wiring.names[port][1], paused_fraction=float(fabric.paused[port]))
+        Victim(device=wiring.names[port][0], port=wiring.names[port][1], paused_fraction=plain(fabric.paused[port]))
         for port in held
     )
     yield Finding(
@@ -109,7 +112,7 @@ def _untraced(moment: Moment) -> Iterator[Finding]:
         query=pause_query(wiring, held[:20]),
         victims=victims,
         missing=pause_caveats(moment, worst),
-        weight=float(fabric.paused[held].sum()),
+        weight=float(fabric.paused[held].sum(dtype=np.float64)),
         proof="direct" if stopped else "pattern",
     )
 

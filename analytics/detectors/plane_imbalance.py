@@ -20,29 +20,30 @@ class Limits(Settings):
 
 def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
     fabric, wiring = moment.fabric, moment.wiring
-    names, plane_of = wiring.planes
+    names, plane_of = wiring.layout.planes
     if len(names) < 2:
         return
-    plane = np.where(wiring.cabled, plane_of[wiring.peer_device], -1)
-    links = wiring.on_host & (plane >= 0)
-    size = len(wiring.devices)
+    links = wiring.layout.plane_links
+    loads = [fabric.utilization.take(ports) for ports in links]
     # Only a host that has a choice of planes, and can be seen on all of them, says anything about balance.
-    impaired = wiring.any_on_device(links & (fabric.down | np.isnan(fabric.utilization)))
-    reached = np.bincount(np.unique(wiring.device[links] * len(names) + plane[links]) // len(names), minlength=size)
-    links &= ((reached > 1) & ~impaired)[wiring.device]
-    counts = np.bincount(plane[links], minlength=len(names))
-    used = np.flatnonzero(counts)
+    unseen = [ports[np.isnan(load) | fabric.down.take(ports)] for ports, load in zip(links, loads, strict=True)]
+    sound, hosts = ~wiring.devices_with(np.concatenate(unseen)), wiring.layout.plane_hosts
+    if not sound.all():
+        loads = [load[sound.take(own)] for load, own in zip(loads, hosts, strict=True)]
+    used = [plane for plane, load in enumerate(loads) if len(load)]
     if len(used) < 2:
         return
-    load = np.bincount(plane[links], fabric.utilization[links], len(names))[used] / counts[used]
+    load = np.array([loads[plane].sum(dtype=np.float64) / len(loads[plane]) for plane in used])
     if load.max() < max(limits.load_above, limits.apart_by * load.min()):
         return
     # Of many planes the odd one out is at fault; of two, the overloaded one is where traffic suffers.
     middle = float(np.median(load))
     odd = int(np.argmin(load) if middle - load.min() > 1.01 * (load.max() - middle) else np.argmax(load))
     others = float(np.delete(load, odd).mean())
-    ports = np.flatnonzero(links & (plane == used[odd]))
-    shown = np.flatnonzero(links & (wiring.device == wiring.device[ports[0]]))
+    ports = links[used[odd]][sound[hosts[used[odd]]]]
+    shown = wiring.ports_of(wiring.device[ports[0]])
+    shown = shown[wiring.cabled[shown]]
+    shown = shown[plane_of[wiring.peer_device[shown]] >= 0]
     yield Finding(
         kind="plane_imbalance",
         layer="fabric",
@@ -58,7 +59,7 @@ def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
             (wiring.names[port] for port in shown),
         ),
         devices=frozenset(wiring.devices[device] for device in np.flatnonzero(plane_of == used[np.argmax(load)])),
-        weight=len(ports) * abs(load[odd] - others),
+        weight=len(ports) * abs(float(load[odd]) - others),
     )
 
 

@@ -5,26 +5,27 @@ from functools import cached_property
 
 import numpy as np
 
-from analytics.diagnosis.signals import FRESH_INTERVALS, Signals
-from analytics.diagnosis.wiring import Wiring, highest
+from analytics.diagnosis.arrays import Reals, Records, extended
+from analytics.diagnosis.measures import NO_DETAILS, Measures, measure_links
+from analytics.diagnosis.readings import (
+    FRESH_INTERVALS,
+    NO_PORT,
+    NO_QUEUES,
+    PORT_SIGNALS,
+    QUEUE_SIGNALS,
+    read_devices,
+    read_ports,
+    read_queues,
+)
+from analytics.diagnosis.signals import DUE, SAMPLE, Signals
+from analytics.diagnosis.wiring import Wiring
 from fabricmodel.tables import PORTS, QUEUES
-from fabricmodel.topology import Floats, Ints, Mask
+from fabricmodel.topology import Ints, Mask
 from fabricmodel.units import SECOND
+from ingest.event_time import AFTER_ALL
+from ingest.series import NEVER
 
-SAMPLE = "sample"
-"""A signal that every row gives, whatever else it holds."""
-
-SIGNALS = {
-    QUEUES.name: (
-        *("gbps", "paused_fraction", "pausing_fraction", "pfc_rx_per_s", "pfc_tx_per_s"),
-        *("ecn_fraction", "ecn_marked_per_s", "drops", "depth_bytes", "peak_bytes"),
-    ),
-    PORTS.name: (
-        *("up", "speed_gbps", "rx_gbps", "tx_gbps", "errors", "discards", "uncorrected", "transitions"),
-        *("retransmits_per_s", "xmit_wait_per_s"),
-    ),
-}
-_LONGEST_PAUSE_BITS = 65_535 * 512
+SIGNALS = {QUEUES.name: QUEUE_SIGNALS, PORTS.name: PORT_SIGNALS}
 
 
 @dataclass(frozen=True)
@@ -33,250 +34,139 @@ class Sample:
     interval_ns: int
 
 
-@dataclass(frozen=True, eq=False)
+class Gauges:
+    """What is kept from one moment to the next, so that each costs in proportion to what has changed."""
+
+    def __init__(self, wiring: Wiring, signals: dict[str, Signals]) -> None:
+        self.wiring, self.signals = wiring, signals
+        self.queues, self.ports, self.details = (one[:0].copy() for one in (NO_QUEUES, NO_PORT, NO_DETAILS))
+        self.measures = Measures.empty()
+        self.last_ns = {table: np.empty(0, np.int64) for table in signals}
+        self.every_ns = {table: np.empty(0, np.int64) for table in signals}
+        self._interval_ns = 0
+
+    def renew(self, now_ns: int, interval_ns: int, lossless: Mask, training: Mask) -> None:
+        wiring, known = self.wiring, len(self.queues)
+        if known < len(wiring) or not known:
+            self._grow()
+        changed = np.zeros((len(wiring) + 1) // 2, np.bool_)
+        changed[known // 2 :] = True
+        for table, signals in self.signals.items():
+            ports, devices = signals.by_port, signals.by_device
+            if interval_ns != self._interval_ns:
+                signals.stands_until[np.flatnonzero(ports.owner >= 0)] = DUE
+            if not len(due := np.flatnonzero(signals.stands_until < now_ns)):
+                continue
+            state = signals.values, signals.clocks, signals.clock_of, signals.stands_until, now_ns, interval_ns
+            if table == QUEUES.name:
+                read_queues(
+                    due, ports.owner, ports.first, ports.after, *state, lossless, training, self.queues, NO_QUEUES
+                )
+            else:
+                read_ports(due, ports.owner, *state, self.ports)
+            heard = self.last_ns[table], self.every_ns[table]
+            read_devices(due, devices.owner, devices.first, devices.after, signals.clocks[0], *heard)
+            changed[ports.owner.take(due) >> 1] = True
+        self._interval_ns = interval_ns
+        if len(links := np.flatnonzero(changed)):
+            ends = wiring.topology.n_ports, wiring.speed_gbps, self.queues, self.ports, NO_QUEUES, NO_PORT
+            measure_links(links, *ends, FRESH_INTERVALS * interval_ns, self.measures, self.details)
+
+    def _grow(self) -> None:
+        size, devices = len(self.wiring), len(self.wiring.devices)
+        self.queues, self.ports = extended(self.queues, size, NO_QUEUES), extended(self.ports, size, NO_PORT)
+        self.details, self.measures = extended(self.details, size, NO_DETAILS), self.measures.extended(size)
+        self.last_ns = {table: extended(one, devices, NEVER) for table, one in self.last_ns.items()}
+        self.every_ns = {table: extended(one, devices, AFTER_ALL) for table, one in self.every_ns.items()}
+
+
 class Fabric:
-    """Measures of queues cover a port's lossless queues, but for `training` and `other`, which split them by class."""
+    """Measures of queues cover a port's lossless queues, but for `training` and `other`, which split them by class.
 
-    wiring: Wiring
-    signals: dict[str, Signals]
-    lossless: Mask
-    training: Mask
-    """Of each queue series, as is `lossless`."""
-    now_ns: int
-    since_ns: int
-    """The previous moment that was looked at."""
-    interval_ns: int
-    """The usual time between samples."""
+    The arrays are renewed in place, so they hold only until the next moment. A fabric may have millions of ports, of
+    which few are abnormal: scan only the first group of measures below, and look the others up at the ports found.
+    """
 
-    @cached_property
-    def speed_gbps(self) -> Floats:
+    def __init__(self, gauges: Gauges, classes_differ: bool, now_ns: int, since_ns: int, interval_ns: int) -> None:
+        self._gauges, self.wiring, self.now_ns = gauges, gauges.wiring, now_ns
+        self.since_ns = since_ns
+        """The previous moment that was looked at."""
+        self.interval_ns = interval_ns
+        """The usual time between samples."""
+        self.classes_differ = classes_differ
+        """Some queue carries other traffic than training."""
+
+        measures = gauges.measures
+        self.speed_gbps = measures.speed_gbps
         """Nominal, or as the port reports it where the topology does not say."""
-        return _first(self.wiring.speed_gbps, self.reported_gbps)
-
-    @cached_property
-    def reported_gbps(self) -> Floats:
-        reported = self.state("speed_gbps")
-        reported = np.where(reported > 0, reported, np.nan)
-        return np.fmin(reported, self.wiring.across(reported))
-
-    @cached_property
-    def gbps(self) -> Floats:
+        self.gbps, self.utilization = measures.gbps, measures.utilization
         """What a port sends in all classes, by its own count or else by its peer's."""
-        own = _first(self.port("tx_gbps"), self._queue_sum("gbps", None))
-        return _first(own, self.wiring.across(self.port("rx_gbps"))) if self.has("rx_gbps") else own
-
-    @cached_property
-    def lossless_gbps(self) -> Floats:
-        # Queues are often polled more slowly than ports, and no class sends more than its port.
-        return np.fmin(self._queue_sum("gbps", self.lossless), self.gbps)
-
-    @cached_property
-    def utilization(self) -> Floats:
-        return self.gbps / self.speed_gbps
-
-    @cached_property
-    def timed_pause(self) -> Floats:
-        """The share of time that an egress was held, as either end of its link measured it."""
-        own, peers = self.queue("paused_fraction"), self.wiring.across(self.queue("pausing_fraction"))
-        # Where the two ends' clocks differ, the peer's word can contradict what the port has just sent.
-        agreed = np.fmax(own, np.where(peers + self.lossless_gbps / self.speed_gbps > 1.1, own, peers))
-        if not (agreed > 0).any() and not (peers > 0).any():
-            return agreed
-        # An end that is polled far more often knows the present better.
-        quicker = 3 * self.wiring.across(self._cadence("pausing_fraction")) < self._cadence("paused_fraction")
-        return np.where(quicker & ~np.isnan(peers), peers, agreed)
-
-    @cached_property
-    def paused(self) -> Floats:
+        self.paused = measures.paused
         """`timed_pause`, or where no end measures time, the most that the frames counted could have held it."""
-        if not np.isnan(self.timed_pause).any():
-            return self.timed_pause
-        frames = np.fmax(self.queue("pfc_rx_per_s"), self.wiring.across(self.queue("pfc_tx_per_s")))
-        idle = 1 - np.clip(np.nan_to_num(self.lossless_gbps / self.speed_gbps), 0, 1)
-        estimate = np.minimum(self._held_by(frames), idle)
-        # One frame can hold a port until it is released, so a full queue that sends nothing is held too.
-        stuck = (self.lossless_gbps == 0) & (self.depth > 0) & (self.previous_depth > 0) & ~np.isnan(frames)
-        waiting = np.where(self.port("xmit_wait_per_s") > 0, np.minimum(self._credit_wait, idle), self._credit_wait)
-        return _first(_first(self.timed_pause, np.where(stuck & ~self.down, 1, estimate)), waiting)
-
-    @cached_property
-    def pausing(self) -> Floats:
+        self.pausing = measures.pausing
         """The share of time that a port held its neighbour."""
-        own = _first(self.queue("pausing_fraction"), self._held_by(self.queue("pfc_tx_per_s")))
-        return _first(self.wiring.across(self.paused), own)
-
-    @cached_property
-    def depth(self) -> Floats:
-        return self.queue("depth_bytes")
-
-    @cached_property
-    def previous_depth(self) -> Floats:
-        signal = self.signals[QUEUES.name].get("depth_bytes")
-        return self._unknown if signal is None else self._by_port(signal.previous, self.lossless)
-
-    @cached_property
-    def peak(self) -> Floats:
-        return self._peak(self.lossless)
-
-    @cached_property
-    def other_peak(self) -> Floats:
-        return self._peak(~self.training)
-
-    @cached_property
-    def other_gbps(self) -> Floats:
-        return self._queue_sum("gbps", ~self.training)
-
-    @cached_property
-    def training_gbps(self) -> Floats:
-        return self._queue_sum("gbps", self.training)
-
-    @cached_property
-    def marking(self) -> Mask:
-        return np.asarray(self.queue("ecn_marked_per_s") > 0)
-
-    @cached_property
-    def ecn_fraction(self) -> Floats:
-        marks = self.queue("ecn_marked_per_s")
-        return np.where(marks > 0, self.queue("ecn_fraction"), marks)
-
-    @cached_property
-    def down(self) -> Mask:
+        self.peak, self.queue_delay_ns = measures.peak, measures.queue_delay_ns
+        self.marking, self.ecn_fraction = measures.marking, measures.ecn_fraction
+        self.down = measures.down
         """Links that an end says are down, unless the other end has said otherwise since."""
-        signal = self.signals[PORTS.name].get("up")
-        if signal is None:
-            return np.zeros(len(self.wiring), np.bool_)
-        up, heard = self.state("up"), self._on_ports(signal.heard_ns.astype(np.float64))
-        later = self.wiring.across(heard) - heard > FRESH_INTERVALS * self.interval_ns
-        says = (up == 0) & ~(later & (self.wiring.across(up) == 1))
-        return np.asarray(says | (self.wiring.cabled & says[self.wiring.peer]))
+        self.said_up = measures.said_up
+
+        self.timed_pause: Reals = gauges.details["timed_pause"]
+        """The share of time that an egress was held, as either end of its link measured it."""
+        self.reported_gbps: Reals = gauges.details["reported_gbps"]
+        self.lossless_gbps: Reals = gauges.details["lossless_gbps"]
+        self.depth, self.previous_depth = self.queue("depth_bytes"), self.queue("previous_depth")
+        self.training_gbps, self.other_gbps = self.queue("training_gbps"), self.queue("other_gbps")
+        self.other_peak = self.queue("other_peak")
+
+    @cached_property
+    def troubled(self) -> Ints:
+        """The ports with drops, damaged frames or changes of state, or that report less than their nominal speed."""
+        return np.flatnonzero(self._gauges.measures.troubled)
+
+    @cached_property
+    def down_ports(self) -> Ints:
+        return np.flatnonzero(self.down)
 
     def has(self, name: str) -> bool:
-        return any(signals.get(name) is not None for signals in self.signals.values())
+        return any(signals.has(name) for signals in self._gauges.signals.values())
 
-    def queue(self, name: str) -> Floats:
+    def queue(self, name: str) -> Reals:
         """A signal's highest value among each port's lossless queues."""
-        if name not in self._cache:
-            self._cache[name] = self._by_port(self._fresh(QUEUES.name, name), self.lossless)
-        return self._cache[name]
+        return self._gauges.queues[name]
 
-    def port(self, name: str) -> Floats:
-        if name not in self._cache:
-            self._cache[name] = self._on_ports(self._fresh(PORTS.name, name))
-        return self._cache[name]
-
-    def new(self, table: str, name: str) -> Floats:
-        """Like `queue` and `port`, but only of samples since the previous moment, so that events count once."""
-        signal = self.signals[table].get(name)
-        values = None if signal is None else np.where(signal.heard_ns > self.since_ns, signal.value, np.nan)
-        return self._by_port(values, self.lossless) if table == QUEUES.name else self._on_ports(values)
+    def port(self, name: str) -> Records:
+        return self._gauges.ports[name]
 
     def sample(self, port: int, *names: str) -> Sample:
-        """The newest sample of the first of these signals that the port, or else its peer, has."""
+        return Sample(*self.samples(np.array([port]), *names)[0].tolist())
+
+    def samples(self, ports: Ints, *names: str) -> Ints:
+        """For each port: the time and interval of the newest sample of the first signal that it, or its peer, has."""
+        found, ends = np.full((len(ports), 2), NEVER), (ports.copy(), self.wiring.peer[ports])
         for name in (*names, SAMPLE):
-            for end in self.wiring.ends(port):
-                found = [
-                    (int(signal.at_ns[one]), -int(signal.interval_ns[one] or self.interval_ns))
-                    for table, signals in self.signals.items()
-                    if (signal := signals.get(name))
-                    for one in self.wiring.series_of(table, end)
-                    if self.now_ns - signal.heard_ns[one] <= 5 * (signal.interval_ns[one] or self.interval_ns)
-                ]
-                if found:
-                    at_ns, interval_ns = max(found)
-                    return Sample(at_ns, -interval_ns)
-        return Sample(self.now_ns, self.interval_ns)
+            tables = [signals for signals in self._gauges.signals.values() if signals.has(name)]
+            for end in ends if tables else ():
+                for signals in tables:
+                    signals.newest(name, end, self.now_ns, self.interval_ns, found)
+                if (done := found[:, 0] != NEVER).all():
+                    return found
+                ends[0][done] = ends[1][done] = -1
+        found[found[:, 0] == NEVER] = self.now_ns, self.interval_ns
+        return found
 
     def sampled_ns(self, port: int) -> int:
         """When either end of the link was last sampled; -1 if never."""
-        return max(
-            int(signal.at_ns[self.wiring.series_of(table, end)].max(initial=-1))
-            if (signal := signals.get(SAMPLE))
-            else -1
-            for table, signals in self.signals.items()
-            for end in self.wiring.ends(port)
-        )
+        return max(one.last_sampled_ns(end) for one in self._gauges.signals.values() for end in self.wiring.ends(port))
 
     @cached_property
     def skew_ns(self) -> int:
         """How far apart the devices' clocks may be, going by when they began to report."""
-        firsts = [s.first_ns[s.first_ns > 0] for signals in self.signals.values() if (s := signals.get(SAMPLE))]
-        return min(int(np.ptp(np.concatenate(firsts))), SECOND) if sum(map(len, firsts)) else 0
+        earliest, latest = zip(*(signals.first_times for signals in self._gauges.signals.values()), strict=True)
+        return max(0, min(max(latest) - min(earliest), SECOND))
 
     @cached_property
     def heard(self) -> tuple[Ints, Ints]:
         """Of each device: when it last reported (-1 if never), and how often it does (0 if not known yet)."""
-        last, every = np.full(len(self.wiring.devices), -1), np.full(len(self.wiring.devices), np.iinfo(np.int64).max)
-        for table, signals in self.signals.items():
-            if signal := signals.get(SAMPLE):
-                device = self.wiring.device[self.wiring.series_port[table]]
-                np.maximum.at(last, device, signal.heard_ns)
-                np.minimum.at(every, device[signal.interval_ns > 0], signal.interval_ns[signal.interval_ns > 0])
-        return last, np.where(every == np.iinfo(np.int64).max, 0, every)
-
-    @cached_property
-    def _cache(self) -> dict[str, Floats]:
-        return {}
-
-    @cached_property
-    def _unknown(self) -> Floats:
-        return np.full(len(self.wiring), np.nan)
-
-    @cached_property
-    def _credit_wait(self) -> Floats:
-        """InfiniBand has no pause. The length of a wait tick varies by chip; it is taken as the time of 8 bytes."""
-        return self.port("xmit_wait_per_s") * 64 / (self.speed_gbps * 1e9)
-
-    def _cadence(self, name: str) -> Floats:
-        signal, rows = (self.signals[QUEUES.name].get(one) for one in (name, SAMPLE))
-        if not (signal and rows):
-            return self._unknown
-        every = np.where(signal.interval_ns > 0, signal.interval_ns, rows.interval_ns)
-        return self._by_port(np.where(every > 0, every, np.nan), self.lossless)
-
-    def _held_by(self, frames_per_s: Floats) -> Floats:
-        # Without a speed, assume a fast port, on which a frame holds least.
-        return np.minimum(frames_per_s * _LONGEST_PAUSE_BITS / (np.nan_to_num(self.speed_gbps, nan=400) * 1e9), 1)
-
-    def _peak(self, queues: Mask) -> Floats:
-        """The deepest that a queue got. A watermark that is polled far more slowly says little about now."""
-        depth, peak = self._fresh(QUEUES.name, "depth_bytes"), self._fresh(QUEUES.name, "peak_bytes")
-        spot, mark = (self.signals[QUEUES.name].get(name) for name in ("depth_bytes", "peak_bytes"))
-        if depth is None or peak is None or spot is None or mark is None:
-            return self._by_port(peak if depth is None else depth, queues)
-        prompt = (mark.interval_ns <= 2 * spot.interval_ns) & (mark.at_ns >= spot.at_ns - spot.interval_ns // 2)
-        return self._by_port(np.fmax(depth, np.where(prompt | np.isnan(depth), peak, np.nan)), queues)
-
-    def _fresh(self, table: str, name: str) -> Floats | None:
-        signal, rows = (self.signals[table].get(one) for one in (name, SAMPLE))
-        return signal.fresh(self.now_ns, rows.interval_ns, self.interval_ns) if signal and rows else None
-
-    def state(self, name: str) -> Floats:
-        """A port's state holds until it is reported to have changed."""
-        signal = self.signals[PORTS.name].get(name)
-        return self._on_ports(None if signal is None else signal.value)
-
-    def _on_ports(self, values: Floats | None) -> Floats:
-        if values is None:
-            return self._unknown
-        spread = self._unknown.copy()
-        spread[self.wiring.series_port[PORTS.name]] = values
-        return spread
-
-    def _by_port(self, values: Floats | None, queues: Mask) -> Floats:
-        if values is None or not queues.any():
-            return self._unknown
-        ports = self.wiring.series_port[QUEUES.name]
-        return highest(ports, values if queues.all() else np.where(queues, values, np.nan), len(self.wiring))
-
-    def _queue_sum(self, name: str, queues: Mask | None) -> Floats:
-        values = self._fresh(QUEUES.name, name)
-        if values is None:
-            return self._unknown
-        known = ~np.isnan(values) if queues is None else queues & ~np.isnan(values)
-        ports = self.wiring.series_port[QUEUES.name][known]
-        total = np.bincount(ports, values[known], len(self.wiring))
-        return np.where(np.bincount(ports, minlength=len(self.wiring)) > 0, total, np.nan)
-
-
-def _first(values: Floats, otherwise: Floats) -> Floats:
-    return np.where(np.isnan(values), otherwise, values)
+        every = np.minimum(*self._gauges.every_ns.values())
+        return np.maximum(*self._gauges.last_ns.values()), np.where(every == AFTER_ALL, 0, every)

@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Generic, Literal, TypeVar
 
+import numpy as np
+
+from analytics.diagnosis.arrays import Reals
 from analytics.diagnosis.fabric import Fabric, Sample
 from analytics.diagnosis.jobs import Jobs
 from analytics.diagnosis.memory import Memory
@@ -14,12 +17,15 @@ from analytics.diagnosis.wiring import PortName, Wiring
 from fabricmodel.incident import Evidence, Kind, Layer, Root, Severity, Victim
 from fabricmodel.settings import Settings
 from fabricmodel.text import sql_literal
+from fabricmodel.topology import Floats, Mask
 
 Limits = TypeVar("Limits", bound=Settings)
 Key = tuple[str, ...]
 # direct: a fault in itself. pattern: healthy fabrics do it too, so it is only information while no job suffers.
 # hint: it might be nothing, so it is no incident at all until harm is seen.
 Proof = Literal["direct", "pattern", "hint"]
+# A fabric of millions of ports always has many that might be something. A detector follows this many at a time.
+MOST_HINTS = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,11 +133,21 @@ def port_query(table: str, columns: str, ports: Iterable[PortName]) -> Query:
 
 def measured(wiring: Wiring, port: int, *readings: tuple[str, Any, Any, Any]) -> tuple[Evidence, ...]:
     """Evidence at a port from `(what, value, unit, normal)`, leaving out what is unknown."""
-    device, name = wiring.names[port]
+    where = dict(zip(("device", "port"), wiring.names[port], strict=True))
     return tuple(
-        Evidence(
-            what=what, value=value, unit=unit, normal=normal if normal == normal else None, device=device, port=name
-        )
+        Evidence(what=what, value=plain(value), unit=unit, normal=plain(normal) if normal == normal else None, **where)
         for what, value, unit, normal in readings
         if value == value
     )
+
+
+def plain(value: Any) -> float:
+    """A measure without the digits that widening it from single precision would make up."""
+    return float(str(value))
+
+
+def worth_following(weights: Floats | Reals, hints: Mask) -> Mask:
+    """All but the hints beyond the weightiest. Of equals, the first are kept."""
+    followed, hinted = np.ones(len(hints), np.bool_), np.flatnonzero(hints)
+    followed[hinted[np.argsort(-weights[hinted], kind="stable")[MOST_HINTS:]]] = False
+    return followed

@@ -1,34 +1,40 @@
 """Keeps the state behind `Fabric`: signals, wiring, the sampling interval, and which queues are lossless."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import polars as pl
 
-from analytics.diagnosis.fabric import SAMPLE, SIGNALS, Fabric
+from analytics.diagnosis.arrays import extended
+from analytics.diagnosis.fabric import SIGNALS, Fabric, Gauges
 from analytics.diagnosis.finding import Moment
 from analytics.diagnosis.memory import Memory
-from analytics.diagnosis.signals import Signals
+from analytics.diagnosis.readings import PFC_SIGNALS
+from analytics.diagnosis.signals import DUE, Chains, Signals
 from analytics.diagnosis.wiring import PortName, Wiring
 from fabricmodel.schema import Batch
 from fabricmodel.tables import DEVICES, LINKS, QUEUES, SWITCH_SETTINGS, TABLES
-from fabricmodel.topology import Mask, Topology
+from fabricmodel.topology import Ints, Mask, Topology
 from fabricmodel.units import SECOND
-from ingest.event_time import AFTER_ALL
-from ingest.series import SERIES, grown
+from ingest.event_time import AFTER_ALL, BEFORE_ALL
+from ingest.series import SERIES
+
+_ROWS_A_BLOCK = 32_768  # whose values stay in the processor's cache
 
 
 class PortWatch:
     def __init__(self, lossless_queues: tuple[int, ...]) -> None:
         self._lossless_queues = lossless_queues
-        self._signals = {table: Signals() for table in SIGNALS}
+        self._signals = {t: Signals(names, "depth_bytes" if t == QUEUES.name else None) for t, names in SIGNALS.items()}
         self._series = {table: TABLES[table].empty().select(TABLES[table].series_keys) for table in SIGNALS}
         self._intervals: dict[str, int] = {}
-        self._seen_pfc: Mask = np.empty(0, np.bool_)
-        self.describe({})
-        self._wiring = Wiring(Topology.build(LINKS.empty()), self._series, pl.Series(dtype=pl.String))
-        self._configured, self._training = self._configured_lossless(), self._configured_training()
-        self.memory = Memory(self._wiring)
+        self._seen_pfc, self._lossless, self._training = (np.empty(0, np.bool_) for _ in range(3))
+        """Of each queue series."""
+        self._classes_differ = self._reconfigured = False
+        self._links, self._devices, self._settings = LINKS.empty(), DEVICES.empty(), SWITCH_SETTINGS.empty()
+        self._recabled_ns = AFTER_ALL
+        self._wiring = Wiring(Topology.build(self._links), pl.Series(dtype=pl.String))
+        self._gauges, self.memory = Gauges(self._wiring, self._signals), Memory()
 
     @property
     def interval_ns(self) -> int:
@@ -36,11 +42,11 @@ class PortWatch:
         return min(self._intervals.values(), default=SECOND)
 
     def describe(self, static: Batch) -> None:
-        self._links, self._devices, self._settings = (
-            static.get(table.name, table.empty()) for table in (LINKS, DEVICES, SWITCH_SETTINGS)
-        )
-        self._topology: Topology | None = None
-        self._recabled_ns = AFTER_ALL
+        links, devices, settings = (static.get(one.name, one.empty()) for one in (LINKS, DEVICES, SWITCH_SETTINGS))
+        if not (_same(links, self._links) and _same(devices, self._devices)):
+            self._recabled_ns = BEFORE_ALL
+        self._reconfigured |= not _same(settings, self._settings)
+        self._links, self._devices, self._settings = links, devices, settings
 
     def expect(self, batch: Batch, series: Mapping[str, pl.DataFrame]) -> None:
         """Before a batch is added: its series, and the sampling interval that it shows."""
@@ -55,59 +61,109 @@ class PortWatch:
                 times = batch[table]["ts_ns"]
                 repeated = not known or times[-1] - times[0] >= 0.9 * usual
                 self._intervals[table] = int(float(f"{usual if repeated else min(usual, 2 * known):.1e}"))
+        self._seen_pfc, self._lossless, self._training = (
+            extended(one, self._series[QUEUES.name].height, False)
+            for one in (self._seen_pfc, self._lossless, self._training)
+        )
 
     def add(self, table: str, rows: pl.DataFrame, now_ns: int) -> None:
-        size, series = self._series[table].height, rows[SERIES].to_numpy()
-        known = {name: column for name in SIGNALS[table] if (column := rows[name]).null_count() < rows.height}
-        columns = {name: column.cast(pl.Float64).to_numpy() for name, column in known.items()}
-        self._signals[table].apply(
-            size, series, rows["ts_ns"].to_numpy(), columns | {SAMPLE: np.ones(rows.height)}, now_ns
-        )
-        if table == QUEUES.name:
-            self._seen_pfc = grown(self._seen_pfc, size, False)
-            for name in ("paused_fraction", "pausing_fraction", "pfc_rx_per_s", "pfc_tx_per_s"):
-                if name in columns:
-                    self._seen_pfc[series[columns[name] > 0]] = True
+        """A signal may be of any numeric type, and one that is absent is unknown."""
+        for start in range(0, rows.height, _ROWS_A_BLOCK):
+            columns = rows.slice(start, _ROWS_A_BLOCK).to_dict()
+            series, times = (np.array(columns[name].to_numpy(), np.int64) for name in (SERIES, "ts_ns"))
+            values = np.empty((len(SIGNALS[table]), len(series)), np.float32)
+            for signal, name in enumerate(SIGNALS[table]):
+                values[signal] = _numbers(columns.get(name))
+            self._signals[table].apply(series, times, values, now_ns)
+            if table == QUEUES.name:
+                paused = series[(values[PFC_SIGNALS] > 0).any(axis=0)]
+                self._seen_pfc[paused] = self._lossless[paused] = True
 
     def fabric(self, now_ns: int, since_ns: int) -> Fabric:
-        if self._topology is None or now_ns >= self._recabled_ns:
-            self._topology = Topology.build(self._links, self._devices, now_ns)
-            changes = pl.concat([self._links["valid_from_ns"], self._links["valid_to_ns"]]).drop_nulls()
-            self._recabled_ns = min(changes.filter(changes > now_ns), default=AFTER_ALL)
-        sizes = {table: keys.height for table, keys in self._series.items()}
-        wired = {table: len(ports) for table, ports in self._wiring.series_port.items()}
-        if self._wiring.topology is not self._topology or sizes != wired:
-            once_cabled = pl.concat([self._links["a_device"], self._links["b_device"]])
-            self._wiring = Wiring(self._topology, self._series, once_cabled)
-            self.memory = Memory(self._wiring, self.memory)
-            self._configured, self._training = self._configured_lossless(), self._configured_training()
-        lossless = self._configured | grown(self._seen_pfc, len(self._configured), False)
-        return Fabric(self._wiring, self._signals, lossless, self._training, now_ns, since_ns, self.interval_ns)
+        if now_ns >= self._recabled_ns:
+            self._recable(now_ns)
+        if self._reconfigured:
+            self._classes_differ = self._reconfigured = False
+            self._classify(np.flatnonzero(self._signals[QUEUES.name].by_port.owner >= 0))
+        new = {table: signals.take_new() for table, signals in self._signals.items()}
+        if any(map(len, new.values())):
+            ports = self._wiring.admit(
+                pl.concat(self._series[table].select("device", "port")[new[table]] for table in new)
+            )
+            self._wire(new, np.split(ports, [len(new[QUEUES.name])]))
+            self._classify(new[QUEUES.name])
+        self._gauges.renew(now_ns, self.interval_ns, self._lossless, self._training)
+        return Fabric(self._gauges, self._classes_differ, now_ns, since_ns, self.interval_ns)
 
     def uncabled(self) -> list[PortName]:
         """Ports that report and are in no link."""
-        return list(self._wiring.ports.slice(self._wiring.topology.n_ports).iter_rows())
+        return self._wiring.names.of(np.arange(self._wiring.topology.n_ports, len(self._wiring)))
 
-    def learn(self, moment: Moment, faulty: set[PortName]) -> None:
+    def learn(self, moment: Moment, faulty: Iterable[frozenset[PortName]]) -> None:
         abnormal = moment.fabric.down | moment.pauses.held
-        abnormal[[self._wiring.port_ids[port] for port in faulty if port in self._wiring.port_ids]] = True
+        for ports in faulty:
+            abnormal[self._wiring.names.known_ids(ports)] = True
         self.memory.learn(moment.fabric, moment.pauses.congested, abnormal)
 
-    def _configured_training(self) -> Mask:
-        """Of each queue series: the class that `switch_settings` says carries training, or the first lossless one."""
-        named = self._settings.filter(pl.col("traffic").str.to_lowercase() == "training")["queue"].drop_nulls()
-        queues = named.unique().to_list() or self._lossless_queues[:1]
-        return self._series[QUEUES.name]["queue"].is_in(queues).to_numpy()
+    def _wire(self, series: Mapping[str, Ints], ports: list[Ints]) -> None:
+        wiring = self._wiring
+        for (table, signals), own in zip(self._signals.items(), ports, strict=True):
+            signals.by_port.add(series[table], own, len(signals), len(wiring))
+            signals.by_device.add(series[table], wiring.device[own], len(signals), len(wiring.devices))
+        self.memory.grow(len(wiring))
 
-    def _configured_lossless(self) -> Mask:
-        """Of each queue series. The most specific row of `switch_settings` that says decides."""
-        queues, said = self._series[QUEUES.name], self._settings.drop_nulls("pfc")
+    def _recable(self, now_ns: int) -> None:
+        links, before = self._links, self._wiring.names
+        changes = pl.concat([links["valid_from_ns"], links["valid_to_ns"]]).drop_nulls()
+        self._recabled_ns = min(changes.filter(changes > now_ns).unique(), default=AFTER_ALL)
+        del self._gauges, self._wiring  # so that the old and the new are not in memory together
+        topology = Topology.build(links, self._devices, now_ns)
+        # A device whose links are all in place cannot be retired.
+        gone = links if topology.links.height < links.height else links.clear()
+        self._wiring = wiring = Wiring(topology, pl.concat([gone["a_device"], gone["b_device"]]).unique())
+        self._gauges = Gauges(wiring, self._signals)
+        wired = {table: np.flatnonzero(signals.by_port.owner >= 0) for table, signals in self._signals.items()}
+        old = [signals.by_port.owner[wired[table]].astype(np.int64) for table, signals in self._signals.items()]
+        moved, reporting = wiring.names.find(before), np.concatenate(old)
+        if len(loose := np.unique(reporting[moved[reporting] < 0])):
+            moved[loose] = wiring.admit(pl.DataFrame(before.of(loose), ["device", "port"], orient="row"))
+        self.memory.move(moved, len(wiring))
+        for signals in self._signals.values():
+            signals.by_port, signals.by_device = Chains(), Chains()
+        self._wire(wired, [moved[ports] for ports in old])
+
+    def _classify(self, series: Ints) -> None:
+        queues = self._series[QUEUES.name][series]
+        self._lossless[series] = self._configured_lossless(queues) | self._seen_pfc[series]
+        self._training[series] = training = self._configured_training(queues)
+        self._classes_differ |= not training.all()
+        self._signals[QUEUES.name].stands_until[series] = DUE
+
+    def _configured_training(self, queues: pl.DataFrame) -> Mask:
+        """The class that `switch_settings` says carries training, or the first lossless one."""
+        named = self._settings.filter(pl.col("traffic").str.to_lowercase() == "training")["queue"].drop_nulls()
+        return queues["queue"].is_in(named.unique().to_list() or self._lossless_queues[:1]).to_numpy()
+
+    def _configured_lossless(self, queues: pl.DataFrame) -> Mask:
+        """The most specific row of `switch_settings` that says decides."""
+        said, usual = self._settings.drop_nulls("pfc"), queues["queue"].is_in(self._lossless_queues)
+        if said.is_empty():
+            return usual.to_numpy()
         answers = []
         for keys in (["device", "port", "queue"], ["device", "queue"], ["device", "port"], ["device"]):
             wider = [pl.col(key).is_null() for key in ("port", "queue") if key not in keys]
             rows = said.filter(*wider, *(pl.col(key).is_not_null() for key in keys)).unique(keys, keep="last")
             answers.append(queues.join(rows.select(*keys, "pfc"), on=keys, how="left", maintain_order="left")["pfc"])
-        usual = queues["queue"].is_in(self._lossless_queues)
         # PFC that is on for a whole port or switch is on for its lossless classes, not for every queue.
         by_queue, by_port = answers[0].fill_null(answers[1]), answers[2].fill_null(answers[3])
         return by_queue.fill_null(usual & by_port.fill_null(True)).to_numpy()
+
+
+def _same(one: pl.DataFrame, other: pl.DataFrame) -> bool:
+    return one is other or one.equals(other)
+
+
+def _numbers(column: pl.Series | None) -> np.ndarray | float:
+    if column is None or column.null_count() == len(column):
+        return np.nan
+    return (column.cast(pl.Float32) if column.dtype == pl.Boolean else column).to_numpy()

@@ -1,103 +1,186 @@
-"""The latest value of every signal of every series, each at its own cadence."""
+"""The latest value of every signal of every series of one table, each at its own cadence."""
 
-from collections.abc import Mapping
+from collections import defaultdict
 
 import numpy as np
 
+from analytics.diagnosis.arrays import Reals, Records, extended
 from fabricmodel.jit import compiled
-from fabricmodel.topology import Floats, Ints
-from ingest.series import NEVER, grown
+from fabricmodel.topology import Ints, Mask
+from ingest.event_time import AFTER_ALL
+from ingest.series import NEVER
 
-# A value stands for this many of its own intervals: enough for one lost sample and some jitter.
-FRESH_INTERVALS = 2.5
+SAMPLE = "sample"
+"""A signal that every row gives, whatever else it holds."""
+DUE = -(2**63)
+END = -1
+
+# `at` goes by the device's clock, and `heard` by the event clock, so that a device whose clock is behind does not look
+# silent. `interval` is 0 until two samples have been seen.
+_CLOCK = np.dtype([(name, np.int64) for name in ("at", "heard", "interval", "last_gap")])
+_UNSET = np.array((NEVER, NEVER, 0, 0), _CLOCK)
 
 
-class Signal:
+class Chains:
+    """The series of each port or device: `first[owner]`, then `after[series]` until END. Adding some sorts nothing."""
+
     def __init__(self) -> None:
-        self.value: Floats = np.empty(0)
-        self.previous: Floats = np.empty(0)
-        self.at_ns: Ints = np.empty(0, np.int64)
-        """When it was sampled, by the device's clock."""
-        self.heard_ns: Ints = np.empty(0, np.int64)
-        """The same by the event clock, so that a device whose clock is behind does not look silent."""
-        self.interval_ns: Ints = np.empty(0, np.int64)
-        """0 until two samples have been seen."""
-        self.first_ns: Ints = np.empty(0, np.int64)
-        self.last_gap_ns: Ints = np.empty(0, np.int64)
+        self.owner, self.first, self.after = (np.empty(0, np.int32) for _ in range(3))
 
-    def grow(self, size: int) -> None:
-        self.value, self.previous = grown(self.value, size, np.nan), grown(self.previous, size, np.nan)
-        self.at_ns, self.heard_ns = grown(self.at_ns, size, NEVER), grown(self.heard_ns, size, NEVER)
-        self.interval_ns, self.first_ns = grown(self.interval_ns, size, 0), grown(self.first_ns, size, 0)
-        self.last_gap_ns = grown(self.last_gap_ns, size, 0)
-
-    def fresh(self, now_ns: int, rows_ns: Ints, usual_ns: int) -> Floats:
-        """The values, with NaN for those too old to stand for the present.
-
-        Until a signal has an interval of its own, that of its series' rows stands in, and then the usual one.
-        """
-        return _fresh(self.value, self.heard_ns, self.interval_ns, now_ns, rows_ns, usual_ns)
+    def add(self, series: Ints, owners: Ints, n_series: int, n_owners: int) -> None:
+        self.owner, self.after = extended(self.owner, n_series, END), extended(self.after, n_series, END)
+        self.first = extended(self.first, n_owners, END)
+        _chain(series, owners, self.owner, self.first, self.after)
 
 
 class Signals:
-    """Those of one table. A signal exists once some series has reported it."""
+    """Signals that have always come in the same rows share a clock. The first clock is that of the rows themselves."""
 
-    def __init__(self) -> None:
-        self._signals: dict[str, Signal] = {}
+    def __init__(self, names: tuple[str, ...], remembered: str | None = None) -> None:
+        self.names = names
+        self.values: Reals = np.empty((0, len(names) + 1), np.float32)
+        """By series and signal. The last column has the value of `remembered` before its latest."""
+        self.clocks: Records = np.empty((len(names) + 1, 0), _CLOCK)
+        """By clock and series, with room for more of both."""
+        self.clock_of: Ints = np.zeros(len(names), np.int64)
+        self.n_clocks = 1
+        self.stands_until: Ints = np.empty(0, np.int64)
+        """Of each series: when what was last worked out from it no longer holds. DUE once it has a new row."""
+        self.by_port, self.by_device = Chains(), Chains()
+        self.first_times = (AFTER_ALL, 0)
+        """The earliest and the latest time at which a series began to report."""
+        self._seen: Mask = np.zeros(len(names), np.bool_)
+        self._remembered = names.index(remembered) if remembered else END
+        self._new: list[Ints] = []
 
-    def get(self, name: str) -> Signal | None:
-        return self._signals.get(name)
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def has(self, name: str) -> bool:
+        """A signal exists once some series has reported it."""
+        return len(self) > 0 if name == SAMPLE else name in self.names and bool(self._seen[self.names.index(name)])
 
     def grow(self, size: int) -> None:
-        for signal in self._signals.values():
-            signal.grow(size)
+        if size > self.clocks.shape[1]:
+            old, self.clocks = self.clocks, np.empty((len(self.clocks), 2 * size), _CLOCK)
+            self.clocks[: self.n_clocks, : len(self)] = old[: self.n_clocks, : len(self)]
+        self.clocks[: self.n_clocks, len(self) : size] = _UNSET
+        self.values, self.stands_until = (
+            extended(self.values, size, np.nan),
+            extended(self.stands_until, size, AFTER_ALL),
+        )
 
-    def apply(self, size: int, series: Ints, times: Ints, columns: Mapping[str, Floats], now_ns: int) -> None:
-        for name, values in columns.items():
-            if name not in self._signals:
-                if np.isnan(values).all():
-                    continue
-                self._signals[name] = Signal()
-            signal = self._signals[name]
-            signal.grow(size)
-            state = signal.value, signal.previous, signal.at_ns, signal.heard_ns, signal.interval_ns, signal.first_ns
-            _apply(series, times, values, now_ns, *state, signal.last_gap_ns)
+    def apply(self, series: Ints, times: Ints, values: Reals, now_ns: int) -> None:
+        """`values` is by signal and row."""
+        known = values == values
+        present = known.any(axis=1)
+        self._part_clocks(known, present)
+        members = np.flatnonzero(present)
+        members = members[np.argsort(self.clock_of[members], kind="stable")]
+        state = self.values, self._remembered, self.clocks, self.clock_of, self.stands_until
+        new = _apply(series, times, values, members, now_ns, *state)
+        if len(new):
+            self._new.append(series[new])
+            firsts, (least, most) = times[new][times[new] > 0], self.first_times
+            self.first_times = int(firsts.min(initial=least)), int(firsts.max(initial=most))
+
+    def take_new(self) -> Ints:
+        """The series that have had their first row since this was last asked."""
+        new, self._new = self._new, []
+        return np.concatenate(new) if new else np.empty(0, np.int64)
+
+    def newest(self, name: str, ports: Ints, now_ns: int, usual_ns: int, samples: Ints) -> None:
+        """Raises each row of `samples`, a time and an interval, to the port's newest recent sample of this signal."""
+        clock = self.clocks[0 if name == SAMPLE else self.clock_of[self.names.index(name)]]
+        _newest(ports, self.by_port.first, self.by_port.after, clock, now_ns, usual_ns, samples)
+
+    def last_sampled_ns(self, port: int) -> int:
+        series, last = self.by_port.first[port], NEVER
+        while series != END:
+            series, last = self.by_port.after[series], max(last, int(self.clocks[0, series]["at"]))
+        return last
+
+    def _part_clocks(self, known: Mask, present: Mask) -> None:
+        """Signals get a clock of their own when they come in other rows than those that share theirs."""
+        together: dict[int, dict[bytes, list[int]]] = defaultdict(lambda: defaultdict(list))
+        for signal, (clock, rows) in enumerate(zip(self.clock_of.tolist(), np.packbits(known, axis=1), strict=True)):
+            if clock or present[signal]:
+                together[clock][rows.tobytes()].append(signal)
+        for clock, groups in together.items():
+            for signals in list(groups.values())[1 if clock else 0 :]:
+                self.clocks[self.n_clocks, : len(self)] = self.clocks[clock, : len(self)] if clock else _UNSET
+                self.clock_of[signals], self._seen[signals] = self.n_clocks, True
+                self.n_clocks += 1
 
 
 @compiled
 def _apply(
     series: Ints,
     times: Ints,
-    values: Floats,
+    new_values: Reals,
+    members: Ints,
     now_ns: int,
-    value: Floats,
-    previous: Floats,
-    at: Ints,
-    heard: Ints,
-    interval: Ints,
-    first: Ints,
-    last_gap: Ints,
-) -> None:
+    values: Reals,
+    remembered: int,
+    clocks: Records,
+    clock_of: Ints,
+    stands_until: Ints,
+) -> Ints:
+    """`members` are the signals in the order of their clocks. Returns the rows that are the first of their series."""
+    firsts, count = np.empty(len(series), np.int64), 0
     for row in range(len(series)):
-        one = series[row]
-        if np.isnan(values[row]) or times[row] <= at[one]:
-            continue
-        if at[one] != NEVER:
-            # An outage is no new cadence, and neither is one early poll; the same gap twice is.
-            gap, known = times[row] - at[one], interval[one]
-            repeated = abs(gap - last_gap[one]) < gap // 4
-            interval[one] = gap if known == 0 or repeated else max(min(gap, known + known // 2), known // 2)
-            last_gap[one] = gap
-        else:
-            first[one] = times[row]
-        previous[one], value[one] = value[one], values[row]
-        at[one], heard[one] = times[row], max(times[row], now_ns)
+        one, ticked, newer = series[row], 0, False
+        if clocks[0, one].at == NEVER and times[row] > NEVER:
+            firsts[count] = row
+            count += 1
+        if _tick(clocks[0, one], times[row], now_ns):
+            stands_until[one] = DUE
+        for signal in members:
+            value = new_values[signal, row]
+            if np.isnan(value):
+                continue
+            if clock_of[signal] != ticked:
+                ticked = clock_of[signal]
+                newer = _tick(clocks[ticked, one], times[row], now_ns)
+                stands_until[one] = DUE if newer else stands_until[one]
+            if newer:
+                if signal == remembered:
+                    values[one, -1] = values[one, signal]
+                values[one, signal] = value
+    return firsts[:count]
 
 
 @compiled
-def _fresh(value: Floats, heard: Ints, interval: Ints, now_ns: int, rows: Ints, usual_ns: int) -> Floats:
-    fresh = np.empty_like(value)
-    for one in range(len(value)):
-        lasts = FRESH_INTERVALS * (interval[one] or rows[one] or usual_ns)
-        fresh[one] = value[one] if now_ns - heard[one] <= lasts else np.nan
-    return fresh
+def _tick(clock: np.record, at_ns: int, now_ns: int) -> bool:
+    if at_ns <= clock["at"]:
+        return False
+    if clock["at"] != NEVER:
+        # An outage is no new cadence, and neither is one early poll; the same gap twice is.
+        gap, known = at_ns - clock["at"], clock["interval"]
+        repeated = abs(gap - clock["last_gap"]) < gap // 4
+        clock["interval"] = gap if known == 0 or repeated else max(min(gap, known + known // 2), known // 2)
+        clock["last_gap"] = gap
+    clock["at"], clock["heard"] = at_ns, max(at_ns, now_ns)
+    return True
+
+
+@compiled
+def _chain(series: Ints, owners: Ints, owner: Records, first: Records, after: Records) -> None:
+    for at in range(len(series)):
+        owner[series[at]], after[series[at]] = owners[at], first[owners[at]]
+        first[owners[at]] = series[at]
+
+
+@compiled
+def _newest(
+    ports: Ints, first: Records, after: Records, clock: Records, now_ns: int, usual_ns: int, samples: Ints
+) -> None:
+    for at in range(len(ports)):
+        series = first[ports[at]] if ports[at] >= 0 else END
+        while series != END:
+            its = clock[series]
+            interval = its.interval or usual_ns
+            newer = its.at > samples[at, 0] or (its.at == samples[at, 0] and interval < samples[at, 1])
+            if newer and now_ns - its.heard <= 5 * interval:
+                samples[at, 0], samples[at, 1] = its.at, interval
+            series = after[series]

@@ -29,6 +29,8 @@ class Track:
     strongest: dict[Kind, Finding] = field(default_factory=dict)
     newest: dict[Kind, Finding] = field(default_factory=dict)
     ports: set[PortName] = field(default_factory=set)
+    port_devices: set[str] = field(default_factory=set)
+    """The devices of `ports`."""
     devices: set[str] = field(default_factory=set)
     victims: dict[tuple[str, str | None], Victim] = field(default_factory=dict)
     jobs: dict[str, JobImpact] = field(default_factory=dict)
@@ -66,8 +68,11 @@ class Track:
             self.harm += finding.weight * sample.interval_ns / SECOND
         if kind not in self.strongest or finding.weight >= 0.98 * self.strongest[kind].weight:
             self.strongest[kind] = finding
+        # The ports of a whole plane are the same object at every moment, and too many to go through each time.
+        if kind not in self.newest or finding.ports is not self.newest[kind].ports:
+            self.ports |= finding.ports
+            self.port_devices.update(device for device, _ in finding.ports)
         self.newest[kind] = finding
-        self.ports |= finding.ports
         self.devices |= finding.devices
         for victim in finding.victims:
             before = self.victims.get((victim.device, victim.port))

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from analytics.capacity import drain_verdict
+from analytics.capacity.drain import drain_verdict
 from analytics.diagnosis.finding import Finding, Key, Moment
 from analytics.diagnosis.folding import PRECEDENCE, explains, standing
-from analytics.diagnosis.impact import Reach
+from analytics.diagnosis.impact import Places, Reach
 from analytics.diagnosis.losses import count_losses
 from analytics.diagnosis.settings import DiagnosisSettings
 from analytics.diagnosis.track import Track
@@ -35,16 +35,17 @@ class Tracker:
         """The first few, to know an input that is only a snapshot."""
         self._ended: list[Track] = []
         """Resolved lately. Queues drain and tails linger, and they still explain that."""
+        self._places = Places()
 
     @property
     def open(self) -> list[Incident]:
         return [track.incident for track in self._tracks.values() if track.incident]
 
     @property
-    def abnormal_ports(self) -> set[PortName]:
+    def abnormal_ports(self) -> list[frozenset[PortName]]:
         """Those whose present must not be learnt as normal."""
         tracks = (track for track in self._tracks.values() if track.incident or track.latest.proof != "hint")
-        return {port for track in tracks for port in track.latest.ports}
+        return [track.latest.ports for track in tracks if track.latest.ports]
 
     def observe(self, moment: Moment, findings: Iterable[Finding]) -> list[Incident]:
         """The incidents that changed."""
@@ -54,7 +55,7 @@ class Tracker:
         seen = self._add(findings, now_ns)
         if not self._tracks:
             return []
-        reach = Reach(moment, self._settings.jobs_suffer_above)
+        reach = Reach(moment, self._places, self._settings.jobs_suffer_above)
         self._ended = [one for one in self._ended if now_ns - one.seen_ns <= max(2 * self._clear_ns(one), _RECOVERY_NS)]
         changed: list[Incident] = []
         active: list[Track] = []
@@ -228,7 +229,7 @@ class Tracker:
 def _clean_ns(track: Track, moment: Moment) -> int:
     """For how long the root has reported without showing the fault."""
     root, now_ns = track.latest.root, moment.fabric.now_ns
-    port = moment.wiring.port_ids.get((str(root.device), str(root.port)))
+    port = moment.wiring.names.id(root.device, root.port)
     job = moment.jobs.by_name.get(str(root.job))
     if track.kind == "rule" or (job and job.ended_ns is not None and job.ended_ns <= now_ns):
         return now_ns - track.seen_ns
@@ -245,6 +246,6 @@ def _drain_advice(moment: Moment, finding: Finding, faulty: list[PortName]) -> s
         return ""
     fabric, wiring, cabled = moment.fabric, moment.wiring, moment.wiring.topology.n_ports
     gbps, gone = np.fmax(moment.memory.normal("utilization") * fabric.speed_gbps, fabric.gbps), fabric.down.copy()
-    gone[[end for name in faulty if name in wiring.port_ids for end in wiring.ends(wiring.port_ids[name])]] = True
+    gone[wiring.with_peers(wiring.names.known_ids(faulty))] = True
     verdict = drain_verdict(wiring.topology, gbps[:cabled], gone[:cabled], *finding.drain)
     return verdict + (_OTHERS_COUNTED if faulty else "")

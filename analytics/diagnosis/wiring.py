@@ -1,71 +1,82 @@
 """Every port that is cabled or has reported, and how they relate. It works with part of a topology, or none."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable
 from functools import cached_property
 
 import numpy as np
 import polars as pl
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
+from numpy.typing import NDArray
 
-from fabricmodel.topology import HOST, UNKNOWN, Floats, Ints, Mask, Topology, group_members, tier_by_name
+from analytics.diagnosis.arrays import Records, extended
+from analytics.diagnosis.layout import Layout
+from analytics.diagnosis.port_names import PortName, PortNames
+from fabricmodel.topology import HOST, UNKNOWN, Floats, Ints, Mask, Topology, tier_by_name
+
+__all__ = ["NO_PEER", "PortName", "Wiring"]
 
 NO_PEER = -1
-PortName = tuple[str, str]
+_REMEMBERED_OUTAGES = 1024
+Tiers = NDArray[np.int8]
 
 
 class Wiring:
-    """Ports and devices of the topology keep their ids; those known only from telemetry follow."""
+    """Ports and devices of the topology keep their ids; those known only from telemetry follow, and are added."""
 
-    def __init__(self, topology: Topology, series_keys: Mapping[str, pl.DataFrame], once_cabled: pl.Series) -> None:
-        self.topology = topology
-        reported = [keys.select("device", "port") for keys in series_keys.values()]
-        self.ports = pl.concat([topology.ports, *reported]).unique(maintain_order=True)
-        devices = pl.concat([topology.devices.select("device"), self.ports.select("device")]).unique(
-            maintain_order=True
-        )
-        self.devices: list[str] = devices["device"].to_list()
-        self.device = _ids(self.ports, devices)
-        """Of each port."""
-        self.series_port = {table: _ids(keys, self.ports) for table, keys in series_keys.items()}
-        guessed = devices.slice(topology.n_devices).with_columns(tier=tier_by_name())["tier"].to_numpy()
-        self.tier: Ints = np.concatenate([topology.tier, guessed.astype(np.int64)])
+    def __init__(self, topology: Topology, once_cabled: pl.Series) -> None:
+        self.topology, self.layout, self.names = topology, Layout(topology), PortNames(topology)
+        self.devices, self.device_ids = self.names.devices.names, self.names.devices.ids
+        self.tier: Tiers = topology.tier.astype(np.int8)
         """Of each device."""
-        loose = self.ports.height - topology.n_ports
-        self.peer: Ints = np.concatenate([np.arange(topology.n_ports) ^ 1, np.full(loose, NO_PEER)])
-        self.speed_gbps: Floats = np.concatenate([topology.speed_gbps, np.full(loose, np.nan)])
-        self.cabled: Mask = self.peer != NO_PEER
-        self.peer_device: Ints = np.where(self.cabled, self.device[self.peer], NO_PEER)
-        self.port_tier: Ints = self.tier[self.device]
-        self.peer_tier: Ints = np.where(self.cabled, self.port_tier[self.peer], UNKNOWN)
+        self.peer: Ints = np.arange(topology.n_ports) ^ 1
+        self.speed_gbps: Floats = topology.speed_gbps
+        self.cabled: Mask = np.ones(topology.n_ports, np.bool_)
+        self.peer_device: Ints = topology.peer_device
+        self.port_tier, self.peer_tier = self.tier[self.device], self.tier[self.peer_device]
         self.on_host: Mask = self.port_tier == HOST
         self.faces_host: Mask = self.peer_tier == HOST
-        self.retired: Mask = devices["device"].is_in(once_cabled.implode()).to_numpy() & ~self.any_on_device(
-            self.cabled
-        )
+        self._once_cabled = once_cabled.implode()
+        linked = np.bincount(self.device, minlength=len(self.devices)) > 0
+        self.retired: Mask = topology.devices["device"].is_in(self._once_cabled).to_numpy() & ~linked
         """Devices whose links have all been taken out of the topology."""
+        self._links: dict[tuple[int, ...], frozenset[PortName]] = {}
 
     def __len__(self) -> int:
         return len(self.peer)
 
-    @cached_property
-    def names(self) -> list[PortName]:
-        return list(self.ports.iter_rows())
+    @property
+    def device(self) -> Ints:
+        """Of each port."""
+        return self.names.device
 
-    @cached_property
-    def port_ids(self) -> dict[PortName, int]:
-        return {name: port for port, name in enumerate(self.names)}
-
-    @cached_property
-    def device_ids(self) -> dict[str, int]:
-        return {name: device for device, name in enumerate(self.devices)}
+    def admit(self, ports: pl.DataFrame) -> Ints:
+        """The ids of these ports, some of which may be new."""
+        ids = self.names.admit(ports)
+        if (size := len(self.device)) > len(self):
+            new = pl.DataFrame({"device": self.devices[len(self.tier) :]}, {"device": pl.String})
+            self.tier = np.concatenate([self.tier, new.with_columns(tier=tier_by_name())["tier"]]).astype(np.int8)
+            self.retired = np.concatenate([self.retired, new["device"].is_in(self._once_cabled).to_numpy()])
+            tier = self.tier[self.device[len(self) :]]
+            self.peer, self.peer_device = (extended(one, size, NO_PEER) for one in (self.peer, self.peer_device))
+            self.cabled, self.faces_host = (extended(one, size, False) for one in (self.cabled, self.faces_host))
+            self.speed_gbps = extended(self.speed_gbps, size, np.nan)
+            self.port_tier, self.peer_tier = (
+                extended(self.port_tier, size, tier),
+                extended(self.peer_tier, size, UNKNOWN),
+            )
+            self.on_host = extended(self.on_host, size, tier == HOST)
+            self.__dict__.pop("host_ports", None)
+            self._links.clear()
+        return ids
 
     def label(self, port: int) -> str:
         return ":".join(self.names[port])
 
     def ends(self, port: int) -> list[int]:
         """The port, and the far end of its link where known."""
-        return [port, int(self.peer[port])] if self.cabled[port] else [port]
+        return [port, port ^ 1] if port < self.topology.n_ports else [port]
+
+    def with_peers(self, ports: Ints) -> Ints:
+        return np.concatenate([ports, ports[self.cabled[ports]] ^ 1])
 
     def target_of(self, port: int) -> tuple[str, ...]:
         """Identifies what a port feeds: a host, whose links are crowded together, or else just its link."""
@@ -74,23 +85,41 @@ class Wiring:
         return "link", *min(self.names[end] for end in self.ends(port))
 
     def ports_of(self, device: int) -> Ints:
-        starts, ports = self._by_device
-        return ports[starts[device] : starts[device + 1]]
+        return self.names.ports_of(device)
 
-    def series_of(self, table: str, port: int) -> Ints:
-        starts, series = self._series_by_port[table]
-        return series[starts[port] : starts[port + 1]]
+    def ports_on(self, devices: Ints) -> Ints:
+        """The ports of all these devices."""
+        return self.names.ports_on(devices)
 
-    def across(self, values: Floats) -> Floats:
-        """For each port, the value at the far end."""
-        return np.where(self.cabled, values[self.peer], np.nan)
+    def links_of(self, devices: tuple[int, ...]) -> frozenset[PortName]:
+        """Both ends of all their links. A plane has a million, and is asked about at every moment of its outage."""
+        if devices not in self._links:
+            if len(self._links) >= _REMEMBERED_OUTAGES:
+                self._links.clear()
+            ports = self.mask(self.with_peers(self.ports_on(np.array(devices, np.int64))))
+            self._links[devices] = self.names.as_set(np.flatnonzero(ports))
+        return self._links[devices]
 
-    def any_on_device(self, ports: Mask) -> Mask:
+    def over_device(self, reduce: np.ufunc, ports: Ints, values: Callable[[Ints], Records]) -> Records:
+        """For each of these ports, `values` reduced over all the ports of its device."""
+        devices, nth = np.unique(self.device[ports], return_inverse=True)
+        counts = self.names.count_on(devices)
+        return reduce.reduceat(values(self.ports_on(devices)), np.cumsum(counts) - counts)[nth]
+
+    def devices_with(self, ports: Ints) -> Mask:
         """For each device, whether it has one of these ports."""
-        return np.bincount(self.device[ports], minlength=len(self.devices)) > 0
+        found = np.zeros(len(self.devices), np.bool_)
+        found[self.device[ports]] = True
+        return found
 
-    def max_on_device(self, values: Floats) -> Floats:
-        return highest(self.device, values, len(self.devices))
+    def mask(self, ports: Ints) -> Mask:
+        chosen = np.zeros(len(self), np.bool_)
+        chosen[ports] = True
+        return chosen
+
+    @cached_property
+    def host_ports(self) -> Ints:
+        return np.flatnonzero(self.on_host)
 
     def siblings(self, port: int) -> Ints:
         """The other egress ports that could have carried its traffic: those leaving its switch, or those entering
@@ -101,61 +130,11 @@ class Wiring:
         beside = beside[(self.peer_tier[beside] == self.peer_tier[end]) & (beside != end) & self.cabled[beside]]
         return self.peer[beside] if downward else beside
 
-    @cached_property
-    def usual_speed_gbps(self) -> Floats:
-        """The median nominal speed of the links that do the same job, on the same switch."""
-        ports = pl.DataFrame(
-            {"device": self.device, "tier": self.peer_tier, "speed": self.speed_gbps}, nan_to_null=True
-        )
-        usual = ports.select(pl.col("speed").quantile(0.5, "higher").over("device", "tier"))["speed"].to_numpy()
-        return np.fmax(usual, self.across(usual))
-
-    @cached_property
-    def planes(self) -> tuple[list[str], Ints]:
-        """The planes' names, and the plane of each device (-1 for none). Unnamed planes are the islands of switches."""
-        plane = np.full(len(self.devices), -1)
-        switches = np.flatnonzero(~self.topology.is_host)
-        given = self.topology.devices["plane"].gather(switches)
-        names = given.drop_nulls().unique(maintain_order=True).to_list()
-        if names:
-            plane[switches] = given.replace_strict(names, list(range(len(names))), default=-1).to_numpy()
-            return names, plane
-        inner = self.cabled & ~self.on_host & ~self.faces_host
-        ends = self.device[inner], self.peer_device[inner]
-        _, island = connected_components(coo_array((np.ones(inner.sum()), ends), shape=(len(plane), len(plane))))
-        _, first, plane[switches] = np.unique(island[switches], return_index=True, return_inverse=True)
-        return [f"of {self.devices[switches[at]]}" for at in first], plane
-
-    def nics_of(self, host: str) -> list[int]:
-        """The devices that a job's host name stands for: itself, or the NICs of that node."""
-        return [self.device_ids[host]] if host in self.device_ids else self._nodes.get(host, [])
+    def nics_of(self, hosts: Iterable[str]) -> Ints:
+        """The devices that a job's host names stand for: each itself, or the NICs of that node."""
+        ids, nodes = self.device_ids, self.layout.nodes
+        return np.array([nic for host in hosts for nic in ([ids[host]] if host in ids else nodes.get(host, ()))], int)
 
     def site(self, device: str) -> str | None:
-        known = self.topology.device_ids.get(device)
-        return None if known is None else self.topology.devices["site"][known]
-
-    @cached_property
-    def _nodes(self) -> dict[str, list[int]]:
-        return dict(
-            self.topology.devices.with_row_index("id").drop_nulls("node").group_by("node").agg("id").iter_rows()
-        )
-
-    @cached_property
-    def _by_device(self) -> tuple[Ints, Ints]:
-        return group_members(self.device, len(self.devices))
-
-    @cached_property
-    def _series_by_port(self) -> dict[str, tuple[Ints, Ints]]:
-        return {table: group_members(ports, len(self)) for table, ports in self.series_port.items()}
-
-
-def highest(group: Ints, values: Floats, size: int) -> Floats:
-    """The highest known value of each group; NaN if it has none."""
-    most = np.full(size, np.nan)
-    np.fmax.at(most, group, values)
-    return most
-
-
-def _ids(rows: pl.DataFrame, among: pl.DataFrame) -> Ints:
-    found = rows.join(among.with_row_index("id"), on=among.columns, how="left", maintain_order="left")
-    return found["id"].to_numpy().astype(np.int64)
+        known = self.device_ids.get(device, self.topology.n_devices)
+        return self.topology.devices["site"][known] if known < self.topology.n_devices else None

@@ -1,0 +1,23 @@
+"""Arrays with an entry for each port or series, which grow as more of them report."""
+
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+Scalar = TypeVar("Scalar", bound=np.generic)
+Reals = NDArray[np.float32]
+"""NaN is unknown."""
+Records = NDArray[Any]
+
+
+def extended(array: NDArray[Scalar], size: int, fill: Any) -> NDArray[Scalar]:
+    """`array` with `size` entries. It keeps room for more, which takes no memory until it is used."""
+    used, room = len(array), array.base
+    if used >= size:
+        return array
+    if not isinstance(room, np.ndarray) or room.dtype != array.dtype or len(room) < size:
+        room = np.empty((2 * size, *array.shape[1:]), array.dtype)
+        room[:used] = array
+    room[used:size] = fill
+    return room[:size]

@@ -1,0 +1,77 @@
+"""What follows from a topology alone, worked out once and only if it is asked for."""
+
+from functools import cached_property
+
+import numpy as np
+
+from analytics.diagnosis.arrays import Reals
+from fabricmodel.islands import islands
+from fabricmodel.topology import CORE, Ints, Topology
+
+_TIERS = CORE + 1
+
+
+class Layout:
+    def __init__(self, topology: Topology) -> None:
+        self._topology = topology
+
+    @cached_property
+    def nodes(self) -> dict[str, list[int]]:
+        """The NICs of each server."""
+        devices = self._topology.devices.with_row_index("id")
+        return dict(devices.drop_nulls("node").group_by("node").agg("id").iter_rows())
+
+    def usual_speed_gbps(self, ports: Ints) -> Reals:
+        """The median nominal speed of the links that do the same job, on the switch at either end."""
+        usual, cabled = np.full(len(ports), np.nan, np.float32), ports < self._topology.n_ports
+        usual[cabled] = np.fmax(*(self._usual_speeds[self._job(ports[cabled] ^ end)] for end in (0, 1)))
+        return usual
+
+    @cached_property
+    def planes(self) -> tuple[list[str], Ints]:
+        """The planes' names, and the plane of each device (-1 for none). Unnamed planes are the islands of switches."""
+        topology = self._topology
+        plane, switches = np.full(topology.n_devices, -1), np.flatnonzero(~topology.is_host)
+        given = topology.devices["plane"].gather(switches)
+        names = given.drop_nulls().unique(maintain_order=True).to_list()
+        if names:
+            plane[switches] = given.replace_strict(names, list(range(len(names))), default=-1).to_numpy()
+            return names, plane
+        island = islands(topology.port_device, topology.is_host, np.zeros(topology.n_ports, np.bool_))
+        first, plane[switches] = np.unique(island[switches], return_inverse=True)
+        return [f"of {name}" for name in topology.devices["device"].gather(first)], plane
+
+    @cached_property
+    def plane_links(self) -> list[Ints]:
+        """For each plane, the ports into it of the hosts that have a choice of planes."""
+        topology, (names, plane_of) = self._topology, self.planes
+        ports = np.flatnonzero(topology.is_host[topology.port_device] & (plane_of >= 0)[topology.peer_device])
+        host, plane = topology.port_device[ports], plane_of[topology.peer_device[ports]]
+        some_plane = np.zeros(topology.n_devices, np.int64)
+        some_plane[host] = plane
+        choosing = np.bincount(host[plane != some_plane[host]], minlength=topology.n_devices)[host] > 0
+        ports, plane = ports[choosing], plane[choosing]
+        ends = np.cumsum(np.bincount(plane, minlength=len(names)))
+        return np.split(ports[np.argsort(plane, kind="stable")], ends[:-1])
+
+    @cached_property
+    def plane_hosts(self) -> list[Ints]:
+        """The host of each of `plane_links`."""
+        return [self._topology.port_device[ports] for ports in self.plane_links]
+
+    def _job(self, ports: Ints | slice) -> Ints:
+        """Links do the same job if they lead from one device to one tier."""
+        topology = self._topology
+        return topology.port_device[ports] * _TIERS + topology.tier[topology.peer_device[ports]]
+
+    @cached_property
+    def _usual_speeds(self) -> Reals:
+        speed, size = self._topology.speed_gbps.astype(np.float32), self._topology.n_devices * _TIERS
+        if len(speed) and speed.min() == speed.max():
+            return np.full(size, speed[0])
+        job, speed = self._job(slice(None))[speed >= 0], speed[speed >= 0]
+        # The bits of positive floats sort as the floats do, so one sort of integers orders by job and then by speed.
+        ordered, counts = np.sort(job << 32 | speed.view(np.uint32)), np.bincount(job, minlength=size)
+        middle, usual = np.cumsum(counts) - counts + counts // 2, np.full(size, np.nan, np.float32)
+        usual[counts > 0] = ordered[middle[counts > 0]].astype(np.uint32).view(np.float32)
+        return usual

@@ -1,0 +1,116 @@
+"""Between the names of ports and their ids. A port is two small numbers, so millions of them need no strings."""
+
+from collections.abc import Collection
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import polars as pl
+
+from analytics.diagnosis.arrays import extended
+from fabricmodel.topology import Ints, Topology, numbered_names
+
+PortName = tuple[str, str]
+NOWHERE = -1
+_DEVICE_SHIFT = 32
+
+
+class _Vocabulary:
+    def __init__(self, names: pl.Series) -> None:
+        self.names: list[str] = names.to_list()
+        self.ids = {name: number for number, name in enumerate(self.names)}
+
+    def find(self, names: pl.Series, learn: bool) -> Ints:
+        distinct, codes = numbered_names(names)
+        listed = distinct.to_list()
+        for name in sorted(set(listed).difference(self.ids)) if learn else ():
+            self.ids[name] = len(self.names)
+            self.names.append(name)
+        return np.array([self.ids.get(name, NOWHERE) for name in listed], np.int64)[codes]
+
+
+class PortNames:
+    """Ports that are new at one moment are numbered by name, so that ids do not depend on the order of rows."""
+
+    def __init__(self, topology: Topology) -> None:
+        self.devices, self._ports = _Vocabulary(topology.devices["device"]), _Vocabulary(topology.port_names)
+        self.device, self._code = topology.port_device, topology.port_code
+        keys = self.device << _DEVICE_SHIFT | self._code
+        self._order = np.argsort(keys)
+        self._index(keys[self._order])
+        self._sets: WeakKeyDictionary[frozenset[PortName], Ints] = WeakKeyDictionary()
+
+    def __getitem__(self, port: int) -> PortName:
+        return self.devices.names[self.device[port]], self._ports.names[self._code[port]]
+
+    def of(self, ports: Ints) -> list[PortName]:
+        devices, names = self.devices.names, self._ports.names
+        pairs = zip(self.device[ports].tolist(), self._code[ports].tolist(), strict=True)
+        return [(devices[device], names[code]) for device, code in pairs]
+
+    def id(self, device: str | None, port: str | None) -> int | None:
+        owner, code = self.devices.ids.get(device or ""), self._ports.ids.get(port or "")
+        if owner is None or code is None:
+            return None
+        at = self._keys.searchsorted(key := owner << _DEVICE_SHIFT | code)
+        return int(self._order[at]) if self._keys[at] == key else None
+
+    def ids(self, names: Collection[tuple[str, str | None]]) -> Ints:
+        """NOWHERE for a port that is not known. Those of a set come in no particular order."""
+        if isinstance(names, frozenset) and (ids := self._sets.get(names)) is not None:
+            return ids
+        devices, codes = self.devices.ids.get, self._ports.ids.get
+        keys = [devices(device, NOWHERE) << _DEVICE_SHIFT | codes(port or "", NOWHERE) for device, port in names]
+        return self._find(np.array(keys, np.int64))
+
+    def as_set(self, ports: Ints) -> frozenset[PortName]:
+        """Their names, whose ids will not have to be looked up again."""
+        names = frozenset(self.of(ports))
+        self._sets[names] = ports
+        return names
+
+    def known_ids(self, names: Collection[PortName]) -> Ints:
+        ids = self.ids(names)
+        return ids[ids != NOWHERE]
+
+    def find(self, other: "PortNames") -> Ints:
+        """The id here of each of the other's ports."""
+        devices = self.devices.find(pl.Series(other.devices.names, dtype=pl.String), learn=False)
+        codes = self._ports.find(pl.Series(other._ports.names, dtype=pl.String), learn=False)
+        ids, order = np.empty(len(other.device), np.int64), other._order
+        ids[order] = self._find(devices[other.device[order]] << _DEVICE_SHIFT | codes[other._code[order]])
+        return ids
+
+    def admit(self, ports: pl.DataFrame) -> Ints:
+        keys = self.devices.find(ports["device"], learn=True) << _DEVICE_SHIFT | self._ports.find(ports["port"], True)
+        ids = self._find(keys)
+        if (unknown := ids == NOWHERE).any():
+            new, nth = np.unique(keys[unknown], return_inverse=True)
+            known, size, at = len(self.device), len(self.device) + len(new), self._keys.searchsorted(new)
+            ids[unknown] = known + nth
+            self.device = extended(self.device, size, new >> _DEVICE_SHIFT)
+            self._code = extended(self._code, size, new % (1 << _DEVICE_SHIFT))
+            self._order = np.insert(self._order, at, np.arange(known, size))
+            self._index(np.insert(self._keys[:-1], at, new))
+        return ids
+
+    def ports_of(self, device: int) -> Ints:
+        return np.sort(self._order[self._starts[device] : self._starts[device + 1]])
+
+    def ports_on(self, devices: Ints) -> Ints:
+        """Device by device, and in no particular order within each."""
+        starts = self._starts[devices]
+        counts = self._starts[devices + 1] - starts
+        return self._order[np.arange(counts.sum()) + np.repeat(starts - np.cumsum(counts) + counts, counts)]
+
+    def count_on(self, devices: Ints) -> Ints:
+        return self._starts[devices + 1] - self._starts[devices]
+
+    def _index(self, keys: Ints) -> None:
+        self._keys = np.append(keys, np.iinfo(np.int64).max)
+        self._starts = self._keys.searchsorted(np.arange(len(self.devices.names) + 1) << _DEVICE_SHIFT)
+
+    def _find(self, keys: Ints) -> Ints:
+        at = self._keys.searchsorted(keys)
+        if not len(self._order):
+            return np.full(len(keys), NOWHERE)
+        return np.where(self._keys[at] == keys, self._order.take(at, mode="clip"), NOWHERE)

@@ -1,0 +1,158 @@
+"""What each port and device says of itself, worked out again only where a sample is new or has just grown stale."""
+
+import numpy as np
+
+from analytics.diagnosis.arrays import Reals, Records
+from analytics.diagnosis.signals import END
+from fabricmodel.jit import compiled
+from fabricmodel.topology import Ints, Mask
+from ingest.event_time import AFTER_ALL
+from ingest.series import NEVER
+
+# A value stands for this many of its own intervals: enough for one lost sample and some jitter.
+FRESH_INTERVALS = 2.5
+
+QUEUE_SIGNALS = (
+    *("gbps", "paused_fraction", "pausing_fraction", "pfc_rx_per_s", "pfc_tx_per_s"),
+    *("ecn_fraction", "ecn_marked_per_s", "drops", "depth_bytes", "peak_bytes"),
+)
+_GBPS, _PAUSED, _PAUSING, _PFC_RX, _PFC_TX, _ECN, _MARKS, _DROPS, _DEPTH, _PEAK, _PREVIOUS_DEPTH = range(11)
+PFC_SIGNALS = slice(_PAUSED, _PFC_TX + 1)
+PORT_SIGNALS = ("up", "speed_gbps", "rx_gbps", "tx_gbps", "errors", "uncorrected", "transitions", "xmit_wait_per_s")
+_UP, _SPEED, _RX, _TX, _ERRORS, _UNCORRECTED, _TRANSITIONS, _WAIT = range(8)
+
+
+def _unknown(times: tuple[str, ...], reals: tuple[str, ...]) -> Records:
+    fields = [(name, np.int64) for name in times] + [(name, np.float32) for name in reals]
+    return np.array([(0,) * len(times) + (np.nan,) * len(reals)], np.dtype(fields, align=True))
+
+
+# Throughput is summed over a port's queues. Any other signal is the highest among those that are lossless.
+NO_QUEUES = _unknown(
+    ("paused_every_ns", "pausing_every_ns"),
+    (*QUEUE_SIGNALS, "previous_depth", "lossless_gbps", "training_gbps", "other_gbps", "other_peak"),
+)
+# `last_up` and `speed_gbps` are states, which hold until they are reported to have changed.
+NO_PORT = _unknown(("up_heard_ns", "transitions_heard_ns"), (*PORT_SIGNALS, "last_up"))
+
+
+@compiled
+def read_queues(
+    due: Ints,
+    port_of: Records,
+    first: Records,
+    after: Records,
+    values: Reals,
+    clocks: Records,
+    clock_of: Ints,
+    stands_until: Ints,
+    now_ns: int,
+    usual_ns: int,
+    lossless: Mask,
+    training: Mask,
+    readings: Records,
+    unknown: Records,
+) -> None:
+    """Reads the ports of the series that are `due`."""
+    fresh = np.empty(values.shape[1], np.float32)
+    for one in due:
+        if stands_until[one] >= now_ns:
+            continue  # another queue of its port came first
+        readings[port_of[one]] = unknown[0]
+        port, series = readings[port_of[one]], first[port_of[one]]
+        total = safe = trained = other = np.nan
+        while series != END:
+            rows_ns, soonest = clocks[0, series].interval, AFTER_ALL
+            for signal in range(len(clock_of)):
+                until = _fresh_until(clocks[clock_of[signal], series], rows_ns or usual_ns)
+                fresh[signal] = values[series, signal] if now_ns <= until else np.nan
+                soonest = min(soonest, until) if now_ns <= until else soonest
+            stands_until[series] = soonest
+            peak = _peak(fresh[_DEPTH], fresh[_PEAK], clocks[clock_of[_DEPTH], series], clocks[clock_of[_PEAK], series])
+            total = _plus(total, fresh[_GBPS])
+            if training[series]:
+                trained = _plus(trained, fresh[_GBPS])
+            else:
+                other, port.other_peak = _plus(other, fresh[_GBPS]), _most(port.other_peak, peak)
+            if lossless[series]:
+                safe, port.peak_bytes = _plus(safe, fresh[_GBPS]), _most(port.peak_bytes, peak)
+                port.paused_fraction = _most(port.paused_fraction, fresh[_PAUSED])
+                port.pausing_fraction = _most(port.pausing_fraction, fresh[_PAUSING])
+                port.pfc_rx_per_s = _most(port.pfc_rx_per_s, fresh[_PFC_RX])
+                port.pfc_tx_per_s = _most(port.pfc_tx_per_s, fresh[_PFC_TX])
+                port.ecn_fraction = _most(port.ecn_fraction, fresh[_ECN])
+                port.ecn_marked_per_s = _most(port.ecn_marked_per_s, fresh[_MARKS])
+                port.drops, port.depth_bytes = _most(port.drops, fresh[_DROPS]), _most(port.depth_bytes, fresh[_DEPTH])
+                port.previous_depth = _most(port.previous_depth, values[series, _PREVIOUS_DEPTH])
+                paused, pausing = clocks[clock_of[_PAUSED], series], clocks[clock_of[_PAUSING], series]
+                port.paused_every_ns = max(port.paused_every_ns, paused.interval or rows_ns)
+                port.pausing_every_ns = max(port.pausing_every_ns, pausing.interval or rows_ns)
+            series = after[series]
+        port.gbps, port.lossless_gbps, port.training_gbps, port.other_gbps = total, safe, trained, other
+
+
+@compiled
+def read_ports(
+    due: Ints,
+    port_of: Records,
+    values: Reals,
+    clocks: Records,
+    clock_of: Ints,
+    stands_until: Ints,
+    now_ns: int,
+    usual_ns: int,
+    readings: Records,
+) -> None:
+    fresh = np.empty(values.shape[1], np.float32)
+    for series in due:
+        rows_ns, soonest, port = clocks[0, series].interval, AFTER_ALL, readings[port_of[series]]
+        for signal in range(len(clock_of)):
+            until = _fresh_until(clocks[clock_of[signal], series], rows_ns or usual_ns)
+            fresh[signal] = values[series, signal] if now_ns <= until else np.nan
+            soonest = min(soonest, until) if now_ns <= until else soonest
+        stands_until[series] = soonest
+        port.last_up, port.speed_gbps = values[series, _UP], values[series, _SPEED]
+        port.up, port.rx_gbps, port.tx_gbps = fresh[_UP], fresh[_RX], fresh[_TX]
+        port.errors, port.uncorrected = fresh[_ERRORS], fresh[_UNCORRECTED]
+        port.transitions, port.xmit_wait_per_s = fresh[_TRANSITIONS], fresh[_WAIT]
+        port.up_heard_ns = clocks[clock_of[_UP], series].heard
+        port.transitions_heard_ns = clocks[clock_of[_TRANSITIONS], series].heard
+
+
+@compiled
+def read_devices(
+    due: Ints, device_of: Records, first: Records, after: Records, rows: Records, last: Ints, every: Ints
+) -> None:
+    """When the devices of these series last reported, and how often they do."""
+    done = np.zeros(len(last), np.bool_)
+    for one in due:
+        device = device_of[one]
+        if not done[device]:
+            series, heard, interval = first[device], NEVER, AFTER_ALL
+            while series != END:
+                heard, interval = max(heard, rows[series].heard), min(interval, rows[series].interval or AFTER_ALL)
+                series = after[series]
+            done[device], last[device], every[device] = True, heard, interval
+
+
+@compiled
+def _fresh_until(clock: np.record, otherwise_ns: int) -> int:
+    """Until a signal has an interval of its own, that of its series' rows stands in, and then the usual one."""
+    return clock["heard"] + int(FRESH_INTERVALS * (clock["interval"] or otherwise_ns))
+
+
+@compiled
+def _peak(depth: float, peak: float, spot: np.record, mark: np.record) -> float:
+    """The deepest that a queue got. A watermark that is polled far more slowly says little about now."""
+    prompt = mark["interval"] <= 2 * spot["interval"] and mark["at"] >= spot["at"] - spot["interval"] // 2
+    return _most(depth, peak) if prompt or np.isnan(depth) else depth
+
+
+@compiled
+def _most(one: float, other: float) -> float:
+    return other if other > one or np.isnan(one) else one
+
+
+@compiled
+def _plus(total: float, value: float) -> float:
+    return total if np.isnan(value) else value if np.isnan(total) else total + value

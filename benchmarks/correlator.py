@@ -1,0 +1,158 @@
+"""CPU time and memory of the correlator alone, by the size of the fabric and of its jobs.
+
+    python -m benchmarks.correlator [--gpus 1024 32768 131072] [--poll 10] [--seconds 80] [--jobs 1x4096 512x64]
+
+The rows are generated, not simulated. The fabric has eight planes and 32 ports a GPU, and each device is polled in its
+own second of the interval. 1% of switch ports always mark, 0.01% mark by chance, 0.1% of links pause a little, eight
+links are down, four corrupt frames, and a NIC storms through the last quarter of the run. Each job takes a step a
+second (compute, a collective within each server and one across servers), and one rank slows halfway.
+
+Each line runs in a process of its own, after a small run that loads the compiled code.
+"""
+
+import argparse
+import resource
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+
+import numpy as np
+import polars as pl
+
+from analytics.diagnosis.correlator import Correlator
+from analytics.diagnosis.fabric import SIGNALS
+from analytics.diagnosis.settings import DiagnosisSettings
+from fabricmodel.derived_tables import STORED
+from fabricmodel.schema import Batch
+from fabricmodel.tables import COLLECTIVES, LINKS, PORTS, QUEUES
+from fabricmodel.units import MS, SECOND
+
+EPOCH = 1_767_225_600 * SECOND
+PLANES, RADIX = 8, 256
+Step = tuple[Batch, dict[str, pl.DataFrame]]
+
+
+def links_of(gpus: int) -> pl.DataFrame:
+    """In each plane, a link from every host to its leaf, and as many from the leaves to the spines."""
+    plane, at = pl.int_range(PLANES * gpus) // gpus, pl.int_range(PLANES * gpus) % gpus
+    leaf, slot = pl.format("leaf{}-{}", plane, at // RADIX), at % RADIX
+    down = pl.format("host{}", at), pl.format("p{}", plane), leaf, pl.format("d{}", slot)
+    up = leaf, pl.format("u{}", slot), pl.format("spine{}-{}", plane, slot), pl.format("d{}", at // RADIX)
+    tiers = (pl.select(**dict(zip(LINKS.keys, ends, strict=False)), speed_gbps=100.0) for ends in (down, up))
+    return LINKS.complete(pl.concat(tiers))
+
+
+def polls(links: pl.DataFrame, poll: int, seconds: int) -> Iterator[Step]:
+    """A second of rows at a time. Link `i` has the ports `2i` and `2i + 1`; series are numbered as they arrive."""
+    rng, n = np.random.default_rng(0), 2 * links.height
+    ends = pl.concat(links.select(device=f"{e}_device", port=f"{e}_port", id=2 * pl.int_range(pl.len()) + i)
+                     for i, e in enumerate("ab"))  # fmt: skip
+    ends = ends.with_columns(phase=pl.col("device").hash(0) % poll).sort("phase", pl.col("device").hash(1), "id")
+    port, starts = ends["id"].to_numpy(), np.searchsorted(ends["phase"].to_numpy(), np.arange(poll + 1))
+    keys = ends.select("device", "port", queue=pl.lit(3, pl.Int64))
+    marks, blips = rng.random(n) < 0.01, np.repeat(rng.random(n // 2) < 0.001, 2)
+    faulty = np.flatnonzero(np.isin(port // 2, broken := rng.choice(n // 4, 12, replace=False) + n // 4))
+    down, corrupt = np.isin(port[faulty] // 2, broken[:8]), np.isin(port[faulty], 2 * broken[8:])
+    # The port toward the first host, and the spines' ports toward its leaf.
+    stopped = np.isin(np.arange(n), [1, *range(n // 2 + 1, n // 2 + 2 * RADIX, 2)])
+    del ends
+    for second in range(seconds):
+        series = np.arange(starts[second % poll], starts[second % poll + 1])
+        own, storm = port[series], second >= 0.75 * seconds
+        held, holding, on_host = stopped[own] & storm, stopped[own ^ 1] & storm, (own < n // 2) & (own % 2 == 0)
+        marked = (marks[own] | (rng.random(len(own)) < 1e-4)) & ~on_host
+        paused, pausing = np.maximum(held, 0.004 * blips[own]), np.maximum(holding, 0.004 * blips[own])
+        depth = np.where(on_host, np.nan, np.where(held, 8e6, rng.integers(0, 20_000, len(own))))
+        rates = {"gbps": rng.uniform(40, 60, len(own)) * ~held, "drops": 0 * paused}
+        rates |= {"paused_fraction": paused, "pausing_fraction": pausing}
+        rates |= {"pfc_rx_per_s": 3000 * paused, "pfc_tx_per_s": 3000 * pausing}
+        rates |= {"ecn_fraction": 0.001 * marked, "ecn_marked_per_s": 1500.0 * marked}
+        queues = {"series": series, "depth_bytes": depth, "peak_bytes": depth + 30_000}
+        ports = {"series": np.arange(len(faulty)), "up": ~down, "errors": 40 * corrupt, "rx_errors": 0 * corrupt}
+        batch = {QUEUES.name: _rows(QUEUES.name, queues | (rates if second >= poll else {}), second, poll)}
+        if second % poll == 0:
+            batch[PORTS.name] = _rows(PORTS.name, ports, second, poll)
+        known = keys.head(starts[min(second + 1, poll)])
+        yield batch, {QUEUES.name: known, PORTS.name: keys[faulty].drop("queue")}
+
+
+def _rows(table: str, columns: dict[str, np.ndarray], second: int, poll: int) -> pl.DataFrame:
+    """The counters are there only to say which of them the source has."""
+    absent = [pl.lit(None).alias(name) for name in SIGNALS[table] if name not in columns]
+    counters = dict.fromkeys(STORED[table].names("counter") if table == QUEUES.name else (), pl.lit(0, pl.Int8))
+    interval = pl.lit(poll * SECOND if second >= poll else None, pl.Int64)
+    rows = pl.DataFrame(columns, nan_to_null=True).with_columns(absent)
+    rows = rows.with_columns(pl.col(SIGNALS[table]).cast(pl.Float64), **counters)
+    return rows.with_columns(ts_ns=pl.lit(EPOCH + second * SECOND), interval_ns=interval)
+
+
+def steps(jobs: int, ranks: int, seconds: int) -> Iterator[Step]:
+    rng, every = np.random.default_rng(0), pl.int_range(jobs * ranks)
+    members = pl.select(job=pl.format("job{}", every // ranks), rank=every % ranks, host=pl.format("n{}", every // 8))
+    rank, left = pl.col("rank"), pl.col("took").max().over("job")
+    for step in range(seconds):
+        took = rng.normal(400 * MS, 4 * MS, members.height).astype(np.int64)
+        took[3] *= 1 + (step >= seconds // 2)
+        rows, start = members.with_columns(took=took, seq=step, step=step), pl.lit(EPOCH + step * SECOND)
+        parts = [rows.with_columns(op=pl.lit("compute"), start_ns=start, duration_ns="took")]
+        for op, communicator, size, entered, ended in (
+            ("all_gather", pl.format("tp{}", rank // 8), 8, pl.col("took"), left + 20 * MS),
+            ("all_reduce", pl.format("dp{}", rank % 8), ranks // 8, left + 20 * MS, left + 100 * MS),
+        ):
+            times = {"start_ns": start + entered, "duration_ns": ended - entered}
+            parts.append(
+                rows.with_columns(op=pl.lit(op), communicator=communicator, n_ranks=size, bytes=2**30, **times)
+            )
+        yield {COLLECTIVES.name: pl.concat(map(COLLECTIVES.complete, parts))}, {}
+
+
+def feed(static: Batch, source: Iterator[Step], warm: int) -> str:
+    """Means are over the looks after the first `warm`. Memory includes the generator's own."""
+    correlator, cpu, rows, found = Correlator(DiagnosisSettings()), [], [], {}
+    correlator.describe(static)
+    for second, (batch, series) in enumerate(source):
+        start = time.process_time()
+        found |= {one.id: one.kind for one in correlator.feed(batch, series, EPOCH + (second + 1) * SECOND)}
+        cpu.append(time.process_time() - start)
+        rows.append(sum(map(len, batch.values())))
+    assert "error" not in correlator.summary.values()
+    mean_ms = 1e3 * np.mean(cpu[warm:])
+    peak_gb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1e-9 if sys.platform == "darwin" else 1024e-9)
+    kinds = dict(sorted(Counter(found.values()).items()))
+    return (
+        f"{np.mean(rows[warm:]):9,.0f} {1e6 * sum(cpu[warm:]) / sum(rows[warm:]):7.2f} {mean_ms:8.1f}"
+        f" {1e3 * max(cpu[1:]):8.0f} {1e3 * cpu[0]:8.0f} {peak_gb:6.2f}  {kinds}"
+    )
+
+
+def fabric_line(gpus: int, poll: int, seconds: int) -> str:
+    feed({LINKS.name: (links := links_of(2 * RADIX))}, polls(links, 1, 16), 0)
+    links = links_of(gpus)
+    return f"{2 * links.height:>10,} ports {feed({LINKS.name: links}, polls(links, poll, seconds), 2 * poll)}"
+
+
+def jobs_line(shape: str, seconds: int) -> str:
+    feed({}, steps(1, 16, 16), 0)
+    jobs, ranks = map(int, shape.split("x"))
+    return f"{shape:>10} ranks {feed({}, steps(jobs, ranks, seconds), 3 * seconds // 4)}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--gpus", type=int, nargs="*", default=[1024, 32768], help="multiples of 256, from 512")
+    parser.add_argument("--poll", type=int, default=10, help="seconds between a device's polls")
+    parser.add_argument("--seconds", type=int, default=80)
+    parser.add_argument("--jobs", nargs="*", default=["1x4096", "512x64"], help="jobs x ranks of each")
+    options = parser.parse_args()
+    print(f"{'generated rows':16} rows/look  us/row  ms/look    worst    first     GB  incidents")
+    lines = [(fabric_line, gpus, options.poll) for gpus in options.gpus] + [(jobs_line, one) for one in options.jobs]
+    for line in lines:
+        with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+            print(pool.submit(*line, options.seconds).result(), flush=True)
+
+
+if __name__ == "__main__":
+    main()
