@@ -34,7 +34,8 @@ class Measures(NamedTuple):
         return cls._make(np.empty(0, bool if kind is Mask else np.float32) for kind in cls.__annotations__.values())
 
     def extended(self, size: int) -> "Measures":
-        return Measures(*(extended(one, size, False if one.dtype == np.bool_ else np.nan) for one in self))
+        arrays: list[Records] = list(self)
+        return self._make(extended(one, size, False if one.dtype == np.bool_ else np.nan) for one in arrays)
 
 
 NO_DETAILS = np.full(1, np.nan, [(name, np.float32) for name in ("reported_gbps", "lossless_gbps", "timed_pause")])

@@ -106,8 +106,10 @@ def _follow_ceiling(ceiling: Reals, since: Ints, load: Reals, paused: Reals, now
 
 @compiled
 def _follow_mean(means: Reals, values: Records, samples: Records, abnormal: Mask) -> None:
+    # Written without branches, so that it is vectorised.
     for port in range(len(means)):
-        mean, now = means[port], np.float32(values[port])
-        moved = now if np.isnan(mean) else mean + (now - mean) / np.float32(samples[port])
+        mean, now, frozen, count = means[port], np.float32(values[port]), abnormal[port], np.float32(samples[port])
+        moved = mean + (now - mean) / count
+        moved = now if mean != mean else moved
         moved = np.float32(0) if moved < _FADED else moved
-        means[port] = mean if abnormal[port] | np.isnan(now) else moved
+        means[port] = mean if frozen | (now != now) else moved

@@ -138,10 +138,13 @@ class Tracker:
         ):
             track.ready_ns = None
             return False
-        others = (other for other in (*self._tracks.values(), *self._ended) if other is not track)
-        causes = [other for other in others if explains(other, track, reach)]
-        for cause in causes:
-            if cause in active or (cause.incident and (cause.severity != "info" or finding.proof != "direct")):
+        others = [other for other in (*self._tracks.values(), *self._ended) if other is not track]
+        opened = set(active)
+        for cause in others:
+            established = cause in opened or (
+                cause.incident and (cause.severity != "info" or finding.proof != "direct")
+            )
+            if established and explains(cause, track, reach):
                 cause.note(track)
                 track.votes.clear()
                 track.ready_ns = None
@@ -153,7 +156,8 @@ class Tracker:
             not one.incident
             and now_ns - one.seen_ns <= one.interval_ns
             and now_ns - one.start_ns < samples * min(one.interval_ns, SECOND)
-            for one in causes
+            and explains(one, track, reach)
+            for one in others
         )
         return moment.last or (now_ns - track.ready_ns >= finding.grace_samples * moment.tick_ns and not coming)
 
