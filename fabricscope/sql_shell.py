@@ -37,7 +37,17 @@ _HELP = {
 }
 _KEYWORDS = (
     *("SELECT", "FROM", "WHERE", "GROUP BY", "ORDER BY", "HAVING", "LIMIT", "JOIN", "USING", "WITH", "DISTINCT"),
-    *("BETWEEN", "DESCRIBE", "SUMMARIZE", "EXPLAIN", "QUALIFY", "quantile_cont", "make_timestamp_ns", "arg_max"),
+    *(
+        "BETWEEN",
+        "DESCRIBE",
+        "SUMMARIZE",
+        "EXPLAIN",
+        "QUALIFY",
+        "quantile_cont",
+        "make_timestamp_ns",
+        "arg_max",
+        "ago_ns",
+    ),
 )
 
 

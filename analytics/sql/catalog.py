@@ -15,14 +15,14 @@ from fabricmodel.tables import REJECTS, TABLES
 class View:
     table: Table
     stored: str
-    keep: str | None = None
-    """Which stored rows belong to it."""
+    needs: str | None = None
+    """Only the stored rows with a value in this column belong to it."""
     newest_by: str | None = None
     """Of the rows that share this column, only the highest revision stands."""
 
     def over(self, rows: DuckDBPyRelation) -> DuckDBPyRelation:
-        if self.keep:
-            rows = rows.filter(self.keep)
+        if self.needs:
+            rows = rows.filter(f"{self.needs} IS NOT NULL")
         if self.newest_by:
             rows = rows.project(f"*, revision = max(revision) OVER (PARTITION BY {self.newest_by}) AS newest")
             rows = rows.filter("newest")
@@ -33,7 +33,7 @@ VIEWS = {
     view.table.name: view
     for view in (
         View(INCIDENTS, INCIDENT_LOG.name, newest_by="id"),
-        *(View(rates, stored, keep="interval_ns IS NOT NULL") for stored, rates in RATES_OF.items()),
+        *(View(rates, stored, needs="interval_ns") for stored, rates in RATES_OF.items()),
         *(View(rollup.table, rollup.name) for rollup in ROLLUPS.values()),
         *(View(table, table.name) for table in (TAILS, *TABLES.values(), INCIDENT_LOG, SILENCES, REJECTS)),
     )

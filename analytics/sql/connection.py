@@ -1,6 +1,7 @@
 """A DuckDB connection whose tables are the newest versions of a store's."""
 
 import os
+import re
 import tempfile
 import uuid
 import warnings
@@ -11,12 +12,15 @@ from typing import Any, Self
 import duckdb
 import polars
 
-from analytics.sql.catalog import VIEWS, mentioned
+from analytics.sql.catalog import VIEWS, View, mentioned
+from analytics.sql.time_bounds import TimeBounds
+from analytics.sql.window import extent
 from ingest.store import Store
 
 Parameters = Sequence[Any] | Mapping[str, Any] | None
 
 _READS = (duckdb.StatementType.SELECT, duckdb.StatementType.EXPLAIN)
+_AGO = "ago_ns"
 
 
 def connect(store: str | os.PathLike[str] | Store) -> "Connection":
@@ -41,6 +45,8 @@ class Connection:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._in_definitions: set[str] = set()
+        self._opened: dict[str, tuple[polars.DataFrame, Any]] = {}
+        """By stored table: its files, and a dataset over them."""
         self._duckdb = open_duckdb()
         adjustable = ["threads", "memory_limit", "max_execution_time", "max_temp_directory_size", "TimeZone"]
         settings = {
@@ -54,13 +60,11 @@ class Connection:
 
     def sql(self, query: str, params: Parameters = None) -> duckdb.DuckDBPyRelation:
         """A DuckDB relation: call `.pl()`, `.arrow()`, `.df()`, `.fetchall()` or `.show()` on it."""
-        self._refresh(query)
-        return self._duckdb.sql(query, params=params)
+        return self._duckdb.sql(self._prepared(query, params), params=params)
 
     def execute(self, query: str, parameters: Parameters = None) -> Self:
         """Runs a query, with values for its `?` or `$name`. Fetch the result from this connection."""
-        self._refresh(query)
-        self._duckdb.execute(query, parameters)
+        self._duckdb.execute(self._prepared(query, parameters), parameters)
         return self
 
     def register(self, name: str, frame: Any) -> Self:
@@ -112,13 +116,49 @@ class Connection:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _refresh(self, query: str) -> None:
+    def _prepared(self, query: str, values: Parameters) -> str:
+        """Opens the newest version of what the query reads, and returns it with any bounds that help it prune."""
         self._duckdb.abort()  # rows that were never fetched would block the next query
-        names = mentioned(query)
+        names = mentioned(query) | set(re.findall(rf"\b{_AGO}\b", query.lower()))
         # A user's view, macro or prepared statement reads tables that later queries will not name.
         if any(statement.type not in _READS for statement in self._duckdb.extract_statements(query)):
             self._in_definitions |= names
-        views = [VIEWS[name] for name in names | self._in_definitions]
-        datasets = {stored: self._store.dataset(stored) for stored in {view.stored for view in views}}
+        names |= self._in_definitions
+        if _AGO in names:
+            newest_ns = extent(self._store).end_ns
+            self._duckdb.execute(f"CREATE OR REPLACE MACRO {_AGO}(span) AS {newest_ns} - epoch_ns(span::INTERVAL)")
+        views = [VIEWS[name] for name in names - {_AGO}]
+        for stored in {view.stored for view in views}:
+            self._open(stored)
         for view in views:
-            view.over(self._duckdb.from_arrow(datasets[view.stored])).create_view(view.table.name)
+            view.over(self._duckdb.from_arrow(self._opened[view.stored][1])).create_view(view.table.name)
+        bounded = TimeBounds(self._duckdb, self._newest, values).added_to(query)
+        if bounded != query:
+            try:
+                self._duckdb.sql(bounded, params=values)
+            except duckdb.Error:  # so that the message quotes what the user wrote
+                return query
+        return bounded
+
+    def _open(self, stored: str) -> None:
+        folder = self._store.tables[stored]
+        files = folder.files()
+        before = self._opened[stored][0] if stored in self._opened else None
+        if before is None or before.is_empty() or files.is_empty() or not before["path"].equals(files["path"]):
+            self._opened[stored] = files, folder.dataset_of(files)
+
+    def _newest(self, view: View) -> int | None:
+        """The last time in a view. A file's statistics give it, unless the view leaves out some of its rows."""
+        files, time, newest_ns = self._opened[view.stored][0], view.table.time, None
+        if f"max.{time}" not in files.columns:
+            return None
+        for file in files.drop_nulls(f"max.{time}").sort(f"max.{time}", descending=True).iter_slices(1):
+            last_ns = file[f"max.{time}"].item()
+            if newest_ns is not None and last_ns <= newest_ns:
+                break
+            if view.needs and file.get_column(f"null_count.{view.needs}", default=polars.Series([None])).item() != 0:
+                rows = self._store.tables[view.stored].dataset_of(file).to_table([time, view.needs])
+                last_ns = polars.DataFrame(rows).drop_nulls()[str(time)].max()
+            if last_ns is not None:
+                newest_ns = max(last_ns, newest_ns or last_ns)
+        return newest_ns

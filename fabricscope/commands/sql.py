@@ -45,7 +45,7 @@ def command(
     if named and query is not None:
         raise InputError("give a query or --named, not both")
     if (last or start or end) and not named:
-        raise InputError("--last, --from and --to go with --named; in a query of your own, filter on ts_ns")
+        raise InputError("--last, --from and --to go with --named; in a query of your own, write ts_ns > ago_ns('5m')")
     opened = Store.open(store)
     if named:
         query = named_query(named).sql(choose(extent(opened), last, start, end))
