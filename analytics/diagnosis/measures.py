@@ -35,7 +35,7 @@ class Measures(NamedTuple):
 
     def extended(self, size: int) -> "Measures":
         arrays: list[Records] = list(self)
-        return self._make(extended(one, size, False if one.dtype == np.bool_ else np.nan) for one in arrays)
+        return Measures(*(extended(one, size, False if one.dtype == np.bool_ else np.nan) for one in arrays))
 
 
 NO_DETAILS = np.full(1, np.nan, [(name, np.float32) for name in ("reported_gbps", "lossless_gbps", "timed_pause")])
