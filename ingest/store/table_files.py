@@ -7,26 +7,23 @@ import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from urllib.parse import unquote
 
 import polars as pl
-import polars.selectors as cs
-import pyarrow as pa
 import pyarrow.parquet as pq
 from deltalake import CommitProperties, DeltaTable, Transaction
 from deltalake.exceptions import CommitFailedError
 from deltalake.transaction import AddAction, RemoveAction
 
-from fabricmodel.schema import INTEGER, TEXT
 from fabricmodel.units import MS
-from ingest.store.delta import ROW_GROUP_ROWS, DeltaFolder
+from ingest.store.delta import DeltaFolder
 from ingest.store.fragments import files_of
 
 # A table's mark: rows before this time have been removed, so any that it has there came later.
 EXPIRED = "expired_ns"
 
-_NAMED_FINGERPRINT = re.compile(r"upkeep-([0-9a-f]{16})-")
+_NAMED_FINGERPRINT = re.compile(r"merged-([0-9a-f]{16})-")
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +46,7 @@ class File:
 
 class Draft(NamedTuple):
     file: File
-    statistics: dict[str, Any]
+    statistics: str
 
 
 def fingerprint(files: Iterable[File]) -> int:
@@ -97,28 +94,14 @@ class TableFiles:
 
     def write(self, rows: pl.DataFrame, inherits: int | None = None, written_ns: int | None = None) -> Draft:
         """A file that belongs to the table only once `swap` adds it."""
-        name = uuid.uuid4().hex
-        path = f"upkeep-{name[:16] if inherits is None else format(inherits, '016x')}-{name}.parquet"
-        schema, sink = self.folder.table.schema, pa.BufferOutputStream()
-        pq.write_table(
-            rows.to_arrow(compat_level=pl.CompatLevel.oldest()),
-            sink,
-            row_group_size=ROW_GROUP_ROWS // 2,
-            compression="zstd",
-            compression_level=1,
-            use_dictionary=[name for name, dtype in schema.items() if dtype == TEXT],
-            column_encoding={name: "DELTA_BINARY_PACKED" for name, dtype in schema.items() if dtype == INTEGER},
-            store_schema=False,
+        name = None if inherits is None else f"merged-{inherits:016x}-{uuid.uuid4().hex}.parquet"
+        added = self.folder.write_file(rows, name)
+        known = json.loads(added.stats)
+        first_ns, last_ns, untimed = (known[kind].get(self.time) for kind in ("minValues", "maxValues", "nullCount"))
+        written_ns = written_ns or added.modification_time * MS
+        return Draft(
+            File(added.path, added.size, rows.height, written_ns, first_ns, last_ns, untimed or 0), added.stats
         )
-        content = sink.getvalue()
-        with self._filesystem.open_output_stream(path) as stream:
-            stream.write(content)
-        low, high = (rows.select(bound(cs.integer())).row(0, named=True) for bound in (pl.Expr.min, pl.Expr.max))
-        nulls = rows.select(~cs.list()).null_count().row(0, named=True)
-        statistics = {"numRecords": rows.height, "minValues": low, "maxValues": high, "nullCount": nulls}
-        column = self.time or ""
-        times = low.get(column), high.get(column), nulls.get(column, 0)
-        return Draft(File(path, content.size, rows.height, written_ns or time.time_ns(), *times), statistics)
 
     def swap(
         self,
@@ -139,7 +122,7 @@ class TableFiles:
         changed, now_ms = marks is not None, time.time_ns() // MS
         actions: list[AddAction | RemoveAction] = [
             *(RemoveAction(unquote(file.path), changed, now_ms, file.size, {}) for file in old),
-            *(AddAction(f.path, f.size, {}, f.written_ns // MS, changed, json.dumps(stats)) for f, stats in new),
+            *(AddAction(f.path, f.size, {}, f.written_ns // MS, changed, stats) for f, stats in new),
         ]
         raised = [Transaction(k, max(v, self.delta.transaction_version(k) or v)) for k, v in (marks or {}).items()]
         properties = CommitProperties(app_transactions=raised or None)
