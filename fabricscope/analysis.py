@@ -9,6 +9,7 @@ import polars as pl
 import pyarrow.dataset as ds
 
 from analytics.bandwidth_tests import BandwidthReport, review_bandwidth_tests
+from analytics.lossless import record_lossless_queues
 from analytics.tails import tails_of
 from fabricmodel.incident import Incident, by_harm
 from fabricmodel.schema import Batch, concat
@@ -103,6 +104,7 @@ def analyze_batches(batches: Iterable[Batch], config: Config, store: Store | Non
     pipeline.write()
     found, tests = by_harm(list(incidents.values())), pipeline.static[BANDWIDTH_TESTS.name]
     if store:
+        record_lossless_queues(store, config.diagnosis.lossless_queues)
         known = {incident.id: incident for incident in store.incidents()}
         diagnosed_ns = max(pipeline.correlator.diagnosed_ns, diagnosed_through(store) or 0)
         record_incidents(store, [incident for incident in found if known.get(incident.id) != incident], diagnosed_ns)

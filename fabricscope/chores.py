@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from analytics.capacity import CapacityWatch
+from analytics.lossless import record_lossless_queues
 from fabricscope.config import Config
 from ingest.store import Store
 from ingest.store.upkeep import Upkeep
@@ -20,6 +21,7 @@ class Chores(threading.Thread):
     def __init__(self, store: Store, config: Config) -> None:
         super().__init__(name="chores", daemon=True)
         self._upkeep = Upkeep(store, config.pipeline)
+        record_lossless_queues(store, config.diagnosis.lossless_queues)
         self._watch = CapacityWatch(store, config.capacity)
         self._closing = threading.Event()
         self._failing: set[str] = set()

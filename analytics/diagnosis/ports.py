@@ -12,6 +12,7 @@ from analytics.diagnosis.memory import Memory
 from analytics.diagnosis.readings import PFC_SIGNALS
 from analytics.diagnosis.signals import DUE, Chains, Signals
 from analytics.diagnosis.wiring import PortName, Wiring
+from analytics.lossless import configured_lossless
 from fabricmodel.schema import Batch
 from fabricmodel.tables import DEVICES, LINKS, QUEUES, SWITCH_SETTINGS, TABLES
 from fabricmodel.topology import Ints, Mask, Topology
@@ -134,7 +135,8 @@ class PortWatch:
 
     def _classify(self, series: Ints) -> None:
         queues = self._series[QUEUES.name][series]
-        self._lossless[series] = self._configured_lossless(queues) | self._seen_pfc[series]
+        configured = configured_lossless(queues, self._settings, self._lossless_queues)
+        self._lossless[series] = configured | self._seen_pfc[series]
         self._training[series] = training = self._configured_training(queues)
         self._classes_differ |= not training.all()
         self._signals[QUEUES.name].stands_until[series] = DUE
@@ -143,20 +145,6 @@ class PortWatch:
         """The class that `switch_settings` says carries training, or the first lossless one."""
         named = self._settings.filter(pl.col("traffic").str.to_lowercase() == "training")["queue"].drop_nulls()
         return queues["queue"].is_in(named.unique().to_list() or self._lossless_queues[:1]).to_numpy()
-
-    def _configured_lossless(self, queues: pl.DataFrame) -> Mask:
-        """The most specific row of `switch_settings` that says decides."""
-        said, usual = self._settings.drop_nulls("pfc"), queues["queue"].is_in(self._lossless_queues)
-        if said.is_empty():
-            return usual.to_numpy()
-        answers = []
-        for keys in (["device", "port", "queue"], ["device", "queue"], ["device", "port"], ["device"]):
-            wider = [pl.col(key).is_null() for key in ("port", "queue") if key not in keys]
-            rows = said.filter(*wider, *(pl.col(key).is_not_null() for key in keys)).unique(keys, keep="last")
-            answers.append(queues.join(rows.select(*keys, "pfc"), on=keys, how="left", maintain_order="left")["pfc"])
-        # PFC that is on for a whole port or switch is on for its lossless classes, not for every queue.
-        by_queue, by_port = answers[0].fill_null(answers[1]), answers[2].fill_null(answers[3])
-        return by_queue.fill_null(usual & by_port.fill_null(True)).to_numpy()
 
 
 def _same(one: pl.DataFrame, other: pl.DataFrame) -> bool:

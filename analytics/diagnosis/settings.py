@@ -7,6 +7,7 @@ from pydantic import Field, create_model
 from analytics.detectors import DETECTORS
 from analytics.diagnosis.pause_graph import PauseSettings
 from analytics.diagnosis.rules import Rule
+from analytics.lossless import USUAL_LOSSLESS_QUEUES
 from fabricmodel.settings import Duration, Settings
 from fabricmodel.units import HOUR
 
@@ -25,7 +26,7 @@ class DiagnosisSettings(Settings):
     """A job suffers when its steps take this many times their baseline."""
     harmless_samples: int = Field(60, ge=1)
     """Congestion that slows no job is only information, until it has lasted this many samples."""
-    lossless_queues: tuple[int, ...] = (3, 4)
+    lossless_queues: tuple[int, ...] = USUAL_LOSSLESS_QUEUES
     """Lossless unless `switch_settings` says otherwise. Any queue that has seen PFC is lossless too."""
     pauses: PauseSettings = PauseSettings()
     detectors: DetectorLimits = DetectorLimits()

@@ -4,22 +4,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-import numpy as np
 import polars as pl
 
+from analytics.audit.rules.oversubscription import severity_of, switch_capacities
+from analytics.audit.subject import Subject
+from analytics.lossless import configured_lossless, recorded_lossless_queues
 from analytics.sql import jobs
 from analytics.sql.freshness import Freshness
 from analytics.sql.period import Period
 from analytics.sql.window import TIMED
 from analytics.tails import MIN_DURATIONS
 from fabricmodel.incident import Incident, by_harm
+from fabricmodel.tables import SWITCH_SETTINGS
 from fabricmodel.topology import Topology
 from fabricmodel.units import MINUTE, format_duration
 
 Status = Literal["healthy", "degraded", "warning", "unknown"]
 
-LOSSLESS_QUEUES = (3, 4)
-OVERSUBSCRIPTION_WARNING = 3.0
 _LOSS = "Lossless drops"
 _KIND_NAMES = {"ecmp_collision": "hash collision", "lossless_drop": "loss in a lossless class", "rule": "rule breach"}
 _LAYERS = {
@@ -81,19 +82,20 @@ def tail_rule(period: Period, current: bool, incidents: Sequence[Incident] = ())
 
 
 def loss_rule(period: Period) -> Reading:
-    """Queues 3 and 4 are lossless, and so is any that is configured so or has seen PFC."""
+    """As for the detectors, a queue is lossless if it is configured so or has seen PFC."""
     name = _LOSS
     if not period.has("queues", "drops"):
         return Reading(name, "unknown", "no data", "No drop counters")
     drops = period.query("SELECT device, port, queue, sum(drops)::BIGINT AS n FROM queues WHERE drops > 0 GROUP BY ALL")
-    lossless = {*LOSSLESS_QUEUES, *period.store.read("switch_settings").filter("pfc")["queue"].drop_nulls()}
-    if others := set(drops["queue"]) - lossless:
+    settings, usual = period.store.read(SWITCH_SETTINGS.name), recorded_lossless_queues(period.store)
+    lossless = configured_lossless(drops, settings, usual)
+    drops, others = drops.filter(lossless), drops.filter(~lossless)
+    if others.height:
         paused = "(pfc_rx_frames > 0 OR pfc_tx_frames > 0 OR pfc_rx_pause_ns > 0 OR pfc_tx_pause_ns > 0)"
-        listed = ", ".join(map(str, sorted(others)))
-        lossless |= set(
-            period.query(f"SELECT DISTINCT queue FROM queues WHERE queue IN ({listed}) AND {paused}")["queue"]
-        )
-    drops = drops.filter(pl.col("queue").is_in(lossless)).sort("n", "device", "port")
+        listed = ", ".join(map(str, others["queue"].unique().sort()))
+        seen = period.query(f"SELECT DISTINCT device, port, queue FROM queues WHERE queue IN ({listed}) AND {paused}")
+        drops = pl.concat([drops, others.join(seen, on=seen.columns, how="semi")])
+    drops = drops.sort("n", "device", "port")
     if drops.is_empty():
         return Reading(name, "healthy", "0", "No packet lost in this range")
     worst = drops.row(-1, named=True)
@@ -103,20 +105,14 @@ def loss_rule(period: Period) -> Reading:
 def oversubscription_rule(topology: Topology) -> Reading:
     """Capacity down over capacity up, at the worst switch that has both."""
     name = "Oversubscription"
-    step = topology.tier[topology.peer_device] - topology.tier[topology.port_device]
-    down, up = (
-        np.bincount(topology.port_device, np.where(way, topology.speed_gbps, 0), topology.n_devices)
-        for way in (step < 0, step > 0)
-    )
-    judged = np.flatnonzero((down > 0) & (up > 0))
-    if not judged.size:
+    judged = switch_capacities(Subject(topology)).filter(~pl.col("unknown"), pl.col("below") > 0, pl.col("above") > 0)
+    if judged.is_empty():
         return Reading(name, "unknown", "no data", "No uplinks of known speed" if topology.n_ports else "No topology")
-    worst = judged[np.argmax(down[judged] / up[judged])]
-    ratio = round(down[worst] / up[worst], 2)
-    status: Status = "healthy" if ratio <= 1 else "warning" if ratio > OVERSUBSCRIPTION_WARNING else "degraded"
-    return Reading(
-        name, status, f"{ratio:g}:1", "Non-blocking, as cabled" if ratio <= 1 else f"Worst at {topology.names[worst]}"
-    )
+    ratios = judged["below"] / judged["above"]
+    device, below, above = judged.select("device", "below", "above").row(ratios.arg_max() or 0)
+    status = severity_of(below, above, allowed=1)
+    detail = f"Worst at {device}" if status else "Non-blocking, as cabled"
+    return Reading(name, status or "healthy", f"{round(below / above, 2):g}:1", detail)
 
 
 def age_reading(fresh: Freshness) -> Reading:

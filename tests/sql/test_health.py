@@ -12,6 +12,7 @@ from fabricmodel.incident import JobImpact, Root
 from fabricmodel.status import ServiceStatus
 from fabricmodel.topology import Topology
 from fabricmodel.units import MINUTE
+from tests.analytics.made_up import analysis
 from tests.sql.stores import append, at, collective_rows, queue_row, storm
 
 NOW = at(1000)
@@ -108,6 +109,15 @@ def test_drops_count_only_in_lossless_queues(empty):
     lossy, paused = {"queue": 0, "drops": 500, "pfc_rx_frames": 0}, {"queue": 6, "drops": 2, "pfc_rx_frames": 9}
     append(empty, "queues", [row | lossy, row | paused, row | {"queue": 3, "drops": 1}])
     assert health.loss_rule(Period(empty, extent(empty))).value == "3"
+    analysis({"diagnosis": {"lossless_queues": [0]}}, empty)
+    assert health.loss_rule(Period(empty, extent(empty))).value == "502"
+    said = [{"device": "leaf0", "queue": 0, "pfc": False}, {"device": "leaf1", "queue": 3, "pfc": True}]
+    append(empty, "switch_settings", said)
+    assert health.loss_rule(Period(empty, extent(empty))).value == "2"
+
+
+def test_without_a_topology_oversubscription_is_unknown(empty):
+    assert health.oversubscription_rule(empty.topology()).detail == "No topology"
 
 
 @pytest.mark.parametrize(

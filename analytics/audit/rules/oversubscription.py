@@ -1,5 +1,7 @@
 """Capacity below each switch and tier against the capacity above it."""
 
+from typing import Literal
+
 import polars as pl
 
 from analytics.audit.finding import Fault, Verdict
@@ -7,12 +9,14 @@ from analytics.audit.rules.uplinks import without_uplinks
 from analytics.audit.subject import Subject
 
 WARNING_ABOVE = 3.0
+_ROUNDING = 1 + 1e-6
 _TIER = ("height", "role", "plane", "site")
 
 
-def check(subject: Subject) -> Verdict:
+def switch_capacities(subject: Subject) -> pl.DataFrame:
+    """Live Gb/s `below` and `above` each switch that should have uplinks, and whether any speed is `unknown`."""
     live = pl.col("gbps") * pl.col("up")
-    switches = (
+    return (
         subject.ports.filter(pl.col("role") != "host")
         .group_by("device", *_TIER, maintain_order=True)
         .agg(
@@ -23,6 +27,16 @@ def check(subject: Subject) -> Verdict:
         )
         .filter(pl.col("cabled") | (pl.col("cabled").mean().over(_TIER) >= 0.5))
     )
+
+
+def severity_of(below: float, above: float, allowed: float) -> Literal["degraded", "warning"] | None:
+    if below <= allowed * above * _ROUNDING:
+        return None
+    return "warning" if below > WARNING_ABOVE * above * _ROUNDING else "degraded"
+
+
+def check(subject: Subject) -> Verdict:
+    switches = switch_capacities(subject)
     if switches.is_empty():
         return without_uplinks(subject)
     tiers = switches.group_by(_TIER, maintain_order=True).agg(pl.col("below", "above").sum(), pl.col("unknown").any())
@@ -39,16 +53,16 @@ def check(subject: Subject) -> Verdict:
     places = pl.concat(
         frame.filter(~pl.col("unknown")).select("device", "below", "above") for frame in (tiers, switches)
     )
-    over = places.filter(pl.col("below") > pl.col("above") * subject.oversubscription * (1 + 1e-6))
     faults = [
         Fault(
-            "warning" if below > WARNING_ABOVE * above * (1 + 1e-6) else "degraded",
+            severity,
             place,
             f"at most {subject.oversubscription:g}:1",
             (f"{below / above:.2f}:1" if above else "no live uplink") + f" ({below:,g} Gb/s down, {above:,g} up)",
             "Repair or add uplinks; if the design means it, say so with --oversubscription.",
         )
-        for place, below, above in over.iter_rows()
+        for place, below, above in places.iter_rows()
+        if (severity := severity_of(below, above, subject.oversubscription))
     ]
     unknown = switches.filter("unknown")["device"]
     return Verdict(

@@ -1,0 +1,41 @@
+"""Which queues are configured to be lossless: one rule for the detectors and the pages."""
+
+from collections.abc import Sequence
+
+import polars as pl
+from pydantic import BaseModel
+
+from fabricmodel.topology import Mask
+from ingest.store import Store
+
+USUAL_LOSSLESS_QUEUES = (3, 4)
+_STATE = "lossless-queues"
+
+
+class _Setting(BaseModel):
+    queues: tuple[int, ...] = USUAL_LOSSLESS_QUEUES
+
+
+def configured_lossless(queues: pl.DataFrame, switch_settings: pl.DataFrame, lossless_queues: Sequence[int]) -> Mask:
+    """For each device, port and queue. The most specific row of `switch_settings` that says decides."""
+    said, usual = switch_settings.drop_nulls("pfc"), queues["queue"].is_in(lossless_queues)
+    if said.is_empty():
+        return usual.to_numpy()
+    answers = []
+    for keys in (["device", "port", "queue"], ["device", "queue"], ["device", "port"], ["device"]):
+        wider = [pl.col(key).is_null() for key in ("port", "queue") if key not in keys]
+        rows = said.filter(*wider, *(pl.col(key).is_not_null() for key in keys)).unique(keys, keep="last")
+        answers.append(queues.join(rows.select(*keys, "pfc"), on=keys, how="left", maintain_order="left")["pfc"])
+    # PFC that is on for a whole port or switch is on for its lossless classes, not for every queue.
+    by_queue, by_port = answers[0].fill_null(answers[1]), answers[2].fill_null(answers[3])
+    return by_queue.fill_null(usual & by_port.fill_null(True)).to_numpy()
+
+
+def record_lossless_queues(store: Store, queues: tuple[int, ...]) -> None:
+    """Leaves `diagnosis.lossless_queues` in the store, for readers that have no configuration file."""
+    if queues != recorded_lossless_queues(store):
+        store.save(_STATE, _Setting(queues=queues))
+
+
+def recorded_lossless_queues(store: Store) -> tuple[int, ...]:
+    return (store.load(_STATE, _Setting) or _Setting()).queues
