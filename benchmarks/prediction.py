@@ -53,7 +53,7 @@ def store_of(path: Path, static: Batch, telemetry: Batch) -> Store:
     for name, rows in telemetry.items():
         stream = TableStream(TABLES[name], store.topology(), store)
         stream.take(rows)
-        stream.write()
+        stream.detach().write()
     return store
 
 

@@ -1,6 +1,16 @@
 """What a running service says about itself, for /metrics and the dashboard."""
 
+from enum import StrEnum
+
 from pydantic import BaseModel, ConfigDict
+
+
+class Role(StrEnum):
+    """The duties that a process offers to take."""
+
+    ALL = "all"
+    WORKER = "worker"
+    CORRELATOR = "correlator"
 
 
 class PartitionStatus(BaseModel):
@@ -28,11 +38,19 @@ class ServiceStatus(BaseModel):
     watermark_ns: int | None = None
     """Event time up to which the data has been diagnosed."""
     catching_up: bool = False
+    shares: list[int] = []
+    """Of the partitions: share n is partition n of each topic."""
+    correlator: bool = True
+    """Whether this is the one that diagnoses and alerts. The others know nothing of detectors or headroom."""
+    settled_ns: int | None = None
+    """Wall clock when no share had anything left to read, and all had been diagnosed."""
     partitions: list[PartitionStatus] = []
     rows: dict[str, int] = {}
     """Rows received since this start, by table, rejects among them."""
     late_rows: int = 0
     counter_resets: int = 0
+    lost_messages: int = 0
+    """Dropped by Kafka's retention before they were read."""
     detectors: dict[str, str] = {}
     """Each detector's latest outcome: healthy, finding, not_enough_data or error."""
     n1_utilization: float | None = None

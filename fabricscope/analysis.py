@@ -1,27 +1,29 @@
 """Diagnoses files, or any other telemetry that has an end."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import polars as pl
-import pyarrow.dataset as ds
 
 from analytics.bandwidth_tests import BandwidthReport, review_bandwidth_tests
-from analytics.lossless import record_lossless_queues
-from analytics.tails import tails_of
-from fabricmodel.incident import Incident, by_harm
+from analytics.tail_spool import TailSpool
+from fabricmodel.errors import InputError
+from fabricmodel.incident import Incident
 from fabricmodel.schema import Batch, concat
 from fabricmodel.tables import BANDWIDTH_TESTS, COLLECTIVES, REJECTS, TABLES
 from fabricscope.config import Config, load_config
-from fabricscope.pipeline import Pipeline
-from ingest.event_time import BEFORE_ALL, StrayFilter, stray_rejects
+from fabricscope.engines.base import Engine, Verdict
+from fabricscope.engines.local import LocalEngine
+from fabricscope.recorder import Recorder
+from ingest.event_time import StrayFilter, stray_rejects
 from ingest.readers import open_inputs
+from ingest.readers.formats.history import location_of
 from ingest.store import Store
 from ingest.store.incident_log import diagnosed_through, record_incidents
 
-_ROWS_A_COMMIT = 1_000_000
 _REJECTS_SHOWN = 5
 
 
@@ -59,12 +61,12 @@ def analyze(
     topology: str | Path | None = None,
     store: str | Path | None = None,
     config: str | Path | None = None,
+    engine: str = "local",
+    workers: int | None = None,
 ) -> Analysis:
-    """Diagnoses captures and foreign files, as `fabricscope analyze` does."""
-    listed = [paths] if isinstance(paths, str | Path) else paths
-    return analyze_files(
-        [Path(path) for path in listed], Path(topology) if topology else None, store, load_config(config)
-    )
+    """Diagnoses captures, foreign files and stores, as `fabricscope analyze` does. `engine` is local or ray."""
+    listed = [Path(path) for path in ([paths] if isinstance(paths, str | Path) else paths)]
+    return analyze_files(listed, Path(topology) if topology else None, store, load_config(config), engine, workers)
 
 
 def analyze_files(
@@ -72,9 +74,18 @@ def analyze_files(
     topology: Path | None,
     store: str | Path | None,
     config: Config,
+    engine: str = "local",
+    workers: int | None = None,
     progress: Callable[[int, int | None], None] = lambda done, total: None,
 ) -> Analysis:
+    if engine not in ("local", "ray"):
+        raise InputError(f"the engine is local or ray, not {engine!r}")
+    if workers is not None and (engine != "ray" or workers < 1):
+        raise InputError("--workers takes a number from 1, and needs --engine ray")
     inputs = open_inputs(paths, topology, config.readers)
+    opened = Store.create(store) if store else None
+    if opened and any(Store.open(read).location == opened.location for path in paths if (read := location_of(path))):
+        raise InputError(f"{store}: is also an input. Leave out --store, or name another")
 
     def batches() -> Iterable[Batch]:
         done = 0
@@ -84,39 +95,52 @@ def analyze_files(
             done += sum(map(len, batch.values()))
             progress(done, inputs.total_rows)
 
-    analysis = analyze_batches(batches(), config, Store.create(store) if store else None)
+    analysis = analyze_batches(batches(), config, opened, engine, workers)
     analysis.notes[:0] = inputs.notes
     return analysis
 
 
-def analyze_batches(batches: Iterable[Batch], config: Config, store: Store | None = None) -> Analysis:
+def analyze_batches(
+    batches: Iterable[Batch],
+    config: Config,
+    store: Store | None = None,
+    engine: str = "local",
+    workers: int | None = None,
+) -> Analysis:
     """`batches` come in rising event time, the tables without a time first."""
-    pipeline, incidents = Pipeline(config, store), dict[str, Incident]()
-    collectives, rejects = [COLLECTIVES.empty()], REJECTS.empty()
-    for batch in _without_strays(batches):
-        collectives += [batch[COLLECTIVES.name]] if COLLECTIVES.name in batch else []
-        rejects = pl.concat([rejects, batch.get(REJECTS.name, REJECTS.empty())]).head(_REJECTS_SHOWN)
-        incidents |= {incident.id: incident for incident in pipeline.push(batch, BEFORE_ALL)}
-        if pipeline.unwritten_rows >= _ROWS_A_COMMIT:
-            pipeline.write()
-    pipeline.describe()
-    incidents |= {incident.id: incident for incident in pipeline.correlator.settle(last=True)}
-    pipeline.write()
-    found, tests = by_harm(list(incidents.values())), pipeline.static[BANDWIDTH_TESTS.name]
+    rejects, jobs = REJECTS.empty(), set[str]()
+    with ExitStack() as stack:
+        recorder, spool = stack.enter_context(closing(Recorder(config, store))), stack.enter_context(TailSpool())
+        running = stack.enter_context(closing(_engine(engine, config, recorder, store, workers)))
+        for batch in _without_strays(batches):
+            if COLLECTIVES.name in batch:
+                spool.add(batch[COLLECTIVES.name])
+                jobs.update(batch[COLLECTIVES.name]["job"].unique())
+            rejects = pl.concat([rejects, batch.get(REJECTS.name, REJECTS.empty())]).head(_REJECTS_SHOWN)
+            running.push(batch)
+        verdict, tails = running.finish(), spool.result()
     if store:
-        record_lossless_queues(store, config.diagnosis.lossless_queues)
         known = {incident.id: incident for incident in store.incidents()}
-        diagnosed_ns = max(pipeline.correlator.diagnosed_ns, diagnosed_through(store) or 0)
-        record_incidents(store, [incident for incident in found if known.get(incident.id) != incident], diagnosed_ns)
+        changed = [incident for incident in verdict.incidents if known.get(incident.id) != incident]
+        record_incidents(store, changed, max(verdict.diagnosed_ns, diagnosed_through(store) or 0))
+    rows, tests = recorder.tally.rows, recorder.static[BANDWIDTH_TESTS.name]
     return Analysis(
-        incidents=found,
-        tails=tails_of(ds.dataset(COLLECTIVES.merge_duplicates(pl.concat(collectives)).to_arrow())),
-        rows={name: count for name, count in pipeline.rows.items() if count},
+        incidents=verdict.incidents,
+        tails=tails,
+        rows={name: rows[name] for name in (*TABLES, REJECTS.name) if rows[name]},
         rejects=rejects,
-        detectors=pipeline.correlator.summary,
-        bandwidth_tests=review_bandwidth_tests(tests) if pipeline.rows[BANDWIDTH_TESTS.name] else None,
-        notes=_notes(pipeline),
+        detectors=verdict.detectors,
+        bandwidth_tests=review_bandwidth_tests(tests) if rows[BANDWIDTH_TESTS.name] else None,
+        notes=_notes(recorder, verdict, jobs),
     )
+
+
+def _engine(name: str, config: Config, recorder: Recorder, store: Store | None, workers: int | None) -> Engine:
+    if name == "local":
+        return LocalEngine(config, recorder)
+    from fabricscope.engines.on_ray import RayEngine
+
+    return RayEngine(config, recorder, store, workers)
 
 
 def _without_strays(batches: Iterable[Batch]) -> Iterable[Batch]:
@@ -130,22 +154,22 @@ def _without_strays(batches: Iterable[Batch]) -> Iterable[Batch]:
     yield concat([stray_rejects(one.give_up(), name) for name, one in filters.items()])
 
 
-def _notes(pipeline: Pipeline) -> list[str]:
-    notes = list(pipeline.topology.notes)
-    counters = pipeline.rows["queues"] + pipeline.rows["ports"]
-    if counters and not pipeline.topology.n_ports:
+def _notes(recorder: Recorder, verdict: Verdict, job_names: set[str]) -> list[str]:
+    notes = list(recorder.topology.notes)
+    counters = recorder.tally.rows["queues"] + recorder.tally.rows["ports"]
+    if counters and not recorder.topology.n_ports:
         notes.append(
             "No topology was given, so pauses cannot be traced over links, nor load judged. Pass --topology FILE."
         )
-    elif counters and (loose := pipeline.correlator.ports.uncabled()):
+    elif counters and (loose := verdict.uncabled):
         notes.append(f"{len(loose):,} ports that report are not in the topology, such as {':'.join(loose[0])}.")
-    jobs = pipeline.streams[COLLECTIVES.name].index.keys.select(pl.col("job").unique().sort())
+    jobs = pl.DataFrame({"job": sorted(job_names)}, {"job": pl.String})
     likeness = pl.col("job").str.normalize("NFKC").str.to_lowercase().str.strip_chars(" .")
     for names in jobs.group_by(alike=likeness, maintain_order=True).agg("job")["job"].to_list():
         if len(names) > 1:
             notes.append(
                 f"The job names {', '.join(map(repr, names))} are nearly the same, but count as separate jobs."
             )
-    if resets := sum(stream.resets for stream in pipeline.streams.values()):
+    if resets := recorder.tally.resets:
         notes.append(f"In {resets:,} samples a counter fell or leapt beyond line rate; they give no rate.")
     return notes

@@ -1,4 +1,4 @@
-"""Reads the telemetry topics and lets rows through in event time, knowing which offsets that completes."""
+"""Reads shares of the telemetry topics and lets rows through in event time, knowing which offsets that completes."""
 
 import logging
 import time
@@ -7,21 +7,25 @@ from dataclasses import dataclass, field
 
 import polars as pl
 
-from fabricmodel.errors import InputError, UnavailableError
+from fabricmodel.errors import UnavailableError
 from fabricmodel.schema import Batch, Table, concat
 from fabricmodel.status import PartitionStatus
-from fabricmodel.tables import REJECTS
+from fabricmodel.tables import DEVICES, LINKS, REJECTS
 from fabricmodel.units import MS
 from ingest.event_time import AFTER_ALL, BEFORE_ALL, StrayFilter, Watermark, event_time, latest_time, stray_rejects
 from ingest.store import Store
-from ingest.transport.base import Message, Partition, ReplacedError, Transport
-from ingest.transport.connect import KafkaSettings
+from ingest.transport.base import Message, Partition, Transport
 from ingest.validate import rejects_frame
-from ingest.wire import Topics, decode
+from ingest.wire import decode
+from ingest.wire.digest import SHARE, Loss
+from ingest.wire.topics import Layout
 
 log = logging.getLogger(__name__)
 
-_ASK_FOR_ENDS_NS = 200 * MS
+# Rates need the speeds of links, so every worker reads these.
+TOPOLOGY = (LINKS.name, DEVICES.name)
+
+_ASK_FOR_ENDS_NS = 150 * MS
 # A partition with more rows than this waiting for the others is not read for now.
 _MOST_WAITING_ROWS = 500_000
 
@@ -30,8 +34,8 @@ _MOST_WAITING_ROWS = 500_000
 class _Lane:
     partition: Partition
     table: Table
-    mark: str
-    """The name of its offset in the store."""
+    share: int | None
+    """None if it is only followed, and another worker stores it."""
     position: int
     strays: StrayFilter | None
     done: int = 0
@@ -39,6 +43,8 @@ class _Lane:
     end: int | None = None
     latest_ns: int = BEFORE_ALL
     waiting: list[pl.DataFrame] = field(default_factory=list)
+    loss: Loss | None = None
+    """Until the rows after it show how long the gap was."""
     polls: deque[tuple[int, int]] = field(default_factory=deque)
     """The offset after each poll that still has rows waiting, and its latest event time."""
 
@@ -48,24 +54,28 @@ class _Lane:
 
 
 class Intake:
-    def __init__(self, transport: Transport, kafka: KafkaSettings, store: Store, member: str, lateness_ns: int) -> None:
-        topics = Topics(kafka)
+    def __init__(
+        self, transport: Transport, layout: Layout, shares: frozenset[int], store: Store, lateness_ns: int
+    ) -> None:
+        self._layout, self._shares = layout, shares
         self._lanes: dict[Partition, _Lane] = {}
-        for topic, count in topics.ensure(transport).items():
-            table, topic_id = topics.table_of(topic), transport.topic_id(topic)
-            for partition in (Partition(topic, number) for number in range(count)):
-                mark = f"offset/{topic}/{topic_id}/{partition.number}"
-                offset = store.tables[table.name].mark(mark) or 0
-                strays = StrayFilter(table) if table.time else None
-                self._lanes[partition] = _Lane(partition, table, mark, offset, strays, done=offset)
-        # A group of its own: a diagnosis needs every partition, and the store's claims keep writers apart.
-        self._consumer = transport.consumer(topics.telemetry, f"{kafka.consumer_group}.{member}", member)
+        for partition, table, share in layout.partitions():
+            if share in shares or table.name in TOPOLOGY:
+                offset = store.tables[table.name].mark(layout.mark(partition)) or 0
+                strays, own = StrayFilter(table) if table.time else None, share if share in shares else None
+                self._lanes[partition] = _Lane(partition, table, own, offset, strays, done=offset)
+        self._owned = [lane for lane in self._lanes.values() if lane.share is not None]
+        self._reader, self._unsought = transport.reader(), list(self._lanes.values())
         self._watermark = Watermark(lateness_ns)
-        self._generation = self._asked_ns = 0
+        self._asked_ns = 0
         self._untimed: list[Batch] = []
-        self._reachable = True
+        self._goal: tuple[int, dict[Partition, int]] | None = None
+        self.reachable = True
+        self.losses: list[Loss] = []
         self.heard_ns: int | None = None
         """When a message last came, by the wall clock."""
+        self.current_ns: int | None = None
+        """All that the partitions held at this time, by the wall clock, has been let through."""
 
     @property
     def through_ns(self) -> int:
@@ -74,25 +84,27 @@ class Intake:
     @property
     def drained(self) -> bool:
         """Every partition has been read to its end, and no row is waiting."""
-        return self._reachable and all(lane.at_end and not lane.waiting for lane in self._lanes.values())
+        return self.reachable and all(lane.at_end and not lane.waiting for lane in self._lanes.values())
 
     def poll(self, timeout_s: float) -> Batch:
         """The rows that may go on: all of the tables without a time, and of the others those up to the watermark."""
         at_end: dict[Partition, int] = {}
         try:
-            self._follow_assignment()
-            for partition, messages in self._consumer.poll(timeout_s).items():
+            while self._unsought:
+                self._seek(self._unsought[-1])
+                self._unsought.pop()
+            for partition, messages in self._reader.poll(timeout_s).items():
                 self._receive(self._lanes[partition], messages)
             at_end = self._ask_for_ends()
-        except ReplacedError:
-            raise
         except UnavailableError as error:
-            if self._reachable:
+            if self.reachable:
                 log.warning("%s; trying again", error)
-            self._reachable = False
+            self.reachable = False
+            time.sleep(timeout_s)
         latest = {partition: lane.latest_ns for partition, lane in self._lanes.items()}
         released = self._release(self._watermark.advance(latest, at_end, time.monotonic_ns()))
         self._hold_leaders()
+        self._follow_backlog()
         return released
 
     def finish(self) -> Batch:
@@ -105,41 +117,50 @@ class Intake:
     def progress(self) -> dict[str, dict[str, int]]:
         """By table, the offsets that are complete once all rows let through so far are written."""
         marks: dict[str, dict[str, int]] = {}
-        for lane in self._lanes.values():
-            marks.setdefault(lane.table.name, {})[lane.mark] = lane.done
+        for lane in self._owned:
+            marks.setdefault(lane.table.name, {})[self._layout.mark(lane.partition)] = lane.done
         return marks
+
+    def offsets(self, done: bool) -> dict[int, dict[str, int]]:
+        """By share, how far its timed partitions have been let through if `done`, and else how far read."""
+        offsets: dict[int, dict[str, int]] = {share: {} for share in self._shares}
+        for lane in self._owned:
+            if lane.table.time and lane.share is not None:
+                offsets[lane.share][str(lane.partition)] = lane.done if done else lane.position
+        return offsets
 
     def partitions(self) -> list[PartitionStatus]:
         return [
-            PartitionStatus(topic=topic, partition=number, position=lane.position, end=lane.end)
-            for (topic, number), lane in self._lanes.items()
+            PartitionStatus(
+                topic=lane.partition.topic, partition=lane.partition.number, position=lane.position, end=lane.end
+            )
+            for lane in self._owned
         ]
 
-    def has_passed(self, ends: list[PartitionStatus]) -> bool:
-        """Whether all that the partitions held at that earlier time has been let through."""
-        lanes = ((self._lanes[Partition(then.topic, then.partition)], then.end) for then in ends)
-        return all(end is not None and (lane.done >= end or (lane.at_end and not lane.waiting)) for lane, end in lanes)
-
     def close(self) -> None:
-        self._consumer.close()
+        self._reader.close()
 
-    def _follow_assignment(self) -> None:
-        generation, assigned = self._consumer.assignment()
-        if generation == self._generation:
-            return
-        if grown := assigned - self._lanes.keys():
-            raise InputError(f"{min(grown).topic} has gained partitions; start the service again to read them")
-        for lane in (self._lanes[partition] for partition in assigned):
-            wanted, lane.position = lane.position, self._consumer.seek(lane.partition, lane.position)
-            if lane.position != wanted and wanted:
-                self._report_loss(lane, wanted, lane.position)
-            lane.done = lane.done if lane.polls else lane.position
-        self._generation = generation
+    def _seek(self, lane: _Lane) -> None:
+        wanted, lane.position = lane.position, self._reader.seek(lane.partition, lane.position)
+        if lane.position != wanted and wanted:
+            self._report_loss(lane, wanted, lane.position)
+        lane.done = lane.position
 
     def _report_loss(self, lane: _Lane, wanted: int, found: int) -> None:
+        if lane.share is None:
+            return
         reason = f"offset {wanted} is no longer in the log, so reading goes on from {found}"
         log.warning("%s: %s", lane.partition, reason)
         self._untimed.append({REJECTS.name: rejects_frame(str(lane.partition), f"offset {wanted}", reason)})
+        if found > wanted:
+            first = lane.loss.first_offset if lane.loss else wanted
+            after_ns = lane.latest_ns if lane.latest_ns > BEFORE_ALL else None
+            lane.loss = Loss(partition=str(lane.partition), first_offset=first, next_offset=found, after_ns=after_ns)
+
+    def _close_loss(self, lane: _Lane, before_ns: int | None) -> None:
+        if lane.loss:
+            self.losses.append(lane.loss.model_copy(update={"before_ns": before_ns}))
+            lane.loss = None
 
     def _receive(self, lane: _Lane, messages: list[Message]) -> None:
         if not messages:
@@ -153,7 +174,8 @@ class Intake:
             rows, strays = lane.strays.split(batch.pop(lane.table.name))
             self._untimed.append(stray_rejects(strays, str(lane.partition)))
             if rows.height:
-                lane.waiting.append(rows)
+                lane.waiting.append(rows.with_columns(pl.lit(lane.share, pl.UInt16).alias(SHARE)))
+                self._close_loss(lane, rows.select(event_time(lane.table).min()).item() if lane.loss else None)
                 lane.latest_ns = max(lane.latest_ns, latest_time(lane.table, rows))
         self._untimed.append(batch)
         if not lane.strays or lane.strays.aside.is_empty():
@@ -161,17 +183,27 @@ class Intake:
 
     def _ask_for_ends(self) -> dict[Partition, int]:
         asked_ns = time.monotonic_ns()
-        if not self._generation or asked_ns - self._asked_ns < _ASK_FOR_ENDS_NS:
+        if asked_ns - self._asked_ns < _ASK_FOR_ENDS_NS:
             return {}
-        self._asked_ns = asked_ns
-        for partition, end in self._consumer.end_offsets().items():
-            lane = self._lanes[partition]
-            lane.end, position = end, self._consumer.position(partition)
-            if position > lane.position + 1:
-                self._report_loss(lane, lane.position, position)
-            lane.position = max(lane.position, position)
-        self._reachable = True
+        self._asked_ns, wall_ns = asked_ns, time.time_ns()
+        ends, positions = self._reader.end_offsets(self._lanes), self._reader.positions()
+        for partition, lane in self._lanes.items():
+            if positions[partition] > lane.position + 1:
+                self._report_loss(lane, lane.position, positions[partition])
+            lane.end, lane.position = ends[partition], max(lane.position, positions[partition])
+            if lane.at_end:
+                self._close_loss(lane, None)
+        self.reachable = True
+        if self._goal is None or self.drained:
+            self._goal = wall_ns, ends
         return {partition: asked_ns for partition, lane in self._lanes.items() if lane.at_end}
+
+    def _follow_backlog(self) -> None:
+        """Under a steady flow the end always moves on, so the goal is where it was a moment ago."""
+        if self._goal:
+            wall_ns, ends = self._goal
+            if all(lane.done >= ends[each] or (lane.at_end and not lane.waiting) for each, lane in self._lanes.items()):
+                self.current_ns, self._goal = wall_ns, None
 
     def _release(self, through_ns: int) -> Batch:
         released, self._untimed = self._untimed, []
@@ -191,5 +223,4 @@ class Intake:
         """The partition furthest behind is always read, since only it can move the watermark."""
         behind = min((lane.latest_ns for lane in self._lanes.values() if not lane.at_end), default=AFTER_ALL)
         full = (lane for lane in self._lanes.values() if sum(map(len, lane.waiting)) > _MOST_WAITING_ROWS)
-        if self._generation:
-            self._consumer.hold(frozenset(lane.partition for lane in full if lane.latest_ns > behind))
+        self._reader.hold(frozenset(lane.partition for lane in full if lane.latest_ns > behind))

@@ -154,6 +154,11 @@ class Rates:
         return self._speed_gbps
 
 
+def slow_interval(frame: pl.DataFrame, quantile: float) -> int:
+    """That quantile of the rows' intervals, from a sample of them; 0 if none is known."""
+    return int(frame["interval_ns"].gather_every(1 + frame.height // 1000).quantile(quantile) or 0)
+
+
 @compiled
 def _difference(series: Ints, times: Ints, counts: Ints, value: Ints, at: Ints, reset: Mask) -> tuple[Floats, Floats]:
     increase, elapsed = np.full(len(series), np.nan), np.full(len(series), np.nan)

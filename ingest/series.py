@@ -1,4 +1,4 @@
-"""Dense integer ids for series, so that everything after one join works on arrays."""
+"""Dense integer ids for series, so that everything after one look-up works on arrays."""
 
 from typing import TypeVar
 
@@ -22,7 +22,10 @@ def grown(array: NDArray[Scalar], size: int, fill: float) -> NDArray[Scalar]:
 
 
 class SeriesIndex:
-    """Numbers the series of one table in order of appearance, and knows how far each has come."""
+    """Numbers the series of one table in order of appearance, and knows how far each has come.
+
+    A series is known by a 64-bit hash of its keys. Of 4 million, any two share one by a chance of 1 in 2 million.
+    """
 
     def __init__(self, table: Table) -> None:
         assert table.order is not None
@@ -30,44 +33,73 @@ class SeriesIndex:
         self.keys = table.empty().select(table.series_keys)
         """A series' row number is its id."""
         self._latest: Ints = np.empty(0, np.int64)
+        self._hashes: Ints = np.empty(0, np.int64)
+        self._slots: Ints = np.empty(0, np.int64)
 
     def __len__(self) -> int:
         return self.keys.height
 
     def admit(self, frame: pl.DataFrame) -> tuple[pl.DataFrame, Mask]:
-        """The rows in order, one a key and with a `series` column; and which are newer than all their series had."""
-        if not frame[self._order].is_sorted():
-            frame = frame.sort(self._order, maintain_order=True)
-        frame = frame.with_columns(self._ids(frame))
-        latest, newer = self._newer(frame)
+        """The rows, one a key and each series in order, with a `series` column; and which are newer than all it had."""
+        frame = frame.with_columns(pl.Series(SERIES, self._ids(frame)))
+        newer = self._advance(frame, all_or_none=True)
         if not newer.all():
-            frame = self.table.merge_duplicates(frame)
-            latest, newer = self._newer(frame)
-        self._latest = latest
+            frame = self.table.merge_duplicates(frame.sort(self._order, maintain_order=True))
+            newer = self._advance(frame, all_or_none=False)
         return frame, newer
 
-    def _newer(self, frame: pl.DataFrame) -> tuple[Ints, Mask]:
-        latest = grown(self._latest, len(self), np.iinfo(np.int64).min).copy()
-        return latest, _advance(frame[SERIES].to_numpy(), frame[self._order].to_numpy(), latest)
+    def keep(self, series: Mask) -> None:
+        """Forgets the others. Those that are kept get new ids, in the same order."""
+        self._hashes, self._latest = self._hashes[: len(self)][series], self._latest[: len(self)][series]
+        self.keys, self._slots = self.keys.filter(series), np.empty(0, np.int64)
 
-    def _ids(self, frame: pl.DataFrame) -> pl.Series:
-        keys = frame.select(self.keys.columns)
-        ids = self._look_up(keys)
-        if ids.has_nulls():
-            self.keys = pl.concat([self.keys, keys.filter(ids.is_null()).unique(maintain_order=True)], rechunk=True)
-            ids = self._look_up(keys)
+    def _advance(self, frame: pl.DataFrame, all_or_none: bool) -> Mask:
+        return _advance(frame[SERIES].to_numpy(), frame[self._order].to_numpy(), self._latest, all_or_none)
+
+    def _ids(self, frame: pl.DataFrame) -> Ints:
+        keys, known = frame.select(self.keys.columns), len(self)
+        if 2 * (known + keys.height) > len(self._slots):
+            self._make_room(known + keys.height)
+        ids, firsts = _number(keys.hash_rows().to_numpy().view(np.int64), self._slots, self._hashes, known)
+        if len(firsts):
+            self.keys = pl.concat([self.keys, keys[firsts]], rechunk=True)
         return ids
 
-    def _look_up(self, keys: pl.DataFrame) -> pl.Series:
-        numbered = self.keys.with_columns(pl.int_range(pl.len(), dtype=pl.Int64).alias(SERIES))
-        return keys.join(numbered, on=keys.columns, how="left", nulls_equal=True, maintain_order="left")[SERIES]
+    def _make_room(self, size: int) -> None:
+        room, known = 1 << size.bit_length(), self._hashes[: len(self)]
+        self._slots, self._hashes = np.full(2 * room, NEVER), np.zeros(room, np.int64)
+        self._latest = grown(self._latest, room, np.iinfo(np.int64).min)
+        _number(known, self._slots, self._hashes, 0)
 
 
 @compiled
-def _advance(series: Ints, order: Ints, latest: Ints) -> Mask:
-    newer = np.empty(len(series), np.bool_)
+def _number(rows: Ints, slots: Ints, hashes: Ints, known: int) -> tuple[Ints, Ints]:
+    """Each row's id from an open-addressed table, and the first row of each new series."""
+    ids, firsts, size, one = np.empty(len(rows), np.int64), np.empty(len(rows), np.int64), known, 0
+    for row in range(len(rows)):
+        # Every poll lists its series in much the same order, and the next id costs no cache miss.
+        one += 1
+        if one >= size or hashes[one] != rows[row]:
+            slot = rows[row] & (len(slots) - 1)
+            while slots[slot] != NEVER and hashes[slots[slot]] != rows[row]:
+                slot = (slot + 1) & (len(slots) - 1)
+            if slots[slot] == NEVER:
+                slots[slot], hashes[size], firsts[size - known] = size, rows[row], row
+                size += 1
+            one = slots[slot]
+        ids[row] = one
+    return ids, firsts[: size - known]
+
+
+@compiled
+def _advance(series: Ints, order: Ints, latest: Ints, all_or_none: bool) -> Mask:
+    newer, before = np.zeros(len(series), np.bool_), np.empty(len(series), np.int64)
     for row in range(len(series)):
-        newer[row] = order[row] > latest[series[row]]
-        if newer[row]:
-            latest[series[row]] = order[row]
+        before[row] = latest[series[row]]
+        if order[row] > before[row]:
+            newer[row], latest[series[row]] = True, order[row]
+        elif all_or_none:
+            for undone in range(row - 1, -1, -1):
+                latest[series[undone]] = before[undone]
+            break
     return newer

@@ -1,93 +1,130 @@
 """One timed table on its way from validated rows to the store: order, rates, then a commit."""
 
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+
 import numpy as np
 import polars as pl
 
 from fabricmodel.derived_tables import RATES_OF, STORED
 from fabricmodel.schema import Table
-from fabricmodel.topology import Topology
+from fabricmodel.tables import COLLECTIVES
+from fabricmodel.topology import Mask, Topology
 from fabricmodel.units import MINUTE
-from ingest.rates import Rates
+from ingest.job_floors import JobFloors
+from ingest.rates import Rates, slow_interval
 from ingest.series import SeriesIndex
 from ingest.store import Store
-from ingest.store.delta import Marks
+from ingest.store.delta import DeltaFolder, Marks
 from ingest.store.late_rows import merge_late_rows
 
 # How many of its own intervals away a late sample's neighbours are looked for.
 _REACH_INTERVALS = 5
+_RECALLED_NS = 5 * MINUTE
+
+
+@dataclass
+class Unwritten:
+    """What one write holds. Once detached from its stream, another thread may write it."""
+
+    table: Table
+    folder: DeltaFolder | None
+    topology: Topology
+    appended: list[pl.DataFrame] = field(default_factory=list)
+    merged: list[pl.DataFrame] = field(default_factory=list)
+    reach_ns: int = 0
+    extent: dict[str, int] = field(default_factory=dict)
+    """Marks that bound what the table holds, so they go with the first of the rows."""
+
+    def write(self, marks: Marks | None = None) -> None:
+        """Progress is committed with the last of the rows, so it never claims more than the table has."""
+        if self.folder is None:
+            return
+        marks = marks or Marks()
+        first, last = Marks(marks.claims, self.extent), Marks(marks.claims, {**self.extent, **marks.progress})
+        if self.appended:
+            self.folder.append(pl.concat(self.appended), first if self.merged else last)
+        if self.merged:
+            merge_late_rows(self.folder, self.table, pl.concat(self.merged), self.topology, self.reach_ns, first)
+        if marks.progress and (self.merged or not self.appended):
+            self.folder.commit(lambda _: None, last)
 
 
 class TableStream:
     """Rows that extend their series are appended. Any other is merged into what is stored, which is slower."""
 
     def __init__(self, table: Table, topology: Topology, store: Store | None) -> None:
-        assert table.order is not None
-        self.table, self._order = table, table.order
+        self.table = table
         self.index = SeriesIndex(table)
         self.late_rows = self.resets = 0
-        self._topology, self._folder = topology, store.tables[table.name] if store else None
+        self._folder = store.tables[table.name] if store else None
         self._rates = Rates(self.index, topology) if table.name in RATES_OF else None
-        self._appended: list[pl.DataFrame] = []
-        self._merged: list[pl.DataFrame] = []
+        self._jobs = JobFloors(self.index, self._folder) if table is COLLECTIVES else None
+        self._unwritten = Unwritten(table, self._folder, topology)
         self._interval_ns = 0
         # The index knows nothing of rows from before this start, so anything among them may be a repeat.
-        stored = self._folder.bounds(self._order) if self._folder else None
-        self._stored_through = stored[1] if stored else None
+        self._stored = store.time_range(table.name) if store else None
+        self._unknown_through = self._stored[1] if self._stored else None
 
     @property
     def unwritten_rows(self) -> int:
-        return sum(frame.height for frame in (*self._appended, *self._merged))
+        return sum(frame.height for frame in (*self._unwritten.appended, *self._unwritten.merged))
 
     def use(self, topology: Topology) -> None:
-        self._topology = topology
+        self._unwritten.topology = topology
         if self._rates:
             self._rates.use(topology)
 
-    def recall(self, stored: pl.DataFrame) -> pl.DataFrame:
-        """Like `take`, for rows that the store already has."""
-        frame, _ = self.index.admit(stored.select(self.table.schema.names()))
-        return self._with_rates(frame)
+    def recall(self, from_ns: int, own: Callable[[pl.DataFrame], pl.DataFrame]) -> Iterator[pl.DataFrame]:
+        """Reads back where the `own` series stood at that time and since. It works as it is iterated."""
+        import pyarrow.dataset as ds
+
+        if self._folder is None or self._stored is None:
+            return
+        time, from_ns = ds.field(self.table.time), min(max(from_ns, self._stored[0]), self._stored[1])
+        reach_ns = _RECALLED_NS
+        if self._rates:
+            # The slowest signal sets how far back every counter's previous value lies.
+            recent = self._folder.scan((time >= from_ns - MINUTE) & (time <= from_ns), ["interval_ns"])
+            reach_ns = 2 * max((slow_interval(frame, 0.99) for frame in recent), default=0) or reach_ns
+        for stored in self._folder.scan(time >= from_ns - reach_ns, self.table.schema.names()):
+            yield self._with_rates(self.index.admit(own(stored))[0])
+        self._unknown_through = from_ns - reach_ns - 1
+        if self._jobs:
+            self._jobs.trust_index()
 
     def take(self, rows: pl.DataFrame) -> pl.DataFrame:
-        """The rows in order and one a key, with their series ids and rates. They are kept for the next write."""
+        """The rows one a key, with their series ids and rates. They are kept for the next write."""
+        if self._jobs:
+            self._jobs.forget_ended()
         frame, newer = self.index.admit(rows)
         frame = self._with_rates(frame)
-        self.late_rows += int(len(newer) - newer.sum())
+        self.late_rows += int(len(newer) - np.count_nonzero(newer))
         self.resets += int(frame["reset"].sum()) if self._rates else 0
+        if self._jobs:
+            newer &= self._jobs.beyond(frame)
+        elif self._unknown_through is not None:
+            newer &= frame["ts_ns"].to_numpy() > self._unknown_through
         if self._folder:
-            if self._stored_through is not None:
-                newer &= frame[self._order].to_numpy() > self._stored_through
             self._keep(STORED[self.table.name].complete(frame), newer)
         return frame
 
-    def write(self, marks: Marks | None = None) -> None:
-        """Progress is committed with the last of the rows, so it never claims more than the table has."""
-        if self._folder is None:
-            return
-        marks = marks or Marks()
-        if self._appended:
-            self._folder.append(pl.concat(self._appended), marks.without_progress() if self._merged else marks)
-        written, self._appended = bool(self._appended) and not self._merged, []
-        if self._merged:
-            reach_ns = _REACH_INTERVALS * (self._interval_ns or MINUTE)
-            late = pl.concat(self._merged)
-            merge_late_rows(self._folder, self.table, late, self._topology, reach_ns, marks.without_progress())
-            self._merged = []
-        if marks.progress and not written:
-            self._folder.commit(lambda _: None, marks)
+    def detach(self) -> Unwritten:
+        taken, self._unwritten = self._unwritten, replace(self._unwritten, appended=[], merged=[])
+        extent = self._jobs.take_marks() if self._jobs and (taken.appended or taken.merged) else {}
+        return replace(taken, reach_ns=_REACH_INTERVALS * (self._interval_ns or MINUTE), extent=extent)
 
     def _with_rates(self, frame: pl.DataFrame) -> pl.DataFrame:
         if self._rates is None:
             return frame
         frame = self._rates.add_to(frame)
-        usual = frame["interval_ns"].gather_every(1 + frame.height // 1000).quantile(0.95)
-        self._interval_ns = max(self._interval_ns, int(usual or 0))
+        self._interval_ns = max(self._interval_ns, slow_interval(frame, 0.95))
         return frame
 
-    def _keep(self, frame: pl.DataFrame, append: np.ndarray) -> None:
+    def _keep(self, frame: pl.DataFrame, append: Mask) -> None:
         if append.all():
-            self._appended.append(frame)
+            self._unwritten.appended.append(frame)
             return
         if append.any():
-            self._appended.append(frame.filter(append))
-        self._merged.append(frame.filter(~append))
+            self._unwritten.appended.append(frame.filter(append))
+        self._unwritten.merged.append(frame.filter(~append))

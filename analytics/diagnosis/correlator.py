@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 
 from analytics.detectors import DETECTORS
+from analytics.diagnosis.digest import signals_in
 from analytics.diagnosis.fabric import SIGNALS
 from analytics.diagnosis.finding import Finding, Moment
 from analytics.diagnosis.jobs import Jobs
@@ -16,13 +17,15 @@ from analytics.diagnosis.probes import Probes
 from analytics.diagnosis.rules import RuleWindow
 from analytics.diagnosis.settings import DiagnosisSettings
 from analytics.diagnosis.tracker import Tracker
-from fabricmodel.derived_tables import RATES_OF
 from fabricmodel.errors import InputError
 from fabricmodel.incident import Incident
 from fabricmodel.schema import Batch
 from fabricmodel.tables import COLLECTIVES, PLACEMENT, PROBES, TABLES
 from fabricmodel.units import SECOND
 from ingest.event_time import BEFORE_ALL, event_time
+from ingest.rates import slow_interval
+from ingest.series import SeriesIndex
+from ingest.wire.digest import Digest
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +33,7 @@ log = logging.getLogger(__name__)
 LONGEST_TICK_NS = SECOND
 # A silence of more ticks than this is looked at before it ends, so that it is seen as a gap.
 _GAP_TICKS = 3
+_LEAST_LOOK_BACK_SAMPLES, _MOST_LOOK_BACK_SAMPLES, _LOOK_BACK_ROWS = 3, 20, 5_000_000
 
 
 class Correlator:
@@ -45,6 +49,8 @@ class Correlator:
         """Each one's gravest outcome so far."""
         self.diagnosed_ns = BEFORE_ALL
         self._rules = [RuleWindow(rule) for rule in settings.rules]
+        self._indexes = {name: SeriesIndex(TABLES[name]) for name in (*SIGNALS, PROBES.name)}
+        self._slow_ns: dict[str, int] = {}
         self._static: Batch = {}
         self._signals: set[str] = set()
         self._now_ns = BEFORE_ALL
@@ -55,16 +61,25 @@ class Correlator:
     def tick_ns(self) -> int:
         return min(self.ports.interval_ns, LONGEST_TICK_NS)
 
+    @property
+    def look_back_ns(self) -> int:
+        """How much of the ports' past rebuilds what the detectors know. It is less where that would take long."""
+        series = sum(map(len, self._indexes.values()))
+        samples = min(_MOST_LOOK_BACK_SAMPLES, max(_LEAST_LOOK_BACK_SAMPLES, _LOOK_BACK_ROWS // max(1, series)))
+        return samples * max(self._slow_ns.values(), default=SECOND)
+
     def describe(self, static: Batch) -> None:
         """Takes the tables that describe the cluster, whole."""
         self._static = static
         self.ports.describe(static)
         self.jobs.place(static.get(PLACEMENT.name, PLACEMENT.empty()))
-        self._note_signals(static)
+        self._signals.update(*(signals_in(name, frame) for name, frame in static.items()))
 
-    def feed(self, batch: Batch, series: Mapping[str, pl.DataFrame], through_ns: int) -> list[Incident]:
-        """Takes rows with their series ids and rates; no more are expected up to `through_ns`."""
-        self._note_signals(batch)
+    def feed(self, digest: Digest, through_ns: int) -> list[Incident]:
+        """No more rows are expected up to `through_ns`. Returns the incidents that changed."""
+        self._signals |= digest.signals
+        batch = {name: self._numbered(name, rows) for name, rows in digest.rows.items() if rows.height}
+        series = {name: index.keys for name, index in self._indexes.items()}
         self.ports.expect(batch, series)
         changed: list[Incident] = []
         for end_ns, first_ns, last_ns, rows in self._ticks(batch):
@@ -103,6 +118,15 @@ class Correlator:
         self.probes.learn()
         self.diagnosed_ns, self._due_ns = self._now_ns, None
         return changed
+
+    def _numbered(self, table: str, rows: pl.DataFrame) -> pl.DataFrame:
+        if table in SIGNALS and (slow_ns := slow_interval(rows, 0.95)):
+            self._slow_ns[table] = slow_ns
+        if table not in self._indexes:
+            return rows
+        return self._indexes[table].admit(
+            rows if rows["ts_ns"].is_sorted() else rows.sort("ts_ns", maintain_order=True)
+        )[0]
 
     def _run(self, name: str, detect: Callable[[], Iterable[Finding]]) -> list[Finding]:
         try:
@@ -146,11 +170,3 @@ class Correlator:
             rows = {name: timed[name][done[name] : stop] for name, stop in stops.items() if stop > done[name]}
             yield end_ns, min(waiting), max(int(times[name][stops[name] - 1]) for name in rows), rows
             done = stops
-
-    def _note_signals(self, batch: Batch) -> None:
-        """A counter is no signal until it has been sampled twice."""
-        for name, frame in batch.items():
-            once = name in RATES_OF and frame["interval_ns"].null_count() == frame.height
-            unusable = [*TABLES[name].names("counter"), "ts_ns"] if once else []
-            present = (one.name for one in frame if one.null_count() < frame.height and one.name not in unusable)
-            self._signals.update(f"{name}.{column}" for column in present)

@@ -59,6 +59,9 @@ class Rule(Settings):
             raise ValueError(str(error).splitlines()[0]) from None
         return sql.strip().rstrip(";")
 
+    def reads(self, table: str) -> bool:
+        return table in self.sql.lower() or (table in RATES_OF and RATES_OF[table].name in self.sql.lower())
+
 
 class RuleWindow:
     """Gathers one rule's window."""
@@ -69,7 +72,7 @@ class RuleWindow:
         self._first_ns = self._end_ns = AFTER_ALL
 
     def add(self, table: str, rows: pl.DataFrame) -> None:
-        if table in self.rule.sql.lower() or (table in RATES_OF and RATES_OF[table].name in self.rule.sql.lower()):
+        if self.rule.reads(table):
             self._rows.setdefault(table, []).append(rows)
 
     def is_due(self, now_ns: int) -> bool:

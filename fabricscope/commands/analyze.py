@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -16,11 +16,17 @@ _CSV_COLUMNS = ("id", "kind", "severity", "layer", "state", "start_ns", "end_ns"
 
 @with_input_options
 def command(
-    paths: Annotated[list[Path], typer.Argument(help="Captures and files, recognised by content.", metavar="PATH...")],
+    paths: Annotated[
+        list[Path], typer.Argument(help="Captures, files and stores, recognised by content.", metavar="PATH...")
+    ],
     inputs: InputOptions,
     topology: Annotated[Path | None, typer.Option(help="Links, if the inputs have none.", metavar="FILE")] = None,
     store: Annotated[str | None, typer.Option(help="Keep the rows and incidents in this store.", metavar="DIR")] = None,
     config: Annotated[Path | None, typer.Option(help="Settings, in YAML.", metavar="FILE")] = None,
+    engine: Annotated[
+        Literal["local", "ray"], typer.Option(help="With ray: the cluster at RAY_ADDRESS, or else one on this machine.")
+    ] = "local",
+    workers: Annotated[int | None, typer.Option(min=1, help="On Ray; by default one a CPU, up to 16.")] = None,
     output: FormatOption = Format.TABLE,
 ) -> None:
     """Diagnose captures and files: name each fault's root, and report latency tails."""
@@ -30,7 +36,7 @@ def command(
     settings = load_config(config)
     settings = settings.model_copy(update={"readers": inputs.apply(settings.readers)})
     with progress_bar("Reading rows") as progress:
-        analysis = analyze_files(paths, topology, store, settings, progress)
+        analysis = analyze_files(paths, topology, store, settings, engine, workers, progress)
     _print_notes(analysis, kept=store is not None)
     if output is Format.JSON:
         print_json(analysis.to_json())

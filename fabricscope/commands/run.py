@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from fabricmodel.status import Role
 from fabricmodel.units import parse_duration
 from fabricscope.output import note
 
@@ -16,7 +17,7 @@ def command(
     config: Annotated[Path | None, typer.Option(help="Settings, in YAML.", metavar="FILE")] = None,
     worker_id: Annotated[
         str | None,
-        typer.Option(help="A name that survives restarts; by default made from the store's path.", metavar="ID"),
+        typer.Option(help="A name that survives restarts. Workers of one store each need their own.", metavar="ID"),
     ] = None,
     until_idle: Annotated[
         str | None,
@@ -26,6 +27,9 @@ def command(
         str | None,
         typer.Option(help="Where to serve /metrics, or off. By default 127.0.0.1:9464.", metavar="HOST:PORT"),
     ] = None,
+    role: Annotated[
+        Role, typer.Option(help="Only store a share of the telemetry, or only diagnose and alert.")
+    ] = Role.ALL,
 ) -> None:
     """Run the streaming service: store the telemetry in Kafka, diagnose it and alert."""
     from fabricscope.config import load_config
@@ -40,11 +44,11 @@ def command(
     with ExitStack() as stack:
         server = serve_metrics(metrics, stack)
         transport = stack.enter_context(closing(connect(kafka, settings.kafka)))
-        service = Service(settings, Store.create(store), transport, worker_id, server, Announcer())
+        service = Service(settings, Store.create(store), transport, worker_id, server, Announcer(), role)
         note(f"Reading {kafka} into {store} as {service.worker_id}.")
         with stop_on_signal() as stop:
             service.run(stop, lambda: idle_ns)
-    read = ", ".join(f"{count:,} {name}" for name, count in service.pipeline.rows.items() if count)
+    read = ", ".join(f"{count:,} {name}" for name, count in service.tally.rows.items() if count)
     note(f"Rows read: {read or 'none'}.")
-    if late := service.pipeline.late_rows:
+    if late := service.tally.late_rows:
         note(f"{late:,} were repeats, or older than their series' newest: they are stored once, but not diagnosed.")

@@ -1,7 +1,6 @@
 """Appends to the incident log, together with how far the data has been diagnosed."""
 
 import time
-from collections.abc import Mapping
 
 import polars as pl
 
@@ -18,9 +17,7 @@ def diagnosed_through(store: Store) -> int | None:
     return store.tables[INCIDENT_LOG.name].mark(_DIAGNOSED)
 
 
-def record_incidents(
-    store: Store, incidents: list[Incident], diagnosed_ns: int, claims: Mapping[str, int] | None = None
-) -> None:
+def record_incidents(store: Store, incidents: list[Incident], diagnosed_ns: int, marks: Marks | None = None) -> None:
     log = store.tables[INCIDENT_LOG.name]
 
     # Every commit carries the same mark, so two writers that chose the same revisions conflict and one starts again.
@@ -31,7 +28,8 @@ def record_incidents(
         rows = [_row(first + number, incident) for number, incident in enumerate(incidents)]
         return Change(pl.DataFrame(rows, schema=INCIDENT_LOG.schema))
 
-    log.commit(plan, Marks(claims or {}, {_DIAGNOSED: max(diagnosed_ns, 0)}))
+    marks = marks or Marks()
+    log.commit(plan, Marks(marks.claims, {**marks.progress, _DIAGNOSED: max(diagnosed_ns, 0)}))
 
 
 def _row(revision: int, incident: Incident) -> dict[str, object]:

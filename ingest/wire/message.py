@@ -21,6 +21,7 @@ _SKIPPABLE_FRAME = struct.Struct("<II")
 _SKIPPABLE_MAGIC = 0x184D2A50
 _ZSTD = pa.Codec("zstd", compression_level=1)
 _TEXT = (pa.string(), pa.large_string(), pa.string_view())
+_VIEWS = pl.CompatLevel.newest()
 _OTHER = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_timestamp, pa.types.is_null)
 
 
@@ -85,7 +86,7 @@ def _plain_text(rows: pa.Table, limit: int) -> pa.Table:
             texts = [_shared_text(chunk) for chunk in rows.column(index).chunks]
             if sum(int(text.str.len_bytes().cast(pl.Int64).sum()) for text in texts) > limit:
                 raise _too_large(limit)
-            column = pa.chunked_array([text.to_arrow() for text in texts], pa.large_string())
+            column = pa.chunked_array([text.to_arrow(compat_level=_VIEWS) for text in texts], pa.string_view())
             rows = rows.set_column(index, rows.schema.names[index], column)
     return rows
 

@@ -27,6 +27,13 @@ def key_hash(key: str) -> int:
     return murmur2(key.encode()) & 0x7FFFFFFF
 
 
+def partition_numbers(table: Table, frame: pl.DataFrame, count: int) -> pl.Series:
+    assert table.partition_key
+    keys = frame[table.partition_key].fill_null("")
+    names = keys.unique()
+    return keys.replace_strict(names, [key_hash(name) % count for name in names], return_dtype=pl.Int32)
+
+
 class Publisher:
     """Creates the topics. For use by one thread; `close` drops what `flush` has not confirmed."""
 
@@ -68,11 +75,7 @@ class Publisher:
 
     def _lanes(self, table: Table, frame: pl.DataFrame) -> Iterator[tuple[Table, int, pa.Table, Ints]]:
         """Each partition's rows in time order, with their times. Rows without one come last."""
-        assert table.partition_key
-        count = self._partitions[self._topics.of(table)]
-        keys = frame[table.partition_key].fill_null("")
-        names = keys.unique()
-        numbers = keys.replace_strict(names, [key_hash(name) % count for name in names], return_dtype=pl.Int32)
+        numbers = partition_numbers(table, frame, self._partitions[self._topics.of(table)])
         times = frame.select(event_time(table)).to_series().fill_null(np.iinfo(np.int64).max)
         placed = frame.with_columns(_number=numbers, _time=times)
         if not times.is_sorted():

@@ -1,8 +1,11 @@
-"""A topic for each table."""
+"""A topic for each table, and how their partitions are dealt into the shares that workers take."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 from fabricmodel.schema import Table
 from fabricmodel.tables import COLLECTIVES, PORTS, QUEUES, REJECTS, TABLES
-from ingest.transport.base import Transport
+from ingest.transport.base import Partition, Transport
 from ingest.transport.settings import KafkaSettings
 
 
@@ -10,9 +13,9 @@ class Topics:
     def __init__(self, settings: KafkaSettings | None = None) -> None:
         self._settings = settings or KafkaSettings()
         self._tables = {self.of(table): table for table in (*TABLES.values(), REJECTS)}
-        self.incidents = self.of("incidents")
+        self.incidents, self.digests = self.of("incidents"), self.of("digests")
         self.telemetry = list(self._tables)
-        """The topics that carry tables: all but `incidents`."""
+        """The topics that carry tables: all but `incidents` and `digests`."""
 
     def of(self, table: Table | str) -> str:
         return f"{self._settings.topic_prefix}.{table if isinstance(table, str) else table.name}"
@@ -21,7 +24,7 @@ class Topics:
         return self._tables[topic]
 
     def ensure(self, transport: Transport) -> dict[str, int]:
-        """Creates every topic that is missing. Returns the partition count of each of `telemetry`."""
+        """Creates every topic that is missing but `digests`. Returns the partition count of each of `telemetry`."""
         wide = self._settings.partitions
         counts = {QUEUES.name: wide, PORTS.name: wide, COLLECTIVES.name: min(2, wide)}
         wanted = {topic: counts.get(table.name, 1) for topic, table in self._tables.items()}
@@ -29,3 +32,30 @@ class Topics:
         permanent = [self.of(table) for table in TABLES.values() if table.time is None]
         found = transport.ensure_topics({**wanted, self.incidents: 1}, [*permanent, self.incidents])
         return {topic: found[topic] for topic in wanted}
+
+    def layout(self, transport: Transport) -> "Layout":
+        counts = self.ensure(transport)
+        shares = transport.ensure_topics({self.digests: counts[self.of(QUEUES)]})[self.digests]
+        return Layout(self, counts, {topic: transport.topic_id(topic) for topic in (*counts, self.digests)}, shares)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Share n is partition n of every timed topic, so all rows of a device meet. Share 0 also has the topology."""
+
+    topics: Topics = field(compare=False)
+    counts: dict[str, int]
+    ids: dict[str, str]
+    shares: int
+    """As many as `digests` has partitions. Further partitions of other topics wrap around."""
+
+    def partitions(self) -> Iterator[tuple[Partition, Table, int]]:
+        """Each partition of telemetry, with its table and share."""
+        for topic, count in self.counts.items():
+            table = self.topics.table_of(topic)
+            for number in range(count):
+                yield Partition(topic, number), table, number % self.shares if table.time else 0
+
+    def mark(self, partition: Partition, what: str = "offset") -> str:
+        """The name of an offset in the store. A topic that is made again has another id, and so starts afresh."""
+        return f"{what}/{partition.topic}/{self.ids[partition.topic]}/{partition.number}"

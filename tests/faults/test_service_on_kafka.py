@@ -1,80 +1,22 @@
-"""`fabricscope run` as a process of its own, on real Kafka, with a simulated pause storm."""
+"""One service on real Kafka, through all that can go wrong around it."""
 
 import json
 import resource
 import signal
 import subprocess
-from contextlib import ExitStack, closing
+from contextlib import closing
 
 import polars as pl
 import pytest
-import yaml
-from polars.testing import assert_frame_equal
 
-from fabricmodel.schema import concat
-from fabricmodel.tables import COLLECTIVES, PORTS, QUEUES
-from fabricmodel.units import SECOND
+from fabricmodel.tables import QUEUES
 from ingest.broker import LocalBroker
-from ingest.store import Store
 from ingest.transport.base import Partition
-from ingest.transport.connect import connect
-from ingest.wire import Publisher, Topics
-from synth.scenario import load_scenario
-from synth.simulation import Simulation
+from ingest.wire import Topics
 from tests.alerts.harness import Hook, alertmanager, get
-from tests.environment import CLI, free_port, require
+from tests.environment import require
+from tests.faults.site import Site
 from tests.waiting import eventually
-
-
-class Site:
-    """A fabric that publishes to Kafka, and services that read it into one store."""
-
-    def __init__(self, stack, folder, address, kafka_settings, receivers):
-        self._stack, self._folder, self._address = stack, folder, address
-        self.simulation, self.sent = Simulation(load_scenario("pause_storm"), seed=1), []
-        self.transport = stack.enter_context(closing(connect(address)))
-        self.publisher = stack.enter_context(closing(Publisher(self.transport, kafka_settings)))
-        self.publisher.publish(self.simulation.static)
-        self.store = Store.create(folder / "store")
-        config = {
-            "kafka": {"topic_prefix": kafka_settings.topic_prefix},
-            "pipeline": {"commit_every": "500ms"},
-            "alerts": {"receivers": receivers},
-        }
-        (folder / "config.yaml").write_text(yaml.safe_dump(config))
-
-    def run(self, *flags, **options):
-        self.metrics = f"127.0.0.1:{free_port()}"
-        command = [*CLI, "run", "--kafka", self._address, "--store", "store", "--config", "config.yaml"]
-        service = subprocess.Popen([*command, "--metrics", self.metrics, *flags], cwd=self._folder, **options)
-        self._stack.callback(service.wait)
-        self._stack.callback(service.kill)
-        return service
-
-    def advance(self, to_s):
-        self.sent.append(self.simulation.advance(to_s * SECOND - self.simulation.elapsed_ns))
-        return self.sent[-1]
-
-    def stream(self, to_s):
-        self.publisher.publish(self.advance(to_s))
-        self.publisher.flush()
-
-    def await_live(self):
-        eventually(lambda: "fabricscope_catching_up 0" in (get(f"http://{self.metrics}/metrics") or ""))
-
-    def alerting(self):
-        return [one for one in self.store.incidents() if one.severity != "info"]
-
-    def is_root(self, incident):
-        (fault,) = self.simulation.truth
-        ends = [(fault.device, fault.port), (fault.peer_device, fault.peer_port)]
-        return incident.kind == "pause_storm" and (incident.root.device, incident.root.port) in ends
-
-
-@pytest.fixture
-def stack():
-    with ExitStack() as stack:
-        yield stack
 
 
 def test_alertmanager_gets_one_firing_and_one_resolved_alert_for_a_storm(stack, tmp_path, kafka, kafka_settings):
@@ -151,9 +93,7 @@ def test_every_row_is_stored_once_and_the_incident_keeps_its_id_through_every_fa
     third.send_signal(signal.SIGCONT)
     assert (third.wait(60), fourth.wait(60)) == (2, 0)
 
-    for table in (QUEUES, PORTS, COLLECTIVES):
-        sent = table.merge_duplicates(concat(site.sent)[table.name])
-        assert_frame_equal(site.store.read(table.name, columns=sent.columns), sent, check_row_order=False)
+    site.assert_stored_once()
     rejects = site.store.read("rejects")
     assert rejects.filter(pl.col("source") == str(poisoned)).height == rejects.height == 2
     (storm,) = site.alerting()

@@ -61,7 +61,7 @@ def test_the_store_is_the_same_however_the_pieces_arrive(tmp_path_factory, order
         if number in (0, restart):
             stream = TableStream(QUEUES, TOPOLOGY, store)
         stream.take(pl.concat(PIECES[piece] for piece in order[3 * number : 3 * number + 3]))
-        stream.write()
+        stream.detach().write()
     columns = [*QUEUES.schema, "gbps", "paused_fraction", "reset"]
     assert store.read("queues", columns=columns).sort("ts_ns").rows() == rates(SAMPLES).select(columns).rows()
 

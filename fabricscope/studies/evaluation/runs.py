@@ -6,6 +6,7 @@ from itertools import count, islice
 
 import polars as pl
 
+from analytics.diagnosis.correlator import Correlator
 from fabricmodel.errors import InputError
 from fabricmodel.incident import Incident
 from fabricmodel.schema import Batch
@@ -13,7 +14,7 @@ from fabricmodel.tables import COLLECTIVES, QUEUES
 from fabricmodel.topology import Topology
 from fabricmodel.units import MINUTE, SECOND
 from fabricscope.config import Config
-from fabricscope.pipeline import Pipeline
+from fabricscope.recorder import Recorder
 from fabricscope.studies.evaluation.baselines import BASELINES
 from fabricscope.studies.evaluation.scoring import Alert, Score, score
 from ingest.event_time import BEFORE_ALL
@@ -68,14 +69,16 @@ def carry_out(run: Run, config: Config) -> dict[str, Score]:
     scenario = load_scenario(run.scenario, preset=run.preset, telemetry=run.telemetry)
     simulation = Simulation(scenario, run.seed, duration_ns=run.duration_ns)
     telemetry = simulation.advance(simulation.duration_ns)
-    pipeline = Pipeline(config, None)
-    changes = pipeline.push(simulation.static | telemetry, BEFORE_ALL) + pipeline.correlator.settle(last=True)
+    recorder, correlator = Recorder(config, None), Correlator(config.diagnosis)
+    digest = recorder.take(simulation.static | telemetry)
+    correlator.describe(recorder.static)
+    changes = correlator.feed(digest, BEFORE_ALL) + correlator.settle(last=True)
     rows: Batch = {
-        QUEUES.name: TableStream(QUEUES, pipeline.topology, None).take(telemetry[QUEUES.name]),
+        QUEUES.name: TableStream(QUEUES, recorder.topology, None).take(telemetry[QUEUES.name]),
         COLLECTIVES.name: COLLECTIVES.merge_duplicates(telemetry.get(COLLECTIVES.name, COLLECTIVES.empty())),
     }
     alerts = {OURS: _alerts(changes), **{name: rule(rows) for name, rule in BASELINES.items()}}
-    peers = _peers(pipeline.topology)
+    peers = _peers(recorder.topology)
     return {
         method: score(str(run), simulation.truth, raised, peers, _GRACE_NS, simulation.duration_ns)
         for method, raised in alerts.items()

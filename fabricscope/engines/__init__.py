@@ -1,0 +1,1 @@
+"""Where `analyze` does its work: in this process, or on a Ray cluster."""

@@ -1,0 +1,151 @@
+"""A worker's half of the pipeline: validated rows in, stored rows and digests out. Files and streams both use it."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import polars as pl
+
+from analytics.diagnosis.digest import Digester
+from analytics.tails import refresh_tails
+from fabricmodel.derived_tables import TAILS
+from fabricmodel.schema import Batch
+from fabricmodel.tables import COLLECTIVES, DEVICES, LINKS, REJECTS, TABLES
+from fabricmodel.topology import Topology
+from fabricscope.config import Config
+from ingest.store import Store
+from ingest.store.delta import Marks
+from ingest.store.late_rows import add_rejects
+from ingest.stream import TableStream, Unwritten
+from ingest.wire.digest import Digest
+
+ROWS_A_COMMIT = 500_000
+STATIC = tuple(name for name, table in TABLES.items() if not table.time)
+
+
+@dataclass
+class Tally:
+    rows: Counter[str] = field(default_factory=Counter)
+    """Received, by table."""
+    late_rows: int = 0
+    resets: int = 0
+
+    def add(self, other: "Tally") -> None:
+        self.rows.update(other.rows)
+        self.late_rows += other.late_rows
+        self.resets += other.resets
+
+
+class Recorder:
+    """Writes go on in the background, one at a time, while the next rows are taken."""
+
+    def __init__(
+        self, config: Config, store: Store | None, tally: Tally | None = None, followed: Collection[str] = ()
+    ) -> None:
+        """The `followed` tables are used, but another recorder stores and counts them."""
+        self._config, self._store, self._followed = config, store, followed
+        self.tally, self.recent_tails = tally or Tally(), TAILS.empty()
+        self.static = {name: store.read(name) if store else TABLES[name].empty() for name in STATIC}
+        """It is replaced when rows have come, and so are those of its tables that they are for."""
+        self.topology = Topology.build(self.static[LINKS.name], self.static[DEVICES.name])
+        self.streams = {name: TableStream(table, self.topology, store) for name, table in TABLES.items() if table.time}
+        self._digester = Digester(config.diagnosis.rules)
+        self._arrived: dict[str, list[pl.DataFrame]] = {}
+        """Rows of the tables without a time, until telemetry needs them."""
+        self._unwritten: dict[str, list[pl.DataFrame]] = {}
+        self._job_times: list[pl.Series] = []
+        self._writer = ThreadPoolExecutor(1, "writer")
+        self._writing: Future[None] | None = None
+
+    @property
+    def full(self) -> bool:
+        rejects = sum(map(len, self._unwritten.get(REJECTS.name, [])))
+        return rejects + sum(stream.unwritten_rows for stream in self.streams.values()) >= ROWS_A_COMMIT
+
+    @property
+    def static_unwritten(self) -> bool:
+        return any(name in self._unwritten for name in STATIC)
+
+    def recall(self, name: str, from_ns: int, own: Callable[[pl.DataFrame], pl.DataFrame]) -> None:
+        """After a restart, so that the first new sample of each series has a rate."""
+        for frame in self.streams[name].recall(from_ns, own):
+            # The last tails may not have been worked out before a crash.
+            self._job_times += [frame["start_ns"]] if name == COLLECTIVES.name and frame.height else []
+
+    def take(self, batch: Batch) -> Digest:
+        self.tally.rows.update({name: rows.height for name, rows in batch.items() if name not in self._followed})
+        for name in batch.keys() - self.streams.keys():
+            if self._store and name not in self._followed:
+                self._unwritten.setdefault(name, []).append(batch[name])
+            if name in self.static:
+                self._arrived.setdefault(name, []).append(batch[name])
+        taken = {}
+        for name, rows in batch.items():
+            if (stream := self.streams.get(name)) and rows.height:
+                self.describe()
+                late_rows, resets = stream.late_rows, stream.resets
+                taken[name] = stream.take(rows)
+                self.tally.add(Tally(late_rows=stream.late_rows - late_rows, resets=stream.resets - resets))
+        if COLLECTIVES.name in taken:
+            self._job_times += [batch[COLLECTIVES.name]["start_ns"]] if self._store else []
+            # The store merges a rank's entering and leaving a collective, but to a detector they are two events.
+            taken[COLLECTIVES.name] = batch[COLLECTIVES.name]
+        return self._digester.digest(taken)
+
+    def describe(self) -> None:
+        """Puts newly arrived topology and placement to use."""
+        arrived, self._arrived = self._arrived, {}
+        for name, frames in arrived.items():
+            self.static = self.static | {name: TABLES[name].merge_duplicates(pl.concat([self.static[name], *frames]))}
+        if arrived.keys() & {LINKS.name, DEVICES.name}:
+            self.topology = Topology.build(self.static[LINKS.name], self.static[DEVICES.name])
+            for stream in self.streams.values():
+                stream.use(self.topology)
+
+    def write(self, marks: Mapping[str, Marks] | None = None) -> None:
+        """Waits for the previous write, and starts one of all that has been taken."""
+        self.wait()
+        if self._store:
+            untimed, self._unwritten = self._unwritten, {}
+            job_times, self._job_times = self._job_times, []
+            timed = [stream.detach() for stream in self.streams.values()]
+            self._writing = self._writer.submit(self._write, self._store, untimed, timed, job_times, marks or {})
+
+    def wait(self, only_if_done: bool = False) -> None:
+        """Raises what made a write fail, and goes on raising it: later offsets must not be stored without its rows."""
+        if self._writing and (self._writing.done() or not only_if_done):
+            self._writing.result()
+
+    def close(self) -> None:
+        self._writer.shutdown()
+
+    def _write(
+        self,
+        store: Store,
+        untimed: dict[str, list[pl.DataFrame]],
+        timed: list[Unwritten],
+        job_times: list[pl.Series],
+        marks: Mapping[str, Marks],
+    ) -> None:
+        """Rejects go first: once a table's offsets are committed, its messages are not read again."""
+        for name in (REJECTS.name, *STATIC):
+            frames, mark = untimed.get(name), marks.get(name)
+            if frames and name == REJECTS.name:
+                add_rejects(store.tables[name], pl.concat(frames), mark)
+            elif frames:
+                store.upsert(name, pl.concat(frames), mark)
+            elif mark and mark.progress:
+                store.tables[name].commit(lambda _: None, mark)
+        for unwritten in timed:
+            unwritten.write(marks.get(unwritten.table.name))
+        if job_times:
+            self._refresh_tails(store, pl.concat(job_times))
+
+    def _refresh_tails(self, store: Store, times: pl.Series) -> None:
+        window_ns = self._config.pipeline.tail_window
+        if times.has_nulls():
+            self.recent_tails = refresh_tails(store, None, None, window_ns)
+        if times.null_count() < len(times):
+            first_ns, last_ns = times.to_frame().select(first=pl.min("start_ns"), last=pl.max("start_ns")).row(0)
+            self.recent_tails = refresh_tails(store, first_ns, last_ns, window_ns)

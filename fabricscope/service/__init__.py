@@ -1,0 +1,5 @@
+"""The streaming service: workers that store their shares of the telemetry, and one correlator that diagnoses it all."""
+
+from fabricscope.service.service import Service
+
+__all__ = ["Service"]

@@ -1,0 +1,152 @@
+"""Joins the workers' digests into incidents, and runs what a store needs only one of: alerts, headroom and upkeep."""
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from typing import Any
+
+from analytics.alerts import Delivery, Dispatcher
+from analytics.diagnosis.correlator import Correlator
+from analytics.diagnosis.digest import Digester
+from analytics.diagnosis.expiry import expiry_incident
+from analytics.diagnosis.jobs import Baselines
+from fabricmodel.derived_tables import INCIDENT_LOG
+from fabricmodel.incident import Incident
+from fabricmodel.schema import Batch
+from fabricmodel.units import SECOND
+from fabricscope.chores import Chores
+from fabricscope.config import Config
+from fabricscope.recorder import STATIC
+from fabricscope.service.shift import POLL_S, Shift
+from ingest.digest_intake import DigestIntake
+from ingest.event_time import BEFORE_ALL
+from ingest.store import Store
+from ingest.store.delta import Marks
+from ingest.store.incident_log import diagnosed_through, record_incidents
+from ingest.transport.base import Transport
+from ingest.wire.topics import Layout
+
+# Further behind the log than this, what is being diagnosed is history.
+CATCHING_UP_NS = 30 * SECOND
+_CLAIM, _BASELINES = "correlator", "job-baselines"
+
+
+def is_behind(current_ns: int | None) -> bool:
+    return current_ns is None or time.time_ns() - current_ns > CATCHING_UP_NS
+
+
+class Correlation(Shift):
+    def __init__(
+        self, config: Config, store: Store, transport: Transport, layout: Layout, announce: Callable[[Incident], None]
+    ) -> None:
+        super().__init__("correlator")
+        self._config, self._store, self._transport, self._announce = config, store, transport, announce
+        self.layout, self._correlator = layout, Correlator(config.diagnosis)
+        self._dispatcher = Dispatcher(store, config.alerts, transport, config.kafka)
+        self._chores = Chores(store, config)
+        self._static: Batch = {}
+        self._versions: dict[str, int | None] = {}
+        self._described: object = None
+        self._written_ns = self._asked_ns = 0
+        self.recorded_ns: int | None = None
+        self.settled_ns: int | None = None
+        self.heard_ns: int | None = None
+        self.catching_up = True
+        self.open: list[Incident] = []
+        self.lost_messages = 0
+
+    def facts(self) -> dict[str, Any]:
+        """Its fields of the service's status."""
+        return {
+            "watermark_ns": self.recorded_ns or None,
+            "settled_ns": self.settled_ns,
+            "lost_messages": self.lost_messages,
+            "detectors": dict(self._correlator.outcomes),
+            **self._chores.outlook,
+        }
+
+    def deliveries(self) -> list[Delivery]:
+        return self._dispatcher.deliveries()
+
+    def begin(self, stack: ExitStack) -> None:
+        log = self._store.tables[INCIDENT_LOG.name]
+        self._claims, self.recorded_ns = log.claim([_CLAIM]), diagnosed_through(self._store)
+        stored = self._store.incidents()
+        self.open, self._known = [one for one in stored if one.state == "open"], {one.id for one in stored}
+        self._dispatcher.set_catching_up(True)
+        self._dispatcher.start()
+        stack.callback(self._dispatcher.close)
+        self._chores.start()
+        stack.callback(self._chores.close)
+        tables = Digester(self._config.diagnosis.rules).tables
+        intake = DigestIntake(self._transport, self.layout, tables, log, self.recorded_ns or 0)
+        self._intake, self._resumed = stack.enter_context(closing(intake)), False
+        self._correlator.jobs.baselines = self._store.load(_BASELINES, Baselines) or Baselines()
+
+    def turn(self) -> None:
+        intake, correlator = self._intake, self._correlator
+        intake.poll(POLL_S)
+        if intake.described != self._described:
+            self._described = intake.described
+            self._describe()
+        if not self._resumed:
+            self._replay()
+        else:
+            changed = correlator.feed(intake.release(intake.through_ns), intake.through_ns)
+            changed += correlator.settle() if intake.idle else []
+            changed += self._expiries()
+            due = time.monotonic_ns() - self._written_ns >= self._config.pipeline.commit_every
+            if changed or due or intake.idle:
+                self._record(changed)
+            self.settled_ns = intake.current_ns if intake.idle else None
+            self.heard_ns, self.catching_up = intake.heard_ns, is_behind(intake.current_ns)
+        self._dispatcher.set_catching_up(self.catching_up)
+        if time.monotonic_ns() - self._asked_ns >= SECOND:
+            self.partitions, self._asked_ns = intake.partitions(), time.monotonic_ns()
+
+    def end(self, input_ended: bool) -> None:
+        if self._resumed:
+            self._record(self._correlator.settle(last=True) if input_ended else [])
+
+    def _replay(self) -> None:
+        """What was diagnosed before rebuilds the detectors' state, and raises nothing."""
+        intake, correlator = self._intake, self._correlator
+        diagnosed_ns = self.recorded_ns or BEFORE_ALL
+        through_ns = min(intake.through_ns, diagnosed_ns) if intake.replaying else diagnosed_ns
+        if diagnosed_ns > BEFORE_ALL:
+            correlator.feed(intake.release(through_ns), through_ns)
+        if not intake.replaying:
+            correlator.settle()
+            correlator.tracker.resume(self.open, correlator.ports.interval_ns)
+            self._resumed = True
+
+    def _describe(self) -> None:
+        versions = {name: self._store.version(name) for name in STATIC}
+        changed = [name for name in STATIC if name not in self._static or versions[name] != self._versions[name]]
+        for name in changed:
+            rows = self._store.read(name)
+            # A claim makes a new version too, and a large topology is slow to build.
+            self._static[name] = before if (before := self._static.get(name, rows)).equals(rows) else rows
+        self._versions = versions
+        if changed:
+            self._correlator.describe(dict(self._static))
+
+    def _expiries(self) -> list[Incident]:
+        losses, self._intake.losses = self._intake.losses, []
+        found = [(loss, expiry_incident(loss, self.recorded_ns or time.time_ns())) for loss in losses]
+        new = {incident.id: (loss, incident) for loss, incident in found if incident.id not in self._known}
+        self._known |= new.keys()
+        self.lost_messages += sum(loss.next_offset - loss.first_offset for loss, _ in new.values())
+        return [incident for _, incident in new.values()]
+
+    def _record(self, changed: list[Incident]) -> None:
+        correlator = self._correlator
+        diagnosed_ns = max(correlator.diagnosed_ns, self.recorded_ns or 0)
+        if changed or diagnosed_ns != self.recorded_ns:
+            marks = Marks(self._claims, self._intake.progress(diagnosed_ns, correlator.look_back_ns))
+            record_incidents(self._store, changed, diagnosed_ns, marks)
+            self._dispatcher.wake()
+            self._store.save(_BASELINES, correlator.jobs.baselines)
+        self.recorded_ns, self.open, self._written_ns = diagnosed_ns, correlator.tracker.open, time.monotonic_ns()
+        for incident in changed:
+            self._announce(incident)

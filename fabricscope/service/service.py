@@ -1,0 +1,199 @@
+"""One `run` process: it joins the store's consumer group, does the duties that it is assigned, and reports on them."""
+
+import hashlib
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from typing import TypeVar
+
+from analytics.metrics import MetricsServer
+from fabricmodel.derived_tables import INCIDENT_LOG
+from fabricmodel.errors import UnavailableError
+from fabricmodel.incident import Incident
+from fabricmodel.status import Role, ServiceStatus
+from fabricscope.config import Config
+from fabricscope.recorder import Tally
+from fabricscope.service.correlation import Correlation, is_behind
+from fabricscope.service.shift import POLL_S, InterruptedShiftError, Shift
+from fabricscope.service.worker import Worker
+from ingest.relay import Relay
+from ingest.store import Store
+from ingest.store.delta import FencedError
+from ingest.transport.base import Membership, Partition, Transport
+from ingest.wire import Topics
+
+log = logging.getLogger(__name__)
+
+Duty = TypeVar("Duty", bound=Shift)
+
+# Long enough for the group to tell a member that was fenced off of its new assignment.
+_RETRY_S = 2
+_MOST_FENCINGS = 3
+# A status is a sign of life, so none is given while a shift has been stuck for this long.
+_STUCK_S = 20
+
+
+class Service:
+    """Kafka assigns the shares, as partitions of `digests`, and the correlator, as the partition of `incidents`."""
+
+    def __init__(
+        self,
+        config: Config,
+        store: Store,
+        transport: Transport,
+        worker_id: str | None = None,
+        metrics: MetricsServer | None = None,
+        announce: Callable[[Incident], None] = lambda incident: None,
+        role: Role = Role.ALL,
+    ) -> None:
+        self._config, self._store, self._transport = config, store, transport
+        self._metrics, self._announce, self._role = metrics, announce, role
+        place = hashlib.sha256(os.fsencode(store.location)).hexdigest()[:8]
+        self.worker_id, self._group = worker_id or f"worker-{place}", f"{config.kafka.consumer_group}.{place}"
+        self.tally = Tally()
+        relays = config.readers.relays and role is not Role.CORRELATOR
+        self._relay = Relay(transport, config.kafka, config.readers, store, self.worker_id) if relays else None
+        self._topics, self._store_id = Topics(config.kafka), store.tables[INCIDENT_LOG.name].identity()
+        self._layout = self._topics.layout(transport)
+        self._worker: Worker | None = None
+        self._correlation: Correlation | None = None
+        self._generation = self._fencings = 0
+        self._staffed = False
+        """It has its assignment, and a shift for each duty."""
+        self._retry_s = self._reported_s = 0.0
+        self._heard_ns: int | None = None
+        self._busy_ns = time.time_ns()
+
+    def run(self, stop: threading.Event, idle_ns: Callable[[], int | None] = lambda: None) -> None:
+        """Until `stop` is set, or until there has been nothing to read for `idle_ns()`, if that gives a time."""
+        wanted = {Role.WORKER: [self._topics.digests], Role.CORRELATOR: [self._topics.incidents]}
+        topics = wanted.get(self._role, [self._topics.digests, self._topics.incidents])
+        with ExitStack() as stack:
+            membership = stack.enter_context(closing(self._transport.join(topics, self._group, self.worker_id)))
+            stack.callback(self._report, membership, running=False)
+            stack.callback(self._stop_shifts)
+            if self._relay:
+                self._relay.start()
+                stack.callback(self._relay.close)
+            while not stop.wait(POLL_S):
+                self._follow(*membership.assignment())
+                self._note_activity()
+                if time.monotonic() - self._reported_s >= 1:
+                    self._report(membership)
+                if (limit_ns := idle_ns()) is not None and self._idle_for(limit_ns):
+                    self._stop_shifts(input_ended=True)
+                    break
+            self._stop_shifts()
+            for shift in self._shifts:
+                self._raise_failure(shift)
+
+    @property
+    def _shifts(self) -> list[Shift]:
+        return [shift for shift in (self._worker, self._correlation) if shift]
+
+    def _follow(self, generation: int, assigned: frozenset[Partition]) -> None:
+        if generation != self._generation:
+            self._generation, self._fencings = generation, 0
+        shares = frozenset(one.number for one in assigned if one.topic == self._topics.digests)
+        correlates = Partition(self._topics.incidents, 0) in assigned
+        worker, correlation = self._worker, self._correlation
+        self._worker = self._kept(worker, bool(worker and (worker.shares, worker.layout) == (shares, self._layout)))
+        self._correlation = self._kept(
+            correlation, bool(correlates and correlation and correlation.layout == self._layout)
+        )
+        wanting = (shares and not self._worker) or (correlates and not self._correlation)
+        self._staffed = generation > 0 and not wanting
+        if not wanting or time.monotonic() < self._retry_s or not self._look_at_topics():
+            return
+        self._busy_ns, shared = time.time_ns(), (self._config, self._store, self._transport, self._layout)
+        if shares and not self._worker:
+            self._worker = Worker(*shared, shares, self.tally, self._store_id)
+            self._worker.start()
+        if correlates and not self._correlation:
+            self._correlation = Correlation(*shared, self._announce)
+            self._correlation.start()
+
+    def _kept(self, shift: Duty | None, wanted: bool) -> Duty | None:
+        if shift is None or (wanted and shift.is_alive()):
+            return shift
+        shift.stop()
+        self._raise_failure(shift)
+        if shift.failure and wanted:
+            self._fencings += isinstance(shift.failure, FencedError)
+            if self._fencings >= _MOST_FENCINGS:
+                raise UnavailableError(
+                    f"{self._store.location}: a service outside the group {self._group} keeps taking the store over. "
+                    "Workers of one store need the same --store, --kafka and kafka settings"
+                )
+            log.warning("%s; starting again from what is stored", shift.failure)
+            self._retry_s = time.monotonic() + _RETRY_S
+        return None
+
+    def _look_at_topics(self) -> bool:
+        try:
+            self._layout = self._topics.layout(self._transport)
+        except UnavailableError as error:
+            log.warning("%s; trying again", error)
+            return False
+        return True
+
+    def _raise_failure(self, shift: Shift) -> None:
+        if shift.failure and not isinstance(shift.failure, FencedError | InterruptedShiftError):
+            raise shift.failure
+
+    def _stop_shifts(self, input_ended: bool = False) -> None:
+        for shift in self._shifts:
+            shift.stop(input_ended)
+
+    def _note_activity(self) -> None:
+        heard = (shift.heard_ns for shift in (self._worker, self._correlation) if shift and shift.heard_ns)
+        self._heard_ns = max((self._heard_ns or 0, *heard)) or None
+        self._busy_ns = max(self._busy_ns, self._heard_ns or 0)
+        if self._relay:
+            self._relay.check()
+            self._busy_ns = self._busy_ns if self._relay.idle else time.time_ns()
+
+    def _idle_for(self, limit_ns: int) -> bool:
+        """A worker is not done until the correlator, wherever it runs, has seen the end of every share."""
+        if (
+            not self._staffed
+            or time.time_ns() - self._busy_ns < limit_ns
+            or (self._worker and not self._worker.drained)
+        ):
+            return False
+        correlators = [self._correlation] if self._correlation else self._store.statuses()
+        return any((one.settled_ns or 0) >= self._busy_ns for one in correlators)
+
+    def _report(self, membership: Membership, running: bool = True) -> None:
+        worker, correlation = self._worker, self._correlation
+        if running and any(time.monotonic() - shift.turned_s > _STUCK_S for shift in self._shifts):
+            return
+        partitions = [partition for shift in self._shifts for partition in shift.partitions]
+        behind = (worker and is_behind(worker.current_ns)) or (correlation and correlation.catching_up)
+        status = ServiceStatus(
+            worker_id=self.worker_id,
+            running=running,
+            updated_ns=time.time_ns(),
+            last_message_ns=self._heard_ns,
+            catching_up=bool(behind) or not self._staffed,
+            shares=sorted(worker.shares) if worker else [],
+            correlator=correlation is not None,
+            partitions=partitions,
+            rows=dict(self.tally.rows),
+            late_rows=self.tally.late_rows,
+            counter_resets=self.tally.resets,
+            **(correlation.facts() if correlation else {}),
+        )
+        self._store.save_status(status)
+        self._reported_s = time.monotonic()
+        membership.report({Partition(one.topic, one.partition): one.position for one in partitions})
+        if self._metrics:
+            self._metrics.update(
+                status,
+                correlation.open if correlation else (),
+                worker.recent_tails if worker else None,
+                correlation.deliveries() if correlation else (),
+            )

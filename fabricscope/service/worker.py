@@ -1,0 +1,144 @@
+"""Stores some shares of the telemetry, and sends their digests to the correlator."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+
+import polars as pl
+
+from fabricmodel.derived_tables import TAILS
+from fabricmodel.errors import UnavailableError
+from fabricmodel.schema import Batch, Table
+from fabricmodel.tables import REJECTS, TABLES
+from fabricmodel.units import SECOND
+from fabricscope.config import Config
+from fabricscope.recorder import Recorder, Tally
+from fabricscope.service.shift import POLL_S, InterruptedShiftError, Shift
+from ingest.digest_publisher import DigestPublisher
+from ingest.event_time import AFTER_ALL, BEFORE_ALL
+from ingest.intake import TOPOLOGY, Intake
+from ingest.store import Store
+from ingest.store.delta import Marks
+from ingest.transport.base import Transport
+from ingest.wire.publisher import partition_numbers
+from ingest.wire.topics import Layout
+
+_CHECK_TOPICS_NS = 30 * SECOND
+
+
+class Worker(Shift):
+    def __init__(
+        self,
+        config: Config,
+        store: Store,
+        transport: Transport,
+        layout: Layout,
+        shares: frozenset[int],
+        tally: Tally,
+        store_id: str,
+    ) -> None:
+        super().__init__("worker")
+        self._config, self._store, self._transport, self._tally = config, store, transport, tally
+        self.layout, self.shares, self._store_id = layout, shares, store_id
+        self.recent_tails = TAILS.empty()
+        self.heard_ns: int | None = None
+        self.current_ns: int | None = None
+        self.drained = False
+        self._described, self._promised_ns = 0, BEFORE_ALL
+        self._written_ns = self._checked_ns = time.monotonic_ns()
+
+    def begin(self, stack: ExitStack) -> None:
+        held: dict[str, set[int]] = {REJECTS.name: set(self.shares)}
+        for _, table, share in self.layout.partitions():
+            if share in self.shares:
+                held.setdefault(table.name, set()).add(share)
+        tables = self._store.tables
+        self._claims = {name: tables[name].claim([f"share/{share}" for share in held[name]]) for name in held}
+        self._held = held
+        with self._kafka():
+            self._publisher = stack.enter_context(
+                closing(DigestPublisher(self._transport, self.layout, self._store_id))
+            )
+        # Offsets are read before the topology that they stand for, which another worker may be adding to.
+        intake = Intake(self._transport, self.layout, self.shares, self._store, self._config.pipeline.lateness)
+        self._intake, self._committed = stack.enter_context(closing(intake)), intake.progress()
+        recorder = Recorder(self._config, self._store, self._tally, () if 0 in self.shares else TOPOLOGY)
+        self._recorder = stack.enter_context(closing(recorder))
+        for name in recorder.streams.keys() & held.keys():
+            recorder.recall(name, self._stored_through(name), self._own_rows(TABLES[name]))
+
+    def turn(self) -> None:
+        intake, recorder = self._intake, self._recorder
+        self._pass_on(partial(intake.poll, POLL_S))
+        recorder.wait(only_if_done=True)
+        now_ns = time.monotonic_ns()
+        if recorder.full or now_ns - self._written_ns >= self._config.pipeline.commit_every:
+            self._commit()
+        self.partitions, self.recent_tails = intake.partitions(), recorder.recent_tails
+        self.heard_ns, self.current_ns, self.drained = intake.heard_ns, intake.current_ns, intake.drained
+        if intake.reachable and now_ns - self._checked_ns >= _CHECK_TOPICS_NS:
+            self._checked_ns = now_ns
+            with self._kafka():
+                if self.layout.topics.layout(self._transport) != self.layout:
+                    self.end(input_ended=False)
+                    raise InterruptedShiftError("the topics or their partitions have changed")
+
+    def end(self, input_ended: bool) -> None:
+        if input_ended:
+            self._pass_on(self._intake.finish)
+        self._commit()
+        self._recorder.wait()
+
+    def _pass_on(self, read: Callable[[], Batch]) -> None:
+        intake, done = self._intake, self._intake.offsets(done=True)
+        digest = self._recorder.take(read())
+        with self._kafka():
+            self._publisher.send(digest, done)
+        # The correlator takes the topology from the store, so it must be there before time moves on.
+        if self._recorder.static_unwritten and (intake.drained or intake.through_ns > self._promised_ns):
+            self._commit()
+        self._promised_ns = intake.through_ns
+        if intake.reachable:
+            losses, intake.losses = intake.losses, []
+            progress = intake.through_ns, intake.current_ns, intake.drained, intake.offsets(done=False)
+            with self._kafka():
+                self._publisher.promise(*progress, self._described, losses)
+
+    def _commit(self) -> None:
+        """Digests before rows: once their offsets are stored, nobody reads those rows again."""
+        with self._kafka():
+            self._publisher.flush()
+        progress, marks = self._intake.progress(), {}
+        for name, claims in self._claims.items():
+            moved = dict(progress[name]) if progress.get(name) != self._committed.get(name) else {}
+            if moved and name in self._recorder.streams:
+                moved |= {f"through/{share}": max(0, self._intake.through_ns) for share in self._held[name]}
+            marks[name] = Marks(claims, moved)
+        described = self._recorder.static_unwritten
+        self._recorder.write(marks)
+        if described:
+            self._recorder.wait()
+            self._described += 1
+        self._committed, self._written_ns = progress, time.monotonic_ns()
+
+    def _stored_through(self, name: str) -> int:
+        """The event time from which this table's rows may come again. Other workers may be far ahead of it."""
+        marks = {share: self._store.tables[name].mark(f"through/{share}") for share in range(self.layout.shares)}
+        unknown = AFTER_ALL if set(marks.values()) == {None} else BEFORE_ALL
+        return min(unknown if (mark := marks[share]) is None else mark for share in self._held[name])
+
+    def _own_rows(self, table: Table) -> Callable[[pl.DataFrame], pl.DataFrame]:
+        layout = self.layout
+        count = layout.counts[layout.topics.of(table)]
+        if len(self._held[table.name]) == min(count, layout.shares):
+            return lambda rows: rows
+        return lambda rows: rows.filter((partition_numbers(table, rows, count) % layout.shares).is_in(self.shares))
+
+    @contextmanager
+    def _kafka(self) -> Iterator[None]:
+        """It is then unknown which digests arrived, so the rows are read again."""
+        try:
+            yield
+        except UnavailableError as error:
+            raise InterruptedShiftError(str(error)) from error

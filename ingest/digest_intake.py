@@ -1,0 +1,209 @@
+"""The correlator's side of the `digests` topic: lets rows through in event time, once every share has promised it."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import polars as pl
+
+from fabricmodel.errors import InputError, UnavailableError
+from fabricmodel.schema import Table, concat
+from fabricmodel.status import PartitionStatus
+from fabricmodel.tables import COLLECTIVES, TABLES
+from fabricmodel.units import MINUTE, SECOND
+from ingest.event_time import AFTER_ALL, BEFORE_ALL, event_time
+from ingest.store.delta import DeltaFolder
+from ingest.transport.base import Message, Partition, Transport
+from ingest.wire.digest import Digest, DigestFormat, Loss, Promise, Rows, unpack_rows
+from ingest.wire.topics import Layout
+
+log = logging.getLogger(__name__)
+
+# A successor replays this much of the jobs' past, and of other tables as much as `progress` was told.
+_JOBS_REPLAYED_NS = 5 * MINUTE
+_REACH = "replayed_ns"
+# A share with more rows than this waiting for the others is not read for now.
+_MOST_WAITING_ROWS = 500_000
+
+
+class _Waiting(NamedTuple):
+    table: str
+    rows: pl.DataFrame
+    times: pl.Series
+    """Of each row; one without a time goes on at once."""
+
+
+@dataclass
+class _Lane:
+    partition: Partition
+    position: int
+    resume_at: int
+    """How far the previous correlator had read."""
+    promise: Promise = field(default_factory=lambda: Promise(shift="", through_ns=BEFORE_ALL, sent_ns=0))
+    through_ns: int = BEFORE_ALL
+    read: dict[str, int] = field(default_factory=dict)
+    shift: str = ""
+    inherited: tuple[int, dict[str, int]] = (BEFORE_ALL, {})
+    """`through_ns` and `read` as the workers before this one left them."""
+    waiting: list[_Waiting] = field(default_factory=list)
+    milestones: deque[tuple[int, int]] = field(default_factory=deque)
+    """An offset, and an event time that no row before it exceeds."""
+
+
+class DigestIntake:
+    def __init__(
+        self, transport: Transport, layout: Layout, tables: Mapping[str, Table], marks: DeltaFolder, diagnosed_ns: int
+    ) -> None:
+        self._layout, self._tables, self._format = layout, tables, DigestFormat(marks.identity())
+        self._lanes: dict[Partition, _Lane] = {}
+        for partition in (Partition(layout.topics.digests, share) for share in range(layout.shares)):
+            start, read = (marks.mark(layout.mark(partition, what)) or 0 for what in ("replay", "offset"))
+            self._lanes[partition] = _Lane(partition, start, read, milestones=deque([(start, BEFORE_ALL)]))
+        self._replayed_from_ns = diagnosed_ns - (marks.mark(_REACH) or 0)
+        self._reader = transport.reader()
+        self._unsought = list(self._lanes.values())
+        self._promised: list[tuple[int, int]] = []
+        """Promises beyond the watermark: when each was made, and its event time."""
+        self._signals: set[str] = set()
+        self._unreadable = 0
+        self.through_ns = BEFORE_ALL
+        self.losses: list[Loss] = []
+        self.heard_ns: int | None = None
+        """When rows last came, by the wall clock."""
+
+    @property
+    def replaying(self) -> bool:
+        return bool(self._unsought) or any(lane.position < lane.resume_at for lane in self._lanes.values())
+
+    @property
+    def current_ns(self) -> int | None:
+        """All telemetry that Kafka had at this time, by the workers' wall clocks, has been received."""
+        times = [lane.promise.current_ns for lane in self._lanes.values()]
+        return None if None in times else min(at for at in times if at is not None)
+
+    @property
+    def idle(self) -> bool:
+        """Every share had nothing more at `current_ns`, and no row is waiting."""
+        return all(lane.promise.idle and not lane.waiting for lane in self._lanes.values())
+
+    @property
+    def described(self) -> tuple[str, int]:
+        """Changes when the stored topology may have."""
+        promise = next(iter(self._lanes.values())).promise
+        return promise.shift, promise.described
+
+    def poll(self, timeout_s: float) -> None:
+        try:
+            while self._unsought:
+                self._seek(self._unsought[-1])
+                self._unsought.pop()
+        except UnavailableError as error:
+            log.warning("%s; trying again", error)
+            time.sleep(1)
+        for partition, messages in self._reader.poll(timeout_s).items():
+            for message in messages:
+                self._receive(self._lanes[partition], message)
+        for partition, position in self._reader.positions().items():
+            self._lanes[partition].position = position
+        self._advance()
+
+    def release(self, through_ns: int) -> Digest:
+        released = []
+        for lane in self._lanes.values():
+            waiting, lane.waiting = lane.waiting, []
+            for one in waiting:
+                due = one.times <= through_ns
+                if due.all():
+                    released.append({one.table: one.rows})
+                elif due.any():
+                    released.append({one.table: one.rows.filter(due)})
+                    lane.waiting.append(_Waiting(one.table, one.rows.filter(~due), one.times.filter(~due)))
+                else:
+                    lane.waiting.append(one)
+        full = (lane for lane in self._lanes.values() if sum(len(w.rows) for w in lane.waiting) > _MOST_WAITING_ROWS)
+        ahead = (lane for lane in full if lane.through_ns > self.through_ns)
+        self._reader.hold(frozenset(lane.partition for lane in ahead))
+        signals, self._signals = (self._signals, set[str]()) if released else (set(), self._signals)
+        return Digest(concat(released), frozenset(signals))
+
+    def progress(self, diagnosed_ns: int, reach_ns: int) -> dict[str, int]:
+        """The marks from which a successor replays at least `reach_ns` before that time, and all after it."""
+        marks, since_ns = {_REACH: reach_ns}, diagnosed_ns - max(reach_ns, _JOBS_REPLAYED_NS)
+        for partition, lane in self._lanes.items():
+            while len(lane.milestones) > 1 and lane.milestones[1][1] < since_ns:
+                lane.milestones.popleft()
+            marks[self._layout.mark(partition, "replay")] = lane.milestones[0][0]
+            marks[self._layout.mark(partition)] = max(lane.position, lane.resume_at)
+        return marks
+
+    def partitions(self) -> list[PartitionStatus]:
+        try:
+            ends = self._reader.end_offsets(self._lanes)
+        except UnavailableError:
+            ends = {}
+        return [
+            PartitionStatus(topic=each.topic, partition=each.number, position=lane.position, end=ends.get(each))
+            for each, lane in self._lanes.items()
+        ]
+
+    def close(self) -> None:
+        self._reader.close()
+
+    def _seek(self, lane: _Lane) -> None:
+        lane.position = self._reader.seek(lane.partition, lane.position)
+        if lane.position > lane.resume_at > 0:
+            log.warning("%s expired before it was read: some stored rows may not have been diagnosed", lane.partition)
+        lane.resume_at = min(lane.resume_at, self._reader.end_offsets([lane.partition])[lane.partition])
+
+    def _receive(self, lane: _Lane, message: Message) -> None:
+        try:
+            if (decoded := self._format.decode(message.value)) is None:
+                return
+            header, payload = decoded
+            if header.shift != lane.shift:
+                lane.shift, lane.inherited = header.shift, (lane.through_ns, dict(lane.read))
+            if isinstance(header, Promise):
+                self._note(lane, header, message.offset + 1)
+            else:
+                self._hold(lane, header, payload, replayed=message.offset < lane.resume_at)
+        except InputError as error:
+            self._unreadable += 1
+            if self._unreadable.bit_count() == 1:
+                log.warning("%s, offset %d is passed over: %s", lane.partition, message.offset, error)
+
+    def _note(self, lane: _Lane, promise: Promise, next_offset: int) -> None:
+        lane.promise = promise
+        lane.read |= {partition: max(at, lane.read.get(partition, 0)) for partition, at in promise.read.items()}
+        self.losses += promise.losses
+        if promise.through_ns > lane.through_ns:
+            lane.through_ns = promise.through_ns
+            self._promised.append((promise.sent_ns, promise.through_ns))
+            if promise.through_ns >= lane.milestones[-1][1] + SECOND:
+                lane.milestones.append((next_offset, promise.through_ns))
+
+    def _hold(self, lane: _Lane, header: Rows, payload: bytes, replayed: bool) -> None:
+        self._signals.update(header.signals)
+        stale = replayed and header.table != COLLECTIVES.name and header.latest_ns < self._replayed_from_ns
+        if stale or header.table not in self._tables:
+            return
+        rows, (sent_through_ns, read) = unpack_rows(self._tables[header.table], payload), lane.inherited
+        time_ns = event_time(TABLES[header.table])
+        if any(offset < read.get(partition, 0) for partition, offset in header.done.items()):
+            # A successor starts from what was stored, and its predecessor had sent more than that.
+            rows = rows.filter((time_ns > sent_through_ns).fill_null(True))
+        if rows.height:
+            lane.waiting.append(_Waiting(header.table, rows, rows.select(time_ns.fill_null(BEFORE_ALL)).to_series()))
+        lane.promise, self.heard_ns = lane.promise.model_copy(update={"idle": False}), time.time_ns()
+
+    def _advance(self) -> None:
+        """A share with nothing to send also vouches for what the others had promised by then. A dead one never does."""
+        through_ns = AFTER_ALL
+        for lane in self._lanes.values():
+            idle_ns = (lane.promise.current_ns or 0) if lane.promise.idle else 0
+            vouched = (promised for sent_ns, promised in self._promised if sent_ns <= idle_ns)
+            through_ns = min(through_ns, max(lane.through_ns, max(vouched, default=BEFORE_ALL)))
+        self.through_ns = max(self.through_ns, through_ns)
+        self._promised = [one for one in self._promised if one[1] > self.through_ns]

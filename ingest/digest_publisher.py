@@ -1,0 +1,70 @@
+"""A worker's side of the `digests` topic: each share has a partition of its own."""
+
+import time
+import uuid
+from collections.abc import Mapping
+
+from fabricmodel.tables import TABLES
+from fabricmodel.units import MS, SECOND
+from ingest.event_time import latest_time
+from ingest.transport.base import Partition, Transport
+from ingest.wire.digest import SHARE, Digest, DigestFormat, Loss, Promise, Rows, pack_rows
+from ingest.wire.topics import Layout
+
+# An idle share holds up the others until it says that it is idle. After a long silence it says so less often.
+_SOONEST_REPEAT_NS, _LATEST_REPEAT_NS = 150 * MS, 2 * SECOND
+
+Offsets = Mapping[int, dict[str, int]]
+"""By share, an offset for each of its partitions."""
+
+
+class DigestPublisher:
+    def __init__(self, transport: Transport, layout: Layout, store_id: str) -> None:
+        self._topics, self._format, self._shift = layout.topics, DigestFormat(store_id), uuid.uuid4().hex[:12]
+        self._producer = transport.producer()
+        self._said: tuple[object, ...] = ()
+        self._changed_ns = self._said_ns = 0
+
+    def send(self, digest: Digest, done: Offsets) -> None:
+        for name, frame in digest.rows.items():
+            signals = sorted(signal for signal in digest.signals if signal.startswith(f"{name}."))
+            topic = f"{self._topics.of(name)}["
+            for (share,), rows in frame.partition_by(SHARE, as_dict=True, include_key=False).items():
+                header = Rows(
+                    shift=self._shift,
+                    table=name,
+                    latest_ns=latest_time(TABLES[name], rows),
+                    signals=signals,
+                    done={partition: at for partition, at in done[share].items() if partition.startswith(topic)},
+                )
+                for payload in pack_rows(rows):
+                    self._producer.send(Partition(self._topics.digests, share), self._format.encode(header, payload))
+            self._said = ()
+
+    def promise(
+        self, through_ns: int, current_ns: int | None, idle: bool, read: Offsets, described: int, losses: list[Loss]
+    ) -> None:
+        """Sent if it says anything new, and now and then if not."""
+        now_ns, saying = time.monotonic_ns(), (through_ns, current_ns is None, idle, described)
+        if saying != self._said or losses:
+            self._changed_ns = now_ns
+        elif now_ns - self._said_ns < min(_SOONEST_REPEAT_NS + (now_ns - self._changed_ns) // 60, _LATEST_REPEAT_NS):
+            return
+        self._said, self._said_ns = saying, now_ns
+        common = Promise(
+            shift=self._shift,
+            through_ns=through_ns,
+            sent_ns=time.time_ns(),
+            current_ns=current_ns,
+            idle=idle,
+            described=described,
+        )
+        for share, offsets in read.items():
+            promise = common.model_copy(update={"read": offsets, "losses": losses if share == min(read) else []})
+            self._producer.send(Partition(self._topics.digests, share), self._format.encode(promise))
+
+    def flush(self) -> None:
+        self._producer.flush()
+
+    def close(self) -> None:
+        self._producer.close()

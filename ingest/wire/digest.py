@@ -1,0 +1,131 @@
+"""What workers tell the correlator: rows cut down to what diagnosis needs, and promises of how far they have come.
+
+A message is `FSCD`, a version byte, 8 bytes that name the store, the size of a JSON header in four bytes, the header,
+and after a `Rows` header a message of the native format.
+"""
+
+import hashlib
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+import polars as pl
+import pyarrow as pa
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+
+from fabricmodel.errors import InputError
+from fabricmodel.schema import Batch, Table
+from ingest.wire.message import pack, unpack
+
+SHARE = "share"
+"""The column that says which share a row came from."""
+
+_START, _SIZE = b"FSCD\x01", struct.Struct("<I")
+_MESSAGE_ROWS = 65_536
+
+
+@dataclass(frozen=True)
+class Digest:
+    rows: Batch = field(default_factory=dict)
+    """Of timed tables, with the stored columns that diagnosis needs."""
+    signals: frozenset[str] = frozenset()
+    """The `table.column` names that the telemetry had values for."""
+
+
+class Loss(BaseModel):
+    """Messages that Kafka dropped before they were read."""
+
+    partition: str
+    first_offset: int
+    next_offset: int
+    after_ns: int | None = None
+    before_ns: int | None = None
+    """The event times on either side, where known."""
+
+
+class Rows(BaseModel):
+    kind: Literal["rows"] = "rows"
+    shift: str
+    """Changes whenever a share is taken up anew."""
+    table: str
+    latest_ns: int
+    signals: list[str]
+    done: dict[str, int]
+    """By partition, an offset before which none of these rows lay."""
+
+
+class Promise(BaseModel):
+    kind: Literal["promise"] = "promise"
+    shift: str
+    through_ns: int
+    """Rows up to this event time have been sent, but for late ones."""
+    sent_ns: int
+    current_ns: int | None = None
+    """Everything that was in Kafka at this time has been sent. Both go by the worker's wall clock."""
+    idle: bool = False
+    """There was nothing more at `current_ns`."""
+    read: dict[str, int] = {}
+    """By partition, the offset that reading has reached."""
+    described: int = 0
+    """Changes when the worker has stored new topology."""
+    losses: list[Loss] = []
+
+
+_HEADER: TypeAdapter[Rows | Promise] = TypeAdapter(Annotated[Rows | Promise, Field(discriminator="kind")])
+
+
+class DigestFormat:
+    """Stores that read the same topics share `digests`, so each message names its own."""
+
+    def __init__(self, store_id: str) -> None:
+        self._store = hashlib.sha256(store_id.encode()).digest()[:8]
+
+    def encode(self, header: Rows | Promise, payload: bytes = b"") -> bytes:
+        text = header.model_dump_json().encode()
+        return b"".join((_START, self._store, _SIZE.pack(len(text)), text, payload))
+
+    def decode(self, message: bytes) -> tuple[Rows | Promise, bytes] | None:
+        """The header and payload, or None for another store's. Raises `InputError` with the reason."""
+        at = len(_START) + len(self._store)
+        if not message.startswith(_START) or len(message) < at + _SIZE.size:
+            raise InputError("not a digest that this release can read")
+        if message[len(_START) : at] != self._store:
+            return None
+        start = at + _SIZE.size
+        end = start + _SIZE.unpack_from(message, at)[0]
+        try:
+            header = _HEADER.validate_json(message[start:end])
+        except ValidationError:
+            raise InputError("the digest's header is damaged") from None
+        return header, message[end:]
+
+
+def pack_rows(rows: pl.DataFrame) -> Iterator[bytes]:
+    if rows.height <= _MESSAGE_ROWS:
+        columns = {column.name: _compact(column) for column in rows if column.null_count() < rows.height}
+        if payload := pack(pa.table(columns)):
+            yield payload
+            return
+    # One row always fits: it came in a message of the same format.
+    if rows.height > 1:
+        yield from pack_rows(rows[: rows.height // 2])
+        yield from pack_rows(rows[rows.height // 2 :])
+
+
+def unpack_rows(table: Table, payload: bytes) -> pl.DataFrame:
+    rows = pl.DataFrame(unpack(table, payload))
+    if any(key not in rows.columns or rows[key].has_nulls() for key in table.names("key")):
+        raise InputError("the digest's rows lack their keys")
+    try:
+        return table.complete(rows)
+    except pl.exceptions.PolarsError:
+        raise InputError("the digest's columns are of the wrong types") from None
+
+
+def _compact(column: pl.Series) -> pa.Array:
+    """Names repeat, and the offsets of plain strings would be most of a message."""
+    if column.dtype != pl.String:
+        return column.to_arrow()
+    names = column.drop_nulls().unique(maintain_order=True)
+    return pa.DictionaryArray.from_arrays(column.cast(pl.Enum(names)).to_physical().to_arrow(), names.to_arrow())
