@@ -59,6 +59,8 @@ def _pipeline(status: ServiceStatus) -> Iterator[Metric]:
     advisories = {(name,): 1 for name in sorted(status.advisories)[:_MAX_NAMES]}
     yield _family("consumer_lag_messages", "Messages not read yet.", lag, ["topic"])
     yield _family("partitions", "Partitions assigned to this worker.", len(status.partitions))
+    yield _family("correlator", "1 in the process that diagnoses and alerts.", status.correlator)
+    yield _family("lost_messages_total", "Messages that Kafka dropped before they were read.", status.lost_messages)
     yield _family("catching_up", "1 while a backlog is being read.", status.catching_up)
     yield _family("watermark_timestamp_seconds", "Event time up to which data has been diagnosed.", watermark)
     yield _family("rows_total", "Rows received.", rows, ["table"])

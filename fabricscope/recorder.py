@@ -21,6 +21,7 @@ from ingest.stream import TableStream, Unwritten
 from ingest.wire.digest import Digest
 
 ROWS_A_COMMIT = 500_000
+_RECENT_WINDOWS = 6
 STATIC = tuple(name for name, table in TABLES.items() if not table.time)
 
 
@@ -54,7 +55,7 @@ class Recorder:
         self._arrived: dict[str, list[pl.DataFrame]] = {}
         """Rows of the tables without a time, until telemetry needs them."""
         self._unwritten: dict[str, list[pl.DataFrame]] = {}
-        self._job_times: list[pl.Series] = []
+        self._job_times: list[pl.DataFrame] = []
         self._writer = ThreadPoolExecutor(1, "writer")
         self._writing: Future[None] | None = None
 
@@ -71,7 +72,7 @@ class Recorder:
         """After a restart, so that the first new sample of each series has a rate."""
         for frame in self.streams[name].recall(from_ns, own):
             # The last tails may not have been worked out before a crash.
-            self._job_times += [frame["start_ns"]] if name == COLLECTIVES.name and frame.height else []
+            self._job_times += [frame["job", "start_ns"]] if name == COLLECTIVES.name and frame.height else []
 
     def take(self, batch: Batch) -> Digest:
         self.tally.rows.update({name: rows.height for name, rows in batch.items() if name not in self._followed})
@@ -88,7 +89,7 @@ class Recorder:
                 taken[name] = stream.take(rows)
                 self.tally.add(Tally(late_rows=stream.late_rows - late_rows, resets=stream.resets - resets))
         if COLLECTIVES.name in taken:
-            self._job_times += [batch[COLLECTIVES.name]["start_ns"]] if self._store else []
+            self._job_times += [batch[COLLECTIVES.name]["job", "start_ns"]] if self._store else []
             # The store merges a rank's entering and leaving a collective, but to a detector they are two events.
             taken[COLLECTIVES.name] = batch[COLLECTIVES.name]
         return self._digester.digest(taken)
@@ -125,7 +126,7 @@ class Recorder:
         store: Store,
         untimed: dict[str, list[pl.DataFrame]],
         timed: list[Unwritten],
-        job_times: list[pl.Series],
+        job_times: list[pl.DataFrame],
         marks: Mapping[str, Marks],
     ) -> None:
         """Rejects go first: once a table's offsets are committed, its messages are not read again."""
@@ -142,10 +143,11 @@ class Recorder:
         if job_times:
             self._refresh_tails(store, pl.concat(job_times))
 
-    def _refresh_tails(self, store: Store, times: pl.Series) -> None:
-        window_ns = self._config.pipeline.tail_window
-        if times.has_nulls():
-            self.recent_tails = refresh_tails(store, None, None, window_ns)
-        if times.null_count() < len(times):
-            first_ns, last_ns = times.to_frame().select(first=pl.min("start_ns"), last=pl.max("start_ns")).row(0)
-            self.recent_tails = refresh_tails(store, first_ns, last_ns, window_ns)
+    def _refresh_tails(self, store: Store, rows: pl.DataFrame) -> None:
+        window_ns, jobs = self._config.pipeline.tail_window, rows["job"].unique().to_list()
+        first_ns, last_ns = rows.select(first=pl.min("start_ns"), last=pl.max("start_ns")).row(0)
+        found = [refresh_tails(store, None, None, window_ns, jobs)] if rows["start_ns"].has_nulls() else []
+        found += [] if first_ns is None else [refresh_tails(store, first_ns, last_ns, window_ns, jobs)]
+        # A job that wrote nothing this time keeps its last windows for a while.
+        recent = pl.col("end_ns") >= (last_ns or 0) - _RECENT_WINDOWS * window_ns
+        self.recent_tails = pl.concat([self.recent_tails.filter(~pl.col("job").is_in(jobs), recent), *found])

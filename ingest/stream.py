@@ -14,7 +14,7 @@ from fabricmodel.units import MINUTE
 from ingest.job_floors import JobFloors
 from ingest.rates import Rates, slow_interval
 from ingest.series import SeriesIndex
-from ingest.store import Store
+from ingest.store import Store, delta
 from ingest.store.delta import DeltaFolder, Marks
 from ingest.store.late_rows import merge_late_rows
 
@@ -77,11 +77,9 @@ class TableStream:
 
     def recall(self, from_ns: int, own: Callable[[pl.DataFrame], pl.DataFrame]) -> Iterator[pl.DataFrame]:
         """Reads back where the `own` series stood at that time and since. It works as it is iterated."""
-        import pyarrow.dataset as ds
-
         if self._folder is None or self._stored is None:
             return
-        time, from_ns = ds.field(self.table.time), min(max(from_ns, self._stored[0]), self._stored[1])
+        time, from_ns = delta.field(str(self.table.time)), min(max(from_ns, self._stored[0]), self._stored[1])
         reach_ns = _RECALLED_NS
         if self._rates:
             # The slowest signal sets how far back every counter's previous value lies.

@@ -8,6 +8,9 @@ tests:
       - {series: 'fabricscope_status_age_seconds{instance="a"}', values: 1x90}
       - {series: 'fabricscope_data_age_seconds{instance="a"}', values: 60x90}
       - {series: 'fabricscope_data_age_seconds{instance="spare"}', values: 0+60x90}
+      - {series: 'fabricscope_correlator{instance="a"}', values: 1x40 0x49}
+      - {series: 'fabricscope_correlator{instance="spare"}', values: 0x41 1x48}
+      - {series: 'fabricscope_lost_messages_total{instance="a"}', values: 0x90}
       - {series: 'fabricscope_catching_up{instance="a"}', values: 1x5 0x84}
       - {series: 'fabricscope_consumer_lag_messages{instance="a", topic="q"}', values: 2000x90}
       - {series: 'fabricscope_rows_total{instance="a", table="queues"}', values: 0+1000x90}
@@ -25,6 +28,8 @@ tests:
       - {series: 'up{job="fabricscope", instance="a"}', values: 0x90}
       - {series: 'fabricscope_status_age_seconds{instance="a"}', values: 0+60x90}
       - {series: 'fabricscope_data_age_seconds{instance="a"}', values: 0+60x90}
+      - {series: 'fabricscope_correlator{instance="a"}', values: 0x90}
+      - {series: 'fabricscope_lost_messages_total{instance="a"}', values: 0x60 7x29}
       - {series: 'fabricscope_catching_up{instance="a"}', values: 1x90}
       - {series: 'fabricscope_consumer_lag_messages{instance="a", topic="q"}', values: 0+500x90}
       - {series: 'fabricscope_rows_total{instance="a", table="queues"}', values: 0+1000x90}
@@ -41,6 +46,8 @@ tests:
           - {labels: '{alertname="FabricscopeDown", severity="page"}', value: 1}
           - {labels: '{alertname="FabricscopeStalled", severity="page"}', value: 1}
           - {labels: '{alertname="FabricscopeNoData", severity="page"}', value: 1}
+          - {labels: '{alertname="FabricscopeNoCorrelator", severity="page"}', value: 1}
+          - {labels: '{alertname="FabricscopeDataLost", severity="warn"}', value: 1}
           - {labels: '{alertname="FabricscopeBehind", severity="warn"}', value: 1}
           - {labels: '{alertname="FabricscopeLagGrowing", severity="page"}', value: 1}
           - {labels: '{alertname="FabricscopeRejects", severity="warn"}', value: 1}

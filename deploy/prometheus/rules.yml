@@ -17,6 +17,23 @@ groups:
           summary: The service's loop has not turned for {{ $value | humanizeDuration }}.
           action: Check the store's disk, then restart the service.
 
+      - alert: FabricscopeNoCorrelator
+        expr: max without (instance, pod) (fabricscope_correlator) == 0
+        for: 2m
+        labels: {severity: page}
+        annotations:
+          summary: Workers are running, but none diagnoses or alerts.
+          action: Start a process without --role worker, and check that Kafka answers.
+
+      - alert: FabricscopeDataLost
+        expr: >-
+          increase(fabricscope_lost_messages_total[1h]) > 0
+          or (fabricscope_lost_messages_total > 0 unless fabricscope_lost_messages_total offset 1h)
+        labels: {severity: warn}
+        annotations:
+          summary: Kafka dropped telemetry before it was read.
+          action: A telemetry_gap incident gives the time. Raise the topics' retention, or add workers.
+
       # A worker without partitions is a spare, and hears nothing by design. Only the freshest one counts.
       - alert: FabricscopeNoData
         expr: min without (instance, pod) (fabricscope_data_age_seconds) > 180
@@ -32,7 +49,7 @@ groups:
         labels: {severity: warn}
         annotations:
           summary: The service has been reading a backlog for 10 minutes, so alerts are late.
-          action: Watch fabricscope_consumer_lag_messages. If it does not fall, give the service more CPU.
+          action: Watch fabricscope_consumer_lag_messages. If it does not fall, add workers.
 
       - alert: FabricscopeLagGrowing
         expr: >-
@@ -42,7 +59,7 @@ groups:
         labels: {severity: page}
         annotations:
           summary: Telemetry arrives faster than it is read; {{ $value | humanize }} messages are waiting.
-          action: Give the service more CPU, or poll the switches less often.
+          action: Add workers, or poll the switches less often.
 
       - alert: FabricscopeRejects
         expr: >-
