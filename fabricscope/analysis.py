@@ -9,6 +9,7 @@ from typing import Any
 import polars as pl
 
 from analytics.bandwidth_tests import BandwidthReport, review_bandwidth_tests
+from analytics.lossless import record_lossless_queues
 from analytics.tail_spool import TailSpool
 from fabricmodel.errors import InputError
 from fabricmodel.incident import Incident
@@ -120,6 +121,7 @@ def analyze_batches(
             running.push(batch)
         verdict, tails = running.finish(), spool.result()
     if store:
+        record_lossless_queues(store, config.diagnosis.lossless_queues)
         known = {incident.id: incident for incident in store.incidents()}
         changed = [incident for incident in verdict.incidents if known.get(incident.id) != incident]
         record_incidents(store, changed, max(verdict.diagnosed_ns, diagnosed_through(store) or 0))
