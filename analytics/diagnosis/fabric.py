@@ -57,11 +57,9 @@ class Gauges:
                 signals.stands_until[np.flatnonzero(ports.owner >= 0)] = DUE
             if not len(due := np.flatnonzero(signals.stands_until < now_ns)):
                 continue
-            state = signals.values, signals.clocks, signals.clock_of, signals.stands_until, now_ns, interval_ns
+            state = signals.values, *signals.timing, now_ns, interval_ns
             if table == QUEUES.name:
-                read_queues(
-                    due, ports.owner, ports.first, ports.after, *state, lossless, training, self.queues, NO_QUEUES
-                )
+                read_queues(due, ports.owner, ports.first, ports.after, *state, lossless, training, self.queues)
             else:
                 read_ports(due, ports.owner, *state, self.ports)
             heard = self.last_ns[table], self.every_ns[table]

@@ -20,7 +20,7 @@ from fabricmodel.units import SECOND
 from ingest.event_time import AFTER_ALL, BEFORE_ALL
 from ingest.series import SERIES
 
-_ROWS_A_BLOCK = 32_768  # whose values stay in the processor's cache
+_ROWS_A_BLOCK = 8192  # whose values stay in the processor's cache
 
 
 class PortWatch:
@@ -69,13 +69,15 @@ class PortWatch:
 
     def add(self, table: str, rows: pl.DataFrame, now_ns: int) -> None:
         """A signal may be of any numeric type, and one that is absent is unknown."""
+        columns = [_numbers(rows.get_column(name, default=None)) for name in SIGNALS[table]]
+        ids, times = rows[SERIES].to_numpy(), rows["ts_ns"].to_numpy()
         for start in range(0, rows.height, _ROWS_A_BLOCK):
-            columns = rows.slice(start, _ROWS_A_BLOCK).to_dict()
-            series, times = (np.array(columns[name].to_numpy(), np.int64) for name in (SERIES, "ts_ns"))
-            values = np.empty((len(SIGNALS[table]), len(series)), np.float32)
-            for signal, name in enumerate(SIGNALS[table]):
-                values[signal] = _numbers(columns.get(name))
-            self._signals[table].apply(series, times, values, now_ns)
+            block = slice(start, start + _ROWS_A_BLOCK)
+            series = ids[block].astype(np.int64)
+            values = np.empty((len(columns), len(series)), np.float32)
+            for signal, column in enumerate(columns):
+                values[signal] = np.nan if column is None else column[block]
+            self._signals[table].apply(series, times[block].astype(np.int64), values, now_ns)
             if table == QUEUES.name:
                 paused = series[(values[PFC_SIGNALS] > 0).any(axis=0)]
                 self._seen_pfc[paused] = self._lossless[paused] = True
@@ -151,7 +153,7 @@ def _same(one: pl.DataFrame, other: pl.DataFrame) -> bool:
     return one is other or one.equals(other)
 
 
-def _numbers(column: pl.Series | None) -> np.ndarray | float:
+def _numbers(column: pl.Series | None) -> np.ndarray | None:
     if column is None or column.null_count() == len(column):
-        return np.nan
+        return None
     return (column.cast(pl.Float32) if column.dtype == pl.Boolean else column).to_numpy()

@@ -51,44 +51,44 @@ def read_queues(
     lossless: Mask,
     training: Mask,
     readings: Records,
-    unknown: Records,
 ) -> None:
     """Reads the ports of the series that are `due`."""
-    fresh = np.empty(values.shape[1], np.float32)
+    live, fresh, nan = np.empty(len(clocks), np.bool_), np.empty(len(clock_of), np.float32), np.float32(np.nan)
     for one in due:
         if stands_until[one] >= now_ns:
             continue  # another queue of its port came first
-        readings[port_of[one]] = unknown[0]
-        port, series = readings[port_of[one]], first[port_of[one]]
         total = safe = trained = other = np.nan
-        while series != END:
+        paused = pausing = pfc_rx = pfc_tx = ecn = marks = drops = depth = previous = peak = other_peak = nan
+        paused_ns, pausing_ns, port, link = 0, 0, readings[port_of[one]], first[port_of[one]]
+        while link != END:
+            series, link = np.uint32(link), after[link]
             rows_ns, soonest = clocks[0, series].interval, AFTER_ALL
-            for signal in range(len(clock_of)):
-                until = _fresh_until(clocks[clock_of[signal], series], rows_ns or usual_ns)
-                fresh[signal] = values[series, signal] if now_ns <= until else np.nan
-                soonest = min(soonest, until) if now_ns <= until else soonest
-            stands_until[series] = soonest
-            peak = _peak(fresh[_DEPTH], fresh[_PEAK], clocks[clock_of[_DEPTH], series], clocks[clock_of[_PEAK], series])
-            total = _plus(total, fresh[_GBPS])
+            for clock in range(len(clocks)):
+                until = _fresh_until(clocks[clock, series], rows_ns or usual_ns)
+                live[clock], soonest = now_ns <= until, min(soonest, until) if now_ns <= until else soonest
+            for signal in range(_PREVIOUS_DEPTH):
+                fresh[signal] = values[series, signal] if live[np.uint64(clock_of[signal])] else nan
+            stands_until[series], gbps = soonest, fresh[_GBPS]
+            spot, mark = clocks[clock_of[_DEPTH], series], clocks[clock_of[_PEAK], series]
+            deepest, total = _peak(fresh[_DEPTH], fresh[_PEAK], spot, mark), _plus(total, gbps)
             if training[series]:
-                trained = _plus(trained, fresh[_GBPS])
+                trained = _plus(trained, gbps)
             else:
-                other, port.other_peak = _plus(other, fresh[_GBPS]), _most(port.other_peak, peak)
+                other, other_peak = _plus(other, gbps), _most(other_peak, deepest)
             if lossless[series]:
-                safe, port.peak_bytes = _plus(safe, fresh[_GBPS]), _most(port.peak_bytes, peak)
-                port.paused_fraction = _most(port.paused_fraction, fresh[_PAUSED])
-                port.pausing_fraction = _most(port.pausing_fraction, fresh[_PAUSING])
-                port.pfc_rx_per_s = _most(port.pfc_rx_per_s, fresh[_PFC_RX])
-                port.pfc_tx_per_s = _most(port.pfc_tx_per_s, fresh[_PFC_TX])
-                port.ecn_fraction = _most(port.ecn_fraction, fresh[_ECN])
-                port.ecn_marked_per_s = _most(port.ecn_marked_per_s, fresh[_MARKS])
-                port.drops, port.depth_bytes = _most(port.drops, fresh[_DROPS]), _most(port.depth_bytes, fresh[_DEPTH])
-                port.previous_depth = _most(port.previous_depth, values[series, _PREVIOUS_DEPTH])
-                paused, pausing = clocks[clock_of[_PAUSED], series], clocks[clock_of[_PAUSING], series]
-                port.paused_every_ns = max(port.paused_every_ns, paused.interval or rows_ns)
-                port.pausing_every_ns = max(port.pausing_every_ns, pausing.interval or rows_ns)
-            series = after[series]
+                safe, peak, drops = _plus(safe, gbps), _most(peak, deepest), _most(drops, fresh[_DROPS])
+                paused, pausing = _most(paused, fresh[_PAUSED]), _most(pausing, fresh[_PAUSING])
+                pfc_rx, pfc_tx = _most(pfc_rx, fresh[_PFC_RX]), _most(pfc_tx, fresh[_PFC_TX])
+                ecn, marks = _most(ecn, fresh[_ECN]), _most(marks, fresh[_MARKS])
+                depth, previous = _most(depth, fresh[_DEPTH]), _most(previous, values[series, _PREVIOUS_DEPTH])
+                paused_ns = max(paused_ns, clocks[clock_of[_PAUSED], series].interval or rows_ns)
+                pausing_ns = max(pausing_ns, clocks[clock_of[_PAUSING], series].interval or rows_ns)
         port.gbps, port.lossless_gbps, port.training_gbps, port.other_gbps = total, safe, trained, other
+        port.paused_fraction, port.pausing_fraction = paused, pausing
+        port.paused_every_ns, port.pausing_every_ns = paused_ns, pausing_ns
+        port.pfc_rx_per_s, port.pfc_tx_per_s, port.ecn_fraction, port.ecn_marked_per_s = pfc_rx, pfc_tx, ecn, marks
+        port.drops, port.depth_bytes, port.previous_depth = drops, depth, previous
+        port.peak_bytes, port.other_peak = peak, other_peak
 
 
 @compiled

@@ -72,17 +72,16 @@ class Signals:
 
     def apply(self, series: Ints, times: Ints, values: Reals, now_ns: int) -> None:
         """`values` is by signal and row."""
-        known = values == values
-        present = known.any(axis=1)
-        self._part_clocks(known, present)
-        members = np.flatnonzero(present)
-        members = members[np.argsort(self.clock_of[members], kind="stable")]
-        state = self.values, self._remembered, self.clocks, self.clock_of, self.stands_until
-        new = _apply(series, times, values, members, now_ns, *state)
+        self._part_clocks(values)
+        new = _apply(series, times, values, now_ns, self.values, self._remembered, *self.timing)
         if len(new):
             self._new.append(series[new])
             firsts, (least, most) = times[new][times[new] > 0], self.first_times
             self.first_times = int(firsts.min(initial=least)), int(firsts.max(initial=most))
+
+    @property
+    def timing(self) -> tuple[Records, Ints, Ints]:
+        return self.clocks[: self.n_clocks], self.clock_of, self.stands_until
 
     def take_new(self) -> Ints:
         """The series that have had their first row since this was last asked."""
@@ -100,11 +99,12 @@ class Signals:
             series, last = self.by_port.after[series], max(last, int(self.clocks[0, series]["at"]))
         return last
 
-    def _part_clocks(self, known: Mask, present: Mask) -> None:
+    def _part_clocks(self, values: Reals) -> None:
         """Signals get a clock of their own when they come in other rows than those that share theirs."""
         together: dict[int, dict[bytes, list[int]]] = defaultdict(lambda: defaultdict(list))
-        for signal, (clock, rows) in enumerate(zip(self.clock_of.tolist(), np.packbits(known, axis=1), strict=True)):
-            if clock or present[signal]:
+        known = np.packbits(values == values, axis=1)
+        for signal, (clock, rows) in enumerate(zip(self.clock_of.tolist(), known, strict=True)):
+            if clock or rows.any():
                 together[clock][rows.tobytes()].append(signal)
         for clock, groups in together.items():
             for signals in list(groups.values())[1 if clock else 0 :]:
@@ -118,7 +118,6 @@ def _apply(
     series: Ints,
     times: Ints,
     new_values: Reals,
-    members: Ints,
     now_ns: int,
     values: Reals,
     remembered: int,
@@ -126,28 +125,42 @@ def _apply(
     clock_of: Ints,
     stands_until: Ints,
 ) -> Ints:
-    """`members` are the signals in the order of their clocks. Returns the rows that are the first of their series."""
-    firsts, count = np.empty(len(series), np.int64), 0
+    """Returns the rows that are the first of their series."""
+    firsts, count, taken = np.empty(len(series), np.int64), 0, np.empty(len(series), np.uint32)
+    # Unsigned indices spare the test for one that counts from the end.
     for row in range(len(series)):
-        one, ticked, newer = series[row], 0, False
+        one = np.uint64(series[row])
         if clocks[0, one].at == NEVER and times[row] > NEVER:
-            firsts[count] = row
-            count += 1
+            firsts[count], count = row, count + 1
         if _tick(clocks[0, one], times[row], now_ns):
             stands_until[one] = DUE
-        for signal in members:
-            value = new_values[signal, row]
-            if np.isnan(value):
+    for clock in range(1, len(clocks)):
+        n_taken = -1
+        for signal in range(len(clock_of)):
+            if clock_of[signal] != clock:
                 continue
-            if clock_of[signal] != ticked:
-                ticked = clock_of[signal]
-                newer = _tick(clocks[ticked, one], times[row], now_ns)
-                stands_until[one] = DUE if newer else stands_until[one]
-            if newer:
+            if n_taken < 0:
+                n_taken = _take(series, times, new_values[signal], now_ns, clocks[clock], stands_until, taken)
+            for row in taken[:n_taken]:
+                one = np.uint64(series[row])
                 if signal == remembered:
-                    values[one, -1] = values[one, signal]
-                values[one, signal] = value
+                    values[one, len(clock_of)] = values[one, signal]
+                values[one, signal] = new_values[signal, row]
     return firsts[:count]
+
+
+@compiled
+def _take(
+    series: Ints, times: Ints, values: Reals, now_ns: int, clock: Records, stands_until: Ints, taken: Records
+) -> int:
+    """Lists the rows that have a value newer than their series' last."""
+    count = 0
+    for row in range(len(series)):
+        one = np.uint64(series[row])
+        if not np.isnan(values[row]) and _tick(clock[one], times[row], now_ns):
+            stands_until[one], taken[count] = DUE, row
+            count += 1
+    return count
 
 
 @compiled
