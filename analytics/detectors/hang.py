@@ -1,14 +1,16 @@
 """`hang`: ranks sit in a collective that does not end. The root has not entered it, and waits in no other."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
-import polars as pl
 from pydantic import Field
 
 from analytics.diagnosis.fabric import Sample
 from analytics.diagnosis.finding import Detector, Finding, Moment
+from analytics.diagnosis.instances import Instances, ranks_in
 from analytics.diagnosis.job_findings import job_query, root_of_ranks
-from analytics.diagnosis.jobs import Job, Jobs
+from analytics.diagnosis.jobs import Job
 from analytics.diagnosis.wording import plural
 from fabricmodel.incident import Evidence
 from fabricmodel.settings import Duration, Settings
@@ -41,25 +43,46 @@ def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
             yield _finding(moment, job)
 
 
-def _absent(jobs: Jobs, job: Job, stuck: pl.DataFrame) -> list[int]:
+class _Stuck(NamedTuple):
+    since_ns: int
+    what: str
+    """The collective that was entered first."""
+    waiting: int
+    absent: list[int]
     """Members of a stuck collective that have not entered it and are not stuck elsewhere."""
-    rows, absent = jobs.rows.filter(pl.col("job") == job.name), set[int]()
-    for (communicator, op, seq), entered in stuck.group_by("communicator", "op", "seq"):
-        group = rows.filter(pl.col("communicator").eq_missing(communicator), pl.col("op") != COMPUTE)
-        members, size = set(group["rank"]), entered.select(pl.max("n_ranks")).item() or 0
-        if len(members) < size:
-            everyone = set(jobs.placement.filter(pl.col("job") == job.name)["rank"]) or set(range(job.ranks))
-            members |= everyone if size == len(everyone) else everyone - set(rows["rank"])
-        absent |= members - set(group.filter(pl.col("op") == op, pl.col("seq") >= seq)["rank"])
-    return sorted(absent - set(stuck["rank"]))
+
+
+# Nothing changes while a job hangs, and a large one has thousands of communicators to go through.
+_STUCK: WeakKeyDictionary[Instances, tuple[object, _Stuck]] = WeakKeyDictionary()
+
+
+def _stuck(job: Job) -> _Stuck:
+    state = job.instances.moment, job.ranks, job.placed_ranks
+    if job.instances not in _STUCK or _STUCK[job.instances][0] != state:
+        _STUCK[job.instances] = state, _find_stuck(job)
+    return _STUCK[job.instances][1]
+
+
+def _find_stuck(job: Job) -> _Stuck:
+    everyone = set(job.placed_ranks) or set(range(job.ranks))
+    unheard, absent, waiting, entries = everyone.difference(job.compute.ranks.tolist()), set[int](), set[int](), []
+    for stream in job.instances.waiting:
+        members = ranks_in(one for other in job.instances.streams[stream.communicator].values() for one in other)
+        for seq, instances in stream.unfinished.items():
+            size = max(one.n_ranks for one in instances)
+            unseen = set() if len(members) >= size else everyone if size == len(everyone) else unheard
+            absent |= (members | unseen) - ranks_in(one for one in stream if one.seq >= seq)
+            for inside in (one.inside or {} for one in instances):
+                waiting.update(inside)
+                entries.append((min(inside.values()), seq, stream.op, stream.communicator or ""))
+    since_ns, seq, op, communicator = min(entries)
+    what = f"{op} {seq}" + (f" of {communicator}" if communicator else "")
+    return _Stuck(since_ns, what, len(waiting), sorted(absent - waiting))
 
 
 def _finding(moment: Moment, job: Job) -> Finding:
-    stuck = moment.jobs.unfinished.filter(pl.col("job") == job.name)
-    absent, waiting = _absent(moment.jobs, job, stuck), stuck["rank"].n_unique()
-    first = stuck.sort("event_ns", "seq").row(0, named=True)
-    root, waited = root_of_ranks(job, absent), moment.fabric.now_ns - first["event_ns"]
-    what = f"{first['op']} {first['seq']}" + (f" of {first['communicator']}" if first["communicator"] else "")
+    since_ns, what, waiting, absent = _stuck(job)
+    root, waited = root_of_ranks(job, absent), moment.fabric.now_ns - since_ns
     if absent:
         summary = f"{job.name} hangs: {plural(waiting, 'rank')} wait in {what} for {root}, which never entered it."
         action = f"Take a stack trace of {root}: look for a crash, a stuck GPU or a blocked data loader."
@@ -88,7 +111,7 @@ def _finding(moment: Moment, job: Job) -> Finding:
         ),
         weight=0,
         samples_to_open=1,
-        onset_ns=first["event_ns"],
+        onset_ns=since_ns,
         lost_share=1,
     )
 

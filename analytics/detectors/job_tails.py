@@ -6,18 +6,19 @@ slowdown, and so does not decide alone.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from statistics import median
 
 import numpy as np
 from pydantic import Field
 
 from analytics.diagnosis.finding import Detector, Finding, Moment
+from analytics.diagnosis.instances import KEPT_INSTANCES
 from analytics.diagnosis.job_findings import job_query, job_sample
-from analytics.diagnosis.jobs import KEPT_INSTANCES, RECENT, Job
+from analytics.diagnosis.jobs import RECENT, Job
 from analytics.tails import status_of
 from fabricmodel.incident import Evidence, Root
 from fabricmodel.settings import Settings
 from fabricmodel.tables import COMPUTE
-from fabricmodel.topology import Floats
 from fabricmodel.units import format_duration
 
 
@@ -43,19 +44,23 @@ class _Tail:
 def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
     for job in moment.jobs.by_name.values():
         tails = [
-            _judge(f"{group.op} transfer time", True, group.transfer_ns, group.new, group.baseline_ns, limits)
-            for group in job.transfers
+            _judge(f"{op} transfer time", True, [one.transfer_ns for one in instances], new, baseline_ns, limits)
+            for op, instances, new, baseline_ns in job.transfers
+            if max([one.transfer_ns for one in instances[-new:]]) >= limits.slower_by * baseline_ns
         ]
-        tails.append(_judge("step time", False, np.array(job.steps_ns, float), job.new_steps, job.baseline_ns, limits))
+        if job.new_steps:
+            tails.append(_judge("step time", False, list(job.steps_ns), job.new_steps, job.baseline_ns, limits))
         if found := [tail for tail in tails if tail]:
             yield _finding(moment, job, max(found, key=lambda tail: (tail.transfer, tail.slowdown)))
 
 
-def _judge(what: str, transfer: bool, times: Floats, new: int, baseline: float | None, limits: Limits) -> _Tail | None:
-    if not new or not baseline or times[-new:].max() < limits.slower_by * baseline:
+def _judge(
+    what: str, transfer: bool, times_ns: list[int], new: int, baseline: float | None, limits: Limits
+) -> _Tail | None:
+    if not baseline or max(times_ns[-new:]) < limits.slower_by * baseline:
         return None
-    recent = float(np.median(times[-RECENT:]))
-    p50, p99 = np.quantile(times, [0.5, 0.99])
+    times, recent = np.array(times_ns, float), float(median(times_ns[-RECENT:]))
+    p50, p99 = np.interp([0.5, 0.99], np.linspace(0, 1, len(times)), np.sort(times))
     status = status_of(p99 / p50 if p50 else None, len(times))
     slow = times > 2 * p50
     long_tail = status in ("degraded", "warning") and slow.sum() >= limits.outliers and slow[-new:].any()

@@ -5,17 +5,23 @@ waiting for its pipeline. Without compute times, the rank with the shortest dura
 """
 
 from collections.abc import Iterator
+from statistics import median
+from typing import NamedTuple
 
-import polars as pl
+import numpy as np
 from pydantic import Field
 
+from analytics.diagnosis.compute_times import ComputeTimes
 from analytics.diagnosis.finding import Detector, Finding, Moment
+from analytics.diagnosis.instances import Instance
 from analytics.diagnosis.job_findings import job_query, job_sample, root_of_ranks
-from analytics.diagnosis.jobs import GROUP, Jobs
+from analytics.diagnosis.jobs import Job
 from fabricmodel.incident import Evidence
 from fabricmodel.settings import Settings
-from fabricmodel.tables import COMPUTE, SYNCHRONISING_OPS
+from fabricmodel.tables import COMPUTE
+from fabricmodel.topology import Floats, Ints
 from fabricmodel.units import format_duration
+from ingest.event_time import AFTER_ALL
 
 # A short look is quick to see a large slowdown; a long one sees a small slowdown through the noise.
 _LOOKS = (5, 20)
@@ -33,105 +39,99 @@ class Limits(Settings):
     """Without compute times, a rank is late when the others wait for this share of the transfer time."""
 
 
+class _Slow(NamedTuple):
+    rank: int
+    duration_ns: float
+    normal_ns: float
+    start_ns: int
+
+
 def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
-    jobs = moment.jobs
-    if not jobs.changed:
+    for job in moment.jobs.by_name.values():
+        if not job.changed:
+            continue
+        measured = bool(job.compute.steps)
+        places: dict[str, list[_Slow]] = {}
+        for slow in sorted(_slow_compute(job.compute, limits) if measured else _late_arrivals(job, limits)):
+            places.setdefault(job.hosts.get(slow.rank) or f"rank {slow.rank}", []).append(slow)
+        for place, ranks in places.items():
+            yield _finding(moment, job, place, ranks, measured)
+
+
+def _slow_compute(compute: ComputeTimes, limits: Limits) -> Iterator[_Slow]:
+    least = np.log(limits.slower_by)
+    suspects = _slow_in_latest_step(compute, least / 2)
+    if not len(suspects):
         return
-    compute = jobs.rows.filter(pl.col("op") == COMPUTE, pl.col("duration_ns") > 0)
-    timed = compute["job"].unique().implode()
-    for slow, measured in ((_slow_compute(jobs, compute, limits), True), (_late_arrivals(jobs, timed, limits), False)):
-        places: dict[tuple[str, str], list[dict[str, float]]] = {}
-        for row in slow.filter(pl.col("job").is_in(list(jobs.by_name))).sort("job", "rank").iter_rows(named=True):
-            host = jobs.by_name[row["job"]].hosts.get(row["rank"])
-            places.setdefault((row["job"], host or f"rank {row['rank']}"), []).append(row)
-        for (job, place), rows in places.items():
-            yield _finding(moment, job, place, rows, measured)
-
-
-def _slow_compute(jobs: Jobs, compute: pl.DataFrame, limits: Limits) -> pl.DataFrame:
-    excess, back = pl.col("excess"), pl.col("back")
-    steps = (
-        compute.lazy()
-        .join(_peer_groups(jobs), on=["job", "rank"], how="left")
-        .with_columns(
-            normal_ns=pl.col("duration_ns").quantile(0.5, "lower").over("job", "peers", "seq"),
-            others=pl.len().over("job", "peers", "seq") - 1,
-        )
-        .filter(pl.col("others") > 0)
-        .with_columns(excess=(pl.col("duration_ns") / pl.col("normal_ns")).log())
-        .sort("seq")
-        .with_columns(
-            back=pl.int_range(pl.len(), 0, -1).over("job", "rank"),
-            jitter=pl.col("duration_ns").log().diff().abs().over("job", "rank"),
-        )
-        .with_columns(jitter=pl.median("jitter").over("job").fill_null(0))
-        .collect()
-    )
-    least = pl.lit(limits.slower_by).log()
-    if not steps.select((excess.filter(back == 1) > least / 2).any()).item():
-        return steps.clear()
-    looks = (
-        steps.lazy()
-        .filter(back <= look)
-        .group_by("job", "rank")
-        .agg(
-            pl.median("duration_ns", "normal_ns"),
-            pl.min("start_ns"),
-            steps=pl.len(),
-            slow=(
-                (excess.median() > least)
-                & (
-                    excess.median()
-                    > limits.beyond_noise * _MEDIAN_OF_DIFFERENCES_TO_ERROR * pl.first("jitter") / look**0.5
+    # By step, newest first, and suspect.
+    steps = list(compute.steps.values())[::-1]
+    took = np.array([step.duration_ns[suspects] for step in steps])
+    normal = np.array([compute.normal_ns(step)[suspects] for step in steps])
+    new = np.array([np.zeros(len(suspects), np.bool_) if step.new is None else step.new[suspects] for step in steps])
+    known_first, counts = np.argsort(np.isnan(normal), axis=0, kind="stable"), (~np.isnan(normal)).sum(axis=0)
+    named, jitter = np.zeros(len(suspects), np.bool_), None
+    for look in _LOOKS:
+        among = np.flatnonzero((counts >= look) & ~named)
+        if not len(among):
+            continue
+        recent = known_first[:look, among], among
+        excess = np.log(took[recent] / normal[recent])
+        steady = ((excess > least / 2).mean(axis=0) >= limits.in_share_of_steps) & new[recent].any(axis=0)
+        for at in np.flatnonzero(steady):
+            if (typical := median(excess[:, at].tolist())) <= least:
+                continue
+            jitter = _jitter(compute) if jitter is None else jitter
+            if typical > limits.beyond_noise * _MEDIAN_OF_DIFFERENCES_TO_ERROR * jitter / look**0.5:
+                own, column, named[among[at]] = (recent[0][:, at], among[at]), suspects[among[at]], True
+                start_ns = min(int(steps[step].start_ns[column]) for step in own[0])
+                yield _Slow(
+                    int(compute.ranks[column]), median(took[own].tolist()), median(normal[own].tolist()), start_ns
                 )
-                & ((excess > least / 2).mean() >= limits.in_share_of_steps)
-                & (excess.last() > least / 2)
-                & pl.any("new")
-            ),
-        )
-        .filter("slow", steps=look)
-        for look in _LOOKS
-    )
-    return pl.concat(looks).unique(["job", "rank"], keep="first").collect()
 
 
-def _peer_groups(jobs: Jobs) -> pl.LazyFrame:
-    """Each rank's data-parallel group: of its synchronising communicators, the one over the most hosts and ranks."""
-    members = jobs.rows.lazy().filter(pl.col("op").is_in(SYNCHRONISING_OPS)).unique(["job", "communicator", "rank"])
-    return (
-        members.with_columns(
-            hosts=pl.n_unique("host").over("job", "communicator"), size=pl.len().over("job", "communicator")
-        )
-        .filter(pl.col("size") > 1)
-        .sort("hosts", "size", "communicator")
-        .unique(["job", "rank"], keep="last")
-        .select("job", "rank", peers="communicator")
-    )
+def _slow_in_latest_step(compute: ComputeTimes, least_excess: float) -> Ints:
+    """Of the ranks that have just reported a step, as places in `compute.ranks`."""
+    news = [step.new for step in compute.steps.values() if step.new is not None]
+    if not news:
+        return np.empty(0, np.int64)
+    pending, slow = np.logical_or.reduce(news), np.zeros(len(compute.ranks), np.bool_)
+    for step in reversed(compute.steps.values()):
+        excess = np.log(step.duration_ns / compute.normal_ns(step))
+        slow |= pending & (excess > least_excess)
+        if not (pending := pending & np.isnan(excess)).any():
+            break
+    return np.flatnonzero(slow)
 
 
-def _late_arrivals(jobs: Jobs, timed: pl.Series, limits: Limits) -> pl.DataFrame:
-    recent = jobs.instances.filter(~pl.col("job").is_in(timed), pl.col("ranks") > 1)
-    if recent.is_empty():
-        return recent.rename({"last_rank": "rank"})
-    look = 2 * _LOOKS[0]
-    waited = pl.col("longest_ns") - pl.col("transfer_ns")
-    return (
-        recent.group_by(GROUP)
-        .tail(look)
-        .filter(waited > limits.late_by * pl.col("transfer_ns"))
-        .group_by(*GROUP, rank="last_rank")
-        .agg(pl.any("new"), steps=pl.len(), duration_ns=waited.median(), normal_ns=0, start_ns=pl.min("event_ns"))
-        .filter("new", pl.col("steps") >= limits.in_share_of_steps * look)
-        .sort("duration_ns")
-        .unique(["job", "rank"], keep="last")
-    )
+def _jitter(compute: ComputeTimes) -> float:
+    """The median change in a rank's compute time from one step to its next, as a logarithm."""
+    before, changes = np.full(len(compute.ranks), np.nan), list[Floats]()
+    for step in compute.steps.values():
+        unknown = np.isnan(compute.normal_ns(step))
+        now = np.where(unknown, before, np.log(step.duration_ns))
+        changes.append(np.abs(now - before)[~unknown & ~np.isnan(before)])
+        before = now
+    return float(np.median(every)) if len(every := np.concatenate(changes)) else 0.0
 
 
-def _finding(moment: Moment, name: str, place: str, rows: list[dict[str, float]], measured: bool) -> Finding:
-    job = moment.jobs.by_name[name]
-    root = root_of_ranks(job, [int(row["rank"]) for row in rows])
-    worst = max(rows, key=lambda row: row["duration_ns"] - row["normal_ns"])
-    took, normal = worst["duration_ns"], worst["normal_ns"]
+def _late_arrivals(job: Job, limits: Limits) -> list[_Slow]:
+    look, worst = 2 * _LOOKS[0], dict[int, _Slow]()
+    for group in job.transfers:
+        late: dict[int, list[Instance]] = {}
+        for one in group.instances[-look:]:
+            if one.ranks > 1 and one.longest_ns - one.transfer_ns > limits.late_by * one.transfer_ns:
+                late.setdefault(one.last_rank, []).append(one)
+        for rank, own in late.items():
+            if len(own) >= limits.in_share_of_steps * look and any(one.moment == job.instances.moment for one in own):
+                waited = median(one.longest_ns - one.transfer_ns for one in own)
+                slow = _Slow(rank, waited, 0, min(one.event_ns for one in own))
+                worst[rank] = max(worst.get(rank, slow), slow)
+    return list(worst.values())
+
+
+def _finding(moment: Moment, job: Job, place: str, ranks: list[_Slow], measured: bool) -> Finding:
+    name, root = job.name, root_of_ranks(job, [slow.rank for slow in ranks])
+    _, took, normal, start_ns = max(ranks, key=lambda slow: slow.duration_ns - slow.normal_ns)
     if measured:
         summary = f"{root} computes for {format_duration(took)} a step, {took / normal:.1f}x as long as its peers."
         evidence = Evidence(what="compute time in a step", value=took, unit="ns", normal=normal, device=root.device)
@@ -162,7 +162,7 @@ def _finding(moment: Moment, name: str, place: str, rows: list[dict[str, float]]
         missing=tuple(gap for gap, lacking in gaps.items() if lacking),
         weight=0,
         samples_to_open=1,
-        onset_ns=int(worst["start_ns"]) if worst["start_ns"] is not None else None,
+        onset_ns=None if start_ns == AFTER_ALL else start_ns,
         lost_share=min(1, (took - normal) / step_ns) if step_ns else None,
     )
 

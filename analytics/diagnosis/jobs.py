@@ -2,23 +2,20 @@
 
 from collections import deque
 from dataclasses import dataclass, field
-from functools import cached_property
-from itertools import pairwise
-from statistics import mean, median
+from itertools import islice, pairwise
+from statistics import median
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 from pydantic import BaseModel
 
-from fabricmodel.tables import COLLECTIVES, COMPUTE, PLACEMENT, SYNCHRONISING_OPS
-from fabricmodel.topology import Floats
-from fabricmodel.units import HOUR
+from analytics.diagnosis.arrivals import Arrivals, Part
+from analytics.diagnosis.compute_times import ComputeTimes
+from analytics.diagnosis.instances import KEPT_INSTANCES, KEPT_NS, Group, Instance, Instances
+from fabricmodel.tables import COLLECTIVES, COMPUTE, PLACEMENT
 
-GROUP = ["job", "communicator", "op", "bytes"]
-KEPT_INSTANCES = 48
 RECENT = 5
-# Of one op with sizes that never repeat, and of a job that has gone quiet.
-_KEPT_SEQUENCES, _KEPT_NS = 4096, HOUR
 _STALLED_AFTER_STEPS = 3
 
 
@@ -39,14 +36,13 @@ class Baselines(BaseModel):
         return base
 
 
-@dataclass(frozen=True)
-class Transfers:
-    """The recent transfer times of one communicator, op and size, oldest first."""
+class Transfers(NamedTuple):
+    """The recent complete instances of one communicator, op and size, oldest first."""
 
     op: str
-    transfer_ns: Floats
+    instances: list[Instance]
     new: int
-    baseline_ns: float | None
+    baseline_ns: float
 
 
 @dataclass
@@ -71,10 +67,18 @@ class Job:
     moments: int = 0
     """At how many moments it has shown progress."""
     usual_silence_ns: int = 0
+    attempt: int = -1
+    instances: Instances = field(default_factory=Instances)
+    compute: ComputeTimes = field(init=False)
+    """Of its latest attempt, as are `instances`."""
+    changed: bool = False
+    """It has had rows since the previous moment."""
+    placed_ranks: list[int] = field(default_factory=list)
+    step_ns: float | None = None
+    """The mean of its latest steps."""
 
-    @property
-    def step_ns(self) -> float | None:
-        return mean(list(self.steps_ns)[-max(3, self.new_steps) :]) if self.steps_ns else None
+    def __post_init__(self) -> None:
+        self.compute = ComputeTimes(self.instances)
 
     def stalled(self, now_ns: int) -> bool:
         running = self.ended_ns is None or self.ended_ns > now_ns
@@ -90,102 +94,92 @@ class Job:
 
 
 class Jobs:
+    """A moment costs in proportion to the rows that are new."""
+
     def __init__(self) -> None:
         self.by_name: dict[str, Job] = {}
         self.baselines = Baselines()
-        self.rows = COLLECTIVES.empty().with_columns(event_ns=pl.lit(0, pl.Int64), new=False)
-        """The last instances of each group. `new` marks what came since the previous moment."""
-        self.changed = False
-        self.placement = PLACEMENT.empty()
+        self._placement = PLACEMENT.empty()
         self._arrived: list[pl.DataFrame] = []
-        self._placed: set[str] = set()
+        self._unplaced: set[str] = set()
 
     def place(self, placement: pl.DataFrame) -> None:
-        self.placement, self._placed = placement, set()
+        if placement is not self._placement:
+            self._placement, self._unplaced = placement, set(self.by_name)
 
     def add(self, rows: pl.DataFrame) -> None:
         """Rows of `collectives` with their `event_ns`."""
-        self._arrived.append(rows.select(*COLLECTIVES.schema, "event_ns", new=True))
+        if rows.height:
+            self._arrived.append(pl.DataFrame([rows[name] for name in (*COLLECTIVES.schema, "event_ns")]))
 
     def update(self, now_ns: int) -> None:
-        self.changed = bool(self._arrived)
         for job in self.by_name.values():
-            job.new_steps, job.transfers = 0, []
-            if job.name not in self._placed:
-                self._locate(job, now_ns)
-        if self.changed:
-            new, self._arrived = pl.concat(self._arrived), []
-            self.rows = _trimmed(pl.concat([self.rows.with_columns(new=False), new]), now_ns)
-            for name in ("instances", "unfinished"):
-                self.__dict__.pop(name, None)
-            self._follow_jobs(new, now_ns)
-            self._follow_transfers()
+            job.new_steps, job.transfers, job.changed = 0, [], False
+            job.step_ns = _pace(job)
+        if self._arrived:
+            rows, self._arrived = Arrivals(pl.concat(self._arrived)), []
+            for name, parts, steps in sorted(rows.by_job(), key=lambda arrived: arrived[0]):
+                job = self.by_name.get(name) or self.by_name.setdefault(name, Job(name))
+                self._follow(job, parts, rows, now_ns)
+                self._follow_steps(job, steps)
         # A job that is killed while it hangs never says so.
-        for name in [name for name, job in self.by_name.items() if now_ns - job.last_ns > _KEPT_NS]:
+        for name in [name for name, job in self.by_name.items() if now_ns - job.last_ns > KEPT_NS]:
             del self.by_name[name]
             self.baselines.ns.pop(name, None)
+        if self._unplaced:
+            self._locate([self.by_name[name] for name in self._unplaced & self.by_name.keys()], now_ns)
+            self._unplaced = set()
 
-    @cached_property
-    def unfinished(self) -> pl.DataFrame:
-        return self.rows.filter(pl.col("duration_ns").is_null(), pl.col("op") != COMPUTE)
+    def _follow(self, job: Job, parts: list[Part], rows: Arrivals, now_ns: int) -> None:
+        last_ns, attempt = max([part.event_ns for part in parts]), max([part.attempt for part in parts])
+        job.usual_silence_ns = max(job.usual_silence_ns // 2, last_ns - job.last_ns if job.moments else 0)
+        job.moments, job.last_ns, job.changed = job.moments + 1, max(job.last_ns, last_ns), True
+        job.ranks = max(job.ranks, *[part.n_ranks for part in parts])
+        if attempt > job.attempt:
+            job.attempt, job.instances = attempt, Instances()
+            job.compute = ComputeTimes(job.instances)
+        first, stop = parts[0].start, parts[-1].stop
+        if job.compute.meet(rows, first + np.flatnonzero(rows.attempt[first:stop] == job.attempt)):
+            self._unplaced.add(job.name)
+        parts = [part for part in parts if part.attempt == job.attempt]
+        job.compute.add([part for part in parts if part.op == COMPUTE], rows, now_ns)
+        self._follow_transfers(job, job.instances.add([part for part in parts if part.op != COMPUTE], rows, now_ns))
+        job.waiting = bool(job.instances.waiting)
 
-    @cached_property
-    def instances(self) -> pl.DataFrame:
-        """One row a synchronising collective that every rank has left, oldest first."""
-        duration = pl.col("duration_ns")
-        return (
-            self.rows.lazy()
-            .filter(pl.col("op").is_in(SYNCHRONISING_OPS))
-            .group_by(*GROUP, "seq")
-            .agg(
-                transfer_ns=duration.min(),
-                longest_ns=duration.max(),
-                last_rank=pl.col("rank").get(duration.arg_min().fill_null(0)),
-                ranks=duration.count(),
-                expected=pl.max("n_ranks").fill_null(pl.len()),
-                event_ns=pl.max("event_ns"),
-                new=pl.any("new"),
-            )
-            .filter(pl.col("ranks") >= pl.max_horizontal("expected", pl.max("ranks").over(GROUP)))
-            .sort("seq", *GROUP)
-            .collect()
-        )
+    def _follow_transfers(self, job: Job, groups: list[tuple[Group, list[Instance]]]) -> None:
+        def place(entry: tuple[Group, list[Instance]]) -> tuple[int, str, str, int]:
+            group, instances = entry
+            return instances[0].seq, group.stream.communicator or "", group.stream.op, group.size or 0
 
-    def _follow_jobs(self, new: pl.DataFrame, now_ns: int) -> None:
-        waiting = set(self.unfinished["job"])
-        heard = new.group_by("job").agg(last=pl.max("event_ns"), ranks=pl.n_unique("rank"), most=pl.max("n_ranks"))
-        for name, last_ns, ranks, most in heard.sort("job").iter_rows():
-            job = self.by_name.setdefault(name, Job(name))
-            job.usual_silence_ns = max(job.usual_silence_ns // 2, last_ns - job.last_ns if job.moments else 0)
-            job.moments += 1
-            job.last_ns, job.waiting = max(job.last_ns, last_ns), name in waiting
-            if max(ranks, most or 0) > job.ranks or name not in self._placed:
-                self._locate(job, now_ns)
-                job.ranks = max(job.ranks, ranks, most or 0, len(job.hosts))
-        step = pl.coalesce("step", pl.when(pl.col("op") == COMPUTE).then("seq")).alias("step")
-        starts = new.group_by("job", step).agg(pl.min("start_ns")).drop_nulls().sort("start_ns")
-        for (name,), steps in starts.group_by("job"):
-            self._follow_steps(self.by_name[str(name)], dict(steps.select("step", "start_ns").iter_rows()))
+        slowdowns, moment = [], job.instances.moment
+        for group, instances in sorted((entry for entry in groups if len(entry[1]) >= RECENT), key=place):
+            if new := len([one for one in instances if one.moment == moment]):
+                stream, times = group.stream, [one.transfer_ns for one in instances[-2 * RECENT :]]
+                baseline = self.baselines.follow(
+                    job.name, f"{stream.communicator}/{stream.op}/{group.size}", median(times)
+                )
+                job.transfers.append(Transfers(stream.op, instances, new, baseline))
+                slowdowns += [sorted(times[-3:])[1] / baseline] if baseline else []
+        job.transfer_slowdown = max(slowdowns, default=job.transfer_slowdown)
 
-    def _follow_transfers(self) -> None:
-        groups = self.instances.group_by(GROUP, maintain_order=True).agg("transfer_ns", pl.sum("new"))
-        for name, communicator, op, size, times, new in groups.filter(pl.col("new") > 0).iter_rows():
-            enough = len(times) >= RECENT and name in self.by_name
-            if enough:
-                baseline = self.baselines.follow(name, f"{communicator}/{op}/{size}", median(times[-2 * RECENT :]))
-                self.by_name[name].transfers.append(Transfers(op, np.array(times, float), new, baseline))
-        for job in self.by_name.values():
-            latest = [np.median(one.transfer_ns[-3:]) / one.baseline_ns for one in job.transfers if one.baseline_ns]
-            job.transfer_slowdown = float(max(latest, default=job.transfer_slowdown))
-
-    def _locate(self, job: Job, now_ns: int) -> None:
-        placed = self.placement.filter(pl.col("job") == job.name, pl.col("start_ns").fill_null(0) <= now_ns)
-        placed = placed.sort("start_ns").unique("rank", keep="last")
-        seen = self.rows.filter(pl.col("job") == job.name)
-        job.hosts = dict(pl.concat(one.select("rank", "host") for one in (seen, placed)).drop_nulls().iter_rows())
-        job.ranks = max(job.ranks, placed.height, seen["rank"].n_unique())
-        job.ended_ns = None if placed["end_ns"].has_nulls() else placed.select(pl.max("end_ns")).item()
-        self._placed.add(job.name)
+    def _locate(self, jobs: list[Job], now_ns: int) -> None:
+        for job in jobs:
+            job.placed_ranks, job.ended_ns = [], None
+        hosts: dict[str, dict[int, str | None]] = {}
+        if not self._placement.is_empty():
+            listed = self._placement.filter(pl.col("job").is_in([job.name for job in jobs]))
+            for name, ranks in listed.group_by("job").agg("rank").iter_rows():
+                self.by_name[name].placed_ranks = ranks
+            begun = listed.filter(pl.col("start_ns").fill_null(0) <= now_ns).sort("start_ns", maintain_order=True)
+            ended = pl.when(pl.col("end_ns").null_count() == 0).then(pl.max("end_ns"))
+            current = begun.unique(["job", "rank"], keep="last").group_by("job").agg("rank", "host", ended)
+            for name, ranks, names, ended_ns in current.iter_rows():
+                hosts[name], self.by_name[name].ended_ns = dict(zip(ranks, names, strict=True)), ended_ns
+        for job in jobs:
+            placed = hosts.get(job.name, {})
+            now = job.compute.hosts | {rank: host for rank, host in placed.items() if host is not None}
+            job.hosts = job.hosts if now == job.hosts else now
+            job.ranks = max(job.ranks, len(placed), len(job.compute.ranks), len(now))
 
     def _follow_steps(self, job: Job, starts: dict[int, int]) -> None:
         known = list(job.step_starts.values())[-1:]
@@ -194,23 +188,11 @@ class Jobs:
         lengths = [later - earlier for earlier, later in pairwise(known + begun)]
         job.steps_ns.extend(lengths)
         job.new_steps = len(lengths)
+        job.step_ns = _pace(job)
         if lengths and len(job.steps_ns) >= RECENT:
             job.baseline_ns = self.baselines.follow(job.name, "step", median(list(job.steps_ns)[-2 * RECENT :]))
 
 
-def _trimmed(rows: pl.DataFrame, now_ns: int) -> pl.DataFrame:
-    attempt, seq = pl.col("attempt").fill_null(-1), pl.col("seq")
-    recent = (
-        (seq.rank("dense", descending=True).over(GROUP) <= KEPT_INSTANCES)
-        & (seq > seq.max().over(GROUP[:3]) - _KEPT_SEQUENCES)
-        & (pl.col("event_ns") > now_ns - _KEPT_NS)
-    )
-    return (
-        rows.lazy()
-        .filter(attempt == attempt.max().over("job"))
-        # A rank's "entered" row gives way to its "left" row, in whichever order they came.
-        .sort(pl.col("duration_ns").is_not_null(), maintain_order=True)
-        .unique(COLLECTIVES.keys, keep="last", maintain_order=True)
-        .filter(recent | pl.col("new"))
-        .collect()
-    )
+def _pace(job: Job) -> float | None:
+    latest = list(islice(reversed(job.steps_ns), max(3, job.new_steps)))
+    return sum(latest) / len(latest) if latest else None

@@ -70,14 +70,14 @@ class PortWatch:
     def add(self, table: str, rows: pl.DataFrame, now_ns: int) -> None:
         """A signal may be of any numeric type, and one that is absent is unknown."""
         columns = [_numbers(rows.get_column(name, default=None)) for name in SIGNALS[table]]
-        ids, times = rows[SERIES].to_numpy(), rows["ts_ns"].to_numpy()
+        timing = rows[SERIES].to_numpy(), rows["ts_ns"].to_numpy(), rows["interval_ns"].fill_null(0).to_numpy()
         for start in range(0, rows.height, _ROWS_A_BLOCK):
             block = slice(start, start + _ROWS_A_BLOCK)
-            series = ids[block].astype(np.int64)
+            series, times, gaps = (column[block].astype(np.int64) for column in timing)
             values = np.empty((len(columns), len(series)), np.float32)
             for signal, column in enumerate(columns):
                 values[signal] = np.nan if column is None else column[block]
-            self._signals[table].apply(series, times[block].astype(np.int64), values, now_ns)
+            self._signals[table].apply(series, times, gaps, values, now_ns)
             if table == QUEUES.name:
                 paused = series[(values[PFC_SIGNALS] > 0).any(axis=0)]
                 self._seen_pfc[paused] = self._lossless[paused] = True

@@ -1,5 +1,7 @@
 """What each port and device says of itself, worked out again only where a sample is new or has just grown stale."""
 
+from typing import Any
+
 import numpy as np
 
 from analytics.diagnosis.arrays import Reals, Records
@@ -53,7 +55,8 @@ def read_queues(
     readings: Records,
 ) -> None:
     """Reads the ports of the series that are `due`."""
-    live, fresh, nan = np.empty(len(clocks), np.bool_), np.empty(len(clock_of), np.float32), np.float32(np.nan)
+    live, fresh = np.empty(len(clocks), np.bool_), np.empty(len(clock_of), np.float32)
+    nan: Any = np.float32(np.nan)
     for one in due:
         if stands_until[one] >= now_ns:
             continue  # another queue of its port came first

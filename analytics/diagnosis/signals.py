@@ -70,10 +70,10 @@ class Signals:
             extended(self.stands_until, size, AFTER_ALL),
         )
 
-    def apply(self, series: Ints, times: Ints, values: Reals, now_ns: int) -> None:
-        """`values` is by signal and row."""
+    def apply(self, series: Ints, times: Ints, gaps: Ints, values: Reals, now_ns: int) -> None:
+        """`values` is by signal and row. `gaps` has the time since a row's counters last came, or 0, and is used up."""
         self._part_clocks(values)
-        new = _apply(series, times, values, now_ns, self.values, self._remembered, *self.timing)
+        new = _apply(series, times, gaps, values, now_ns, self.values, self._remembered, *self.timing)
         if len(new):
             self._new.append(series[new])
             firsts, (least, most) = times[new][times[new] > 0], self.first_times
@@ -117,6 +117,7 @@ class Signals:
 def _apply(
     series: Ints,
     times: Ints,
+    gaps: Ints,
     new_values: Reals,
     now_ns: int,
     values: Reals,
@@ -128,53 +129,62 @@ def _apply(
     """Returns the rows that are the first of their series."""
     firsts, count, taken = np.empty(len(series), np.int64), 0, np.empty(len(series), np.uint32)
     # Unsigned indices spare the test for one that counts from the end.
-    for row in range(len(series)):
-        one = np.uint64(series[row])
-        if clocks[0, one].at == NEVER and times[row] > NEVER:
-            firsts[count], count = row, count + 1
-        if _tick(clocks[0, one], times[row], now_ns):
-            stands_until[one] = DUE
     for clock in range(1, len(clocks)):
         n_taken = -1
         for signal in range(len(clock_of)):
             if clock_of[signal] != clock:
                 continue
             if n_taken < 0:
-                n_taken = _take(series, times, new_values[signal], now_ns, clocks[clock], stands_until, taken)
+                n_taken = _take(series, times, gaps, new_values[signal], now_ns, clocks[clock], stands_until, taken)
             for row in taken[:n_taken]:
                 one = np.uint64(series[row])
                 if signal == remembered:
                     values[one, len(clock_of)] = values[one, signal]
                 values[one, signal] = new_values[signal, row]
+    # One poll may come as several rows a moment apart, so the rows' cadence is that of what they hold.
+    for row in range(len(series)):
+        one = np.uint64(series[row])
+        if times[row] > clocks[0, one].at:
+            if clocks[0, one].at == NEVER:
+                firsts[count], count, gaps[row] = row, count + 1, 0
+            _tick(clocks[0, one], times[row], gaps[row], now_ns)
+            stands_until[one] = DUE
     return firsts[:count]
 
 
 @compiled
 def _take(
-    series: Ints, times: Ints, values: Reals, now_ns: int, clock: Records, stands_until: Ints, taken: Records
+    series: Ints,
+    times: Ints,
+    gaps: Ints,
+    values: Reals,
+    now_ns: int,
+    clock: Records,
+    stands_until: Ints,
+    taken: Records,
 ) -> int:
     """Lists the rows that have a value newer than their series' last."""
     count = 0
     for row in range(len(series)):
         one = np.uint64(series[row])
-        if not np.isnan(values[row]) and _tick(clock[one], times[row], now_ns):
+        if not np.isnan(values[row]) and times[row] > clock[one].at:
+            gap = 0 if clock[one].at == NEVER else times[row] - clock[one].at
+            _tick(clock[one], times[row], gap, now_ns)
+            gaps[row] = gap if gaps[row] == 0 or 0 < gap < gaps[row] else gaps[row]
             stands_until[one], taken[count] = DUE, row
             count += 1
     return count
 
 
 @compiled
-def _tick(clock: np.record, at_ns: int, now_ns: int) -> bool:
-    if at_ns <= clock["at"]:
-        return False
-    if clock["at"] != NEVER:
+def _tick(clock: np.record, at_ns: int, gap: int, now_ns: int) -> None:
+    if gap > 0:
         # An outage is no new cadence, and neither is one early poll; the same gap twice is.
-        gap, known = at_ns - clock["at"], clock["interval"]
+        known = clock["interval"]
         repeated = abs(gap - clock["last_gap"]) < gap // 4
         clock["interval"] = gap if known == 0 or repeated else max(min(gap, known + known // 2), known // 2)
         clock["last_gap"] = gap
     clock["at"], clock["heard"] = at_ns, max(at_ns, now_ns)
-    return True
 
 
 @compiled

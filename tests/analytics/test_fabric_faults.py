@@ -197,3 +197,11 @@ def test_two_faulty_uplinks_are_not_each_safe_to_drain():
     state = ports(lambda s, port: {"rx_errors": 40 * s} if port in ("leaf0:p3", "leaf0:p4") else None)
     actions = [one.action for one in analysis(ports=state, queues=queues()).incidents]
     assert [action.split(" is ")[1][:8] for action in actions] == ["not safe", "not safe"]
+
+
+@pytest.mark.parametrize("every", [SECOND, 10 * SECOND])
+def test_a_poll_that_comes_as_two_rows_a_moment_apart_is_one_sample(every):
+    rows, pfc = queues(STORM, every=every), pl.col("^pfc_.*$")
+    later = rows.select(pl.col("ts_ns") + 100 * US, "device", "port", "queue", pfc)
+    split = pl.concat([rows.with_columns(pl.when(False).then(pfc).name.keep()), later], how="diagonal")
+    assert raised(queues=split.sort("ts_ns")) == [("pause_storm", "host0:p1")]

@@ -1,0 +1,114 @@
+"""One moment's rows of `collectives`, reduced by column to an entry for each instance, job by job."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from fabricmodel.tables import COMPUTE
+from fabricmodel.topology import Ints, Mask
+from ingest.event_time import AFTER_ALL
+
+UNKNOWN = -(2**63)
+_INSTANCE = ("job", "attempt", "communicator", "op", "bytes", "seq")
+_NUMBERS = (
+    pl.col("job").hash().reinterpret(signed=True),
+    pl.struct(_INSTANCE).hash().reinterpret(signed=True).alias("instance"),
+    pl.col("attempt").fill_null(-1),
+    pl.col("seq", "rank", "event_ns"),
+    pl.col("duration_ns").fill_null(UNKNOWN),
+    pl.col("start_ns").fill_null(AFTER_ALL),
+    pl.col("n_ranks").fill_null(0),
+    pl.coalesce("step", pl.when(pl.col("op") == COMPUTE).then("seq"), UNKNOWN),
+    pl.col("host").is_not_null(),
+)
+
+
+class Part(NamedTuple):
+    """The ranks that left one instance since the previous moment, or else those that entered it."""
+
+    communicator: str | None
+    op: str
+    size: int | None
+    attempt: int
+    seq: int
+    left: bool
+    n_ranks: int
+    """0 if no row says."""
+    event_ns: int
+    shortest_ns: int
+    longest_ns: int
+    last_rank: int
+    """The one with the shortest duration."""
+    start: int
+    stop: int
+    """Its rows in the columns of `Arrivals`, which are in order of rank."""
+
+
+class Arrivals:
+    def __init__(self, rows: pl.DataFrame) -> None:
+        columns = {column.name: column.to_numpy() for column in rows.select(*_NUMBERS)}
+        job, instance, rank = columns["job"], columns["instance"], columns["rank"]
+        entered = columns["duration_ns"] == UNKNOWN
+        order = np.lexsort((rank, entered, instance))
+        # Of rows that repeat each other, the last stands.
+        order = order[np.append(_changes(instance[order], entered[order], rank[order])[1:], True)]
+        starts = np.flatnonzero(_changes(instance[order], entered[order]))
+        firsts, sizes = order[starts], np.diff(starts, append=len(order))
+        ranked = np.lexsort((entered[firsts], columns["seq"][firsts], job[firsts]))
+        sizes = sizes[ranked]
+        self._starts = np.cumsum(sizes) - sizes
+        self._order = order = order[np.arange(len(order)) + np.repeat(starts[ranked] - self._starts, sizes)]
+        self._rows, self._job, self._step = rows, job[order], columns["step"][order]
+        self._n_ranks, self._seq = columns["n_ranks"][order], columns["seq"][order]
+        self.attempt: Ints = columns["attempt"][order]
+        self.rank: Ints = rank[order]
+        self.duration_ns: Ints = columns["duration_ns"][order]
+        self.start_ns: Ints = columns["start_ns"][order]
+        self.event_ns: Ints = columns["event_ns"][order]
+        self.has_host: Mask = columns["host"][order]
+
+    def by_job(self) -> Iterator[tuple[str, list[Part], dict[int, int]]]:
+        """Each job's parts in order of `seq`, and when each of their steps began, earliest first."""
+        starts, parts = self._starts, self._parts()
+        bounds = np.flatnonzero(_changes(self._job[starts]))
+        names = self._rows["job"].gather(self._order[starts[bounds]]).to_list()
+        for name, (first, end) in zip(names, pairwise([*bounds.tolist(), len(parts)]), strict=True):
+            yield name, parts[first:end], self._steps(slice(parts[first].start, parts[end - 1].stop))
+
+    def hosts(self, at: Ints) -> list[str | None]:
+        return self._rows["host"].gather(self._order[at]).to_list()
+
+    def _parts(self) -> list[Part]:
+        starts, duration = self._starts, self.duration_ns
+        stops, shortest = np.append(starts[1:], len(duration)), np.minimum.reduceat(duration, starts)
+        quickest = np.flatnonzero(duration == np.repeat(shortest, stops - starts))
+        numbers = (
+            *(self.attempt[starts], self._seq[starts], shortest != UNKNOWN),
+            *(np.maximum.reduceat(self._n_ranks, starts), np.maximum.reduceat(self.event_ns, starts)),
+            *(shortest, np.maximum.reduceat(duration, starts), self.rank[quickest[quickest.searchsorted(starts)]]),
+            *(starts, stops),
+        )
+        firsts = pl.Series(self._order[starts])
+        names = (self._rows[name].gather(firsts).to_list() for name in ("communicator", "op", "bytes"))
+        return list(map(Part._make, zip(*names, *(column.tolist() for column in numbers), strict=True)))
+
+    def _steps(self, rows: slice) -> dict[int, int]:
+        runs = np.flatnonzero(_changes(self._step[rows]))
+        starts = np.minimum.reduceat(self.start_ns[rows], runs)
+        begun: dict[int, int] = {}
+        for start_ns, step in sorted(zip(starts.tolist(), self._step[rows][runs].tolist(), strict=True)):
+            if step != UNKNOWN and start_ns != AFTER_ALL:
+                begun.setdefault(step, start_ns)
+        return begun
+
+
+def _changes(first: np.ndarray, *others: np.ndarray) -> Mask:
+    """Where any of the columns differs from the row before, as the first row does."""
+    changed = np.ones(len(first), np.bool_)
+    np.not_equal(first[1:], first[:-1], out=changed[1:])
+    for column in others:
+        changed[1:] |= column[1:] != column[:-1]
+    return changed

@@ -1,0 +1,104 @@
+"""How long each rank of one attempt of a job computed in its last steps, beside its data-parallel peers."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from analytics.diagnosis.arrivals import Arrivals, Part
+from analytics.diagnosis.instances import KEPT_INSTANCES, KEPT_NS, Instances
+from fabricmodel.topology import Floats, Ints, Mask
+from ingest.event_time import AFTER_ALL
+
+
+@dataclass(eq=False)
+class Step:
+    """Arrays are by rank, in the order of `ComputeTimes.ranks`."""
+
+    duration_ns: Floats
+    """NaN where none is known."""
+    start_ns: Ints
+    event_ns: int = 0
+    new: Mask | None = None
+    """The ranks that reported it since the previous moment."""
+    normal_ns: Floats | None = None
+
+
+class ComputeTimes:
+    def __init__(self, instances: Instances) -> None:
+        self.ranks: Ints = np.empty(0, np.int64)
+        """All that have reported anything, in order."""
+        self.hosts: dict[int, str] = {}
+        """As their rows say."""
+        self.steps: dict[int, Step] = {}
+        """In order of `seq`."""
+        self._instances, self._hosted = instances, np.empty(0, np.bool_)
+        self._peers: Ints = np.empty(0, np.int64)
+        self._peers_for = (0, 0, 0)
+
+    def meet(self, rows: Arrivals, at: Ints) -> bool:
+        """Notes the ranks and hosts of these rows, and says whether any was new."""
+        ranks, known = rows.rank[at], len(self.ranks)
+        column = self.ranks.searchsorted(ranks)
+        if not known or (self.ranks.take(column, mode="clip") != ranks).any():
+            self._widen(np.union1d(self.ranks, ranks))
+            column = self.ranks.searchsorted(ranks)
+        if (news := rows.has_host[at] & ~self._hosted[column]).any():
+            self.hosts.update(zip(ranks[news].tolist(), map(str, rows.hosts(at[news])), strict=True))
+            self._hosted[column[news]] = True
+        return bool(news.any()) or len(self.ranks) > known
+
+    def add(self, parts: list[Part], rows: Arrivals, now_ns: int) -> None:
+        for step in self.steps.values():
+            step.new = None
+        for part in parts:
+            if not part.left or part.longest_ns <= 0:
+                continue
+            if part.seq not in self.steps:
+                self.steps[part.seq] = Step(np.full(len(self.ranks), np.nan), np.full(len(self.ranks), AFTER_ALL))
+            step, own = self.steps[part.seq], slice(part.start, part.stop)
+            column, took = self.ranks.searchsorted(rows.rank[own]), rows.duration_ns[own]
+            step.duration_ns[column], step.start_ns[column] = np.where(took > 0, took, np.nan), rows.start_ns[own]
+            step.new = np.zeros(len(self.ranks), np.bool_) if step.new is None else step.new
+            step.new[column], step.normal_ns, step.event_ns = True, None, max(step.event_ns, part.event_ns)
+        self.steps = {
+            seq: step
+            for nth, (seq, step) in enumerate(sorted(self.steps.items()), KEPT_INSTANCES - len(self.steps))
+            if step.new is not None or (nth >= 0 and step.event_ns > now_ns - KEPT_NS)
+        }
+
+    def normal_ns(self, step: Step) -> Floats:
+        """For each rank, the lower median among its peers. NaN if it has no time in this step, or none of them has."""
+        peers = self._peer_groups()
+        if step.normal_ns is None:
+            known = ~np.isnan(step.duration_ns)
+            counts, sizes = np.bincount(peers, known).astype(np.int64), np.bincount(peers)
+            ordered = step.duration_ns[np.lexsort((step.duration_ns, peers))]
+            middle = ordered.take(np.cumsum(sizes) - sizes + (counts - 1) // 2, mode="clip")
+            step.normal_ns = np.where(known & (counts > 1)[peers], middle[peers], np.nan)
+        return step.normal_ns
+
+    def _peer_groups(self) -> Ints:
+        """Each rank's data-parallel group: of its synchronising communicators, that over the most hosts and ranks."""
+        if self._peers_for != (now := (len(self.ranks), len(self.hosts), self._instances.n_members)):
+            self._peers_for, self._peers = now, np.zeros(len(self.ranks), np.int64)
+            ranked = sorted(
+                (len(set(map(self.hosts.get, ranks))), len(ranks), name is not None, name, list(ranks))
+                for name, ranks in self._instances.members.items()
+                if len(ranks) > 1
+            )
+            for number, (_, _, named, _, ranks) in enumerate(ranked, 1):
+                self._peers[self.ranks.searchsorted(ranks)] = number if named else 0
+            for step in self.steps.values():
+                step.normal_ns = None
+        return self._peers
+
+    def _widen(self, ranks: Ints) -> None:
+        def widened(array: np.ndarray, fill: float) -> np.ndarray:
+            wide = np.full(len(ranks), fill, array.dtype)
+            wide[column] = array
+            return wide
+
+        column, self.ranks = ranks.searchsorted(self.ranks), ranks
+        self._hosted = widened(self._hosted, False)
+        for step in self.steps.values():
+            step.duration_ns, step.start_ns = widened(step.duration_ns, np.nan), widened(step.start_ns, AFTER_ALL)

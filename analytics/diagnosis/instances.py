@@ -1,0 +1,207 @@
+"""The last instances of each collective of one attempt of a job. Each is kept as a summary, and not as its rows."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from analytics.diagnosis.arrivals import Arrivals, Part
+from fabricmodel.tables import SYNCHRONISING_OPS
+from fabricmodel.topology import Ints
+from fabricmodel.units import HOUR, MINUTE
+from ingest.event_time import AFTER_ALL
+
+KEPT_INSTANCES = 48
+KEPT_NS = HOUR
+# Of one op with sizes that never repeat.
+_KEPT_SEQUENCES = 4096
+
+
+@dataclass(slots=True, eq=False)
+class Instance:
+    seq: int
+    left: bytes = b""
+    """The ranks that have left it, as packed integers. Instances with the same ranks share the one object."""
+    ranks: int = 0
+    """How many those are."""
+    inside: dict[int, int] | None = None
+    """When each of the others entered."""
+    n_ranks: int = 0
+    transfer_ns: int = AFTER_ALL
+    longest_ns: int = 0
+    last_rank: int = 0
+    event_ns: int = 0
+    moment: int = 0
+    """The latest at which it had a row."""
+
+
+@dataclass(slots=True, eq=False)
+class Group:
+    """The instances of one communicator, op and size, in order of `seq`."""
+
+    stream: "Stream"
+    size: int | None
+    instances: dict[int, Instance] = field(default_factory=dict)
+
+    def complete(self) -> list[Instance]:
+        """Those that every rank has left."""
+        most = max([one.ranks for one in self.instances.values()], default=0)
+        return [
+            one
+            for one in self.instances.values()
+            if one.ranks == most and (most >= one.n_ranks if one.n_ranks else not one.inside)
+        ]
+
+
+@dataclass(slots=True, eq=False)
+class Stream:
+    """One op of one communicator."""
+
+    communicator: str | None
+    op: str
+    groups: dict[int | None, Group] = field(default_factory=dict)
+    unfinished: dict[int, list[Instance]] = field(default_factory=dict)
+    """By `seq`, the instances that some rank is inside."""
+    top_seq: int = -AFTER_ALL
+    last_ranks: bytes = b""
+
+    def __iter__(self) -> Iterator[Instance]:
+        return (instance for group in self.groups.values() for instance in group.instances.values())
+
+
+class Instances:
+    def __init__(self) -> None:
+        self.streams: dict[str | None, dict[str, Stream]] = {}
+        """By communicator and op."""
+        self.members: dict[str | None, set[int]] = {}
+        """Of each communicator that has run a synchronising collective."""
+        self.n_members = 0
+        self.waiting: dict[Stream, None] = {}
+        """The streams that have an unfinished instance."""
+        self.moment = 0
+        self._swept_ns, self._new_groups = 0, 0
+
+    def add(self, parts: Iterable[Part], rows: Arrivals, now_ns: int) -> list[tuple[Group, list[Instance]]]:
+        """Returns each synchronising group that has changed, with its complete instances."""
+        self.moment += 1
+        changed: dict[Group, None] = {}
+        for part in parts:
+            group, ranks = self._group(part), rows.rank[part.start : part.stop].tobytes()
+            stream = group.stream
+            if ranks != stream.last_ranks:
+                stream.last_ranks = ranks
+                self._note_members(stream)
+            if part.left:
+                self._leave(group, part)
+            else:
+                self._enter(group, part, rows)
+            stream.top_seq, changed[group] = max(stream.top_seq, part.seq), None
+        found = []
+        for group in changed:
+            self._trim(group, now_ns, spare_new=True)
+            if group.stream.op in SYNCHRONISING_OPS:
+                found.append((group, group.complete()))
+            if len(group.instances) > KEPT_INSTANCES:
+                self._trim(group, now_ns, spare_new=False)
+        if now_ns - self._swept_ns >= MINUTE or self._new_groups >= _KEPT_SEQUENCES + self.n_members:
+            self._sweep(now_ns)
+        return found
+
+    def _group(self, part: Part) -> Group:
+        try:
+            return self.streams[part.communicator][part.op].groups[part.size]
+        except KeyError:
+            stream = self.streams.setdefault(part.communicator, {}).setdefault(part.op, Stream(*part[:2]))
+            self._new_groups += 1
+            return stream.groups.setdefault(part.size, Group(stream, part.size))
+
+    def _note_members(self, stream: Stream) -> None:
+        if stream.op in SYNCHRONISING_OPS:
+            members = self.members.setdefault(stream.communicator, set())
+            before = len(members)
+            members.update(_unpacked(stream.last_ranks).tolist())
+            self.n_members += len(members) - before
+
+    def _instance(self, group: Group, part: Part) -> Instance:
+        instance = group.instances.get(part.seq)
+        if instance is None:
+            in_order = part.seq > next(reversed(group.instances), -AFTER_ALL)
+            instance = group.instances[part.seq] = Instance(part.seq)
+            if not in_order:
+                group.instances = dict(sorted(group.instances.items()))
+        instance.n_ranks, instance.moment = max(instance.n_ranks, part.n_ranks), self.moment
+        instance.event_ns = max(instance.event_ns, part.event_ns)
+        return instance
+
+    def _leave(self, group: Group, part: Part) -> None:
+        stream, instance = group.stream, self._instance(group, part)
+        ranks = stream.last_ranks
+        instance.left = np.union1d(_unpacked(instance.left), _unpacked(ranks)).tobytes() if instance.left else ranks
+        instance.ranks, instance.longest_ns = len(instance.left) // 8, max(instance.longest_ns, part.longest_ns)
+        if part.shortest_ns < instance.transfer_ns:
+            instance.transfer_ns, instance.last_rank = part.shortest_ns, part.last_rank
+        # The row with which a rank entered may have given another size, or none.
+        for waiting in list(stream.unfinished.get(part.seq, ())):
+            assert waiting.inside is not None
+            for rank in _unpacked(ranks).tolist():
+                waiting.inside.pop(rank, None)
+            if not waiting.inside:
+                self._stop_waiting(stream, waiting)
+
+    def _enter(self, group: Group, part: Part, rows: Arrivals) -> None:
+        """A rank's "entered" row gives way to its "left" row, in whichever order they came."""
+        stream, own = group.stream, slice(part.start, part.stop)
+        same = group.instances.get(part.seq)
+        if same and same.left == stream.last_ranks:
+            return
+        inside = dict(zip(rows.rank[own].tolist(), rows.event_ns[own].tolist(), strict=True))
+        for other in stream.groups.values() if part.seq <= stream.top_seq else ():
+            for rank in _unpacked(other.instances[part.seq].left).tolist() if part.seq in other.instances else ():
+                inside.pop(rank, None)
+        if inside:
+            instance = self._instance(group, part)
+            if instance.inside is None:
+                stream.unfinished.setdefault(part.seq, []).append(instance)
+            instance.inside, self.waiting[stream] = (instance.inside or {}) | inside, None
+
+    def _stop_waiting(self, stream: Stream, instance: Instance) -> None:
+        instance.inside = None
+        stream.unfinished[instance.seq].remove(instance)
+        if not stream.unfinished[instance.seq]:
+            del stream.unfinished[instance.seq]
+        if not stream.unfinished:
+            del self.waiting[stream]
+
+    def _trim(self, group: Group, now_ns: int, spare_new: bool) -> None:
+        excess, old = len(group.instances) - KEPT_INSTANCES, []
+        for nth, one in enumerate(group.instances.values()):
+            if nth >= excess and one.seq > group.stream.top_seq - _KEPT_SEQUENCES and one.event_ns > now_ns - KEPT_NS:
+                break
+            if not (spare_new and one.moment == self.moment):
+                old.append(one)
+        for one in old:
+            del group.instances[one.seq]
+            if one.inside is not None:
+                self._stop_waiting(group.stream, one)
+
+    def _sweep(self, now_ns: int) -> None:
+        """Lets go of the groups that no longer run."""
+        self._swept_ns, self._new_groups = now_ns, 0
+        for streams in self.streams.values():
+            for stream in streams.values():
+                for group in stream.groups.values():
+                    self._trim(group, now_ns, spare_new=True)
+                stream.groups = {size: group for size, group in stream.groups.items() if group.instances}
+
+
+def ranks_in(instances: Iterable[Instance]) -> set[int]:
+    """The ranks that have entered any of these."""
+    ranks, packs = set[int](), set[bytes]()
+    for instance in instances:
+        packs.add(instance.left)
+        ranks.update(instance.inside or ())
+    return ranks.union(_unpacked(b"".join(packs)).tolist())
+
+
+def _unpacked(ranks: bytes) -> Ints:
+    return np.frombuffer(ranks, np.int64)
