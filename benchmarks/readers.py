@@ -1,4 +1,4 @@
-"""How fast each kind of input is read, in CPU time: python benchmarks/readers.py"""
+"""How fast each kind of input is read, in CPU time: python -m benchmarks.readers"""
 
 import tempfile
 import time
@@ -9,7 +9,7 @@ from pathlib import Path
 import polars as pl
 
 from fabricmodel.tables import QUEUES
-from ingest.gnmic_events import encode_events
+from ingest.gnmic_events import SUBSCRIPTIONS, encode_events, encode_notifications
 from ingest.readers import ReaderSettings, open_inputs, registry
 from ingest.readers.reading import Reading, Session
 
@@ -34,11 +34,11 @@ def read_file(path: Path) -> None:
 
 
 def read_messages(messages: list[bytes]) -> None:
-    """As the relay does, in polls of 500."""
+    """As the relay does, in polls of 2 MB."""
     reading = Reading(Session(ReaderSettings(), lambda batch: None, streaming=True), "benchmark")
-    for start in range(0, len(messages), 500):
-        for message in messages[start : start + 500]:
-            registry.read_message(message, reading)
+    step = 2**21 // len(messages[0])
+    for start in range(0, len(messages), step):
+        registry.read_messages(list(enumerate(messages[start : start + step], start)), reading)
         reading.flush()
     assert not reading.report.rejected
     assert not reading.report.unmapped
@@ -51,7 +51,7 @@ def report(name: str, count: int, unit: str, work: Callable[[], None]) -> None:
 
 
 def main() -> None:
-    large, small = samples(360), samples(5)
+    large, small = samples(360), samples(12)
     with tempfile.TemporaryDirectory() as folder:
         for name, file, rows, write in (
             ("Parquet in time order", "queues.parquet", large, pl.DataFrame.write_parquet),
@@ -61,11 +61,14 @@ def main() -> None:
         ):
             write(rows, Path(folder, file))
             report(name, rows.height, "rows", partial(read_file, Path(folder, file)))
-    for name, leaf_per_event in (
-        ("gnmic messages, several leaves an event", False),
-        ("gnmic messages, one leaf an event", True),
+    notifications = pl.concat(encode_notifications(each, small) for each in SUBSCRIPTIONS if each.table == QUEUES.name)
+    for name, messages in (
+        (
+            "gnmic, a message a switch, an event a queue",
+            [message for _, message in encode_events({QUEUES.name: small})[0]],
+        ),
+        ("gnmic, a message a queue, an event a leaf", notifications.sort("ts_ns")["message"].to_list()),
     ):
-        messages = [message for _, message in encode_events({QUEUES.name: small}, leaf_per_event)[0]]
         report(name, small.height * len(QUEUES.names("counter", "value")), "values", partial(read_messages, messages))
 
 

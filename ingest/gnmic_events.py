@@ -14,7 +14,7 @@ _QUEUE = "/qos/interfaces/interface/output/queues/queue/state"
 _PRIORITY = "/qos/interfaces/interface/switch-priority/state"
 
 
-class _Subscription(NamedTuple):
+class Subscription(NamedTuple):
     name: str
     table: str
     tags: dict[str, str]
@@ -22,8 +22,8 @@ class _Subscription(NamedTuple):
 
 
 # OpenConfig, with Cumulus Linux's paths for PFC and depth, which OpenConfig lacks.
-_SUBSCRIPTIONS = (
-    _Subscription(
+SUBSCRIPTIONS = (
+    Subscription(
         "interfaces",
         PORTS.name,
         {"interface_name": "port"},
@@ -40,7 +40,7 @@ _SUBSCRIPTIONS = (
             "fec_uncorrected": f"{_INTERFACE}/ethernet/state/counters/fec-uncorrectable-blocks",
         },
     ),
-    _Subscription(
+    Subscription(
         "queues",
         QUEUES.name,
         {"interface_interface-id": "port", "queue_name": "queue"},
@@ -53,7 +53,7 @@ _SUBSCRIPTIONS = (
             "peak_bytes": f"{_QUEUE}/max-queue-len",
         },
     ),
-    _Subscription(
+    Subscription(
         "pfc",
         QUEUES.name,
         {"interface_interface-id": "port", "switch-priority_priority": "queue"},
@@ -68,20 +68,20 @@ _SUBSCRIPTIONS = (
 _EVENTS_A_MESSAGE = 500
 
 
-def encode_events(batch: Batch, leaf_per_event: bool = False) -> tuple[list[tuple[str, bytes]], Batch]:
+def encode_events(batch: Batch) -> tuple[list[tuple[str, bytes]], Batch]:
     """Messages in time order, each with its device, and the rest of the batch: what gNMI has no path for.
 
     A message is a JSON array of one device's events at one time. Pause durations become whole microseconds.
     """
     events: dict[tuple[int, str], list[dict[str, Any]]] = {}
     rest = dict(batch)
-    for subscription in _SUBSCRIPTIONS:
+    for subscription in SUBSCRIPTIONS:
         if subscription.table in batch:
             rest[subscription.table] = rest[subscription.table].with_columns(
                 pl.lit(None, batch[subscription.table].schema[name]).alias(name) for name in subscription.paths
             )
             for row in batch[subscription.table].iter_rows(named=True):
-                events.setdefault((row["ts_ns"], row["device"]), []).extend(_events(subscription, row, leaf_per_event))
+                events.setdefault((row["ts_ns"], row["device"]), []).extend(_events(subscription, row))
     for table in (PORTS, QUEUES):
         if table.name in rest:
             rest[table.name] = rest[table.name].filter(pl.any_horizontal(pl.exclude(table.keys).is_not_null()))
@@ -93,12 +93,41 @@ def encode_events(batch: Batch, leaf_per_event: bool = False) -> tuple[list[tupl
     return messages, {name: frame for name, frame in rest.items() if frame.height}
 
 
-def _events(subscription: _Subscription, row: dict[str, Any], leaf_per_event: bool) -> Iterator[dict[str, Any]]:
+def encode_notifications(subscription: Subscription, rows: pl.DataFrame) -> pl.DataFrame:
+    """`key`, `ts_ns` and `message`, as gnmic's Kafka output writes them with `encoding: proto` and `insert-key`.
+
+    A message is one notification, here of one port or queue, with an event for each leaf. Names need no escaping.
+    """
+    source = pl.col("device") + ":9339"
+    tags = {tag: pl.col(column) for tag, column in subscription.tags.items()}
+    tags |= {"source": source, "subscription-name": pl.lit(subscription.name)}
+    written = pl.concat_str((pl.format(f'"{tag}":"{{}}"', value) for tag, value in sorted(tags.items())), separator=",")
+    start = [pl.lit(f'{{"name":"{subscription.name}","timestamp":'), pl.col("ts_ns"), pl.lit(',"tags":{'), written]
+    events = [
+        pl.concat_str(*start, pl.lit(f'}},"values":{{"{path}":'), _typed(column), pl.lit("}}"))
+        for column, path in subscription.paths.items()
+    ]
+    return rows.filter(pl.any_horizontal(pl.col(list(subscription.paths)).is_not_null())).select(
+        key=source + f"_{subscription.name}",
+        ts_ns="ts_ns",
+        message=pl.format("[{}]", pl.concat_str(events, separator=",", ignore_nulls=True)).cast(pl.Binary),
+    )
+
+
+def _typed(column: str) -> pl.Expr:
+    """Protobuf has typed values, so integers are bare."""
+    value = pl.col(column)
+    if column in ("up", "speed_gbps"):
+        return value.map_elements(lambda one: json.dumps(_spelled(column, one)), pl.String)
+    return value // 1000 if column.endswith("_pause_ns") else value
+
+
+def _events(subscription: Subscription, row: dict[str, Any]) -> Iterator[dict[str, Any]]:
     tags = {tag: str(row[column]) for tag, column in subscription.tags.items()}
     tags |= {"source": f"{row['device']}:9339", "subscription-name": subscription.name}
     values = {path: _spelled(name, row[name]) for name, path in subscription.paths.items() if row[name] is not None}
-    for part in [{path: value} for path, value in values.items()] if leaf_per_event else filter(None, [values]):
-        yield {"name": subscription.name, "timestamp": row["ts_ns"], "tags": tags, "values": part}
+    if values:
+        yield {"name": subscription.name, "timestamp": row["ts_ns"], "tags": tags, "values": values}
 
 
 def _spelled(column: str, value: Any) -> str:

@@ -1,96 +1,79 @@
 """Other tools' topics and exporters, normalised and published again to the native topics.
 
 Delivery is at least once: offsets are saved after Kafka has confirmed the rows, and the pipeline merges repeats.
+The relays of one store share the partitions, and a partition that moves is taken up at its saved offset.
 """
 
 import logging
 import threading
 import time
-from collections import deque
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
 
-import polars as pl
-from pydantic import BaseModel
-
+from fabricmodel.derived_tables import INCIDENT_LOG
 from fabricmodel.errors import FabricscopeError, InputError, UnavailableError
 from fabricmodel.schema import Batch, concat
-from fabricmodel.tables import LINKS, TABLES
-from ingest.event_time import AFTER_ALL, BEFORE_ALL, event_time
+from fabricmodel.tables import LINKS, REJECTS
 from ingest.readers import registry
 from ingest.readers.formats import prometheus
 from ingest.readers.names import Names
 from ingest.readers.reading import Reading, Session
 from ingest.readers.settings import ReaderSettings
+from ingest.relay_lanes import SAVE_EVERY_S, Cursor, Lane, Peers, cursor_name
 from ingest.scrape import Page, Scraper
 from ingest.store import Store
 from ingest.transport.base import Consumer, Message, Partition, ReplacedError, Transport
 from ingest.transport.settings import KafkaSettings
+from ingest.validate import rejects_frame
 from ingest.wire import Publisher, Topics
 
 _POLL_S = 0.1
-_SAVE_EVERY_S = 1.0
 _RETRY_S = 2.0
+_SPLIT_DEVICES = (
+    "readers.unchanged_after fills in a counter only while this worker hears its device, and other workers read part "
+    "of the topic. Give the topic one partition, or keep each device to one."
+)
 
 log = logging.getLogger(__name__)
 
 
-class _Cursor(BaseModel):
-    topic_id: str
-    offset: int
-
-
-@dataclass
-class _Poll:
-    rows: Batch
-    next_offset: int
-    time_ns: int
-    """What most of its rows had reached, so that one absurd timestamp counts for nothing."""
-
-
-@dataclass
-class _Lane:
-    """One partition's way through."""
-
-    reading: Reading
-    topic_id: str
-    saved: int
-    published: int
-    waiting: deque[_Poll] = field(default_factory=deque)
-    time_ns: int = BEFORE_ALL
-    goal: int | None = None
-    """Where the partition ended when the lane last caught up. Under steady traffic it never is at the very end."""
-
-
 class Relay:
+    """With `relay_topics=False` it only scrapes, and joins no group."""
+
     def __init__(
-        self, transport: Transport, kafka: KafkaSettings, readers: ReaderSettings, store: Store, member: str
+        self,
+        transport: Transport,
+        kafka: KafkaSettings,
+        readers: ReaderSettings,
+        store: Store,
+        member: str,
+        relay_topics: bool = True,
     ) -> None:
         if own := set(readers.topics) & {*Topics(kafka).telemetry, Topics(kafka).incidents}:
             raise InputError(f"readers.topics: {min(own)} is fabricscope's own topic; list only those of other tools")
-        self._transport, self._kafka, self._readers, self._store, self._member = (
-            transport,
-            kafka,
-            readers,
-            store,
-            member,
-        )
+        self._transport, self._kafka, self._readers = transport, kafka, readers
+        self._store, self._member, self._topics = store, member, readers.topics if relay_topics else ()
         self._scraper = Scraper(readers)
         self._names, self._links_version = Names(readers.aliases), None
-        self._lanes: dict[Partition, _Lane] = {}
+        self._lanes: dict[Partition, Lane] = {}
+        self._partitions: set[Partition] = set()
+        self._peers = Peers(store)
         self._emitted: list[Batch] = []
         self._session = self._new_session()
         self._said: set[str] = set()
-        self._saved_at = 0.0
+        self._saved_at = self._followed_at = float("-inf")
         self._failure: Exception | None = None
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name="relay", daemon=True)
-        self.idle = not readers.topics
+        self.idle = not self._topics
         """Every foreign message so far has been published and confirmed."""
 
     def start(self) -> None:
         self._scraper.start()
         self._thread.start()
+
+    def scrape(self, on: bool) -> None:
+        """On at first. Of the relays of one store, only one should have it on."""
+        self._scraper.active = on
 
     def check(self) -> None:
         """Raises what stopped the relay, if anything has. It rides out a broker that is down."""
@@ -125,9 +108,11 @@ class Relay:
     def _serve(self) -> None:
         with ExitStack() as stack:
             publisher, consumer = stack.enter_context(closing(Publisher(self._transport, self._kafka))), None
-            if topics := self._readers.topics:
-                self._transport.ensure_topics(dict.fromkeys(topics, 1))
-                group = f"{self._kafka.consumer_group}-relay"
+            if topics := self._topics:
+                counts = self._transport.ensure_topics(dict.fromkeys(topics, 1))
+                self._partitions = {Partition(topic, number) for topic in topics for number in range(counts[topic])}
+                # Offsets are the store's, so services on two stores must each read every partition.
+                group = f"{self._kafka.consumer_group}-relay-{self._store.tables[INCIDENT_LOG.name].identity()}"
                 consumer = stack.enter_context(closing(self._transport.consumer(topics, group, self._member)))
             while not self._stop.is_set():
                 self._follow_topology()
@@ -139,50 +124,66 @@ class Relay:
                 else:
                     self.idle = True
                     self._stop.wait(_POLL_S)
-            self._save(publisher)
+            self._save(publisher, shared=False)
 
     def _step(self, consumer: Consumer, publisher: Publisher) -> None:
         generation, assigned = consumer.assignment()
-        self._lanes = {each: self._lanes.get(each) or self._open_lane(consumer, each) for each in sorted(assigned)}
+        for gone in self._lanes.keys() - assigned:
+            self._session.samples.forget(self._lanes.pop(gone).reading)
+        for new in sorted(assigned - self._lanes.keys()):
+            self._lanes[new] = self._open_lane(consumer, new)
         polled = consumer.poll(_POLL_S)
         for partition, messages in polled.items():
             if partition in self._lanes and messages:
                 self.idle = False
-                self._read_poll(self._lanes[partition], messages)
-        ends = consumer.end_offsets() if self._lanes else {}
-        horizon, busy = AFTER_ALL, bool(polled)
+                self._read_poll(consumer, partition, messages)
+        ends, busy = consumer.end_offsets() if self._lanes else {}, bool(polled)
         for partition, lane in self._lanes.items():
             position, end = consumer.position(partition), ends.get(partition, 0)
             busy |= position < end or partition not in ends
-            if lane.goal is None:
-                lane.goal = end
-            if position < min(lane.goal, end):
-                # In a backlog one partition can be hours ahead of another, and each holds part of every series.
-                horizon = min(horizon, lane.time_ns)
-            else:
-                lane.goal = end
-        publisher.publish(concat([rows for lane in self._lanes.values() for rows in _release(lane, horizon)]))
-        consumer.hold(frozenset(each for each, lane in self._lanes.items() if lane.waiting))
-        if not busy or time.monotonic() - self._saved_at > _SAVE_EVERY_S:
-            self._save(publisher)
-        self.idle = generation > 0 and not busy
+            lane.compare(position, end)
+        others = self._partitions - assigned if assigned else set()
+        if others and self._readers.unchanged_after:
+            self._say(_SPLIT_DEVICES)
+        behind = [lane.time_ns for lane in self._lanes.values() if lane.behind]
+        held = any(lane.waiting for lane in self._lanes.values())
+        horizon = min([self._peers.horizon_ns(others, urgent=held and (bool(behind) or not polled)), *behind])
+        publisher.publish(concat([rows for lane in self._lanes.values() for rows in lane.release(horizon)]))
+        waiting = frozenset(each for each, lane in self._lanes.items() if lane.waiting)
+        consumer.hold(waiting)
+        # In a backlog the other relays wait for word of each step.
+        due = time.monotonic() - self._saved_at > SAVE_EVERY_S or bool(others and behind and polled)
+        if due or not busy:
+            self._saved_at = time.monotonic() if due else self._saved_at
+            self._save(publisher, shared=due and bool(others))
+        self.idle = generation > 0 and not busy and not waiting
 
-    def _open_lane(self, consumer: Consumer, partition: Partition) -> _Lane:
-        topic_id, cursor = self._transport.topic_id(partition.topic), self._store.load(_state(partition), _Cursor)
-        wanted = cursor.offset if cursor and cursor.topic_id == topic_id else 0
-        offset = consumer.seek(partition, wanted)
-        if wanted and offset > wanted:
-            log.warning("%s: %d messages expired before they were read", partition, offset - wanted)
-        return _Lane(Reading(self._session, str(partition)), topic_id, offset, offset)
+    def _open_lane(self, consumer: Consumer, partition: Partition) -> Lane:
+        topic_id, cursor = self._transport.topic_id(partition.topic), self._store.load(cursor_name(partition), Cursor)
+        cursor = cursor if cursor and cursor.topic_id == topic_id else None
+        offset = consumer.seek(partition, cursor.offset if cursor else 0)
+        start = min(cursor.offset, offset) if cursor else offset
+        lane = Lane(Reading(self._session, str(partition)), topic_id, start, start, start)
+        self._report_gap(lane, offset)
+        return lane
 
-    def _read_poll(self, lane: _Lane, messages: list[Message]) -> None:
-        for lane.reading.position, value in messages:
-            registry.read_message(value or b"", lane.reading)
-        rows = self._take(lane.reading)
-        timed = [frame.select(event_time(TABLES[name])) for name, frame in rows.items() if _is_timed(name)]
-        usual = pl.concat(timed).to_series().sort().drop_nulls() if timed else pl.Series()
-        lane.time_ns = usual[(len(usual) - 1) * 9 // 10] if len(usual) else lane.time_ns
-        lane.waiting.append(_Poll(rows, messages[-1].offset + 1, lane.time_ns))
+    def _read_poll(self, consumer: Consumer, partition: Partition, messages: list[Message]) -> None:
+        lane, first = self._lanes[partition], messages[0].offset
+        if first > lane.next_offset:
+            # Transaction markers and compaction skip offsets too. Only retention takes away the way back.
+            position, oldest = consumer.position(partition), consumer.seek(partition, lane.next_offset)
+            self._report_gap(lane, min(oldest, first))
+            consumer.seek(partition, position)
+        registry.read_messages(messages, lane.reading)
+        lane.add(self._take(lane.reading), messages[-1].offset + 1)
+
+    def _report_gap(self, lane: Lane, oldest: int) -> None:
+        """It queues like any rows, so the cursor passes the gap only once its report is in Kafka."""
+        if (lost := oldest - lane.next_offset) > 0:
+            source, reason = lane.reading.report.source, f"{lost:,} messages expired before they were read"
+            log.warning("%s: %s", source, reason)
+            gap = rejects_frame(source, f"offsets {lane.next_offset} to {oldest - 1}", reason)
+            lane.add({REJECTS.name: gap}, oldest)
 
     def _read_page(self, page: Page) -> Batch:
         reading = Reading(self._session, page.source, given={"device": page.device, "time": str(page.ts_ns)})
@@ -207,17 +208,20 @@ class Relay:
         return self._names.apply(rows)
 
     def _follow_topology(self) -> None:
+        if time.monotonic() - self._followed_at < SAVE_EVERY_S / 4:
+            return
+        self._followed_at = time.monotonic()
         if (version := self._store.version(LINKS.name)) != self._links_version:
             self._links_version = version  # type: ignore[assignment]
             self._names.know(self._store.read(LINKS.name))
 
-    def _save(self, publisher: Publisher) -> None:
-        self._saved_at = time.monotonic()
-        moved = {partition: lane for partition, lane in self._lanes.items() if lane.published != lane.saved}
+    def _save(self, publisher: Publisher, shared: bool) -> None:
+        """Relays that share a topic also save what has not moved, as a sign of life."""
+        moved = {each: lane for each, lane in self._lanes.items() if shared or lane.published != lane.saved}
         if moved:
             publisher.flush()
         for partition, lane in moved.items():
-            self._store.save(_state(partition), _Cursor(topic_id=lane.topic_id, offset=lane.published))
+            self._store.save(cursor_name(partition), lane.cursor())
             lane.saved = lane.published
 
     def _say(self, text: str) -> None:
@@ -225,26 +229,3 @@ class Relay:
         if text not in self._said and len(self._said) < 1000:
             self._said.add(text)
             log.warning("%s", text)
-
-
-def _release(lane: _Lane, horizon_ns: int) -> list[Batch]:
-    """The rows that no partition is still behind. Of a poll that straddles the horizon, only its earlier rows."""
-    ready = []
-    while lane.waiting and min(lane.waiting[0].time_ns, lane.time_ns) <= horizon_ns:
-        poll = lane.waiting.popleft()
-        ready.append(poll.rows)
-        lane.published = poll.next_offset
-    for poll in lane.waiting:
-        for name in filter(_is_timed, list(poll.rows)):
-            early = (event_time(TABLES[name]) <= horizon_ns).fill_null(False)
-            ready.append({name: poll.rows[name].filter(early)})
-            poll.rows[name] = poll.rows[name].filter(~early)
-    return ready
-
-
-def _is_timed(name: str) -> bool:
-    return name in TABLES and TABLES[name].time is not None
-
-
-def _state(partition: Partition) -> str:
-    return f"relay-{partition.topic}-{partition.number}"

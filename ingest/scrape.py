@@ -32,6 +32,7 @@ class Scraper:
 
     def __init__(self, settings: ReaderSettings) -> None:
         self._settings = settings
+        self.active = True
         self._pages: queue.Queue[Page] = queue.Queue(maxsize=2 * len(settings.scrape))
         self._failing: set[ScrapeTarget] = set()
         self._stop = threading.Event()
@@ -55,7 +56,7 @@ class Scraper:
         running: dict[ScrapeTarget, Future[None]] = {}
         with ThreadPoolExecutor(_AT_ONCE, "scrape") as pool:
             while not self._stop.is_set():
-                for target in self._settings.scrape:
+                for target in self._settings.scrape if self.active else ():
                     if target not in running or running[target].done():
                         running[target] = pool.submit(self._scrape, target)
                 self._stop.wait(self._settings.scrape_interval / SECOND)

@@ -17,7 +17,7 @@ from fabricmodel.schema import Batch, Table
 from fabricmodel.tables import EPOCH, REJECTS, TABLES
 from ingest.cells import Spelling, TimeUnit, tidied, unit_of_times
 from ingest.readers import scalars
-from ingest.readers.samples import Samples
+from ingest.readers.samples import Route, Samples
 from ingest.readers.settings import ReaderSettings
 from ingest.validate import PAYLOAD_CHARS, Positions, conform, rejects_frame
 
@@ -140,6 +140,13 @@ class Reading:
         """One sample of counters under their own names, for the path rules to place."""
         samples, self._sampled = self.session.samples, True
         samples.add(self, device, ts_ns, tags, values)
+        if samples.waiting > _FLUSH_VALUES:
+            self.flush()
+
+    def routed_counters(self, route: Route, ts_ns: int, values: list[Any]) -> None:
+        """Like `counters`, for a sample whose series are known."""
+        samples, self._sampled = self.session.samples, True
+        samples.add_routed(self, route, ts_ns, values)
         if samples.waiting > _FLUSH_VALUES:
             self.flush()
 

@@ -1,6 +1,6 @@
 """Recognises a file or a message by its content, and hands it to its reader."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from ingest.readers.formats import (
     ethtool,
     flight_recorder,
     gnmic,
+    gnmic_polls,
     ibnetdiscover,
     kineto,
     lldp,
@@ -102,6 +103,12 @@ def read_file(source: Source, reading: Reading) -> None:
             raise InputError(f"line {reading.position}: cannot be read as {each.name}: {explain(error)}") from None
     if not found and is_json:
         _read_json(source, reading)
+
+
+def read_messages(messages: Sequence[tuple[int, bytes]], reading: Reading) -> None:
+    """Offsets and values. It gives what `read_message` would for each, and is quicker with gnmic's events."""
+    for value in reading.session.collector(gnmic_polls.Routes).unread(messages, reading):
+        read_message(value, reading)
 
 
 def read_message(value: bytes, reading: Reading) -> None:

@@ -1,25 +1,24 @@
 """Named counters from any tool, gathered into rows of `queues`, `ports` and `priorities`."""
 
 import re
+import sys
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from decimal import Decimal
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import polars as pl
 
 from fabricmodel.schema import Batch
 from fabricmodel.tables import TABLES
 from fabricmodel.units import HOUR, MINUTE
-from ingest.readers import scalars
+from ingest.readers.conversion import LARGEST, SATURATED, converted, whole_factor
 from ingest.readers.paths import PathMap, Target
 from ingest.readers.settings import ReaderSettings
 from ingest.readers.source import LimitError
 from ingest.validate import NAME_BYTES
 
 _MOST_CACHED = 50_000
-_LARGEST = 2**63 - 1
 _MULTICAST_FROM = 8
 _QUEUE_NAME = re.compile(
     r"(?:.*\d[-:_]|.*:)??(?:(?P<multicast>mc|multicast)|uc|unicast|all|q|queue|txq|tc|pg|pfc|prio|priority)?"
@@ -55,6 +54,7 @@ class _Series:
     heard_ns: int = 0
     """The device's clock when this value last came."""
     repeats: int = 0
+    heard_by: Listener | None = None
 
 
 @dataclass(slots=True)
@@ -73,6 +73,16 @@ class _Device:
             self.leaps.append(ts_ns)
 
 
+class Route(NamedTuple):
+    """Where each value of a sample goes. All that are mapped share one row."""
+
+    device: _Device
+    table: str
+    key: tuple[Any, ...]
+    steps: tuple[tuple[str, Target | None, _Series | None, int, str], ...]
+    """The path, its target and series, `whole_factor`, and the column."""
+
+
 class Samples:
     """Remembers each series between calls, since its leaves come in separate messages."""
 
@@ -82,7 +92,7 @@ class Samples:
         self._targets: dict[tuple[str, ...], dict[str, Target | None]] = {}
         self._cached = 0
         self._devices: dict[str, _Device] = {}
-        self._n_series = 0
+        self.series = 0
         self._rows: dict[str, dict[tuple[Any, ...], dict[str, Any]]] = {name: {} for name in TABLES}
         self.waiting = 0
         """Values added since the last `take`."""
@@ -101,20 +111,72 @@ class Samples:
             if target is None:
                 to.unmapped(path)
                 continue
-            queue = tags[target.queue_tag] if target.queue_tag else target.queue
-            place = tags[target.port_tag], queue, target.rule.column
+            place = _place(target, tags)
             series = device.series.get(place) or self._new_series(to, device, name, target, place)
             if series is not None and (value := _value(to, path, given, target, series)) is not None:
                 if target.rule.add:
-                    sums[id(series)] = series, min(_LARGEST, sums.get(id(series), (series, 0))[1] + value)
-                elif target.rank <= series.target.rank or series.value is None:
-                    if target.rank != series.target.rank:
-                        self._change_source(series, target)
-                    self._record(to, device, series, ts_ns, value)
+                    sums[id(series)] = series, min(LARGEST, sums.get(id(series), (series, 0))[1] + value)
+                else:
+                    self._offer(to, device, series, target, ts_ns, value)
         for series, value in sums.values():
             self._record(to, device, series, ts_ns, value)
         if self._settings.unchanged_after:
             self._fill_silence(device, self._settings.unchanged_after)
+
+    def route(self, name: str, tags: Mapping[str, Any], paths: list[str]) -> Route | None:
+        """For a sample that `add` has had, unless it needs more than `add_routed` does."""
+        device, targets = self._devices.get(name), self._targets.get(tuple(tags), {})
+        if device is None or len(set(paths)) < len(paths) or not targets.keys() >= set(paths):
+            return None
+        steps, rows = list[Any](), set()
+        for path in map(sys.intern, paths):
+            if (target := targets[path]) is None:
+                steps.append((path, None, None, 0, ""))
+                continue
+            series = device.series.get(_place(target, tags))
+            if series is None or target.rule.add:
+                return None
+            rows.add((target.table.name, series.key))
+            steps.append((path, target, series, whole_factor(target), target.column.name))
+        table, key = next(iter(rows), ("", ()))
+        return Route(device, table, key, tuple(steps)) if len(rows) <= 1 else None
+
+    def add_routed(self, to: Listener, route: Route, ts_ns: int, values: list[Any]) -> None:
+        """As `add`. The usual case, a newer whole number from the same counter, is `_record` written out."""
+        device, table, key, steps = route
+        if ts_ns > device.clock_ns:
+            device.advance(ts_ns)
+        clock_ns, row = device.clock_ns, {}
+        for (path, target, series, factor, column), given in zip(steps, values, strict=True):
+            if series is None or target is None:
+                to.unmapped(path)
+            elif (
+                factor
+                and type(given) is int
+                and series.ts_ns < ts_ns <= clock_ns
+                and series.value is not None
+                and series.target is target
+                and given != SATURATED
+                and 0 <= (value := given * factor) < LARGEST
+            ):
+                series.ts_ns, series.value, series.repeats = ts_ns, value, 0
+                series.heard_ns, series.heard_by = clock_ns, to
+                row[column] = value
+            else:
+                self._put_row(table, (ts_ns, *key), row)
+                row = {}
+                if (other := _value(to, path, given, target, series)) is not None:
+                    self._offer(to, device, series, target, ts_ns, other)
+        self._put_row(table, (ts_ns, *key), row)
+        if self._settings.unchanged_after:
+            self._fill_silence(device, self._settings.unchanged_after)
+
+    def forget(self, source: Listener) -> None:
+        """Somebody else reads that source now. Its counters have not fallen silent, so they must not be filled in."""
+        for device in self._devices.values():
+            for series in device.series.values():
+                if series.heard_by is source:
+                    series.ts_ns, series.value, series.repeats, series.heard_by = 0, None, 0, None
 
     def take(self) -> Batch:
         batch = {}
@@ -144,9 +206,9 @@ class Samples:
                 to.unmapped(f"queue {queue} (give its number in readers.aliases.queues)")
                 return None
             key = (key[0], key[1], number)
-        if self._n_series >= self._settings.limits.series:
-            raise LimitError(f"there are more than {self._n_series:,} series", "series")
-        self._n_series += 1
+        if self.series >= self._settings.limits.series:
+            raise LimitError(f"there are more than {self.series:,} series", "series")
+        self.series += 1
         self._devices[name] = device
         series = device.series[place] = _Series(key, target)
         return series
@@ -160,6 +222,12 @@ class Samples:
         number = int(match["number"])
         return number + _MULTICAST_FROM if match["multicast"] and number < _MULTICAST_FROM else number
 
+    def _offer(self, to: Listener, device: _Device, series: _Series, target: Target, ts_ns: int, value: Any) -> None:
+        if target.rank <= series.target.rank or series.value is None:
+            if target.rank != series.target.rank:
+                self._change_source(series, target)
+            self._record(to, device, series, ts_ns, value)
+
     def _change_source(self, series: _Series, target: Target) -> None:
         """A better counter has turned up. The step from the other to it would look like an increase."""
         rows, key = self._rows[target.table.name], (series.ts_ns, *series.key)
@@ -170,6 +238,7 @@ class Samples:
         series.target, series.ts_ns, series.value = target, 0, None
 
     def _record(self, to: Listener, device: _Device, series: _Series, ts_ns: int, value: Any) -> None:
+        series.heard_by = to
         if ts_ns > series.ts_ns:
             if series.value is None and device.clock_ns - ts_ns > HOUR and not self._settings.unchanged_after:
                 to.note(_OLD_STAMPS)
@@ -208,44 +277,26 @@ class Samples:
         row[series.target.column.name] = value
         self.waiting += 1
 
+    def _put_row(self, table: str, key: tuple[Any, ...], values: dict[str, Any]) -> None:
+        if values:
+            self._rows[table].setdefault(key, values).update(values)
+            self.waiting += len(values)
+
+
+def _place(target: Target, tags: Mapping[str, Any]) -> _Place:
+    return tags[target.port_tag], tags[target.queue_tag] if target.queue_tag else target.queue, target.rule.column
+
+
+def _value(to: Listener, path: str, given: Any, target: Target, series: _Series) -> Any:
+    try:
+        return converted(given, target, series.value)
+    except ValueError as error:
+        to.reject(f"{target.column.name} {error}", {"series": series.key, path: given})
+        return None
+
 
 def _name(value: object, what: str) -> str:
     text = str(value).strip() if isinstance(value, str | int) else ""
     if not 0 < len(text.encode()) <= NAME_BYTES:
         raise ValueError(f"the {what} has no usable name")
     return text
-
-
-def _value(to: Listener, path: str, given: Any, target: Target, series: _Series) -> Any:
-    """In the column's unit, or None if there is no reading."""
-    rule = target.rule
-    if type(given) is str and given.isdecimal() and len(given) < 19:
-        given = int(given)
-    if target.column.role == "counter" and type(given) is int and 0 < given < 2**62 and given != 2**32 - 1:
-        if rule.scale == 1:
-            return given
-    elif isinstance(target.column.dtype, pl.Boolean):
-        return scalars.state(given)
-    elif target.column.unit == "Gb/s" and isinstance(given, str) and re.search("(?i)[a-df-z]", given):
-        return scalars.gbps(given)
-    try:
-        return _measured(scalars.number(given), target, series)
-    except ValueError as error:
-        to.reject(f"{target.column.name} {error}", {"series": series.key, path: given})
-        return None
-
-
-def _measured(number: int | Decimal | None, target: Target, series: _Series) -> int | float | None:
-    scale = target.rule.scale
-    if number is None or (number == 0 and target.rule.skip_zero):
-        return None
-    if number < 0:
-        raise ValueError("is negative")
-    exact = number * (int(scale) if scale == int(scale) else Decimal(str(scale)))
-    if exact >= _LARGEST:
-        raise ValueError("is 2^63 - 1 or more")
-    if isinstance(target.column.dtype, pl.Float64):
-        return float(exact)
-    value = round(exact)
-    # InfiniBand's narrow counters stick at their maximum, so a flat maximum is no reading.
-    return None if number == 2**32 - 1 and value == series.value and target.column.role == "counter" else value

@@ -1,6 +1,8 @@
 import json
 import random
+import sqlite3
 import threading
+import time
 from contextlib import closing, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -50,8 +52,9 @@ def produce(transport, topic, partitions, messages):
 
 
 @contextmanager
-def relaying(transport, tmp_path, **settings):
-    relay = Relay(transport, KafkaSettings(), ReaderSettings(**settings), Store.create(tmp_path / "store"), "one")
+def relaying(transport, tmp_path, member="one", scraping=True, **settings):
+    relay = Relay(transport, KafkaSettings(), ReaderSettings(**settings), Store.create(tmp_path / "store"), member)
+    relay.scrape(scraping)
     relay.start()
     with closing(relay):
         yield relay
@@ -116,6 +119,94 @@ def test_a_busy_switch_with_a_slow_clock_does_not_hold_the_others_back(log, tmp_
         eventually(lambda: any("leaf1" in batch["ports"]["device"] for batch in published if "ports" in batch))
 
 
+def sent_bytes(published, **where):
+    return [
+        value for batch in published if "ports" in batch for value in batch["ports"].filter(True, **where)["tx_bytes"]
+    ]
+
+
+def test_services_on_two_stores_each_read_the_whole_topic(log, tmp_path, published):
+    produce(log, "telemetry", 2, [])
+    with (
+        relaying(log, tmp_path / "a", topics=["telemetry"]) as one,
+        relaying(log, tmp_path / "b", "two", topics=["telemetry"]) as two,
+    ):
+        eventually(lambda: one.idle and two.idle)
+        produce(log, "telemetry", 2, [(n, octets(n, T0 + n)) for n in range(2)])
+        eventually(lambda: sorted(sent_bytes(published)) == [0, 0, 1, 1])
+
+
+def test_partitions_move_between_relays_and_nothing_is_lost_or_made_up(log, tmp_path, published):
+    """Each of a switch's ports has its own partition. One that has moved away has not stopped changing."""
+    settings = {"topics": ["telemetry"], "unchanged_after": "1s"}
+
+    def poll(seconds):
+        ports = [(port, n) for n in seconds for port in range(2)]
+        produce(log, "telemetry", 2, [(port, octets(n, T0 + n * SECOND, f"p{port}")) for port, n in ports])
+        eventually(lambda: all(set(sent_bytes(published, port=f"p{port}")) >= set(seconds) for port in range(2)))
+
+    produce(log, "telemetry", 2, [])
+    with relaying(log, tmp_path, **settings) as one:
+        poll([0])
+        eventually(lambda: one.idle)
+        with relaying(log, tmp_path, "two", **settings) as two:
+            eventually(lambda: two.idle)
+            poll(range(1, 6))
+        poll([6])
+    rows = concat(published)["ports"].select("port", (pl.col("ts_ns") - T0) // SECOND, "tx_bytes").unique().rows()
+    assert sorted(rows) == [(f"p{port}", n, n) for port in range(2) for n in range(7)]
+
+
+def test_relays_that_share_a_backlog_wait_for_the_slowest(log, tmp_path, published, monkeypatch):
+    consumer, go = type(log.consumer(["x"], "probe", "probe")), threading.Event()
+    poll = consumer.poll
+
+    def unevenly(self, timeout_s):
+        """Partition 0 gives all that it has, and partition 1 ten messages at a time."""
+        polled = poll(self, timeout_s) if go.wait(timeout_s) else {}
+        for each in (each for each in polled if each.number):
+            del polled[each][10:]
+            self.seek(each, polled[each][-1].offset + 1)
+            time.sleep(0.05)
+        return polled
+
+    monkeypatch.setattr(consumer, "poll", unevenly)
+    produce(log, "telemetry", 2, [(n % 2, octets(n, T0 + n * SECOND, f"p{n % 2}")) for n in range(200)])
+    with (
+        relaying(log, tmp_path, topics=["telemetry"]) as one,
+        relaying(log, tmp_path, "two", topics=["telemetry"]) as two,
+    ):
+        eventually(lambda: [len(relay._lanes) for relay in (one, two)] == [1, 1])
+        go.set()
+        eventually(lambda: one.idle and two.idle)
+    values = sent_bytes(published)
+    assert sorted(values) == list(range(200))
+    assert (pl.Series(values).cum_max() - pl.Series(values)).max() < 45
+
+
+@pytest.mark.parametrize("running", [False, True])
+def test_messages_lost_to_retention_are_listed_in_rejects(log, tmp_path, published, running):
+    def lose_two_of_three():
+        with closing(sqlite3.connect(next((tmp_path / "log").glob("*.sqlite*")).with_suffix(".sqlite"))) as sql, sql:
+            row = ("telemetry", 0, 3, time.time_ns(), None, json.dumps(octets(3, T0 + 3)).encode())
+            sql.execute("INSERT INTO messages VALUES (?, ?, ?, ?, ?, ?)", row)
+            sql.execute("UPDATE partitions SET oldest = 3, next = 4 WHERE topic = 'telemetry'")
+
+    produce(log, "telemetry", 1, [(0, octets(0))])
+    with relaying(log, tmp_path, topics=["telemetry"]) as relay:
+        eventually(lambda: relay.idle)
+        if running:
+            lose_two_of_three()
+            eventually(lambda: 3 in sent_bytes(published))
+    if not running:
+        lose_two_of_three()
+    drain(log, tmp_path)
+    assert sent_bytes(published) == [0, 3]
+    assert concat(published)["rejects"].select("source", "position", "reason").rows() == [
+        ("telemetry[0]", "offsets 1 to 2", "2 messages expired before they were read")
+    ]
+
+
 def test_our_own_topics_are_refused(log, tmp_path):
     with pytest.raises(InputError, match="own topic"), relaying(log, tmp_path, topics=["fabricscope.queues"]):
         pass
@@ -143,14 +234,17 @@ def test_exporters_are_scraped_and_a_bad_one_stops_no_other(log, tmp_path, publi
         base = f"http://127.0.0.1:{server.server_port}"
         targets = [{"url": f"{base}/moved?token=hunter2"}, {"url": f"{base}/large"}, {"url": base, "device": "gpu1"}]
         try:
-            with relaying(log, tmp_path, scrape=targets, scrape_interval="100ms", limits={"message_bytes": 5000}):
+            with (
+                relaying(log, tmp_path, scrape=targets, scrape_interval="100ms", limits={"message_bytes": 5000}),
+                relaying(log, tmp_path, "standby", scraping=False, scrape=[{"url": f"{base}/twice"}]),
+            ):
                 eventually(lambda: len(published) >= 3)
         finally:
             server.shutdown()
     rows = concat(published)["queues"]
     assert set(rows.select("device", "port", "queue").rows()) == {("gpu1", "ens1", 3)}
     assert rows["ts_ns"].n_unique() == rows["pfc_tx_frames"].n_unique() == rows.height
-    assert "/elsewhere" not in server.asked
+    assert not {"/elsewhere", "/twice"} & set(server.asked)
     assert [caplog.text.count(text) for text in ("answered 302", "message_bytes", "hunter2")] == [1, 1, 0]
 
 

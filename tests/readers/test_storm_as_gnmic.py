@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 
 from fabricmodel.tables import PORTS, QUEUES
-from ingest.gnmic_events import encode_events
+from ingest.gnmic_events import SUBSCRIPTIONS, encode_events, encode_notifications
 from tests.environment import samples
 from tests.readers.diagnosis import diagnose, raised
 from tests.readers.harness import T0, read, write
@@ -61,7 +61,10 @@ def test_events_carry_every_column_or_hand_it_back(tmp_path, leaf_per_event):
         ),
         "ports": PORTS.complete(pl.DataFrame([keys | counters["ports"] | {"up": False, "speed_gbps": 2.5}])),
     }
-    messages, rest = encode_events(batch, leaf_per_event)
+    messages, rest = encode_events(batch)
+    if leaf_per_event:
+        notifications = pl.concat(encode_notifications(each, batch[each.table]) for each in SUBSCRIPTIONS)
+        messages = notifications.select("key", "message").rows()
     result = read(write(tmp_path, "gnmic.json", b"\n".join(message for _, message in messages)))
     assert result["queues"].equals(batch["queues"])
     assert PORTS.merge_duplicates(pl.concat([result["ports"], rest["ports"]])).equals(batch["ports"])

@@ -1,0 +1,123 @@
+"""Each foreign partition's way through the relay, and how relays that share a topic keep in step.
+
+In a backlog one partition can be hours ahead of another, and each holds part of every device. So rows wait for the
+partitions that are behind, whoever reads those: a relay learns of the others' from the cursors in the store.
+"""
+
+import time
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import polars as pl
+from pydantic import BaseModel
+
+from fabricmodel.schema import Batch
+from fabricmodel.tables import TABLES
+from ingest.event_time import AFTER_ALL, BEFORE_ALL, event_time
+from ingest.readers.reading import Reading
+from ingest.store import Store
+from ingest.transport.base import Partition
+
+SAVE_EVERY_S = 1.0
+_SILENT_AFTER_S = 3 * SAVE_EVERY_S
+
+
+class Cursor(BaseModel):
+    topic_id: str
+    offset: int
+    time_ns: int = BEFORE_ALL
+    behind: bool = False
+    saved_ns: int = 0
+    """Only ever compared with its own last value, so that clocks need not agree."""
+
+
+def cursor_name(partition: Partition) -> str:
+    return f"relay-{partition.topic}-{partition.number}"
+
+
+@dataclass
+class _Poll:
+    rows: Batch
+    next_offset: int
+    time_ns: int
+    """What most of its rows had reached, so that one absurd timestamp counts for nothing."""
+
+
+@dataclass
+class Lane:
+    reading: Reading
+    topic_id: str
+    saved: int
+    published: int
+    next_offset: int
+    time_ns: int = BEFORE_ALL
+    behind: bool = True
+    waiting: deque[_Poll] = field(default_factory=deque)
+    _goal: int | None = None
+    """Where the partition ended when the lane last caught up. Under steady traffic it never is at the very end."""
+
+    def add(self, rows: Batch, next_offset: int) -> None:
+        timed = [frame.select(event_time(TABLES[name])) for name, frame in rows.items() if _is_timed(name)]
+        usual = pl.concat(timed).to_series().sort().drop_nulls() if timed else pl.Series()
+        self.time_ns = usual[(len(usual) - 1) * 9 // 10] if len(usual) else self.time_ns
+        self.next_offset = next_offset
+        self.waiting.append(_Poll(rows, next_offset, self.time_ns))
+
+    def compare(self, position: int, end: int) -> None:
+        self._goal = end if self._goal is None else self._goal
+        self.behind = position < min(self._goal, end)
+        self._goal = self._goal if self.behind else end
+
+    def release(self, horizon_ns: int) -> list[Batch]:
+        """The rows that no partition is still behind. Of a poll that straddles the horizon, only its earlier rows."""
+        ready = []
+        while self.waiting and min(self.waiting[0].time_ns, self.time_ns) <= horizon_ns:
+            poll = self.waiting.popleft()
+            ready.append(poll.rows)
+            self.published = poll.next_offset
+        for poll in self.waiting:
+            for name in filter(_is_timed, list(poll.rows)):
+                early = (event_time(TABLES[name]) <= horizon_ns).fill_null(False)
+                ready.append({name: poll.rows[name].filter(early)})
+                poll.rows[name] = poll.rows[name].filter(~early)
+        return ready
+
+    def cursor(self) -> Cursor:
+        return Cursor(
+            topic_id=self.topic_id,
+            offset=self.published,
+            time_ns=self.time_ns,
+            behind=self.behind,
+            saved_ns=time.time_ns(),
+        )
+
+
+class Peers:
+    """The partitions that other relays read. One whose relay has died counts as behind until it is taken over."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._seen: dict[Partition, tuple[Cursor | None, float]] = {}
+        self._looked_at = 0.0
+
+    def horizon_ns(self, partitions: Iterable[Partition], urgent: bool) -> int:
+        now, wanted = time.monotonic(), set(partitions)
+        if urgent or wanted != self._seen.keys() or now - self._looked_at > SAVE_EVERY_S / 2:
+            self._seen, self._looked_at = {each: self._look(each, now) for each in wanted}, now
+        behind = [
+            cursor.time_ns if cursor else BEFORE_ALL
+            for cursor, renewed_at in self._seen.values()
+            if cursor is None or cursor.behind or now - renewed_at > _SILENT_AFTER_S
+        ]
+        return min(behind, default=AFTER_ALL)
+
+    def _look(self, partition: Partition, now: float) -> tuple[Cursor | None, float]:
+        cursor = self._store.load(cursor_name(partition), Cursor)
+        # At first sight it may be left from long ago.
+        before, renewed_at = self._seen.get(partition, (cursor, float("-inf")))
+        return cursor, renewed_at if cursor == before else now
+
+
+def _is_timed(name: str) -> bool:
+    return name in TABLES and TABLES[name].time is not None
