@@ -1,14 +1,18 @@
 """Rewrites files so that each lies within one period, and few are small."""
 
 from collections.abc import Iterable, Iterator
+from itertools import groupby
 
 import polars as pl
 
+from fabricmodel.units import MINUTE
 from ingest.store.periods import Periods
 from ingest.store.table_files import File, TableFiles, fingerprint
 
 FILE_ROWS, FILE_BYTES = 1_000_000, 32 * 2**20
 SMALL_FILES_ALLOWED = 16
+# The newest rows are merged only by the minute, so that a query of the last few reads nothing older.
+RECENT_NS = 10 * MINUTE
 
 
 def straddlers(table: TableFiles, periods: Periods) -> list[File]:
@@ -31,15 +35,18 @@ def split(table: TableFiles, file: File, periods: Periods) -> None:
     table.swap([file], drafts)
 
 
-def worth_merging(table: TableFiles, periods: Periods) -> list[list[File]]:
+def worth_merging(table: TableFiles, periods: Periods, newest_ns: int) -> list[list[File]]:
     """Runs of small files that are neighbours in time. Those that spare the most files for their rows come first."""
     runs: list[list[File]] = []
-    groups = list(periods.group(table.files.values()).values())
-    for files in groups:
-        small = [file for file in files if file.rows < FILE_ROWS // 4 and file.size < FILE_BYTES // 4]
-        # The newest period is still growing, and would be rewritten every round for a file or two.
-        if len(small) > (SMALL_FILES_ALLOWED if files is groups[-1] else 1):
-            runs += _runs(small)
+    small = (file for file in table.files.values() if file.rows < FILE_ROWS // 4 and file.size < FILE_BYTES // 4)
+    recent_ns = newest_ns - RECENT_NS
+    for span, files in periods.group(small).items():
+        older = [file for file in files if file.first_ns is None or file.first_ns < recent_ns]
+        # A period that is still growing would be rewritten every round for a file or two.
+        if len(older) > (1 if span and span.end_ns <= recent_ns else SMALL_FILES_ALLOWED):
+            runs += _runs(older)
+        for _, minute in groupby(files[len(older) :], lambda file: (file.first_ns or 0) // MINUTE):
+            runs += _runs(list(minute))
     return sorted((run for run in runs if len(run) > 1), key=lambda run: sum(file.rows for file in run) / len(run))
 
 

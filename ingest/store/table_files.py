@@ -11,6 +11,7 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 import polars as pl
+import pyarrow as pa
 import pyarrow.parquet as pq
 from deltalake import CommitProperties, DeltaTable, Transaction
 from deltalake.exceptions import CommitFailedError
@@ -77,20 +78,17 @@ class TableFiles:
         """Whether, as of the snapshot, rows of that time may have been removed."""
         return time_ns < (self._expired_ns or 0)
 
-    def read(self, files: Iterable[File], columns: list[str] | None = None) -> Iterator[pl.DataFrame]:
-        """In batches of bounded size. Files from an older release lack the columns added since."""
-        schema = self.folder.table.schema
-        wanted = columns or schema.names()
+    def read(self, files: Iterable[File], schema: pl.Schema | None = None) -> Iterator[pl.DataFrame]:
+        """A row group at a time. Text that `schema` wants as categories is looked up once a name, not once a row."""
+        wanted = schema or self.folder.table.schema
+        coded = [name for name, dtype in wanted.items() if dtype == pl.Categorical]
         for file in files:
             with self._filesystem.open_input_file(unquote(file.path)) as stream:
-                parquet = pq.ParquetFile(stream, pre_buffer=True)
+                parquet = pq.ParquetFile(stream, pre_buffer=True, read_dictionary=coded)
                 present = [name for name in wanted if name in parquet.schema_arrow.names]
-                for group in range(parquet.num_row_groups):
-                    frame = pl.DataFrame(parquet.read_row_group(group, present, use_threads=False))
-                    yield frame.select(
-                        (pl.col(name) if name in present else pl.lit(None)).cast(schema[name]).alias(name)
-                        for name in wanted
-                    )
+                for number in range(parquet.num_row_groups):
+                    group = parquet.read_row_group(number, present, use_threads=False)
+                    yield pl.DataFrame([_column(group, name, dtype) for name, dtype in wanted.items()])
 
     def write(self, rows: pl.DataFrame, inherits: int | None = None, written_ns: int | None = None) -> Draft:
         """A file that belongs to the table only once `swap` adds it."""
@@ -130,3 +128,12 @@ class TableFiles:
         for file in old:
             del self.files[file.path]
         self.files |= {draft.file.path: draft.file for draft in new}
+
+
+def _column(rows: pa.Table, name: str, dtype: pl.DataType) -> pl.Series:
+    if name not in rows.column_names:
+        return pl.Series(name, dtype=dtype).clear(rows.num_rows)
+    if dtype == pl.Categorical:
+        coded = rows[name].combine_chunks()
+        return pl.Series(name, coded.dictionary).cast(dtype).gather(pl.Series(coded.indices))
+    return pl.Series(name, rows[name]).cast(dtype)

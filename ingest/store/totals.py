@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from fabricmodel.derived_tables import Rollup
+from fabricmodel.derived_tables import STORED, Rollup
 from fabricmodel.jit import compiled
 from fabricmodel.schema import TEXT
 from fabricmodel.topology import Floats, Ints
@@ -75,11 +75,12 @@ class Totals:
         self._counted: tuple[Ints, Ints] | None = None
 
     @property
-    def columns(self) -> list[str]:
+    def columns(self) -> pl.Schema:
         """What `add` needs of the stored samples."""
         rollup = self._rollup
         measures = ("up" if name == _DOWN else name for name in (*rollup.means, *rollup.maxima, *rollup.sums))
-        return list(dict.fromkeys((*rollup.of.keys, "interval_ns", "reset", *measures)))
+        stored = {**STORED[rollup.of.name].schema, **self._series.keys.schema}
+        return pl.Schema({name: stored[name] for name in (*rollup.of.keys, "interval_ns", "reset", *measures)})
 
     def start_from(self, rolled: Iterable[pl.DataFrame]) -> None:
         """Takes up rolled-up rows whose samples are gone. Samples within a row's own times are then repeats."""

@@ -137,7 +137,7 @@ class Upkeep:
             self._expire(table, periods, making, cutoff_ns, self._clock() - retention_ns)
         if rolled and settings.rollup_retention and newest_ns:
             self._expire_rollups(rolled, periods.group(table.files.values()), newest_ns - settings.rollup_retention)
-        self._merge(table, periods)
+        self._merge(table, periods, newest_ns or 0)
 
     def _roll_up(self, table: TableFiles, periods: Periods, rolled: Rolled, newest_ns: int, cutoff_ns: int) -> None:
         for span, files in periods.group(table.files.values()).items():
@@ -173,9 +173,9 @@ class Upkeep:
             rolled.table.swap(old, [], {EXPIRED: max(spans).end_ns})
             self._done[rolled.table.folder.table.name]["rows_expired"] += sum(file.rows for file in old)
 
-    def _merge(self, table: TableFiles, periods: Periods) -> None:
+    def _merge(self, table: TableFiles, periods: Periods, newest_ns: int) -> None:
         allowance = math.inf if self._thorough else MERGED_ROWS_A_ROUND
-        for files in compaction.worth_merging(table, periods):
+        for files in compaction.worth_merging(table, periods, newest_ns):
             if (allowance := allowance - sum(file.rows for file in files)) < 0:
                 return
             self._check()

@@ -215,15 +215,15 @@ def test_rejects_and_untimed_collectives_expire_by_the_wall_clock(store):
 def test_merging_keeps_files_narrow_in_time_and_within_its_allowance(store, monkeypatch):
     monkeypatch.setattr(compaction, "FILE_ROWS", 20)
     monkeypatch.setattr(upkeep, "MERGED_ROWS_A_ROUND", 20)
-    write(store, *(samples(range(minute, minute + 1)) for minute in (5, 2, 7, 0, 3, 6, 1, 4, 60)))
+    write(store, *(samples(range(minute, minute + 1)) for minute in (5, 2, 7, 0, 3, 6, 1, 4, 70, 71)))
     keeper = Upkeep(store, UpkeepSettings())
     assert [keeper.round() for _ in range(3)] == [{"queues": {"files_merged": n}} for n in (5, 3)] + [{}]
     spans = store.tables["queues"].files().select((pl.col("min.ts_ns", "max.ts_ns") - EPOCH) // MINUTE)
-    assert sorted(spans.rows()) == [(0, 4), (5, 7), (60, 60)]
+    assert sorted(spans.rows()) == [(0, 4), (5, 7), (70, 70), (71, 71)]
 
 
 def test_what_a_killed_writer_left_goes_after_an_hour_and_files_in_use_stay(store):
-    rows = write(store, samples(range(10)), samples(range(10, 20)), samples(range(60, 70)))
+    rows = write(store, samples(range(10)), samples(range(10, 20)), samples(range(70, 80)))
     folder, reader = store.path / "queues", store.dataset("queues")
     left = [folder / name for name in ("part-1.parquet", "part-2.parquet#1", "part-3.parquet", "part-4.parquet#1")]
     for file in left[:2]:

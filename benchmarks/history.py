@@ -1,0 +1,186 @@
+"""SQL over the last five minutes as history grows, and what upkeep costs. Times are CPU time; the rows are generated.
+
+    python -m benchmarks.history queries [--ports 1024] [--no-upkeep]
+    python -m benchmarks.history upkeep [--ports 1048576] [--polls 12]
+
+Without upkeep every commit stays a file, as it does in a fabric so large that no file is small.
+"""
+
+import argparse
+import multiprocessing
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+import fabricscope
+from fabricmodel.units import SECOND
+from ingest.store import Store
+from ingest.store.upkeep import MERGED_ROWS_A_ROUND, Upkeep, UpkeepSettings
+
+EPOCH, INTERVAL_NS = 1_767_225_600 * SECOND, 10 * SECOND
+POLLS_AT_1X, SCALES = 60, (1, 10, 100)
+FULL_RATE = 420_000
+BUSIEST = (
+    "SELECT device, port, count(*) AS n, avg(gbps) FROM queue_rates WHERE {} GROUP BY ALL ORDER BY 4 DESC LIMIT 10"
+)
+CONDITIONS = {
+    "ago_ns('5m')": "ts_ns > ago_ns('5m')",
+    "max(ts_ns) - 300e9": "ts_ns > (SELECT max(ts_ns) FROM queue_rates) - 300e9",
+    "a constant": "ts_ns > {since}",
+}
+
+
+def polls(ports: int, numbers: range) -> pl.DataFrame:
+    """One queue a port, 64 ports a device, with every column filled and one sample in a hundred paused."""
+    random = np.random.default_rng(numbers.start)
+    poll, port = np.repeat(np.array(numbers), ports), np.tile(np.arange(ports), len(numbers))
+    load, depth = random.uniform(0.4, 0.6, len(port)), random.integers(0, 20_000, len(port))
+    paused = load * (random.random(len(port)) < 0.01)
+    sent = ((poll + load) * 250e9).astype(np.int64)
+    rows = pl.DataFrame({"ts_ns": EPOCH + poll * INTERVAL_NS, "device": port // 64, "port": port % 64})
+    return rows.with_columns(
+        device=pl.format("leaf{}", "device"),
+        port=pl.format("Ethernet{}", "port"),
+        queue=3,
+        tx_bytes=sent,
+        tx_packets=sent // 4096,
+        depth_bytes=depth,
+        peak_bytes=2 * depth,
+        **dict.fromkeys(("ecn_marked_packets", "dropped_packets", "pfc_rx_frames", "pfc_tx_frames"), 0),
+        **dict.fromkeys(("pfc_rx_pause_ns", "pfc_tx_pause_ns", "drops"), 0),
+        interval_ns=INTERVAL_NS,
+        gbps=400 * load,
+        utilization=load,
+        reset=False,
+        **dict.fromkeys(("paused_fraction", "pausing_fraction", "ecn_fraction"), paused),
+        **dict.fromkeys(("pfc_rx_per_s", "pfc_tx_per_s", "ecn_marked_per_s"), 1e4 * paused),
+    )
+
+
+def build(path: Path, ports: int, scale: int, tidied: bool) -> Store:
+    """Older history has a commit a minute. The last ten minutes have one a poll, and are the same at every scale."""
+    store, end = Store.create(path), max(SCALES) * POLLS_AT_1X
+    upkeep = Upkeep(store, UpkeepSettings())
+    older = range(end - scale * POLLS_AT_1X, end - POLLS_AT_1X, 6)
+    for number, first in enumerate(older, 1):
+        store.tables["queues"].append(polls(ports, range(first, first + 6)))
+        if tidied and (number % 30 == 0 or first == older[-1]):
+            upkeep.round()
+    for number, poll in enumerate(range(end - POLLS_AT_1X, end), 1):
+        store.tables["queues"].append(polls(ports, range(poll, poll + 1)))
+        if tidied and number % 6 == 0:
+            upkeep.round()
+    return store
+
+
+def cpu_seconds(action: Callable[[], object]) -> float:
+    def used() -> float:
+        children = resource.getrusage(resource.RUSAGE_CHILDREN)
+        return time.process_time() + children.ru_utime + children.ru_stime
+
+    before = used()
+    action()
+    return used() - before
+
+
+def compare(name: str, actions: list[Callable[[], object]], repeats: int) -> None:
+    """The stores take turns, so that a busy moment falls on all of them. They must give the same answer."""
+    answers = [action() for action in actions]
+    assert answers[0], name
+    assert all(answer == answers[0] for answer in answers), name
+    times = zip(*([cpu_seconds(action) for action in actions] for _ in range(repeats)), strict=True)
+    medians = [statistics.median(one) for one in times]
+    print(f"| {name} | {' | '.join(f'{1e3 * one:,.0f} ms' for one in medians)} | {medians[-1] / medians[0]:.2f} |")
+
+
+def queries(folder: Path, ports: int, tidied: bool) -> None:
+    stores = [build(folder / f"{scale}x", ports, scale, tidied) for scale in SCALES]
+    since = EPOCH + (max(SCALES) * POLLS_AT_1X - 31) * INTERVAL_NS
+    print(f"| History | {' | '.join(f'{scale}x' for scale in SCALES)} | Last over first |\n|---|---|---|---|---|")
+    tables = [store.tables["queues"] for store in stores]
+    print("| Rows |", *(f"{table.files()['num_records'].sum():,} |" for table in tables), "|")
+    print("| Commits, files |", *(f"{table.version():,}, {table.files().height:,} |" for table in tables), "|")
+
+    def ask(db: fabricscope.Connection, query: str) -> list[tuple[object, ...]]:
+        return [row[:3] for row in db.sql(query).fetchall()]
+
+    def connect_and_ask(store: Store, query: str) -> list[tuple[object, ...]]:
+        with fabricscope.connect(store.location) as db:
+            return ask(db, query)
+
+    def command(store: Store, *words: str) -> list[list[bytes]]:
+        line = [sys.executable, "-m", "fabricscope", "sql", *words, "--store", store.location, "--format", "csv"]
+        return [row.split(b",")[:3] for row in subprocess.run(line, check=True, capture_output=True).stdout.split()]
+
+    for name, condition in CONDITIONS.items():
+        query = BUSIEST.format(condition.format(since=since))
+        compare(f"Open connection, {name}", [partial(ask, fabricscope.connect(s.location), query) for s in stores], 15)
+        compare(f"New connection, {name}", [partial(connect_and_ask, store, query) for store in stores], 9)
+    query = BUSIEST.format(CONDITIONS["max(ts_ns) - 300e9"])
+    compare("`fabricscope sql`, max(ts_ns) - 300e9", [partial(command, store, query) for store in stores], 3)
+    named = ("--named", "paused_queues", "--last", "5m")
+    compare("`fabricscope sql --named --last 5m`", [partial(command, store, *named) for store in stores], 3)
+
+
+def one_round(path: Path, settings: UpkeepSettings) -> tuple[float, float]:
+    """CPU seconds, and this process's peak memory in GB. A small store goes first, to load the compiled code."""
+    with tempfile.TemporaryDirectory() as folder:
+        small = Store.create(folder)
+        small.tables["queues"].append(polls(64, range(1)))
+        Upkeep(small, settings, thorough=True).round()
+    seconds = cpu_seconds(Upkeep(Store.open(path), settings, thorough=True).round)
+    status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
+    return seconds, int(status["VmHWM"].split()[0]) / 1e6
+
+
+def upkeep(folder: Path, ports: int, count: int) -> None:
+    def measure(path: Path, settings: UpkeepSettings) -> tuple[float, float]:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            return process.submit(one_round, path, settings).result()
+
+    store, costs = Store.create(folder / "large"), []
+    for numbers in (range(count // 3), range(count // 3, count)):
+        for poll in numbers:
+            for part in polls(ports, range(poll, poll + 1)).iter_slices(2**20):
+                store.tables["queues"].append(part)
+        seconds, peak = measure(folder / "large", UpkeepSettings())
+        costs.append(seconds)
+        print(f"Rolling up {numbers.stop} polls of {ports:,} ports: {seconds:.1f} s, {peak:.2f} GB")
+    assert store.read("queue_rollups", columns=["samples"])["samples"].sum() == ports * count
+    rate = ports * (count - count // 3) / (costs[1] - costs[0])
+    print(f"  {rate:,.0f} further rows a second: {FULL_RATE / rate:.0%} of a core at {FULL_RATE:,} rows a second")
+
+    store = Store.create(folder / "small")
+    for poll in range(20):
+        store.tables["queues"].append(polls(MERGED_ROWS_A_ROUND // 20, range(poll, poll + 1)))
+    seconds, peak = measure(folder / "small", UpkeepSettings(rollup_period=None))
+    print(f"Merging a round's {MERGED_ROWS_A_ROUND:,} rows from 20 files into {store.tables['queues'].files().height}:")
+    print(f"  {seconds:.1f} s, {peak:.2f} GB: {seconds / 60:.0%} of a core at a round a minute")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("part", choices=["queries", "upkeep"])
+    parser.add_argument("--ports", type=int)
+    parser.add_argument("--polls", type=int, default=12)
+    parser.add_argument("--no-upkeep", action="store_true")
+    given = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        if given.part == "queries":
+            queries(Path(folder), given.ports or 1024, not given.no_upkeep)
+        else:
+            upkeep(Path(folder), given.ports or 2**20, given.polls)
+
+
+if __name__ == "__main__":
+    main()
