@@ -75,8 +75,13 @@ def rejects(store: Store) -> pl.DataFrame:
     Rejects have no event time, so these are all in the store. Reasons that differ only in a value count as one.
     """
     kind = pl.col("reason").str.replace_all(r"""'[^']*'|"[^"]*"|\d+""", "")
-    rows = store.read(REJECTS.name).sort("received_ns")
-    kinds = rows.group_by("source", kind.alias("kind")).agg(pl.exclude("source").last(), count=pl.len())
+    marked = kind.alias("kind"), pl.lit(1, pl.Int64).alias("count")
+    kinds = REJECTS.empty().with_columns(marked)
+    # A batch at a time, since a bad feed can leave more rejects than fit in memory.
+    for batch in store.tables[REJECTS.name].scan():
+        rows = pl.concat([kinds, batch.with_columns(marked)]).sort("received_ns", maintain_order=True)
+        grouped = rows.group_by("source", "kind").agg(pl.exclude("source", "kind", "count").last(), pl.sum("count"))
+        kinds = grouped.select(rows.columns)
     return kinds.drop("kind").sort("count", "source", descending=[True, False])
 
 
