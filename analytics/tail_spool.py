@@ -1,19 +1,22 @@
 """Exact tails of more collectives than fit in memory."""
 
+from __future__ import annotations
+
 import tempfile
 from fractions import Fraction
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
-import duckdb
 import numpy as np
 import polars as pl
-import pyarrow.dataset as ds
 
 from analytics.tails import JUDGED_SQL, QUANTILES, instances_sql, tails_of
 from fabricmodel.derived_tables import TAILS
 from fabricmodel.errors import UnavailableError
 from fabricmodel.tables import COLLECTIVES, COMPUTE
+
+if TYPE_CHECKING:
+    import duckdb
 
 _VALUES = ("start_ns", "duration_ns", "bytes", "n_ranks")
 _GROUP = "job, communicator, op, bytes"
@@ -40,7 +43,10 @@ class TailSpool:
 
     def result(self) -> pl.DataFrame:
         if self._folder is None:
-            return tails_of(ds.dataset(COLLECTIVES.merge_duplicates(pl.concat(self._held)).to_arrow()))
+            rows = pl.concat(self._held)
+            return tails_of(COLLECTIVES.merge_duplicates(rows)) if rows.height else TAILS.empty()
+        import duckdb
+
         folder = self._spill()
         settings = {"memory_limit": _MEMORY_LIMIT, "threads": "2", "enable_external_file_cache": "false"}
         try:

@@ -1,17 +1,21 @@
 """Latency tails of collectives: the one definition behind the report, the `tails` table and the pages."""
 
-from collections.abc import Collection
+from __future__ import annotations
 
-import duckdb
+from collections.abc import Collection
+from typing import TYPE_CHECKING
+
 import polars as pl
-import pyarrow.dataset as ds
 
 from fabricmodel.derived_tables import TAILS
 from fabricmodel.tables import COLLECTIVES, COMPUTE, SYNCHRONISING_OPS
 from fabricmodel.text import sql_literal
 from ingest.store import Store
-from ingest.store.delta import Change, Reader
+from ingest.store.delta import Change, Reader, field
 from ingest.store.table_files import EXPIRED
+
+if TYPE_CHECKING:
+    import pyarrow.dataset as ds
 
 HEALTHY_BELOW = 2.0
 WARNING_ABOVE = 5.0
@@ -74,7 +78,9 @@ def tails_sql(where: str = "true", window_ns: int | None = None) -> str:
         ) {JUDGED_SQL}"""
 
 
-def tails_of(collectives: ds.Dataset, where: str = "true", window_ns: int | None = None) -> pl.DataFrame:
+def tails_of(collectives: ds.Dataset | pl.DataFrame, where: str = "true", window_ns: int | None = None) -> pl.DataFrame:
+    import duckdb  # only now, so that a fabric without job timings starts sooner
+
     with duckdb.connect() as connection:
         connection.register(COLLECTIVES.name, collectives)
         return TAILS.complete(connection.sql(tails_sql(where, window_ns)).pl())
@@ -106,7 +112,7 @@ def refresh_tails(
         tails = tails_of(collectives.dataset(low, high), f"{where} AND {ours}", window_ns).filter(kept)
         if start is not None and start < (expired_ns := collectives.mark(EXPIRED) or start):
             # Most of those durations are gone, so a few late ones must not replace what all of them gave.
-            final = read((ds.field("start_ns") >= start) & (ds.field("start_ns") < min(end, expired_ns)))
+            final = read((field("start_ns") >= start) & (field("start_ns") < min(end, expired_ns)))
             final = final if jobs is None else final.filter(pl.col("job").is_in(list(jobs)))
             tails = pl.concat([final, tails]).sort("n").unique(TAILS.keys, keep="last").sort("start_ns")
         return None if tails.is_empty() else Change(tails, f"{replaces} AND {ours}")
