@@ -2,7 +2,6 @@
 
 import logging
 import threading
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -29,16 +28,20 @@ class Chores(threading.Thread):
         """The capacity fields of the service's status."""
 
     def run(self) -> None:
-        tidied = time.monotonic()
+        # Rolling up an hour of a large fabric takes minutes, which headroom must not wait for.
+        upkeep = threading.Thread(target=self._keep_up, name="upkeep", daemon=True)
+        upkeep.start()
         while not self._closing.wait(_HEADROOM_EVERY_S):
             self._attempt("N+1 headroom", self._check_headroom)
-            if time.monotonic() - tidied >= _TIDY_EVERY_S and not self._closing.is_set():
-                self._attempt("store upkeep", lambda: self._upkeep.round(self._closing))
-                tidied = time.monotonic()
+        upkeep.join()
 
     def close(self) -> None:
         self._closing.set()
         self.join()
+
+    def _keep_up(self) -> None:
+        while not self._closing.wait(_TIDY_EVERY_S):
+            self._attempt("store upkeep", lambda: self._upkeep.round(self._closing))
 
     def _check_headroom(self) -> None:
         before, self.outlook = self.outlook.get("advisories", {}), self._outlook()

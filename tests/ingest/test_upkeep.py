@@ -1,3 +1,4 @@
+import json
 import os
 import threading
 import time
@@ -19,6 +20,7 @@ from ingest.store.table_files import TableFiles
 from ingest.store.totals import Totals
 from ingest.store.upkeep import Upkeep, UpkeepSettings
 from tests.analytics.made_up import EPOCH, STORM, analysis, job, ports, queues
+from tests.environment import cli
 from tests.sql.stores import storm
 
 KEYS = ["start_ns", "device", "port", "queue"]
@@ -283,3 +285,12 @@ def test_readers_count_right_while_two_writers_append_and_two_upkeeps_race(store
     tidy(store, retention="3h")
     assert_rolled_up(store, rows)
     assert store.time_range("queues")[0] == EPOCH + 7 * HOUR
+
+
+def test_the_command_applies_a_configuration_file(store, tmp_path):
+    rows = write(store, samples(range(120)), samples(range(120, 240)))
+    (tmp_path / "config.yaml").write_text("pipeline: {retention: 1h, rollup_period: 2h}")
+    done = cli("tidy", "--store", store.location, "--config", tmp_path / "config.yaml", "--format", "json")
+    counts = {"files_split": 0, "files_merged": 0, "periods_rolled_up": 2, "rows_expired": 48}
+    assert json.loads(done.stdout) == [{"table": "queues", **counts}]
+    assert_rolled_up(store, rows, 2 * HOUR)
