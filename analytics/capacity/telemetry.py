@@ -154,7 +154,7 @@ def _false_at_either_end(flags: pl.Series) -> Mask:
 def query_window(store: Store, table: str, time: str, start_ns: int, end_ns: int, query: str) -> pl.DataFrame:
     """The result of `query` over `samples`: the rows of a table in that time."""
     window = store.dataset(table).filter((ds.field(time) >= start_ns) & (ds.field(time) <= end_ns))
-    with duckdb.connect(config={"threads": 1}) as connection:
+    with store.tables[table].explained(), duckdb.connect(config={"threads": 1}) as connection:
         connection.register("samples", window)
         return connection.sql(query).pl()
 

@@ -157,7 +157,8 @@ class Connection:
             if newest_ns is not None and last_ns <= newest_ns:
                 break
             if view.needs and file.get_column(f"null_count.{view.needs}", default=polars.Series([None])).item() != 0:
-                rows = self._store.tables[view.stored].dataset_of(file).to_table([time, view.needs])
+                with (folder := self._store.tables[view.stored]).explained():
+                    rows = folder.dataset_of(file).to_table([time, view.needs])
                 last_ns = polars.DataFrame(rows).drop_nulls()[str(time)].max()
             if last_ns is not None:
                 newest_ns = max(last_ns, newest_ns or last_ns)

@@ -13,6 +13,7 @@ from analytics.sql.catalog import VIEWS
 from analytics.sql.connection import Connection
 from fabricmodel.errors import InputError
 from fabricmodel.text import to_csv
+from ingest.store.s3_access import find_access
 
 _CHUNK_ROWS = 10_000
 
@@ -70,6 +71,8 @@ def _json(value: Any) -> str:
 def explain_error(error: duckdb.Error) -> InputError:
     """DuckDB's own message, and the way out where it is particular to a store."""
     message = str(error).strip()
+    if "AWS Error" in message:  # a server's answer can quote the request
+        return InputError(find_access().hide_in(message))
     if isinstance(error, duckdb.PermissionException):
         return InputError(f"{message}\nSQL reads the store's tables and opens no file. To export, use the csv format.")
     if isinstance(error, duckdb.CatalogException) and "Table with name" in message:

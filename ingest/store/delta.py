@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -75,6 +75,10 @@ class DeltaFolder:
         """Rooted at the table."""
         return self.location.filesystem(self.table.name)
 
+    def explained(self) -> AbstractContextManager[None]:
+        """For work on a dataset or the filesystem: a failure of the storage becomes a message without secrets."""
+        return self.location.explained(self.table.name)
+
     def version(self) -> int | None:
         with self._reading.newest() as delta:
             return delta.version() if delta else None
@@ -120,7 +124,7 @@ class DeltaFolder:
         if (lowest := f"min.{self.table.time}") in files.columns:
             files = files.sort(lowest, maintain_order=True)
         held: list[pl.DataFrame] = []
-        with self.location.explained(self.table.name):
+        with self.explained():
             for file in self.dataset_of(files).get_fragments(where):
                 for group in file.split_by_row_group(where, self.schema):
                     held.append(pl.DataFrame(group.to_table(self.schema, columns, where)))
@@ -184,7 +188,7 @@ class DeltaFolder:
         """A data file, which is part of the table only once a commit adds it. `rows` may not be empty."""
         name = name or f"part-{uuid.uuid4().hex}.parquet"
         try:
-            with self.location.explained(self.table.name), self.filesystem().open_output_stream(name) as sink:
+            with self.explained(), self.filesystem().open_output_stream(name) as sink:
                 statistics, size = write_parquet(self.table, rows, sink), sink.tell()
         except BaseException:
             self._discard([name])
@@ -209,7 +213,7 @@ class DeltaFolder:
     def _read(self, files: pl.DataFrame, where: ds.Expression | None, columns: list[str] | None = None) -> pl.DataFrame:
         if files.is_empty():
             return self.table.empty().select(columns or pl.all())
-        with self.location.explained(self.table.name):
+        with self.explained():
             if where is None and not self.table.time and files.height <= 8:  # topology, without importing pandas
                 return pl.concat(self._read_file(path, columns) for path in files["path"])
             return pl.DataFrame(self.dataset_of(files).to_table(filter=where, columns=columns))

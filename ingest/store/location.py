@@ -48,7 +48,8 @@ class Location(ABC):
         """Raises unless several writers can safely commit here."""
 
     def explain(self, name: str, error: Exception) -> FabricscopeError:
-        cause = os.strerror(error.errno) if isinstance(error, OSError) and error.errno else str(error)
+        number = re.search(r"(?:os error|[Ee]rrno) (\d+)", str(error))
+        cause = os.strerror(int(number[1])) if number else str(error)
         return UnavailableError(f"{self._shown(name)}: {one_line(cause)}")
 
     @contextmanager
@@ -58,7 +59,10 @@ class Location(ABC):
             yield
         except CommitFailedError:
             raise
-        except self.failures as error:
+        except Exception as error:
+            # DuckDB wraps the failure of an Arrow dataset in an error of its own.
+            if not isinstance(error, self.failures) and " failed: IOError: " not in str(error):
+                raise
             # Without the cause, whose text may hold credentials.
             raise self.explain(name, error) from None
 

@@ -21,7 +21,8 @@ from ingest.store.s3_access import find_access
 
 _RETRIES = 3
 _CONNECT_S = 3
-_ANSWER_S = 10
+_ANSWER_S = 15
+_RETRYING_S = 20
 _BUCKET = re.compile(r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]")
 _SEGMENT = re.compile(r"(?!\.+$)[\w.=+-]+", re.ASCII)
 # What the three clients' messages say, and what a user should hear. The first that matches counts.
@@ -64,7 +65,7 @@ class Bucket(Location):
         self.delta_options |= {
             "allow_http": "true",
             "max_retries": str(_RETRIES),
-            "retry_timeout": f"{_ANSWER_S}s",
+            "retry_timeout": f"{2 * _RETRYING_S}s",
             "connect_timeout": f"{_CONNECT_S}s",
         }
         with self.explained(""):
@@ -73,7 +74,7 @@ class Bucket(Location):
                 prefix="/".join(segments) or None,
                 config=config,  # type: ignore[arg-type]
                 client_options={"allow_http": True, "connect_timeout": f"{_CONNECT_S}s", "timeout": f"{_ANSWER_S}s"},
-                retry_config={"max_retries": _RETRIES, "retry_timeout": timedelta(seconds=_ANSWER_S / 2)},
+                retry_config={"max_retries": _RETRIES, "retry_timeout": timedelta(seconds=_RETRYING_S)},
             )
 
     def filesystem(self, folder: str) -> pyarrow.fs.FileSystem:
@@ -139,7 +140,7 @@ class Bucket(Location):
             region=access.region,
             endpoint_override=access.endpoint,
             connect_timeout=_CONNECT_S,
-            request_timeout=3 * _ANSWER_S,
+            request_timeout=2 * _ANSWER_S,
             retry_strategy=pyarrow.fs.AwsStandardS3RetryStrategy(_RETRIES),
             allow_delayed_open=True,
             tls_ca_file_path=os.environ.get("SSL_CERT_FILE"),

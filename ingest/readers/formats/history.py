@@ -49,31 +49,31 @@ def read(
             files = overlapping(folder.files(), table.time, *period)
             for file in files.iter_slices(1):
                 about = file.row(0, named=True)
-                merge.defer_parts(about.get(f"min.{table.time}") or 0, partial(_row_groups, location, folder, file))
+                merge.defer_parts(about.get(f"min.{table.time}") or 0, partial(_row_groups, folder, file))
                 counts[name] = counts.get(name, 0) + about["num_records"]
     return counts
 
 
-def _row_groups(location: str, folder: "DeltaFolder", file: pl.DataFrame) -> Iterator[tuple[int, Callable[[], Batch]]]:
+def _row_groups(folder: "DeltaFolder", file: pl.DataFrame) -> Iterator[tuple[int, Callable[[], Batch]]]:
     table, dataset = TABLES[folder.table.name], folder.dataset_of(file)
-    with _reading(location, table):
+    with _reading(folder):
         for fragment in dataset.get_fragments():
             for group in fragment.split_by_row_group():
                 lowest = group.row_groups[0].statistics.get(table.time, {}).get("min")
-                yield lowest or 0, partial(_load, location, table, group, dataset.schema)
+                yield lowest or 0, partial(_load, folder, table, group, dataset.schema)
 
 
-def _load(location: str, table: Table, group: Any, schema: Any) -> Batch:
-    with _reading(location, table):
+def _load(folder: "DeltaFolder", table: Table, group: Any, schema: Any) -> Batch:
+    with _reading(folder):
         return {table.name: pl.DataFrame(group.to_table(schema, list(table.schema)))}
 
 
 @contextmanager
-def _reading(location: str, table: Table) -> Iterator[None]:
+def _reading(folder: "DeltaFolder") -> Iterator[None]:
     try:
-        yield
-    except (OSError, ValueError) as error:
+        with folder.explained():
+            yield
+    except UnavailableError as error:
         raise UnavailableError(
-            f"{location}: cannot read a file of {table.name} ({str(error).splitlines()[0]}). "
-            "If the service has compacted or expired it meanwhile, try again with a shorter --from and --to"
+            f"{error}. If the service has compacted or expired it meanwhile, try again with a shorter --from and --to"
         ) from None

@@ -1,0 +1,243 @@
+"""Several writers on one table, and writes that fail, in a folder and on a real S3 server."""
+
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+
+import pytest
+from deltalake import DeltaTable
+
+from fabricmodel.errors import InputError
+from fabricmodel.units import SECOND
+from ingest.store import Store, compaction
+from ingest.store.commits import InDoubtError
+from ingest.store.delta import Change, FencedError, Marks
+from ingest.store.upkeep import Upkeep, UpkeepSettings
+from tests.analytics.made_up import links
+from tests.environment import REPOSITORY
+from tests.ingest.writers import EPOCH, FENCED, merge, samples
+from tests.s3_server import proxy
+from tests.waiting import eventually
+
+
+@pytest.fixture(params=["folder", "s3"])
+def location(request, tmp_path):
+    return request.getfixturevalue("s3") if request.param == "s3" else str(tmp_path)
+
+
+def table(location, name="queues"):
+    return Store.create(location).tables[name]
+
+
+def seconds(folder, device="a"):
+    return sorted((folder.read().filter(device=device)["ts_ns"] - EPOCH) // SECOND)
+
+
+def data_files(folder):
+    return [name for name in folder.location.names(folder.table.name) if name.endswith(".parquet")]
+
+
+@pytest.fixture
+def before_commit(monkeypatch):
+    """Runs something once, between the next writer's last look at the table and its commit."""
+
+    def arrange(interruption):
+        commit = DeltaTable.create_write_transaction
+
+        def interrupted(*args, **options):
+            monkeypatch.setattr(DeltaTable, "create_write_transaction", commit)
+            interruption()
+            commit(*args, **options)
+
+        monkeypatch.setattr(DeltaTable, "create_write_transaction", interrupted)
+
+    return arrange
+
+
+def tidy(location):
+    return Upkeep(Store.open(location), UpkeepSettings(rollup_period=None), thorough=True).round()
+
+
+def test_processes_append_merge_and_compact_at_once_until_one_is_fenced(location, monkeypatch):
+    rounds = 4
+    monkeypatch.setattr(compaction, "SMALL_FILES_ALLOWED", 2)
+    with ExitStack() as stack:
+
+        def start(*args):
+            command = [sys.executable, "-m", "tests.ingest.writers", location, *map(str, args)]
+            process = stack.enter_context(subprocess.Popen(command, cwd=REPOSITORY))
+            stack.callback(process.kill)
+            return process
+
+        steady, late = start("steady", 20_000), [start(device, rounds, "late") for device in "ab"]
+        folder = table(location)
+        eventually(lambda: folder.mark("rounds-steady"))
+        upkeep, merged = Upkeep(Store.open(location), UpkeepSettings(rollup_period=None)), 0
+        while any(process.poll() is None for process in late) or not merged:
+            assert steady.poll() is None
+            merged += upkeep.round().get("queues", {}).get("files_merged", 0)
+            time.sleep(0.1)
+        folder.claim(["claim-steady"])
+        written = folder.mark("rounds-steady")
+        assert [process.wait(60) for process in (steady, *late)] == [FENCED, 0, 0]
+    assert seconds(folder, "steady") == list(range(0, 2 * written, 2))
+    for device in "ab":
+        assert seconds(folder, device) == list(range(2 * rounds - 1))
+        assert folder.read().filter(device=device).sort("ts_ns")["gbps"].to_list() == [None] + [8] * (2 * rounds - 2)
+
+
+def test_a_claim_raised_after_the_check_still_stops_the_commit(location, before_commit):
+    folder, other = table(location), table(location)
+    folder.append(samples("a", 0, 2))
+    for write in (
+        lambda marks: folder.append(samples("a", 3), marks),
+        lambda marks: merge(folder, samples("a", 1), marks),
+        lambda marks: folder.commit(lambda _: None, marks),
+    ):
+        claims = folder.claim(["mine", "taken"])
+        before_commit(lambda: other.claim(["taken"]))
+        with pytest.raises(FencedError):
+            write(Marks(claims, {"offset": 1}))
+        assert (seconds(folder), folder.mark("offset"), len(data_files(folder))) == ([0, 2], None, 1)
+
+
+def test_racing_claims_get_different_numbers(tmp_path, before_commit):
+    folder, other, theirs = table(tmp_path), table(tmp_path), {}
+    before_commit(lambda: theirs.update(other.claim(["p"])))
+    assert (folder.claim(["p"]), theirs) == ({"p": 2}, {"p": 1})
+
+
+def test_a_late_merge_is_planned_once_however_others_append(tmp_path):
+    folder, other, plans = table(tmp_path), table(tmp_path), []
+    folder.append(samples("a", 0, 2))
+    mine, theirs = (Marks(folder.claim([name])) for name in "ab")
+
+    def plan(read):
+        plans.append(read(None))
+        other.append(samples("b", 2), theirs)
+        merge(other, samples("b", 1), theirs)
+        return Change(samples("a", 1, 2), supersedes=plans[0].tail(1).select(folder.table.keys))
+
+    folder.commit(plan, mine)
+    assert (len(plans), seconds(folder), seconds(folder, "b")) == (1, [0, 1, 2], [1, 2])
+
+
+@pytest.mark.parametrize("first", ["merge", "compaction"])
+def test_a_merge_and_a_compaction_of_one_file_do_not_both_commit(tmp_path, before_commit, monkeypatch, first):
+    monkeypatch.setattr(compaction, "SMALL_FILES_ALLOWED", 1)
+    folder = table(tmp_path)
+    for second in (0, 2):
+        folder.append(samples("a", second))
+    marks = Marks(folder.claim(["a"]))
+    steps = {"merge": lambda: merge(folder, samples("a", 1), marks), "compaction": lambda: tidy(tmp_path)}
+    before_commit(steps.pop(first))
+    steps.popitem()[1]()
+    assert seconds(folder) == [0, 1, 2]
+
+
+def test_writers_without_claims_that_bring_the_same_rows_store_them_once(tmp_path, before_commit):
+    one, other = Store.create(tmp_path), Store.create(tmp_path)
+    before_commit(lambda: other.upsert("links", links()[:8]))
+    one.upsert("links", links()[4:])
+    before_commit(lambda: merge(other.tables["queues"], samples("a", 1), Marks()))
+    merge(one.tables["queues"], samples("a", 1), Marks())
+    assert (one.read("links").height, seconds(one.tables["queues"])) == (links().height, [1])
+
+
+def test_a_full_disk_leaves_the_table_as_it_was(tmp_path):
+    # The limit on a file's size stands for the disk: first no room for the data, then none for the commit.
+    script = """
+import resource, sys
+from ingest.store import Store
+from ingest.store.delta import Marks, UnavailableError
+from tests.ingest.writers import samples
+folder = Store.create(sys.argv[1]).tables["queues"]
+folder.append(samples("a", 0))
+for limit in (100, 4000, -1):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, -1))
+    try:
+        folder.append(samples("a", 1), Marks({}, {f"offset-{n}": limit for n in range(200)}))
+    except UnavailableError as error:
+        print(error)
+print("pandas" in sys.modules)
+"""
+    done = subprocess.run([sys.executable, "-c", script, tmp_path], cwd=REPOSITORY, capture_output=True, text=True)
+    *errors, imported_pandas = done.stdout.splitlines()
+    assert errors == [f"{tmp_path}/queues: File too large"] * 2, done.stderr
+    folder = table(tmp_path)
+    assert (seconds(folder), folder.mark("offset-0"), len(data_files(folder))) == ([0, 1], -1, 2)
+    assert imported_pandas == "False"
+
+
+def test_a_checkpoint_that_fails_does_not_fail_its_commit(tmp_path):
+    folder = table(tmp_path)
+    folder.identity()
+    for version in (19, 20):
+        (tmp_path / f"queues/_delta_log/{version:020}.checkpoint.parquet").mkdir()
+    for second in range(22):
+        folder.append(samples("a", second))
+    assert seconds(folder) == list(range(22))
+
+
+def is_commit(method, path):
+    return method == "PUT" and "_delta_log" in path and path.endswith(".json")
+
+
+def test_a_commit_whose_answer_is_lost_is_applied_once(s3, s3_endpoint, monkeypatch):
+    lost = set()
+
+    def lose_first_answer(method, path, forward):
+        answer = forward()
+        if is_commit(method, path) and path not in lost:
+            lost.add(path)
+            return 503, {}, b""
+        return answer
+
+    with proxy(s3_endpoint, lose_first_answer) as endpoint:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
+        folder = table(s3)
+        claims = folder.claim(["a"])
+        folder.append(samples("a", 0), Marks(claims, {"offset": 1}))
+        folder.append(samples("a", 1))
+        folder.commit(lambda _: Change(samples("a", 2)))
+        folder.commit(lambda _: Change(samples("a", 3), f"ts_ns > {EPOCH + 2 * SECOND}"))
+        assert (claims, seconds(folder), folder.version(), len(lost)) == ({"a": 1}, [0, 1, 2, 3], 5, 6)
+
+
+def test_a_commit_in_doubt_keeps_its_file_and_cannot_be_repeated(s3, s3_endpoint, monkeypatch):
+    state = {"server": "up"}
+
+    def fail_after_commit(method, path, forward):
+        answer = forward() if state["server"] != "down" else None
+        if state["server"] == "failing" and is_commit(method, path):
+            state["server"] = "down"
+        return (400, {}, b"") if state["server"] == "down" and method != "DELETE" else answer or forward()
+
+    with proxy(s3_endpoint, fail_after_commit) as endpoint:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
+        folder = table(s3)
+        marks = Marks(folder.claim(["a"]), {"offset": 1})
+        state["server"] = "failing"
+        with pytest.raises(InDoubtError, match="whole or not at all") as raised:
+            folder.append(samples("a", 0), marks)
+        assert "127.0.0.1" not in str(raised.value)
+        state["server"] = "up"
+        with pytest.raises(FencedError, match="in doubt"):
+            folder.append(samples("a", 0), marks)
+        folder.append(samples("a", 1), Marks(folder.claim(["a"])))
+        assert (seconds(folder), folder.mark("offset")) == ([0, 1], 1)
+
+
+@pytest.mark.parametrize(
+    "instead", [(200, {"ETag": '"1"'}, b""), (400, {}, b"<Error><Code>NotImplemented</Code></Error>")]
+)
+def test_a_server_without_conditional_writes_is_refused(s3, s3_endpoint, monkeypatch, instead):
+    def never_refuse(method, path, forward):
+        answer = forward()
+        return instead if answer[0] == 412 else answer
+
+    with proxy(s3_endpoint, never_refuse) as endpoint:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
+        with pytest.raises(InputError, match="does not honour conditional writes"):
+            Store.create(s3)
