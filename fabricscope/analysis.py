@@ -83,7 +83,7 @@ def analyze_files(
         raise InputError(f"the engine is local or ray, not {engine!r}")
     if workers is not None and (engine != "ray" or workers < 1):
         raise InputError("--workers takes a number from 1, and needs --engine ray")
-    inputs = open_inputs(paths, topology, config.readers)
+    inputs = open_inputs(paths, topology, config.readers, progress=progress)
     opened = Store.create(store) if store else None
     if opened and any(Store.open(read).location == opened.location for path in paths if (read := location_of(path))):
         raise InputError(f"{store}: is also an input. Leave out --store, or name another")

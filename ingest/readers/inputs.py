@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import polars as pl
@@ -12,25 +12,27 @@ from fabricmodel.errors import InputError
 from fabricmodel.schema import Batch, Table, concat
 from fabricmodel.tables import DEVICES, LINKS, REJECTS, TABLES
 from fabricmodel.topology import natural_key
-from ingest.event_time import AFTER_ALL
-from ingest.readers import registry, scalars
+from ingest.readers import registry
 from ingest.readers.formats import delimited, history, ib_sysfs, parquet
 from ingest.readers.merge import TimeMerge
 from ingest.readers.names import Names
 from ingest.readers.reading import Reading, Report, Session, safe_text
 from ingest.readers.settings import ReaderSettings
 from ingest.readers.source import Source
+from ingest.readers.time_range import period_of, within
 
 _NOT_TELEMETRY = re.compile(r"(?i)truth\.json|case\.json|flows\..*")
 _TABLE_FILE = re.compile(r"(?i)(\w+)\.(?:csv|tsv|jsonl|ndjson|parquet)(?:\.(?:gz|zst|bz2|xz))?")
 _DETAILS = ("device", "interface", "time")
 _MOST_REJECTS = 200_000
 
+Progress = Callable[[int, int | None], None]
+
 
 class Inputs:
     """All but Parquet and stores is read on opening, and held in a temporary file if it is large."""
 
-    def __init__(self, settings: ReaderSettings, assume: bool = False) -> None:
+    def __init__(self, settings: ReaderSettings, assume: bool = False, progress: Progress | None = None) -> None:
         self.static: Batch = {}
         self.total_rows: int | None = 0
         """Of the tables with a time column. With a time range, fewer may come."""
@@ -46,7 +48,9 @@ class Inputs:
         self._deferred: list[Report] = []
         self._required: list[Report] = []
         self._has_text = False
-        self._period = _period(settings)
+        self._period = period_of(settings)
+        self._progress = progress or (lambda done, total: None)
+        self._bytes_done = self._bytes_found = 0
 
     @property
     def notes(self) -> list[str]:
@@ -90,7 +94,7 @@ class Inputs:
             yield {REJECTS.name: pl.concat(self._rejects)}
         timed = False
         for batch in self._merge.batches():
-            if batch := _within(batch, *self._period):
+            if batch := within(batch, *self._period):
                 timed |= list(batch) != [REJECTS.name]
                 yield self._names.apply(batch)
         if self._period != (None, None) and not timed:
@@ -147,11 +151,13 @@ class Inputs:
         if not path.exists():
             raise InputError(f"{path}: no such file or folder")
         if not path.is_dir():
+            self._bytes_found += _size(path)
             self._read(path, given, _table_named(path) or table, required=True)
             return
         found = list(_walk(path))
         if not found:
             raise InputError(f"{path}: the folder holds no telemetry or topology files")
+        self._bytes_found += sum(map(_size, found))
         for each in found:
             named = _table_named(each)
             if not (table and named and named.time):
@@ -182,6 +188,7 @@ class Inputs:
             reading.flush()
             reading.note(f"{'Read only in part' if report.rows.total() else 'Passed over'}: {cause}.")
         reading.flush()
+        self._bytes_done += _size(path)
         if not report.formats and not required and not table:
             del self._rejects[kept:]
             if not report.notes:
@@ -194,7 +201,9 @@ class Inputs:
             reading.recognised("InfiniBand sysfs")
             ib_sysfs.read(path, reading)
             return
-        source = Source(path, self._settings.limits)
+        source = Source(
+            path, self._settings.limits, lambda at: self._progress(self._bytes_done + at, self._bytes_found or None)
+        )
         if parquet.recognises(source):
             pieces = parquet.read(source, reading)
             for first_ns, count, load in pieces:
@@ -229,9 +238,13 @@ def open_inputs(
     topology: Path | str | None = None,
     settings: ReaderSettings | None = None,
     assume: bool = False,
+    progress: Progress | None = None,
 ) -> Inputs:
-    """A path may be a store. `topology` replaces any links among them. `assume` reads what it can, and reports."""
-    inputs = Inputs(settings or ReaderSettings(), assume)
+    """A path may be a store. `topology` replaces any links among them. `assume` reads what it can, and reports.
+
+    `progress` is given the bytes read and the bytes found so far, since opening reads text files through.
+    """
+    inputs = Inputs(settings or ReaderSettings(), assume, progress)
     inputs.open([Path(path) for path in paths], None if topology is None else Path(topology))
     return inputs
 
@@ -252,29 +265,6 @@ def read_table(path: Path | str, name: str, settings: ReaderSettings | None = No
     return inputs.static
 
 
-def _period(settings: ReaderSettings) -> tuple[int | None, int | None]:
-    def instant(flag: str, text: str | None) -> int | None:
-        try:
-            return None if text is None else scalars.timestamp(text)
-        except ValueError:
-            raise InputError(f"{flag} {text!r} is not a time: write 2026-01-31T22:00:00Z, or an epoch") from None
-
-    low, high = instant("--from", settings.from_time), instant("--to", settings.to_time)
-    if low is not None and high is not None and low > high:
-        raise InputError(f"--from {settings.from_time} is after --to {settings.to_time}")
-    return low, high
-
-
-def _within(batch: Batch, low_ns: int | None, high_ns: int | None) -> Batch:
-    """A collective belongs to the time at which it started, as in SQL."""
-    if low_ns is None and high_ns is None:
-        return batch
-    kept = dict(batch)
-    for name in batch.keys() & TABLES.keys():
-        kept[name] = batch[name].filter(pl.col(str(TABLES[name].time)).is_between(low_ns or 0, high_ns or AFTER_ALL))
-    return {name: frame for name, frame in kept.items() if frame.height}
-
-
 def _walk(folder: Path, inside_capture: bool = False) -> Iterator[Path]:
     """Files, and sysfs trees as a whole. Stores, and captures inside a capture, are not part of it."""
     entries = sorted(
@@ -292,6 +282,13 @@ def _walk(folder: Path, inside_capture: bool = False) -> Iterator[Path]:
             yield entry
         elif entry.is_dir() and not entry.is_symlink() and entry not in adapters:
             yield from _walk(entry, inside_capture or is_capture)
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except OSError:  # reading it will say why
+        return 0
 
 
 def _table_named(path: Path) -> Table | None:

@@ -5,7 +5,7 @@ import importlib
 import io
 import lzma
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -44,8 +44,10 @@ codecs.register_error("fabricscope-windows", _as_windows_text)
 
 
 class Source:
-    def __init__(self, path: Path, limits: Limits) -> None:
+    def __init__(self, path: Path, limits: Limits, reached: Callable[[int], None] = lambda position: None) -> None:
+        """`reached` is told how far into the file the reading has come."""
         self.path = path
+        self._reached = reached
         self.limits = limits
         self.cut_short = False
         """The compressed stream broke off. What came before it was read."""
@@ -132,7 +134,9 @@ class Source:
             file.seek(0)
             library = next((name for start, name in _COMPRESSIONS.items() if magic.startswith(start)), None)
             if library is None:
-                yield from iter(lambda: file.read(size), b"")
+                while chunk := file.read(size):
+                    yield chunk
+                    self._reached(file.tell())
                 return
             module, total, self._compressed = importlib.import_module(library), 0, True
             damage = (EOFError, OSError, zlib.error, lzma.LZMAError, getattr(module, "ZstdError", OSError))
@@ -143,6 +147,7 @@ class Source:
                     if total > max(_ALWAYS_ALLOWED, file.tell() * self.limits.expansion):
                         raise LimitError(f"it expands more than {self.limits.expansion} times", "expansion")
                     yield chunk
+                    self._reached(file.tell())
             except EOFError:
                 self.cut_short = True
             except damage as error:

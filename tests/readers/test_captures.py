@@ -234,3 +234,11 @@ def test_collectives_come_when_they_end_and_untimed_ones_last(tmp_path):
     random.Random(0).shuffle(rows)
     COLLECTIVES.complete(pl.DataFrame(rows)).write_parquet(tmp_path / "collectives.parquet")
     assert [batch["collectives"]["seq"].to_list() for batch in open_inputs([tmp_path]).batches()] == [[2, 3, 1], [0]]
+
+
+def test_opening_text_reports_its_progress_in_bytes(tmp_path, monkeypatch):
+    monkeypatch.setattr(source, "_BLOCK_BYTES", 100_000)
+    rows = "".join(f"{T0 + n},a,b,5\n" for n in range(20_000))
+    size, seen = write(tmp_path, "probes.csv", f"ts_ns,src,dst,rtt_ns\n{rows}").stat().st_size, []
+    open_inputs([tmp_path], progress=lambda done, total: seen.append((done, total)))
+    assert seen == [(done, size) for done in [*range(100_000, size, 100_000), size]]
