@@ -25,14 +25,16 @@ import polars as pl
 from analytics.diagnosis.correlator import Correlator
 from analytics.diagnosis.fabric import SIGNALS
 from analytics.diagnosis.settings import DiagnosisSettings
-from fabricmodel.derived_tables import STORED
 from fabricmodel.schema import Batch
 from fabricmodel.tables import COLLECTIVES, LINKS, PORTS, QUEUES
 from fabricmodel.units import MS, SECOND
+from ingest.wire.digest import Digest
 
 EPOCH = 1_767_225_600 * SECOND
 PLANES, RADIX = 8, 256
-Step = tuple[Batch, dict[str, pl.DataFrame]]
+_SOURCE_HAS = frozenset(
+    [f"{QUEUES.name}.{name}" for name in QUEUES.schema] + [f"{PORTS.name}.{name}" for name in ("up", "rx_errors")]
+)
 
 
 def links_of(gpus: int) -> pl.DataFrame:
@@ -45,8 +47,8 @@ def links_of(gpus: int) -> pl.DataFrame:
     return LINKS.complete(pl.concat(tiers))
 
 
-def polls(links: pl.DataFrame, poll: int, seconds: int) -> Iterator[Step]:
-    """A second of rows at a time. Link `i` has the ports `2i` and `2i + 1`; series are numbered as they arrive."""
+def polls(links: pl.DataFrame, poll: int, seconds: int) -> Iterator[Digest]:
+    """A second of rows at a time. Link `i` has the ports `2i` and `2i + 1`."""
     rng, n = np.random.default_rng(0), 2 * links.height
     ends = pl.concat(links.select(device=f"{e}_device", port=f"{e}_port", id=2 * pl.int_range(pl.len()) + i)
                      for i, e in enumerate("ab"))  # fmt: skip
@@ -70,26 +72,25 @@ def polls(links: pl.DataFrame, poll: int, seconds: int) -> Iterator[Step]:
         rates |= {"paused_fraction": paused, "pausing_fraction": pausing}
         rates |= {"pfc_rx_per_s": 3000 * paused, "pfc_tx_per_s": 3000 * pausing}
         rates |= {"ecn_fraction": 0.001 * marked, "ecn_marked_per_s": 1500.0 * marked}
-        queues = {"series": series, "depth_bytes": depth, "peak_bytes": depth + 30_000}
-        ports = {"series": np.arange(len(faulty)), "up": ~down, "errors": 40 * corrupt, "rx_errors": 0 * corrupt}
-        batch = {QUEUES.name: _rows(QUEUES.name, queues | (rates if second >= poll else {}), second, poll)}
+        queues = {"depth_bytes": depth, "peak_bytes": depth + 30_000}
+        ports = {"up": ~down, "errors": 40 * corrupt}
+        batch = {
+            QUEUES.name: _rows(QUEUES.name, keys[series], queues | (rates if second >= poll else {}), second, poll)
+        }
         if second % poll == 0:
-            batch[PORTS.name] = _rows(PORTS.name, ports, second, poll)
-        known = keys.head(starts[min(second + 1, poll)])
-        yield batch, {QUEUES.name: known, PORTS.name: keys[faulty].drop("queue")}
+            batch[PORTS.name] = _rows(PORTS.name, keys[faulty].drop("queue"), ports, second, poll)
+        yield Digest(batch, _SOURCE_HAS)
 
 
-def _rows(table: str, columns: dict[str, np.ndarray], second: int, poll: int) -> pl.DataFrame:
-    """The counters are there only to say which of them the source has."""
+def _rows(table: str, keys: pl.DataFrame, columns: dict[str, np.ndarray], second: int, poll: int) -> pl.DataFrame:
     absent = [pl.lit(None).alias(name) for name in SIGNALS[table] if name not in columns]
-    counters = dict.fromkeys(STORED[table].names("counter") if table == QUEUES.name else (), pl.lit(0, pl.Int8))
     interval = pl.lit(poll * SECOND if second >= poll else None, pl.Int64)
-    rows = pl.DataFrame(columns, nan_to_null=True).with_columns(absent)
-    rows = rows.with_columns(pl.col(SIGNALS[table]).cast(pl.Float64), **counters)
+    rows = keys.hstack(pl.DataFrame(columns, nan_to_null=True)).with_columns(absent)
+    rows = rows.with_columns(pl.col(SIGNALS[table]).cast(pl.Float64))
     return rows.with_columns(ts_ns=pl.lit(EPOCH + second * SECOND), interval_ns=interval)
 
 
-def steps(jobs: int, ranks: int, seconds: int) -> Iterator[Step]:
+def steps(jobs: int, ranks: int, seconds: int) -> Iterator[Digest]:
     rng, every = np.random.default_rng(0), pl.int_range(jobs * ranks)
     members = pl.select(job=pl.format("job{}", every // ranks), rank=every % ranks, host=pl.format("n{}", every // 8))
     rank, left = pl.col("rank"), pl.col("took").max().over("job")
@@ -99,25 +100,32 @@ def steps(jobs: int, ranks: int, seconds: int) -> Iterator[Step]:
         rows, start = members.with_columns(took=took, seq=step, step=step), pl.lit(EPOCH + step * SECOND)
         parts = [rows.with_columns(op=pl.lit("compute"), start_ns=start, duration_ns="took")]
         for op, communicator, size, entered, ended in (
-            ("all_gather", pl.format("tp{}", rank // 8), 8, pl.col("took"), left + 20 * MS),
+            (
+                "all_gather",
+                pl.format("tp{}", rank // 8),
+                8,
+                pl.col("took"),
+                pl.col("took").max().over("host") + 20 * MS,
+            ),
             ("all_reduce", pl.format("dp{}", rank % 8), ranks // 8, left + 20 * MS, left + 100 * MS),
         ):
             times = {"start_ns": start + entered, "duration_ns": ended - entered}
             parts.append(
                 rows.with_columns(op=pl.lit(op), communicator=communicator, n_ranks=size, bytes=2**30, **times)
             )
-        yield {COLLECTIVES.name: pl.concat(map(COLLECTIVES.complete, parts))}, {}
+        signals = frozenset(f"{COLLECTIVES.name}.{name}" for name in COLLECTIVES.schema)
+        yield Digest({COLLECTIVES.name: pl.concat(map(COLLECTIVES.complete, parts))}, signals)
 
 
-def feed(static: Batch, source: Iterator[Step], warm: int) -> str:
+def feed(static: Batch, source: Iterator[Digest], warm: int) -> str:
     """Means are over the looks after the first `warm`. Memory includes the generator's own."""
     correlator, cpu, rows, found = Correlator(DiagnosisSettings()), [], [], {}
     correlator.describe(static)
-    for second, (batch, series) in enumerate(source):
+    for second, digest in enumerate(source):
         start = time.process_time()
-        found |= {one.id: one.kind for one in correlator.feed(batch, series, EPOCH + (second + 1) * SECOND)}
+        found |= {one.id: one.kind for one in correlator.feed(digest, EPOCH + (second + 1) * SECOND)}
         cpu.append(time.process_time() - start)
-        rows.append(sum(map(len, batch.values())))
+        rows.append(sum(map(len, digest.rows.values())))
     assert "error" not in correlator.summary.values()
     mean_ms = 1e3 * np.mean(cpu[warm:])
     peak_gb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1e-9 if sys.platform == "darwin" else 1024e-9)

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from pydantic import Field
 
-from analytics.diagnosis.arrays import Reals
+from analytics.diagnosis.arrays import Reals, middle_of
 from analytics.diagnosis.finding import Detector, Finding, Moment, Proof, measured, on_link, worth_following
 from analytics.diagnosis.pause_graph import FULL
 from analytics.diagnosis.wording import THROUGHPUT_SIGNALS, pause_caveats, pause_query, plural, spread
@@ -211,12 +211,7 @@ class _Context:
 
 def _typical(load: Reals) -> float:
     """The median of the ports that carry real traffic, as idle ones would drag it to nothing."""
-    active = load[load > 0.1 * np.fmax.reduce(load, initial=0)]
-    if not len(active):
-        return 0.0
-    # One partition, where `np.median` makes three.
-    active.partition(middle := len(active) // 2)
-    return (float(active[middle]) + float(active[middle] if len(active) % 2 else active[:middle].max())) / 2
+    return middle_of(load[load > 0.1 * np.fmax.reduce(load, initial=0)])
 
 
 def _finding(moment: Moment, port: int, verdict: _Verdict, pressure: float) -> Finding:

@@ -4,11 +4,10 @@ Transfer time leaves waiting out, so it is the measure that can implicate the ne
 slowdown, and so does not decide alone.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from statistics import median
+from statistics import median, quantiles
 
-import numpy as np
 from pydantic import Field
 
 from analytics.diagnosis.finding import Detector, Finding, Moment
@@ -43,27 +42,35 @@ class _Tail:
 
 def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
     for job in moment.jobs.by_name.values():
-        tails = [
-            _judge(f"{op} transfer time", True, [one.transfer_ns for one in instances], new, baseline_ns, limits)
-            for op, instances, new, baseline_ns in job.transfers
-            if max([one.transfer_ns for one in instances[-new:]]) >= limits.slower_by * baseline_ns
-        ]
-        if job.new_steps:
-            tails.append(_judge("step time", False, list(job.steps_ns), job.new_steps, job.baseline_ns, limits))
-        if found := [tail for tail in tails if tail]:
-            yield _finding(moment, job, max(found, key=lambda tail: (tail.transfer, tail.slowdown)))
+        # Slowest first. A large job has thousands of groups, and a fault may slow them all.
+        suspects = sorted(
+            (-max(median(one.transfer_ns[-RECENT:]) / one.baseline_ns, 1), one.name, one)
+            for one in job.transfers
+            if one.baseline_ns and max(one.transfer_ns[-one.new :]) >= limits.slower_by * one.baseline_ns
+        )
+        tails = (
+            _judge(f"{one.op} transfer time", True, one.transfer_ns, one.new, one.baseline_ns, limits)
+            for *_, one in suspects
+        )
+        tail = next(filter(None, tails), None)
+        if tail is None and job.new_steps:
+            tail = _judge("step time", False, list(job.steps_ns), job.new_steps, job.baseline_ns, limits)
+        if tail:
+            yield _finding(moment, job, tail)
 
 
 def _judge(
-    what: str, transfer: bool, times_ns: list[int], new: int, baseline: float | None, limits: Limits
+    what: str, transfer: bool, times: Sequence[int], new: int, baseline: float | None, limits: Limits
 ) -> _Tail | None:
-    if not baseline or max(times_ns[-new:]) < limits.slower_by * baseline:
+    if not baseline or (worst_new := max(times[-new:])) < limits.slower_by * baseline:
         return None
-    times, recent = np.array(times_ns, float), float(median(times_ns[-RECENT:]))
-    p50, p99 = np.interp([0.5, 0.99], np.linspace(0, 1, len(times)), np.sort(times))
+    recent, p50 = float(median(times[-RECENT:])), float(median(times))
+    outliers = worst_new > 2 * p50 and sum(one > 2 * p50 for one in times) >= limits.outliers
+    if recent < limits.slower_by * baseline and not outliers:
+        return None
+    p99 = quantiles(times, n=100, method="inclusive")[-1] if len(times) > 1 else p50
     status = status_of(p99 / p50 if p50 else None, len(times))
-    slow = times > 2 * p50
-    long_tail = status in ("degraded", "warning") and slow.sum() >= limits.outliers and slow[-new:].any()
+    long_tail = outliers and status in ("degraded", "warning")
     if recent >= limits.slower_by * baseline:
         summary = f"{what} is {format_duration(recent)}, {recent / baseline:.1f}x its baseline"
     elif long_tail:
@@ -73,9 +80,9 @@ def _judge(
     evidence = (
         Evidence(what=f"recent median {what}", value=recent, unit="ns", normal=baseline),
         Evidence(what=f"P99/P50 of {what}, n = {len(times)}", value=p99 / max(p50, 1), unit="x", normal=1),
-        Evidence(what=f"longest {what}", value=times.max(), unit="ns", normal=baseline),
+        Evidence(what=f"longest {what}", value=max(times), unit="ns", normal=baseline),
     )
-    return _Tail(what, transfer, max(recent / baseline, 1), bool(long_tail), status, summary, evidence)
+    return _Tail(what, transfer, max(recent / baseline, 1), long_tail, status, summary, evidence)
 
 
 def _finding(moment: Moment, job: Job, tail: _Tail) -> Finding:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from pydantic import Field
 
+from analytics.diagnosis.arrays import middle_of
 from analytics.diagnosis.compute_times import ComputeTimes
 from analytics.diagnosis.finding import Detector, Finding, Moment
 from analytics.diagnosis.instances import Instance
@@ -91,7 +92,7 @@ def _slow_compute(compute: ComputeTimes, limits: Limits) -> Iterator[_Slow]:
 
 def _slow_in_latest_step(compute: ComputeTimes, least_excess: float) -> Ints:
     """Of the ranks that have just reported a step, as places in `compute.ranks`."""
-    news = [step.new for step in compute.steps.values() if step.new is not None]
+    news = [step.new for step in compute.new_steps if step.new is not None]
     if not news:
         return np.empty(0, np.int64)
     pending, slow = np.logical_or.reduce(news), np.zeros(len(compute.ranks), np.bool_)
@@ -111,7 +112,7 @@ def _jitter(compute: ComputeTimes) -> float:
         now = np.where(unknown, before, np.log(step.duration_ns))
         changes.append(np.abs(now - before)[~unknown & ~np.isnan(before)])
         before = now
-    return float(np.median(every)) if len(every := np.concatenate(changes)) else 0.0
+    return middle_of(np.concatenate(changes))
 
 
 def _late_arrivals(job: Job, limits: Limits) -> list[_Slow]:

@@ -21,3 +21,11 @@ def extended(array: NDArray[Scalar], size: int, fill: Any) -> NDArray[Scalar]:
         room[:used] = array
     room[used:size] = fill
     return room[:size]
+
+
+def middle_of(values: Records) -> float:
+    """The median, or 0 of nothing. It reorders `values`, with one partition where `np.median` makes three."""
+    if not len(values):
+        return 0.0
+    values.partition(middle := len(values) // 2)
+    return (float(values[middle]) + float(values[middle] if len(values) % 2 else values[:middle].max())) / 2

@@ -31,6 +31,7 @@ class ComputeTimes:
         """As their rows say."""
         self.steps: dict[int, Step] = {}
         """In order of `seq`."""
+        self.new_steps: list[Step] = []
         self._instances, self._hosted = instances, np.empty(0, np.bool_)
         self._peers: Ints = np.empty(0, np.int64)
         self._peers_for = (0, 0, 0)
@@ -48,23 +49,29 @@ class ComputeTimes:
         return bool(news.any()) or len(self.ranks) > known
 
     def add(self, parts: list[Part], rows: Arrivals, now_ns: int) -> None:
-        for step in self.steps.values():
+        for step in self.new_steps:
             step.new = None
+        self.new_steps, in_order = [], True
         for part in parts:
             if not part.left or part.longest_ns <= 0:
                 continue
             if part.seq not in self.steps:
+                in_order &= part.seq > next(reversed(self.steps), -AFTER_ALL)
                 self.steps[part.seq] = Step(np.full(len(self.ranks), np.nan), np.full(len(self.ranks), AFTER_ALL))
             step, own = self.steps[part.seq], slice(part.start, part.stop)
             column, took = self.ranks.searchsorted(rows.rank[own]), rows.duration_ns[own]
             step.duration_ns[column], step.start_ns[column] = np.where(took > 0, took, np.nan), rows.start_ns[own]
-            step.new = np.zeros(len(self.ranks), np.bool_) if step.new is None else step.new
+            if step.new is None:
+                step.new = np.zeros(len(self.ranks), np.bool_)
+                self.new_steps.append(step)
             step.new[column], step.normal_ns, step.event_ns = True, None, max(step.event_ns, part.event_ns)
-        self.steps = {
-            seq: step
-            for nth, (seq, step) in enumerate(sorted(self.steps.items()), KEPT_INSTANCES - len(self.steps))
-            if step.new is not None or (nth >= 0 and step.event_ns > now_ns - KEPT_NS)
-        }
+        self.steps, old = self.steps if in_order else dict(sorted(self.steps.items())), []
+        for nth, (seq, step) in enumerate(self.steps.items(), KEPT_INSTANCES - len(self.steps)):
+            if nth >= 0 and step.event_ns > now_ns - KEPT_NS:
+                break
+            old += [seq] if step.new is None else []
+        for seq in old:
+            del self.steps[seq]
 
     def normal_ns(self, step: Step) -> Floats:
         """For each rank, the lower median among its peers. NaN if it has no time in this step, or none of them has."""

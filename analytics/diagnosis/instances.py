@@ -1,7 +1,9 @@
 """The last instances of each collective of one attempt of a job. Each is kept as a summary, and not as its rows."""
 
-from collections.abc import Iterable, Iterator
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -34,6 +36,10 @@ class Instance:
     moment: int = 0
     """The latest at which it had a row."""
 
+    def is_complete(self, most_ranks: int) -> bool:
+        """Given the most ranks that any instance of its group has had."""
+        return self.ranks == most_ranks and (self.ranks >= self.n_ranks if self.n_ranks else not self.inside)
+
 
 @dataclass(slots=True, eq=False)
 class Group:
@@ -42,15 +48,38 @@ class Group:
     stream: "Stream"
     size: int | None
     instances: dict[int, Instance] = field(default_factory=dict)
+    complete: list[Instance] = field(default_factory=list)
+    """Those that every rank has left."""
+    transfer_ns: "array[int]" = field(default_factory=lambda: array("q"))
+    """Of each that is complete."""
 
-    def complete(self) -> list[Instance]:
-        """Those that every rank has left."""
-        most = max([one.ranks for one in self.instances.values()], default=0)
-        return [
-            one
-            for one in self.instances.values()
-            if one.ranks == most and (most >= one.n_ranks if one.n_ranks else not one.inside)
-        ]
+    def review(self, changed: Iterable[Instance]) -> None:
+        """Brings `complete` up to date. Usually the instances that changed only extend it."""
+        for one in changed:
+            last = self.complete[-1] if self.complete else None
+            if last is None or one.seq <= last.seq or one.ranks > last.ranks:
+                most = max([one.ranks for one in self.instances.values()], default=0)
+                self.complete = [one for one in self.instances.values() if one.is_complete(most)]
+                self.transfer_ns = array("q", [one.transfer_ns for one in self.complete])
+                return
+            if one.is_complete(last.ranks):
+                self.complete.append(one)
+                self.transfer_ns.append(one.transfer_ns)
+
+    def forget(self, instance: Instance) -> None:
+        del self.instances[instance.seq]
+        if instance in self.complete:
+            at = self.complete.index(instance)
+            del self.complete[at], self.transfer_ns[at]
+
+
+class Progress(NamedTuple):
+    """Of a synchronising group that has completed an instance since the previous moment."""
+
+    group: Group
+    transfer_ns: Sequence[int]
+    """Of its recent instances, oldest first."""
+    new: int
 
 
 @dataclass(slots=True, eq=False)
@@ -81,10 +110,10 @@ class Instances:
         self.moment = 0
         self._swept_ns, self._new_groups = 0, 0
 
-    def add(self, parts: Iterable[Part], rows: Arrivals, now_ns: int) -> list[tuple[Group, list[Instance]]]:
-        """Returns each synchronising group that has changed, with its complete instances."""
+    def add(self, parts: Iterable[Part], rows: Arrivals, now_ns: int) -> list[Progress]:
+        """`parts` come in order of `seq`."""
         self.moment += 1
-        changed: dict[Group, None] = {}
+        changed: dict[Group, list[Instance]] = {}
         for part in parts:
             group, ranks = self._group(part), rows.rank[part.start : part.stop].tobytes()
             stream = group.stream
@@ -95,12 +124,17 @@ class Instances:
                 self._leave(group, part)
             else:
                 self._enter(group, part, rows)
-            stream.top_seq, changed[group] = max(stream.top_seq, part.seq), None
+            stream.top_seq, instance = max(stream.top_seq, part.seq), group.instances.get(part.seq)
+            if instance and instance.moment == self.moment and instance not in changed.setdefault(group, [])[-1:]:
+                changed[group].append(instance)
         found = []
-        for group in changed:
+        for group, instances in changed.items():
             self._trim(group, now_ns, spare_new=True)
             if group.stream.op in SYNCHRONISING_OPS:
-                found.append((group, group.complete()))
+                group.review(instances)
+                most = group.complete[-1].ranks if group.complete else -1
+                if new := len([one for one in instances if one.is_complete(most)]):
+                    found.append(Progress(group, group.transfer_ns[:], new))
             if len(group.instances) > KEPT_INSTANCES:
                 self._trim(group, now_ns, spare_new=False)
         if now_ns - self._swept_ns >= MINUTE or self._new_groups >= _KEPT_SEQUENCES + self.n_members:
@@ -180,7 +214,7 @@ class Instances:
             if not (spare_new and one.moment == self.moment):
                 old.append(one)
         for one in old:
-            del group.instances[one.seq]
+            group.forget(one)
             if one.inside is not None:
                 self._stop_waiting(group.stream, one)
 

@@ -1,6 +1,7 @@
 """The recent past of every training job: its pace, its collectives and its compute, against its own baseline."""
 
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import islice, pairwise
 from statistics import median
@@ -12,10 +13,11 @@ from pydantic import BaseModel
 
 from analytics.diagnosis.arrivals import Arrivals, Part
 from analytics.diagnosis.compute_times import ComputeTimes
-from analytics.diagnosis.instances import KEPT_INSTANCES, KEPT_NS, Group, Instance, Instances
+from analytics.diagnosis.instances import KEPT_INSTANCES, KEPT_NS, Instance, Instances, Progress
 from fabricmodel.tables import COLLECTIVES, COMPUTE, PLACEMENT
 
 RECENT = 5
+_PACE_STEPS = 3
 _STALLED_AFTER_STEPS = 3
 
 
@@ -39,8 +41,11 @@ class Baselines(BaseModel):
 class Transfers(NamedTuple):
     """The recent complete instances of one communicator, op and size, oldest first."""
 
+    name: str
     op: str
+    transfer_ns: Sequence[int]
     instances: list[Instance]
+    """The latest of them."""
     new: int
     baseline_ns: float
 
@@ -114,8 +119,8 @@ class Jobs:
 
     def update(self, now_ns: int) -> None:
         for job in self.by_name.values():
-            job.new_steps, job.transfers, job.changed = 0, [], False
-            job.step_ns = _pace(job)
+            many, job.new_steps, job.transfers, job.changed = job.new_steps > _PACE_STEPS, 0, [], False
+            job.step_ns = _pace(job) if many else job.step_ns
         if self._arrived:
             rows, self._arrived = Arrivals(pl.concat(self._arrived)), []
             for name, parts, steps in sorted(rows.by_job(), key=lambda arrived: arrived[0]):
@@ -146,19 +151,13 @@ class Jobs:
         self._follow_transfers(job, job.instances.add([part for part in parts if part.op != COMPUTE], rows, now_ns))
         job.waiting = bool(job.instances.waiting)
 
-    def _follow_transfers(self, job: Job, groups: list[tuple[Group, list[Instance]]]) -> None:
-        def place(entry: tuple[Group, list[Instance]]) -> tuple[int, str, str, int]:
-            group, instances = entry
-            return instances[0].seq, group.stream.communicator or "", group.stream.op, group.size or 0
-
-        slowdowns, moment = [], job.instances.moment
-        for group, instances in sorted((entry for entry in groups if len(entry[1]) >= RECENT), key=place):
-            if new := len([one for one in instances if one.moment == moment]):
-                stream, times = group.stream, [one.transfer_ns for one in instances[-2 * RECENT :]]
-                baseline = self.baselines.follow(
-                    job.name, f"{stream.communicator}/{stream.op}/{group.size}", median(times)
-                )
-                job.transfers.append(Transfers(stream.op, instances, new, baseline))
+    def _follow_transfers(self, job: Job, progress: list[Progress]) -> None:
+        slowdowns = []
+        for group, times, new in progress:
+            if len(times) >= RECENT:
+                name = f"{group.stream.communicator}/{group.stream.op}/{group.size}"
+                baseline = self.baselines.follow(job.name, name, median(times[-2 * RECENT :]))
+                job.transfers.append(Transfers(name, group.stream.op, times, group.complete, new, baseline))
                 slowdowns += [sorted(times[-3:])[1] / baseline] if baseline else []
         job.transfer_slowdown = max(slowdowns, default=job.transfer_slowdown)
 
@@ -194,5 +193,5 @@ class Jobs:
 
 
 def _pace(job: Job) -> float | None:
-    latest = list(islice(reversed(job.steps_ns), max(3, job.new_steps)))
+    latest = list(islice(reversed(job.steps_ns), max(_PACE_STEPS, job.new_steps)))
     return sum(latest) / len(latest) if latest else None
