@@ -38,6 +38,7 @@ class Chores(threading.Thread):
     def close(self) -> None:
         self._closing.set()
         self.join()
+        self._watch.close()
 
     def _keep_up(self) -> None:
         while not self._closing.wait(_TIDY_EVERY_S):

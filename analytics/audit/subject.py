@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from analytics.capacity.fabric import planes_of
-from analytics.capacity.paths import Routing
+from analytics.capacity.settings import Routing
 from fabricmodel.tables import SWITCH_SETTINGS
 from fabricmodel.topology import CORE, HOST, Floats, Ints, Mask, Topology
 

@@ -1,10 +1,24 @@
 """Failure-state load: what each link carries after failures, which failure hurts most, and how much room is left."""
 
-from analytics.capacity.drain import drain_verdict
-from analytics.capacity.load import Load
-from analytics.capacity.paths import Routing
-from analytics.capacity.ranking import Ranking
-from analytics.capacity.study import Study
-from analytics.capacity.watch import CapacitySettings, CapacityWatch, Outlook
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from analytics.capacity.settings import CapacitySettings, Routing
+
+if TYPE_CHECKING:
+    from analytics.capacity.drain import drain_verdict
+    from analytics.capacity.load import Load
+    from analytics.capacity.ranking import Ranking
+    from analytics.capacity.study import Study
+    from analytics.capacity.watch import CapacityWatch, Outlook
 
 __all__ = ["CapacitySettings", "CapacityWatch", "Load", "Outlook", "Ranking", "Routing", "Study", "drain_verdict"]
+
+_HOMES = {"drain_verdict": "drain", "CapacityWatch": "watch", "Outlook": "watch"}
+
+
+def __getattr__(name: str) -> Any:
+    """Imports the rest when it is asked for. SciPy and DuckDB would otherwise slow the start of every command."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES.get(name, name.lower())}"), name)

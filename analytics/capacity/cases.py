@@ -7,7 +7,7 @@ import numpy as np
 from analytics.capacity.demand import Demand
 from analytics.capacity.fabric import Fabric, planes_of
 from analytics.capacity.folded import Folded
-from analytics.capacity.paths import Routing
+from analytics.capacity.settings import Routing
 from analytics.capacity.sweep import Sweep
 from analytics.capacity.symmetry import Symmetry
 from analytics.capacity.traffic import Traffic

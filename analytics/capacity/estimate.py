@@ -17,7 +17,7 @@ from analytics.capacity.demand import MOST_CLUSTERS, Demand, Job
 from analytics.capacity.fabric import Fabric, some_ports
 from analytics.capacity.folded import Folded
 from analytics.capacity.host_rates import IDLE, HostRates, host_rates
-from analytics.capacity.paths import Routing
+from analytics.capacity.settings import Routing
 from analytics.capacity.telemetry import Measured
 from analytics.capacity.traffic import Traffic
 from analytics.capacity.trunks import mix, numbered

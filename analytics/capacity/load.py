@@ -10,7 +10,7 @@ from analytics.capacity.balancing import adapt, expected_worst
 from analytics.capacity.demand import Demand
 from analytics.capacity.fabric import Fabric
 from analytics.capacity.folded import Folded
-from analytics.capacity.paths import Routing
+from analytics.capacity.settings import Routing
 from analytics.capacity.traffic import Traffic
 from fabricmodel.topology import Floats, Mask
 

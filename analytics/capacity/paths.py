@@ -3,35 +3,14 @@
 One search from a hub serves every pair that starts or ends there, and a pair costs only the arcs on its own paths.
 """
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from pydantic import Field
 
 from analytics.capacity.folded import Graph
+from analytics.capacity.settings import Routing
 from fabricmodel.jit import compiled
-from fabricmodel.settings import Settings
 from fabricmodel.topology import Floats, Ints, Mask
-
-
-class Routing(Settings):
-    """How the fabric spreads traffic over its shortest paths."""
-
-    split: Literal["equal", "weighted", "adaptive", "hashed"] = "equal"
-    """Equally over links, by the capacity behind each link, by load, or whole flows by hash."""
-    failover: Literal["host", "fabric"] = "host"
-    """Whether senders avoid a broken plane, or keep their split and leave the detour to the switches."""
-    flows: int = Field(4, ge=1, le=1_000_000)
-    """Under hashing: the flows that carry each row of a demand file, or else each host's traffic."""
-
-    @property
-    def by_capacity(self) -> bool:
-        return self.split in ("weighted", "adaptive")
-
-    @property
-    def plain(self) -> "Routing":
-        """The nearest routing that does not depend on load."""
-        return self.model_copy(update={"split": "weighted" if self.by_capacity else "equal"})
 
 
 class Routes(NamedTuple):

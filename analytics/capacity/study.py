@@ -10,9 +10,9 @@ from analytics.capacity.demand import Demand
 from analytics.capacity.estimate import estimate
 from analytics.capacity.fabric import Fabric, planes_of, some_ports
 from analytics.capacity.load import Load
-from analytics.capacity.paths import Routing
 from analytics.capacity.ranking import Ranking
-from analytics.capacity.telemetry import DEFAULT_WINDOW_NS, Measured, measure, time_window
+from analytics.capacity.settings import DEFAULT_WINDOW_NS, Routing
+from analytics.capacity.telemetry import Measured, measure, time_window
 from fabricmodel.errors import InputError
 from fabricmodel.tables import PORTS, QUEUES
 from fabricmodel.topology import Topology

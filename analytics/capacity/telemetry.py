@@ -1,19 +1,20 @@
 """What a store says about a stretch of time: the rate and state of each port, and when each job was communicating."""
 
 from dataclasses import dataclass
+from tempfile import TemporaryDirectory
 
 import duckdb
 import numpy as np
 import polars as pl
 import pyarrow.dataset as ds
 
+from analytics.capacity.settings import DEFAULT_WINDOW_NS
 from fabricmodel.errors import InputError
 from fabricmodel.tables import COLLECTIVES, COMPUTE, PLACEMENT, PORTS, QUEUES, SYNCHRONISING_OPS
 from fabricmodel.topology import Floats, Ints, Mask, Topology
-from fabricmodel.units import MINUTE, format_time
+from fabricmodel.units import format_time
 from ingest.store import Store
 
-DEFAULT_WINDOW_NS = 5 * MINUTE
 _FEWEST_INSTANCES = 3
 
 
@@ -153,8 +154,13 @@ def _false_at_either_end(flags: pl.Series) -> Mask:
 
 def query_window(store: Store, table: str, time: str, start_ns: int, end_ns: int, query: str) -> pl.DataFrame:
     """The result of `query` over `samples`: the rows of a table in that time."""
-    window = store.dataset(table).filter((ds.field(time) >= start_ns) & (ds.field(time) <= end_ns))
-    with store.tables[table].explained(), duckdb.connect(config={"threads": 1}) as connection:
+    folder = store.tables[table]
+    window = folder.dataset(start_ns, end_ns).filter((ds.field(time) >= start_ns) & (ds.field(time) <= end_ns))
+    with (
+        folder.explained(),
+        TemporaryDirectory() as spill,
+        duckdb.connect(config={"threads": 1, "memory_limit": "1GB", "temp_directory": spill}) as connection,
+    ):
         connection.register("samples", window)
         return connection.sql(query).pl()
 

@@ -13,7 +13,8 @@ from scipy import sparse
 
 from analytics.capacity.demand import Demand
 from analytics.capacity.folded import Folded, Graph
-from analytics.capacity.paths import Routes, Routing, route
+from analytics.capacity.paths import Routes, route
+from analytics.capacity.settings import Routing
 from analytics.capacity.trunks import numbered
 from fabricmodel.jit import compiled
 from fabricmodel.topology import Floats, Ints, Mask

@@ -40,7 +40,7 @@ def plan(period: Period) -> Plan:
 def _plan(store: Store, window: Window, _versions: tuple[int | None, ...]) -> Plan:
     # Imported here because it loads a compiler, which a live Overview never needs.
     from analytics.capacity import Study
-    from analytics.capacity.telemetry import DEFAULT_WINDOW_NS
+    from analytics.capacity.settings import DEFAULT_WINDOW_NS
 
     measured = Window(max(window.start_ns, window.end_ns - DEFAULT_WINDOW_NS), window.end_ns)
     study = Study.from_store(store, measured.start_ns, measured.end_ns)

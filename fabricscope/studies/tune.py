@@ -8,7 +8,8 @@ import polars as pl
 
 from analytics.audit import Subject
 from analytics.capacity.burstiness import FEWEST_SAMPLES, TUNING_STATE, Burstiness, Tuning, measure_burstiness
-from analytics.capacity.telemetry import DEFAULT_WINDOW_NS, time_window
+from analytics.capacity.settings import DEFAULT_WINDOW_NS
+from analytics.capacity.telemetry import time_window
 from fabricmodel.errors import InputError
 from fabricmodel.tables import QUEUES, SWITCH_SETTINGS
 from fabricmodel.units import US, format_bytes, format_duration

@@ -1,6 +1,8 @@
 """Demand from a store, and the watch that the service keeps on it."""
 
 import itertools
+import time
+from contextlib import suppress
 
 import numpy as np
 import polars as pl
@@ -8,6 +10,7 @@ import pytest
 
 from analytics.capacity import CapacitySettings, CapacityWatch, Study
 from analytics.capacity.burstiness import TUNING_STATE, Tuning, measure_burstiness
+from analytics.capacity.outlook import affordable_window
 from benchmarks.prediction import CASES, compare
 from fabricmodel.derived_tables import STORED
 from fabricmodel.errors import InputError
@@ -127,6 +130,54 @@ class Clock:
 
     def __call__(self):
         return self.now
+
+
+def until_known(watch):
+    deadline = time.monotonic() + 120
+    while (outlook := watch.check()).n1_utilization is None and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return outlook
+
+
+def test_a_large_fabric_is_checked_in_another_process_with_the_same_result(tmp_path, monkeypatch):
+    store, clock = record(tmp_path, ring(range(16), 330)), Clock()
+    settings = CapacitySettings(window="5s", max_utilization=0.1)
+    expected = CapacityWatch(store, settings).check()
+    monkeypatch.setattr("analytics.capacity.watch.APART_FROM_PORTS", 1)
+    watch = CapacityWatch(store, settings, clock)
+    clock.now += 1
+    assert watch.check().n1_utilization is None
+    assert until_known(watch) == expected
+    assert list(expected.advisories) == ["n1_headroom"]
+
+
+def test_a_fabric_beyond_the_limit_is_not_checked_and_the_log_says_why(tmp_path, caplog):
+    caplog.set_level("INFO")
+    watch = CapacityWatch(record(tmp_path, ring(range(16), 100)), CapacitySettings(max_ports=63))
+    assert watch.check().n1_utilization is None
+    assert "lists 64 ports, and capacity.max_ports is 63" in caplog.text
+
+
+@pytest.mark.parametrize(("max_rows", "seconds"), [(2560, 19), (1280, 9.5), (1, 2)])
+def test_the_window_is_cut_to_the_rows_allowed_but_keeps_two_polls(tmp_path, max_rows, seconds):
+    start, end = affordable_window(record(tmp_path, ring(range(16), 100)), CapacitySettings(max_rows=max_rows))
+    assert (end - start, end) == (seconds * SECOND, EPOCH + 20 * SECOND)
+
+
+def test_the_watch_rests_after_a_slow_check_that_found_nothing(tmp_path, monkeypatch):
+    def slow_look(*_):
+        clock.now += 10
+        looks.append(clock.now)
+        raise MemoryError
+
+    clock, looks = Clock(), []
+    monkeypatch.setattr("analytics.capacity.outlook.look", slow_look)
+    watch = CapacityWatch(Store.create(tmp_path), CapacitySettings(), clock)
+    for _ in range(100):
+        with suppress(MemoryError):
+            watch.check()
+        clock.now += 1
+    assert [at - looks[0] for at in looks] == [0, 100]
 
 
 def test_the_watch_warns_while_headroom_is_gone(tmp_path):

@@ -12,7 +12,8 @@ from analytics.audit.finding import Fault, Verdict
 from analytics.audit.subject import Subject
 from analytics.capacity.fabric import Fabric
 from analytics.capacity.folded import Folded
-from analytics.capacity.paths import Routing, route
+from analytics.capacity.paths import route
+from analytics.capacity.settings import Routing
 from fabricmodel.topology import Ints
 
 _PAIRS_AT_ONCE = 50_000

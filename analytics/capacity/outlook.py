@@ -1,0 +1,77 @@
+"""One check of N+1 headroom and ECN drift. Run as a module, it reads a `Request` and prints the `Answer`."""
+
+import os
+import sys
+
+import polars as pl
+
+from analytics.capacity.burstiness import TUNING_STATE, Tuning, drift, measure_burstiness
+from analytics.capacity.ranking import Ranking
+from analytics.capacity.settings import CapacitySettings
+from analytics.capacity.study import Study
+from analytics.capacity.telemetry import time_window
+from analytics.capacity.watch import ECN_DRIFT, N1_HEADROOM, Answer, Outlook, Request
+from fabricmodel.errors import InputError
+from fabricmodel.tables import PORTS, QUEUES
+from ingest.store import Store
+from ingest.store.fragments import overlapping
+
+# An advisory stands until its measure is this far back inside the limit, so that noise does not make it flap.
+_CLEARS_AT = 0.95
+_FEWEST_POLLS = 2
+
+
+def look(store: Store, settings: CapacitySettings, before: Outlook) -> Answer:
+    advisories: dict[str, str | None] = {}
+    utilization, worst, problems = None, None, []
+    try:
+        tuning = store.load(TUNING_STATE, Tuning)
+    except InputError as error:
+        tuning, problems = None, [f"ECN drift is unknown: {error}"]
+    try:
+        window, topology = affordable_window(store, settings), store.topology()
+        if tuning and (bursts := measure_burstiness(store, topology, *window)):
+            factor = settings.drift_factor * (_CLEARS_AT if ECN_DRIFT in before.advisories else 1)
+            advisories[ECN_DRIFT] = drift(tuning, bursts, factor)
+        ranking = Study.from_store(store, *window, settings.routing, topology).rank()
+        utilization, worst = ranking.n1_utilization, ranking.worst_failure
+        advisories[N1_HEADROOM] = _headroom(ranking, settings.max_utilization, N1_HEADROOM in before.advisories)
+    except InputError as error:
+        problems.append(f"N+1 headroom is unknown: {error}")
+    outlook = Outlook(utilization, worst, {name: text for name, text in advisories.items() if text})
+    return Answer(outlook=outlook, problems=problems)
+
+
+def affordable_window(store: Store, settings: CapacitySettings) -> tuple[int, int]:
+    """As much of `window` as holds about `max_rows`, going by the files' statistics."""
+    start, end = time_window(store, None, None, settings.window)
+    first, last = pl.col("min.ts_ns"), pl.col("max.ts_ns")
+    inside = (pl.min_horizontal(last, end) - pl.max_horizontal(first, start) + 1) / (last - first + 1)
+    rows, poll_ns = 0.0, 0.0
+    for table in (PORTS, QUEUES):
+        files = overlapping(store.tables[table.name].files(), table.time, start, end)
+        if files.height and "min.ts_ns" in files.columns:
+            rows += files.select((pl.col("num_records") * inside).sum()).item()
+            poll_ns = max(poll_ns, files.select(pl.max_horizontal(pl.col("^max.interval_ns$"), 0).median()).item())
+    if rows <= settings.max_rows:
+        return start, end
+    return max(start, end - int(max((end - start) * settings.max_rows / rows, _FEWEST_POLLS * poll_ns))), end
+
+
+def _headroom(ranking: Ranking, limit: float, standing: bool) -> str | None:
+    if ranking.severing_failure or ranking.now.severed_gbps:
+        return ranking.verdict
+    # Whole percents, as a link that is exactly full measures a little above or below.
+    if round(ranking.n1_utilization, 2) <= limit * (_CLEARS_AT if standing else 1):
+        return None
+    return (
+        f"N+1 headroom is {'gone' if ranking.n1_utilization > limit else 'barely back'}: after losing "
+        f"{ranking.worst_failure} a link would be at {ranking.n1_utilization:.0%}, and the limit is {limit:.0%}. "
+        "`fabricscope whatif` ranks every failure."
+    )
+
+
+if __name__ == "__main__":
+    os.nice(10)
+    request = Request.model_validate_json(sys.stdin.buffer.read())
+    print(look(Store.open(request.store), request.settings, request.before).model_dump_json())
