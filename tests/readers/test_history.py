@@ -50,7 +50,7 @@ def test_a_time_range_includes_both_ends_and_opens_no_other_file(store, tmp_path
         (tmp_path / "store" / "queues" / early).unlink()
     result = read(store.location, from_time="2026-01-01T00:00:30Z", to_time=T0 // SECOND + 31)
     assert sorted(result.rows("queues", "device", "tx_bytes")) == [("a", 30), ("a", 31), ("b", 30), ("b", 31)]
-    with pytest.raises(UnavailableError, match="queues: No such file.*compacted or expired"):
+    with pytest.raises(UnavailableError, match=r"queues: No such file.*compacted or expired"):
         read(store.location)
 
 
