@@ -1,6 +1,6 @@
 """A table's Parquet files, and the statistics that the Delta log keeps of them.
 
-Writing them is the largest cost of storing a row. Choosing each column's encoding from its values takes well under
+Writing them is the largest cost of storing a row. Choosing each column's encoding from its values takes
 half the time of Delta's own writer, and Arrow encodes without the interpreter's lock.
 """
 
@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from fabricmodel.schema import INTEGER, TEXT, Table
 
 ROW_GROUP_ROWS = 262_144
-_BATCH_ROWS = 32_768
+_PAGE_ROWS = 65_536
 _SMALLEST_CHUNK_ROWS = 2_000
 _SAMPLE_ROWS = 1_009
 
@@ -38,8 +38,8 @@ def write_parquet(table: Table, rows: pl.DataFrame, sink: pa.NativeFile) -> str:
         pa.Table.from_arrays(arrays, schema=schema),
         sink,
         row_group_size=ROW_GROUP_ROWS,
-        write_batch_size=_BATCH_ROWS,
-        max_rows_per_page=ROW_GROUP_ROWS,
+        write_batch_size=_PAGE_ROWS,
+        max_rows_per_page=_PAGE_ROWS,
         compression="zstd",
         compression_level=1,
         use_dictionary=texts,

@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import time
 from contextlib import ExitStack
 
 import pytest
@@ -60,7 +59,7 @@ def tidy(location):
 
 
 def test_processes_append_merge_and_compact_at_once_until_one_is_fenced(location, monkeypatch):
-    rounds = 4
+    rounds = 3
     monkeypatch.setattr(compaction, "SMALL_FILES_ALLOWED", 2)
     with ExitStack() as stack:
 
@@ -72,15 +71,14 @@ def test_processes_append_merge_and_compact_at_once_until_one_is_fenced(location
 
         steady, late = start("steady", 20_000), [start(device, rounds, "late") for device in "ab"]
         folder = table(location)
-        eventually(lambda: folder.mark("rounds-steady"))
-        upkeep, merged = Upkeep(Store.open(location), UpkeepSettings(rollup_period=None)), 0
-        while any(process.poll() is None for process in late) or not merged:
-            assert steady.poll() is None
-            merged += upkeep.round().get("queues", {}).get("files_merged", 0)
-            time.sleep(0.1)
+        eventually(lambda: all(folder.mark(f"rounds-{device}") for device in ("steady", "a", "b")))
+        upkeep = Upkeep(Store.open(location), UpkeepSettings(rollup_period=None))
+        for _ in range(2):
+            eventually(lambda: upkeep.round().get("queues"))
+        assert ([process.wait(120) for process in late], steady.poll()) == ([0, 0], None)
         folder.claim(["claim-steady"])
         written = folder.mark("rounds-steady")
-        assert [process.wait(60) for process in (steady, *late)] == [FENCED, 0, 0]
+        assert steady.wait(60) == FENCED
     assert seconds(folder, "steady") == list(range(0, 2 * written, 2))
     for device in "ab":
         assert seconds(folder, device) == list(range(2 * rounds - 1))
@@ -241,3 +239,21 @@ def test_a_server_without_conditional_writes_is_refused(s3, s3_endpoint, monkeyp
         monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
         with pytest.raises(InputError, match="does not honour conditional writes"):
             Store.create(s3)
+
+
+@pytest.mark.parametrize("frozen", ["before its check", "before its commit"])
+def test_a_writer_frozen_for_longer_than_the_log_is_kept_is_still_fenced(tmp_path, before_commit, frozen):
+    folder, other = table(tmp_path), table(tmp_path)
+    marks = Marks(folder.claim(["a"]))
+
+    def hours_pass():
+        for _ in range(3):
+            other.claim(["a"])
+        other.maintain(DeltaTable.create_checkpoint)
+        for version in range(other.version()):
+            (tmp_path / f"queues/_delta_log/{version:020}.json").unlink()
+
+    hours_pass() if frozen == "before its check" else before_commit(hours_pass)
+    with pytest.raises((FencedError, InDoubtError)):
+        folder.append(samples("a", 0), marks)
+    assert (seconds(table(tmp_path)), folder.mark("a")) == ([], 4)

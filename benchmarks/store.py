@@ -1,0 +1,89 @@
+"""CPU time of appending `queues` rows, beside Delta Lake's own writer, and of a commit as a table gains files.
+
+    python -m benchmarks.store [--ports 32768] [--polls 32]
+
+The rows are generated: every port at about half load, with random byte counts and depths, and no pause or drops.
+"""
+
+import argparse
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+from deltalake import DeltaTable, write_deltalake
+
+from fabricmodel.derived_tables import STORED
+from fabricmodel.units import SECOND
+from ingest.store import Store
+from ingest.store.delta import Marks
+
+QUEUES = STORED["queues"]
+
+
+def generate(ports: int, polls: int) -> pl.DataFrame:
+    rng, row = np.random.default_rng(0), pl.int_range(ports * polls)
+    sent = rng.integers(20e9, 30e9, (polls, ports))
+    total, depth, gbps = sent.cumsum(axis=0).ravel(), rng.integers(0, 20_000, sent.size), sent.ravel() * 8 / SECOND
+    rows = pl.select(
+        ts_ns=(1_767_225_600 + row // ports) * SECOND,
+        device=pl.format("leaf{}", row % ports // 64),
+        port=pl.format("p{}", row % 64),
+    ).with_columns(queue=3, interval_ns=SECOND, gbps=gbps, utilization=gbps / 400)
+    rows = rows.with_columns(tx_bytes=total, tx_packets=total // 4096, depth_bytes=depth, peak_bytes=2 * depth)
+    return QUEUES.complete(rows.with_columns(pl.lit(0).alias(name) for name in QUEUES.schema if name not in rows))
+
+
+def cpu_seconds(work: Callable[[], object]) -> float:
+    """The least of five runs."""
+    times = []
+    for _ in range(5):
+        start = time.process_time()
+        work()
+        times.append(time.process_time() - start)
+    return min(times)
+
+
+def appends(rows: pl.DataFrame, scratch: str) -> None:
+    folder = Store.create(scratch).tables[QUEUES.name]
+    enums = rows.cast({name: pl.Enum(rows[name].unique(maintain_order=True)) for name in ("device", "port")})
+
+    def by_delta() -> None:
+        table = rows.to_arrow(compat_level=pl.CompatLevel.oldest()).cast(folder.schema)
+        write_deltalake(folder.uri, table, mode="append", writer_properties=folder.writer_properties())
+
+    ways = {"append": lambda: folder.append(rows), "names as Enum": lambda: folder.append(enums), "deltalake": by_delta}
+    for name, work in ways.items():
+        seconds, newest = cpu_seconds(work), folder.files().sort("modification_time").row(-1, named=True)
+        size = newest["size_bytes"] / newest["num_records"]
+        print(f"{name:<16}{seconds / rows.height * SECOND:6.0f} ns a row {size:6.1f} bytes a row")
+
+
+def commits(rows: pl.DataFrame, scratch: str) -> None:
+    folder = Store.create(scratch).tables[QUEUES.name]
+    marks = Marks(folder.claim(f"claim-{n}" for n in range(16)), {f"offset-{n}": 1 for n in range(16)})
+    file = folder.write_file(rows)
+    for count in (0, 1_000, 10_000):
+        delta = DeltaTable(folder.uri)
+        listed = [replace(file, path=f"listed-only-{number}.parquet") for number in range(count)]
+        delta.create_write_transaction(listed, "append", delta.schema())
+        delta.update_incremental()
+        delta.create_checkpoint()
+        print(f"commit with {count:>6,} files {1000 * cpu_seconds(lambda: folder.append(rows, marks)):6.0f} ms")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ports", type=int, default=32_768)
+    parser.add_argument("--polls", type=int, default=32)
+    options = parser.parse_args()
+    rows = generate(options.ports, options.polls)
+    with tempfile.TemporaryDirectory() as scratch:
+        appends(rows, f"{scratch}/appends")
+        commits(rows.head(10), f"{scratch}/commits")
+
+
+if __name__ == "__main__":
+    main()
