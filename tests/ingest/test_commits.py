@@ -79,10 +79,11 @@ def test_processes_append_merge_and_compact_at_once_until_one_is_fenced(location
         folder.claim(["claim-steady"])
         written = folder.mark("rounds-steady")
         assert steady.wait(60) == FENCED
-    assert seconds(folder, "steady") == list(range(0, 2 * written, 2))
+    stored = folder.read(columns=["device", "ts_ns", "gbps"]).sort("ts_ns")
+    assert stored.filter(device="steady")["ts_ns"].to_list() == [EPOCH + 2 * n * SECOND for n in range(written)]
     for device in "ab":
-        assert seconds(folder, device) == list(range(2 * rounds - 1))
-        assert folder.read().filter(device=device).sort("ts_ns")["gbps"].to_list() == [None] + [8] * (2 * rounds - 2)
+        expected = [(device, EPOCH + n * SECOND, 8 if n else None) for n in range(2 * rounds - 1)]
+        assert stored.filter(device=device).rows() == expected
 
 
 def test_a_claim_raised_after_the_check_still_stops_the_commit(location, before_commit):
