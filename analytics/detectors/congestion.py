@@ -217,7 +217,7 @@ def _typical(load: Reals) -> float:
 def _finding(moment: Moment, port: int, verdict: _Verdict, pressure: float) -> Finding:
     fabric, wiring, normal = moment.fabric, moment.wiring, moment.memory.normal
     victims = moment.pauses.victims(port)
-    peak, paused = fabric.peak[port], sum(victim.paused_fraction or 0 for victim in victims)
+    peak, paused = fabric.peak[port], moment.pauses.pause_caused(np.array([port]))[0]
     queued = "" if np.isnan(peak) else f", with {format_bytes(peak)} queued"
     where: dict[str, Any] = on_link(wiring, port)
     if verdict.kind == "incast":

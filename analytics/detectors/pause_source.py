@@ -77,7 +77,7 @@ def _source(moment: Moment, port: int, limits: Limits) -> Finding:
         query=pause_query(wiring, wiring.ends(port)),
         victims=victims,
         missing=missing,
-        weight=share + sum(victim.paused_fraction or 0 for victim in victims),
+        weight=share + float(pauses.pause_caused(np.array([port]))[0]),
         proof="direct" if share >= pauses.settings.held_above else "hint",
         drain=wiring.names[port] if storm and cabled else None,
     )

@@ -35,7 +35,8 @@ def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
     suspects = np.flatnonzero(probes.worst_new_ns > limit)
     bad = suspects[(probes.rtt_ns[suspects] > limit[suspects, None]).sum(axis=1) >= limits.outliers]
     by_sites: dict[tuple[str, ...], list[int]] = defaultdict(list)
-    for pair in map(int, bad):
+    # By name, as a pair's id follows the order in which rows came.
+    for pair in sorted(bad.tolist(), key=probes.pairs.row):
         sites = sorted(moment.wiring.site(end) or "" for end in probes.pairs.row(pair))
         by_sites[tuple(sites)].append(pair)
     for between, pairs in by_sites.items():

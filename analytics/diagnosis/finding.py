@@ -148,6 +148,9 @@ def plain(value: Any) -> float:
 
 def worth_following(weights: Floats | Reals, hints: Mask) -> Mask:
     """All but the hints beyond the weightiest. Of equals, the first are kept."""
-    followed, hinted = np.ones(len(hints), np.bool_), np.flatnonzero(hints)
-    followed[hinted[np.argsort(-weights[hinted], kind="stable")[MOST_HINTS:]]] = False
+    if np.count_nonzero(hints) <= MOST_HINTS:
+        return np.ones(len(hints), np.bool_)
+    least = np.partition(weights[hints], -MOST_HINTS)[-MOST_HINTS]
+    followed, close = ~hints, np.flatnonzero(hints & (weights >= least))
+    followed[close[np.argsort(-weights[close], kind="stable")[:MOST_HINTS]]] = True
     return followed

@@ -14,6 +14,8 @@ from fabricmodel.topology import HOST, LEAF, UNKNOWN, Ints
 
 # Crowding that begins within this many samples of a bottleneck, or of the end of a pause, belongs to it.
 _TOGETHER_SAMPLES = 10
+# A port whose normal load is below this has no traffic to lose.
+_IDLE = 0.01
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,7 @@ class Reach:
             return any(known[name].transfer_slowdown >= self._suffer_above for name in self.suffering(track))
         ports = self._wiring.names.known_ids(track.latest.ports)
         load, normal = self._moment.fabric.utilization[ports], self._moment.memory.normal("utilization")[ports]
-        return bool((load * self._suffer_above < normal).any())
+        return bool(((load * self._suffer_above < normal) & (normal >= _IDLE)).any())
 
     def unreachable(self, track: Track) -> set[str]:
         """Devices that the fault has taken down or cut off."""

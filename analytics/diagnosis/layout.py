@@ -23,9 +23,7 @@ class Layout:
 
     def usual_speed_gbps(self, ports: Ints) -> Reals:
         """The median nominal speed of the links that do the same job, on the switch at either end."""
-        usual, cabled = np.full(len(ports), np.nan, np.float32), ports < self._topology.n_ports
-        usual[cabled] = np.fmax(*(self._usual_speeds[self._job(ports[cabled] ^ end)] for end in (0, 1)))
-        return usual
+        return self._usual_speed_gbps.take(ports >> 1, mode="clip")
 
     @cached_property
     def planes(self) -> tuple[list[str], Ints]:
@@ -59,19 +57,18 @@ class Layout:
         """The host of each of `plane_links`."""
         return [self._topology.port_device[ports] for ports in self.plane_links]
 
-    def _job(self, ports: Ints | slice) -> Ints:
-        """Links do the same job if they lead from one device to one tier."""
-        topology = self._topology
-        return topology.port_device[ports] * _TIERS + topology.tier[topology.peer_device[ports]]
-
     @cached_property
-    def _usual_speeds(self) -> Reals:
-        speed, size = self._topology.speed_gbps.astype(np.float32), self._topology.n_devices * _TIERS
-        if len(speed) and speed.min() == speed.max():
-            return np.full(size, speed[0])
-        job, speed = self._job(slice(None))[speed >= 0], speed[speed >= 0]
+    def _usual_speed_gbps(self) -> Reals:
+        """Of each link, and then one that is unknown, for the ports in none."""
+        topology = self._topology
+        speed, size = topology.speed_gbps.astype(np.float32), topology.n_devices * _TIERS
+        if not len(speed) or speed.min() == speed.max():
+            return np.append(speed[::2], np.float32(np.nan))
+        # Links do the same job if they lead from one device to one tier.
+        jobs = topology.port_device * _TIERS + topology.tier[topology.peer_device]
+        job, speed = jobs[speed >= 0], speed[speed >= 0]
         # The bits of positive floats sort as the floats do, so one sort of integers orders by job and then by speed.
         ordered, counts = np.sort(job << 32 | speed.view(np.uint32)), np.bincount(job, minlength=size)
         middle, usual = np.cumsum(counts) - counts + counts // 2, np.full(size, np.nan, np.float32)
         usual[counts > 0] = ordered[middle[counts > 0]].astype(np.uint32).view(np.float32)
-        return usual
+        return np.append(np.fmax(usual[jobs[::2]], usual[jobs[1::2]]), np.float32(np.nan))

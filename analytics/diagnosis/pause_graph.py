@@ -4,13 +4,13 @@ A held egress waits on the device at the far end. A host forwards nothing, so th
 because its own egress queues are backed up: each of those is held in turn, or is itself a root.
 """
 
-from collections import defaultdict
 from functools import cached_property
 
 import numpy as np
 from pydantic import Field
 
 from analytics.diagnosis.fabric import Fabric
+from analytics.diagnosis.pause_trees import Branches, Trees, spread
 from fabricmodel.incident import Victim
 from fabricmodel.settings import Duration, Settings
 from fabricmodel.topology import HOST, Floats, Ints, Mask
@@ -46,7 +46,6 @@ class PauseGraph:
         self._held = self._touched[fabric.paused[self._touched] >= settings.held_above]
         self._pausing = np.flatnonzero(fabric.pausing >= min(settings.touched_above, settings.held_above))
         self.touched, self.held = self.wiring.mask(self._touched), self.wiring.mask(self._held)
-        self._victims: dict[int, tuple[Victim, ...]] = {}
 
     @cached_property
     def stopped(self) -> Mask:
@@ -109,14 +108,14 @@ class PauseGraph:
 
     def victims(self, port: int) -> tuple[Victim, ...]:
         """The ports that wait, directly or not, on this source, congested egress or first port of a deadlock."""
-        if port not in self._victims:
-            self._victims[port] = self._describe(self._trees[port]) if port in self._trees else ()
-        return self._victims[port]
+        return self._trees.victims(port) if len(self._touched) else ()
 
     def holds_others(self, ports: Ints) -> Mask:
         """Whether each of these roots has a victim that is held."""
-        roots = [root for root, tree in self._trees.items() if any(self.held[victim] for victim, _ in tree)]
-        return self.wiring.mask(np.array(roots, np.int64))[ports]
+        if not len(self._held):
+            return np.zeros(len(ports), np.bool_)
+        branches = self._trees.branches
+        return self.wiring.mask(branches.root[self.held[branches.port]])[ports]
 
     @cached_property
     def untraced(self) -> Ints:
@@ -124,7 +123,7 @@ class PauseGraph:
         if not len(self._held):
             return self._held
         accounted = self.congested.copy()
-        accounted[[victim for tree in self._trees.values() for victim, _ in tree]] = True
+        accounted[self._trees.branches.port] = True
         accounted[[port for cycle in self.deadlocks for port in cycle]] = True
         return self._held[~accounted[self._held]]
 
@@ -151,11 +150,11 @@ class PauseGraph:
         """Ranks congested ports: load, marks, delay and the pause that each causes."""
         fabric = self.fabric
         own = fabric.utilization[ports], fabric.ecn_fraction[ports], np.minimum(fabric.queue_delay_ns[ports] / MS, 1)
-        caused = [self.pause_caused(port) for port in ports.tolist()] if self._trees else 0
-        return np.add(np.nansum(own, axis=0, dtype=np.float64), caused)
+        return np.add(np.nansum(own, axis=0, dtype=np.float64), self.pause_caused(ports))
 
-    def pause_caused(self, port: int) -> float:
-        return sum(victim.paused_fraction or 0 for victim in self.victims(port)) if port in self._trees else 0
+    def pause_caused(self, roots: Ints) -> Floats:
+        """The paused fractions of each one's victims, summed."""
+        return self._trees.pause_caused(roots) if len(self._touched) else np.zeros(len(roots))
 
     @cached_property
     def _backed_up(self) -> Ints:
@@ -194,83 +193,38 @@ class PauseGraph:
         shown = wiring.over_device(np.fmax, ports, lambda own: np.fmax(fabric.gbps[own], fabric.peak[own]))
         return ports[~(was_held >= self.settings.held_above) & ~np.isnan(shown)]
 
-    def _describe(self, tree: list[tuple[int, int]]) -> tuple[Victim, ...]:
-        wiring, ports = self.wiring, np.array([victim for victim, _ in tree], np.int64)
-        paused, beyond = self.fabric.paused[ports].tolist(), wiring.peer_device[ports].tolist()
-        return tuple(
-            Victim(
-                device=device,
-                port=port,
-                paused_fraction=round(share, 4),
-                hops=hops if far >= 0 else None,
-                paused_by=wiring.devices[far] if far >= 0 else None,
-            )
-            for (device, port), (_, hops), share, far in zip(wiring.names.of(ports), tree, paused, beyond, strict=True)
-        )
-
     @cached_property
-    def _trees(self) -> dict[int, list[tuple[int, int]]]:
+    def _trees(self) -> Trees:
         """Each root's victims and their distance. Roots that stop traffic spread first, as they explain any pause."""
-        trees: dict[int, list[tuple[int, int]]] = defaultdict(list)
-        if not len(self._touched):
-            return trees
-        wiring = self.wiring
-        free = self._touched[~self.congested[self._touched]]
-        loose, free = free[~wiring.cabled[free]], free[wiring.cabled[free]]
-        # By the device that pauses them, and in the order of its ports.
-        waiting: dict[int, dict[int, None]] = defaultdict(dict)
-        free = np.sort(free ^ 1) ^ 1
-        for port, device in zip(free.tolist(), wiring.peer_device[free].tolist(), strict=True):
-            waiting[device][port] = None
-        roots = (
-            np.union1d(self.congested_ports, self.crowded_ports) if len(self.crowded_ports) else self.congested_ports
-        )
-        hard: list[tuple[int, int, int]] = []
-        soft = [(port, port, 0) for port in roots[wiring.devices_with(free ^ 1)[wiring.device[roots]]].tolist()]
+        wiring, sources = self.wiring, self.sources
+        free = self.touched & ~self.congested
+        cycles = [Branches.at(0, cycle, np.full(len(cycle), cycle[0])) for cycle in self.deadlocks]
         for cycle in self.deadlocks:
-            for port in cycle.tolist():
-                waiting[wiring.peer_device[port]].pop(port, None)
-                hard.append((port, int(cycle[0]), 0))
-        for source in self.sources.tolist():
-            if wiring.cabled[source] and (held := source ^ 1) in waiting[wiring.device[source]]:
-                del waiting[wiring.device[source]][held]
-                trees[source].append((held, 1))
-                (hard if self.stopped[held] else soft).append((held, source, 1))
+            free[cycle] = False
+        holding = sources[wiring.cabled[sources]]
+        holding = holding[free[holding ^ 1]]
+        free[holding ^ 1] = False
+        held, rest = Branches.at(1, holding ^ 1, holding), self._touched[free[self._touched]]
+        roots = self.congested_ports
+        roots = np.union1d(roots, self.crowded_ports) if len(self.crowded_ports) else roots
+        hard = Branches.joined(*cycles, held.only(self.stopped[held.port]))
+        soft = Branches.joined(Branches.at(0, roots, roots), held.only(~self.stopped[held.port]))
+        found, loose, rest = [held], rest[~wiring.cabled[rest]], rest[wiring.cabled[rest]]
         for frontier in (hard, soft):
-            self._spread(frontier, waiting, trees)
-        if len(self.sources) == 1:
+            reached, rest = spread(self.fabric, frontier, rest, self._passes_pause_on)
+            found += reached
+        if len(sources) == 1 and len(loose):
             # Without cables to follow, a lone source is still the only explanation.
-            trees[int(self.sources[0])] += [(port, 1) for port in loose.tolist()]
-        return trees
+            found.append(Branches.at(1, loose, np.full(len(loose), sources[0])))
+        return Trees(Branches.joined(*found), wiring, self.fabric.paused)
 
-    def _is_empty(self, port: int) -> bool:
+    def _passes_pause_on(self, ports: Ints) -> Mask:
         """An empty queue pauses nobody. A depth that is polled slowly may be from before the port was stopped."""
-        if self.fabric.peak[port] != 0 or self.crowded[port]:
-            return False
-        slow = self.fabric.sample(port, "depth_bytes", "peak_bytes").interval_ns > 3 * self.fabric.interval_ns
-        return not (slow and self.stopped[port])
-
-    def _spread(
-        self,
-        frontier: list[tuple[int, int, int]],
-        waiting: dict[int, dict[int, None]],
-        trees: dict[int, list[tuple[int, int]]],
-    ) -> None:
-        fabric, wiring = self.fabric, self.wiring
-        while frontier:
-            reached, ports = [], np.array([port for port, _, _ in frontier])
-            # At each switch, the deepest queue is the likeliest reason for its pauses.
-            order = np.argsort(-np.fmax(np.fmax(fabric.peak[ports], fabric.other_peak[ports]), 0), kind="stable")
-            order = order[~wiring.on_host[ports[order]]]
-            for at, device in zip(order.tolist(), wiring.device[ports[order]].tolist(), strict=True):
-                blocked, root, hops = frontier[at]
-                if not waiting.get(device) or self._is_empty(blocked):
-                    continue
-                for port in [port for port in waiting[device] if port != blocked ^ 1]:
-                    del waiting[device][port]
-                    trees[root].append((port, hops + 1))
-                    reached.append((port, root, hops + 1))
-            frontier = reached
+        queued = (self.fabric.peak[ports] != 0) | self.crowded[ports]
+        if (doubted := ~queued & self.stopped[ports]).any():
+            intervals = self.fabric.samples(ports[doubted], "depth_bytes", "peak_bytes")[:, 1]
+            queued[doubted] = intervals > 3 * self.fabric.interval_ns
+        return queued
 
 
 def _has_cycle(near: Ints, far: Ints, n_devices: int) -> bool:

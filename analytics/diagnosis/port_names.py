@@ -1,7 +1,7 @@
 """Between the names of ports and their ids. A port is two small numbers, so millions of them need no strings."""
 
 from collections.abc import Collection
-from weakref import WeakKeyDictionary
+from weakref import ref
 
 import numpy as np
 import polars as pl
@@ -28,6 +28,11 @@ class _Vocabulary:
         return np.array([self.ids.get(name, NOWHERE) for name in listed], np.int64)[codes]
 
 
+class _NumberedSet(frozenset[PortName]):
+    numbering: "ref[PortNames]"
+    ids: Ints
+
+
 class PortNames:
     """Ports that are new at one moment are numbered by name, so that ids do not depend on the order of rows."""
 
@@ -37,7 +42,6 @@ class PortNames:
         keys = self.device << _DEVICE_SHIFT | self._code
         self._order = np.argsort(keys)
         self._index(keys[self._order])
-        self._sets: WeakKeyDictionary[frozenset[PortName], Ints] = WeakKeyDictionary()
 
     def __getitem__(self, port: int) -> PortName:
         return self.devices.names[self.device[port]], self._ports.names[self._code[port]]
@@ -56,16 +60,16 @@ class PortNames:
 
     def ids(self, names: Collection[tuple[str, str | None]]) -> Ints:
         """NOWHERE for a port that is not known. Those of a set come in no particular order."""
-        if isinstance(names, frozenset) and (ids := self._sets.get(names)) is not None:
-            return ids
+        if isinstance(names, _NumberedSet) and names.numbering() is self:
+            return names.ids
         devices, codes = self.devices.ids.get, self._ports.ids.get
         keys = [devices(device, NOWHERE) << _DEVICE_SHIFT | codes(port or "", NOWHERE) for device, port in names]
         return self._find(np.array(keys, np.int64))
 
     def as_set(self, ports: Ints) -> frozenset[PortName]:
         """Their names, whose ids will not have to be looked up again."""
-        names = frozenset(self.of(ports))
-        self._sets[names] = ports
+        names = _NumberedSet(self.of(ports))
+        names.numbering, names.ids = ref(self), ports
         return names
 
     def known_ids(self, names: Collection[PortName]) -> Ints:

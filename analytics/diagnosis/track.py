@@ -3,6 +3,8 @@
 import hashlib
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import chain, compress, repeat
+from operator import is_not
 
 from analytics.diagnosis.fabric import Sample
 from analytics.diagnosis.finding import Finding, Key, Query
@@ -72,9 +74,10 @@ class Track:
         if kind not in self.newest or finding.ports is not self.newest[kind].ports:
             self.ports |= finding.ports
             self.port_devices.update(device for device, _ in finding.ports)
-        self.newest[kind] = finding
+        known, self.newest[kind] = self.newest[kind].victims if kind in self.newest else (), finding
         self.devices |= finding.devices
-        for victim in finding.victims:
+        # Likewise the victims of a large tree that have not changed.
+        for victim in compress(finding.victims, map(is_not, finding.victims, chain(known, repeat(None)))):
             before = self.victims.get((victim.device, victim.port))
             if before is None or (victim.paused_fraction or 0) > (before.paused_fraction or 0):
                 self.victims[victim.device, victim.port] = victim

@@ -1,6 +1,7 @@
 """Phrases, caveats and queries that several detectors share."""
 
 from collections.abc import Iterable
+from operator import attrgetter
 
 import numpy as np
 
@@ -26,7 +27,7 @@ def listed(names: Iterable[object], most: int = 4) -> str:
 
 def spread(victims: tuple[Victim, ...]) -> str:
     """A clause on how far pause has spread, or nothing."""
-    hops = max((victim.hops or 0 for victim in victims), default=0)
+    hops = max(filter(None, map(attrgetter("hops"), victims)), default=0)
     far = f", up to {plural(hops, 'hop')} away" if hops else ""
     return f"; pause holds {plural(len(victims), 'port')}{far}" if len(victims) > 1 else ""
 

@@ -1,0 +1,115 @@
+"""What is kept from one moment to the next must give what working it all out afresh would."""
+
+import numpy as np
+import polars as pl
+import pytest
+
+from analytics.diagnosis.correlator import Correlator
+from analytics.diagnosis.finding import MOST_HINTS, worth_following
+from analytics.diagnosis.layout import Layout
+from analytics.diagnosis.ports import PortWatch
+from analytics.diagnosis.settings import DiagnosisSettings
+from benchmarks.correlator import links_of, polls
+from fabricmodel.tables import COLLECTIVES, LINKS
+from fabricmodel.topology import Topology
+from fabricmodel.units import SECOND
+from fabricscope.analysis import analyze_batches
+from fabricscope.config import Config
+from tests.analytics.made_up import EPOCH, FULL, STORM, analysis, job, links, queues, raised
+from tests.analytics.test_job_faults import hung_job, slow_rank
+
+KEYS = pl.DataFrame({"device": ["host0", "leaf0"], "port": "p1", "queue": 3})
+
+
+def poll(watch, second, series, dtype=pl.Float64, **signals):
+    rows = pl.DataFrame({"series": [series], "ts_ns": EPOCH + second * SECOND, "interval_ns": SECOND})
+    rows = rows.with_columns(**{name: pl.lit(value, dtype) for name, value in signals.items()})
+    watch.expect({"queues": rows}, {"queues": KEYS})
+    watch.add("queues", rows, 0)
+    return watch.fabric(EPOCH + second * SECOND, 0)
+
+
+@pytest.mark.parametrize("dtype", [pl.Float32, pl.Float64])
+def test_a_signal_that_stops_grows_stale_while_those_it_came_with_go_on(dtype):
+    watch, seen = PortWatch((3,)), []
+    watch.describe({"links": links()})
+    for second in range(7):
+        fabric = poll(watch, second, 0, dtype, gbps=40, **({"pausing_fraction": 0.5} if second < 3 else {}))
+        seen.append((fabric.gbps[0], fabric.paused[1]))
+    np.testing.assert_equal(seen, [(40, 0.5)] * 5 + [(40, np.nan)] * 2)
+
+
+def test_a_port_that_has_no_more_rows_grows_stale_too():
+    watch = PortWatch((3,))
+    poll(watch, 0, 0, gbps=40)
+    np.testing.assert_equal([poll(watch, second, 1, gbps=1).gbps[0] for second in (1, 2, 3)], [40, 40, np.nan])
+
+
+def test_a_new_topology_keeps_what_each_port_normally_does():
+    rows, early = queues(STORM, during=range(20, 30)), pl.col("ts_ns") < EPOCH + 20 * SECOND
+    # The first link comes late, so every port is numbered anew, and two that were loose are cabled.
+    batches = [{"links": links()[1:]}, {"queues": rows.filter(early)}, {"links": links()[:1]}]
+    (storm,) = analyze_batches([*batches, {"queues": rows.filter(~early)}], Config()).incidents
+    assert (str(storm.root), len(storm.victims)) == ("host0:p1", 4)
+    assert storm.evidence == analysis(queues=rows).incidents[0].evidence
+
+
+@pytest.mark.parametrize("cabled", [True, False])
+def test_the_order_of_rows_within_a_moment_changes_nothing(cabled):
+    tables = {"queues": queues(STORM | {"leaf2:p1": FULL, "leaf2:p2": FULL}), "collectives": job(slow_rank)}
+    turned = {name: rows.reverse() for name, rows in tables.items()}
+    found = analysis(cabled=cabled, **tables).incidents
+    assert len(found) > 1
+    assert analysis(cabled=cabled, **turned).incidents == found
+
+
+def test_a_large_pause_tree_follows_its_ports_from_poll_to_poll():
+    cables, correlator, found = links_of(512), Correlator(DiagnosisSettings()), {}
+    correlator.describe({"links": cables})
+    for second, digest in enumerate(polls(cables, 1, 16)):
+        held = pl.col("paused_fraction", "pausing_fraction")
+        digest.rows["queues"] = digest.rows["queues"].with_columns(held * (0.93 + 0.004 * second))
+        found |= {one.id: one for one in correlator.feed(digest, EPOCH + second * SECOND)}
+    found |= {one.id: one for one in correlator.settle(last=True)}
+    (storm,) = [one for one in found.values() if one.kind == "pause_storm"]
+    assert [(one.hops, one.paused_fraction) for one in storm.victims] == [(1, 0.99)] + [(2, 0.99)] * 256
+
+
+def test_only_hints_are_left_out_and_of_those_the_lightest():
+    weights = np.arange(2.0 * MOST_HINTS)
+    followed = worth_following(weights, hints=weights != 1)
+    assert np.flatnonzero(followed).tolist() == [1, *range(MOST_HINTS, 2 * MOST_HINTS)]
+
+
+def test_marks_on_a_port_that_is_all_but_idle_are_no_slow_link():
+    def incidents(load):
+        return raised(queues=queues({"leaf0:p1": {"load": load / 2, "marks": 0.3}}, usual={"load": load}))
+
+    assert (incidents(0.0002), incidents(0.4)) == ([], [("slow_link", "leaf0:p1")])
+
+
+def test_the_usual_speed_is_that_of_the_links_that_do_the_same_job():
+    rows = [("host", f"h{n}", "leaf", f"d{n}", speed) for n, speed in enumerate((100, 25, 100, None))]
+    rows += [("leaf", f"u{n}", f"spine{n}", "p", speed) for n, speed in enumerate((400, 200))]
+    cables = pl.DataFrame(rows, [*LINKS.keys[:4], "speed_gbps"], orient="row")
+    usual = Layout(Topology.build(cables)).usual_speed_gbps(np.arange(0, 14, 2))
+    np.testing.assert_equal(usual, [100] * 4 + [400] * 2 + [np.nan])
+
+
+def test_rows_of_a_job_that_come_twice_count_once():
+    rows = job(slow_rank).filter(pl.col("op") != "compute")
+    assert analysis(collectives=pl.concat([rows, rows])).incidents == analysis(collectives=rows).incidents
+
+
+@pytest.mark.parametrize("late", [False, True])
+def test_a_rank_that_has_left_is_not_waiting_though_it_entered_with_another_size(late):
+    left = job(steps=20).with_columns(bytes=pl.when(op="all_reduce").then(1024).cast(pl.Int64))
+    entered = COLLECTIVES.complete(left.filter(op="all_reduce").drop("duration_ns", "bytes"))
+    batches = [{"collectives": rows} for rows in ((left, entered) if late else (pl.concat([entered, left]),))]
+    assert analyze_batches([*batches, {"queues": queues()}], Config()).incidents == []
+
+
+def test_a_new_attempt_ends_a_hang():
+    again = job(steps=20).with_columns(pl.col("start_ns") + 25 * SECOND, attempt=pl.lit(1, pl.Int64))
+    found = analysis(collectives=pl.concat([hung_job(), again]), queues=queues()).incidents
+    assert [(one.kind, one.state) for one in found] == [("hang", "resolved")]
