@@ -104,8 +104,8 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; by default all")
     parser.add_argument("--length-ports", type=int, default=65_536, help="default: %(default)s")
     parser.add_argument("--length-polls", type=int, default=30, help="of the shorter run; default: %(default)s")
-    parser.add_argument("--capture-ports", type=int, default=262_144, help="default: %(default)s")
-    parser.add_argument("--capture-polls", type=int, default=90, help="default: %(default)s")
+    parser.add_argument("--capture-ports", type=int, default=131_072, help="default: %(default)s")
+    parser.add_argument("--capture-polls", type=int, default=180, help="default: %(default)s")
     options, problems = parser.parse_args(), list[str]()
     if not (parts := set(options.parts or PARTS)) <= set(PARTS):
         parser.error(f"the parts are {', '.join(PARTS)}")

@@ -27,12 +27,8 @@ class Usage:
     cpu_s: float = 0
     resident: list[tuple[float, int]] = field(default_factory=list)
     """Wall-clock times, each with the bytes then resident in all the processes."""
-    peaks: dict[int, int] = field(default_factory=dict)
-
-    @property
-    def peak_bytes(self) -> int:
-        """Each process's own high-water mark, added up."""
-        return sum(self.peaks.values())
+    peak_bytes: int = 0
+    """The most that the high-water marks of the processes alive at one time added up to."""
 
     def rates(self, progress: Progress) -> tuple[float, float | None]:
         """Rows a second from launch to the end; and from when a fifth was done, if that was well before the end."""
@@ -51,8 +47,7 @@ class Running:
     def sample(self) -> bool:
         """Notes the memory in use. Returns whether any process still runs, and exits if one has failed."""
         statuses = {pid: _memory(pid) for child in self._children if child.poll() is None for pid in _family(child.pid)}
-        for pid, (_, peak) in statuses.items():
-            self.usage.peaks[pid] = max(peak, self.usage.peaks.get(pid, 0))
+        self.usage.peak_bytes = max(self.usage.peak_bytes, sum(peak for _, peak in statuses.values()))
         self.usage.resident.append((time.time(), sum(resident for resident, _ in statuses.values())))
         for child, log in zip(self._children, self.logs, strict=True):
             if child.returncode:
