@@ -4,7 +4,8 @@ Each counter is differenced against its own previous value and time, since signa
 in separate rows. A first sample, a reset and an impossible leap all give no rate: unknown, never zero or a spike.
 """
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import polars as pl
@@ -25,86 +26,63 @@ FASTEST_PORT_GBPS = 12_800.0
 _PRINTED_PRECISION = 10**13
 
 
-class _Differences:
-    """One batch's increases and the time that each took. NaN is unknown."""
+# A counter's rate is its increase for each nanosecond, times this. For any not listed, it is the increase itself.
+_SCALES = {
+    **dict.fromkeys(("tx_bytes", "rx_bytes"), 8),
+    **dict.fromkeys(("pfc_rx_pause_ns", "pfc_tx_pause_ns"), 1),
+    **dict.fromkeys(("tx_packets", "ecn_marked_packets", "pfc_rx_frames", "pfc_tx_frames"), SECOND),
+    **dict.fromkeys(("cnp_sent", "cnp_handled", "retransmits", "xmit_wait"), SECOND),
+}
 
-    def __init__(self, rows: int) -> None:
-        self.unknown = np.full(rows, np.nan)
-        self.reset = np.zeros(rows, np.bool_)
-        self.increase: dict[str, Floats] = {}
-        self.elapsed_ns: dict[str, Floats] = {}
-
-    def count(self, name: str) -> Floats:
-        return self.increase.get(name, self.unknown)
-
-    def per(self, name: str, scale: float) -> Floats:
-        """The increase for each nanosecond, times `scale`."""
-        return self.increase[name] * scale / self.elapsed_ns[name] if name in self.increase else self.unknown
-
-    def time_share(self, name: str) -> Floats:
-        # Some chips add a whole pause when it ends, so one interval can hold more than its length.
-        return np.minimum(self.per(name, 1), 1)
-
-    def interval_ns(self) -> Floats:
-        """That of the first counter which the row has."""
-        interval = self.unknown
-        for elapsed in self.elapsed_ns.values():
-            interval = elapsed if interval is self.unknown else np.where(np.isnan(interval), elapsed, interval)
-            if not np.isnan(interval).any():
-                break
-        return interval
-
-    def forget_implausible(self, speed_gbps: Floats) -> None:
-        """When one counter fell, the others may have been cleared too, so none of that sample is trusted."""
-        void = self.reset.copy()
-        line_gbps = np.where(np.isnan(speed_gbps), FASTEST_PORT_GBPS, speed_gbps)
-        for name in self.increase.keys() & {"tx_bytes", "rx_bytes"}:
-            load = self.per(name, 8) / line_gbps
-            leapt = load > PLAUSIBLE_OVER_LINE_RATE
-            self.increase[name][leapt] = np.nan
-            self.reset |= leapt
-            void |= load > GARBAGE_OVER_LINE_RATE
-        if void.any():
-            for increase in self.increase.values():
-                increase[void] = np.nan
+# By counter, with NaN for unknown.
+_Found = Mapping[str, Floats]
 
 
-def _queue_rates(d: _Differences, speed_gbps: Floats) -> dict[str, Floats]:
-    gbps = d.per("tx_bytes", 8)
+def _forget_implausible(found: _Found, reset: Mask, speed_gbps: Floats) -> None:
+    """When one counter fell, the others may have been cleared too, so none of that sample is trusted."""
+    void = reset.copy()
+    for name in found.keys() & {"tx_bytes", "rx_bytes"}:
+        _find_leaps(found[name], speed_gbps, reset, void)
+    if len(rows := np.flatnonzero(void)):
+        for rate in found.values():
+            rate[rows] = np.nan
+
+
+def _queue_rates(d: _Found, speed_gbps: Floats) -> dict[str, Floats]:
     with np.errstate(invalid="ignore", divide="ignore"):
-        packets = d.per("tx_packets", 1)
-        marked = np.where(packets > 0, np.minimum(d.per("ecn_marked_packets", 1) / packets, 1), np.nan)
+        marked = np.where(d["tx_packets"] > 0, np.minimum(d["ecn_marked_packets"] / d["tx_packets"], 1), np.nan)
     return {
-        "gbps": gbps,
-        "utilization": gbps / speed_gbps,
-        "paused_fraction": d.time_share("pfc_rx_pause_ns"),
-        "pausing_fraction": d.time_share("pfc_tx_pause_ns"),
+        "gbps": d["tx_bytes"],
+        "utilization": d["tx_bytes"] / speed_gbps,
+        # Some chips add a whole pause when it ends, so one interval can hold more than its length.
+        "paused_fraction": np.minimum(d["pfc_rx_pause_ns"], 1),
+        "pausing_fraction": np.minimum(d["pfc_tx_pause_ns"], 1),
         "ecn_fraction": marked,
-        "drops": d.count("dropped_packets"),
-        "pfc_rx_per_s": d.per("pfc_rx_frames", SECOND),
-        "pfc_tx_per_s": d.per("pfc_tx_frames", SECOND),
-        "ecn_marked_per_s": d.per("ecn_marked_packets", SECOND),
+        "drops": d["dropped_packets"],
+        "pfc_rx_per_s": d["pfc_rx_frames"],
+        "pfc_tx_per_s": d["pfc_tx_frames"],
+        "ecn_marked_per_s": d["ecn_marked_packets"],
     }
 
 
-def _port_rates(d: _Differences, speed_gbps: Floats) -> dict[str, Floats]:
-    inward, outward = d.count("rx_discards"), d.count("tx_discards")
+def _port_rates(d: _Found, speed_gbps: Floats) -> dict[str, Floats]:
+    inward, outward = d["rx_discards"], d["tx_discards"]
     return {
-        "rx_gbps": d.per("rx_bytes", 8),
-        "tx_gbps": d.per("tx_bytes", 8),
-        "errors": d.count("rx_errors"),
+        "rx_gbps": d["rx_bytes"],
+        "tx_gbps": d["tx_bytes"],
+        "errors": d["rx_errors"],
         "discards": np.where(np.isnan(inward), outward, inward + np.nan_to_num(outward)),
-        "corrected": d.count("fec_corrected"),
-        "uncorrected": d.count("fec_uncorrected"),
-        "transitions": d.count("link_transitions"),
-        "cnp_sent_per_s": d.per("cnp_sent", SECOND),
-        "cnp_handled_per_s": d.per("cnp_handled", SECOND),
-        "retransmits_per_s": d.per("retransmits", SECOND),
-        "xmit_wait_per_s": d.per("xmit_wait", SECOND),
+        "corrected": d["fec_corrected"],
+        "uncorrected": d["fec_uncorrected"],
+        "transitions": d["link_transitions"],
+        "cnp_sent_per_s": d["cnp_sent"],
+        "cnp_handled_per_s": d["cnp_handled"],
+        "retransmits_per_s": d["retransmits"],
+        "xmit_wait_per_s": d["xmit_wait"],
     }
 
 
-_FORMULAS: dict[str, Callable[[_Differences, Floats], dict[str, Floats]]] = {
+_FORMULAS: dict[str, Callable[[_Found, Floats], dict[str, Floats]]] = {
     QUEUES.name: _queue_rates,
     PORTS.name: _port_rates,
 }
@@ -125,26 +103,28 @@ class Rates:
     def add_to(self, frame: pl.DataFrame) -> pl.DataFrame:
         """`frame`, as `SeriesIndex.admit` returned it, with the columns of its rates table."""
         series, times = frame[SERIES].to_numpy(), frame["ts_ns"].to_numpy()
-        found = _Differences(frame.height)
+        interval, reset = np.full(frame.height, np.nan), np.zeros(frame.height, np.bool_)
+        found: dict[str, Floats] = {}
         for name in self._index.table.names("counter"):
             if frame[name].null_count() < frame.height:
-                none = np.empty(0, np.int64)
-                value, at = (grown(array, len(self._index), NEVER) for array in self._last.get(name, (none, none)))
-                self._last[name] = value, at
-                counts = frame[name].fill_null(NEVER).to_numpy()
-                found.increase[name], found.elapsed_ns[name] = _difference(
-                    series, times, counts, value, at, found.reset
-                )
+                value, at = self._last_of(name)
+                counts, scale = frame[name].fill_null(NEVER).to_numpy(), float(_SCALES.get(name, 0))
+                found[name] = _rate(series, times, counts, scale, value, at, interval, reset)
         speed_gbps = self._series_speeds()[series]
-        found.forget_implausible(speed_gbps)
-        columns = {"interval_ns": found.interval_ns(), **_FORMULAS[self._index.table.name](found, speed_gbps)}
-        return frame.with_columns(
-            *(
-                pl.Series(name, v, nan_to_null=True).cast(self._schema[name], strict=False)
-                for name, v in columns.items()
-            ),
-            reset=found.reset,
+        _forget_implausible(found, reset, speed_gbps)
+        rates = _FORMULAS[self._index.table.name](defaultdict(lambda: np.full(frame.height, np.nan), found), speed_gbps)
+        columns = (pl.Series(name, v, nan_to_null=True) for name, v in {"interval_ns": interval, **rates}.items())
+        return frame.hstack(
+            [*(one.cast(self._schema[one.name], strict=False) for one in columns), pl.Series("reset", reset)]
         )
+
+    def _last_of(self, counter: str) -> tuple[Ints, Ints]:
+        """Each series' previous value, and its time."""
+        value, at = self._last.get(counter) or (np.empty(0, np.int64), np.empty(0, np.int64))
+        if len(value) < len(self._index):
+            room = len(self._index) * 9 // 8
+            value, at = self._last[counter] = grown(value, room, NEVER), grown(at, room, NEVER)
+        return value, at
 
     def _series_speeds(self) -> Floats:
         new = self._index.keys.slice(len(self._speed_gbps))
@@ -160,19 +140,33 @@ def slow_interval(frame: pl.DataFrame, quantile: float) -> int:
 
 
 @compiled
-def _difference(series: Ints, times: Ints, counts: Ints, value: Ints, at: Ints, reset: Mask) -> tuple[Floats, Floats]:
-    increase, elapsed = np.full(len(series), np.nan), np.full(len(series), np.nan)
+def _rate(
+    series: Ints, times: Ints, counts: Ints, scale: float, value: Ints, at: Ints, interval: Floats, reset: Mask
+) -> Floats:
+    """A row's interval is that of the first counter which it has."""
+    rate = np.empty(len(series))
     for row in range(len(series)):
-        one, count = series[row], counts[row]
+        one, count, rate[row] = series[row], counts[row], np.nan
         if count == NEVER or times[row] <= at[one]:
             continue
         if at[one] != NEVER:
-            elapsed[row] = times[row] - at[one]
+            elapsed = float(times[row] - at[one])
+            if np.isnan(interval[row]):
+                interval[row] = elapsed
             if count >= value[one]:
-                increase[row] = count - value[one]
+                rate[row] = (count - value[one]) * scale / elapsed if scale else count - value[one]
             elif value[one] - count <= value[one] // _PRINTED_PRECISION:
-                increase[row] = 0
+                rate[row] = 0
             else:
                 reset[row] = True
         value[one], at[one] = count, times[row]
-    return increase, elapsed
+    return rate
+
+
+@compiled
+def _find_leaps(gbps: Floats, speed_gbps: Floats, reset: Mask, void: Mask) -> None:
+    for row in range(len(gbps)):
+        line_gbps = FASTEST_PORT_GBPS if np.isnan(speed_gbps[row]) else speed_gbps[row]
+        if gbps[row] > PLAUSIBLE_OVER_LINE_RATE * line_gbps:
+            void[row] |= gbps[row] > GARBAGE_OVER_LINE_RATE * line_gbps
+            gbps[row], reset[row] = np.nan, True

@@ -125,7 +125,4 @@ def unpack_rows(table: Table, payload: bytes) -> pl.DataFrame:
 
 def _compact(column: pl.Series) -> pa.Array:
     """Names repeat, and the offsets of plain strings would be most of a message."""
-    if column.dtype != pl.String:
-        return column.to_arrow()
-    names = column.drop_nulls().unique(maintain_order=True)
-    return pa.DictionaryArray.from_arrays(column.cast(pl.Enum(names)).to_physical().to_arrow(), names.to_arrow())
+    return (column.cast(pl.Categorical(pl.Categories.random())) if column.dtype == pl.String else column).to_arrow()
