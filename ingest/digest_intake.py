@@ -5,19 +5,17 @@ import time
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
-
-import polars as pl
 
 from fabricmodel.errors import InputError, UnavailableError
 from fabricmodel.schema import Table, concat
 from fabricmodel.status import PartitionStatus
-from fabricmodel.tables import COLLECTIVES, TABLES
+from fabricmodel.tables import COLLECTIVES
 from fabricmodel.units import MINUTE, SECOND
-from ingest.event_time import AFTER_ALL, BEFORE_ALL, event_time
+from ingest.digest_backlog import Parcel, reach_of
+from ingest.event_time import AFTER_ALL, BEFORE_ALL
 from ingest.store.delta import DeltaFolder
 from ingest.transport.base import Message, Partition, Transport
-from ingest.wire.digest import Digest, DigestFormat, Loss, Promise, Rows, unpack_rows
+from ingest.wire.digest import Digest, DigestFormat, Loss, Promise, Rows
 from ingest.wire.topics import Layout
 
 log = logging.getLogger(__name__)
@@ -26,14 +24,8 @@ log = logging.getLogger(__name__)
 _JOBS_REPLAYED_NS = 5 * MINUTE
 _REACH = "replayed_ns"
 # A share with more rows than this waiting for the others is not read for now.
-_MOST_WAITING_ROWS = 500_000
-
-
-class _Waiting(NamedTuple):
-    table: str
-    rows: pl.DataFrame
-    times: pl.Series
-    """Of each row; one without a time goes on at once."""
+_MOST_WAITING_ROWS = 2_000_000
+_ROWS_AT_ONCE = 250_000
 
 
 @dataclass
@@ -48,7 +40,7 @@ class _Lane:
     shift: str = ""
     inherited: tuple[int, dict[str, int]] = (BEFORE_ALL, {})
     """`through_ns` and `read` as the workers before this one left them."""
-    waiting: list[_Waiting] = field(default_factory=list)
+    waiting: list[Parcel] = field(default_factory=list)
     milestones: deque[tuple[int, int]] = field(default_factory=deque)
     """An offset, and an event time that no row before it exceeds."""
 
@@ -70,6 +62,8 @@ class DigestIntake:
         self._signals: set[str] = set()
         self._unreadable = 0
         self.through_ns = BEFORE_ALL
+        self.backlogged = False
+        """The last release left rows that were due."""
         self.losses: list[Loss] = []
         self.heard_ns: int | None = None
         """When rows last came, by the wall clock."""
@@ -103,31 +97,29 @@ class DigestIntake:
         except UnavailableError as error:
             log.warning("%s; trying again", error)
             time.sleep(1)
-        for partition, messages in self._reader.poll(timeout_s).items():
+        for partition, messages in self._reader.poll(0 if self.backlogged else timeout_s).items():
             for message in messages:
                 self._receive(self._lanes[partition], message)
         for partition, position in self._reader.positions().items():
             self._lanes[partition].position = position
         self._advance()
 
-    def release(self, through_ns: int) -> Digest:
-        released = []
-        for lane in self._lanes.values():
+    def release(self, limit_ns: int) -> tuple[Digest, int]:
+        """The next rows up to that time, and the time that they reach. A backlog comes a piece at a time."""
+        lanes, released = self._lanes.values(), []
+        through_ns = reach_of([parcel for lane in lanes for parcel in lane.waiting], limit_ns, _ROWS_AT_ONCE)
+        for lane in lanes:
             waiting, lane.waiting = lane.waiting, []
-            for one in waiting:
-                due = one.times <= through_ns
-                if due.all():
-                    released.append({one.table: one.rows})
-                elif due.any():
-                    released.append({one.table: one.rows.filter(due)})
-                    lane.waiting.append(_Waiting(one.table, one.rows.filter(~due), one.times.filter(~due)))
-                else:
-                    lane.waiting.append(one)
-        full = (lane for lane in self._lanes.values() if sum(len(w.rows) for w in lane.waiting) > _MOST_WAITING_ROWS)
-        ahead = (lane for lane in full if lane.through_ns > self.through_ns)
+            for parcel in waiting:
+                rows, rest = parcel.split(through_ns) if parcel.earliest_ns <= through_ns else (None, parcel)
+                released += [{parcel.table.name: rows}] if rows is not None and rows.height else []
+                lane.waiting += [rest] if rest else []
+        self.backlogged = through_ns < limit_ns
+        full = (lane for lane in lanes if sum(parcel.count for parcel in lane.waiting) > _MOST_WAITING_ROWS)
+        ahead = (lane for lane in full if lane.through_ns > (through_ns if self.backlogged else self.through_ns))
         self._reader.hold(frozenset(lane.partition for lane in ahead))
         signals, self._signals = (self._signals, set[str]()) if released else (set(), self._signals)
-        return Digest(concat(released), frozenset(signals))
+        return Digest(concat(released), frozenset(signals)), through_ns
 
     def progress(self, diagnosed_ns: int, reach_ns: int) -> dict[str, int]:
         """The marks from which a successor replays at least `reach_ns` before that time, and all after it."""
@@ -168,7 +160,7 @@ class DigestIntake:
             if isinstance(header, Promise):
                 self._note(lane, header, message.offset + 1)
             else:
-                self._hold(lane, header, payload, replayed=message.offset < lane.resume_at)
+                self._hold(lane, header, payload, message.offset)
         except InputError as error:
             self._unreadable += 1
             if self._unreadable.bit_count() == 1:
@@ -184,18 +176,17 @@ class DigestIntake:
             if promise.through_ns >= lane.milestones[-1][1] + SECOND:
                 lane.milestones.append((next_offset, promise.through_ns))
 
-    def _hold(self, lane: _Lane, header: Rows, payload: bytes, replayed: bool) -> None:
+    def _hold(self, lane: _Lane, header: Rows, payload: bytes, offset: int) -> None:
         self._signals.update(header.signals)
-        stale = replayed and header.table != COLLECTIVES.name and header.latest_ns < self._replayed_from_ns
-        if stale or header.table not in self._tables:
+        old = offset < lane.resume_at and header.latest_ns < self._replayed_from_ns
+        if (old and header.table != COLLECTIVES.name) or header.table not in self._tables:
             return
-        rows, (sent_through_ns, read) = unpack_rows(self._tables[header.table], payload), lane.inherited
-        time_ns = event_time(TABLES[header.table])
-        if any(offset < read.get(partition, 0) for partition, offset in header.done.items()):
-            # A successor starts from what was stored, and its predecessor had sent more than that.
-            rows = rows.filter((time_ns > sent_through_ns).fill_null(True))
-        if rows.height:
-            lane.waiting.append(_Waiting(header.table, rows, rows.select(time_ns.fill_null(BEFORE_ALL)).to_series()))
+        source, (sent_through_ns, read) = f"{lane.partition}, offset {offset}", lane.inherited
+        parcel = Parcel(source, self._tables[header.table], payload, header.count, header.earliest_ns, header.latest_ns)
+        # A successor starts from what was stored, and its predecessor had sent more than that.
+        if any(done < read.get(partition, 0) for partition, done in header.done.items()):
+            parcel.repeats_through_ns = sent_through_ns
+        lane.waiting.append(parcel)
         lane.promise, self.heard_ns = lane.promise.model_copy(update={"idle": False}), time.time_ns()
 
     def _advance(self) -> None:

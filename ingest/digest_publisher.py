@@ -4,11 +4,9 @@ import time
 import uuid
 from collections.abc import Mapping
 
-from fabricmodel.tables import TABLES
 from fabricmodel.units import MS, SECOND
-from ingest.event_time import latest_time
 from ingest.transport.base import Partition, Transport
-from ingest.wire.digest import SHARE, Digest, DigestFormat, Loss, Promise, Rows, pack_rows
+from ingest.wire.digest import SHARE, Digest, DigestFormat, Loss, Promise, Rows, pack_rows, times_of
 from ingest.wire.topics import Layout
 
 # An idle share holds up the others until it says that it is idle. After a long silence it says so less often.
@@ -30,14 +28,18 @@ class DigestPublisher:
             signals = sorted(signal for signal in digest.signals if signal.startswith(f"{name}."))
             topic = f"{self._topics.of(name)}["
             for (share,), rows in frame.partition_by(SHARE, as_dict=True, include_key=False).items():
-                header = Rows(
-                    shift=self._shift,
-                    table=name,
-                    latest_ns=latest_time(TABLES[name], rows),
-                    signals=signals,
-                    done={partition: at for partition, at in done[share].items() if partition.startswith(topic)},
-                )
-                for payload in pack_rows(rows):
+                offsets = {partition: at for partition, at in done[share].items() if partition.startswith(topic)}
+                for part, payload in pack_rows(rows):
+                    times = times_of(name, part)
+                    header = Rows(
+                        shift=self._shift,
+                        table=name,
+                        count=part.height,
+                        earliest_ns=times.min(),
+                        latest_ns=times.max(),
+                        signals=signals,
+                        done=offsets,
+                    )
                     self._producer.send(Partition(self._topics.digests, share), self._format.encode(header, payload))
             self._said = ()
 

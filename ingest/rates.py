@@ -15,7 +15,7 @@ from fabricmodel.jit import compiled
 from fabricmodel.tables import PORTS, QUEUES
 from fabricmodel.topology import Floats, Ints, Mask, Topology
 from fabricmodel.units import SECOND
-from ingest.series import NEVER, SERIES, SeriesIndex, grown
+from ingest.series import NEVER, SERIES, SeriesIndex, grown, key_hashes
 
 # A counter is read a little before or after its timestamp, so a full port can show more than line rate.
 PLAUSIBLE_OVER_LINE_RATE = 1.5
@@ -97,7 +97,8 @@ class Rates:
         self.use(topology)
 
     def use(self, topology: Topology) -> None:
-        self._speeds = topology.ports.with_columns(speed=topology.speed_gbps)
+        self._topology = topology
+        self._cabled: tuple[Ints, Floats] | None = None
         self._speed_gbps: Floats = np.empty(0)
 
     def add_to(self, frame: pl.DataFrame) -> pl.DataFrame:
@@ -129,9 +130,20 @@ class Rates:
     def _series_speeds(self) -> Floats:
         new = self._index.keys.slice(len(self._speed_gbps))
         if not new.is_empty():
-            known = new.join(self._speeds, on=["device", "port"], how="left", maintain_order="left")
-            self._speed_gbps = np.concatenate([self._speed_gbps, known["speed"].to_numpy()])
+            self._speed_gbps = np.concatenate([self._speed_gbps, self._speeds_of(new.select("device", "port"))])
         return self._speed_gbps
+
+    def _speeds_of(self, ports: pl.DataFrame) -> Floats:
+        """By sorted hashes: a join would go through the whole topology for each few new series."""
+        if not self._topology.n_ports:
+            return np.full(ports.height, np.nan)
+        if self._cabled is None:
+            hashes = key_hashes(self._topology.ports)
+            order = np.argsort(hashes)
+            self._cabled = hashes[order], self._topology.speed_gbps[order]
+        (known, speeds), wanted = self._cabled, key_hashes(ports)
+        at = np.minimum(np.searchsorted(known, wanted), len(known) - 1)
+        return np.where(known[at] == wanted, speeds[at], np.nan)
 
 
 def slow_interval(frame: pl.DataFrame, quantile: float) -> int:

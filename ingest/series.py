@@ -21,6 +21,11 @@ def grown(array: NDArray[Scalar], size: int, fill: float) -> NDArray[Scalar]:
     return array if len(array) >= size else np.concatenate([array, np.full(size - len(array), fill, array.dtype)])
 
 
+def key_hashes(keys: pl.DataFrame) -> Ints:
+    """They hold only within one process."""
+    return keys.hash_rows().to_numpy().view(np.int64)
+
+
 class SeriesIndex:
     """Numbers the series of one table in order of appearance, and knows how far each has come.
 
@@ -60,7 +65,7 @@ class SeriesIndex:
         keys, known = frame.select(self.keys.columns), len(self)
         if 2 * (known + keys.height) > len(self._slots):
             self._make_room(known + keys.height)
-        ids, firsts = _number(keys.hash_rows().to_numpy().view(np.int64), self._slots, self._hashes, known)
+        ids, firsts = _number(key_hashes(keys), self._slots, self._hashes, known)
         if len(firsts):
             self.keys = pl.concat([self.keys, keys[firsts]], rechunk=True)
         return ids

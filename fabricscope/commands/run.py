@@ -1,3 +1,4 @@
+import gc
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Annotated
@@ -46,6 +47,9 @@ def command(
         transport = stack.enter_context(closing(connect(kafka, settings.kafka)))
         service = Service(settings, Store.create(store), transport, worker_id, server, Announcer(), role)
         note(f"Reading {kafka} into {store} as {service.worker_id}.")
+        # The modules never go, and collecting at the default pace costs a tenth of the relay's speed.
+        gc.freeze()
+        gc.set_threshold(50_000)
         with stop_on_signal() as stop:
             service.run(stop, lambda: idle_ns)
     read = ", ".join(f"{count:,} {name}" for name, count in service.tally.rows.items() if count)

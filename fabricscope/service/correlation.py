@@ -48,6 +48,7 @@ class Correlation(Shift):
         self._versions: dict[str, int | None] = {}
         self._described: object = None
         self._written_ns = self._asked_ns = 0
+        self._current_ns: int | None = None
         self.recorded_ns: int | None = None
         self.settled_ns: int | None = None
         self.heard_ns: int | None = None
@@ -92,14 +93,15 @@ class Correlation(Shift):
         if not self._resumed:
             self._replay()
         else:
-            changed = correlator.feed(intake.release(intake.through_ns), intake.through_ns)
+            changed = correlator.feed(*intake.release(intake.through_ns))
             changed += correlator.settle() if intake.idle else []
             changed += self._expiries()
             due = time.monotonic_ns() - self._written_ns >= self._config.pipeline.commit_every
             if changed or due or intake.idle:
                 self._record(changed)
             self.settled_ns = intake.current_ns if intake.idle else None
-            self.heard_ns, self.catching_up = intake.heard_ns, is_behind(intake.current_ns)
+            self._current_ns = self._current_ns if intake.backlogged else intake.current_ns
+            self.heard_ns, self.catching_up = intake.heard_ns, is_behind(self._current_ns)
         self._dispatcher.set_catching_up(self.catching_up)
         if time.monotonic_ns() - self._asked_ns >= SECOND:
             self.partitions, self._asked_ns = intake.partitions(), time.monotonic_ns()
@@ -114,8 +116,8 @@ class Correlation(Shift):
         diagnosed_ns = self.recorded_ns or BEFORE_ALL
         through_ns = min(intake.through_ns, diagnosed_ns) if intake.replaying else diagnosed_ns
         if diagnosed_ns > BEFORE_ALL:
-            correlator.feed(intake.release(through_ns), through_ns)
-        if not intake.replaying:
+            correlator.feed(*intake.release(through_ns))
+        if not intake.replaying and not intake.backlogged:
             correlator.settle()
             correlator.tracker.resume(self.open, correlator.ports.interval_ns)
             self._resumed = True

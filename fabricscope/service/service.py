@@ -54,8 +54,12 @@ class Service:
         place = hashlib.sha256(os.fsencode(store.location)).hexdigest()[:8]
         self.worker_id, self._group = worker_id or f"worker-{place}", f"{config.kafka.consumer_group}.{place}"
         self.tally = Tally()
-        relays = config.readers.relays and role is not Role.CORRELATOR
-        self._relay = Relay(transport, config.kafka, config.readers, store, self.worker_id) if relays else None
+        self._relay: Relay | None = None
+        if config.readers.relays:
+            self._relay = Relay(
+                transport, config.kafka, config.readers, store, self.worker_id, role is not Role.CORRELATOR
+            )
+            self._relay.scrape(on=False)
         self._topics, self._store_id = Topics(config.kafka), store.tables[INCIDENT_LOG.name].identity()
         self._layout = self._topics.layout(transport)
         self._worker: Worker | None = None
@@ -99,6 +103,8 @@ class Service:
             self._generation, self._fencings = generation, 0
         shares = frozenset(one.number for one in assigned if one.topic == self._topics.digests)
         correlates = Partition(self._topics.incidents, 0) in assigned
+        if self._relay:
+            self._relay.scrape(on=correlates)
         worker, correlation = self._worker, self._correlation
         self._worker = self._kept(worker, bool(worker and (worker.shares, worker.layout) == (shares, self._layout)))
         self._correlation = self._kept(

@@ -16,6 +16,8 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from fabricmodel.errors import InputError
 from fabricmodel.schema import Batch, Table
+from fabricmodel.tables import TABLES
+from ingest.event_time import BEFORE_ALL, event_time
 from ingest.wire.message import pack, unpack
 
 SHARE = "share"
@@ -49,6 +51,8 @@ class Rows(BaseModel):
     shift: str
     """Changes whenever a share is taken up anew."""
     table: str
+    count: int
+    earliest_ns: int
     latest_ns: int
     signals: list[str]
     done: dict[str, int]
@@ -101,16 +105,22 @@ class DigestFormat:
         return header, message[end:]
 
 
-def pack_rows(rows: pl.DataFrame) -> Iterator[bytes]:
+def pack_rows(rows: pl.DataFrame) -> Iterator[tuple[pl.DataFrame, bytes]]:
+    """The rows of each message, and its payload."""
     if rows.height <= _MESSAGE_ROWS:
         columns = {column.name: _compact(column) for column in rows if column.null_count() < rows.height}
         if payload := pack(pa.table(columns)):
-            yield payload
+            yield rows, payload
             return
     # One row always fits: it came in a message of the same format.
     if rows.height > 1:
         yield from pack_rows(rows[: rows.height // 2])
         yield from pack_rows(rows[rows.height // 2 :])
+
+
+def times_of(table: str, rows: pl.DataFrame) -> pl.Series:
+    """A row without a time waits for nothing."""
+    return rows.select(event_time(TABLES[table]).fill_null(BEFORE_ALL)).to_series()
 
 
 def unpack_rows(table: Table, payload: bytes) -> pl.DataFrame:
