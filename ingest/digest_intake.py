@@ -187,7 +187,8 @@ class DigestIntake:
         if any(done < read.get(partition, 0) for partition, done in header.done.items()):
             parcel.repeats_through_ns = sent_through_ns
         lane.waiting.append(parcel)
-        lane.promise, self.heard_ns = lane.promise.model_copy(update={"idle": False}), time.time_ns()
+        lane.promise = lane.promise.model_copy(update={"idle": False})
+        self.heard_ns = self.heard_ns if offset < lane.resume_at else time.time_ns()
 
     def _advance(self) -> None:
         """A share with nothing to send also vouches for what the others had promised by then. A dead one never does."""

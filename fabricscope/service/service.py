@@ -69,7 +69,7 @@ class Service:
         """It has its assignment, and a shift for each duty."""
         self._retry_s = self._reported_s = 0.0
         self._heard_ns: int | None = None
-        self._busy_ns = time.time_ns()
+        self._started_ns = self._busy_ns = time.time_ns()
 
     def run(self, stop: threading.Event, idle_ns: Callable[[], int | None] = lambda: None) -> None:
         """Until `stop` is set, or until there has been nothing to read for `idle_ns()`, if that gives a time."""
@@ -171,7 +171,7 @@ class Service:
         ):
             return False
         correlators = [self._correlation] if self._correlation else self._store.statuses()
-        return any((one.settled_ns or 0) >= self._busy_ns for one in correlators)
+        return any((one.settled_ns or 0) >= max(self._started_ns, self._heard_ns or 0) for one in correlators)
 
     def _report(self, membership: Membership, running: bool = True) -> None:
         worker, correlation = self._worker, self._correlation

@@ -1,19 +1,23 @@
 import threading
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
 
 import polars as pl
 import pytest
+from kafka import KafkaAdminClient, TopicPartition
 
 import fabricscope
+from fabricmodel.status import Role
 from fabricmodel.units import DAY, MS, SECOND
 from fabricscope.config import Config
-from fabricscope.service import Service
+from fabricscope.service import Service, worker
 from ingest.readers import open_inputs
 from ingest.store import Store
 from ingest.transport.connect import connect
 from ingest.wire import Publisher
 from tests.analytics.made_up import EPOCH, STORM, analysis, job, links, queues
 from tests.environment import REPOSITORY
+from tests.waiting import eventually
 
 CAPTURE = REPOSITORY / "examples" / "pause-storm"
 
@@ -30,16 +34,119 @@ def stream(address, store, *batches, **sections):
     return Store.open(store)
 
 
+@contextmanager
+def serving(address, store, roles, **sections):
+    """Gives the store and a publisher once the services have shared out the work; they finish when the block ends."""
+    config, opened, limits = Config(pipeline={"lateness": "500ms"}, **sections), Store.create(store), [None]
+    with closing(connect(address, config.kafka)) as transport, ThreadPoolExecutor() as pool:
+        services = [Service(config, opened, transport, f"w{n}", role=role) for n, role in enumerate(roles)]
+        stop = threading.Event()
+        running = [pool.submit(service.run, stop, lambda: limits[0]) for service in services]
+        workers = sum(role is not Role.CORRELATOR for role in roles)
+
+        def shared():
+            held = [one.shares for one in opened.statuses() if one.shares and not one.catching_up]
+            return len(held) == workers and sum(map(len, held)) == config.kafka.partitions
+
+        try:
+            eventually(shared)
+            with closing(Publisher(transport, config.kafka)) as publisher:
+                yield opened, publisher
+                publisher.flush()
+            limits[0] = 500 * MS
+            for one in running:
+                one.result(60)
+        finally:
+            stop.set()
+
+
 @pytest.fixture
 def log(tmp_path):
     return f"file:{tmp_path / 'log'}"
 
 
-def test_the_storm_capture_through_real_kafka_gives_the_incidents_of_analyze(kafka, kafka_settings, tmp_path):
+def test_three_workers_on_real_kafka_give_the_incidents_of_analyze(kafka, kafka_settings, tmp_path):
     inputs = open_inputs([CAPTURE])
-    store = stream(kafka, tmp_path / "store", inputs.static, *inputs.batches(), kafka=kafka_settings)
+    with serving(kafka, tmp_path / "store", [Role.ALL] * 3, kafka=kafka_settings) as (store, publisher):
+        for batch in (inputs.static, *inputs.batches()):
+            publisher.publish(batch)
     assert [(one.kind, str(one.root)) for one in store.incidents()] == [("pause_storm", "host6:p1")]
     assert store.incidents() == fabricscope.analyze(CAPTURE).incidents
+    # Each worker stored a part, so the pause tree lay across them.
+    counts = [status.rows["queues"] for status in store.statuses()]
+    assert (len(counts), sum(counts)) == (3, store.read("queues").height)
+
+
+def test_a_correlator_of_its_own_runs_a_rule_over_the_rows_of_all_workers(log, tmp_path):
+    rule = {"name": "all", "sql": "SELECT count(DISTINCT device) AS devices, sum(tx_bytes)::DOUBLE AS sent FROM queues"}
+    roles, diagnosis = [Role.WORKER, Role.WORKER, Role.CORRELATOR], {"rules": [rule]}
+    with serving(log, tmp_path / "store", roles, diagnosis=diagnosis) as (store, publisher):
+        publisher.publish({"links": links(), "queues": queues(STORM)})
+    expected = analysis(queues=queues(STORM), config={"diagnosis": diagnosis}).incidents
+    assert {one.kind for one in expected} == {"rule", "pause_storm"}
+    assert {one.id: one for one in store.incidents()} == {one.id: one for one in expected}
+    assert [(one.correlator, bool(one.rows)) for one in store.statuses()] == [
+        (False, True),
+        (False, True),
+        (True, False),
+    ]
+
+
+def test_two_stores_on_the_same_topics_each_get_everything(log, tmp_path):
+    rows = queues(STORM)
+    first, second = stream(log, tmp_path / "a", {"links": links()}, {"queues": rows}), stream(log, tmp_path / "b")
+    assert first.read("queues").height == second.read("queues").height == rows.height
+    assert len(first.incidents()) == 1
+    assert first.incidents() == second.incidents()
+
+
+def test_offsets_lost_to_retention_are_a_gap(kafka, kafka_settings, tmp_path):
+    settings, rows, second = kafka_settings.model_copy(update={"partitions": 1}), queues(), pl.col("ts_ns") - EPOCH
+    before, lost, after = (rows.filter(second // (10 * SECOND) == part) for part in range(3))
+    stream(kafka, tmp_path / "store", {"links": links()}, {"queues": before}, kafka=settings)
+    with closing(connect(kafka)) as transport, closing(Publisher(transport, settings)) as publisher:
+        for part in (lost[:24], lost[24:], after):
+            publisher.publish({"queues": part})
+        publisher.flush()
+    with KafkaAdminClient(bootstrap_servers=kafka) as admin:
+        admin.delete_records({TopicPartition(f"{settings.topic_prefix}.queues", 0): 3})
+    store = stream(kafka, tmp_path / "store", kafka=settings)
+    (gap,) = [one for one in store.incidents() if "offsets 1 to 2" in one.summary]
+    assert (gap.kind, gap.start_ns, gap.end_ns) == ("telemetry_gap", before["ts_ns"].max(), after["ts_ns"].min())
+    assert store.read("queues").height == before.height + after.height
+    assert store.read("rejects")["position"].to_list() == ["offset 1"]
+    assert store.statuses()[0].lost_messages == 2
+
+
+def test_partitions_that_are_added_are_read(kafka, kafka_settings, tmp_path, monkeypatch):
+    monkeypatch.setattr(worker, "_CHECK_TOPICS_NS", 200 * MS)
+    rows = queues()
+    with serving(kafka, tmp_path / "store", [Role.ALL], kafka=kafka_settings) as (store, _):
+        with KafkaAdminClient(bootstrap_servers=kafka) as admin:
+            admin.create_partitions({f"{kafka_settings.topic_prefix}.queues": 7})
+        eventually(lambda: any(one.partition == 6 for one in store.statuses()[0].partitions))
+        with closing(connect(kafka)) as transport, closing(Publisher(transport, kafka_settings)) as publisher:
+            publisher.publish({"queues": rows})
+            publisher.flush()
+    assert store.read("queues").height == rows.height
+
+
+def test_services_of_different_groups_do_not_fight_over_a_store_for_ever(log, tmp_path, monkeypatch):
+    monkeypatch.setattr("fabricscope.service.service._RETRY_S", 0)
+    config, store, stop = Config(pipeline={"commit_every": "50ms"}), Store.create(tmp_path / "store"), threading.Event()
+    with closing(connect(log)) as transport, closing(Publisher(transport)) as publisher, ThreadPoolExecutor() as pool:
+        running, rows = pool.submit(Service(config, store, transport, role=Role.WORKER).run, stop), queues(samples=1)
+
+        def given_up():
+            store.tables["rejects"].claim(["share/0"])
+            publisher.publish({"queues": rows.with_columns(device=None)[:1]})
+            return running.done()
+
+        try:
+            eventually(given_up)
+        finally:
+            stop.set()
+    assert "keeps taking the store over" in str(running.exception())
 
 
 def test_jobs_and_fabric_streamed_give_the_incidents_of_analyze(log, tmp_path):

@@ -1,0 +1,57 @@
+"""Digested rows while they wait for their time. They stay packed until then."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import polars as pl
+
+from fabricmodel.errors import InputError
+from fabricmodel.schema import Table
+from ingest.wire.digest import times_of, unpack_rows
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Parcel:
+    source: str
+    table: Table
+    content: bytes | pl.DataFrame
+    count: int
+    earliest_ns: int
+    latest_ns: int
+    repeats_through_ns: int | None = None
+    """Rows up to this time were also sent by an earlier worker."""
+
+    def split(self, through_ns: int) -> tuple[pl.DataFrame, "Parcel | None"]:
+        """The rows up to that time, and a parcel of the others."""
+        rows = self._rows()
+        if self.latest_ns <= through_ns:
+            return rows, None
+        times = times_of(self.table.name, rows)
+        later = times.filter(times > through_ns).to_numpy()
+        if not len(later):
+            return rows, None
+        rest = Parcel(self.source, self.table, rows.filter(times > through_ns), len(later), later.min(), later.max())
+        return rows.filter(times <= through_ns), rest
+
+    def _rows(self) -> pl.DataFrame:
+        if isinstance(self.content, pl.DataFrame):
+            return self.content
+        try:
+            rows = unpack_rows(self.table, self.content)
+        except InputError as error:
+            log.warning("%s is passed over: %s", self.source, error)
+            return self.table.empty()
+        if self.repeats_through_ns is None:
+            return rows
+        return rows.filter(~times_of(self.table.name, rows).is_between(0, self.repeats_through_ns))
+
+
+def reach_of(parcels: Sequence[Parcel], through_ns: int, rows: int) -> int:
+    """The earliest time that completes parcels of so many rows, but no later than `through_ns`."""
+    for parcel in sorted(parcels, key=lambda parcel: parcel.latest_ns):
+        if (rows := rows - parcel.count) <= 0:
+            return min(through_ns, parcel.latest_ns)
+    return through_ns

@@ -1,0 +1,125 @@
+"""The way from workers to the correlator, one message at a time."""
+
+from contextlib import ExitStack, closing
+
+import polars as pl
+import pytest
+
+from analytics.diagnosis.digest import Digester
+from fabricmodel.tables import QUEUES
+from fabricmodel.topology import Topology
+from fabricmodel.units import SECOND
+from ingest import digest_intake
+from ingest.digest_intake import DigestIntake
+from ingest.digest_publisher import DigestPublisher
+from ingest.store import Store
+from ingest.stream import TableStream
+from ingest.transport.base import Partition
+from ingest.transport.connect import KafkaSettings, connect
+from ingest.wire import Topics
+from ingest.wire.digest import Digest, DigestFormat, Rows
+from tests.analytics.made_up import EPOCH, STORM, links, queues
+
+DIGESTER = Digester(())
+RATES = TableStream(QUEUES, Topology.build(links()), None).take(queues(STORM))
+ROWS = DIGESTER.digest({"queues": RATES}).rows["queues"]
+LANE = "fabricscope.queues[0]"
+
+
+class Wire:
+    def __init__(self, stack, folder):
+        self._stack, self.transport = stack, stack.enter_context(closing(connect(f"file:{folder}")))
+        self.layout = Topics(KafkaSettings(partitions=2)).layout(self.transport)
+        self._log = Store.create(folder / "store").tables["incident_log"]
+        self.store_id = self._log.identity()
+        self.intake = stack.enter_context(
+            closing(DigestIntake(self.transport, self.layout, DIGESTER.tables, self._log, 0))
+        )
+
+    def worker(self, store_id=None):
+        return self._stack.enter_context(
+            closing(DigestPublisher(self.transport, self.layout, store_id or self.store_id))
+        )
+
+    def seconds(self):
+        """The second of each sample that is let through now, once for each time that it came."""
+        self.intake.poll(0)
+        rows = self.intake.release(self.intake.through_ns)[0].rows.get("queues", ROWS.clear())
+        return sorted((rows.filter(device="host0")["ts_ns"] - EPOCH) // SECOND)
+
+
+@pytest.fixture
+def wire(tmp_path):
+    with ExitStack() as stack:
+        yield Wire(stack, tmp_path)
+
+
+def send(worker, share, seconds, done=0, read=0):
+    rows = ROWS.filter(((pl.col("ts_ns") - EPOCH) // SECOND).is_in(seconds)).with_columns(share=share)
+    worker.send(Digest({"queues": rows}), {share: {LANE: done}})
+    worker.promise(EPOCH + max(seconds) * SECOND, None, False, {share: {LANE: read}}, 0, [])
+
+
+def rest(worker, share, at_ns):
+    worker.promise(-1, at_ns, True, {share: {}}, at_ns, [])
+
+
+def test_rows_wait_for_the_share_that_is_furthest_behind(wire):
+    send(wire.worker(), 0, [0, 1, 2, 3])
+    assert wire.seconds() == []
+    send(wire.worker(), 1, [1])
+    assert wire.seconds() == [0, 1, 1]
+
+
+def test_an_idle_share_vouches_only_for_what_was_promised_before_it_last_spoke(wire, monkeypatch):
+    busy, idle = wire.worker(), wire.worker()
+    for at_ns, seconds in ((100, [0, 1]), (300, [2, 3])):
+        monkeypatch.setattr("time.time_ns", lambda at_ns=at_ns: at_ns)
+        send(busy, 0, seconds)
+    rest(idle, 1, 200)
+    assert wire.seconds() == [0, 1]
+    rest(idle, 1, 400)
+    assert wire.seconds() == [2, 3]
+
+
+def test_what_a_successor_reads_again_is_diagnosed_once_but_its_late_rows_are_not_dropped(wire):
+    rest(wire.worker(), 1, 2**62)
+    send(wire.worker(), 0, [1, 2, 3], read=7)
+    successor = wire.worker()
+    send(successor, 0, [2, 3, 4], done=5, read=9)
+    send(successor, 0, [0, 5], done=9, read=10)
+    assert wire.seconds() == [0, 1, 2, 3, 4, 5]
+
+
+def test_other_stores_digests_and_damaged_ones_are_passed_over(wire, caplog):
+    rest(wire.worker(), 1, 2**62)
+    send(wire.worker("another store"), 0, [0, 9])
+    header = Rows(shift="x", table="queues", count=1, earliest_ns=0, latest_ns=0, signals=[], done={})
+    whole = DigestFormat(wire.store_id).encode(header, b"no rows")
+    with closing(wire.transport.producer()) as producer:
+        for damaged in (b"", whole[:30], whole):
+            producer.send(Partition(wire.layout.topics.digests, 0), damaged)
+    send(wire.worker(), 0, [1])
+    assert wire.seconds() == [1]
+    assert caplog.text.count("is passed over") == 3
+
+
+def test_a_backlog_comes_out_in_pieces_and_in_order(wire, monkeypatch):
+    monkeypatch.setattr(digest_intake, "_ROWS_AT_ONCE", 48)
+    rest(wire.worker(), 1, 2**62)
+    worker = wire.worker()
+    for second in range(5):
+        send(worker, 0, [second])
+    assert [wire.seconds() for _ in range(3)] == [[0, 1], [2, 3], [4]]
+
+
+def test_a_digest_keeps_abnormal_ports_exactly_and_rounds_the_calm():
+    exact = RATES.with_columns(gbps=pl.col("gbps") + 0.123456789, depth_bytes=pl.col("depth_bytes") + 12_345)
+    digest = DIGESTER.digest({"queues": exact}).rows["queues"]
+    paused = exact["paused_fraction"].fill_null(0) > 0
+    for name, most in (("gbps", 2**-8), ("depth_bytes", 2**-5)):
+        error = (digest[name] / exact[name] - 1).abs()
+        assert error.filter(paused).max() == 0
+        assert 0 < error.max() <= most
+        assert digest[name].null_count() == exact[name].null_count()
+    assert "tx_bytes" not in digest.columns

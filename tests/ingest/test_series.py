@@ -1,0 +1,64 @@
+import polars as pl
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fabricmodel.tables import COLLECTIVES, PROBES
+from fabricmodel.topology import Topology
+from fabricmodel.units import HOUR
+from ingest import job_floors
+from ingest.series import SeriesIndex
+from ingest.store import Store
+from ingest.stream import TableStream
+from tests.analytics.made_up import EPOCH, links
+
+ROW = st.tuples(
+    st.integers(0, 9), st.sampled_from(["a", "b", "ab", "a name longer than twelve"]), st.text("ab", max_size=2)
+)
+
+
+@settings(max_examples=30, deadline=None, derandomize=True)
+@given(st.lists(st.lists(ROW, min_size=1, max_size=30), max_size=5))
+def test_a_series_keeps_its_id_and_knows_its_newest_row(batches):
+    index, newest = SeriesIndex(PROBES), {}
+    for batch in batches:
+        frame, newer = index.admit(PROBES.complete(pl.DataFrame(batch, ["ts_ns", "src", "dst"], orient="row")))
+        rows = frame.select("ts_ns", "src", "dst").rows()
+        assert sorted(rows) == sorted(set(batch))
+        assert index.keys[frame["series"]].rows() == [row[1:] for row in rows]
+        assert list(newer) == [row[0] > newest.get(row[1:], -1) for row in rows]
+        newest |= {row[1:]: max(row[0], newest.get(row[1:], -1)) for row in sorted(rows)}
+    assert len(index) == len(newest)
+
+
+def steps(job, sequence, hour=0):
+    rows = [{"job": job, "op": "send", "seq": seq, "rank": rank} for seq in sequence for rank in range(4)]
+    return COLLECTIVES.complete(pl.DataFrame(rows).with_columns(start_ns=EPOCH + hour * HOUR + pl.col("seq")))
+
+
+def written(stream, rows):
+    """Whether they could be appended, without a look at what is stored."""
+    stream.take(rows)
+    unwritten = stream.detach()
+    unwritten.write()
+    return not unwritten.merged
+
+
+def test_after_a_restart_a_new_job_is_appended_and_an_old_one_is_not_stored_twice(tmp_path):
+    store = Store.create(tmp_path)
+    written(TableStream(COLLECTIVES, Topology.build(links()), store), steps("old", range(100, 103)))
+    restarted = TableStream(COLLECTIVES, Topology.build(links()), store)
+    assert written(restarted, steps("new", range(3)))
+    assert not written(restarted, steps("old", range(102, 104)))
+    assert written(restarted, steps("old", [104]))
+    assert store.read("collectives").height == 4 * (5 + 3)
+
+
+def test_jobs_that_have_ended_leave_memory_and_are_still_stored_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(job_floors, "_FEWEST_FORGOTTEN", 8)
+    store = Store.create(tmp_path)
+    stream = TableStream(COLLECTIVES, Topology.build(links()), store)
+    for number in range(12):
+        assert written(stream, steps(f"job{number}", range(2), hour=2 * number))
+        assert len(stream.index) <= 12
+    written(stream, steps("job0", range(3)))
+    assert store.read("collectives").height == 4 * (12 * 2 + 1)
