@@ -16,7 +16,7 @@ from ingest.transport.connect import KafkaSettings
 
 
 class PipelineSettings(UpkeepSettings):
-    lateness: Duration = Field(SECOND, gt=0)
+    lateness: Duration = Field(SECOND // 2, gt=0)
     """How long rows are held for slower partitions. Later rows are still stored."""
     commit_every: Duration = Field(2 * SECOND, gt=0)
     """How often rows are written to the store. A change to an incident is written at once."""

@@ -107,9 +107,11 @@ class Watermark:
         if not self._newest or newest > self._newest[-1][1]:
             self._newest.append((wall_ns, newest))
         for source, seen_ns in at_end.items():
-            while len(self._newest) > 1 and self._newest[1][0] <= seen_ns - self.lateness_ns:
+            # When all are silent at once, a sender may only have stalled between two partitions.
+            until_ns = seen_ns - self.lateness_ns * (1 if self._newest[-1][0] > seen_ns - self.lateness_ns else 2)
+            while len(self._newest) > 1 and self._newest[1][0] <= until_ns:
                 self._newest.popleft()
-            if self._newest[0][0] <= seen_ns - self.lateness_ns:
+            if self._newest[0][0] <= until_ns:
                 self._vouched[source] = self._newest[0][1]
         # The row at exactly a source's newest time may be only the first of several, hence the 1.
         through = (max(t - self.lateness_ns - 1, self._vouched.get(source, BEFORE_ALL)) for source, t in latest.items())

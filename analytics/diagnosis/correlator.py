@@ -33,6 +33,8 @@ log = logging.getLogger(__name__)
 LONGEST_TICK_NS = SECOND
 # A silence of more ticks than this is looked at before it ends, so that it is seen as a gap.
 _GAP_TICKS = 3
+# Rows that are late by up to this many ticks join the next look. One of their own would show half a tick.
+_LATE_TICKS = 5
 _LEAST_LOOK_BACK_SAMPLES, _MOST_LOOK_BACK_SAMPLES, _LOOK_BACK_ROWS = 3, 20, 5_000_000
 
 
@@ -83,6 +85,8 @@ class Correlator:
         self.ports.expect(batch, series)
         changed: list[Incident] = []
         for end_ns, first_ns, last_ns, rows in self._ticks(batch):
+            if self.diagnosed_ns - _LATE_TICKS * self.tick_ns <= first_ns <= last_ns <= self.diagnosed_ns:
+                end_ns = self._due_ns or (self.diagnosed_ns // self.tick_ns + 1) * self.tick_ns
             if self._due_ns is not None and end_ns != self._due_ns:
                 changed += self.look()
             if self._now_ns > BEFORE_ALL and first_ns - self._now_ns > _GAP_TICKS * self.ports.interval_ns:

@@ -49,7 +49,7 @@ def command(
         note(f"Reading {kafka} into {store} as {service.worker_id}.")
         # The modules never go, and collecting at the default pace costs a tenth of the relay's speed.
         gc.freeze()
-        gc.set_threshold(50_000)
+        gc.set_threshold(50_000, 20, 20)
         with stop_on_signal() as stop:
             service.run(stop, lambda: idle_ns)
     read = ", ".join(f"{count:,} {name}" for name, count in service.tally.rows.items() if count)

@@ -14,6 +14,7 @@ from fabricmodel.derived_tables import INCIDENT_LOG
 from fabricmodel.errors import UnavailableError
 from fabricmodel.incident import Incident
 from fabricmodel.status import Role, ServiceStatus
+from fabricmodel.units import SECOND
 from fabricscope.config import Config
 from fabricscope.recorder import Tally
 from fabricscope.service.correlation import Correlation, is_behind
@@ -34,6 +35,7 @@ _RETRY_S = 2
 _MOST_FENCINGS = 3
 # A status is a sign of life, so none is given while a shift has been stuck for this long.
 _STUCK_S = 20
+_PATIENCE_NS = 30 * SECOND
 
 
 class Service:
@@ -65,6 +67,7 @@ class Service:
         self._worker: Worker | None = None
         self._correlation: Correlation | None = None
         self._generation = self._fencings = 0
+        self._patient = True
         self._staffed = False
         """It has its assignment, and a shift for each duty."""
         self._retry_s = self._reported_s = 0.0
@@ -171,7 +174,11 @@ class Service:
         ):
             return False
         correlators = [self._correlation] if self._correlation else self._store.statuses()
-        return any((one.settled_ns or 0) >= max(self._started_ns, self._heard_ns or 0) for one in correlators)
+        settled = any((one.settled_ns or 0) >= max(self._started_ns, self._heard_ns or 0) for one in correlators)
+        if not settled and self._patient and time.time_ns() - self._busy_ns > limit_ns + _PATIENCE_NS:
+            log.warning("nothing is left to read here; waiting for the correlator, or for workers of the other shares")
+            self._patient = False
+        return settled
 
     def _report(self, membership: Membership, running: bool = True) -> None:
         worker, correlation = self._worker, self._correlation

@@ -1,9 +1,11 @@
 import polars as pl
 import pytest
 
+from analytics.diagnosis.correlator import Correlator
 from fabricmodel.units import MINUTE, SECOND, US
 from fabricscope.analysis import analyze_batches
 from fabricscope.config import Config
+from fabricscope.recorder import Recorder
 from tests.analytics.made_up import EPOCH, FULL, PEERS, STOPPED, STORM, analysis, links, ports, queues, raised
 
 HELD = {"load": 0.3, "paused": 0.7, "depth": 3e6}
@@ -205,3 +207,19 @@ def test_a_poll_that_comes_as_two_rows_a_moment_apart_is_one_sample(every):
     later = rows.select(pl.col("ts_ns") + 100 * US, "device", "port", "queue", pfc)
     split = pl.concat([rows.with_columns(pl.when(False).then(pfc).name.keep()), later], how="diagonal")
     assert raised(queues=split.sort("ts_ns")) == [("pause_storm", "host0:p1")]
+
+
+def test_a_device_whose_rows_always_come_a_sample_late_costs_no_looks_and_splits_no_tree():
+    rows, recorder, correlator, looks = queues(STORM), Recorder(Config(), None), Correlator(Config().diagnosis), []
+    recorder.take({"links": links()})
+    recorder.describe()
+    correlator.describe(recorder.static)
+    look, found, slow = correlator.look, {}, pl.col("device") == "leaf1"
+    correlator.look = lambda *last: looks.append(1) or look(*last)
+    for at_ns in rows["ts_ns"].unique().sort():
+        batch = rows.filter(pl.col("ts_ns") == pl.when(slow).then(at_ns - SECOND).otherwise(at_ns))
+        found |= {one.id: one for one in correlator.feed(recorder.take({"queues": batch}), at_ns)}
+    assert len(looks) == rows["ts_ns"].n_unique()
+    assert [(one.kind, one.root) for one in found.values()] == [
+        (one.kind, one.root) for one in analysis(queues=rows).incidents
+    ]

@@ -37,7 +37,7 @@ def stream(address, store, *batches, **sections):
 @contextmanager
 def serving(address, store, roles, **sections):
     """Gives the store and a publisher once the services have shared out the work; they finish when the block ends."""
-    config, opened, limits = Config(pipeline={"lateness": "500ms"}, **sections), Store.create(store), [None]
+    config, opened, limits = Config(pipeline={"lateness": "1s"}, **sections), Store.create(store), [None]
     with closing(connect(address, config.kafka)) as transport, ThreadPoolExecutor() as pool:
         services = [Service(config, opened, transport, f"w{n}", role=role) for n, role in enumerate(roles)]
         stop = threading.Event()
@@ -53,7 +53,8 @@ def serving(address, store, roles, **sections):
             with closing(Publisher(transport, config.kafka)) as publisher:
                 yield opened, publisher
                 publisher.flush()
-            limits[0] = 500 * MS
+            eventually(lambda: sum(one.rows.get("queues", 0) for one in opened.statuses()) >= publisher.rows["queues"])
+            limits[0] = 200 * MS
             for one in running:
                 one.result(60)
         finally:
@@ -121,14 +122,17 @@ def test_offsets_lost_to_retention_are_a_gap(kafka, kafka_settings, tmp_path):
 def test_partitions_that_are_added_are_read(kafka, kafka_settings, tmp_path, monkeypatch):
     monkeypatch.setattr(worker, "_CHECK_TOPICS_NS", 200 * MS)
     rows = queues()
-    with serving(kafka, tmp_path / "store", [Role.ALL], kafka=kafka_settings) as (store, _):
+    with serving(kafka, tmp_path / "store", [Role.ALL], kafka=kafka_settings) as (store, publisher):
+        publisher.publish({"queues": rows[:24]})
+        eventually(lambda: store.read("queues").height)
         with KafkaAdminClient(bootstrap_servers=kafka) as admin:
             admin.create_partitions({f"{kafka_settings.topic_prefix}.queues": 7})
         eventually(lambda: any(one.partition == 6 for one in store.statuses()[0].partitions))
-        with closing(connect(kafka)) as transport, closing(Publisher(transport, kafka_settings)) as publisher:
-            publisher.publish({"queues": rows})
-            publisher.flush()
-    assert store.read("queues").height == rows.height
+        with closing(connect(kafka)) as transport, closing(Publisher(transport, kafka_settings)) as wider:
+            wider.publish({"queues": rows[24:]})
+            wider.flush()
+        eventually(lambda: store.read("queues").height == rows.height)
+    assert store.read("queues")["gbps"].null_count() == 24
 
 
 def test_services_of_different_groups_do_not_fight_over_a_store_for_ever(log, tmp_path, monkeypatch):

@@ -91,5 +91,6 @@ def test_rows_after_an_outage_are_believed_once_others_follow():
 def test_the_watermark_waits_for_a_partition_that_is_behind_but_not_for_a_silent_one():
     watermark, latest = Watermark(lateness_ns=10), {"ahead": 500, "behind": 100, "silent": -1}
     assert watermark.advance(latest, {"silent": 0}, 0) == -1
-    assert watermark.advance(latest, {"silent": 10}, 10) == 89
-    assert watermark.advance(latest, dict.fromkeys(latest, 20), 20) == 500
+    assert watermark.advance(latest, {"silent": 10}, 10) == -1, "all are silent, which gets twice the time"
+    assert watermark.advance(latest | {"ahead": 501}, {"silent": 11}, 11) == 89
+    assert watermark.advance(latest, dict.fromkeys(latest, 31), 31) == 501
