@@ -153,7 +153,7 @@ def main() -> None:
     parser.add_argument("--gpus", type=int, nargs="*", default=[1024, 32768], help="multiples of 256, from 512")
     parser.add_argument("--poll", type=int, default=10, help="seconds between a device's polls")
     parser.add_argument("--seconds", type=int, default=80)
-    parser.add_argument("--jobs", nargs="*", default=["1x4096", "512x64"], help="jobs x ranks of each")
+    parser.add_argument("--jobs", nargs="*", default=["1x32768", "512x64"], help="jobs x ranks of each")
     options = parser.parse_args()
     print(f"{'generated rows':16} rows/look  us/row  ms/look    worst    first     GB  incidents")
     lines = [(fabric_line, gpus, options.poll) for gpus in options.gpus] + [(jobs_line, one) for one in options.jobs]

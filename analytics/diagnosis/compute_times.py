@@ -86,7 +86,7 @@ class ComputeTimes:
 
     def _peer_groups(self) -> Ints:
         """Each rank's data-parallel group: of its synchronising communicators, that over the most hosts and ranks."""
-        if self._peers_for != (now := (len(self.ranks), len(self.hosts), self._instances.n_members)):
+        if self._peers_for != (now := (len(self.ranks), len(self.hosts), self._instances.members_version)):
             self._peers_for, self._peers = now, np.zeros(len(self.ranks), np.int64)
             ranked = sorted(
                 (len(set(map(self.hosts.get, ranks))), len(ranks), name is not None, name, list(ranks))

@@ -104,7 +104,7 @@ class Instances:
         """By communicator and op."""
         self.members: dict[str | None, set[int]] = {}
         """Of each communicator that has run a synchronising collective."""
-        self.n_members = 0
+        self.members_version = 0
         self.waiting: dict[Stream, None] = {}
         """The streams that have an unfinished instance."""
         self.moment = 0
@@ -137,7 +137,7 @@ class Instances:
                     found.append(Progress(group, group.transfer_ns[:], new))
             if len(group.instances) > KEPT_INSTANCES:
                 self._trim(group, now_ns, spare_new=False)
-        if now_ns - self._swept_ns >= MINUTE or self._new_groups >= _KEPT_SEQUENCES + self.n_members:
+        if now_ns - self._swept_ns >= MINUTE or self._new_groups >= _KEPT_SEQUENCES + len(self.streams):
             self._sweep(now_ns)
         return found
 
@@ -154,7 +154,7 @@ class Instances:
             members = self.members.setdefault(stream.communicator, set())
             before = len(members)
             members.update(_unpacked(stream.last_ranks).tolist())
-            self.n_members += len(members) - before
+            self.members_version += len(members) > before
 
     def _instance(self, group: Group, part: Part) -> Instance:
         instance = group.instances.get(part.seq)
@@ -219,13 +219,16 @@ class Instances:
                 self._stop_waiting(group.stream, one)
 
     def _sweep(self, now_ns: int) -> None:
-        """Lets go of the groups that no longer run."""
+        """Lets go of the groups and communicators that no longer run."""
         self._swept_ns, self._new_groups = now_ns, 0
-        for streams in self.streams.values():
+        for communicator, streams in list(self.streams.items()):
             for stream in streams.values():
                 for group in stream.groups.values():
                     self._trim(group, now_ns, spare_new=True)
                 stream.groups = {size: group for size, group in stream.groups.items() if group.instances}
+            if not any(stream.groups for stream in streams.values()):
+                del self.streams[communicator]
+                self.members_version += self.members.pop(communicator, None) is not None
 
 
 def ranks_in(instances: Iterable[Instance]) -> set[int]:

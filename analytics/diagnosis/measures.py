@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from analytics.diagnosis.arrays import Reals, Records, extended
+from analytics.diagnosis.prefetch import AHEAD, prefetch
 from fabricmodel.jit import compiled
 from fabricmodel.topology import Floats, Ints, Mask
 
@@ -57,7 +58,15 @@ def measure_links(
 ) -> None:
     """Link `i` has the ports `2i` and `2i + 1`. From `n_cabled` on, those are two ports without a peer."""
     speed_gbps, gbps, utilization, paused, pausing, peak, ecn_fraction, delay_ns, marking, down, troubled, said_up = out
-    for link in links:
+    for nth, link in enumerate(links):
+        soon = 2 * links[min(nth + AHEAD, len(links) - 1)]
+        for end in (soon, soon + 1):
+            prefetch(queues, end)
+            prefetch(ports, end)
+        prefetch(details, soon)
+        prefetch(nominal, soon)
+        for column in (speed_gbps, gbps, utilization, paused, pausing, peak, ecn_fraction, delay_ns):
+            prefetch(column, soon)
         cabled, ends = 2 * link < n_cabled, range(2 * link, min(2 * link + 2, len(queues)))
         for port in ends:
             own, state, detail = queues[port], ports[port], details[port]

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from analytics.diagnosis.arrays import Reals, Records
+from analytics.diagnosis.prefetch import AHEAD, prefetch
 from analytics.diagnosis.signals import END
 from fabricmodel.jit import compiled
 from fabricmodel.topology import Ints, Mask
@@ -57,7 +58,10 @@ def read_queues(
     """Reads the ports of the series that are `due`."""
     live, fresh = np.empty(len(clocks), np.bool_), np.empty(len(clock_of), np.float32)
     nan: Any = np.float32(np.nan)
-    for one in due:
+    for nth, one in enumerate(due):
+        soon = port_of[due[min(nth + AHEAD, len(due) - 1)]]
+        prefetch(readings, soon)
+        prefetch(first, soon)
         if stands_until[one] >= now_ns:
             continue  # another queue of its port came first
         total = safe = trained = other = np.nan

@@ -6,13 +6,14 @@ import pytest
 
 from analytics.diagnosis.correlator import Correlator
 from analytics.diagnosis.finding import MOST_HINTS, worth_following
+from analytics.diagnosis.jobs import Jobs
 from analytics.diagnosis.layout import Layout
 from analytics.diagnosis.ports import PortWatch
 from analytics.diagnosis.settings import DiagnosisSettings
 from benchmarks.correlator import links_of, polls
 from fabricmodel.tables import COLLECTIVES, LINKS
 from fabricmodel.topology import Topology
-from fabricmodel.units import SECOND
+from fabricmodel.units import MINUTE, SECOND
 from fabricscope.analysis import analyze_batches
 from fabricscope.config import Config
 from tests.analytics.made_up import EPOCH, FULL, STORM, analysis, job, links, queues, raised
@@ -113,3 +114,14 @@ def test_a_new_attempt_ends_a_hang():
     again = job(steps=20).with_columns(pl.col("start_ns") + 25 * SECOND, attempt=pl.lit(1, pl.Int64))
     found = analysis(collectives=pl.concat([hung_job(), again]), queues=queues()).incidents
     assert [(one.kind, one.state) for one in found] == [("hang", "resolved")]
+
+
+def test_a_communicator_that_no_longer_runs_is_let_go_of():
+    jobs, rows = Jobs(), job(steps=1).with_columns(event_ns=pl.lit(0))
+    for turn in range(8):
+        now_ns = EPOCH + turn * 25 * MINUTE
+        named = pl.when(pl.col("op") != "compute").then(pl.lit(f"dp{turn}"))
+        jobs.add(rows.with_columns(communicator=named, event_ns=pl.lit(now_ns)))
+        jobs.update(now_ns)
+    kept = jobs.by_name["train"].instances
+    assert list(kept.streams) == list(kept.members) == ["dp5", "dp6", "dp7"]
