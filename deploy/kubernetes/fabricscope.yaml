@@ -3,7 +3,7 @@ kind: StatefulSet
 metadata:
   name: fabricscope
 spec:
-  replicas: 1  # Each replica would read everything into a store of its own, and alert from it.
+  replicas: 1  # Each replica would have a volume, and so a store, of its own. See ../kubernetes-workers.
   serviceName: fabricscope
   selector:
     matchLabels: {app.kubernetes.io/name: fabricscope}

@@ -22,7 +22,7 @@ from fabricscope.service.shift import POLL_S, InterruptedShiftError, Shift
 from fabricscope.service.worker import Worker
 from ingest.relay import Relay
 from ingest.store import Store
-from ingest.store.delta import FencedError
+from ingest.store.commits import FencedError, InDoubtError
 from ingest.transport.base import Membership, Partition, Transport
 from ingest.wire import Topics
 
@@ -150,7 +150,7 @@ class Service:
         return True
 
     def _raise_failure(self, shift: Shift) -> None:
-        if shift.failure and not isinstance(shift.failure, FencedError | InterruptedShiftError):
+        if shift.failure and not isinstance(shift.failure, FencedError | InDoubtError | InterruptedShiftError):
             raise shift.failure
 
     def _stop_shifts(self, input_ended: bool = False) -> None:

@@ -16,7 +16,7 @@ from fabricscope.config import Config
 from fabricscope.recorder import Recorder, Tally
 from fabricscope.service.shift import POLL_S, InterruptedShiftError, Shift
 from ingest.digest_publisher import DigestPublisher
-from ingest.event_time import AFTER_ALL, BEFORE_ALL
+from ingest.event_time import BEFORE_ALL
 from ingest.intake import TOPOLOGY, Intake
 from ingest.store import Store
 from ingest.store.delta import Marks
@@ -25,6 +25,7 @@ from ingest.wire.publisher import partition_numbers
 from ingest.wire.topics import Layout
 
 _CHECK_TOPICS_NS = 30 * SECOND
+_MARK_EVERY_NS = 60 * SECOND
 
 
 class Worker(Shift):
@@ -65,8 +66,9 @@ class Worker(Shift):
         self._intake, self._committed = stack.enter_context(closing(intake)), intake.progress()
         recorder = Recorder(self._config, self._store, self._tally, () if 0 in self.shares else TOPOLOGY)
         self._recorder = stack.enter_context(closing(recorder))
-        for name in recorder.streams.keys() & held.keys():
-            recorder.recall(name, self._stored_through(name), self._own_rows(TABLES[name]))
+        self._through = {name: self._stored_through(name) for name in recorder.streams.keys() & held.keys()}
+        for name, through_ns in self._through.items():
+            recorder.recall(name, through_ns, self._own_rows(TABLES[name]))
 
     def turn(self) -> None:
         intake, recorder = self._intake, self._recorder
@@ -80,9 +82,9 @@ class Worker(Shift):
         if intake.reachable and now_ns - self._checked_ns >= _CHECK_TOPICS_NS:
             self._checked_ns = now_ns
             with self._kafka():
-                if self.layout.topics.layout(self._transport) != self.layout:
+                if self.layout.has_grown(self._transport):
                     self.end(input_ended=False)
-                    raise InterruptedShiftError("the topics or their partitions have changed")
+                    raise InterruptedShiftError("the topics have gained partitions")
 
     def end(self, input_ended: bool) -> None:
         if input_ended:
@@ -109,11 +111,13 @@ class Worker(Shift):
         """Digests before rows: once their offsets are stored, nobody reads those rows again."""
         with self._kafka():
             self._publisher.flush()
-        progress, marks = self._intake.progress(), {}
+        progress, through_ns, marks = self._intake.progress(), self._intake.through_ns, {}
         for name, claims in self._claims.items():
             moved = dict(progress[name]) if progress.get(name) != self._committed.get(name) else {}
-            if moved and name in self._recorder.streams:
-                moved |= {f"through/{share}": max(0, self._intake.through_ns) for share in self._held[name]}
+            # It moves on without rows too, or a successor would read back all that other shares have added since.
+            if name in self._through and (moved or through_ns - self._through[name] > _MARK_EVERY_NS):
+                self._through[name] = max(through_ns, self._through[name])
+                moved |= {f"through/{share}": self._through[name] for share in self._held[name]}
             marks[name] = Marks(claims, moved)
         described = self._recorder.static_unwritten
         self._recorder.write(marks)
@@ -124,9 +128,12 @@ class Worker(Shift):
 
     def _stored_through(self, name: str) -> int:
         """The event time from which this table's rows may come again. Other workers may be far ahead of it."""
-        marks = {share: self._store.tables[name].mark(f"through/{share}") for share in range(self.layout.shares)}
-        unknown = AFTER_ALL if set(marks.values()) == {None} else BEFORE_ALL
-        return min(unknown if (mark := marks[share]) is None else mark for share in self._held[name])
+        folder = self._store.tables[name]
+        marks = {share: folder.mark(f"through/{share}") for share in range(self.layout.shares)}
+        if not (known := [mark for mark in marks.values() if mark is not None]):
+            known = [(self._store.time_range(name) or (0, 0))[1]]
+            folder.commit(lambda _: None, Marks(progress={f"through/{share}": known[0] for share in marks}))
+        return min(min(known) if (mark := marks[share]) is None else mark for share in self._held[name])
 
     def _own_rows(self, table: Table) -> Callable[[pl.DataFrame], pl.DataFrame]:
         layout = self.layout

@@ -16,6 +16,8 @@ class Topics:
         self.incidents, self.digests = self.of("incidents"), self.of("digests")
         self.telemetry = list(self._tables)
         """The topics that carry tables: all but `incidents` and `digests`."""
+        # Topology is sent once, and a new store needs it however much later it starts.
+        self.permanent = [*(self.of(table) for table in TABLES.values() if table.time is None), self.incidents]
 
     def of(self, table: Table | str) -> str:
         return f"{self._settings.topic_prefix}.{table if isinstance(table, str) else table.name}"
@@ -28,9 +30,7 @@ class Topics:
         wide = self._settings.partitions
         counts = {QUEUES.name: wide, PORTS.name: wide, COLLECTIVES.name: min(2, wide)}
         wanted = {topic: counts.get(table.name, 1) for topic, table in self._tables.items()}
-        # Topology is sent once, and a new store needs it however much later it starts.
-        permanent = [self.of(table) for table in TABLES.values() if table.time is None]
-        found = transport.ensure_topics({**wanted, self.incidents: 1}, [*permanent, self.incidents])
+        found = transport.ensure_topics({**wanted, self.incidents: 1}, self.permanent)
         return {topic: found[topic] for topic in wanted}
 
     def layout(self, transport: Transport) -> "Layout":
@@ -55,6 +55,10 @@ class Layout:
             table = self.topics.table_of(topic)
             for number in range(count):
                 yield Partition(topic, number), table, number % self.shares if table.time else 0
+
+    def has_grown(self, transport: Transport) -> bool:
+        counts = {**self.counts, self.topics.digests: self.shares}
+        return transport.ensure_topics(counts, self.topics.permanent) != counts
 
     def mark(self, partition: Partition, what: str = "offset") -> str:
         """The name of an offset in the store. A topic that is made again has another id, and so starts afresh."""

@@ -21,8 +21,9 @@ PROJECT = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())
 def commands():
     services = yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"].values()
     yield from (service["command"].split() for service in services if service["image"].startswith("fabricscope"))
-    stateful_set = next(yaml.safe_load_all((DEPLOY / "kubernetes/fabricscope.yaml").read_text()))
-    yield from (container["args"] for container in stateful_set["spec"]["template"]["spec"]["containers"])
+    for path in ("kubernetes/fabricscope.yaml", "kubernetes-workers/workers.yaml"):
+        stateful_set = next(yaml.safe_load_all((DEPLOY / path).read_text()))
+        yield from (container["args"] for container in stateful_set["spec"]["template"]["spec"]["containers"])
 
 
 @pytest.mark.parametrize("command", list(commands()), ids=lambda command: command[0])

@@ -191,3 +191,10 @@ def test_an_absurd_timestamp_is_rejected_and_moves_no_clock(log, tmp_path):
     assert [(one.kind, one.state) for one in store.incidents()] == [("pause_storm", "resolved")]
     assert store.read("queues").height == rows.height
     assert ["ahead" in reason for reason in store.read("rejects")["reason"]] == [True]
+
+
+def test_workers_share_a_store_on_s3(log, s3):
+    with serving(log, s3, [Role.ALL] * 2) as (store, publisher):
+        publisher.publish({"links": links(), "queues": queues(STORM)})
+    assert store.read("queues").height == queues(STORM).height
+    assert store.incidents() == analysis(queues=queues(STORM)).incidents
