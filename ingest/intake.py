@@ -26,8 +26,8 @@ log = logging.getLogger(__name__)
 TOPOLOGY = (LINKS.name, DEVICES.name)
 
 _ASK_FOR_ENDS_NS = 150 * MS
-# A partition with more rows than this waiting for the others is not read for now.
-_MOST_WAITING_ROWS = 500_000
+# A partition with more than its part of these rows waiting for the others is not read for now.
+_MOST_WAITING_ROWS = 2_000_000
 
 
 @dataclass
@@ -222,5 +222,6 @@ class Intake:
     def _hold_leaders(self) -> None:
         """The partition furthest behind is always read, since only it can move the watermark."""
         behind = min((lane.latest_ns for lane in self._lanes.values() if not lane.at_end), default=AFTER_ALL)
-        full = (lane for lane in self._lanes.values() if sum(map(len, lane.waiting)) > _MOST_WAITING_ROWS)
+        most = _MOST_WAITING_ROWS // len(self._lanes)
+        full = (lane for lane in self._lanes.values() if sum(map(len, lane.waiting)) > most)
         self._reader.hold(frozenset(lane.partition for lane in full if lane.latest_ns > behind))

@@ -12,6 +12,8 @@ from ingest.store import Store
 DEAD_AFTER_NS = 30 * SECOND
 STALE_AFTER_NS = MINUTE
 STALE_AFTER_SAMPLES = 3
+# A worker that has gone is listed until the others have worked on for this long.
+_LISTED_FOR_NS = 10 * MINUTE
 
 Mode = Literal["empty", "recording", "live", "stale", "stopped"]
 
@@ -29,6 +31,13 @@ class Freshness:
     def streaming(self) -> bool:
         return self.mode in ("live", "stale", "stopped")
 
+    @property
+    def current(self) -> list[ServiceStatus]:
+        """Without the workers whose duties others have taken over."""
+        newest_ns = max((one.updated_ns for one in self.services if one.running), default=0)
+        running = [one for one in self.services if one.running and newest_ns - one.updated_ns <= DEAD_AFTER_NS]
+        return running or list(self.services)
+
 
 def service_state(status: ServiceStatus, now_ns: int) -> str:
     if not status.running:
@@ -39,7 +48,9 @@ def service_state(status: ServiceStatus, now_ns: int) -> str:
 
 
 def freshness(store: Store, now_ns: int) -> Freshness:
-    services = tuple(store.statuses())
+    statuses = store.statuses()
+    heard_ns = max((one.updated_ns for one in statuses), default=0)
+    services = tuple(one for one in statuses if heard_ns - one.updated_ns <= _LISTED_FOR_NS)
     newest = {table.name: found[1] for table in TIMED if (found := store.time_range(table.name))}
     if not newest:
         untimed = not store.tables["collectives"].files().is_empty()
@@ -62,6 +73,7 @@ def freshness(store: Store, now_ns: int) -> Freshness:
             not alive,
             f"The service has not answered for {format_duration(now_ns - max(one.updated_ns for one in services))}",
         ),
+        (not any(one.correlator for one in alive), "No worker is the correlator, so nothing is being diagnosed"),
         (age_ns > patience, f"The newest {what} is {format_duration(age_ns)} old"),
         (-age_ns > patience, f"The newest {what} is dated {format_duration(-age_ns)} ahead of this machine's clock"),
         (behind_ns > 2 * patience, f"Diagnosis is {format_duration(behind_ns)} behind the data"),

@@ -175,7 +175,7 @@ def _without_a_fault(
     if not (period.has("queues", "interval_ns") or period.has("ports", "interval_ns")):
         detail = "There are no switch counters in this range, so the network itself has not been checked."
         return Verdict("unknown", "No fault was found, but the network is not measured.", detail)
-    outcomes = [(name, outcome) for one in fresh.services if one.running for name, outcome in one.detectors.items()]
+    outcomes = [(name, outcome) for one in fresh.current if one.running for name, outcome in one.detectors.items()]
     if current and (broken := sorted({name for name, outcome in outcomes if outcome == "error"})):
         return Verdict(
             "degraded",

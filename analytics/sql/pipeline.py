@@ -91,7 +91,7 @@ def lag_of(status: ServiceStatus) -> int | None:
 
 
 def lag_reading(fresh: Freshness) -> Reading:
-    name, running = "Consumer lag", [one for one in fresh.services if one.running]
+    name, running = "Consumer lag", [one for one in fresh.current if one.running]
     lags = [lag for one in running if (lag := lag_of(one)) is not None]
     if not lags:
         return Reading(

@@ -64,7 +64,7 @@ def _incidents(visit: Visit, worst: Incident | None) -> None:
     if resolved:
         st.html(markup.heading("Recently resolved" if visit.current else "Resolved incidents"))
         _cards(visit, resolved, max(1, _CARDS - len(active)), worst)
-    advisories = [text for service in visit.fresh.services if service.running for text in service.advisories.values()]
+    advisories = [text for service in visit.fresh.current if service.running for text in service.advisories.values()]
     if visit.current and advisories:
         st.html(markup.join([markup.heading("For the morning"), markup.notes(dict.fromkeys(advisories))]))
 

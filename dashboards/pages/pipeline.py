@@ -28,7 +28,7 @@ def show(visit: Visit) -> None:
         )
     )
     if visit.fresh.services:
-        _services(visit.fresh.services)
+        _services(visit.fresh.services, visit.fresh.current)
     st.html(markup.heading("Rejects", "all that the store holds, each kind with its newest example"))
     rows = [
         (f"{row['count']:,}", row["source"], row["position"], row["reason"], tag("code", (row["payload"] or "")[:160]))
@@ -56,7 +56,12 @@ def _state(state: str) -> Html:
     return markup.status(_TONES.get(state, "warning"), state.replace("_", " "))
 
 
-def _services(services: tuple[ServiceStatus, ...]) -> None:
+def _duties(status: ServiceStatus) -> str:
+    shares = [f"shares {', '.join(map(str, status.shares))}"] if status.shares else []
+    return "; ".join(["correlator"] * status.correlator + shares) or "standby"
+
+
+def _services(services: tuple[ServiceStatus, ...], current: list[ServiceStatus]) -> None:
     now = time.time_ns()
     rows = [
         (
@@ -64,7 +69,7 @@ def _services(services: tuple[ServiceStatus, ...]) -> None:
             _state(service_state(one, now)),
             f"{spell(max(0, now - one.updated_ns), 'ns')} ago",
             one.watermark_ns and moment(one.watermark_ns, HOUR),
-            len(one.partitions),
+            _duties(one) if one in current else "",
             spell(pipeline.lag_of(one), "count"),
             f"{sum(one.rows.values()):,}",
             f"{one.late_rows:,}",
@@ -74,15 +79,15 @@ def _services(services: tuple[ServiceStatus, ...]) -> None:
     st.html(markup.heading("Service"))
     st.html(
         markup.table(
-            ["Worker", "State", "Last heard", "Diagnosed up to", "Partitions", "Lag, messages", "Rows", "Late rows"],
+            ["Worker", "State", "Last heard", "Diagnosed up to", "Duties", "Lag, messages", "Rows", "Late rows"],
             rows,
-            range(4, 8),
+            range(5, 8),
         )
     )
     with st.expander("Checks and partitions"):
-        checks = [(name, _state(outcome), one.worker_id) for one in services for name, outcome in one.detectors.items()]
+        checks = [(name, _state(outcome), one.worker_id) for one in current for name, outcome in one.detectors.items()]
         st.html(markup.table(["Check", "Latest outcome", "Worker"], checks))
-        parts = sorted((part for one in services for part in one.partitions), key=lambda part: -(part.lag or 0))
+        parts = sorted((part for one in current for part in one.partitions), key=lambda part: -(part.lag or 0))
         listed = [(part.topic, part.partition, f"{part.position:,}", spell(part.lag, "count")) for part in parts]
         st.html(markup.table(["Topic", "Partition", "Position", "Lag, messages"], listed, (1, 2, 3)))
 

@@ -143,7 +143,11 @@ class KafkaReader:
             self._asker = _client(cluster)
             opened.callback(self._asker.close)
             self._fetcher = _client(
-                cluster, fetch_max_wait_ms=100, max_partition_fetch_bytes=2**21, max_poll_records=100_000
+                cluster,
+                fetch_max_wait_ms=100,
+                max_partition_fetch_bytes=2**20,
+                fetch_max_bytes=2**22,
+                max_poll_records=100_000,
             )
             opened.callback(self._fetcher.close)
             self._opened = opened.pop_all()

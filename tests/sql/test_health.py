@@ -42,6 +42,7 @@ def judge(store, found=()):
         ({"newest": 5000}, "warning", "ahead of this machine's clock"),
         ({"updated_ns": at(900)}, "warning", "has not answered"),
         ({"running": False}, "warning", "has been stopped"),
+        ({"correlator": False}, "warning", "No worker is the correlator"),
         ({"watermark_ns": at(600)}, "warning", "Diagnosis is"),
         ({"detectors": {"pause": "not_enough_data"}}, "unknown", "Too little data"),
         ({"detectors": {"pause": "error", "drops": "healthy"}}, "degraded", "Failing: pause"),
@@ -52,6 +53,14 @@ def test_only_live_and_checked_data_is_healthy(empty, fed, status, words):
     verdict = judge(empty)
     assert verdict.status == status
     assert words in verdict.headline + verdict.detail
+
+
+@pytest.mark.parametrize(("died", "listed"), [(900, 2), (100, 1)])
+def test_a_dead_worker_whose_duties_have_moved_does_not_count(empty, died, listed):
+    feed(empty)
+    empty.save_status(ServiceStatus(worker_id="dead", updated_ns=at(died), detectors={"pause": "error"}))
+    assert judge(empty).status == "healthy"
+    assert len(freshness(empty, NOW).services) == listed
 
 
 def test_fresh_job_timings_do_not_hide_stale_counters(empty):
