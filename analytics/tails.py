@@ -98,23 +98,27 @@ def refresh_tails(
     if first_ns is None or last_ns is None:
         start = low = high = None
         where = replaces = "start_ns IS NULL"
-        kept = pl.lit(True)
+        kept, windows = pl.lit(True), field("start_ns").is_null()
     else:
         # An instance can begin in the window before a row's own, and those at both edges must be read whole.
         start, end = (first_ns // window_ns - 1) * window_ns, (last_ns // window_ns + 1) * window_ns
         low, high = start - window_ns, end + window_ns
         where, replaces = f"start_ns >= {low} AND start_ns < {high}", f"start_ns >= {start} AND start_ns < {end}"
         kept = pl.col("start_ns").is_between(start, end, closed="left")
+        windows = (field("start_ns") >= start) & (field("start_ns") < end)
+    replaced: pl.DataFrame | None = None
 
-    # Reading inside the commit means that a writer with older durations loses the race, and reads again.
     def plan(read: Reader) -> Change | None:
-        nonlocal tails
-        tails = tails_of(collectives.dataset(low, high), f"{where} AND {ours}", window_ns).filter(kept)
-        if start is not None and start < (expired_ns := collectives.mark(EXPIRED) or start):
-            # Most of those durations are gone, so a few late ones must not replace what all of them gave.
-            final = read((field("start_ns") >= start) & (field("start_ns") < min(end, expired_ns)))
-            final = final if jobs is None else final.filter(pl.col("job").is_in(list(jobs)))
-            tails = pl.concat([final, tails]).sort("n").unique(TAILS.keys, keep="last").sort("start_ns")
+        nonlocal tails, replaced
+        stored = read(windows).filter(jobs is None or pl.col("job").is_in(list(jobs))).sort(TAILS.keys)
+        # After a lost race the durations are read again only if the winner wrote these rows, perhaps from newer ones.
+        if replaced is None or not replaced.equals(stored):
+            replaced = stored
+            tails = tails_of(collectives.dataset(low, high), f"{where} AND {ours}", window_ns).filter(kept)
+            if start is not None and start < (expired_ns := collectives.mark(EXPIRED) or start):
+                # Most of those durations are gone, so a few late ones must not replace what all of them gave.
+                both = pl.concat([stored.filter(pl.col("start_ns") < expired_ns), tails])
+                tails = both.sort("n").unique(TAILS.keys, keep="last").sort("start_ns")
         return None if tails.is_empty() else Change(tails, f"{replaces} AND {ours}")
 
     store.tables[TAILS.name].commit(plan)
