@@ -45,12 +45,19 @@ def test_statistics_are_exact_or_absent(folder):
     (file,) = folder.files().to_dicts()
     known = {name: (file[f"min.{name}"], file[f"max.{name}"], file[f"null_count.{name}"]) for name in QUEUES.schema}
     assert (known["ts_ns"], folder.bounds("ts_ns")) == ((LAST - 2, LAST, 0), (LAST - 2, LAST))
-    assert (known["tx_bytes"], known["gbps"]) == ((0, 2**63 - 1, 1), (-0.25, 1.5, 1))
-    assert known["utilization"] == known["ecn_fraction"] == (None, None, 0)
+    assert (known["tx_bytes"], known["gbps"]) == ((None, None, 1), (None, None, 1))
     assert known["depth_bytes"] == (None, None, 3)
     assert file["size_bytes"] == folder.filesystem().get_file_info(file["path"]).size
     assert folder.read(field("ts_ns") >= LAST).height == by_delta_itself(folder.uri, f"ts_ns >= {LAST}").height == 1
     assert by_delta_itself(folder.uri, "device = 'a' AND depth_bytes IS NULL").height == 2
+
+
+def test_tables_other_than_samples_have_the_range_of_every_finite_number(tmp_path):
+    folder = Store.create(tmp_path).tables["tails"]
+    folder.append(pl.DataFrame({"n": [0, 2**63 - 1], "p50_ns": [-0.25, 1.5], "ratio": [1.0, float("inf")]}))
+    (file,) = folder.files().to_dicts()
+    known = [(file[f"min.{name}"], file[f"max.{name}"]) for name in ("n", "p50_ns", "ratio")]
+    assert known == [(0, 2**63 - 1), (-0.25, 1.5), (None, None)]
 
 
 def test_files_with_different_columns_read_alike_everywhere(folder, monkeypatch):
