@@ -133,6 +133,14 @@ def test_a_new_period_length_applies_from_then_on(store):
     assert hours == [(0, 1, 36), (1, 2, 24), (2, 3, 24), (3, 4, 24), (4, 6, 48)]
 
 
+def test_on_s3_samples_are_split_rolled_up_and_expired(s3):
+    store = Store.create(s3)
+    rows = write(store, samples(range(180)))
+    tidy(store, retention="1h")
+    assert_rolled_up(store, rows)
+    assert store.time_range("queues")[0] == EPOCH + HOUR
+
+
 @pytest.mark.parametrize("commits", range(5))
 def test_a_crash_before_any_commit_loses_and_repeats_nothing(store, monkeypatch, commits):
     rows, swap, left = write(store, samples(range(150)), samples(range(150, 180))), TableFiles.swap, [commits]

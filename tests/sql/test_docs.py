@@ -1,9 +1,15 @@
 import re
 
+import pytest
+import yaml
+
 from analytics.sql import connect
 from analytics.sql.named_queries import named_queries
 from analytics.sql.reference import reference_page
+from fabricscope.config import Config
+from ingest.store.upkeep import Upkeep
 from tests.environment import REPOSITORY
+from tests.sql import stores
 
 DOCS = REPOSITORY / "docs"
 
@@ -29,3 +35,10 @@ def test_the_examples_run(known):
     exec(code.replace('"store"', repr(str(known.path))), names)
     assert names["incidents"]["root_device"].to_list() == ["host3"]
     assert names["samples"].num_rows == 4 * 60
+
+
+def test_the_examples_of_history_run(tmp_path):
+    page, store = (DOCS / "history.md").read_text(encoding="utf-8"), stores.build(tmp_path)
+    (settings,), (query,) = (re.findall(rf"```{kind}\n(.*?)```", page, re.DOTALL) for kind in ("yaml", "sql"))
+    Upkeep(store, Config(**yaml.safe_load(settings)).pipeline, thorough=True).round()
+    assert connect(store).sql(query).fetchall()[0] == ("leaf1", "p2", pytest.approx(20), 1, 7)
