@@ -11,6 +11,7 @@ Each line runs in a process of its own, after a small run that loads the compile
 """
 
 import argparse
+import gc
 import resource
 import sys
 import time
@@ -119,6 +120,7 @@ def steps(jobs: int, ranks: int, seconds: int) -> Iterator[Digest]:
 
 def feed(static: Batch, source: Iterator[Digest], warm: int) -> str:
     """Means are over the looks after the first `warm`. Memory includes the generator's own."""
+    gc.set_threshold(50_000, 20, 20)  # as `fabricscope run` does
     correlator, cpu, rows, found = Correlator(DiagnosisSettings()), [], [], {}
     correlator.describe(static)
     for second, digest in enumerate(source):

@@ -7,7 +7,6 @@ neither, so there a port that is newly congested is only a hint, until a job is 
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from enum import IntEnum
 from functools import cached_property
 from typing import Any
 
@@ -15,10 +14,11 @@ import numpy as np
 from pydantic import Field
 
 from analytics.diagnosis.arrays import Reals, middle_of
-from analytics.diagnosis.finding import Detector, Finding, Moment, Proof, measured, on_link, worth_following
+from analytics.diagnosis.fabric import Sample
+from analytics.diagnosis.finding import Detector, Finding, Moment, Proof, Reading, measured, on_link, worth_following
 from analytics.diagnosis.pause_graph import FULL
 from analytics.diagnosis.wording import THROUGHPUT_SIGNALS, pause_caveats, pause_query, plural, spread
-from fabricmodel.incident import Evidence, Kind
+from fabricmodel.incident import Kind
 from fabricmodel.settings import Settings
 from fabricmodel.topology import Floats, Ints, Mask
 from fabricmodel.units import MS, format_bytes
@@ -47,14 +47,12 @@ class _Verdict:
     kind: Kind
     because: str
     action: str
-    evidence: tuple[Evidence, ...] = ()
+    evidence: tuple[Reading, ...] = ()
     proof: Proof = "pattern"
 
 
-class _Case(IntEnum):
-    """What a congested port comes to. The last two are hints."""
-
-    FINE, SLOW_SPEED, BOTTLENECK, SLOW_SENDING, BUSIER, SLOW_BY_MARKS = range(6)
+# What a congested port comes to. The last two are hints.
+_FINE, _SLOW_SPEED, _BOTTLENECK, _SLOW_SENDING, _BUSIER, _SLOW_BY_MARKS = range(6)
 
 
 def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
@@ -64,12 +62,15 @@ def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
         return
     context = _Context(moment, limits)
     cases = context.cases(ports)
-    ports, cases = ports[cases != _Case.FINE], cases[cases != _Case.FINE]
+    ports, cases = ports[cases != _FINE], cases[cases != _FINE]
     if len(ports):
         pressures = pauses.pressures(ports)
-        for at in np.flatnonzero(worth_following(pressures, hints=cases >= _Case.BUSIER)):
-            port = int(ports[at])
-            yield _finding(moment, port, context.verdict(port, cases[at]), float(pressures[at]))
+        followed = worth_following(pressures, hints=cases >= _BUSIER)
+        ports = ports[followed]
+        samples = (Sample(*one) for one in moment.fabric.samples(ports, "ecn_marked_per_s", "depth_bytes").tolist())
+        columns = ports.tolist(), cases[followed].tolist(), pressures[followed].tolist(), samples
+        for port, case, pressure, sample in zip(*columns, strict=True):
+            yield _finding(moment, port, context.verdict(port, case), pressure, sample)
 
 
 class _Context:
@@ -82,17 +83,17 @@ class _Context:
     def cases(self, ports: Ints) -> Ints:
         """The first test that applies to a port decides. What the whole fabric does is asked only where it matters."""
         fabric, wiring, limits = self.fabric, self.wiring, self.limits
-        cases, undecided = np.full(len(ports), _Case.FINE), np.ones(len(ports), np.bool_)
+        cases, undecided = np.full(len(ports), _FINE), np.ones(len(ports), np.bool_)
 
-        def decide(where: Mask, case: _Case, provided: Callable[[Ints], Mask] | None = None) -> None:
+        def decide(where: Mask, case: int, provided: Callable[[Ints], Mask] | None = None) -> None:
             at = np.flatnonzero(where & undecided)
             if len(at):
                 at = at if provided is None else at[provided(at)]
                 cases[at], undecided[at] = case, False
 
         load, ceiling = fabric.utilization[ports], self.moment.memory.ceiling[ports]
-        decide(self._speed(ports) < 0.75 * wiring.layout.usual_speed_gbps(ports), _Case.SLOW_SPEED)
-        decide(np.isnan(load), _Case.BOTTLENECK, lambda at: self.pauses.pausing_devices[wiring.device[ports[at]]])
+        decide(self._speed(ports) < 0.75 * wiring.layout.usual_speed_gbps(ports), _SLOW_SPEED)
+        decide(np.isnan(load), _BOTTLENECK, lambda at: self.pauses.pausing_devices[wiring.device[ports[at]]])
         undecided &= ~np.isnan(load)
         # Samples that resolve DCQCN's swings often catch the marks just after the senders have backed off.
         swings = fabric.interval_ns < _DCQCN_SWING_NS
@@ -101,28 +102,28 @@ class _Context:
         def busier(at: Ints) -> Mask:
             return top[at] >= limits.busier_by * self._sender_load
 
-        decide(swings & (load >= 0.5), _Case.BOTTLENECK, lambda at: self._surges(ports[at]))
-        decide(top >= FULL, _Case.BOTTLENECK, lambda at: busier(at) | self.pauses.holds_others(ports[at]))
-        decide(top >= _NEVER_IDLE, _Case.BOTTLENECK, lambda at: self._alone(ports[at]))
+        decide(swings & (load >= 0.5), _BOTTLENECK, lambda at: self._surges(ports[at]))
+        decide(top >= FULL, _BOTTLENECK, lambda at: busier(at) | self.pauses.holds_others(ports[at]))
+        decide(top >= _NEVER_IDLE, _BOTTLENECK, lambda at: self._alone(ports[at]))
         undecided &= (top < FULL) & (load > 0)
-        decide(ceiling < FULL, _Case.SLOW_SENDING, lambda at: self._queue_outlasts_sample(ports[at]))
-        decide(ceiling >= FULL, _Case.FINE, None if swings else lambda at: self._queue_outlasts_sample(ports[at]))
+        decide(ceiling < FULL, _SLOW_SENDING, lambda at: self._queue_outlasts_sample(ports[at]))
+        decide(ceiling >= FULL, _FINE, None if swings else lambda at: self._queue_outlasts_sample(ports[at]))
         memory = self.moment.memory
         newly = memory.settled(ports) & (memory.normal("congested")[ports] <= limits.chronic_above)
-        decide(newly, _Case.BUSIER, lambda at: self._above_normal(ports[at], busier(at)))
-        decide(newly, _Case.SLOW_BY_MARKS)
+        decide(newly, _BUSIER, lambda at: self._above_normal(ports[at], busier(at)))
+        decide(newly, _SLOW_BY_MARKS)
         return cases
 
-    def verdict(self, port: int, case: _Case) -> _Verdict:
-        if case == _Case.SLOW_SPEED:
+    def verdict(self, port: int, case: int) -> _Verdict:
+        if case == _SLOW_SPEED:
             (speed,), (usual,) = self._speed(np.array([port])), self.wiring.layout.usual_speed_gbps(np.array([port]))
             return self._slow(port, f"runs at {speed:g} Gb/s where the links like it run at {usual:g}")
-        if case == _Case.SLOW_SENDING:
+        if case == _SLOW_SENDING:
             ceiling = self.moment.memory.ceiling[port]
             return self._slow(port, f"sends only {ceiling:.0%} of its line rate with a full queue and no pause")
-        if case == _Case.SLOW_BY_MARKS:
-            return replace(self._slow(port, "queues traffic at a load that it used to carry with ease"), proof="hint")
-        return replace(self._bottleneck(port), proof="hint") if case == _Case.BUSIER else self._bottleneck(port)
+        if case == _SLOW_BY_MARKS:
+            return self._slow(port, "queues traffic at a load that it used to carry with ease", "hint")
+        return replace(self._bottleneck(port), proof="hint") if case == _BUSIER else self._bottleneck(port)
 
     @cached_property
     def _sender_load(self) -> float:
@@ -170,9 +171,11 @@ class _Context:
             alone[(tier == near) & (peer_tier == far)] = share <= self.limits.widespread_above
         return alone
 
-    def _slow(self, port: int, because: str) -> _Verdict:
+    def _slow(self, port: int, because: str, proof: Proof = "pattern") -> _Verdict:
         ends = " and ".join(self.wiring.label(end) for end in self.wiring.ends(port))
-        return _Verdict("slow_link", because, f"Check the negotiated speed, lanes, optics and cable of {ends}.")
+        return _Verdict(
+            "slow_link", because, f"Check the negotiated speed, lanes, optics and cable of {ends}.", (), proof
+        )
 
     def _bottleneck(self, port: int) -> _Verdict:
         wiring, load = self.wiring, self.fabric.utilization
@@ -214,10 +217,10 @@ def _typical(load: Reals) -> float:
     return middle_of(load[load > 0.1 * np.fmax.reduce(load, initial=0)])
 
 
-def _finding(moment: Moment, port: int, verdict: _Verdict, pressure: float) -> Finding:
+def _finding(moment: Moment, port: int, verdict: _Verdict, pressure: float, sample: Sample) -> Finding:
     fabric, wiring, normal = moment.fabric, moment.wiring, moment.memory.normal
     victims = moment.pauses.victims(port)
-    peak, paused = fabric.peak[port], moment.pauses.pause_caused(np.array([port]))[0]
+    peak, paused = fabric.peak[port], moment.pauses.pause_caused(np.array([port]))[0] if victims else 0
     queued = "" if np.isnan(peak) else f", with {format_bytes(peak)} queued"
     where: dict[str, Any] = on_link(wiring, port)
     if verdict.kind == "incast":
@@ -233,7 +236,7 @@ def _finding(moment: Moment, port: int, verdict: _Verdict, pressure: float) -> F
         layer="fabric",
         severity="page" if paused >= 1 else "warn",
         **where,
-        sample=fabric.sample(port, "ecn_marked_per_s", "depth_bytes"),
+        sample=sample,
         summary=f"{wiring.label(port)} {verdict.because}{queued}{spread(victims)}.",
         action=verdict.action,
         evidence=measured(

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -69,6 +69,21 @@ class Query:
         return f"{self.select}\nWHERE ({self.where})\n  AND {self.time} BETWEEN {start_ns} AND {end_ns}\n{self.tail}"
 
 
+class Reading(NamedTuple):
+    """Evidence as it was measured. Most findings are never published, so it is validated only if one is."""
+
+    what: str
+    value: Any
+    unit: Any
+    normal: Any
+    device: str
+    port: str
+
+    def as_evidence(self) -> Evidence:
+        normal = plain(self.normal) if self.normal == self.normal else None
+        return Evidence(**self._asdict() | {"value": plain(self.value), "normal": normal})
+
+
 @dataclass(frozen=True)
 class Finding:
     """One sample's worth of a fault. It becomes an incident once it has persisted."""
@@ -82,7 +97,7 @@ class Finding:
     sample: Sample
     summary: str
     action: str
-    evidence: tuple[Evidence, ...] = ()
+    evidence: tuple[Evidence | Reading, ...] = ()
     query: Query | None = None
     victims: tuple[Victim, ...] = ()
     missing: tuple[str, ...] = ()
@@ -131,14 +146,10 @@ def port_query(table: str, columns: str, ports: Iterable[PortName]) -> Query:
     return Query(f"SELECT ts_ns, device, port, {columns}\nFROM {table}", listed)
 
 
-def measured(wiring: Wiring, port: int, *readings: tuple[str, Any, Any, Any]) -> tuple[Evidence, ...]:
+def measured(wiring: Wiring, port: int, *readings: tuple[str, Any, Any, Any]) -> tuple[Reading, ...]:
     """Evidence at a port from `(what, value, unit, normal)`, leaving out what is unknown."""
-    where = dict(zip(("device", "port"), wiring.names[port], strict=True))
-    return tuple(
-        Evidence(what=what, value=plain(value), unit=unit, normal=plain(normal) if normal == normal else None, **where)
-        for what, value, unit, normal in readings
-        if value == value
-    )
+    name = wiring.names[port]
+    return tuple([Reading(*reading, *name) for reading in readings if reading[1] == reading[1]])
 
 
 def plain(value: Any) -> float:

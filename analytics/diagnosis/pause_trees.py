@@ -69,6 +69,7 @@ class Trees:
         self._wiring = wiring
         self.branches = branches.only(np.argsort(branches.root, kind="stable"))
         self._paused = paused[self.branches.port].astype(np.float64).round(4)
+        self._roots = set(self.branches.root.tolist())
         self._victims: dict[int, tuple[Victim, ...]] = {}
 
     def pause_caused(self, roots: Ints) -> Floats:
@@ -77,6 +78,8 @@ class Trees:
         return (total[root.searchsorted(roots, "right")] - total[root.searchsorted(roots)]).round(4)
 
     def victims(self, root: int) -> tuple[Victim, ...]:
+        if root not in self._roots:
+            return ()
         if root not in self._victims:
             own = slice(*self.branches.root.searchsorted((root, root + 1)))
             tree = self.branches.port[own], self.branches.hops[own], self._paused[own]

@@ -73,6 +73,8 @@ class PortNames:
         return names
 
     def known_ids(self, names: Collection[PortName]) -> Ints:
+        if len(names) <= 2:  # those of one link, for which arrays would cost more than they save
+            return np.array([port for name in names if (port := self.id(*name)) is not None], np.int64)
         ids = self.ids(names)
         return ids[ids != NOWHERE]
 

@@ -7,7 +7,7 @@ from itertools import chain, compress, repeat
 from operator import is_not
 
 from analytics.diagnosis.fabric import Sample
-from analytics.diagnosis.finding import Finding, Key, Query
+from analytics.diagnosis.finding import Finding, Key, Query, Reading
 from analytics.diagnosis.wiring import PortName
 from fabricmodel.incident import Incident, JobImpact, Kind, Severity, Victim
 from fabricmodel.units import SECOND
@@ -108,7 +108,7 @@ class Track:
             summary=finding.summary,
             action=self._action(finding),
             victims=tuple(sorted(self.victims.values(), key=lambda one: (one.hops or 0, one.device, one.port or ""))),
-            evidence=finding.evidence,
+            evidence=tuple(one.as_evidence() if isinstance(one, Reading) else one for one in finding.evidence),
             jobs=tuple(sorted(self.jobs.values(), key=lambda job: (-(job.gpu_hours_lost or 0), job.job))),
             symptoms=tuple(dict.fromkeys(self.symptoms.values())),
             missing=finding.missing,

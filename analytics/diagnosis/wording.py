@@ -1,6 +1,7 @@
 """Phrases, caveats and queries that several detectors share."""
 
 from collections.abc import Iterable
+from math import isnan
 from operator import attrgetter
 
 import numpy as np
@@ -47,7 +48,7 @@ def pause_caveats(moment: Moment, port: int) -> tuple[str, ...]:
     ends, missing = wiring.ends(port), []
     if not wiring.cabled[port]:
         missing.append(f"No topology covers {wiring.label(port)}, so the root could not be traced over links.")
-    if np.isnan(fabric.timed_pause[ends]).all() and np.isnan(fabric.queue("pausing_fraction")[port]):
+    if all(isnan(fabric.timed_pause[end]) for end in ends) and isnan(fabric.queue("pausing_fraction")[port]):
         counted = "credit waits" if fabric.port("xmit_wait_per_s")[ends].sum() > 0 else "pause frames"
         known = not np.isnan(fabric.paused[ends]).all() or not np.isnan(fabric.pausing[port])
         missing.append(
