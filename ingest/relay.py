@@ -27,6 +27,8 @@ from ingest.validate import rejects_frame
 from ingest.wire import Publisher, Topics
 
 _POLL_S = 0.1
+# Each publish has a fixed cost, here and in the workers.
+_GATHER_S = 0.25
 _RETRY_S = 2.0
 _SPLIT_DEVICES = (
     "readers.unchanged_after fills in a counter only while this worker hears its device, and other workers read part "
@@ -58,9 +60,10 @@ class Relay:
         self._partitions: set[Partition] = set()
         self._peers = Peers(store)
         self._emitted: list[Batch] = []
+        self._released: list[Batch] = []
         self._session = self._new_session()
         self._said: set[str] = set()
-        self._saved_at = self._followed_at = float("-inf")
+        self._saved_at = self._published_at = self._followed_at = float("-inf")
         self._failure: Exception | None = None
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name="relay", daemon=True)
@@ -102,6 +105,7 @@ class Relay:
                 self._say(f"the relay is waiting: {error}")
                 # Whatever was not confirmed is read again.
                 self._emitted.clear()
+                self._released.clear()
                 self._lanes, self._session = {}, self._new_session()
                 self._stop.wait(_RETRY_S)
 
@@ -117,7 +121,7 @@ class Relay:
             while not self._stop.is_set():
                 self._follow_topology()
                 if pages := [self._read_page(page) for page in self._scraper.pages()]:
-                    publisher.publish(concat(pages))
+                    publisher.publish(self._names.apply(concat(pages)))
                     publisher.flush()
                 if consumer:
                     self._step(consumer, publisher)
@@ -148,15 +152,16 @@ class Relay:
         behind = [lane.time_ns for lane in self._lanes.values() if lane.behind]
         held = any(lane.waiting for lane in self._lanes.values())
         horizon = min([self._peers.horizon_ns(others, urgent=held and (bool(behind) or not polled)), *behind])
-        publisher.publish(concat([rows for lane in self._lanes.values() for rows in lane.release(horizon)]))
-        waiting = frozenset(each for each, lane in self._lanes.items() if lane.waiting)
-        consumer.hold(waiting)
+        self._released += [rows for lane in self._lanes.values() for rows in lane.release(horizon)]
+        if not busy or time.monotonic() - self._published_at > _GATHER_S:
+            self._publish(publisher)
+        consumer.hold(frozenset(each for each, lane in self._lanes.items() if lane.full))
         # In a backlog the other relays wait for word of each step.
         due = time.monotonic() - self._saved_at > SAVE_EVERY_S or bool(others and behind and polled)
         if due or not busy:
             self._saved_at = time.monotonic() if due else self._saved_at
             self._save(publisher, shared=due and bool(others))
-        self.idle = generation > 0 and not busy and not waiting
+        self.idle = generation > 0 and not busy and not any(lane.waiting for lane in self._lanes.values())
 
     def _open_lane(self, consumer: Consumer, partition: Partition) -> Lane:
         topic_id, cursor = self._transport.topic_id(partition.topic), self._store.load(cursor_name(partition), Cursor)
@@ -205,7 +210,7 @@ class Relay:
             self._say(f"{reading.report.source}: no path is mapped; save some messages and run fabricscope inspect")
         rows = concat(self._emitted)
         self._emitted.clear()
-        return self._names.apply(rows)
+        return rows
 
     def _follow_topology(self) -> None:
         if time.monotonic() - self._followed_at < SAVE_EVERY_S / 4:
@@ -215,8 +220,14 @@ class Relay:
             self._links_version = version  # type: ignore[assignment]
             self._names.know(self._store.read(LINKS.name))
 
+    def _publish(self, publisher: Publisher) -> None:
+        if self._released:
+            publisher.publish(self._names.apply(concat(self._released)))
+            self._released, self._published_at = [], time.monotonic()
+
     def _save(self, publisher: Publisher, shared: bool) -> None:
         """Relays that share a topic also save what has not moved, as a sign of life."""
+        self._publish(publisher)
         moved = {each: lane for each, lane in self._lanes.items() if shared or lane.published != lane.saved}
         if moved:
             publisher.flush()

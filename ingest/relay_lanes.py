@@ -20,6 +20,7 @@ from ingest.store import Store
 from ingest.transport.base import Partition
 
 SAVE_EVERY_S = 1.0
+_MOST_WAITING = 8
 _SILENT_AFTER_S = 3 * SAVE_EVERY_S
 
 
@@ -42,6 +43,8 @@ class _Poll:
     next_offset: int
     time_ns: int
     """What most of its rows had reached, so that one absurd timestamp counts for nothing."""
+    first_ns: int
+    """No row that is left of it is earlier."""
 
 
 @dataclass
@@ -62,7 +65,12 @@ class Lane:
         usual = pl.concat(timed).to_series().sort().drop_nulls() if timed else pl.Series()
         self.time_ns = usual[(len(usual) - 1) * 9 // 10] if len(usual) else self.time_ns
         self.next_offset = next_offset
-        self.waiting.append(_Poll(rows, next_offset, self.time_ns))
+        self.waiting.append(_Poll(rows, next_offset, self.time_ns, usual[0] if len(usual) else AFTER_ALL))
+
+    @property
+    def full(self) -> bool:
+        """Not at the first poll that waits, as Kafka's client drops what it has fetched of a held partition."""
+        return len(self.waiting) >= _MOST_WAITING
 
     def compare(self, position: int, end: int) -> None:
         self._goal = end if self._goal is None else self._goal
@@ -76,7 +84,8 @@ class Lane:
             poll = self.waiting.popleft()
             ready.append(poll.rows)
             self.published = poll.next_offset
-        for poll in self.waiting:
+        for poll in (poll for poll in self.waiting if poll.first_ns <= horizon_ns):
+            poll.first_ns = horizon_ns + 1
             for name in filter(_is_timed, list(poll.rows)):
                 early = (event_time(TABLES[name]) <= horizon_ns).fill_null(False)
                 ready.append({name: poll.rows[name].filter(early)})
