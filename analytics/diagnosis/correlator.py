@@ -128,9 +128,9 @@ class Correlator:
             self._slow_ns[table] = slow_ns
         if table not in self._indexes:
             return rows
-        return self._indexes[table].admit(
-            rows if rows["ts_ns"].is_sorted() else rows.sort("ts_ns", maintain_order=True)
-        )[0]
+        rows, _ = self._indexes[table].admit(rows)
+        # From here on a series goes by its id, and sorting names is slow.
+        return _in_order(rows if self._rules else rows.drop(TABLES[table].series_keys), "ts_ns")
 
     def _run(self, name: str, detect: Callable[[], Iterable[Finding]]) -> list[Finding]:
         try:
@@ -165,7 +165,7 @@ class Correlator:
         tick_ns, times = self.tick_ns, {}
         for name, frame in timed.items():
             frame = frame.with_columns(pl.col("event_ns").fill_null(latest))
-            timed[name] = frame if frame["event_ns"].is_sorted() else frame.sort("event_ns", maintain_order=True)
+            timed[name] = _in_order(frame, "event_ns")
             times[name] = timed[name]["event_ns"].to_numpy()
         done = dict.fromkeys(times, 0)
         while waiting := [int(times[name][at]) for name, at in done.items() if at < len(times[name])]:
@@ -174,3 +174,8 @@ class Correlator:
             rows = {name: timed[name][done[name] : stop] for name, stop in stops.items() if stop > done[name]}
             yield end_ns, min(waiting), max(int(times[name][stops[name] - 1]) for name in rows), rows
             done = stops
+
+
+def _in_order(rows: pl.DataFrame, time: str) -> pl.DataFrame:
+    # Each share's rows are in order already, and NumPy's stable sort merges such runs.
+    return rows if rows[time].is_sorted() else rows[np.argsort(rows[time].to_numpy(), kind="stable")]

@@ -35,7 +35,7 @@ def decode(table: Table, partition: Partition, messages: Sequence[Message]) -> B
 
 def _validate(table: Table, partition: Partition, alike: list[_Unpacked]) -> Batch:
     try:
-        frame = pl.DataFrame(pa.concat_tables(rows for _, rows in alike)).rechunk()
+        frame = pl.DataFrame(pa.concat_tables(rows for _, rows in alike).combine_chunks())
         batch = conform(table, frame, str(partition), 0)
         if table is REJECTS and batch[table.name].filter(source=str(partition)).height:
             return _one_by_one(table, partition, alike, "a row lacks its source, position or reason")
