@@ -24,7 +24,13 @@ from ingest.wire.publisher import key_hash
 TOPIC, PARTITIONS, TARGET = "telemetry", 4, 100_000
 
 
-def fill(bench: Rig, tiles: Tiles, apart_ns: int) -> tuple[Ledger, Counter[tuple[str, str]], int]:
+def by_device(notifications: pl.DataFrame) -> pl.DataFrame:
+    events = pl.col("message").cast(pl.String).str.strip_chars("[]").str.join(",")
+    joined = notifications.group_by("key", "ts_ns", maintain_order=True).agg(events)
+    return joined.with_columns(message=pl.format("[{}]", "message").cast(pl.Binary))
+
+
+def fill(bench: Rig, tiles: Tiles, apart_ns: int, whole: bool) -> tuple[Ledger, Counter[tuple[str, str]], int]:
     """The rows to expect, how many values each table's columns have, and the number of messages."""
     sent = bench.fill([{name: rows for name, rows in tiles.static.items() if name != PLACEMENT.name}])
     values, count = Counter[tuple[str, str]](), 0
@@ -40,7 +46,8 @@ def fill(bench: Rig, tiles: Tiles, apart_ns: int) -> tuple[Ledger, Counter[tuple
                 if apart_ns or subscription.name != "pfc":
                     sent.add({subscription.table: rows})
                 values.update({(subscription.table, column): rows[column].count() for column in subscription.paths})
-                parts.append(encode_notifications(subscription, rows))
+                notifications = encode_notifications(subscription, rows)
+                parts.append(by_device(notifications) if whole else notifications)
             for key, _, message in pl.concat(parts).sort("ts_ns", maintain_order=True).iter_rows():
                 producer.send(TOPIC, message, key.encode(), partition=key_hash(key) % PARTITIONS)
                 count += 1
@@ -51,10 +58,14 @@ def fill(bench: Rig, tiles: Tiles, apart_ns: int) -> tuple[Ledger, Counter[tuple
 def main() -> None:
     parser = arguments(__doc__, ports=16_384, polls=14)
     parser.add_argument("--apart-us", type=int, default=100, help="between the timestamps of a device's subscriptions")
+    parser.add_argument("--whole-devices", action="store_true", help="a notification has all of a device's ports")
     options = parser.parse_args()
     tiles = Tiles(options.ports, options.polls, [kind for kind in FAULTS if kind != "straggler"])
     with rig(options.keep) as bench:
-        (sent, values, messages), store = fill(bench, tiles, options.apart_us * US), bench.folder / "store"
+        (sent, values, messages), store = (
+            fill(bench, tiles, options.apart_us * US, options.whole_devices),
+            bench.folder / "store",
+        )
         total, size = values.total(), bench.topic_bytes(TOPIC)
         print(f"{tiles}\n{total:,} values in {messages:,} messages, {size / total:.0f} bytes a value", flush=True)
         commands = bench.service(store, options.workers, {"readers": {"topics": [TOPIC]}})

@@ -153,7 +153,7 @@ class Relay:
         held = any(lane.waiting for lane in self._lanes.values())
         horizon = min([self._peers.horizon_ns(others, urgent=held and (bool(behind) or not polled)), *behind])
         self._released += [rows for lane in self._lanes.values() for rows in lane.release(horizon)]
-        if not busy or time.monotonic() - self._published_at > _GATHER_S:
+        if not busy or time.monotonic() - self._published_at > (SAVE_EVERY_S if behind else _GATHER_S):
             self._publish(publisher)
         consumer.hold(frozenset(each for each, lane in self._lanes.items() if lane.full))
         # In a backlog the other relays wait for word of each step.
