@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import polars as pl
 
@@ -21,8 +21,9 @@ class Parcel:
     count: int
     earliest_ns: int
     latest_ns: int
-    repeats_through_ns: int | None = None
-    """Rows up to this time were also sent by an earlier worker."""
+    resuming: bool
+    replayed: bool
+    """The previous correlator had received it."""
 
     def split(self, through_ns: int) -> tuple[pl.DataFrame, "Parcel | None"]:
         """The rows up to that time, and a parcel of the others."""
@@ -33,20 +34,17 @@ class Parcel:
         later = times.filter(times > through_ns).to_numpy()
         if not len(later):
             return rows, None
-        rest = Parcel(self.source, self.table, rows.filter(times > through_ns), len(later), later.min(), later.max())
+        rest = replace(self, content=rows.filter(times > through_ns), count=len(later), earliest_ns=int(later.min()))
         return rows.filter(times <= through_ns), rest
 
     def _rows(self) -> pl.DataFrame:
         if isinstance(self.content, pl.DataFrame):
             return self.content
         try:
-            rows = unpack_rows(self.table, self.content)
+            return unpack_rows(self.table, self.content)
         except InputError as error:
             log.warning("%s is passed over: %s", self.source, error)
             return self.table.empty()
-        if self.repeats_through_ns is None:
-            return rows
-        return rows.filter(~times_of(self.table.name, rows).is_between(0, self.repeats_through_ns))
 
 
 def reach_of(parcels: Sequence[Parcel], through_ns: int, rows: int) -> int:

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from fabricmodel.derived_tables import INCIDENT_LOG
 from fabricmodel.errors import InputError, UnavailableError
 from fabricmodel.schema import Table, concat
 from fabricmodel.status import PartitionStatus
@@ -13,7 +14,7 @@ from fabricmodel.tables import COLLECTIVES
 from fabricmodel.units import MINUTE, SECOND
 from ingest.digest_backlog import Parcel, reach_of
 from ingest.event_time import AFTER_ALL, BEFORE_ALL
-from ingest.store.delta import DeltaFolder
+from ingest.store import Store
 from ingest.transport.base import Message, Partition, Transport
 from ingest.wire.digest import Digest, DigestFormat, Loss, Promise, Rows
 from ingest.wire.topics import Layout
@@ -36,10 +37,13 @@ class _Lane:
     """How far the previous correlator had read."""
     promise: Promise = field(default_factory=lambda: Promise(shift="", through_ns=BEFORE_ALL, sent_ns=0))
     through_ns: int = BEFORE_ALL
-    read: dict[str, int] = field(default_factory=dict)
+    current_ns: int | None = None
+    """The last that any worker of this share gave."""
+    inherited_ns: int | None = None
+    """The same, of those that the previous correlator had received."""
     shift: str = ""
-    inherited: tuple[int, dict[str, int]] = (BEFORE_ALL, {})
-    """`through_ns` and `read` as the workers before this one left them."""
+    succeeded: bool = False
+    """Another worker had this share before."""
     waiting: list[Parcel] = field(default_factory=list)
     milestones: deque[tuple[int, int]] = field(default_factory=deque)
     """An offset, and an event time that no row before it exceeds."""
@@ -47,8 +51,11 @@ class _Lane:
 
 class DigestIntake:
     def __init__(
-        self, transport: Transport, layout: Layout, tables: Mapping[str, Table], marks: DeltaFolder, diagnosed_ns: int
+        self, transport: Transport, layout: Layout, tables: Mapping[str, Table], store: Store, diagnosed_ns: int
     ) -> None:
+        marks = store.tables[INCIDENT_LOG.name]
+        # After an orderly stop only idle promises are left, and it is no loss if they expire.
+        self._undiagnosed = any((store.time_range(name) or (0, 0))[1] > diagnosed_ns for name in tables)
         self._layout, self._tables, self._format = layout, tables, DigestFormat(marks.identity())
         self._lanes: dict[Partition, _Lane] = {}
         for partition in (Partition(layout.topics.digests, share) for share in range(layout.shares)):
@@ -75,8 +82,12 @@ class DigestIntake:
     @property
     def current_ns(self) -> int | None:
         """All telemetry that Kafka had at this time, by the workers' wall clocks, has been received."""
-        times = [lane.promise.current_ns for lane in self._lanes.values()]
-        return None if None in times else min(at for at in times if at is not None)
+        return _earliest([lane.current_ns for lane in self._lanes.values()])
+
+    @property
+    def inherited_ns(self) -> int | None:
+        """`current_ns` as the previous correlator left it."""
+        return _earliest([lane.inherited_ns for lane in self._lanes.values()])
 
     @property
     def idle(self) -> bool:
@@ -101,25 +112,30 @@ class DigestIntake:
             for message in messages:
                 self._receive(self._lanes[partition], message)
         for partition, position in self._reader.positions().items():
-            self._lanes[partition].position = position
+            if position > max((lane := self._lanes[partition]).position, lane.resume_at):
+                self._lose(lane, lane.position, position)
+            lane.position = position
         self._advance()
 
-    def release(self, limit_ns: int) -> tuple[Digest, int]:
+    def release(self, limit_ns: int, only_replayed: bool = False) -> tuple[Digest, int]:
         """The next rows up to that time, and the time that they reach. A backlog comes a piece at a time."""
-        lanes, released = self._lanes.values(), []
-        through_ns = reach_of([parcel for lane in lanes for parcel in lane.waiting], limit_ns, _ROWS_AT_ONCE)
+        lanes, released, resuming = self._lanes.values(), [], False
+        wanted = [parcel for lane in lanes for parcel in lane.waiting if parcel.replayed or not only_replayed]
+        through_ns = reach_of(wanted, limit_ns, _ROWS_AT_ONCE)
         for lane in lanes:
             waiting, lane.waiting = lane.waiting, []
             for parcel in waiting:
-                rows, rest = parcel.split(through_ns) if parcel.earliest_ns <= through_ns else (None, parcel)
+                due = parcel.earliest_ns <= through_ns and (parcel.replayed or not only_replayed)
+                rows, rest = parcel.split(through_ns) if due else (None, parcel)
                 released += [{parcel.table.name: rows}] if rows is not None and rows.height else []
                 lane.waiting += [rest] if rest else []
+                resuming |= due and parcel.resuming
         self.backlogged = through_ns < limit_ns
         full = (lane for lane in lanes if sum(parcel.count for parcel in lane.waiting) > _MOST_WAITING_ROWS)
         ahead = (lane for lane in full if lane.through_ns > (through_ns if self.backlogged else self.through_ns))
         self._reader.hold(frozenset(lane.partition for lane in ahead))
         signals, self._signals = (self._signals, set[str]()) if released else (set(), self._signals)
-        return Digest(concat(released), frozenset(signals)), through_ns
+        return Digest(concat(released), frozenset(signals), resuming), through_ns
 
     def progress(self, diagnosed_ns: int, reach_ns: int) -> dict[str, int]:
         """The marks from which a successor replays at least `reach_ns` before that time, and all after it."""
@@ -146,17 +162,24 @@ class DigestIntake:
 
     def _seek(self, lane: _Lane) -> None:
         lane.position = self._reader.seek(lane.partition, lane.position)
-        if lane.position > lane.resume_at > 0:
-            log.warning("%s expired before it was read: some stored rows may not have been diagnosed", lane.partition)
+        if lane.position > lane.resume_at > 0 and self._undiagnosed:
+            self._lose(lane, lane.resume_at, lane.position)
         lane.resume_at = min(lane.resume_at, self._reader.end_offsets([lane.partition])[lane.partition])
 
+    def _lose(self, lane: _Lane, first: int, found: int) -> None:
+        log.warning("%s: offsets %d to %d expired before they were read", lane.partition, first, found - 1)
+        self.losses.append(Loss(partition=str(lane.partition), first_offset=first, next_offset=found, stored=True))
+
     def _receive(self, lane: _Lane, message: Message) -> None:
+        if message.offset > max(lane.position, lane.resume_at):
+            self._lose(lane, lane.position, message.offset)
+        lane.position = message.offset + 1
         try:
             if (decoded := self._format.decode(message.value)) is None:
                 return
             header, payload = decoded
             if header.shift != lane.shift:
-                lane.shift, lane.inherited = header.shift, (lane.through_ns, dict(lane.read))
+                lane.shift, lane.succeeded = header.shift, bool(lane.shift)
             if isinstance(header, Promise):
                 self._note(lane, header, message.offset + 1)
             else:
@@ -168,7 +191,8 @@ class DigestIntake:
 
     def _note(self, lane: _Lane, promise: Promise, next_offset: int) -> None:
         lane.promise = promise
-        lane.read |= {partition: max(at, lane.read.get(partition, 0)) for partition, at in promise.read.items()}
+        lane.current_ns = promise.current_ns or lane.current_ns
+        lane.inherited_ns = lane.current_ns if next_offset <= lane.resume_at else lane.inherited_ns
         self.losses += promise.losses
         if promise.through_ns > lane.through_ns:
             lane.through_ns = promise.through_ns
@@ -181,21 +205,30 @@ class DigestIntake:
         old = offset < lane.resume_at and header.latest_ns < self._replayed_from_ns
         if (old and header.table != COLLECTIVES.name) or header.table not in self._tables:
             return
-        source, (sent_through_ns, read) = f"{lane.partition}, offset {offset}", lane.inherited
-        parcel = Parcel(source, self._tables[header.table], payload, header.count, header.earliest_ns, header.latest_ns)
-        # A successor starts from what was stored, and its predecessor had sent more than that.
-        if any(done < read.get(partition, 0) for partition, done in header.done.items()):
-            parcel.repeats_through_ns = sent_through_ns
-        lane.waiting.append(parcel)
+        lane.waiting.append(
+            Parcel(
+                source=f"{lane.partition}, offset {offset}",
+                table=self._tables[header.table],
+                content=payload,
+                count=header.count,
+                earliest_ns=header.earliest_ns,
+                latest_ns=header.latest_ns,
+                resuming=header.resuming and lane.succeeded,
+                replayed=offset < lane.resume_at,
+            )
+        )
         lane.promise = lane.promise.model_copy(update={"idle": False})
         self.heard_ns = self.heard_ns if offset < lane.resume_at else time.time_ns()
 
     def _advance(self) -> None:
-        """A share with nothing to send also vouches for what the others had promised by then. A dead one never does."""
+        """A share also vouches for what the others had promised when it was last up to date. A dead one holds up."""
         through_ns = AFTER_ALL
         for lane in self._lanes.values():
-            idle_ns = (lane.promise.current_ns or 0) if lane.promise.idle else 0
-            vouched = (promised for sent_ns, promised in self._promised if sent_ns <= idle_ns)
+            vouched = (promised for sent_ns, promised in self._promised if sent_ns <= (lane.current_ns or 0))
             through_ns = min(through_ns, max(lane.through_ns, max(vouched, default=BEFORE_ALL)))
         self.through_ns = max(self.through_ns, through_ns)
         self._promised = [one for one in self._promised if one[1] > self.through_ns]
+
+
+def _earliest(times: list[int | None]) -> int | None:
+    return None if None in times else min(at for at in times if at is not None)

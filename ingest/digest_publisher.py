@@ -2,7 +2,6 @@
 
 import time
 import uuid
-from collections.abc import Mapping
 
 from fabricmodel.units import MS, SECOND
 from ingest.transport.base import Partition, Transport
@@ -12,23 +11,18 @@ from ingest.wire.topics import Layout
 # An idle share holds up the others until it says that it is idle. After a long silence it says so less often.
 _SOONEST_REPEAT_NS, _LATEST_REPEAT_NS = 150 * MS, 2 * SECOND
 
-Offsets = Mapping[int, dict[str, int]]
-"""By share, an offset for each of its partitions."""
-
 
 class DigestPublisher:
-    def __init__(self, transport: Transport, layout: Layout, store_id: str) -> None:
+    def __init__(self, transport: Transport, layout: Layout, shares: frozenset[int], store_id: str) -> None:
         self._topics, self._format, self._shift = layout.topics, DigestFormat(store_id), uuid.uuid4().hex[:12]
-        self._producer = transport.producer()
+        self._shares, self._producer = shares, transport.producer()
         self._said: tuple[object, ...] = ()
         self._changed_ns = self._said_ns = 0
 
-    def send(self, digest: Digest, done: Offsets) -> None:
+    def send(self, digest: Digest, resuming: bool) -> None:
         for name, frame in digest.rows.items():
             signals = sorted(signal for signal in digest.signals if signal.startswith(f"{name}."))
-            topic = f"{self._topics.of(name)}["
             for (share,), rows in frame.partition_by(SHARE, as_dict=True, include_key=False).items():
-                offsets = {partition: at for partition, at in done[share].items() if partition.startswith(topic)}
                 for part, payload in pack_rows(rows):
                     times = times_of(name, part)
                     header = Rows(
@@ -38,14 +32,12 @@ class DigestPublisher:
                         earliest_ns=times.min(),
                         latest_ns=times.max(),
                         signals=signals,
-                        done=offsets,
+                        resuming=resuming,
                     )
                     self._producer.send(Partition(self._topics.digests, share), self._format.encode(header, payload))
             self._said = ()
 
-    def promise(
-        self, through_ns: int, current_ns: int | None, idle: bool, read: Offsets, described: int, losses: list[Loss]
-    ) -> None:
+    def promise(self, through_ns: int, current_ns: int | None, idle: bool, described: int, losses: list[Loss]) -> None:
         """Sent if it says anything new, and now and then if not."""
         now_ns, saying = time.monotonic_ns(), (through_ns, current_ns is None, idle, described)
         if saying != self._said or losses:
@@ -61,8 +53,8 @@ class DigestPublisher:
             idle=idle,
             described=described,
         )
-        for share, offsets in read.items():
-            promise = common.model_copy(update={"read": offsets, "losses": losses if share == min(read) else []})
+        for share in self._shares:
+            promise = common.model_copy(update={"losses": losses if share == min(self._shares) else []})
             self._producer.send(Partition(self._topics.digests, share), self._format.encode(promise))
 
     def flush(self) -> None:

@@ -1,5 +1,6 @@
 """Event time: when a row happened, how long it is held for others to catch up, and which timestamps to distrust."""
 
+import time
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ from ingest.validate import rejects_frame
 BEFORE_ALL = -1
 AFTER_ALL = 2**63 - 1
 
-# A leap in time is suspect beyond both of these, and believed once this many timestamps lie past it.
+# A leap in time is suspect beyond both of these, and believed once this many timestamps in a row lie past it.
 _LEAP_NS = HOUR
 _LEAP_INTERVALS = 100
 _CONFIRMING_TIMES = 3
@@ -62,6 +63,9 @@ class StrayFilter:
         ahead = (self._time > limit).fill_null(False)
         strays = waiting.filter(ahead) if limit > before else waiting.clear()
         self.aside = frame.filter(ahead).slice(strays.height)
+        # Nothing can confirm a leap into the future, and what is set aside holds its offsets back.
+        future = (self._time > max(limit, time.time_ns()) + _LEAP_NS).fill_null(False)
+        strays, self.aside = pl.concat([strays, self.aside.filter(future)]), self.aside.filter(~future)
         return frame.filter(~ahead), strays
 
     def give_up(self) -> pl.DataFrame:
@@ -72,7 +76,11 @@ class StrayFilter:
     def _last_believable(self, times: np.ndarray, before: int, frame: pl.DataFrame) -> int:
         gaps = np.diff(times)
         for at in np.flatnonzero((gaps > _LEAP_NS) & (times[1:] > before)):
-            if at < 1 or gaps[at] < _LEAP_INTERVALS * np.median(gaps[:at]) or len(gaps) - at >= _CONFIRMING_TIMES:
+            ahead = frame.select((self._time > times[at]).drop_nulls()).to_series()
+            if times[at + 1] - _LEAP_NS > time.time_ns() >= times[at]:
+                return int(times[at])
+            followed = len(gaps) - at >= _CONFIRMING_TIMES and ahead.is_sorted()
+            if followed or at < 1 or gaps[at] < _LEAP_INTERVALS * np.median(gaps[:at]):
                 continue
             series = max(self._series, frame.n_unique(self._table.series_keys))
             if frame.filter(self._time > times[at]).n_unique(self._table.series_keys) < max(2, series / 2 + 0.5):

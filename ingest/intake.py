@@ -57,7 +57,7 @@ class Intake:
     def __init__(
         self, transport: Transport, layout: Layout, shares: frozenset[int], store: Store, lateness_ns: int
     ) -> None:
-        self._layout, self._shares = layout, shares
+        self._layout = layout
         self._lanes: dict[Partition, _Lane] = {}
         for partition, table, share in layout.partitions():
             if share in shares or table.name in TOPOLOGY:
@@ -120,14 +120,6 @@ class Intake:
         for lane in self._owned:
             marks.setdefault(lane.table.name, {})[self._layout.mark(lane.partition)] = lane.done
         return marks
-
-    def offsets(self, done: bool) -> dict[int, dict[str, int]]:
-        """By share, how far its timed partitions have been let through if `done`, and else how far read."""
-        offsets: dict[int, dict[str, int]] = {share: {} for share in self._shares}
-        for lane in self._owned:
-            if lane.table.time and lane.share is not None:
-                offsets[lane.share][str(lane.partition)] = lane.done if done else lane.position
-        return offsets
 
     def partitions(self) -> list[PartitionStatus]:
         return [

@@ -68,7 +68,8 @@ class Correlator:
         """How much of the ports' past rebuilds what the detectors know. It is less where that would take long."""
         series = sum(map(len, self._indexes.values()))
         samples = min(_MOST_LOOK_BACK_SAMPLES, max(_LEAST_LOOK_BACK_SAMPLES, _LOOK_BACK_ROWS // max(1, series)))
-        return samples * max(self._slow_ns.values(), default=SECOND)
+        of_rules = (rule.window * (rule.windows_to_open + 1) for rule in self._settings.rules)
+        return max([samples * max(self._slow_ns.values(), default=SECOND), *of_rules])
 
     def describe(self, static: Batch) -> None:
         """Takes the tables that describe the cluster, whole."""
@@ -80,7 +81,8 @@ class Correlator:
     def feed(self, digest: Digest, through_ns: int) -> list[Incident]:
         """No more rows are expected up to `through_ns`. Returns the incidents that changed."""
         self._signals |= digest.signals
-        batch = {name: self._numbered(name, rows) for name, rows in digest.rows.items() if rows.height}
+        batch = {name: self._numbered(name, rows, digest.resuming) for name, rows in digest.rows.items()}
+        batch = {name: rows for name, rows in batch.items() if rows.height}
         series = {name: index.keys for name, index in self._indexes.items()}
         self.ports.expect(batch, series)
         changed: list[Incident] = []
@@ -123,12 +125,13 @@ class Correlator:
         self.diagnosed_ns, self._due_ns = self._now_ns, None
         return changed
 
-    def _numbered(self, table: str, rows: pl.DataFrame) -> pl.DataFrame:
+    def _numbered(self, table: str, rows: pl.DataFrame, only_new: bool) -> pl.DataFrame:
         if table in SIGNALS and (slow_ns := slow_interval(rows, 0.95)):
             self._slow_ns[table] = slow_ns
         if table not in self._indexes:
             return rows
-        rows, _ = self._indexes[table].admit(rows)
+        rows, newer = self._indexes[table].admit(rows)
+        rows = rows.filter(newer) if only_new else rows
         # From here on a series goes by its id, and sorting names is slow.
         return _in_order(rows if self._rules else rows.drop(TABLES[table].series_keys), "ts_ns")
 

@@ -25,7 +25,9 @@ def expiry_incident(loss: Loss, diagnosed_ns: int) -> Incident:
         last_seen_ns=end_ns,
         updated_ns=end_ns,
         summary=f"Kafka dropped offsets {loss.first_offset:,} to {loss.next_offset - 1:,} of {loss.partition} unread.",
-        action="Send that time again if the source still has it. Raise the topic's retention, or add workers.",
+        action="The rows are stored, but were not diagnosed: run `fabricscope analyze` on the store, with --from."
+        if loss.stored
+        else "Send that time again if the source still has it. Raise the topic's retention, or add workers.",
         evidence=(Evidence(what="messages lost", value=count, unit="count", normal=0),),
-        sql=f"SELECT received_ns, position, reason FROM rejects WHERE source = {sql_literal(loss.partition)}",
+        sql="" if loss.stored else f"FROM rejects WHERE source = {sql_literal(loss.partition)}",
     )

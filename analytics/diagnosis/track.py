@@ -47,6 +47,8 @@ class Track:
     incident: Incident | None = None
     """As last published."""
     published_ns: int = 0
+    hearsay: bool = False
+    """Known only from the incident log, since no finding has shown it after a restart."""
 
     @property
     def kind(self) -> Kind:
@@ -62,7 +64,7 @@ class Track:
 
     def add(self, finding: Finding, now_ns: int) -> None:
         """A value that still stands from an earlier moment is not counted again."""
-        sample, kind = finding.sample, finding.kind
+        sample, kind, self.hearsay = finding.sample, finding.kind, False
         self.seen_ns, self.last_ns = now_ns, max(self.last_ns, sample.at_ns)
         if kind not in self.counted_ns or sample.at_ns - self.counted_ns[kind] >= sample.interval_ns // 2:
             self.votes[kind] += 1
@@ -131,7 +133,7 @@ class Track:
 
     @classmethod
     def stand_in(cls, incident: Incident, interval_ns: int) -> "Track":
-        """For an open incident that the look-back does not show any more. It resolves as any other would."""
+        """For an open incident that the look-back does not show any more."""
         told = incident.model_dump(include={"kind", "layer", "severity", "summary", "action", "missing"})
         sample = Sample(incident.last_seen_ns, interval_ns)
         finding = Finding(
@@ -144,4 +146,5 @@ class Track:
         )
         track = cls(finding, incident.start_ns)
         track.add(finding, incident.last_seen_ns)
+        track.hearsay = True
         return track

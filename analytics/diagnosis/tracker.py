@@ -218,6 +218,9 @@ class Tracker:
                 if forgotten and track.ready_ns is None:
                     del self._tracks[key]
                 continue
+            if track.hearsay and _still_unseen(track, moment):
+                track.seen_ns = now_ns
+                continue
             # Silence from the root is no recovery.
             recovered = _clean_ns(track, moment) >= self._clear_ns(track)
             if recovered or now_ns - track.seen_ns >= self._settings.give_up_after:
@@ -230,6 +233,21 @@ class Tracker:
         return resolved
 
 
+def _still_unseen(track: Track, moment: Moment) -> bool:
+    """A look-back shows no device that has been silent for longer, and no link's state if only changes are sent."""
+    root, wiring = track.latest.root, moment.wiring
+    names = [root.device] if root.device else [device for device, _ in track.victims]
+    devices = np.array([wiring.device_ids[name] for name in names if name in wiring.device_ids], np.int64)
+    if track.kind == "telemetry_gap":
+        return len(devices) < len(names) or bool(((moment.fabric.heard[0] < 0) & ~wiring.retired)[devices].any())
+    if track.kind not in ("link_down", "switch_down"):
+        return False
+    port = wiring.names.id(root.device, root.port)
+    ports = wiring.ports_on(devices) if root.port is None else np.array([] if port is None else [port], np.int64)
+    ends = wiring.with_peers(ports[wiring.cabled[ports]])
+    return len(ends) > 0 and not moment.memory.was_up[ends].any()
+
+
 def _clean_ns(track: Track, moment: Moment) -> int:
     """For how long the root has reported without showing the fault."""
     root, now_ns = track.latest.root, moment.fabric.now_ns
@@ -237,8 +255,8 @@ def _clean_ns(track: Track, moment: Moment) -> int:
     job = moment.jobs.by_name.get(str(root.job))
     if track.kind == "rule" or (job and job.ended_ns is not None and job.ended_ns <= now_ns):
         return now_ns - track.seen_ns
-    if job:
-        return job.last_ns - track.last_ns
+    if job or (track.hearsay and root.job is not None):
+        return job.last_ns - track.last_ns if job else 0
     if port is None or moment.fabric.down[port] or moment.wiring.retired[moment.wiring.device[port]]:
         return now_ns - track.seen_ns
     return moment.fabric.sampled_ns(port) - track.last_ns

@@ -80,7 +80,7 @@ class Correlation(Shift):
         self._chores.start()
         stack.callback(self._chores.close)
         tables = Digester(self._config.diagnosis.rules).tables
-        intake = DigestIntake(self._transport, self.layout, tables, log, self.recorded_ns or 0)
+        intake = DigestIntake(self._transport, self.layout, tables, self._store, self.recorded_ns or 0)
         self._intake, self._resumed = stack.enter_context(closing(intake)), False
         self._correlator.jobs.baselines = self._store.load(_BASELINES, Baselines) or Baselines()
 
@@ -105,6 +105,7 @@ class Correlation(Shift):
         self._dispatcher.set_catching_up(self.catching_up)
         if time.monotonic_ns() - self._asked_ns >= SECOND:
             self.partitions, self._asked_ns = intake.partitions(), time.monotonic_ns()
+            self.reachable = all(partition.end is not None for partition in self.partitions)
 
     def end(self, input_ended: bool) -> None:
         if self._resumed:
@@ -116,11 +117,13 @@ class Correlation(Shift):
         diagnosed_ns = self.recorded_ns or BEFORE_ALL
         through_ns = min(intake.through_ns, diagnosed_ns) if intake.replaying else diagnosed_ns
         if diagnosed_ns > BEFORE_ALL:
-            correlator.feed(*intake.release(through_ns))
+            correlator.feed(*intake.release(through_ns, only_replayed=True))
         if not intake.replaying and not intake.backlogged:
             correlator.settle()
             correlator.tracker.resume(self.open, correlator.ports.interval_ns)
-            self._resumed = True
+            # What comes next is history only if the predecessor stopped long ago, or was itself behind.
+            self._resumed, self._current_ns = True, intake.inherited_ns
+            self.catching_up = is_behind(self._current_ns)
 
     def _describe(self) -> None:
         versions = {name: self._store.version(name) for name in STATIC}

@@ -33,6 +33,7 @@ Duty = TypeVar("Duty", bound=Shift)
 # Long enough for the group to tell a member that was fenced off of its new assignment.
 _RETRY_S = 2
 _MOST_FENCINGS = 3
+_CHECK_TOPICS_S = 30
 # A status is a sign of life, so none is given while a shift has been stuck for this long.
 _STUCK_S = 20
 _PATIENCE_NS = 30 * SECOND
@@ -70,7 +71,7 @@ class Service:
         self._patient = True
         self._staffed = False
         """It has its assignment, and a shift for each duty."""
-        self._retry_s = self._reported_s = 0.0
+        self._retry_s = self._reported_s = self._looked_s = 0.0
         self._heard_ns: int | None = None
         self._started_ns = self._busy_ns = time.time_ns()
 
@@ -108,6 +109,8 @@ class Service:
         correlates = Partition(self._topics.incidents, 0) in assigned
         if self._relay:
             self._relay.scrape(on=correlates)
+        if time.monotonic() - self._looked_s >= _CHECK_TOPICS_S and any(shift.reachable for shift in self._shifts):
+            self._look_at_topics()
         worker, correlation = self._worker, self._correlation
         self._worker = self._kept(worker, bool(worker and (worker.shares, worker.layout) == (shares, self._layout)))
         self._correlation = self._kept(
@@ -142,6 +145,8 @@ class Service:
         return None
 
     def _look_at_topics(self) -> bool:
+        """They may have gained partitions, or been made again."""
+        self._looked_s = time.monotonic()
         try:
             self._layout = self._topics.layout(self._transport)
         except UnavailableError as error:

@@ -22,6 +22,8 @@ class Shift(threading.Thread, ABC):
         self.failure: BaseException | None = None
         self.turned_s = time.monotonic()
         self.partitions: list[PartitionStatus] = []
+        self.reachable = False
+        """Kafka answered it last time."""
         self._input_ended = False
 
     def run(self) -> None:

@@ -24,7 +24,6 @@ from ingest.transport.base import Transport
 from ingest.wire.publisher import partition_numbers
 from ingest.wire.topics import Layout
 
-_CHECK_TOPICS_NS = 30 * SECOND
 _MARK_EVERY_NS = 60 * SECOND
 
 
@@ -47,7 +46,7 @@ class Worker(Shift):
         self.current_ns: int | None = None
         self.drained = False
         self._described, self._promised_ns = 0, BEFORE_ALL
-        self._written_ns = self._checked_ns = time.monotonic_ns()
+        self._written_ns = time.monotonic_ns()
 
     def begin(self, stack: ExitStack) -> None:
         held: dict[str, set[int]] = {REJECTS.name: set(self.shares)}
@@ -59,7 +58,7 @@ class Worker(Shift):
         self._held = held
         with self._kafka():
             self._publisher = stack.enter_context(
-                closing(DigestPublisher(self._transport, self.layout, self._store_id))
+                closing(DigestPublisher(self._transport, self.layout, self.shares, self._store_id))
             )
         # Offsets are read before the topology that they stand for, which another worker may be adding to.
         intake = Intake(self._transport, self.layout, self.shares, self._store, self._config.pipeline.lateness)
@@ -74,17 +73,11 @@ class Worker(Shift):
         intake, recorder = self._intake, self._recorder
         self._pass_on(partial(intake.poll, POLL_S))
         recorder.wait(only_if_done=True)
-        now_ns = time.monotonic_ns()
-        if recorder.full or now_ns - self._written_ns >= self._config.pipeline.commit_every:
+        if recorder.full or time.monotonic_ns() - self._written_ns >= self._config.pipeline.commit_every:
             self._commit()
         self.partitions, self.recent_tails = intake.partitions(), recorder.recent_tails
         self.heard_ns, self.current_ns, self.drained = intake.heard_ns, intake.current_ns, intake.drained
-        if intake.reachable and now_ns - self._checked_ns >= _CHECK_TOPICS_NS:
-            self._checked_ns = now_ns
-            with self._kafka():
-                if self.layout.has_grown(self._transport):
-                    self.end(input_ended=False)
-                    raise InterruptedShiftError("the topics have gained partitions")
+        self.reachable = intake.reachable
 
     def end(self, input_ended: bool) -> None:
         if input_ended:
@@ -93,19 +86,18 @@ class Worker(Shift):
         self._recorder.wait()
 
     def _pass_on(self, read: Callable[[], Batch]) -> None:
-        intake, done = self._intake, self._intake.offsets(done=True)
+        intake, resuming = self._intake, self._intake.current_ns is None
         digest = self._recorder.take(read())
         with self._kafka():
-            self._publisher.send(digest, done)
+            self._publisher.send(digest, resuming)
         # The correlator takes the topology from the store, so it must be there before time moves on.
         if self._recorder.static_unwritten and (intake.drained or intake.through_ns > self._promised_ns):
             self._commit()
         self._promised_ns = intake.through_ns
         if intake.reachable:
             losses, intake.losses = intake.losses, []
-            progress = intake.through_ns, intake.current_ns, intake.drained, intake.offsets(done=False)
             with self._kafka():
-                self._publisher.promise(*progress, self._described, losses)
+                self._publisher.promise(intake.through_ns, intake.current_ns, intake.drained, self._described, losses)
 
     def _commit(self) -> None:
         """Digests before rows: once their offsets are stored, nobody reads those rows again."""

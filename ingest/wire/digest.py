@@ -33,6 +33,8 @@ class Digest:
     """Of timed tables, with the stored columns that diagnosis needs."""
     signals: frozenset[str] = frozenset()
     """The `table.column` names that the telemetry had values for."""
+    resuming: bool = False
+    """Some of the rows may have been sent before."""
 
 
 class Loss(BaseModel):
@@ -44,6 +46,8 @@ class Loss(BaseModel):
     after_ns: int | None = None
     before_ns: int | None = None
     """The event times on either side, where known."""
+    stored: bool = False
+    """They were digests, so their rows are in the store."""
 
 
 class Rows(BaseModel):
@@ -55,8 +59,8 @@ class Rows(BaseModel):
     earliest_ns: int
     latest_ns: int
     signals: list[str]
-    done: dict[str, int]
-    """By partition, an offset before which none of these rows lay."""
+    resuming: bool
+    """The worker is still reading what it found when it began, some of which its predecessor may have sent."""
 
 
 class Promise(BaseModel):
@@ -69,8 +73,6 @@ class Promise(BaseModel):
     """Everything that was in Kafka at this time has been sent. Both go by the worker's wall clock."""
     idle: bool = False
     """There was nothing more at `current_ns`."""
-    read: dict[str, int] = {}
-    """By partition, the offset that reading has reached."""
     described: int = 0
     """Changes when the worker has stored new topology."""
     losses: list[Loss] = []

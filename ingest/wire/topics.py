@@ -56,10 +56,6 @@ class Layout:
             for number in range(count):
                 yield Partition(topic, number), table, number % self.shares if table.time else 0
 
-    def has_grown(self, transport: Transport) -> bool:
-        counts = {**self.counts, self.topics.digests: self.shares}
-        return transport.ensure_topics(counts, self.topics.permanent) != counts
-
     def mark(self, partition: Partition, what: str = "offset") -> str:
         """The name of an offset in the store. A topic that is made again has another id, and so starts afresh."""
         return f"{what}/{partition.topic}/{self.ids[partition.topic]}/{partition.number}"

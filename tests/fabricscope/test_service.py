@@ -10,7 +10,7 @@ import fabricscope
 from fabricmodel.status import Role
 from fabricmodel.units import DAY, MS, SECOND
 from fabricscope.config import Config
-from fabricscope.service import Service, worker
+from fabricscope.service import Service
 from ingest.readers import open_inputs
 from ingest.store import Store
 from ingest.transport.connect import connect
@@ -120,7 +120,7 @@ def test_offsets_lost_to_retention_are_a_gap(kafka, kafka_settings, tmp_path):
 
 
 def test_partitions_that_are_added_are_read(kafka, kafka_settings, tmp_path, monkeypatch):
-    monkeypatch.setattr(worker, "_CHECK_TOPICS_NS", 200 * MS)
+    monkeypatch.setattr("fabricscope.service.service._CHECK_TOPICS_S", 1)
     rows = queues()
     with serving(kafka, tmp_path / "store", [Role.ALL], kafka=kafka_settings) as (store, publisher):
         publisher.publish({"queues": rows[:24]})

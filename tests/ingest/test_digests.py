@@ -5,7 +5,9 @@ from contextlib import ExitStack, closing
 import polars as pl
 import pytest
 
+from analytics.diagnosis.correlator import Correlator
 from analytics.diagnosis.digest import Digester
+from analytics.diagnosis.settings import DiagnosisSettings
 from fabricmodel.tables import QUEUES
 from fabricmodel.topology import Topology
 from fabricmodel.units import SECOND
@@ -23,23 +25,19 @@ from tests.analytics.made_up import EPOCH, STORM, links, queues
 DIGESTER = Digester(())
 RATES = TableStream(QUEUES, Topology.build(links()), None).take(queues(STORM))
 ROWS = DIGESTER.digest({"queues": RATES}).rows["queues"]
-LANE = "fabricscope.queues[0]"
 
 
 class Wire:
     def __init__(self, stack, folder):
         self._stack, self.transport = stack, stack.enter_context(closing(connect(f"file:{folder}")))
         self.layout = Topics(KafkaSettings(partitions=2)).layout(self.transport)
-        self._log = Store.create(folder / "store").tables["incident_log"]
-        self.store_id = self._log.identity()
-        self.intake = stack.enter_context(
-            closing(DigestIntake(self.transport, self.layout, DIGESTER.tables, self._log, 0))
-        )
+        store = Store.create(folder / "store")
+        self.store_id = store.tables["incident_log"].identity()
+        self.intake = stack.enter_context(closing(DigestIntake(self.transport, self.layout, DIGESTER.tables, store, 0)))
 
-    def worker(self, store_id=None):
-        return self._stack.enter_context(
-            closing(DigestPublisher(self.transport, self.layout, store_id or self.store_id))
-        )
+    def worker(self, share, store_id=None):
+        publisher = DigestPublisher(self.transport, self.layout, frozenset([share]), store_id or self.store_id)
+        return self._stack.enter_context(closing(publisher))
 
     def seconds(self):
         """The second of each sample that is let through now, once for each time that it came."""
@@ -54,60 +52,66 @@ def wire(tmp_path):
         yield Wire(stack, tmp_path)
 
 
-def send(worker, share, seconds, done=0, read=0):
+def send(worker, share, seconds, resuming=False, current_ns=None):
     rows = ROWS.filter(((pl.col("ts_ns") - EPOCH) // SECOND).is_in(seconds)).with_columns(share=share)
-    worker.send(Digest({"queues": rows}), {share: {LANE: done}})
-    worker.promise(EPOCH + max(seconds) * SECOND, None, False, {share: {LANE: read}}, 0, [])
+    worker.send(Digest({"queues": rows}), resuming)
+    worker.promise(EPOCH + max(seconds) * SECOND, current_ns, False, 0, [])
 
 
-def rest(worker, share, at_ns):
-    worker.promise(-1, at_ns, True, {share: {}}, at_ns, [])
+def rest(worker, at_ns):
+    worker.promise(-1, at_ns, True, at_ns, [])
 
 
 def test_rows_wait_for_the_share_that_is_furthest_behind(wire):
-    send(wire.worker(), 0, [0, 1, 2, 3])
+    send(wire.worker(0), 0, [0, 1, 2, 3])
     assert wire.seconds() == []
-    send(wire.worker(), 1, [1])
+    send(wire.worker(1), 1, [1])
     assert wire.seconds() == [0, 1, 1]
 
 
-def test_an_idle_share_vouches_only_for_what_was_promised_before_it_last_spoke(wire, monkeypatch):
-    busy, idle = wire.worker(), wire.worker()
-    for at_ns, seconds in ((100, [0, 1]), (300, [2, 3])):
+def test_a_share_vouches_only_for_what_was_promised_before_it_was_last_up_to_date(wire, monkeypatch):
+    ahead, other = wire.worker(0), wire.worker(1)
+    for at_ns, seconds in ((100, [1, 2]), (300, [3, 4])):
         monkeypatch.setattr("time.time_ns", lambda at_ns=at_ns: at_ns)
-        send(busy, 0, seconds)
-    rest(idle, 1, 200)
-    assert wire.seconds() == [0, 1]
-    rest(idle, 1, 400)
-    assert wire.seconds() == [2, 3]
+        send(ahead, 0, seconds)
+    rest(other, 200)
+    assert wire.seconds() == [1, 2]
+    send(other, 1, [0], current_ns=400)
+    assert wire.seconds() == [0, 3, 4], "a busy share whose devices' clocks are behind holds nothing up"
 
 
-def test_what_a_successor_reads_again_is_diagnosed_once_but_its_late_rows_are_not_dropped(wire):
-    rest(wire.worker(), 1, 2**62)
-    send(wire.worker(), 0, [1, 2, 3], read=7)
-    successor = wire.worker()
-    send(successor, 0, [2, 3, 4], done=5, read=9)
-    send(successor, 0, [0, 5], done=9, read=10)
-    assert wire.seconds() == [0, 1, 2, 3, 4, 5]
+def test_what_a_successor_sends_again_is_diagnosed_once_and_what_is_new_is_kept_however_late(wire):
+    correlator, added = Correlator(DiagnosisSettings()), []
+    correlator.ports.add = lambda table, rows, now_ns: added.append(rows.height)
+    rest(wire.worker(1), 2**62)
+    first = wire.worker(0)
+    send(first, 0, [1, 2, 3], resuming=True)
+    first.promise(EPOCH + 120 * SECOND, None, False, 0, [])
+    for worker in (None, wire.worker(0)):
+        if worker:
+            send(worker, 0, [2, 3, 4], resuming=True)
+        wire.intake.poll(0)
+        correlator.feed(*wire.intake.release(wire.intake.through_ns))
+    assert added == [24] * 4
 
 
 def test_other_stores_digests_and_damaged_ones_are_passed_over(wire, caplog):
-    rest(wire.worker(), 1, 2**62)
-    send(wire.worker("another store"), 0, [0, 9])
-    header = Rows(shift="x", table="queues", count=1, earliest_ns=0, latest_ns=0, signals=[], done={})
+    rest(wire.worker(1), 2**62)
+    send(wire.worker(0, "another store"), 0, [0, 9])
+    header = Rows(shift="x", table="queues", count=1, earliest_ns=0, latest_ns=0, signals=[], resuming=False)
     whole = DigestFormat(wire.store_id).encode(header, b"no rows")
     with closing(wire.transport.producer()) as producer:
         for damaged in (b"", whole[:30], whole):
             producer.send(Partition(wire.layout.topics.digests, 0), damaged)
-    send(wire.worker(), 0, [1])
+    send(wire.worker(0), 0, [1])
     assert wire.seconds() == [1]
     assert caplog.text.count("is passed over") == 3
 
 
 def test_a_backlog_comes_out_in_pieces_and_in_order(wire, monkeypatch):
     monkeypatch.setattr(digest_intake, "_ROWS_AT_ONCE", 48)
-    rest(wire.worker(), 1, 2**62)
-    worker = wire.worker()
+    rest(wire.worker(1), 2**62)
+    worker = wire.worker(0)
     for second in range(5):
         send(worker, 0, [second])
     assert [wire.seconds() for _ in range(3)] == [[0, 1], [2, 3], [4]]

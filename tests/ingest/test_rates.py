@@ -1,3 +1,5 @@
+import time
+
 import polars as pl
 import pytest
 from hypothesis import given, settings
@@ -78,6 +80,14 @@ def test_one_absurd_timestamp_is_rejected_once_the_source_carries_on():
     used, rejected = strays.split(second)
     assert used.equals(second)
     assert rejected.equals(absurd)
+
+
+@pytest.mark.parametrize("ahead_ns", [DAY, time.time_ns() - EPOCH + DAY], ids=["in the past", "in the future"])
+def test_a_device_whose_clock_stays_far_ahead_is_not_believed_in_a_backlog(ahead_ns):
+    telemetry, strays, odd = queues(samples=8), StrayFilter(QUEUES), pl.col("device") == "host5"
+    used, rejected = strays.split(telemetry.with_columns(pl.col("ts_ns") + pl.when(odd).then(ahead_ns).otherwise(0)))
+    assert used.equals(telemetry.filter(~odd))
+    assert rejected.height + strays.give_up().height == 8
 
 
 def test_rows_after_an_outage_are_believed_once_others_follow():

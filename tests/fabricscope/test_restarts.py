@@ -1,0 +1,53 @@
+"""What a new correlator makes of faults that began before it."""
+
+import polars as pl
+
+from analytics.alerts.log import IncidentLog
+from fabricmodel.tables import PORTS
+from fabricmodel.units import SECOND
+from tests.analytics.made_up import EPOCH, STORM, job, links, queues
+from tests.fabricscope.test_service import stream
+
+SECONDS = (pl.col("ts_ns") - EPOCH) // SECOND
+
+
+def in_parts(folder, cuts, rows, first=None, last=None, **sections):
+    """The state of each incident after each part, which a new service reads."""
+    states = []
+    for start, end in zip([0, *cuts], cuts, strict=False):
+        extra = {"links": links(), **(first or {})} if start == 0 else (last or {}) if end == cuts[-1] else {}
+        batch = {"queues": rows.filter(SECONDS.is_between(start, end - 1)), **extra}
+        store = stream(f"file:{folder / 'log'}", folder / "store", batch, **sections)
+        states.append(sorted((one.kind, one.state) for one in store.incidents()))
+    return states
+
+
+def link_state(second, up):
+    return PORTS.complete(pl.DataFrame({"ts_ns": EPOCH + second * SECOND, "device": "leaf1", "port": "p1", "up": up}))
+
+
+def test_faults_that_show_only_as_silence_stay_open_until_their_end_is_seen(tmp_path):
+    rows = queues(samples=420).filter((pl.col("device") != "host3") | ~SECONDS.is_between(10, 409))
+    steps, last = job(steps=30), pl.col("seq") == 29
+    hung = steps.filter(~last | (pl.col("rank") != 2)).with_columns(
+        duration_ns=pl.when(~last | (pl.col("op") == "compute")).then("duration_ns")
+    )
+    first = {"collectives": hung, "ports": pl.concat([link_state(0, True), link_state(60, False)])}
+    _, before, after, end = in_parts(tmp_path, [55, 380, 400, 420], rows, first, {"ports": link_state(405, True)})
+    assert before == after == [("hang", "open"), ("link_down", "open"), ("telemetry_gap", "open")]
+    assert end == [("hang", "open"), ("link_down", "resolved"), ("telemetry_gap", "resolved")]
+
+
+def test_a_rules_window_outlasts_restarts(tmp_path):
+    sql = "SELECT device FROM queues WHERE device = 'leaf0' GROUP BY 1 HAVING min(ts_ns) < max(ts_ns) - 100e9"
+    diagnosis = {"rules": [{"name": "long", "window": "120s", "sql": sql}]}
+    states = in_parts(tmp_path, [80, 130], queues(samples=130), diagnosis=diagnosis)
+    assert [[kind for kind, _ in one] for one in states] == [[], ["rule"]]
+
+
+def test_a_fault_that_comes_and_goes_during_a_short_stop_is_not_history(tmp_path):
+    rows, log = queues(STORM), f"file:{tmp_path / 'log'}"
+    stream(log, tmp_path / "store", {"links": links(), "queues": rows.filter(SECONDS < 5)})
+    store = stream(log, tmp_path / "store", {"queues": rows.filter(SECONDS >= 5)})
+    assert [(one.kind, one.state) for one in store.incidents()] == [("pause_storm", "resolved")]
+    assert not any(IncidentLog(store).is_history(revision) for revision, _ in store.incident_log())
