@@ -1,10 +1,12 @@
 """A worker's half of the pipeline: validated rows in, stored rows and digests out. Files and streams both use it."""
 
+import time
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
+import numpy as np
 import polars as pl
 
 from analytics.diagnosis.digest import Digester
@@ -13,6 +15,7 @@ from fabricmodel.derived_tables import TAILS
 from fabricmodel.schema import Batch
 from fabricmodel.tables import COLLECTIVES, DEVICES, LINKS, REJECTS, TABLES
 from fabricmodel.topology import Topology
+from fabricmodel.units import MINUTE
 from fabricscope.config import Config
 from ingest.store import Store
 from ingest.store.delta import Marks
@@ -22,6 +25,7 @@ from ingest.wire.digest import Digest
 
 ROWS_A_COMMIT = 500_000
 _RECENT_WINDOWS = 6
+_TAILS_SHARE, _TAILS_BEHIND_NS = 0.04, 2 * MINUTE
 STATIC = tuple(name for name, table in TABLES.items() if not table.time)
 
 
@@ -56,6 +60,7 @@ class Recorder:
         """Rows of the tables without a time, until telemetry needs them."""
         self._unwritten: dict[str, list[pl.DataFrame]] = {}
         self._job_times: list[pl.DataFrame] = []
+        self._tails_rest_s = 0.0
         self._writer = ThreadPoolExecutor(1, "writer")
         self._writing: Future[None] | None = None
 
@@ -104,12 +109,12 @@ class Recorder:
             for stream in self.streams.values():
                 stream.use(self.topology)
 
-    def write(self, marks: Mapping[str, Marks] | None = None) -> None:
+    def write(self, marks: Mapping[str, Marks] | None = None, last: bool = False) -> None:
         """Waits for the previous write, and starts one of all that has been taken."""
         self.wait()
         if self._store:
             untimed, self._unwritten = self._unwritten, {}
-            job_times, self._job_times = self._job_times, []
+            job_times, self._job_times = (self._job_times, []) if last or self._tails_due() else ([], self._job_times)
             timed = [stream.detach() for stream in self.streams.values()]
             self._writing = self._writer.submit(self._write, self._store, untimed, timed, job_times, marks or {})
 
@@ -120,6 +125,13 @@ class Recorder:
 
     def close(self) -> None:
         self._writer.shutdown()
+
+    def _tails_due(self) -> bool:
+        """They read back whole windows, so they get a small share of the time. A restart must recall what is owed."""
+        if not self._job_times or time.monotonic() >= self._tails_rest_s:
+            return True
+        times = pl.concat(self._job_times)["start_ns"].drop_nulls().to_numpy()
+        return len(times) > 0 and int(np.ptp(times)) > _TAILS_BEHIND_NS
 
     def _write(
         self,
@@ -141,7 +153,9 @@ class Recorder:
         for unwritten in timed:
             unwritten.write(marks.get(unwritten.table.name))
         if job_times:
+            began_s = time.monotonic()
             self._refresh_tails(store, pl.concat(job_times))
+            self._tails_rest_s = began_s + (time.monotonic() - began_s) / _TAILS_SHARE
 
     def _refresh_tails(self, store: Store, rows: pl.DataFrame) -> None:
         window_ns, jobs = self._config.pipeline.tail_window, rows["job"].unique().to_list()

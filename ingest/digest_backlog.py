@@ -8,7 +8,9 @@ import polars as pl
 
 from fabricmodel.errors import InputError
 from fabricmodel.schema import Table
-from ingest.wire.digest import times_of, unpack_rows
+from fabricmodel.tables import TABLES
+from ingest.event_time import split_at
+from ingest.wire.digest import unpack_rows
 
 log = logging.getLogger(__name__)
 
@@ -30,12 +32,10 @@ class Parcel:
         rows = self._rows()
         if self.latest_ns <= through_ns:
             return rows, None
-        times = times_of(self.table.name, rows)
-        later = times.filter(times > through_ns).to_numpy()
-        if not len(later):
-            return rows, None
-        rest = replace(self, content=rows.filter(times > through_ns), count=len(later), earliest_ns=int(later.min()))
-        return rows.filter(times <= through_ns), rest
+        due, later = split_at(TABLES[self.table.name], rows, through_ns)
+        return due, replace(
+            self, content=later, count=later.height, earliest_ns=through_ns + 1
+        ) if later.height else None
 
     def _rows(self) -> pl.DataFrame:
         if isinstance(self.content, pl.DataFrame):

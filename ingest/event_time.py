@@ -35,6 +35,13 @@ def latest_time(table: Table, frame: pl.DataFrame) -> int:
     return BEFORE_ALL if latest is None else int(latest)
 
 
+def split_at(table: Table, rows: pl.DataFrame, through_ns: int) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """The rows up to that time or without one, and the others. Rows that are in order are not copied."""
+    due = rows.select((event_time(table) <= through_ns).fill_null(True)).to_series()
+    count = int(due.sum())
+    return (rows[:count], rows[count:]) if due[:count].all() else (rows.filter(due), rows.filter(~due))
+
+
 class StrayFilter:
     """Keeps an absurd timestamp from moving the clock of one source.
 

@@ -12,7 +12,16 @@ from fabricmodel.schema import Batch, Table, concat
 from fabricmodel.status import PartitionStatus
 from fabricmodel.tables import DEVICES, LINKS, REJECTS
 from fabricmodel.units import MS
-from ingest.event_time import AFTER_ALL, BEFORE_ALL, StrayFilter, Watermark, event_time, latest_time, stray_rejects
+from ingest.event_time import (
+    AFTER_ALL,
+    BEFORE_ALL,
+    StrayFilter,
+    Watermark,
+    event_time,
+    latest_time,
+    split_at,
+    stray_rejects,
+)
 from ingest.store import Store
 from ingest.transport.base import Message, Partition, Transport
 from ingest.validate import rejects_frame
@@ -204,9 +213,9 @@ class Intake:
                 released.append({lane.table.name: pl.concat(lane.waiting)})
                 lane.waiting = []
             elif lane.waiting:
-                rows, due = pl.concat(lane.waiting), (event_time(lane.table) <= through_ns).fill_null(True)
-                released.append({lane.table.name: rows.filter(due)})
-                lane.waiting = [later] if (later := rows.filter(~due)).height else []
+                rows, later = split_at(lane.table, pl.concat(lane.waiting), through_ns)
+                released.append({lane.table.name: rows})
+                lane.waiting = [later] if later.height else []
             while lane.polls and (lane.polls[0][1] <= through_ns or not lane.waiting):
                 lane.done = lane.polls.popleft()[0]
         return {name: rows for name, rows in concat(released).items() if rows.height}

@@ -1,21 +1,23 @@
-"""Cuts telemetry down to what the correlator needs: abnormal ports exactly, and the others in a few bytes each.
+"""Cuts telemetry down to what the correlator needs: abnormal ports in full, and the others in a few bytes each.
 
 A calm port cannot be left out. Its load tells a hash collision from an overload, and its silence is a finding.
 """
 
 from dataclasses import replace
 
+import numpy as np
 import polars as pl
 
 from analytics.diagnosis.fabric import SIGNALS
 from analytics.diagnosis.rules import Rule
 from fabricmodel.derived_tables import RATES_OF, STORED
-from fabricmodel.schema import FLOAT, Batch, Table
+from fabricmodel.schema import Batch, Table
 from fabricmodel.tables import COLLECTIVES, PROBES, TABLES
 from ingest.wire.digest import SHARE, Digest
 
 # The significant bits that a calm port keeps: loads to 0.4%, and queues to 3%.
 _BITS = {"gbps": 8, "rx_gbps": 8, "tx_gbps": 8, "depth_bytes": 5, "peak_bytes": 5}
+_SINGLE_BITS = 24
 # A port is calm while every signal is at most this, which for any not listed is 0.
 _CALM_UP_TO = {"depth_bytes": 100_000, "peak_bytes": 100_000}
 _SAY_NOTHING = ("gbps", "rx_gbps", "tx_gbps", "up", "speed_gbps")
@@ -35,8 +37,9 @@ class Digester:
         rows = {}
         for name in batch.keys() & self.tables.keys():
             frame, schema = batch[name], self.tables[name].schema
-            frame = frame.select(*(pl.col(column).cast(schema[column]) for column in schema), pl.col(f"^{SHARE}$"))
-            rows[name] = _rounded(frame, name) if name in SIGNALS and name not in self._whole else frame
+            cut = name in SIGNALS and name not in self._whole
+            kept = [column for column in (*schema, SHARE) if column in frame.columns]
+            rows[name] = frame.select(kept).with_columns(_signals(frame, name) if cut else ())
         return Digest(rows, frozenset(signal for name, frame in batch.items() for signal in signals_in(name, frame)))
 
 
@@ -50,19 +53,24 @@ def signals_in(table: str, frame: pl.DataFrame) -> set[str]:
 def _signals_of(name: str) -> Table:
     stored = STORED[name]
     kept = (column for column in stored.columns if column.name in (*stored.keys, "interval_ns"))
-    signals = (replace(column, dtype=FLOAT) for column in stored.columns if column.name in SIGNALS[name])
+    signals = (replace(column, dtype=pl.Float32()) for column in stored.columns if column.name in SIGNALS[name])
     return replace(stored, columns=(*kept, *signals))
 
 
-def _rounded(frame: pl.DataFrame, table: str) -> pl.DataFrame:
-    limits = {name: _CALM_UP_TO.get(name, 0) for name in SIGNALS[table] if name not in _SAY_NOTHING}
-    highest = frame.select(pl.col(limits).max()).row(0, named=True)
-    beyond = [pl.col(name) > limit for name, limit in limits.items() if (highest[name] or 0) > limit]
-
-    def rounded(name: str) -> pl.Expr:
-        # Veltkamp's splitting: it leaves zeros in the low bits, and zeros compress to nothing.
-        scaled = pl.col(name) * (2.0 ** (53 - _BITS[name]) + 1)
-        short = scaled - (scaled - pl.col(name))
-        return pl.when(pl.any_horizontal(beyond)).then(name).otherwise(short) if beyond else short
-
-    return frame.with_columns(rounded(name).alias(name) for name in _BITS.keys() & SIGNALS[table])
+def _signals(frame: pl.DataFrame, table: str) -> list[pl.Series]:
+    """In single precision, as the correlator keeps them. Unknown is NaN, or null in a column that has no value."""
+    known = [name for name in SIGNALS[table] if frame[name].null_count() < frame.height]
+    values = {name: frame[name].cast(pl.Float32).to_numpy() for name in known}
+    abnormal = np.zeros(frame.height, np.bool_)
+    for name in values.keys() - _SAY_NOTHING:
+        abnormal |= values[name] > _CALM_UP_TO.get(name, 0)
+    exact = np.flatnonzero(abnormal)
+    for name in values.keys() & _BITS.keys():
+        # Zeros in the low bits compress to nothing.
+        step = np.uint32(1 << (_SINGLE_BITS - _BITS[name]))
+        short = ((values[name].view(np.uint32) + step // 2) & ~(step - 1)).view(np.float32)
+        short[exact] = values[name][exact]
+        values[name] = short
+    return [
+        pl.Series(name, values[name]) if name in values else frame[name].cast(pl.Float32) for name in SIGNALS[table]
+    ]

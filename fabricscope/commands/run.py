@@ -7,6 +7,7 @@ import typer
 
 from fabricmodel.status import Role
 from fabricmodel.units import parse_duration
+from fabricscope.allocators import keep_freed_memory
 from fabricscope.output import note
 
 
@@ -33,6 +34,7 @@ def command(
     ] = Role.ALL,
 ) -> None:
     """Run the streaming service: store the telemetry in Kafka, diagnose it and alert."""
+    keep_freed_memory()
     from fabricscope.config import load_config
     from fabricscope.incident_report import Announcer
     from fabricscope.service import Service

@@ -44,7 +44,7 @@ class _Worker:
         return digest
 
     def finish(self) -> Tally:
-        self._recorder.write()
+        self._recorder.write(last=True)
         self._recorder.wait()
         return self._recorder.tally
 

@@ -82,7 +82,7 @@ class Worker(Shift):
     def end(self, input_ended: bool) -> None:
         if input_ended:
             self._pass_on(self._intake.finish)
-        self._commit()
+        self._commit(last=True)
         self._recorder.wait()
 
     def _pass_on(self, read: Callable[[], Batch]) -> None:
@@ -99,7 +99,7 @@ class Worker(Shift):
             with self._kafka():
                 self._publisher.promise(intake.through_ns, intake.current_ns, intake.drained, self._described, losses)
 
-    def _commit(self) -> None:
+    def _commit(self, last: bool = False) -> None:
         """Digests before rows: once their offsets are stored, nobody reads those rows again."""
         with self._kafka():
             self._publisher.flush()
@@ -112,7 +112,7 @@ class Worker(Shift):
                 moved |= {f"through/{share}": self._through[name] for share in self._held[name]}
             marks[name] = Marks(claims, moved)
         described = self._recorder.static_unwritten
-        self._recorder.write(marks)
+        self._recorder.write(marks, last)
         if described:
             self._recorder.wait()
             self._described += 1

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
+import numpy as np
 import polars as pl
 import pyarrow as pa
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
@@ -137,4 +138,11 @@ def unpack_rows(table: Table, payload: bytes) -> pl.DataFrame:
 
 def _compact(column: pl.Series) -> pa.Array:
     """Names repeat, and the offsets of plain strings would be most of a message."""
-    return (column.cast(pl.Categorical(pl.Categories.random())) if column.dtype == pl.String else column).to_arrow()
+    if column.dtype != pl.String:
+        return column.to_arrow()
+    if column.name != "device":
+        return column.cast(pl.Categorical(pl.Categories.random())).to_arrow()
+    # A device's rows come together, and finding runs is far cheaper than hashing.
+    runs = column.rle_id().to_numpy()
+    names = column.gather(np.flatnonzero(np.concatenate([[True], runs[1:] != runs[:-1]])))
+    return pa.DictionaryArray.from_arrays(runs, names.to_arrow(), safe=False)

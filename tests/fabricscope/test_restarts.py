@@ -32,7 +32,7 @@ def test_faults_that_show_only_as_silence_stay_open_until_their_end_is_seen(tmp_
     hung = steps.filter(~last | (pl.col("rank") != 2)).with_columns(
         duration_ns=pl.when(~last | (pl.col("op") == "compute")).then("duration_ns")
     )
-    first = {"collectives": hung, "ports": pl.concat([link_state(0, True), link_state(60, False)])}
+    first = {"collectives": hung, "ports": pl.concat([link_state(0, True), link_state(50, False)])}
     _, before, after, end = in_parts(tmp_path, [55, 380, 400, 420], rows, first, {"ports": link_state(405, True)})
     assert before == after == [("hang", "open"), ("link_down", "open"), ("telemetry_gap", "open")]
     assert end == [("hang", "open"), ("link_down", "resolved"), ("telemetry_gap", "resolved")]

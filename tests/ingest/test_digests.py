@@ -122,8 +122,8 @@ def test_a_digest_keeps_abnormal_ports_exactly_and_rounds_the_calm():
     digest = DIGESTER.digest({"queues": exact}).rows["queues"]
     paused = exact["paused_fraction"].fill_null(0) > 0
     for name, most in (("gbps", 2**-8), ("depth_bytes", 2**-5)):
-        error = (digest[name] / exact[name] - 1).abs()
+        error = (digest[name] / exact[name].cast(pl.Float32) - 1).abs()
         assert error.filter(paused).max() == 0
         assert 0 < error.max() <= most
-        assert digest[name].null_count() == exact[name].null_count()
+        assert digest[name].is_nan().sum() == exact[name].null_count()
     assert "tx_bytes" not in digest.columns

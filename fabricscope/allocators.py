@@ -1,0 +1,16 @@
+"""Has the memory allocators keep what one batch frees for the next. Fresh memory costs page faults."""
+
+import ctypes
+import os
+import platform
+
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
+
+
+def keep_freed_memory() -> None:
+    """Call it before Polars and Arrow are imported, which is when theirs are set up."""
+    os.environ.setdefault("_RJEM_MALLOC_CONF", "dirty_decay_ms:3000")
+    os.environ.setdefault("MIMALLOC_PURGE_DELAY", "3000")
+    if platform.libc_ver()[0] == "glibc":
+        for option, size in ((_M_MMAP_THRESHOLD, 2**25), (_M_TRIM_THRESHOLD, 2**28), (_M_TOP_PAD, 2**24)):
+            ctypes.CDLL(None).mallopt(option, size)
