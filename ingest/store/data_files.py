@@ -95,8 +95,12 @@ def _nonzero_integers(column: pl.Series) -> bool:
 def _statistics(table: Table, columns: list[pl.Series], height: int) -> str:
     nulls = dict.fromkeys(table.schema, height) | {column.name: column.null_count() for column in columns}
     lowest, highest = {}, {}
-    # Every commit and query parses these for every file, and samples are only ever pruned by time.
-    for column in (one for one in columns if one.name == table.time or not table.order or table.order != table.time):
+    # Every commit and query parses these for every file, and of samples only the times are ever used.
+    for column in (
+        one
+        for one in columns
+        if one.name in (table.time, "interval_ns") or not table.order or table.order != table.time
+    ):
         # Python's integers keep every digit of a time in nanoseconds. JSON has no NaN and no infinity.
         if column.dtype == INTEGER or (column.dtype.is_float() and math.isfinite(column.sum())):
             lowest[column.name], highest[column.name] = column.min(), column.max()

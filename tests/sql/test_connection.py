@@ -8,7 +8,7 @@ from analytics.sql import connect
 from analytics.sql.catalog import VIEWS
 from fabricmodel.errors import InputError
 from fabricmodel.tables import TABLES
-from ingest.store import Store
+from ingest.store.delta import DeltaFolder
 from tests.sql.stores import ODD, append, at, queue_row, record, storm
 
 
@@ -78,10 +78,10 @@ def test_a_time_filter_opens_only_the_files_in_range(empty):
 
 
 def test_only_the_tables_named_are_opened(known, monkeypatch):
-    opened, dataset = [], Store.dataset
-    monkeypatch.setattr(Store, "dataset", lambda self, name: opened.append(name) or dataset(self, name))
+    opened, files = set(), DeltaFolder.files
+    monkeypatch.setattr(DeltaFolder, "files", lambda self: opened.add(self.table.name) or files(self))
     connect(known.path).sql("SELECT count(*) FROM queues JOIN queue_rates USING (ts_ns, device, port)").fetchall()
-    assert opened == ["queues"]
+    assert opened == {"queues"}
 
 
 def test_results_come_as_duckdb_gives_them(known):
