@@ -53,6 +53,11 @@ class Table:
         return [column.name for column in self.columns if column.role in roles]
 
     def empty(self) -> pl.DataFrame:
+        return self._empty.clone()
+
+    @cached_property
+    def _empty(self) -> pl.DataFrame:
+        """Building one takes most of a millisecond, and every poll of every partition asks for it."""
         return pl.DataFrame(schema=self.schema)
 
     def complete(self, frame: pl.DataFrame) -> pl.DataFrame:
