@@ -194,11 +194,13 @@ class DigestIntake:
         lane.current_ns = promise.current_ns or lane.current_ns
         lane.inherited_ns = lane.current_ns if next_offset <= lane.resume_at else lane.inherited_ns
         self.losses += promise.losses
-        if promise.through_ns > lane.through_ns:
-            lane.through_ns = promise.through_ns
-            self._promised.append((promise.sent_ns, promise.through_ns))
-            if promise.through_ns >= lane.milestones[-1][1] + SECOND:
-                lane.milestones.append((next_offset, promise.through_ns))
+        # A predecessor may have stored rows and died before their promise. Nobody reads those again.
+        through_ns = max([promise.through_ns, *(parcel.latest_ns for parcel in lane.waiting if promise.idle)])
+        if through_ns > lane.through_ns:
+            lane.through_ns = through_ns
+            self._promised.append((promise.sent_ns, through_ns))
+            if through_ns >= lane.milestones[-1][1] + SECOND:
+                lane.milestones.append((next_offset, through_ns))
 
     def _hold(self, lane: _Lane, header: Rows, payload: bytes, offset: int) -> None:
         self._signals.update(header.signals)

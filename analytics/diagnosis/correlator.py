@@ -35,7 +35,7 @@ LONGEST_TICK_NS = SECOND
 _GAP_TICKS = 3
 # Rows that are late by up to this many ticks join the next look. One of their own would show half a tick.
 _LATE_TICKS = 5
-_LEAST_LOOK_BACK_SAMPLES, _MOST_LOOK_BACK_SAMPLES, _LOOK_BACK_ROWS = 3, 20, 5_000_000
+_LEAST_LOOK_BACK_SAMPLES, _MOST_LOOK_BACK_SAMPLES, _LOOK_BACK_ROWS = 4, 20, 5_000_000
 
 
 class Correlator:

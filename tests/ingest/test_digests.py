@@ -95,6 +95,14 @@ def test_what_a_successor_sends_again_is_diagnosed_once_and_what_is_new_is_kept_
     assert added == [24] * 4
 
 
+def test_rows_whose_promise_never_came_go_on_once_their_share_is_idle(wire):
+    rest(wire.worker(1), 2**62)
+    wire.worker(0).send(Digest({"queues": ROWS[:24].with_columns(share=0)}), False)
+    assert wire.seconds() == []
+    rest(wire.worker(0), 1)
+    assert (wire.seconds(), wire.intake.idle) == ([0], True)
+
+
 def test_other_stores_digests_and_damaged_ones_are_passed_over(wire, caplog):
     rest(wire.worker(1), 2**62)
     send(wire.worker(0, "another store"), 0, [0, 9])
