@@ -116,9 +116,14 @@ class Watermark:
     _newest: deque[tuple[int, int]] = field(default_factory=deque)
     _vouched: dict[Any, int] = field(default_factory=dict)
 
-    def advance(self, latest: Mapping[Any, int], at_end: Mapping[Any, int], wall_ns: int) -> int:
-        """`latest` has every source's newest event time; `at_end`, when sources were just seen to have no more."""
-        newest = max(latest.values(), default=BEFORE_ALL)
+    def advance(
+        self, latest: Mapping[Any, int], at_end: Mapping[Any, int], wall_ns: int, fed_ns: int = AFTER_ALL
+    ) -> int:
+        """`latest` has every source's newest event time; `at_end`, when sources were just seen to have no more.
+
+        Beyond `fed_ns` silence proves nothing, since whatever feeds the sources is known to be behind.
+        """
+        newest = min(max(latest.values(), default=BEFORE_ALL), fed_ns)
         if not self._newest or newest > self._newest[-1][1]:
             self._newest.append((wall_ns, newest))
         for source, seen_ns in at_end.items():

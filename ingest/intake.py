@@ -95,7 +95,7 @@ class Intake:
         """Every partition has been read to its end, and no row is waiting."""
         return self.reachable and all(lane.at_end and not lane.waiting for lane in self._lanes.values())
 
-    def poll(self, timeout_s: float) -> Batch:
+    def poll(self, timeout_s: float, fed_ns: int = AFTER_ALL) -> Batch:
         """The rows that may go on: all of the tables without a time, and of the others those up to the watermark."""
         at_end: dict[Partition, int] = {}
         try:
@@ -111,8 +111,8 @@ class Intake:
             self.reachable = False
             time.sleep(timeout_s)
         latest = {partition: lane.latest_ns for partition, lane in self._lanes.items()}
-        released = self._release(self._watermark.advance(latest, at_end, time.monotonic_ns()))
-        self._hold_leaders()
+        released = self._release(self._watermark.advance(latest, at_end, time.monotonic_ns(), fed_ns))
+        self._hold_leaders(fed_ns)
         self._follow_backlog()
         return released
 
@@ -220,9 +220,9 @@ class Intake:
                 lane.done = lane.polls.popleft()[0]
         return {name: rows for name, rows in concat(released).items() if rows.height}
 
-    def _hold_leaders(self) -> None:
+    def _hold_leaders(self, fed_ns: int) -> None:
         """The partition furthest behind is always read, since only it can move the watermark."""
         behind = min((lane.latest_ns for lane in self._lanes.values() if not lane.at_end), default=AFTER_ALL)
         most = _MOST_WAITING_ROWS // len(self._lanes)
         full = (lane for lane in self._lanes.values() if sum(map(len, lane.waiting)) > most)
-        self._reader.hold(frozenset(lane.partition for lane in full if lane.latest_ns > behind))
+        self._reader.hold(frozenset(lane.partition for lane in full if lane.latest_ns > min(behind, fed_ns)))

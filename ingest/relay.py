@@ -13,6 +13,7 @@ from fabricmodel.derived_tables import INCIDENT_LOG
 from fabricmodel.errors import FabricscopeError, InputError, UnavailableError
 from fabricmodel.schema import Batch, concat
 from fabricmodel.tables import LINKS, REJECTS
+from ingest.event_time import AFTER_ALL, BEFORE_ALL
 from ingest.readers import registry
 from ingest.readers.formats import prometheus
 from ingest.readers.names import Names
@@ -67,6 +68,8 @@ class Relay:
         self._failure: Exception | None = None
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name="relay", daemon=True)
+        self.through_ns = BEFORE_ALL if self._topics else AFTER_ALL
+        """In a backlog, the event time up to which rows have been published."""
         self.idle = not self._topics
         """Every foreign message so far has been published and confirmed."""
 
@@ -161,6 +164,7 @@ class Relay:
         if due or not busy:
             self._saved_at = time.monotonic() if due else self._saved_at
             self._save(publisher, shared=due and bool(others))
+            self.through_ns = horizon if generation else BEFORE_ALL
         self.idle = generation > 0 and not busy and not any(lane.waiting for lane in self._lanes.values())
 
     def _open_lane(self, consumer: Consumer, partition: Partition) -> Lane:

@@ -20,6 +20,7 @@ from fabricscope.recorder import Tally
 from fabricscope.service.correlation import Correlation, is_behind
 from fabricscope.service.shift import POLL_S, InterruptedShiftError, Shift
 from fabricscope.service.worker import Worker
+from ingest.event_time import AFTER_ALL
 from ingest.relay import Relay
 from ingest.store import Store
 from ingest.store.commits import FencedError, InDoubtError
@@ -122,11 +123,14 @@ class Service:
             return
         self._busy_ns, shared = time.time_ns(), (self._config, self._store, self._transport, self._layout)
         if shares and not self._worker:
-            self._worker = Worker(*shared, shares, self.tally, self._store_id)
+            self._worker = Worker(*shared, shares, self.tally, self._store_id, self._relayed_ns)
             self._worker.start()
         if correlates and not self._correlation:
             self._correlation = Correlation(*shared, self._announce)
             self._correlation.start()
+
+    def _relayed_ns(self) -> int:
+        return self._relay.through_ns if self._relay else AFTER_ALL
 
     def _kept(self, shift: Duty | None, wanted: bool) -> Duty | None:
         if shift is None or (wanted and shift.is_alive()):

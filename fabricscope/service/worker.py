@@ -37,10 +37,11 @@ class Worker(Shift):
         shares: frozenset[int],
         tally: Tally,
         store_id: str,
+        relayed_ns: Callable[[], int],
     ) -> None:
         super().__init__("worker")
         self._config, self._store, self._transport, self._tally = config, store, transport, tally
-        self.layout, self.shares, self._store_id = layout, shares, store_id
+        self.layout, self.shares, self._store_id, self._relayed_ns = layout, shares, store_id, relayed_ns
         self.recent_tails = TAILS.empty()
         self.heard_ns: int | None = None
         self.current_ns: int | None = None
@@ -71,7 +72,7 @@ class Worker(Shift):
 
     def turn(self) -> None:
         intake, recorder = self._intake, self._recorder
-        self._pass_on(partial(intake.poll, POLL_S))
+        self._pass_on(partial(intake.poll, POLL_S, self._relayed_ns()))
         recorder.wait(only_if_done=True)
         if recorder.full or time.monotonic_ns() - self._written_ns >= self._config.pipeline.commit_every:
             self._commit()

@@ -104,3 +104,9 @@ def test_the_watermark_waits_for_a_partition_that_is_behind_but_not_for_a_silent
     assert watermark.advance(latest, {"silent": 10}, 10) == -1, "all are silent, which gets twice the time"
     assert watermark.advance(latest | {"ahead": 501}, {"silent": 11}, 11) == 89
     assert watermark.advance(latest, dict.fromkeys(latest, 31), 31) == 501
+
+
+def test_silence_vouches_for_nothing_that_a_relay_has_yet_to_publish():
+    watermark, latest = Watermark(lateness_ns=10), {"jobs": 500, "relayed": -1}
+    for wall_ns, fed_ns, through_ns in ((0, 100, -1), (50, 100, 100), (51, 900, 100), (99, 900, 500)):
+        assert watermark.advance(latest, dict.fromkeys(latest, wall_ns), wall_ns, fed_ns) == through_ns
