@@ -55,6 +55,7 @@ class Recorder:
         """It is replaced when rows have come, and so are those of its tables that they are for."""
         self.topology = Topology.build(self.static[LINKS.name], self.static[DEVICES.name])
         self.streams = {name: TableStream(table, self.topology, store) for name, table in TABLES.items() if table.time}
+        self._handed_on: Batch | None = None
         self._digester = Digester(config.diagnosis.rules)
         self._arrived: dict[str, list[pl.DataFrame]] = {}
         """Rows of the tables without a time, until telemetry needs them."""
@@ -108,6 +109,12 @@ class Recorder:
             self.topology = Topology.build(self.static[LINKS.name], self.static[DEVICES.name])
             for stream in self.streams.values():
                 stream.use(self.topology)
+
+    def changed_static(self) -> Batch | None:
+        """The tables without a time, whole, the first time and whenever rows have come for them since."""
+        self.describe()
+        before, self._handed_on = self._handed_on, self.static
+        return None if before is self.static else self.static
 
     def write(self, marks: Mapping[str, Marks] | None = None, last: bool = False) -> None:
         """Waits for the previous write, and starts one of all that has been taken."""

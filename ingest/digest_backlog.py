@@ -33,9 +33,8 @@ class Parcel:
         if self.latest_ns <= through_ns:
             return rows, None
         due, later = split_at(TABLES[self.table.name], rows, through_ns)
-        return due, replace(
-            self, content=later, count=later.height, earliest_ns=through_ns + 1
-        ) if later.height else None
+        rest = replace(self, content=later, count=later.height, earliest_ns=through_ns + 1)
+        return due, rest if rest.count else None
 
     def _rows(self) -> pl.DataFrame:
         if isinstance(self.content, pl.DataFrame):

@@ -15,7 +15,6 @@ class LocalEngine:
         self._recorder, self._diagnosis = recorder, Diagnosis(config)
         self._thread = ThreadPoolExecutor(1, "correlator")
         self._running: Future[None] = self._thread.submit(lambda: None)
-        self._described: Batch | None = None
 
     def push(self, batch: Batch) -> None:
         digest = self._recorder.take(batch)
@@ -37,10 +36,8 @@ class LocalEngine:
         self._thread.shutdown()
 
     def _describe(self) -> None:
-        self._recorder.describe()
-        if self._described is not self._recorder.static:
-            self._described = self._recorder.static
-            self._then(partial(self._diagnosis.describe, self._described))
+        if static := self._recorder.changed_static():
+            self._then(partial(self._diagnosis.describe, static))
 
     def _then(self, work: Callable[[], None]) -> None:
         self._running.result()

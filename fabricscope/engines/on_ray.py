@@ -52,7 +52,7 @@ class _Worker:
 class RayEngine:
     def __init__(self, config: Config, recorder: Recorder, store: Store | None, workers: int | None) -> None:
         """`recorder` keeps the topology and the rejects. The workers each get the rows of some devices and jobs."""
-        self._recorder, self._described = recorder, Batch()
+        self._recorder = recorder
         self._under_way: deque[Any] = deque()
         with ExitStack() as stack:
             self._ray, environment = stack.enter_context(ray_cluster())
@@ -99,10 +99,8 @@ class RayEngine:
         self._stack.close()
 
     def _describe(self) -> None:
-        self._recorder.describe()
-        if self._described is not self._recorder.static:
-            self._described = self._recorder.static
-            self._under_way.append([self._diagnosis.describe.remote(self._described)])
+        if static := self._recorder.changed_static():
+            self._under_way.append([self._diagnosis.describe.remote(static)])
 
     def _get(self, references: list[Any]) -> list[Any]:
         with self._errors():
