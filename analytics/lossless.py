@@ -1,4 +1,4 @@
-"""Which queues are configured to be lossless: one rule for the detectors and the pages."""
+"""Which queues are lossless: one rule for the detectors, the pages and SQL."""
 
 from collections.abc import Sequence
 
@@ -9,6 +9,8 @@ from fabricmodel.topology import Mask
 from ingest.store import Store
 
 USUAL_LOSSLESS_QUEUES = (3, 4)
+SEEN_PFC = "(pfc_rx_frames > 0 OR pfc_tx_frames > 0 OR pfc_rx_pause_ns > 0 OR pfc_tx_pause_ns > 0)"
+"""In SQL over `queues`: the queue is lossless, however it is configured."""
 _STATE = "lossless-queues"
 
 

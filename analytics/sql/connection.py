@@ -11,16 +11,20 @@ from typing import Any, Self
 
 import duckdb
 import polars
+from duckdb.func import ARROW
+from duckdb.sqltypes import BIGINT, BOOLEAN, VARCHAR
 
+from analytics.lossless import configured_lossless, recorded_lossless_queues
 from analytics.sql.catalog import VIEWS, View, mentioned
 from analytics.sql.time_bounds import TimeBounds
 from analytics.sql.window import extent
+from fabricmodel.tables import SWITCH_SETTINGS
 from ingest.store import Store
 
 Parameters = Sequence[Any] | Mapping[str, Any] | None
 
 _READS = (duckdb.StatementType.SELECT, duckdb.StatementType.EXPLAIN)
-_AGO = "ago_ns"
+_AGO, _LOSSLESS = "ago_ns", "configured_lossless"
 
 
 def connect(store: str | os.PathLike[str] | Store) -> "Connection":
@@ -48,6 +52,7 @@ class Connection:
         self._opened: dict[str, tuple[polars.DataFrame, Any]] = {}
         """By stored table: its files, and a dataset over them."""
         self._duckdb = open_duckdb()
+        self._has_lossless = False
         adjustable = ["threads", "memory_limit", "max_execution_time", "max_temp_directory_size", "TimeZone"]
         settings = {
             "TimeZone": "UTC",
@@ -119,7 +124,7 @@ class Connection:
     def _prepared(self, query: str, values: Parameters) -> str:
         """Opens the newest version of what the query reads, and returns it with any bounds that help it prune."""
         self._duckdb.abort()  # rows that were never fetched would block the next query
-        names = mentioned(query) | set(re.findall(rf"\b{_AGO}\b", query.lower()))
+        names = mentioned(query) | set(re.findall(rf"\b(?:{_AGO}|{_LOSSLESS})\b", query.lower()))
         # A user's view, macro or prepared statement reads tables that later queries will not name.
         if any(statement.type not in _READS for statement in self._duckdb.extract_statements(query)):
             self._in_definitions |= names
@@ -127,7 +132,9 @@ class Connection:
         if _AGO in names:
             newest_ns = extent(self._store).end_ns
             self._duckdb.execute(f"CREATE OR REPLACE MACRO {_AGO}(span) AS {newest_ns} - epoch_ns(span::INTERVAL)")
-        views = [VIEWS[name] for name in names - {_AGO}]
+        if _LOSSLESS in names:
+            self._define_lossless()
+        views = [VIEWS[name] for name in names - {_AGO, _LOSSLESS}]
         for stored in {view.stored for view in views}:
             self._open(stored)
         for view in views:
@@ -139,6 +146,19 @@ class Connection:
             except duckdb.Error:  # so that the message quotes what the user wrote
                 return query
         return bounded
+
+    def _define_lossless(self) -> None:
+        """The detectors' own rule as a function, so that no query has to restate it."""
+        settings, usual = self._store.read(SWITCH_SETTINGS.name), recorded_lossless_queues(self._store)
+
+        def lossless(device: Any, port: Any, queue: Any) -> Any:
+            queues = polars.DataFrame({"device": device, "port": port, "queue": queue})
+            return polars.Series(configured_lossless(queues, settings, usual)).to_arrow()
+
+        if self._has_lossless:
+            self._duckdb.remove_function(_LOSSLESS)
+        self._duckdb.create_function(_LOSSLESS, lossless, [VARCHAR, VARCHAR, BIGINT], BOOLEAN, type=ARROW)
+        self._has_lossless = True
 
     def _open(self, stored: str) -> None:
         folder = self._store.tables[stored]

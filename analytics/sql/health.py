@@ -8,7 +8,7 @@ import polars as pl
 
 from analytics.audit.rules.oversubscription import severity_of, switch_capacities
 from analytics.audit.subject import Subject
-from analytics.lossless import configured_lossless, recorded_lossless_queues
+from analytics.lossless import SEEN_PFC, configured_lossless, recorded_lossless_queues
 from analytics.sql import jobs
 from analytics.sql.freshness import Freshness
 from analytics.sql.period import Period
@@ -91,9 +91,8 @@ def loss_rule(period: Period) -> Reading:
     lossless = configured_lossless(drops, settings, usual)
     drops, others = drops.filter(lossless), drops.filter(~lossless)
     if others.height:
-        paused = "(pfc_rx_frames > 0 OR pfc_tx_frames > 0 OR pfc_rx_pause_ns > 0 OR pfc_tx_pause_ns > 0)"
         listed = ", ".join(map(str, others["queue"].unique().sort()))
-        seen = period.query(f"SELECT DISTINCT device, port, queue FROM queues WHERE queue IN ({listed}) AND {paused}")
+        seen = period.query(f"SELECT DISTINCT device, port, queue FROM queues WHERE queue IN ({listed}) AND {SEEN_PFC}")
         drops = pl.concat([drops, others.join(seen, on=seen.columns, how="semi")])
     drops = drops.sort("n", "device", "port")
     if drops.is_empty():

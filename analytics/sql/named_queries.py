@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
 
+from analytics.lossless import SEEN_PFC
 from analytics.sql.window import Window
 from fabricmodel.errors import InputError
 
@@ -24,6 +25,7 @@ class NamedQuery:
             text.replace("$start_ns", str(window.start_ns))
             .replace("$end_ns", str(window.end_ns))
             .replace("$middle_ns", str(middle))
+            .replace("$seen_pfc", SEEN_PFC)
         )
 
 

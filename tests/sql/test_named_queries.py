@@ -1,13 +1,14 @@
 import pytest
 
-from analytics.sql import connect
+from analytics.sql import connect, health
 from analytics.sql.named_queries import named_queries, named_query
+from analytics.sql.period import Period
 from analytics.sql.window import Window, choose, extent
 from fabricmodel.errors import InputError
 from fabricmodel.units import MINUTE, MS, SECOND, US
 from ingest.store import Store
 from tests.analytics import made_up
-from tests.sql.stores import at
+from tests.sql.stores import append, at
 
 FIRST_ROWS = {
     "is_it_the_network": {"layer": "host", "root_device": "host3"},
@@ -55,6 +56,36 @@ def test_victims_are_not_origins(known):
 def test_an_idle_port_has_no_delay_ratio(known):
     rows = {row["device"]: (row["ratio"], row["status"]) for row in answer(known, "queueing_delay")}
     assert (rows["host0"], rows["host2"]) == ((None, "unknown"), (1, "healthy"))
+
+
+def test_drops_are_lossless_by_the_same_rule_as_on_the_overview(empty):
+    row = {"ts_ns": at(1), "interval_ns": SECOND, "device": "leaf0", "port": "p1"}
+    pause = {6: {"pfc_rx_frames": 9}, 7: {"pfc_tx_pause_ns": 5}}
+    append(empty, "queues", [row | {"queue": n, "drops": 2**n} | pause.get(n, {}) for n in (0, 1, 3, 4, 6, 7)])
+    connection = connect(empty)
+
+    def lossless():
+        rows = connection.sql(named_query("drops").sql(extent(empty))).pl().filter("lossless")
+        assert health.loss_rule(Period(empty, extent(empty))).value == str(rows["dropped"].sum())
+        return set(rows["queue"])
+
+    assert lossless() == {3, 4, 6, 7}
+    made_up.analysis({"diagnosis": {"lossless_queues": [0, 3]}}, empty)
+    assert lossless() == {0, 3, 6, 7}
+    said = [{"queue": 3, "pfc": False}, {"queue": 1, "pfc": True}, {"queue": 1, "port": "p2", "pfc": False}]
+    append(empty, "switch_settings", [one | {"device": "leaf0"} for one in said])
+    assert lossless() == {0, 1, 6, 7}
+
+
+def test_the_lossless_function_serves_views_and_many_rows(empty):
+    connection = connect(empty)
+    connection.execute(
+        "CREATE VIEW v AS SELECT configured_lossless('a', 'p1', nullif(n % 8, 7)) FROM range(80000) t(n)"
+    )
+    counts = "SELECT lossless, count(*) FROM v t(lossless) GROUP BY ALL"
+    earlier = connection.sql(counts)
+    assert dict(connection.sql(counts).fetchall()) == {True: 20_000, False: 50_000, None: 10_000}
+    assert dict(earlier.fetchall())[True] == 20_000
 
 
 def test_the_range_leaves_out_the_storm(known):
