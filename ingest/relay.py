@@ -28,6 +28,8 @@ from ingest.validate import rejects_frame
 from ingest.wire import Publisher, Topics
 
 _POLL_S = 0.1
+# While rows wait for another relay, whose word comes through the store and so does not end a poll.
+_HOLDING_POLL_S = 0.03
 # Each publish has a fixed cost, here and in the workers.
 _GATHER_S = 0.25
 _RETRY_S = 2.0
@@ -69,7 +71,7 @@ class Relay:
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name="relay", daemon=True)
         self.through_ns = BEFORE_ALL if self._topics else AFTER_ALL
-        """In a backlog, the event time up to which rows have been published."""
+        """In a backlog, the event time up to which all relays have published."""
         self.idle = not self._topics
         """Every foreign message so far has been published and confirmed."""
 
@@ -139,7 +141,8 @@ class Relay:
             self._session.samples.forget(self._lanes.pop(gone).reading)
         for new in sorted(assigned - self._lanes.keys()):
             self._lanes[new] = self._open_lane(consumer, new)
-        polled = consumer.poll(_POLL_S)
+        holding = any(lane.waiting for lane in self._lanes.values())
+        polled = consumer.poll(_HOLDING_POLL_S if holding else _POLL_S)
         for partition, messages in polled.items():
             if partition in self._lanes and messages:
                 self.idle = False
@@ -152,19 +155,20 @@ class Relay:
         others = self._partitions - assigned if assigned else set()
         if others and self._readers.unchanged_after:
             self._say(_SPLIT_DEVICES)
-        behind = [lane.time_ns for lane in self._lanes.values() if lane.behind]
-        held = any(lane.waiting for lane in self._lanes.values())
-        horizon = min([self._peers.horizon_ns(others, urgent=held and (bool(behind) or not polled)), *behind])
+        own_ns = min((lane.limit_ns(bool(others)) for lane in self._lanes.values()), default=AFTER_ALL)
+        behind = own_ns < AFTER_ALL
+        horizon = self._peers.horizon_ns(others, own_ns, urgent=holding or behind)
         self._released += [rows for lane in self._lanes.values() for rows in lane.release(horizon)]
         if not busy or time.monotonic() - self._published_at > (SAVE_EVERY_S if behind else _GATHER_S):
             self._publish(publisher)
         consumer.hold(frozenset(each for each, lane in self._lanes.items() if lane.full))
         # In a backlog the other relays wait for word of each step.
-        due = time.monotonic() - self._saved_at > SAVE_EVERY_S or bool(others and behind and polled)
+        news = bool(others) and any(lane.word != lane.said for lane in self._lanes.values())
+        due = news or time.monotonic() - self._saved_at > SAVE_EVERY_S
         if due or not busy:
             self._saved_at = time.monotonic() if due else self._saved_at
             self._save(publisher, shared=due and bool(others))
-            self.through_ns = horizon if generation else BEFORE_ALL
+            self.through_ns = self._peers.through_ns if generation else BEFORE_ALL
         self.idle = generation > 0 and not busy and not any(lane.waiting for lane in self._lanes.values())
 
     def _open_lane(self, consumer: Consumer, partition: Partition) -> Lane:
@@ -237,7 +241,7 @@ class Relay:
             publisher.flush()
         for partition, lane in moved.items():
             self._store.save(cursor_name(partition), lane.cursor())
-            lane.saved = lane.published
+            lane.saved, lane.said = lane.published, lane.word
 
     def _say(self, text: str) -> None:
         """Once."""

@@ -2,6 +2,10 @@
 
 In a backlog one partition can be hours ahead of another, and each holds part of every device. So rows wait for the
 partitions that are behind, whoever reads those: a relay learns of the others' from the cursors in the store.
+
+Having read rows is not having published them. So a lane lets the others go only a step or two beyond what it has
+published, and no relay raises its horizon while another still holds rows from before it. That cannot deadlock: a relay
+holds only rows beyond its own horizon, so nobody blocks the one whose horizon is lowest.
 """
 
 import time
@@ -21,6 +25,8 @@ from ingest.transport.base import Partition
 
 SAVE_EVERY_S = 1.0
 _MOST_WAITING = 8
+# With one, each relay would stand still while the other publishes.
+_POLLS_AHEAD = 2
 _SILENT_AFTER_S = 3 * SAVE_EVERY_S
 
 
@@ -28,7 +34,10 @@ class Cursor(BaseModel):
     topic_id: str
     offset: int
     time_ns: int = BEFORE_ALL
+    """How far the others may go, while this partition is behind or its relay is silent."""
     behind: bool = False
+    held_ns: int = AFTER_ALL
+    """Of the rows that are read and not yet published, none is earlier."""
     saved_ns: int = 0
     """Only ever compared with its own last value, so that clocks need not agree."""
 
@@ -45,6 +54,7 @@ class _Poll:
     """What most of its rows had reached, so that one absurd timestamp counts for nothing."""
     first_ns: int
     """No row that is left of it is earlier."""
+    of_backlog: bool
 
 
 @dataclass
@@ -57,6 +67,8 @@ class Lane:
     time_ns: int = BEFORE_ALL
     behind: bool = True
     waiting: deque[_Poll] = field(default_factory=deque)
+    said: tuple[int, int] | None = None
+    """Its `word` when the cursor was last saved."""
     _goal: int | None = None
     """Where the partition ended when the lane last caught up. Under steady traffic it never is at the very end."""
 
@@ -65,7 +77,19 @@ class Lane:
         usual = pl.concat(timed).to_series().sort().drop_nulls() if timed else pl.Series()
         self.time_ns = usual[(len(usual) - 1) * 9 // 10] if len(usual) else self.time_ns
         self.next_offset = next_offset
-        self.waiting.append(_Poll(rows, next_offset, self.time_ns, usual[0] if len(usual) else AFTER_ALL))
+        self.waiting.append(_Poll(rows, next_offset, self.time_ns, usual[0] if len(usual) else AFTER_ALL, self.behind))
+
+    def limit_ns(self, shared: bool) -> int:
+        """How far other lanes may go. Those of one relay are published together, and need no small steps."""
+        polls = list(self.waiting)
+        if shared and any(poll.of_backlog for poll in polls[_POLLS_AHEAD:]):
+            return min(self.time_ns, max(poll.time_ns for poll in polls[:_POLLS_AHEAD]))
+        return self.time_ns if self.behind else AFTER_ALL
+
+    @property
+    def word(self) -> tuple[int, int]:
+        """What other relays wait for: its limit, and the earliest time that it holds. In a live feed neither moves."""
+        return self.limit_ns(shared=True), min((poll.first_ns for poll in self.waiting), default=AFTER_ALL)
 
     @property
     def full(self) -> bool:
@@ -93,11 +117,13 @@ class Lane:
         return ready
 
     def cursor(self) -> Cursor:
+        limit_ns, held_ns = self.word
         return Cursor(
             topic_id=self.topic_id,
             offset=self.published,
-            time_ns=self.time_ns,
-            behind=self.behind,
+            time_ns=min(limit_ns, self.time_ns),
+            behind=limit_ns < AFTER_ALL,
+            held_ns=held_ns,
             saved_ns=time.time_ns(),
         )
 
@@ -109,8 +135,15 @@ class Peers:
         self._store = store
         self._seen: dict[Partition, tuple[Cursor | None, float]] = {}
         self._looked_at = 0.0
+        self._horizon_ns = BEFORE_ALL
 
-    def horizon_ns(self, partitions: Iterable[Partition], urgent: bool) -> int:
+    @property
+    def through_ns(self) -> int:
+        """The time up to which every relay has published."""
+        return min(self._horizon_ns, self._held_ns() - 1) if self._held_ns() < AFTER_ALL else self._horizon_ns
+
+    def horizon_ns(self, partitions: Iterable[Partition], own_ns: int, urgent: bool) -> int:
+        """The time up to which this relay may publish, given the limit of its own lanes."""
         now, wanted = time.monotonic(), set(partitions)
         if urgent or wanted != self._seen.keys() or now - self._looked_at > SAVE_EVERY_S / 2:
             self._seen, self._looked_at = {each: self._look(each, now) for each in wanted}, now
@@ -119,7 +152,13 @@ class Peers:
             for cursor, renewed_at in self._seen.values()
             if cursor is None or cursor.behind or now - renewed_at > _SILENT_AFTER_S
         ]
-        return min(behind, default=AFTER_ALL)
+        self._horizon_ns = min(
+            [own_ns, *behind, self._horizon_ns if self._held_ns() <= self._horizon_ns else AFTER_ALL]
+        )
+        return self._horizon_ns
+
+    def _held_ns(self) -> int:
+        return min((cursor.held_ns for cursor, _ in self._seen.values() if cursor), default=AFTER_ALL)
 
     def _look(self, partition: Partition, now: float) -> tuple[Cursor | None, float]:
         cursor = self._store.load(cursor_name(partition), Cursor)

@@ -14,17 +14,19 @@ from fabricmodel.schema import concat
 from fabricmodel.tables import TABLES
 from fabricscope.config import Config
 from fabricscope.service import Service
+from ingest.event_time import AFTER_ALL
 from ingest.gnmic_events import encode_events
 from ingest.readers import ReaderSettings
 from ingest.relay import Relay
+from ingest.relay_lanes import Cursor, cursor_name
 from ingest.store import Store
-from ingest.transport.base import Partition
+from ingest.transport.base import Consumer, Partition
 from ingest.transport.connect import KafkaSettings, connect
 from ingest.wire import Publisher
 from synth.scenario import load_scenario
 from synth.simulation import Simulation
 from tests.readers.examples import inspector
-from tests.readers.harness import SECOND, T0, octets
+from tests.readers.harness import SECOND, T0, octets, write
 from tests.waiting import eventually
 
 
@@ -157,31 +159,91 @@ def test_partitions_move_between_relays_and_nothing_is_lost_or_made_up(log, tmp_
     assert sorted(rows) == [(f"p{port}", n, n) for port in range(2) for n in range(7)]
 
 
-def test_relays_that_share_a_backlog_wait_for_the_slowest(log, tmp_path, published, monkeypatch):
-    consumer, go = type(log.consumer(["x"], "probe", "probe")), threading.Event()
-    poll = consumer.poll
+class SharedBacklog:
+    """Two relays, a partition each. Partition 0 gives all that it has, and partition 1 ten messages at a time.
 
-    def unevenly(self, timeout_s):
-        """Partition 0 gives all that it has, and partition 1 ten messages at a time."""
-        polled = poll(self, timeout_s) if go.wait(timeout_s) else {}
-        for each in (each for each in polled if each.number):
-            del polled[each][10:]
-            self.seek(each, polled[each][-1].offset + 1)
-            time.sleep(0.05)
-        return polled
+    `stalls(number)` says whether that partition's relay stands still. It counts turns, and never reads a clock.
+    """
 
-    monkeypatch.setattr(consumer, "poll", unevenly)
-    produce(log, "telemetry", 2, [(n % 2, octets(n, T0 + n * SECOND, f"p{n % 2}")) for n in range(200)])
-    with (
-        relaying(log, tmp_path, topics=["telemetry"]) as one,
-        relaying(log, tmp_path, "two", topics=["telemetry"]) as two,
-    ):
-        eventually(lambda: [len(relay._lanes) for relay in (one, two)] == [1, 1])
-        go.set()
-        eventually(lambda: one.idle and two.idle)
+    def __init__(self, log, tmp_path, monkeypatch):
+        self.log, self.tmp_path, self.monkeypatch = log, tmp_path, monkeypatch
+        self.turns, self.store = [0, 0], Store.create(tmp_path / "store")
+
+    def said(self, number):
+        return self.store.load(cursor_name(Partition("telemetry", number)), Cursor) or Cursor(topic_id="", offset=0)
+
+    def run(self, stalls):
+        poll, shared = Consumer.poll, threading.Event()
+
+        def unevenly(consumer, timeout_s):
+            if not shared.wait(timeout_s):
+                return {}
+            (mine,) = consumer.assignment()[1]
+            eventually(lambda: not stalls(mine.number))
+            polled = poll(consumer, 0.005)
+            self.turns[mine.number] += 1
+            if polled and mine.number:
+                polled[mine] = polled[mine][:10]
+                consumer.seek(mine, polled[mine][-1].offset + 1)
+            return polled
+
+        self.monkeypatch.setattr(Consumer, "poll", unevenly)
+        produce(self.log, "telemetry", 2, [(n % 2, octets(n, T0 + n * SECOND, f"p{n % 2}")) for n in range(200)])
+        with (
+            relaying(self.log, self.tmp_path, topics=["telemetry"]) as one,
+            relaying(self.log, self.tmp_path, "two", topics=["telemetry"]) as two,
+        ):
+            eventually(lambda: [len(relay._lanes) for relay in (one, two)] == [1, 1])
+            shared.set()
+            eventually(lambda: one.check() or two.check() or (one.idle and two.idle))
+            # Then nothing is held for anybody.
+            eventually(lambda: one.through_ns == two.through_ns == AFTER_ALL)
+            shared.clear()
+        assert [(self.said(n).behind, self.said(n).held_ns) for n in range(2)] == [(False, AFTER_ALL)] * 2
+
+
+@pytest.fixture
+def backlog(log, tmp_path, monkeypatch):
+    return SharedBacklog(log, tmp_path, monkeypatch)
+
+
+def assert_in_step(published):
+    """Two polls of the slow partition span 40 values."""
     values = sent_bytes(published)
     assert sorted(values) == list(range(200))
     assert (pl.Series(values).cum_max() - pl.Series(values)).max() < 45
+
+
+def test_relays_that_share_a_backlog_wait_for_the_slowest(backlog, published):
+    backlog.run(lambda number: False)
+    assert_in_step(published)
+
+
+def test_a_relay_that_has_read_everything_and_stalls_is_waited_for(backlog, published):
+    def stalls(number):
+        read_all = backlog.said(0).time_ns > T0
+        return not read_all if number else read_all and backlog.turns[1] < 20
+
+    backlog.run(stalls)
+    assert_in_step(published)
+
+
+def test_a_relay_that_starts_late_does_not_overtake_the_polls_that_another_holds(backlog, published):
+    def stalls(number):
+        filled_up = backlog.turns[1] >= 12
+        return filled_up and backlog.turns[0] < 5 if number else not filled_up
+
+    backlog.run(stalls)
+    assert_in_step(published)
+
+
+def test_a_cursor_saved_by_an_earlier_release_is_taken_up(log, tmp_path, published):
+    produce(log, "telemetry", 1, [(0, octets(n, T0 + n)) for n in range(3)])
+    Store.create(tmp_path / "store")
+    old = {"topic_id": log.topic_id("telemetry"), "offset": 2, "time_ns": T0, "behind": True, "saved_ns": T0}
+    write(tmp_path, "store/state/relay-telemetry-0.json", old)
+    drain(log, tmp_path)
+    assert sent_bytes(published) == [2]
 
 
 @pytest.mark.parametrize("running", [False, True])
