@@ -35,8 +35,14 @@ class Alertmanager:
 
     def _alerts(self, notice: Notice, now_ns: int) -> Iterator[dict[str, Any]]:
         texts, over = describe(notice), notice.event in ("resolved", "silenced")
-        for stage in notice.stages[: notice.stages_told] if over else notice.stages:
-            yield _alert(stage.labels, texts, stage.since_ns, now_ns + (-_CLOCK_SKEW_NS if over else _FIRING_NS))
+        # Newest first, so that the incident is never without a firing alert.
+        for nth in reversed(range(notice.stages_told if over else len(notice.stages))):
+            stage = notice.stages[nth]
+            # A page inhibits the warning before it, but a graver kind has to end the alert that it replaces.
+            replaced = any(later.severity == stage.severity for later in notice.stages[nth + 1 :])
+            if not replaced or nth + 1 >= notice.stages_told:
+                ends_ns = now_ns + (-_CLOCK_SKEW_NS if over or replaced else _FIRING_NS)
+                yield _alert(stage.labels, texts, stage.since_ns, ends_ns)
         if notice.missed:
             # Alertmanager tells nobody of an alert that arrives resolved, so this one fires for a short while.
             stage = notice.stages[-1]

@@ -19,7 +19,7 @@ Event = Literal["firing", "updated", "silenced", "resolved"]
 
 
 class Stage(BaseModel):
-    """An incident's time at one severity. Its labels are fixed when it begins, whatever is revised later."""
+    """An incident's time at one severity and kind. Its labels are fixed when it begins, whatever is revised later."""
 
     labels: dict[str, str]
     severity: Severity

@@ -9,7 +9,7 @@ from analytics.alerts.log import Entry, IncidentLog
 from analytics.alerts.notice import DeliveryError, Event, Notice, Receiver, Stage
 from analytics.alerts.settings import AlertSettings
 from analytics.silences import Silence, Silences
-from fabricmodel.incident import SEVERITY_RANK, Incident
+from fabricmodel.incident import PRECEDENCE, SEVERITY_RANK, Incident
 from fabricmodel.units import SECOND
 from ingest.store import Store
 
@@ -102,9 +102,11 @@ class Outbox:
             self._forget(incident.id)
 
     def _escalate(self, track: _Track, incident: Incident, at_ns: int) -> None:
-        """A higher severity is a further alert, so that it is routed anew. A lower one changes nothing."""
-        needed = SEVERITY_RANK[track.stages[-1].severity] + 1 if track.stages else self._least
-        if SEVERITY_RANK[incident.severity] >= needed:
+        """A higher severity or a graver kind is a further alert, so that it is heard and routed anew."""
+        last, rank = track.stages[-1] if track.stages else None, SEVERITY_RANK[incident.severity]
+        needed = SEVERITY_RANK[last.severity] if last else self._least
+        graver = last is None or last.labels["kind"] in PRECEDENCE[PRECEDENCE.index(incident.kind) + 1 :]
+        if rank > needed or (rank == needed and graver):
             own = {
                 "incident": incident.id,
                 "severity": incident.severity,

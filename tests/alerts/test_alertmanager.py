@@ -59,6 +59,23 @@ def test_an_escalation_reaches_the_pager_and_the_warning_resolves_only_with_it(s
         service.stop()
 
 
+def test_a_slow_receiver_that_becomes_a_storm_pages_again_and_leaves_no_stale_alert(service, hook, tmp_path):
+    def kinds():
+        return [alert["labels"]["kind"] for alert in firing(url)]
+
+    with alertmanager(tmp_path / "am", hook) as url:
+        service.start({"am": {"type": "alertmanager", "url": url}})
+        service.record(incident(kind="slow_receiver"))
+        eventually(lambda: statuses(hook, "pager"))
+        service.record(incident())
+        eventually(lambda: kinds() == ["pause_storm"])
+        eventually(lambda: any(alert["labels"]["kind"] == "pause_storm" for _, alert in hook.notifications("pager")))
+        assert {body["status"] for body in hook.bodies if body["receiver"] == "pager"} == {"firing"}
+        service.record(incident(resolved=True))
+        eventually(lambda: not kinds())
+        service.stop()
+
+
 def test_an_outage_of_alertmanager_loses_nothing_and_a_dead_service_ends_the_heartbeat(service, hook, tmp_path):
     port = free_port()
     service.start({"am": {"type": "alertmanager", "url": f"http://127.0.0.1:{port}"}}, repeat_interval="500ms")

@@ -308,3 +308,13 @@ def test_the_topic_gets_every_revision_once_in_order_however_many_victims(servic
         (2, True, None, 20_000),
         (3, False, silence.id, 0),
     ]
+
+
+def test_a_graver_kind_is_told_at_once_however_lately_the_last_update_was(service, hook, receivers):
+    service.start(receivers, repeat_interval="1m")
+    for count, changes in enumerate(({"kind": "slow_receiver", "severity": "warn"}, {"kind": "slow_receiver"}, {}), 1):
+        service.record(incident(**changes))
+        told(hook, count)
+    service.record(incident(kind="slow_receiver"))
+    service.stop()
+    assert [body["incident"]["kind"] for body in hook.bodies] == ["slow_receiver", "slow_receiver", "pause_storm"]
