@@ -27,6 +27,25 @@ def islands(port_device: Ints, is_host: Mask, down: Mask) -> Ints:
 
 
 @compiled
+def hosts_only_in(
+    lost: int, kept: Mask, island: Ints, starts: Ints, ports: Ints, peer_device: Ints, is_host: Mask, down: Mask
+) -> int:
+    """How many hosts have a live link into the island `lost`, and none into one that is `kept`."""
+    found, count = np.zeros(len(island), np.bool_), 0
+    for switch in range(lost, len(island)):
+        for at in range(starts[switch], starts[switch + 1]) if island[switch] == lost else range(0):
+            host = peer_device[ports[at]]
+            if not is_host[host] or found[host] or down[ports[at]] or down[ports[at] ^ 1]:
+                continue
+            found[host], count = True, count + 1
+            for own in range(starts[host], starts[host + 1]):
+                if kept[island[peer_device[ports[own]]]] and not (down[ports[own]] or down[ports[own] ^ 1]):
+                    count -= 1
+                    break
+    return count
+
+
+@compiled
 def hosts_joined(island: Ints, starts: Ints, ports: Ints, peer_device: Ints, is_host: Mask, down: Mask) -> Ints:
     """For each island, how many hosts have a live link into it. `starts` and `ports` are the topology's adjacency."""
     count, last_counted = np.zeros(len(island), np.int64), np.full(len(island), -1)

@@ -82,6 +82,10 @@ class Topology:
         return self.devices["device"].to_list()
 
     @cached_property
+    def _port_names(self) -> list[str]:
+        return self.port_names.to_list()
+
+    @cached_property
     def device_ids(self) -> dict[str, int]:
         return {name: number for number, name in enumerate(self.names)}
 
@@ -109,7 +113,7 @@ class Topology:
         return ports[starts[device] : starts[device + 1]]
 
     def port_name(self, port: int) -> tuple[str, str]:
-        return self.names[self.port_device[port]], self.port_names[int(self.port_code[port])]
+        return self.names[self.port_device[port]], self._port_names[self.port_code[port]]
 
     def device_id(self, device: str) -> int:
         if device not in self.device_ids:
@@ -118,7 +122,7 @@ class Topology:
 
     def port_id(self, device: str, port: str) -> int:
         ports = self.ports_of(self.device_id(device))
-        names = self.port_names.gather(self.port_code[ports]).to_list()
+        names = [self._port_names[code] for code in self.port_code[ports].tolist()]
         if port not in names:
             raise InputError(f"{device} has no port {port!r} in the topology; it has {_some(names)}")
         return int(ports[names.index(port)])

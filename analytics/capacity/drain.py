@@ -4,12 +4,13 @@ This runs for incidents, in the path of an alert, so it routes nothing: the traf
 parts to the other links of the device below it. `whatif --fail` gives the whole picture.
 """
 
+from collections.abc import Callable
 from itertools import islice
 
 import numpy as np
 
 from fabricmodel.errors import InputError
-from fabricmodel.islands import hosts_joined, islands
+from fabricmodel.islands import hosts_joined, hosts_only_in, islands
 from fabricmodel.topology import Floats, Ints, Mask, Topology
 
 _DETOURS_TRIED = 4
@@ -17,28 +18,50 @@ _DETOURS_TRIED = 4
 
 def drain_verdict(topology: Topology, port_gbps: Floats, down: Mask, device: str, port: str | None = None) -> str:
     """One sentence. `port_gbps` is what each port sends while jobs communicate, NaN where unknown."""
-    subject = f"{device}:{port}" if port else device
-    try:
-        owner = topology.device_id(device)
-        drained = np.array([topology.port_id(device, port)]) if port else topology.ports_of(owner)
-    except InputError:
-        return f"Whether draining {subject} is safe is unknown: it is not in the topology."
-    if topology.is_host[owner] and not port:
-        return f"Draining {subject} is safe for the fabric, but it stops the ranks on that host."
-    drain = _Drain(topology, port_gbps, down, drained)
-    if not len(drain.ports):
-        return f"Draining {subject} changes no load, as it is already down."
-    below = drain.devices_below(owner if port is None else None)
-    stranded = [lower for lower in below if not len(drain.remaining(lower))]
-    if stranded:
-        return _cut_off(topology, subject, stranded, single_link=port is not None)
-    if parted := drain.hosts_parted():
-        return f"Draining {subject} is not safe: it would split the fabric, parting {parted} hosts from the others."
-    for lower in below:
-        drain.move(drain.ports[topology.port_device[drain.ports] == lower], drain.remaining(lower))
-    if port is None:
-        drain.follow_hosts(owner, below)
-    return drain.verdict(subject)
+    return Drains(topology).verdict(port_gbps.take, down, device, port)
+
+
+class Drains:
+    """Verdicts on one topology. It walks the whole fabric only when other links between switches are down."""
+
+    def __init__(self, topology: Topology) -> None:
+        self.topology = topology
+        self._broken: Ints | None = None
+
+    def verdict(self, gbps: Callable[[Ints], Floats], down: Mask, device: str, port: str | None = None) -> str:
+        topology, subject = self.topology, f"{device}:{port}" if port else device
+        try:
+            owner = topology.device_id(device)
+            drained = np.array([topology.port_id(device, port)]) if port else topology.ports_of(owner)
+        except InputError:
+            return f"Whether draining {subject} is safe is unknown: it is not in the topology."
+        if topology.is_host[owner] and not port:
+            return f"Draining {subject} is safe for the fabric, but it stops the ranks on that host."
+        drain = _Drain(topology, gbps, down, drained)
+        if not len(drain.ports):
+            return f"Draining {subject} changes no load, as it is already down."
+        takers = {lower: drain.remaining(lower) for lower in drain.devices_below(owner if port is None else None)}
+        if stranded := [lower for lower, left in takers.items() if not len(left)]:
+            return _cut_off(topology, subject, stranded, single_link=port is not None)
+        if port and topology.is_host[host := next(iter(takers))]:
+            if parted := drain.out_of_reach(host, takers[host], self.islands(down)):
+                others = f"{parted:,} other host{'s' * (parted > 1)}"
+                return f"Draining {subject} is not safe: it is the only way from {topology.names[host]} to {others}."
+        elif parted := drain.hosts_parted(self.islands):
+            hosts = f"{parted:,} host{'s' * (parted > 1)}"
+            return f"Draining {subject} is not safe: it would split the fabric, parting {hosts} from the others."
+        for lower, left in takers.items():
+            drain.move(drain.ports[topology.port_device[drain.ports] == lower], left)
+        if port is None:
+            drain.follow_hosts(owner, list(takers))
+        return drain.verdict(subject)
+
+    def islands(self, down: Mask) -> Ints:
+        topology, ports = self.topology, np.flatnonzero(down)
+        broken = ports[~(topology.is_host[topology.port_device[ports]] | topology.is_host[topology.peer_device[ports]])]
+        if self._broken is None or not np.array_equal(broken, self._broken):
+            self._broken, self._islands = broken, islands(topology.port_device, topology.is_host, down)
+        return self._islands
 
 
 def _cut_off(topology: Topology, subject: str, stranded: list[int], single_link: bool) -> str:
@@ -53,31 +76,40 @@ def _cut_off(topology: Topology, subject: str, stranded: list[int], single_link:
 
 
 class _Drain:
-    def __init__(self, topology: Topology, port_gbps: Floats, down: Mask, drained: Ints) -> None:
-        self._topology, self._gbps, self._down = topology, port_gbps, down
+    def __init__(self, topology: Topology, gbps: Callable[[Ints], Floats], down: Mask, drained: Ints) -> None:
+        self._topology, self._gbps, self._down = topology, gbps, down
         live = self._live(drained)
-        self.ports = np.union1d(live, live ^ 1)
+        self._links = set((live >> 1).tolist())
+        self.ports = np.array([2 * link + end for link in sorted(self._links) for end in (0, 1)], np.int64)
         self._added: dict[int, float] = {}
 
     def devices_below(self, drained_device: int | None) -> list[int]:
         """The lower ends of the drained links. Between equals, both ends are."""
         topology = self._topology
         lower = topology.port_device[self.ports[self._rise(self.ports) >= 0]]
-        return [int(device) for device in np.unique(lower) if device != drained_device]
+        return sorted(set(lower.tolist()) - {drained_device})
 
-    def hosts_parted(self) -> int:
+    def out_of_reach(self, host: int, remaining: Ints, island: Ints) -> int:
+        """How many hosts this one reaches over its drained link, and over none that remains."""
+        topology, kept = self._topology, np.zeros(len(island), np.bool_)
+        kept[island[topology.peer_device[remaining]]] = True
+        lost = island[topology.peer_device[self.ports[topology.port_device[self.ports] == host][0]]]
+        fabric = *topology.adjacency, topology.peer_device, topology.is_host, self._down
+        return 0 if kept[lost] else hosts_only_in(lost, kept, island, *fabric)
+
+    def hosts_parted(self, islands_now: Callable[[Mask], Ints]) -> int:
         """How many fewer hosts the largest island of switches joins afterwards."""
         if len(self.ports) == 2 and self._has_detour(int(self.ports[0])):
             return 0
-        after = self._down.copy()
+        topology, after = self._topology, self._down.copy()
         after[self.ports] = True
-        return self._hosts_joined(self._down) - self._hosts_joined(after)
+        fabric = *topology.adjacency, topology.peer_device, topology.is_host
+        joined = hosts_joined(islands_now(self._down), *fabric, self._down).max()
+        return int(joined - hosts_joined(islands(topology.port_device, topology.is_host, after), *fabric, after).max())
 
     def _has_detour(self, port: int) -> bool:
         """Whether a link between switches has a short way round. Nearly all do, and that saves walking the fabric."""
         ends = self._topology.port_device[[port, port ^ 1]]
-        if self._topology.is_host[ends].any():
-            return False
         near, far = (self._next_switches(end) for end in ends)
         return ends[1] in near or any(far & {one, *self._next_switches(one)} for one in islice(near, _DETOURS_TRIED))
 
@@ -86,17 +118,12 @@ class _Drain:
         beyond = self._topology.peer_device[ports[ports >> 1 != self.ports[0] >> 1]]
         return set(beyond[~self._topology.is_host[beyond]].tolist())
 
-    def _hosts_joined(self, down: Mask) -> int:
-        topology = self._topology
-        island = islands(topology.port_device, topology.is_host, down)
-        return int(hosts_joined(island, *topology.adjacency, topology.peer_device, topology.is_host, down).max())
-
     def remaining(self, device: int) -> Ints:
         """The links that can take over: those that lead up, else those that lead sideways or, for a spine, down."""
         topology = self._topology
         own = topology.ports_of(device)
-        lost_uplink = (self._rise(np.intersect1d(own, self.ports)) > 0).any()
-        left = np.setdiff1d(self._live(own), self.ports)
+        drained = np.array([link in self._links for link in (own >> 1).tolist()], np.bool_)
+        lost_uplink, left = (self._rise(own[drained]) > 0).any(), self._live(own[~drained])
         left = left[~topology.is_host[topology.peer_device[left]]]
         rise = self._rise(left)
         for choice in (rise > 0, rise == 0) if lost_uplink else (rise == 0, rise != 0):
@@ -108,7 +135,7 @@ class _Drain:
         """The far end still gets its share of the traffic towards here while it has a parallel link to send it on."""
         peer = self._topology.peer_device
         rises = self._rise(lost) > 0
-        parallel = np.isin(peer[lost], peer[takers])
+        parallel = (peer[lost][:, None] == peer[takers]).any(axis=1)
         self._spread(lost[rises | ~parallel], takers)
         self._spread(lost[rises & ~parallel] ^ 1, takers ^ 1)
         for port, rising in zip(lost[parallel], rises[parallel], strict=True):
@@ -116,8 +143,10 @@ class _Drain:
             self._spread(np.array([port ^ rising]), takers[peer[takers] == peer[port]] ^ rising)
 
     def _spread(self, lost: Ints, takers: Ints) -> None:
-        gbps = float(self._gbps[lost].sum())
-        for taker in takers.tolist() if len(lost) else ():
+        if not len(lost):
+            return
+        gbps = float(self._gbps(lost).sum())
+        for taker in takers.tolist():
             self._added[taker] = self._added.get(taker, 0.0) + gbps / len(takers)
 
     def follow_hosts(self, leaf: int, below: list[int]) -> None:
@@ -137,9 +166,9 @@ class _Drain:
         ports = np.array(list(self._added), np.int64)
         if not len(ports):
             return f"Draining {subject} is safe: no other device depends on it."
-        before = self._gbps[ports] / topology.speed_gbps[ports]
+        before = self._gbps(ports) / topology.speed_gbps[ports]
         after = before + np.array(list(self._added.values())) / topology.speed_gbps[ports]
-        worst = int(np.argmax(np.nan_to_num(after, nan=-1.0)))
+        worst = int(np.argmax(np.fmax(after, -1)))
         if np.isnan(after).any() and not after[worst] > 1:
             return f"Whether draining {subject} is safe is unknown: other links remain, but not all report their load."
         change = f"from {before[worst]:.0%} to {after[worst]:.0%} of line rate while jobs communicate"

@@ -95,7 +95,7 @@ def _finding(moment: Moment, job: Job) -> Finding:
         severity="page",
         root=root,
         key=("job", job.name),
-        sample=Sample(moment.fabric.now_ns, moment.tick_ns),
+        sample=Sample(moment.fabric.now_ns, moment.beat_ns),
         summary=summary,
         action=action,
         evidence=(

@@ -6,7 +6,7 @@ import numpy as np
 from pydantic import Field
 
 from analytics.diagnosis.fabric import Sample
-from analytics.diagnosis.finding import Detector, Finding, Moment, Query, measured, on_link, port_query
+from analytics.diagnosis.finding import LINKS_DOWN, Detector, Finding, Moment, Query, measured, on_link, port_query
 from analytics.diagnosis.wording import plural
 from fabricmodel.incident import Evidence, Root, Victim
 from fabricmodel.settings import Settings
@@ -60,8 +60,11 @@ def _mostly_down(moment: Moment, devices: Ints, lost: int, limits: Limits) -> bo
         return False
     last, every = fabric.heard
     live, ports = fabric.now_ns - last < every, wiring.ports_on(devices)
+    # A device that has told of one link would have told of another, even if it sends only changes.
+    ends = wiring.with_peers(ports)
+    live &= wiring.devices_with(ends[~np.isnan(fabric.port("last_up")[ends])])
     ports = ports[wiring.cabled[ports] & ~fabric.down[ports]]
-    near, far = (live[wiring.device[end]] & ~np.isnan(fabric.port("last_up")[end]) for end in (ports, ports ^ 1))
+    near, far = live[wiring.device[ports]], live[wiring.peer_device[ports]]
     return bool(lost >= limits.whole_above * (lost + (near | far).sum()))
 
 
@@ -105,7 +108,7 @@ def _whole(moment: Moment, ports: Ints, root: Root, devices: Ints) -> Finding:
         action="Check what its switches share: power, control plane and the last change."
         if root.plane
         else f"Check the power and console of {root.device}. `fabricscope whatif` shows what else is at risk.",
-        evidence=(Evidence(what="links down", value=links, unit="count", normal=0, device=root.device),),
+        evidence=(Evidence(what=LINKS_DOWN, value=links, unit="count", normal=0, device=root.device),),
         query=_query(moment, ports[:10].tolist()),
         victims=victims,
         ports=ends,

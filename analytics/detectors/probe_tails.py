@@ -73,7 +73,7 @@ def _finding(moment: Moment, sites: tuple[str, ...], pairs: list[int]) -> Findin
         severity="warn" if serious else "info",
         root=Root(device=common[0] if len(common) == 1 else None),
         key=("probes", *sites),
-        sample=Sample(moment.fabric.now_ns, max(probes.interval_ns, moment.tick_ns)),
+        sample=Sample(moment.fabric.now_ns, max(probes.interval_ns, moment.beat_ns)),
         summary=f"{summary}{others}.",
         action="No port explains it. Look at the parts of the path that send no telemetry, and at the probing hosts.",
         evidence=tuple(evidence),

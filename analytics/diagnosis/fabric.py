@@ -91,6 +91,8 @@ class Fabric:
         """The previous moment that was looked at."""
         self.interval_ns = interval_ns
         """The usual time between samples."""
+        self.beat_ns = min(interval_ns, SECOND)
+        """A sample, or a second of a longer one."""
         self.classes_differ = classes_differ
         """Some queue carries other traffic than training."""
 

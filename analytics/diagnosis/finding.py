@@ -26,6 +26,8 @@ Key = tuple[str, ...]
 Proof = Literal["direct", "pattern", "hint"]
 # A fabric of millions of ports always has many that might be something. A detector follows this many at a time.
 MOST_HINTS = 64
+LINKS_DOWN = "links down"
+"""The evidence of an outage that says how large it is."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +47,11 @@ class Moment:
     @property
     def wiring(self) -> Wiring:
         return self.fabric.wiring
+
+    @property
+    def beat_ns(self) -> int:
+        """What a wait is counted in, however often moments come."""
+        return self.fabric.beat_ns
 
     @cached_property
     def pauses(self) -> PauseGraph:
@@ -115,7 +122,7 @@ class Finding:
     """By default, the start of the first sample's interval."""
     proof: Proof = "direct"
     grace_samples: int = 0
-    """It is often the first sign of something larger, which gets this many moments to show itself."""
+    """It is often the first sign of something larger, which gets this many samples, or seconds, to show itself."""
     lost_share: float | None = None
     """The share of its job's time that is lost, where the job's own baseline cannot tell."""
     drain: PortName | None = None

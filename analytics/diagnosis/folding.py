@@ -2,14 +2,8 @@
 
 from analytics.diagnosis.impact import Reach
 from analytics.diagnosis.track import Track
-from fabricmodel.incident import Kind
+from fabricmodel.incident import PRECEDENCE, Kind
 
-# Where two findings share a place or explain each other, the earlier kind is the cause.
-PRECEDENCE: tuple[Kind, ...] = (
-    *("plane_down", "switch_down", "link_flap", "link_down", "pause_deadlock", "pause_storm", "slow_receiver"),
-    *("corruption", "plane_imbalance", "lossless_drop", "slow_link", "class_interference", "incast", "overload"),
-    *("ecmp_collision", "straggler", "hang", "tail_latency", "telemetry_gap", "rule"),
-)
 _OUTAGES = {"plane_down", "switch_down", "link_flap", "link_down"}
 _STOPPAGES = {"pause_storm", "pause_deadlock", "slow_receiver"}
 _OF_JOBS = {"straggler", "hang", "tail_latency"}

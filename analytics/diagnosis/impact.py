@@ -1,16 +1,11 @@
 """Joins a fault to the jobs that it can touch, through placement and the topology."""
 
-from dataclasses import dataclass
 from functools import cached_property
-from weakref import ref
-
-import numpy as np
 
 from analytics.diagnosis.finding import Moment
 from analytics.diagnosis.jobs import Job
+from analytics.diagnosis.places import Places
 from analytics.diagnosis.track import Track
-from analytics.diagnosis.wiring import NO_PEER, Wiring
-from fabricmodel.topology import HOST, LEAF, UNKNOWN, Ints
 
 # Crowding that begins within this many samples of a bottleneck, or of the end of a pause, belongs to it.
 _TOGETHER_SAMPLES = 10
@@ -18,46 +13,12 @@ _TOGETHER_SAMPLES = 10
 _IDLE = 0.01
 
 
-@dataclass(frozen=True)
-class _Place:
-    hosts: dict[int, str]
-    """As the job had them."""
-    own: set[int]
-    above: set[int]
-    """The switches that its hosts are cabled to."""
-
-
-class Places:
-    """Where each job runs. It is kept from moment to moment, until the job moves or the wiring changes."""
-
-    def __init__(self) -> None:
-        self._wiring: tuple[ref[Wiring], int] | None = None
-        self._places: dict[str, _Place] = {}
-
-    def of(self, moment: Moment) -> dict[str, _Place]:
-        wiring, before = moment.wiring, self._places
-        if self._wiring != (now := (ref(wiring), len(wiring.devices))):
-            self._wiring, before = now, {}
-        self._places = {
-            name: before[name] if name in before and before[name].hosts is job.hosts else _place(wiring, job)
-            for name, job in moment.jobs.by_name.items()
-        }
-        return self._places
-
-
-def _place(wiring: Wiring, job: Job) -> _Place:
-    own = wiring.nics_of(set(job.hosts.values()))
-    ports = wiring.ports_on(own)
-    above = wiring.devices_with(ports[wiring.cabled[ports]] ^ 1)
-    return _Place(job.hosts, set(own.tolist()), set(np.flatnonzero(above).tolist()))
-
-
 class Reach:
     """Answers for one moment."""
 
     def __init__(self, moment: Moment, places: Places, suffer_above: float) -> None:
         self._moment, self._wiring, self._suffer_above = moment, moment.wiring, suffer_above
-        self._known_places = places
+        self._places = places
         self._jobs: dict[int, set[str]] = {}
 
     @cached_property
@@ -127,30 +88,7 @@ class Reach:
             return {track.latest.root.job} & known.keys()
         if track.kind in ("telemetry_gap", "rule") or not known:
             return set()
-        wiring, ids, latest = self._wiring, self._wiring.device_ids, track.latest.ports
-        names = [*track.victims, *(track.ports - latest if len(track.ports) > len(latest) else ())]
-        ports = wiring.names.ids(names)
-        # A name that is no port's stands for its device.
-        bare = [ids.get(names[at][0], NO_PEER) for at in np.flatnonzero(ports < 0)]
-        ports = np.concatenate([ports[ports >= 0], wiring.names.known_ids(latest)])
-        ends = np.full((2, len(ports) + len(bare)), NO_PEER)
-        ends[0], ends[1, : len(ports)] = np.append(wiring.device[ports], bare), wiring.peer_device[ports]
-        tiers = np.where(ends == NO_PEER, UNKNOWN, wiring.tier[ends] if len(wiring.tier) else UNKNOWN)
-        inner, at_leaf = ~(tiers == HOST).any(axis=0), tiers == LEAF
-        beyond = not (track.ports or track.devices) or (inner & (~at_leaf.any(axis=0) | (ends[1] == NO_PEER))).any()
-        leaves = {*_distinct(ends[at_leaf & inner]), *(ids[device] for device in track.devices if device in ids)}
-        hosts = {*_distinct(ends[tiers == HOST]), *leaves}
-        return {
-            job
-            for job, place in self._places.items()
-            if not place.own
-            or (beyond and len(place.above) != 1)
-            or not (place.own.isdisjoint(hosts) and place.above.isdisjoint(leaves))
-        }
-
-    @cached_property
-    def _places(self) -> dict[str, _Place]:
-        return self._known_places.of(self._moment)
+        return self._places.touched_by(track, self._wiring)
 
     @cached_property
     def _losing(self) -> set[str]:
@@ -158,7 +96,3 @@ class Reach:
         return {
             name for name, job in known.items() if job.stalled(now_ns) or (job.slowdown() or 1) >= self._suffer_above
         }
-
-
-def _distinct(devices: Ints) -> list[int]:
-    return np.flatnonzero(np.bincount(devices)).tolist()

@@ -8,8 +8,8 @@ from fabricmodel.text import sql_literal
 
 
 def job_sample(moment: Moment, job: Job) -> Sample:
-    """A job is sampled once a step, or once a moment if its steps are shorter."""
-    return Sample(job.last_ns, int(max(job.step_ns or job.usual_silence_ns, moment.tick_ns)))
+    """A job is sampled once a step, or once a beat if its steps are shorter."""
+    return Sample(job.last_ns, int(max(job.step_ns or job.usual_silence_ns, moment.beat_ns)))
 
 
 def root_of_ranks(job: Job, ranks: list[int]) -> Root:

@@ -7,7 +7,7 @@ from itertools import chain, compress, repeat
 from operator import is_not
 
 from analytics.diagnosis.fabric import Sample
-from analytics.diagnosis.finding import Finding, Key, Query, Reading
+from analytics.diagnosis.finding import LINKS_DOWN, Finding, Key, Query, Reading
 from analytics.diagnosis.wiring import PortName
 from fabricmodel.incident import Incident, JobImpact, Kind, Severity, Victim
 from fabricmodel.units import SECOND
@@ -49,6 +49,8 @@ class Track:
     published_ns: int = 0
     hearsay: bool = False
     """Known only from the incident log, since no finding has shown it after a restart."""
+    unheard_links: int = 0
+    """How many links it had down before a restart, until their state has been heard again."""
 
     @property
     def kind(self) -> Kind:
@@ -74,8 +76,7 @@ class Track:
             self.strongest[kind] = finding
         # The ports of a whole plane are the same object at every moment, and too many to go through each time.
         if kind not in self.newest or finding.ports is not self.newest[kind].ports:
-            self.ports |= finding.ports
-            self.port_devices.update(device for device, _ in finding.ports)
+            self.cover(finding.ports)
         known, self.newest[kind] = self.newest[kind].victims if kind in self.newest else (), finding
         self.devices |= finding.devices
         # Likewise the victims of a large tree that have not changed.
@@ -83,6 +84,10 @@ class Track:
             before = self.victims.get((victim.device, victim.port))
             if before is None or (victim.paused_fraction or 0) > (before.paused_fraction or 0):
                 self.victims[victim.device, victim.port] = victim
+
+    def cover(self, ports: frozenset[PortName]) -> None:
+        self.ports |= ports
+        self.port_devices.update(device for device, _ in ports)
 
     def note(self, symptom: "Track") -> None:
         if len(self.symptoms) < _MOST_SYMPTOMS:
@@ -130,6 +135,8 @@ class Track:
         self.harm = max(0, incident.harm - 3600 * (incident.gpu_hours_lost or 0))
         self.victims |= {(victim.device, victim.port): victim for victim in incident.victims}
         self.symptoms = {(text,): text for text in incident.symptoms}
+        if incident.kind in ("link_down", "switch_down", "plane_down"):
+            self.unheard_links = int(next((one.value for one in incident.evidence if one.what == LINKS_DOWN), 1))
 
     @classmethod
     def stand_in(cls, incident: Incident, interval_ns: int) -> "Track":

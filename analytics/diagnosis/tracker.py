@@ -2,17 +2,17 @@
 
 from collections.abc import Iterable
 
-import numpy as np
-
-from analytics.capacity.drain import drain_verdict
+from analytics.diagnosis.advice import OTHERS_COUNTED, drain_advice
 from analytics.diagnosis.finding import Finding, Key, Moment
-from analytics.diagnosis.folding import PRECEDENCE, explains, standing
-from analytics.diagnosis.impact import Places, Reach
+from analytics.diagnosis.folding import explains, standing
+from analytics.diagnosis.impact import Reach
 from analytics.diagnosis.losses import count_losses
+from analytics.diagnosis.places import Places
+from analytics.diagnosis.recovery import clean_ns, cover_outage, still_unseen
 from analytics.diagnosis.settings import DiagnosisSettings
 from analytics.diagnosis.track import Track
 from analytics.diagnosis.wiring import PortName
-from fabricmodel.incident import SEVERITY_RANK, Incident, Severity
+from fabricmodel.incident import PRECEDENCE, SEVERITY_RANK, Incident, Severity
 from fabricmodel.units import MS, SECOND
 
 # A kind that is more specific takes over once it has this share of the leading kind's samples.
@@ -24,7 +24,6 @@ _RECOVERY_NS = 20 * MS
 # A sample this long has averaged over a fault's ups and downs, and needs no other to confirm it.
 _PERSISTENT_NS = 10 * SECOND
 _PAGING_SLOWDOWN = 2
-_OTHERS_COUNTED = " That counts the other faulty links as drained."
 
 
 class Tracker:
@@ -53,8 +52,11 @@ class Tracker:
         if len(self._moments) <= self._settings.samples_to_open:
             self._moments.add(now_ns)
         seen = self._add(findings, now_ns)
+        self._places.follow(moment)
         if not self._tracks:
             return []
+        for track in self._tracks.values():
+            cover_outage(track, moment)
         reach = Reach(moment, self._places, self._settings.jobs_suffer_above)
         self._ended = [one for one in self._ended if now_ns - one.seen_ns <= max(2 * self._clear_ns(one), _RECOVERY_NS)]
         changed: list[Incident] = []
@@ -159,7 +161,7 @@ class Tracker:
             and explains(one, track, reach)
             for one in others
         )
-        return moment.last or (now_ns - track.ready_ns >= finding.grace_samples * moment.tick_ns and not coming)
+        return moment.last or (now_ns - track.ready_ns >= finding.grace_samples * moment.beat_ns and not coming)
 
     def _absorb(self, cause: Track, reach: Reach, now_ns: int) -> list[Incident]:
         """A cause that is found after its symptom takes over that incident, so nobody is alerted twice."""
@@ -204,8 +206,8 @@ class Tracker:
         if not revised and now_ns - track.published_ns < _REPUBLISH_NS:
             return None
         faulty = [other.latest.drain for other in active if other is not track and other.latest.drain]
-        if revised or faulty or track.drain_advice.endswith(_OTHERS_COUNTED):
-            track.drain_advice = _drain_advice(moment, track.strongest[track.kind], faulty)
+        if revised or faulty or track.drain_advice.endswith(OTHERS_COUNTED):
+            track.drain_advice = drain_advice(moment, track.strongest[track.kind].drain, faulty)
         track.incident, track.published_ns = track.describe(now_ns), now_ns
         return track.incident
 
@@ -218,11 +220,11 @@ class Tracker:
                 if forgotten and track.ready_ns is None:
                     del self._tracks[key]
                 continue
-            if track.hearsay and _still_unseen(track, moment):
+            if still_unseen(track, moment):
                 track.seen_ns = now_ns
                 continue
             # Silence from the root is no recovery.
-            recovered = _clean_ns(track, moment) >= self._clear_ns(track)
+            recovered = clean_ns(track, moment) >= self._clear_ns(track)
             if recovered or now_ns - track.seen_ns >= self._settings.give_up_after:
                 track.incident = track.describe(now_ns, resolved=True)
                 if not recovered:
@@ -231,43 +233,3 @@ class Tracker:
                 resolved.append(track.incident)
                 self._ended.append(self._tracks.pop(key))
         return resolved
-
-
-def _still_unseen(track: Track, moment: Moment) -> bool:
-    """A look-back shows no device that has been silent for longer, and no link's state if only changes are sent."""
-    root, wiring = track.latest.root, moment.wiring
-    names = [root.device] if root.device else [device for device, _ in track.victims]
-    devices = np.array([wiring.device_ids[name] for name in names if name in wiring.device_ids], np.int64)
-    if track.kind == "telemetry_gap":
-        return len(devices) < len(names) or bool(((moment.fabric.heard[0] < 0) & ~wiring.retired)[devices].any())
-    if track.kind not in ("link_down", "switch_down"):
-        return False
-    port = wiring.names.id(root.device, root.port)
-    ports = wiring.ports_on(devices) if root.port is None else np.array([] if port is None else [port], np.int64)
-    ends = wiring.with_peers(ports[wiring.cabled[ports]])
-    return len(ends) > 0 and not moment.memory.was_up[ends].any()
-
-
-def _clean_ns(track: Track, moment: Moment) -> int:
-    """For how long the root has reported without showing the fault."""
-    root, now_ns = track.latest.root, moment.fabric.now_ns
-    port = moment.wiring.names.id(root.device, root.port)
-    job = moment.jobs.by_name.get(str(root.job))
-    if track.kind == "rule" or (job and job.ended_ns is not None and job.ended_ns <= now_ns):
-        return now_ns - track.seen_ns
-    if job or (track.hearsay and root.job is not None):
-        return job.last_ns - track.last_ns if job else 0
-    if port is None or moment.fabric.down[port] or moment.wiring.retired[moment.wiring.device[port]]:
-        return now_ns - track.seen_ns
-    return moment.fabric.sampled_ns(port) - track.last_ns
-
-
-def _drain_advice(moment: Moment, finding: Finding, faulty: list[PortName]) -> str:
-    """Links that other incidents would drain cannot be relied on to take over."""
-    if finding.drain is None:
-        return ""
-    fabric, wiring, cabled = moment.fabric, moment.wiring, moment.wiring.topology.n_ports
-    gbps, gone = np.fmax(moment.memory.normal("utilization") * fabric.speed_gbps, fabric.gbps), fabric.down.copy()
-    gone[wiring.with_peers(wiring.names.known_ids(faulty))] = True
-    verdict = drain_verdict(wiring.topology, gbps[:cabled], gone[:cabled], *finding.drain)
-    return verdict + (_OTHERS_COUNTED if faulty else "")

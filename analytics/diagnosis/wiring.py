@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from analytics.capacity.drain import Drains
 from analytics.diagnosis.arrays import Records, extended
 from analytics.diagnosis.layout import Layout
 from analytics.diagnosis.port_names import PortName, PortNames
@@ -24,6 +25,7 @@ class Wiring:
 
     def __init__(self, topology: Topology, once_cabled: pl.Series) -> None:
         self.topology, self.layout, self.names = topology, Layout(topology), PortNames(topology)
+        self.drains = Drains(topology)
         self.devices, self.device_ids = self.names.devices.names, self.names.devices.ids
         self.tier: Tiers = topology.tier.astype(np.int8)
         """Of each device."""

@@ -59,3 +59,16 @@ def test_drains_that_no_figure_describes(subject, changes, words):
 
 def test_a_drain_that_splits_the_fabric_is_not_safe_at_any_load():
     assert "not safe: it would split the fabric" in verdict(clos(2, 4, 2), 0.05, "leaf0:p5", ["leaf1:p6"])
+
+
+@pytest.mark.parametrize(
+    ("planes", "subject", "down", "words"),
+    [
+        (3, "host0:p1", ["host1:p2", "host2:p3"], "is safe: the busiest link"),
+        (2, "host0:p1", ["host1:p2"], "not safe: it is the only way from host0 to 1 other host."),
+        (2, "leaf0:p1", ["host1:p2", "host9:p2"], "not safe: it is the only way from host0 to 2 other hosts."),
+        (2, "host0:p1", [f"leaf4:p{port}" for port in range(5, 9)], "the only way from host0 to 12 other hosts."),
+    ],
+)
+def test_a_host_link_is_judged_by_whom_its_host_still_reaches(planes, subject, down, words):
+    assert words in verdict(clos(planes=planes), 0.1, subject, down)

@@ -1,0 +1,23 @@
+"""Whether the drain that an incident advises is safe, given what else has failed."""
+
+import numpy as np
+
+from analytics.diagnosis.finding import Moment
+from analytics.diagnosis.wiring import PortName
+from fabricmodel.topology import Floats, Ints
+
+OTHERS_COUNTED = " That counts the other faulty links as drained."
+
+
+def drain_advice(moment: Moment, drain: PortName | None, faulty: list[PortName]) -> str:
+    """Links that other incidents would drain cannot be relied on to take over."""
+    if drain is None:
+        return ""
+    fabric, wiring, normal = moment.fabric, moment.wiring, moment.memory.normal("utilization")
+
+    def gbps(ports: Ints) -> Floats:
+        return np.fmax(normal[ports] * fabric.speed_gbps[ports], fabric.gbps[ports])
+
+    gone = fabric.down.copy()
+    gone[wiring.with_peers(wiring.names.known_ids(faulty))] = True
+    return wiring.drains.verdict(gbps, gone[: wiring.topology.n_ports], *drain) + (OTHERS_COUNTED if faulty else "")

@@ -1,0 +1,109 @@
+"""Which jobs run at or beneath each device, and so which a fault can touch."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary, ref
+
+import numpy as np
+
+from analytics.diagnosis.finding import Moment
+from analytics.diagnosis.jobs import Job
+from analytics.diagnosis.track import Track
+from analytics.diagnosis.wiring import NO_PEER, Wiring
+from fabricmodel.topology import HOST, LEAF, UNKNOWN
+
+
+@dataclass(frozen=True)
+class _Place:
+    hosts: dict[int, str]
+    """As the job had them."""
+    own: set[int]
+    above: set[int]
+    """The switches that its hosts are cabled to."""
+
+
+@dataclass(frozen=True)
+class _Extent:
+    size: tuple[int, int, int]
+    """Of the fault's ports, victims and devices, which only grow."""
+    hosts: set[int]
+    leaves: set[int]
+    beyond: bool
+    """It reaches above the leaves, or cannot be placed."""
+
+
+class Places:
+    """It is kept from moment to moment, until a job moves, a fault spreads or the wiring changes."""
+
+    def __init__(self) -> None:
+        self._wiring: tuple[ref[Wiring], int] | None = None
+        self._devices = 0
+        self._forget()
+
+    def follow(self, moment: Moment) -> None:
+        wiring, jobs = moment.wiring, moment.jobs.by_name
+        if self._wiring != (now := (ref(wiring), len(wiring))):
+            if self._wiring is None or self._wiring[0] != now[0] or self._devices != len(wiring.devices):
+                self._forget()
+            self._wiring, self._devices = now, len(wiring.devices)
+            self._extents.clear()
+        for name in [name for name, at in self._places.items() if name not in jobs or at.hosts is not jobs[name].hosts]:
+            self._remove(name)
+        for name in jobs.keys() - self._places.keys():
+            self._add(name, _place(wiring, jobs[name]))
+
+    def touched_by(self, track: Track, wiring: Wiring) -> set[str]:
+        """A job that cannot be placed may be anywhere."""
+        size, extent = (len(track.ports), len(track.victims), len(track.devices)), self._extents.get(track)
+        if extent is None or extent.size != size:
+            extent = self._extents[track] = _extent(track, wiring, size)
+        at_hosts = (self._at[host] for host in extent.hosts & self._at.keys())
+        beneath = (self._beneath[leaf] for leaf in extent.leaves & self._beneath.keys())
+        return self._unplaced.union(self._spanning if extent.beyond else (), *at_hosts, *beneath)
+
+    def _forget(self) -> None:
+        self._places: dict[str, _Place] = {}
+        self._at: dict[int, tuple[str, ...]] = defaultdict(tuple)
+        self._beneath: dict[int, tuple[str, ...]] = defaultdict(tuple)
+        self._unplaced, self._spanning = set[str](), set[str]()
+        self._extents: WeakKeyDictionary[Track, _Extent] = WeakKeyDictionary()
+
+    def _add(self, name: str, place: _Place) -> None:
+        self._places[name] = place
+        for jobs, devices in ((self._at, place.own), (self._beneath, place.above)):
+            for device in devices:
+                jobs[device] += (name,)
+        if not place.own:
+            self._unplaced.add(name)
+        if len(place.above) != 1:
+            self._spanning.add(name)
+
+    def _remove(self, name: str) -> None:
+        place = self._places.pop(name)
+        for jobs, devices in ((self._at, place.own), (self._beneath, place.above)):
+            for device in devices:
+                jobs[device] = tuple(other for other in jobs[device] if other != name)
+        self._unplaced.discard(name)
+        self._spanning.discard(name)
+
+
+def _place(wiring: Wiring, job: Job) -> _Place:
+    own = wiring.nics_of(set(job.hosts.values()))
+    ports = wiring.ports_on(own)
+    return _Place(job.hosts, set(own.tolist()), set(wiring.peer_device[ports].tolist()) - {NO_PEER})
+
+
+def _extent(track: Track, wiring: Wiring, size: tuple[int, int, int]) -> _Extent:
+    ids, latest = wiring.device_ids, track.latest.ports
+    names = [*track.victims, *(track.ports - latest if len(track.ports) > len(latest) else ())]
+    ports = wiring.names.ids(names)
+    # A name that is no port's stands for its device.
+    bare = [ids.get(names[at][0], NO_PEER) for at in np.flatnonzero(ports < 0)]
+    ports = np.concatenate([ports[ports >= 0], wiring.names.known_ids(latest)])
+    ends = np.full((2, len(ports) + len(bare)), NO_PEER)
+    ends[0], ends[1, : len(ports)] = np.append(wiring.device[ports], bare), wiring.peer_device[ports]
+    tiers = np.where(ends == NO_PEER, UNKNOWN, wiring.tier[ends] if len(wiring.tier) else UNKNOWN)
+    inner, at_leaf = ~(tiers == HOST).any(axis=0), tiers == LEAF
+    beyond = not (track.ports or track.devices) or (inner & (~at_leaf.any(axis=0) | (ends[1] == NO_PEER))).any()
+    leaves = {*ends[at_leaf & inner].tolist(), *(ids[device] for device in track.devices if device in ids)}
+    return _Extent(size, {*ends[tiers == HOST].tolist(), *leaves}, leaves, bool(beyond))
