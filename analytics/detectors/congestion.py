@@ -5,7 +5,7 @@ queues traffic at a rate that it should carry with ease. A long sample averages 
 neither, so there a port that is newly congested is only a hint, until a job is seen to suffer.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -16,11 +16,12 @@ from pydantic import Field
 from analytics.diagnosis.arrays import Reals, middle_of
 from analytics.diagnosis.fabric import Sample
 from analytics.diagnosis.finding import Detector, Finding, Moment, Proof, Reading, measured, on_link, worth_following
+from analytics.diagnosis.layout import QUORUM
 from analytics.diagnosis.pause_graph import FULL
 from analytics.diagnosis.wording import THROUGHPUT_SIGNALS, pause_caveats, pause_query, plural, spread
 from fabricmodel.incident import Kind
 from fabricmodel.settings import Settings
-from fabricmodel.topology import Floats, Ints, Mask
+from fabricmodel.topology import HOST, Floats, Ints, Mask
 from fabricmodel.units import MS, format_bytes
 
 # DCQCN empties and refills a congested queue in swings of up to a few milliseconds.
@@ -91,7 +92,7 @@ class _Context:
                 at = at if provided is None else at[provided(at)]
                 cases[at], undecided[at] = case, False
 
-        load, ceiling = fabric.utilization[ports], self.moment.memory.ceiling[ports]
+        load, ceiling = fabric.utilization[ports], self.moment.memory.ceiling(fabric, ports)
         decide(self._speed(ports) < 0.75 * wiring.layout.usual_speed_gbps(ports), _SLOW_SPEED)
         decide(np.isnan(load), _BOTTLENECK, lambda at: self.pauses.pausing_devices[wiring.device[ports[at]]])
         undecided &= ~np.isnan(load)
@@ -119,7 +120,7 @@ class _Context:
             (speed,), (usual,) = self._speed(np.array([port])), self.wiring.layout.usual_speed_gbps(np.array([port]))
             return self._slow(port, f"runs at {speed:g} Gb/s where the links like it run at {usual:g}")
         if case == _SLOW_SENDING:
-            ceiling = self.moment.memory.ceiling[port]
+            (ceiling,) = self.moment.memory.ceiling(self.fabric, np.array([port]))
             return self._slow(port, f"sends only {ceiling:.0%} of its line rate with a full queue and no pause")
         if case == _SLOW_BY_MARKS:
             return self._slow(port, "queues traffic at a load that it used to carry with ease", "hint")
@@ -128,10 +129,10 @@ class _Context:
     @cached_property
     def _sender_load(self) -> float:
         wiring, load = self.wiring, self.fabric.utilization
-        if ((sent := load.take(wiring.host_ports)) > 0).any():
-            return _typical(sent)
+        if typical := _typical(load, wiring.panels(HOST))[0]:
+            return typical
         # Where hosts do not report, the ports toward them stand in: what is received was sent.
-        return _typical(load[wiring.faces_host & ~self.pauses.congested])
+        return _typical(load, (ports[~self.pauses.congested[ports]] for ports in wiring.panels(peer_tier=HOST)))[0]
 
     def _speed(self, ports: Ints) -> Reals:
         return np.fmin(self.fabric.speed_gbps[ports], self.fabric.reported_gbps[ports])
@@ -148,7 +149,7 @@ class _Context:
         if not busier.any():
             return busier
         normal = self.moment.memory.normal("utilization")
-        usual = _typical(normal.take(self.wiring.host_ports))
+        usual = _typical(normal, self.wiring.panels(HOST))[0]
         pace = min(1, self._sender_load / usual) if usual else 1
         return busier & (self.fabric.utilization[ports] > 1.1 * normal[ports] * pace)
 
@@ -156,16 +157,18 @@ class _Context:
         """Samples this short cannot hide a burst: a port with such a queue sends as fast as it is able."""
         fabric = self.fabric
         standing = np.fmin(fabric.depth[ports], fabric.previous_depth[ports])
-        return standing > 0.25 * self._could_send(ports) * np.maximum(fabric.utilization[ports], 0.05)
+        outlasts = standing > 0
+        ports, standing = ports[outlasts], standing[outlasts]
+        outlasts[outlasts] = standing > 0.25 * self._could_send(ports) * np.maximum(fabric.utilization[ports], 0.05)
+        return outlasts
 
     def _alone(self, ports: Ints) -> Mask:
         """Whether few of the other busy ports between the same tiers are congested."""
         wiring, alone = self.wiring, np.zeros(len(ports), np.bool_)
         tier, peer_tier = wiring.port_tier[ports], wiring.peer_tier[ports]
         for near, far in set(zip(tier.tolist(), peer_tier.tolist(), strict=True)):
-            alike = (wiring.port_tier == near) & (wiring.peer_tier == far)
-            load = np.fmax(self.fabric.utilization[alike], 0)
-            busy = load >= 0.5 * _typical(load)
+            typical, alike = _typical(self.fabric.utilization, wiring.panels(near, far))
+            busy = np.fmax(self.fabric.utilization[alike], 0) >= 0.5 * typical
             others = max(0, int(np.count_nonzero(busy & self.pauses.congested[alike])) - 1)
             share = others / max(1, int(np.count_nonzero(busy)) - 1)
             alone[(tier == near) & (peer_tier == far)] = share <= self.limits.widespread_above
@@ -212,9 +215,13 @@ class _Context:
         )
 
 
-def _typical(load: Reals) -> float:
-    """The median of the ports that carry real traffic, as idle ones would drag it to nothing."""
-    return middle_of(load[load > 0.1 * np.fmax.reduce(load, initial=0)])
+def _typical(load: Reals, panels: Iterable[Ints]) -> tuple[float, Ints]:
+    """The median of the ports that carry real traffic, as idle ones would drag it to nothing; and who was asked."""
+    for ports in panels:
+        loads = load[ports]
+        if len(loads := loads[loads > 0.1 * np.fmax.reduce(loads, initial=0)]) >= QUORUM:
+            break
+    return middle_of(loads), ports
 
 
 def _finding(moment: Moment, port: int, verdict: _Verdict, pressure: float, sample: Sample) -> Finding:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-import numpy as np
 from pydantic import Field
 
 from analytics.diagnosis.fabric import Sample
@@ -20,8 +19,8 @@ class Limits(Settings):
 
 def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
     fabric, wiring, memory = moment.fabric, moment.wiring, moment.memory
-    ports = np.flatnonzero(memory.changes > limits.changes_above)
-    flapping = dict.fromkeys(ports[memory.changed_ns[ports] == fabric.now_ns].tolist())
+    ports = memory.just_changed
+    flapping = dict.fromkeys(ports[memory.changes[ports] > limits.changes_above].tolist())
     for port in flapping:
         peer = int(wiring.peer[port])
         if peer in flapping and (wiring.port_tier[peer], port) > (wiring.port_tier[port], peer):

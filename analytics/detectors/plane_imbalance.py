@@ -6,9 +6,11 @@ import numpy as np
 from pydantic import Field
 
 from analytics.diagnosis.finding import Detector, Finding, Moment, port_query
+from analytics.diagnosis.layout import QUORUM
 from analytics.diagnosis.wording import THROUGHPUT_SIGNALS
 from fabricmodel.incident import Evidence, Root
 from fabricmodel.settings import Settings
+from fabricmodel.topology import Floats, Ints
 
 
 class Limits(Settings):
@@ -23,24 +25,21 @@ def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
     names, plane_of = wiring.layout.planes
     if len(names) < 2:
         return
-    links = wiring.layout.plane_links
-    loads = [fabric.utilization.take(ports) for ports in links]
-    # Only a host that has a choice of planes, and can be seen on all of them, says anything about balance.
-    unseen = [ports[np.isnan(load) | fabric.down.take(ports)] for ports, load in zip(links, loads, strict=True)]
-    sound, hosts = ~wiring.devices_with(np.concatenate(unseen)), wiring.layout.plane_hosts
-    if not sound.all():
-        loads = [load[sound.take(own)] for load, own in zip(loads, hosts, strict=True)]
-    used = [plane for plane, load in enumerate(loads) if len(load)]
-    if len(used) < 2:
+    # A few hosts can show that the planes are nowhere near uneven, which spares asking them all.
+    links, load = _loads(moment, wiring.layout.plane_panel)
+    enough = len(links) == len(names) and min(map(len, links.values())) >= QUORUM
+    if enough and load.max() < max(limits.load_above / 2, limits.apart_by**0.5 * load.min()):
         return
-    load = np.array([loads[plane].sum(dtype=np.float64) / len(loads[plane]) for plane in used])
+    links, load = _loads(moment, wiring.layout.plane_links)
+    if len(used := list(links)) < 2:
+        return
     if load.max() < max(limits.load_above, limits.apart_by * load.min()):
         return
     # Of many planes the odd one out is at fault; of two, the overloaded one is where traffic suffers.
     middle = float(np.median(load))
     odd = int(np.argmin(load) if middle - load.min() > 1.01 * (load.max() - middle) else np.argmax(load))
     others = float(np.delete(load, odd).mean())
-    ports = links[used[odd]][sound[hosts[used[odd]]]]
+    ports = links[used[odd]]
     shown = wiring.ports_of(wiring.device[ports[0]])
     shown = shown[wiring.cabled[shown]]
     shown = shown[plane_of[wiring.peer_device[shown]] >= 0]
@@ -61,6 +60,18 @@ def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
         devices=frozenset(wiring.devices[device] for device in np.flatnonzero(plane_of == used[np.argmax(load)])),
         weight=len(ports) * abs(float(load[odd]) - others),
     )
+
+
+def _loads(moment: Moment, by_plane: list[Ints]) -> tuple[dict[int, Ints], Floats]:
+    """The links that count in each plane that has any, and their mean load."""
+    fabric, wiring = moment.fabric, moment.wiring
+    loads = [fabric.utilization[ports] for ports in by_plane]
+    # Only a host that has a choice of planes, and can be seen on all of them, says anything about balance.
+    unseen = [ports[np.isnan(load) | fabric.down[ports]] for ports, load in zip(by_plane, loads, strict=True)]
+    unsound = wiring.devices_with(np.concatenate(unseen))
+    counts = {plane: own for plane, ports in enumerate(by_plane) if (own := ~unsound[wiring.device[ports]]).any()}
+    means = [loads[plane][own].mean(dtype=np.float64) for plane, own in counts.items()]
+    return {plane: by_plane[plane][own] for plane, own in counts.items()}, np.array(means)
 
 
 DETECTOR = Detector("plane_imbalance", Limits, (THROUGHPUT_SIGNALS, "links.a_device"), detect)

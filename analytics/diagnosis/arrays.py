@@ -23,6 +23,13 @@ def extended(array: NDArray[Scalar], size: int, fill: Any) -> NDArray[Scalar]:
     return room[:size]
 
 
+def drawn_from(values: NDArray[Scalar], most: int) -> NDArray[Scalar]:
+    """All of them if they are few. Otherwise a fixed random choice, as any stride might pick only one plane."""
+    if len(values) <= most:
+        return values
+    return values[np.sort(np.random.default_rng(0).choice(len(values), most, replace=False))]
+
+
 def middle_of(values: Records) -> float:
     """The median, or 0 of nothing. It reorders `values`, with one partition where `np.median` makes three."""
     if not len(values):

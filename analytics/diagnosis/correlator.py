@@ -43,7 +43,11 @@ class Correlator:
 
     def __init__(self, settings: DiagnosisSettings) -> None:
         self._settings = settings
-        self.ports, self.jobs, self.probes = PortWatch(settings.lossless_queues), Jobs(), Probes()
+        self.ports, self.jobs, self.probes = (
+            PortWatch(settings.lossless_queues, settings.pauses.deep_queue),
+            Jobs(),
+            Probes(),
+        )
         self.tracker = Tracker(settings)
         self.outcomes = {detector.name: "not_enough_data" for detector in DETECTORS}
         """Each detector's outcome at the latest moment."""

@@ -1,12 +1,13 @@
 """The fabric at one moment, as one array a measure with an entry for each port. NaN is unknown."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from analytics.diagnosis.arrays import Reals, Records, extended
-from analytics.diagnosis.measures import NO_DETAILS, Measures, measure_links
+from analytics.diagnosis.measures import NO_MEASURES, Flags, measure_links
 from analytics.diagnosis.readings import (
     FRESH_INTERVALS,
     NO_PORT,
@@ -17,7 +18,7 @@ from analytics.diagnosis.readings import (
     read_ports,
     read_queues,
 )
-from analytics.diagnosis.signals import DUE, SAMPLE, Signals
+from analytics.diagnosis.signals import SAMPLE, Signals
 from analytics.diagnosis.wiring import Wiring
 from fabricmodel.tables import PORTS, QUEUES
 from fabricmodel.topology import Ints, Mask
@@ -37,10 +38,10 @@ class Sample:
 class Gauges:
     """What is kept from one moment to the next, so that each costs in proportion to what has changed."""
 
-    def __init__(self, wiring: Wiring, signals: dict[str, Signals]) -> None:
-        self.wiring, self.signals = wiring, signals
-        self.queues, self.ports, self.details = (one[:0].copy() for one in (NO_QUEUES, NO_PORT, NO_DETAILS))
-        self.measures = Measures.empty()
+    def __init__(self, wiring: Wiring, signals: dict[str, Signals], deep_ns: int) -> None:
+        self.wiring, self.signals, self._deep_ns = wiring, signals, deep_ns
+        self.queues, self.ports, self.measures = (one[:0].copy() for one in (NO_QUEUES, NO_PORT, NO_MEASURES))
+        self.flags = Flags.empty()
         self.last_ns = {table: np.empty(0, np.int64) for table in signals}
         self.every_ns = {table: np.empty(0, np.int64) for table in signals}
         self._interval_ns = 0
@@ -50,30 +51,31 @@ class Gauges:
         if known < len(wiring) or not known:
             self._grow()
         changed = np.zeros((len(wiring) + 1) // 2, np.bool_)
-        changed[known // 2 :] = True
         for table, signals in self.signals.items():
             ports, devices = signals.by_port, signals.by_device
             if interval_ns != self._interval_ns:
-                signals.stands_until[np.flatnonzero(ports.owner >= 0)] = DUE
-            if not len(due := np.flatnonzero(signals.stands_until < now_ns)):
+                signals.expire(np.flatnonzero(ports.owner >= 0))
+            if not len(due := signals.due(now_ns)):
                 continue
             state = signals.values, *signals.timing, now_ns, interval_ns
             if table == QUEUES.name:
-                read_queues(due, ports.owner, ports.first, ports.after, *state, lossless, training, self.queues)
+                read_queues(
+                    due, ports.owner, ports.first, ports.after, *state, lossless, training, self.queues, changed
+                )
             else:
-                read_ports(due, ports.owner, *state, self.ports)
+                read_ports(due, ports.owner, *state, self.ports, self.measures, changed)
             heard = self.last_ns[table], self.every_ns[table]
             read_devices(due, devices.owner, devices.first, devices.after, signals.clocks[0], *heard)
-            changed[ports.owner.take(due) >> 1] = True
         self._interval_ns = interval_ns
         if len(links := np.flatnonzero(changed)):
-            ends = wiring.topology.n_ports, wiring.speed_gbps, self.queues, self.ports, NO_QUEUES, NO_PORT
-            measure_links(links, *ends, FRESH_INTERVALS * interval_ns, self.measures, self.details)
+            ends = wiring.topology.n_ports, self.queues, self.ports, NO_QUEUES, NO_PORT
+            measure_links(links, *ends, FRESH_INTERVALS * interval_ns, self._deep_ns, self.measures, self.flags)
 
     def _grow(self) -> None:
-        size, devices = len(self.wiring), len(self.wiring.devices)
+        known, size, devices = len(self.queues), len(self.wiring), len(self.wiring.devices)
         self.queues, self.ports = extended(self.queues, size, NO_QUEUES), extended(self.ports, size, NO_PORT)
-        self.details, self.measures = extended(self.details, size, NO_DETAILS), self.measures.extended(size)
+        self.measures, self.flags = extended(self.measures, size, NO_MEASURES), self.flags.extended(size)
+        self.measures["nominal_gbps"][known:] = self.measures["speed_gbps"][known:] = self.wiring.speed_gbps[known:]
         self.last_ns = {table: extended(one, devices, NEVER) for table, one in self.last_ns.items()}
         self.every_ns = {table: extended(one, devices, AFTER_ALL) for table, one in self.every_ns.items()}
 
@@ -82,7 +84,8 @@ class Fabric:
     """Measures of queues cover a port's lossless queues, but for `training` and `other`, which split them by class.
 
     The arrays are renewed in place, so they hold only until the next moment. A fabric may have millions of ports, of
-    which few are abnormal: scan only the first group of measures below, and look the others up at the ports found.
+    which few are abnormal: scan only the flags, and look the measures up at the ports found. They are fields of
+    records, so index them: `take` would first copy one whole.
     """
 
     def __init__(self, gauges: Gauges, classes_differ: bool, now_ns: int, since_ns: int, interval_ns: int) -> None:
@@ -96,25 +99,23 @@ class Fabric:
         self.classes_differ = classes_differ
         """Some queue carries other traffic than training."""
 
-        measures = gauges.measures
-        self.speed_gbps = measures.speed_gbps
-        """Nominal, or as the port reports it where the topology does not say."""
-        self.gbps, self.utilization = measures.gbps, measures.utilization
-        """What a port sends in all classes, by its own count or else by its peer's."""
-        self.paused = measures.paused
-        """`timed_pause`, or where no end measures time, the most that the frames counted could have held it."""
-        self.pausing = measures.pausing
-        """The share of time that a port held its neighbour."""
-        self.peak, self.queue_delay_ns = measures.peak, measures.queue_delay_ns
-        self.marking, self.ecn_fraction = measures.marking, measures.ecn_fraction
-        self.down = measures.down
+        self.flags, self.measures = gauges.flags, gauges.measures
+        self.down = self.flags.down
         """Links that an end says are down, unless the other end has said otherwise since."""
-        self.said_up = measures.said_up
 
-        self.timed_pause: Reals = gauges.details["timed_pause"]
+        measure: Callable[[str], Reals] = self.measures.__getitem__
+        self.speed_gbps, self.reported_gbps = measure("speed_gbps"), measure("reported_gbps")
+        """The first is nominal, or as the port reports it where the topology does not say."""
+        self.gbps, self.utilization = measure("gbps"), measure("utilization")
+        """What a port sends in all classes, by its own count or else by its peer's."""
+        self.timed_pause = measure("timed_pause")
         """The share of time that an egress was held, as either end of its link measured it."""
-        self.reported_gbps: Reals = gauges.details["reported_gbps"]
-        self.lossless_gbps: Reals = gauges.details["lossless_gbps"]
+        self.paused = measure("paused")
+        """`timed_pause`, or where no end measures time, the most that the frames counted could have held it."""
+        self.pausing = measure("pausing")
+        """The share of time that a port held its neighbour."""
+        self.peak, self.queue_delay_ns = measure("peak"), measure("queue_delay_ns")
+        self.ecn_fraction, self.lossless_gbps = measure("ecn_fraction"), measure("lossless_gbps")
         self.depth, self.previous_depth = self.queue("depth_bytes"), self.queue("previous_depth")
         self.training_gbps, self.other_gbps = self.queue("training_gbps"), self.queue("other_gbps")
         self.other_peak = self.queue("other_peak")
@@ -122,7 +123,7 @@ class Fabric:
     @cached_property
     def troubled(self) -> Ints:
         """The ports with drops, damaged frames or changes of state, or that report less than their nominal speed."""
-        return np.flatnonzero(self._gauges.measures.troubled)
+        return np.flatnonzero(self.flags.troubled)
 
     @cached_property
     def down_ports(self) -> Ints:
@@ -139,7 +140,14 @@ class Fabric:
         return self._gauges.ports[name]
 
     def sample(self, port: int, *names: str) -> Sample:
-        return Sample(*self.samples(np.array([port]), *names)[0].tolist())
+        """`samples` for one port, without the cost of arrays."""
+        tables, now_ns = self._gauges.signals.values(), self.now_ns
+        for name in (*names, SAMPLE):
+            for end in self.wiring.ends(port):
+                found = [one for signals in tables if (one := signals.newest_of(name, end, now_ns, self.interval_ns))]
+                if found:
+                    return Sample(*max(found, key=lambda one: (one[0], -one[1])))
+        return Sample(now_ns, self.interval_ns)
 
     def samples(self, ports: Ints, *names: str) -> Ints:
         """For each port: the time and interval of the newest sample of the first signal that it, or its peer, has."""

@@ -4,11 +4,13 @@ from functools import cached_property
 
 import numpy as np
 
-from analytics.diagnosis.arrays import Reals
+from analytics.diagnosis.arrays import Reals, drawn_from
 from fabricmodel.islands import islands
 from fabricmodel.topology import CORE, Ints, Topology
 
 _TIERS = CORE + 1
+PANEL, QUORUM = 8192, 512
+"""What most ports do is asked of this many, and of all only if fewer than the quorum have something to say."""
 
 
 class Layout:
@@ -53,9 +55,15 @@ class Layout:
         return np.split(ports[np.argsort(plane, kind="stable")], ends[:-1])
 
     @cached_property
-    def plane_hosts(self) -> list[Ints]:
-        """The host of each of `plane_links`."""
-        return [self._topology.port_device[ports] for ports in self.plane_links]
+    def plane_panel(self) -> list[Ints]:
+        """Those of `plane_links` that belong to a few of the hosts."""
+        hosts = [self._topology.port_device[ports] for ports in self.plane_links]
+        chosen = np.zeros(self._topology.n_devices, np.bool_)
+        for own in hosts:
+            chosen[own] = True
+        drawn = drawn_from(np.flatnonzero(chosen), 2 * QUORUM)
+        chosen[:], chosen[drawn] = False, True
+        return [ports[chosen[own]] for ports, own in zip(self.plane_links, hosts, strict=True)]
 
     @cached_property
     def _usual_speed_gbps(self) -> Reals:

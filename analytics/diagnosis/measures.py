@@ -1,97 +1,123 @@
 """Each port's measures, from what both ends of its link say. They are kept, and renewed only where an end changed."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from analytics.diagnosis.arrays import Reals, Records, extended
+from analytics.diagnosis.arrays import Records, extended
 from analytics.diagnosis.prefetch import AHEAD, prefetch
 from fabricmodel.jit import compiled
-from fabricmodel.topology import Floats, Ints, Mask
+from fabricmodel.topology import Ints, Mask
 
 _LONGEST_PAUSE_BITS = 65_535 * 512
 # Without a speed, assume a fast port: a frame holds it least, and its queue drains soonest.
-_FAST_GBPS = 400
+_FAST_GBPS = np.float32(400)
+_NAN = np.float32(np.nan)
+LOADED = 0.9
+
+_REALS = (
+    *("nominal_gbps", "speed_gbps", "reported_gbps", "gbps", "lossless_gbps", "utilization", "timed_pause", "paused"),
+    *("pausing", "peak", "ecn_fraction", "queue_delay_ns"),
+)
+# `flags` has a bit for each of `Flags`. `has_state` spares reading `ports` where no row of it has come.
+NO_MEASURES = np.array(
+    [(*(np.nan,) * len(_REALS), 0, False)],
+    np.dtype([*((name, np.float32) for name in _REALS), ("flags", np.uint8), ("has_state", np.bool_)], align=True),
+)
 
 
-class Measures(NamedTuple):
-    """Those that every moment scans, each in an array of its own."""
+class Flags(NamedTuple):
+    """All that a moment scans, at a byte a port. The measures themselves are only looked up."""
 
-    speed_gbps: Reals
-    gbps: Reals
-    utilization: Reals
-    paused: Reals
-    pausing: Reals
-    peak: Reals
-    ecn_fraction: Reals
-    queue_delay_ns: Reals
-    marking: Mask
+    in_pause: Mask
+    """Paused or pausing, however little."""
+    queueing: Mask
+    """Marking, or with a deep queue."""
+    loaded: Mask
     down: Mask
     troubled: Mask
     said_up: Mask
 
     @classmethod
-    def empty(cls) -> "Measures":
-        return cls._make(np.empty(0, bool if kind is Mask else np.float32) for kind in cls.__annotations__.values())
+    def empty(cls) -> "Flags":
+        return cls._make(np.empty(0, np.bool_) for _ in cls._fields)
 
-    def extended(self, size: int) -> "Measures":
-        arrays: list[Records] = list(self)
-        return Measures(*(extended(one, size, False if one.dtype == np.bool_ else np.nan) for one in arrays))
-
-
-NO_DETAILS = np.full(1, np.nan, [(name, np.float32) for name in ("reported_gbps", "lossless_gbps", "timed_pause")])
-"""The measures that are only looked up."""
+    def extended(self, size: int) -> "Flags":
+        return Flags(*(extended(one, size, False) for one in self))
 
 
 @compiled
 def measure_links(
     links: Ints,
     n_cabled: int,
-    nominal: Floats,
     queues: Records,
     ports: Records,
     no_queues: Records,
     no_port: Records,
     outdated_ns: float,
-    out: Measures,
-    details: Records,
+    deep_ns: int,
+    measures: Records,
+    flags: Flags,
 ) -> None:
     """Link `i` has the ports `2i` and `2i + 1`. From `n_cabled` on, those are two ports without a peer."""
-    speed_gbps, gbps, utilization, paused, pausing, peak, ecn_fraction, delay_ns, marking, down, troubled, said_up = out
-    for nth, link in enumerate(links):
+    in_pause, queueing, loaded, down, troubled, said_up = flags
+    nobody, nothing = no_queues[0], no_port[0]
+    for nth in range(len(links)):
         soon = 2 * links[min(nth + AHEAD, len(links) - 1)]
-        for end in (soon, soon + 1):
-            prefetch(queues, end)
-            prefetch(ports, end)
-        prefetch(details, soon)
-        prefetch(nominal, soon)
-        for column in (speed_gbps, gbps, utilization, paused, pausing, peak, ecn_fraction, delay_ns):
-            prefetch(column, soon)
-        cabled, ends = 2 * link < n_cabled, range(2 * link, min(2 * link + 2, len(queues)))
-        for port in ends:
-            own, state, detail = queues[port], ports[port], details[port]
-            peer, peer_state = (queues[port ^ 1], ports[port ^ 1]) if cabled else (no_queues[0], no_port[0])
-            detail.reported_gbps = np.fmin(_positive(state.speed_gbps), _positive(peer_state.speed_gbps))
-            speed = speed_gbps[port] = _first(nominal[port], detail.reported_gbps)
-            sent = gbps[port] = _first(_first(state.tx_gbps, own.gbps), peer_state.rx_gbps)
-            # Queues are often polled more slowly than ports, and no class sends more than its port.
-            detail.lossless_gbps = np.fmin(own.lossless_gbps, sent)
-            utilization[port] = sent / speed
-            down[port] = _says_down(state, peer_state, outdated_ns) or _says_down(peer_state, state, outdated_ns)
-            held = detail.timed_pause = _timed_pause(own, peer, detail.lossless_gbps / speed)
-            if np.isnan(held):
-                held = _estimated_pause(own, peer, state.xmit_wait_per_s, detail.lossless_gbps, speed, down[port])
-            paused[port], peak[port] = held, own.peak_bytes
-            delay_ns[port] = own.peak_bytes * 8 / _first(speed, _FAST_GBPS)
-            marking[port], said_up[port] = own.ecn_marked_per_s > 0, state.up == 1
-            ecn_fraction[port] = own.ecn_fraction if own.ecn_marked_per_s > 0 else own.ecn_marked_per_s
-            damaged = own.drops > 0 or state.errors > 0 or state.uncorrected > 0 or state.transitions > 0
-            troubled[port] = damaged or detail.reported_gbps < nominal[port]
-        for port in ends:
-            held = paused[port ^ 1] if cabled else np.nan
-            if np.isnan(held):
-                held = _first(queues[port].pausing_fraction, _held_by(queues[port].pfc_tx_per_s, speed_gbps[port]))
-            pausing[port] = held
+        prefetch(queues, soon)
+        prefetch(queues, soon + 1)
+        prefetch(measures, soon)
+        prefetch(measures, soon + 1)
+        soon = 2 * links[min(nth + AHEAD // 2, len(links) - 1)]
+        if measures[np.uint64(soon)].has_state:
+            prefetch(ports, soon)
+            prefetch(ports, soon + 1)
+        a, b = np.uint64(2 * links[nth]), np.uint64(min(2 * links[nth] + 1, len(queues) - 1))
+        one, other = measures[a], measures[b]
+        state, far = ports[a] if one.has_state else nothing, ports[b] if other.has_state else nothing
+        if 2 * links[nth] < n_cabled:
+            bits = (
+                _measure(one, queues[a], state, queues[b], far, outdated_ns, deep_ns),
+                _measure(other, queues[b], far, queues[a], state, outdated_ns, deep_ns),
+            )
+            held = other.paused, one.paused
+        else:
+            bits = (
+                _measure(one, queues[a], state, nobody, nothing, outdated_ns, deep_ns),
+                _measure(other, queues[b], far, nobody, nothing, outdated_ns, deep_ns),
+            )
+            held = _NAN, _NAN
+        for end, port in enumerate((a, b)):
+            own, pausing = measures[port], held[end]
+            if np.isnan(pausing):
+                pausing = _first(queues[port].pausing_fraction, _held_by(queues[port].pfc_tx_per_s, own.speed_gbps))
+            own.pausing, now = pausing, bits[end] | (pausing > 0) | (own.paused > 0)
+            if now != own.flags:
+                own.flags, in_pause[port], queueing[port], loaded[port] = now, now & 1, now & 2, now & 4
+                down[port], troubled[port], said_up[port] = now & 8, now & 16, now & 32
+
+
+@compiled
+def _measure(out: Any, own: Any, state: Any, peer: Any, peer_state: Any, outdated_ns: float, deep_ns: int) -> int:
+    """Of one end, from the records of its queues and state and of its peer's. Returns its flags but the first."""
+    reported = out.reported_gbps = np.fmin(_positive(state.speed_gbps), _positive(peer_state.speed_gbps))
+    speed = out.speed_gbps = _first(out.nominal_gbps, reported)
+    sent = out.gbps = _first(_first(state.tx_gbps, own.gbps), peer_state.rx_gbps)
+    # Queues are often polled more slowly than ports, and no class sends more than its port.
+    lossless = out.lossless_gbps = np.fmin(own.lossless_gbps, sent)
+    out.utilization = sent / speed
+    down = _says_down(state, peer_state, outdated_ns) or _says_down(peer_state, state, outdated_ns)
+    held = out.timed_pause = _timed_pause(own, peer, lossless / speed)
+    if np.isnan(held):
+        held = _estimated_pause(own, peer, state.xmit_wait_per_s, lossless, speed, down)
+    out.paused, out.peak, marking = held, own.peak_bytes, own.ecn_marked_per_s > 0
+    out.queue_delay_ns = own.peak_bytes * np.float32(8) / _first(speed, _FAST_GBPS)
+    out.ecn_fraction = own.ecn_fraction if marking else own.ecn_marked_per_s
+    damaged = (own.drops > 0) | (state.errors > 0) | (state.uncorrected > 0) | (state.transitions > 0)
+    queueing, troubled = marking | (out.queue_delay_ns >= deep_ns), damaged | (reported < out.nominal_gbps)
+    return int(
+        queueing << 1 | (out.utilization >= np.float32(LOADED)) << 2 | down << 3 | troubled << 4 | (state.up == 1) << 5
+    )
 
 
 @compiled
@@ -128,10 +154,10 @@ def _held_by(frames_per_s: float, speed: float) -> float:
 
 
 @compiled
-def _first(value: float, otherwise: float) -> float:
+def _first(value: float, otherwise: Any) -> Any:
     return otherwise if np.isnan(value) else value
 
 
 @compiled
-def _positive(value: float) -> float:
-    return value if value > 0 else np.nan
+def _positive(value: float) -> Any:
+    return value if value > 0 else _NAN

@@ -41,10 +41,11 @@ class PauseGraph:
 
     def __init__(self, fabric: Fabric, settings: PauseSettings) -> None:
         self.fabric, self.wiring, self.settings = fabric, fabric.wiring, settings
-        touched = np.flatnonzero(fabric.paused >= settings.touched_above)
+        ports = np.flatnonzero(fabric.flags.in_pause)
+        touched = ports[fabric.paused[ports] >= settings.touched_above]
         self._touched = touched[~fabric.down[touched]]
         self._held = self._touched[fabric.paused[self._touched] >= settings.held_above]
-        self._pausing = np.flatnonzero(fabric.pausing >= min(settings.touched_above, settings.held_above))
+        self._pausing = ports[fabric.pausing[ports] >= min(settings.touched_above, settings.held_above)]
         self.touched, self.held = self.wiring.mask(self._touched), self.wiring.mask(self._held)
 
     @cached_property
@@ -160,13 +161,13 @@ class PauseGraph:
     def _backed_up(self) -> Ints:
         """Switch ports with more to send than they can."""
         fabric, wiring = self.fabric, self.wiring
-        backed_up = fabric.marking | (fabric.queue_delay_ns >= self.settings.deep_queue)
+        backed_up = fabric.flags.queueing.copy()
         if len(self._pausing):
-            full = np.flatnonzero(self.touched | (fabric.utilization >= 0.9))
+            full = np.flatnonzero(self.touched | fabric.flags.loaded)
             full = full[self.pausing_devices[wiring.device[full]] & ~wiring.on_host[full] & ~backed_up[full]]
             if len(full):
                 # How deep a queue gets before PFC acts depends on the buffer, so compare within the switch.
-                peak, deepest = fabric.peak[full], wiring.over_device(np.fmax, full, fabric.peak.take)
+                peak, deepest = fabric.peak[full], wiring.over_device(np.fmax, full, fabric.peak.__getitem__)
                 queued = ((peak >= _SHARE_OF_DEEPEST * deepest) | self.stopped[full]) & (peak > 0)
                 backed_up[full] = queued | np.isnan(peak)
         ports = np.flatnonzero(backed_up)

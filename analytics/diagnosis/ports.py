@@ -10,7 +10,7 @@ from analytics.diagnosis.fabric import SIGNALS, Fabric, Gauges
 from analytics.diagnosis.finding import Moment
 from analytics.diagnosis.memory import Memory
 from analytics.diagnosis.readings import PFC_SIGNALS
-from analytics.diagnosis.signals import DUE, Chains, Signals
+from analytics.diagnosis.signals import Chains, Signals
 from analytics.diagnosis.wiring import PortName, Wiring
 from analytics.lossless import configured_lossless
 from fabricmodel.schema import Batch
@@ -24,8 +24,8 @@ _ROWS_A_BLOCK = 8192  # whose values stay in the processor's cache
 
 
 class PortWatch:
-    def __init__(self, lossless_queues: tuple[int, ...]) -> None:
-        self._lossless_queues = lossless_queues
+    def __init__(self, lossless_queues: tuple[int, ...], deep_queue_ns: int) -> None:
+        self._lossless_queues, self._deep_ns = lossless_queues, deep_queue_ns
         self._signals = {t: Signals(names, "depth_bytes" if t == QUEUES.name else None) for t, names in SIGNALS.items()}
         self._series = {table: TABLES[table].empty().select(TABLES[table].series_keys) for table in SIGNALS}
         self._intervals: dict[str, int] = {}
@@ -35,7 +35,7 @@ class PortWatch:
         self._links, self._devices, self._settings = LINKS.empty(), DEVICES.empty(), SWITCH_SETTINGS.empty()
         self._recabled_ns = AFTER_ALL
         self._wiring = Wiring(Topology.build(self._links), pl.Series(dtype=pl.String))
-        self._gauges, self.memory = Gauges(self._wiring, self._signals), Memory()
+        self._gauges, self.memory = Gauges(self._wiring, self._signals, deep_queue_ns), Memory()
 
     @property
     def interval_ns(self) -> int:
@@ -124,7 +124,7 @@ class PortWatch:
         # A device whose links are all in place cannot be retired.
         gone = links if topology.links.height < links.height else links.clear()
         self._wiring = wiring = Wiring(topology, pl.concat([gone["a_device"], gone["b_device"]]).unique())
-        self._gauges = Gauges(wiring, self._signals)
+        self._gauges = Gauges(wiring, self._signals, self._deep_ns)
         wired = {table: np.flatnonzero(signals.by_port.owner >= 0) for table, signals in self._signals.items()}
         old = [signals.by_port.owner[wired[table]].astype(np.int64) for table, signals in self._signals.items()]
         moved, reporting = wiring.names.find(before), np.concatenate(old)
@@ -141,7 +141,7 @@ class PortWatch:
         self._lossless[series] = configured | self._seen_pfc[series]
         self._training[series] = training = self._configured_training(queues)
         self._classes_differ |= not training.all()
-        self._signals[QUEUES.name].stands_until[series] = DUE
+        self._signals[QUEUES.name].expire(series)
 
     def _configured_training(self, queues: pl.DataFrame) -> Mask:
         """The class that `switch_settings` says carries training, or the first lossless one."""

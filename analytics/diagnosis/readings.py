@@ -14,6 +14,7 @@ from ingest.series import NEVER
 
 # A value stands for this many of its own intervals: enough for one lost sample and some jitter.
 FRESH_INTERVALS = 2.5
+_FRESH_HALVES = int(2 * FRESH_INTERVALS)
 
 QUEUE_SIGNALS = (
     *("gbps", "paused_fraction", "pausing_fraction", "pfc_rx_per_s", "pfc_tx_per_s"),
@@ -54,30 +55,49 @@ def read_queues(
     lossless: Mask,
     training: Mask,
     readings: Records,
+    changed: Mask,
 ) -> None:
-    """Reads the ports of the series that are `due`."""
-    live, fresh = np.empty(len(clocks), np.bool_), np.empty(len(clock_of), np.float32)
+    """Reads the ports of the series that are `due`, and marks their links as `changed`."""
     nan: Any = np.float32(np.nan)
-    for nth, one in enumerate(due):
-        soon = port_of[due[min(nth + AHEAD, len(due) - 1)]]
+    signals_of = np.zeros(len(clocks), np.int64)
+    for signal in range(len(clock_of)):
+        signals_of[clock_of[signal]] |= 1 << signal
+    # Unsigned indices spare the test for one that counts from the end.
+    spot, mark = np.uint64(clock_of[_DEPTH]), np.uint64(clock_of[_PEAK])
+    of_paused, of_pausing = np.uint64(clock_of[_PAUSED]), np.uint64(clock_of[_PAUSING])
+    for nth in range(len(due)):
+        one, soon = np.uint64(due[nth]), port_of[np.uint64(due[min(nth + AHEAD, len(due) - 1)])]
         prefetch(readings, soon)
         prefetch(first, soon)
         if stands_until[one] >= now_ns:
             continue  # another queue of its port came first
         total = safe = trained = other = np.nan
         paused = pausing = pfc_rx = pfc_tx = ecn = marks = drops = depth = previous = peak = other_peak = nan
-        paused_ns, pausing_ns, port, link = 0, 0, readings[port_of[one]], first[port_of[one]]
+        owner = np.uint32(port_of[one])
+        paused_ns, pausing_ns, port, link = 0, 0, readings[owner], first[owner]
+        changed[owner >> np.uint32(1)] = True
         while link != END:
-            series, link = np.uint32(link), after[link]
-            rows_ns, soonest = clocks[0, series].interval, AFTER_ALL
-            for clock in range(len(clocks)):
-                until = _fresh_until(clocks[clock, series], rows_ns or usual_ns)
-                live[clock], soonest = now_ns <= until, min(soonest, until) if now_ns <= until else soonest
-            for signal in range(_PREVIOUS_DEPTH):
-                fresh[signal] = values[series, signal] if live[np.uint64(clock_of[signal])] else nan
+            series = np.uint32(link)
+            link, rows_ns, soonest, live = after[series], clocks[0, series].interval, AFTER_ALL, 0
+            for clock in range(len(signals_of)):
+                until = _fresh_until(clocks[np.uint64(clock), series], rows_ns or usual_ns)
+                live |= signals_of[np.uint64(clock)] if now_ns <= until else 0
+                soonest = min(soonest, until if now_ns <= until else AFTER_ALL)
+            fresh = (
+                _if_live(live, _GBPS, values[series, _GBPS]),
+                _if_live(live, _PAUSED, values[series, _PAUSED]),
+                _if_live(live, _PAUSING, values[series, _PAUSING]),
+                _if_live(live, _PFC_RX, values[series, _PFC_RX]),
+                _if_live(live, _PFC_TX, values[series, _PFC_TX]),
+                _if_live(live, _ECN, values[series, _ECN]),
+                _if_live(live, _MARKS, values[series, _MARKS]),
+                _if_live(live, _DROPS, values[series, _DROPS]),
+                _if_live(live, _DEPTH, values[series, _DEPTH]),
+                _if_live(live, _PEAK, values[series, _PEAK]),
+            )
             stands_until[series], gbps = soonest, fresh[_GBPS]
-            spot, mark = clocks[clock_of[_DEPTH], series], clocks[clock_of[_PEAK], series]
-            deepest, total = _peak(fresh[_DEPTH], fresh[_PEAK], spot, mark), _plus(total, gbps)
+            deepest = _peak(fresh[_DEPTH], fresh[_PEAK], clocks[spot, series], clocks[mark, series])
+            total = _plus(total, gbps)
             if training[series]:
                 trained = _plus(trained, gbps)
             else:
@@ -88,8 +108,8 @@ def read_queues(
                 pfc_rx, pfc_tx = _most(pfc_rx, fresh[_PFC_RX]), _most(pfc_tx, fresh[_PFC_TX])
                 ecn, marks = _most(ecn, fresh[_ECN]), _most(marks, fresh[_MARKS])
                 depth, previous = _most(depth, fresh[_DEPTH]), _most(previous, values[series, _PREVIOUS_DEPTH])
-                paused_ns = max(paused_ns, clocks[clock_of[_PAUSED], series].interval or rows_ns)
-                pausing_ns = max(pausing_ns, clocks[clock_of[_PAUSING], series].interval or rows_ns)
+                paused_ns = max(paused_ns, clocks[of_paused, series].interval or rows_ns)
+                pausing_ns = max(pausing_ns, clocks[of_pausing, series].interval or rows_ns)
         port.gbps, port.lossless_gbps, port.training_gbps, port.other_gbps = total, safe, trained, other
         port.paused_fraction, port.pausing_fraction = paused, pausing
         port.paused_every_ns, port.pausing_every_ns = paused_ns, pausing_ns
@@ -109,9 +129,15 @@ def read_ports(
     now_ns: int,
     usual_ns: int,
     readings: Records,
+    measures: Records,
+    changed: Mask,
 ) -> None:
     fresh = np.empty(values.shape[1], np.float32)
-    for series in due:
+    for nth, series in enumerate(due):
+        soon = port_of[due[min(nth + AHEAD, len(due) - 1)]]
+        prefetch(readings, soon)
+        prefetch(measures, soon)
+        measures[port_of[series]].has_state = changed[port_of[series] >> 1] = True
         rows_ns, soonest, port = clocks[0, series].interval, AFTER_ALL, readings[port_of[series]]
         for signal in range(len(clock_of)):
             until = _fresh_until(clocks[clock_of[signal], series], rows_ns or usual_ns)
@@ -133,19 +159,24 @@ def read_devices(
     """When the devices of these series last reported, and how often they do."""
     done = np.zeros(len(last), np.bool_)
     for one in due:
-        device = device_of[one]
+        device = np.uint32(device_of[np.uint64(one)])
         if not done[device]:
-            series, heard, interval = first[device], NEVER, AFTER_ALL
-            while series != END:
-                heard, interval = max(heard, rows[series].heard), min(interval, rows[series].interval or AFTER_ALL)
-                series = after[series]
+            link, heard, interval = first[device], NEVER, AFTER_ALL
+            while link != END:
+                its, link = rows[np.uint32(link)], after[np.uint32(link)]
+                heard, interval = max(heard, its.heard), min(interval, its.interval or AFTER_ALL)
             done[device], last[device], every[device] = True, heard, interval
 
 
 @compiled
 def _fresh_until(clock: np.record, otherwise_ns: int) -> int:
     """Until a signal has an interval of its own, that of its series' rows stands in, and then the usual one."""
-    return clock["heard"] + int(FRESH_INTERVALS * (clock["interval"] or otherwise_ns))
+    return clock["heard"] + (_FRESH_HALVES * (clock["interval"] or otherwise_ns) >> 1)
+
+
+@compiled
+def _if_live(live: int, signal: int, value: float) -> Any:
+    return value if live >> signal & 1 else np.float32(np.nan)
 
 
 @compiled

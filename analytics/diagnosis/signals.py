@@ -14,6 +14,7 @@ SAMPLE = "sample"
 """A signal that every row gives, whatever else it holds."""
 DUE = -(2**63)
 END = -1
+_BLOCK_BITS = 7
 
 # `at` goes by the device's clock, and `heard` by the event clock, so that a device whose clock is behind does not look
 # silent. `interval` is 0 until two samples have been seen.
@@ -46,6 +47,8 @@ class Signals:
         self.n_clocks = 1
         self.stands_until: Ints = np.empty(0, np.int64)
         """Of each series: when what was last worked out from it no longer holds. DUE once it has a new row."""
+        self._blocks_stand_until: Ints = np.empty(0, np.int64)
+        """No later than any of a block of series. A poll's series are numbered together, so most blocks are skipped."""
         self.by_port, self.by_device = Chains(), Chains()
         self.first_times = (AFTER_ALL, 0)
         """The earliest and the latest time at which a series began to report."""
@@ -69,11 +72,20 @@ class Signals:
             extended(self.values, size, np.nan),
             extended(self.stands_until, size, AFTER_ALL),
         )
+        self._blocks_stand_until = extended(self._blocks_stand_until, (size >> _BLOCK_BITS) + 1, AFTER_ALL)
+
+    def expire(self, series: Ints) -> None:
+        """What was worked out from these has to be worked out again."""
+        self.stands_until[series] = self._blocks_stand_until[series >> _BLOCK_BITS] = DUE
+
+    def due(self, now_ns: int) -> Ints:
+        return _due(self.stands_until, self._blocks_stand_until, now_ns)
 
     def apply(self, series: Ints, times: Ints, gaps: Ints, values: Reals, now_ns: int) -> None:
         """`values` is by signal and row. `gaps` has the time since a row's counters last came, or 0, and is used up."""
         self._part_clocks(values)
         new = _apply(series, times, gaps, values, now_ns, self.values, self._remembered, *self.timing)
+        self._blocks_stand_until[series >> _BLOCK_BITS] = DUE
         if len(new):
             self._new.append(series[new])
             firsts, (least, most) = times[new][times[new] > 0], self.first_times
@@ -92,6 +104,13 @@ class Signals:
         """Raises each row of `samples`, a time and an interval, to the port's newest recent sample of this signal."""
         clock = self.clocks[0 if name == SAMPLE else self.clock_of[self.names.index(name)]]
         _newest(ports, self.by_port.first, self.by_port.after, clock, now_ns, usual_ns, samples)
+
+    def newest_of(self, name: str, port: int, now_ns: int, usual_ns: int) -> tuple[int, int] | None:
+        if not self.has(name):
+            return None
+        clock = self.clocks[0 if name == SAMPLE else self.clock_of[self.names.index(name)]]
+        found = _newest_of(port, self.by_port.first, self.by_port.after, clock, now_ns, usual_ns, NEVER, NEVER)
+        return None if found[0] == NEVER else found
 
     def last_sampled_ns(self, port: int) -> int:
         series, last = self.by_port.first[port], NEVER
@@ -188,6 +207,23 @@ def _tick(clock: np.record, at_ns: int, gap: int, now_ns: int) -> None:
 
 
 @compiled
+def _due(stands_until: Ints, blocks: Ints, now_ns: int) -> Ints:
+    """A block that has a series due is looked through once more next time, when its new times are known."""
+    chosen = np.flatnonzero(blocks < now_ns)
+    due, count = np.empty((len(chosen) << _BLOCK_BITS) + 1, np.int64), np.uint64(0)
+    for block in chosen:
+        own = stands_until[block << _BLOCK_BITS : (block + 1) << _BLOCK_BITS]
+        soonest = AFTER_ALL
+        for at in range(len(own)):
+            soonest = min(soonest, own[at])
+        blocks[block] = soonest
+        for at in range(len(own) if soonest < now_ns else 0):
+            due[count] = (block << _BLOCK_BITS) + at
+            count += np.uint64(own[at] < now_ns)
+    return due[:count]
+
+
+@compiled
 def _chain(series: Ints, owners: Ints, owner: Records, first: Records, after: Records) -> None:
     for at in range(len(series)):
         owner[series[at]], after[series[at]] = owners[at], first[owners[at]]
@@ -199,11 +235,20 @@ def _newest(
     ports: Ints, first: Records, after: Records, clock: Records, now_ns: int, usual_ns: int, samples: Ints
 ) -> None:
     for at in range(len(ports)):
-        series = first[ports[at]] if ports[at] >= 0 else END
-        while series != END:
-            its = clock[series]
-            interval = its.interval or usual_ns
-            newer = its.at > samples[at, 0] or (its.at == samples[at, 0] and interval < samples[at, 1])
-            if newer and now_ns - its.heard <= 5 * interval:
-                samples[at, 0], samples[at, 1] = its.at, interval
-            series = after[series]
+        if ports[at] >= 0:
+            found = _newest_of(ports[at], first, after, clock, now_ns, usual_ns, samples[at, 0], samples[at, 1])
+            samples[at, 0], samples[at, 1] = found
+
+
+@compiled
+def _newest_of(
+    port: int, first: Records, after: Records, clock: Records, now_ns: int, usual_ns: int, at_ns: int, every_ns: int
+) -> tuple[int, int]:
+    series = first[port]
+    while series != END:
+        its = clock[series]
+        interval = its.interval or usual_ns
+        if (its.at > at_ns or (its.at == at_ns and interval < every_ns)) and now_ns - its.heard <= 5 * interval:
+            at_ns, every_ns = its.at, interval
+        series = after[series]
+    return at_ns, every_ns

@@ -1,15 +1,14 @@
 """Every port that is cabled or has reported, and how they relate. It works with part of a topology, or none."""
 
 from collections.abc import Callable, Iterable
-from functools import cached_property
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
 from analytics.capacity.drain import Drains
-from analytics.diagnosis.arrays import Records, extended
-from analytics.diagnosis.layout import Layout
+from analytics.diagnosis.arrays import Records, drawn_from, extended
+from analytics.diagnosis.layout import PANEL, Layout
 from analytics.diagnosis.port_names import PortName, PortNames
 from fabricmodel.topology import HOST, UNKNOWN, Floats, Ints, Mask, Topology, tier_by_name
 
@@ -41,6 +40,7 @@ class Wiring:
         self.retired: Mask = topology.devices["device"].is_in(self._once_cabled).to_numpy() & ~linked
         """Devices whose links have all been taken out of the topology."""
         self._links: dict[tuple[int, ...], frozenset[PortName]] = {}
+        self._panels: dict[tuple[int | None, int | None], tuple[Ints, ...]] = {}
 
     def __len__(self) -> int:
         return len(self.peer)
@@ -66,7 +66,7 @@ class Wiring:
                 extended(self.peer_tier, size, UNKNOWN),
             )
             self.on_host = extended(self.on_host, size, tier == HOST)
-            self.__dict__.pop("host_ports", None)
+            self._panels.clear()
             self._links.clear()
         return ids
 
@@ -119,9 +119,15 @@ class Wiring:
         chosen[ports] = True
         return chosen
 
-    @cached_property
-    def host_ports(self) -> Ints:
-        return np.flatnonzero(self.on_host)
+    def panels(self, tier: int | None = None, peer_tier: int | None = None) -> tuple[Ints, ...]:
+        """The ports between these tiers. If they are many, first a few thousand that can stand for them all."""
+        if (tier, peer_tier) not in self._panels:
+            ports = np.flatnonzero(
+                ((self.port_tier == tier) if tier is not None else True)
+                & ((self.peer_tier == peer_tier) if peer_tier is not None else True)
+            )
+            self._panels[tier, peer_tier] = (drawn_from(ports, PANEL), ports)[len(ports) <= PANEL :]
+        return self._panels[tier, peer_tier]
 
     def siblings(self, port: int) -> Ints:
         """The other egress ports that could have carried its traffic: those leaving its switch, or those entering

@@ -32,7 +32,7 @@ def poll(watch, second, series, dtype=pl.Float64, **signals):
 
 @pytest.mark.parametrize("dtype", [pl.Float32, pl.Float64])
 def test_a_signal_that_stops_grows_stale_while_those_it_came_with_go_on(dtype):
-    watch, seen = PortWatch((3,)), []
+    watch, seen = PortWatch((3,), 60_000), []
     watch.describe({"links": links()})
     for second in range(7):
         fabric = poll(watch, second, 0, dtype, gbps=40, **({"pausing_fraction": 0.5} if second < 3 else {}))
@@ -41,7 +41,7 @@ def test_a_signal_that_stops_grows_stale_while_those_it_came_with_go_on(dtype):
 
 
 def test_a_port_that_has_no_more_rows_grows_stale_too():
-    watch = PortWatch((3,))
+    watch = PortWatch((3,), 60_000)
     poll(watch, 0, 0, gbps=40)
     np.testing.assert_equal([poll(watch, second, 1, gbps=1).gbps[0] for second in (1, 2, 3)], [40, 40, np.nan])
 
