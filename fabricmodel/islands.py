@@ -28,12 +28,12 @@ def islands(port_device: Ints, is_host: Mask, down: Mask) -> Ints:
 
 @compiled
 def hosts_only_in(
-    lost: int, kept: Mask, island: Ints, starts: Ints, ports: Ints, peer_device: Ints, is_host: Mask, down: Mask
+    lost: Ints, kept: Mask, island: Ints, starts: Ints, ports: Ints, peer_device: Ints, is_host: Mask, down: Mask
 ) -> int:
-    """How many hosts have a live link into the island `lost`, and none into one that is `kept`."""
+    """How many hosts have a live link to one of the `lost` switches, and none into an island that is `kept`."""
     found, count = np.zeros(len(island), np.bool_), 0
-    for switch in range(lost, len(island)):
-        for at in range(starts[switch], starts[switch + 1]) if island[switch] == lost else range(0):
+    for switch in lost:
+        for at in range(starts[switch], starts[switch + 1]):
             host = peer_device[ports[at]]
             if not is_host[host] or found[host] or down[ports[at]] or down[ports[at] ^ 1]:
                 continue

@@ -95,7 +95,7 @@ class _Drain:
         kept[island[topology.peer_device[remaining]]] = True
         lost = island[topology.peer_device[self.ports[topology.port_device[self.ports] == host][0]]]
         fabric = *topology.adjacency, topology.peer_device, topology.is_host, self._down
-        return 0 if kept[lost] else hosts_only_in(lost, kept, island, *fabric)
+        return 0 if kept[lost] else hosts_only_in(np.flatnonzero(island == lost), kept, island, *fabric)
 
     def hosts_parted(self, islands_now: Callable[[Mask], Ints]) -> int:
         """How many fewer hosts the largest island of switches joins afterwards."""

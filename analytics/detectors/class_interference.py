@@ -19,7 +19,7 @@ def detect(moment: Moment, _: Settings) -> Iterator[Finding]:
     pressures = moment.pauses.pressures(ports)
     followed = worth_following(pressures, hints=~(fabric.utilization[ports] >= FULL))
     for port, pressure in zip(ports[followed].tolist(), pressures[followed].tolist(), strict=True):
-        victims, switch = moment.pauses.victims(port), wiring.names[port][0]
+        victims, switch = moment.pauses.tree(port).victims, wiring.names[port][0]
         others, ours = fabric.other_gbps[port], fabric.training_gbps[port]
         yield Finding(
             kind="class_interference",

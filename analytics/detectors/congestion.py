@@ -14,10 +14,10 @@ import numpy as np
 from pydantic import Field
 
 from analytics.diagnosis.arrays import Reals, middle_of
-from analytics.diagnosis.fabric import Sample
 from analytics.diagnosis.finding import Detector, Finding, Moment, Proof, Reading, measured, on_link, worth_following
 from analytics.diagnosis.layout import QUORUM
 from analytics.diagnosis.pause_graph import FULL
+from analytics.diagnosis.pause_trees import Tree
 from analytics.diagnosis.wording import THROUGHPUT_SIGNALS, pause_caveats, pause_query, plural, spread
 from fabricmodel.incident import Kind
 from fabricmodel.settings import Settings
@@ -67,11 +67,9 @@ def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
     if len(ports):
         pressures = pauses.pressures(ports)
         followed = worth_following(pressures, hints=cases >= _BUSIER)
-        ports = ports[followed]
-        samples = (Sample(*one) for one in moment.fabric.samples(ports, "ecn_marked_per_s", "depth_bytes").tolist())
-        columns = ports.tolist(), cases[followed].tolist(), pressures[followed].tolist(), samples
-        for port, case, pressure, sample in zip(*columns, strict=True):
-            yield _finding(moment, port, context.verdict(port, case), pressure, sample)
+        columns = ports[followed].tolist(), cases[followed].tolist(), pressures[followed].tolist()
+        for port, case, pressure in zip(*columns, strict=True):
+            yield moment.finding(_finding, port, context.verdict(port, case), pressure, pauses.tree(port))
 
 
 class _Context:
@@ -224,10 +222,9 @@ def _typical(load: Reals, panels: Iterable[Ints]) -> tuple[float, Ints]:
     return middle_of(loads), ports
 
 
-def _finding(moment: Moment, port: int, verdict: _Verdict, pressure: float, sample: Sample) -> Finding:
+def _finding(moment: Moment, port: int, verdict: _Verdict, pressure: float, tree: Tree) -> Finding:
     fabric, wiring, normal = moment.fabric, moment.wiring, moment.memory.normal
-    victims = moment.pauses.victims(port)
-    peak, paused = fabric.peak[port], moment.pauses.pause_caused(np.array([port]))[0] if victims else 0
+    victims, peak, paused = tree.victims, fabric.peak[port], tree.pause_caused
     queued = "" if np.isnan(peak) else f", with {format_bytes(peak)} queued"
     where: dict[str, Any] = on_link(wiring, port)
     if verdict.kind == "incast":
@@ -243,7 +240,7 @@ def _finding(moment: Moment, port: int, verdict: _Verdict, pressure: float, samp
         layer="fabric",
         severity="page" if paused >= 1 else "warn",
         **where,
-        sample=sample,
+        sample=fabric.sample(port, "ecn_marked_per_s", "depth_bytes"),
         summary=f"{wiring.label(port)} {verdict.because}{queued}{spread(victims)}.",
         action=verdict.action,
         evidence=measured(

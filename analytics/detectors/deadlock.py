@@ -28,7 +28,7 @@ def detect(moment: Moment, _: Settings) -> Iterator[Finding]:
             )
             for port in members
         )
-        victims = inside + moment.pauses.victims(members[0])
+        victims = inside + moment.pauses.tree(members[0]).victims
         yield Finding(
             kind="pause_deadlock",
             layer="fabric",

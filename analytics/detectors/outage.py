@@ -1,6 +1,7 @@
 """`link_down`, `switch_down` and `plane_down`: links that are down, reported as the largest thing that has failed."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 from pydantic import Field
@@ -30,27 +31,34 @@ def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
     names, plane_of = wiring.layout.planes
     planes, counts = np.unique(_plane(moment, failed), return_counts=True)
     for plane, lost in zip(planes.tolist(), counts.tolist(), strict=True):
-        devices = np.flatnonzero(plane_of == plane)
-        if len(names) > 1 and plane >= 0 and _mostly_down(moment, devices, lost, limits):
+        if len(names) < 2 or plane < 0 or lost < _SEEN_DOWN * wiring.layout.plane_ports[plane]:
+            continue
+        if _mostly_down(moment, devices := np.flatnonzero(plane_of == plane), lost, limits):
             ports = left[_plane(moment, left) == plane]
             yield _whole(moment, ports, Root(plane=names[plane]), devices)
             left = _without(moment, left, ports)
-    lost_by_device = np.bincount(wiring.device[failed])
-    devices = np.flatnonzero(np.bincount(wiring.device[left[~wiring.on_host[left]]]) > 1)
-    for device in devices[lost_by_device[devices] >= _SEEN_DOWN * wiring.names.count_on(devices)].tolist():
+    devices, counts = np.unique(wiring.device[failed[~wiring.on_host[failed]]], return_counts=True)
+    suspect = (counts > 1) & (counts >= _SEEN_DOWN * wiring.names.count_on(devices))
+    suspect &= np.isin(devices, wiring.device[left])
+    for device, lost in zip(devices[suspect].tolist(), counts[suspect].tolist(), strict=True):
         ports = left[wiring.device[left] == device]
-        if len(ports) > 1 and _mostly_down(moment, np.array([device]), lost_by_device[device], limits):
+        if len(ports) > 1 and _mostly_down(moment, np.array([device]), lost, limits):
             yield _whole(moment, ports, Root(device=wiring.devices[device]), np.array([device]))
             left = _without(moment, left, ports)
     tier, peer_tier = wiring.port_tier[left], wiring.peer_tier[left]
     switch_end = (tier > peer_tier) | ((tier == peer_tier) & (left < wiring.peer[left]))
+    # What a link's finding says of its neighbours holds while the same links are down.
+    others = hash(down.tobytes())
     for port in left[switch_end | ~wiring.cabled[left]].tolist():
-        yield _link(moment, port)
+        found = moment.finding(_link, port, others)
+        yield replace(found, sample=Sample(moment.fabric.now_ns, found.sample.interval_ns))
 
 
 def _plane(moment: Moment, ports: Ints) -> Ints:
     plane_of, devices = moment.wiring.layout.planes[1], moment.wiring.device[ports]
-    return np.append(plane_of, -1).take(devices, mode="clip")
+    planes, placed = np.full(len(ports), -1), devices < len(plane_of)
+    planes[placed] = plane_of[devices[placed]]
+    return planes
 
 
 def _mostly_down(moment: Moment, devices: Ints, lost: int, limits: Limits) -> bool:
@@ -118,7 +126,7 @@ def _whole(moment: Moment, ports: Ints, root: Root, devices: Ints) -> Finding:
     )
 
 
-def _link(moment: Moment, port: int) -> Finding:
+def _link(moment: Moment, port: int, _: int) -> Finding:
     fabric, wiring = moment.fabric, moment.wiring
     victims = _cut_off(moment, np.array([port]))
     ends = " to ".join(wiring.label(end) for end in wiring.ends(port))

@@ -9,6 +9,7 @@ import numpy as np
 from pydantic import Field
 
 from analytics.diagnosis.finding import Detector, Finding, Moment, measured, on_link, plain, worth_following
+from analytics.diagnosis.pause_trees import Tree
 from analytics.diagnosis.wording import PAUSE_SIGNALS, pause_caveats, pause_query, pause_sample, plural, spread
 from fabricmodel.incident import Root, Victim
 from fabricmodel.settings import Settings
@@ -24,12 +25,12 @@ def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
     if len(sources := pauses.sources):
         shares = moment.fabric.pausing[sources]
         for source in sources[worth_following(shares, hints=shares < pauses.settings.held_above)].tolist():
-            yield _source(moment, source, limits)
+            yield moment.finding(_source, source, pauses.tree(source), limits.page_above)
     elif len(pauses.untraced):
         yield from _untraced(moment)
 
 
-def _source(moment: Moment, port: int, limits: Limits) -> Finding:
+def _source(moment: Moment, port: int, tree: Tree, page_above: float) -> Finding:
     fabric, wiring, pauses = moment.fabric, moment.wiring, moment.pauses
     peer, name, share = int(wiring.peer[port]), wiring.label(port), plain(fabric.pausing[port])
     cabled, on_host = bool(wiring.cabled[port]), bool(wiring.on_host[port])
@@ -38,7 +39,7 @@ def _source(moment: Moment, port: int, limits: Limits) -> Finding:
     # Unless the intake is known, only a pause with no break in it shows that nothing gets through.
     storm = share >= 0.99 if np.isnan(taken) else pauses.stopped[peer] if cabled else share >= 0.9 and taken < 1
     taken = np.minimum(taken, (1 - share) * fabric.speed_gbps[port]) if storm and fabric.speed_gbps[port] > 0 else taken
-    victims = pauses.victims(port)
+    victims = tree.victims
     held = wiring.label(peer) if cabled else "the port that faces it"
     missing = pause_caveats(moment, port)
     if not on_host and np.isnan(fabric.gbps[wiring.ports_of(wiring.device[port])]).any():
@@ -68,7 +69,7 @@ def _source(moment: Moment, port: int, limits: Limits) -> Finding:
     return Finding(
         kind="pause_storm" if storm else "slow_receiver",
         layer="host" if on_host else "fabric" if cabled else "unknown",
-        severity="page" if storm or share > limits.page_above else "warn",
+        severity="page" if storm or share > page_above else "warn",
         **on_link(wiring, port),
         sample=pause_sample(fabric, port),
         summary=summary,
@@ -77,7 +78,7 @@ def _source(moment: Moment, port: int, limits: Limits) -> Finding:
         query=pause_query(wiring, wiring.ends(port)),
         victims=victims,
         missing=missing,
-        weight=share + float(pauses.pause_caused(np.array([port]))[0]),
+        weight=share + tree.pause_caused,
         proof="direct" if share >= pauses.settings.held_above else "hint",
         drain=wiring.names[port] if storm and cabled else None,
     )

@@ -5,6 +5,8 @@ waiting for its pipeline. Without compute times, the rank with the shortest dura
 """
 
 from collections.abc import Iterator
+from functools import reduce
+from math import exp, log
 from statistics import median
 from typing import NamedTuple
 
@@ -60,7 +62,7 @@ def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
 
 
 def _slow_compute(compute: ComputeTimes, limits: Limits) -> Iterator[_Slow]:
-    least = np.log(limits.slower_by)
+    least = log(limits.slower_by)
     suspects = _slow_in_latest_step(compute, least / 2)
     if not len(suspects):
         return
@@ -95,13 +97,13 @@ def _slow_in_latest_step(compute: ComputeTimes, least_excess: float) -> Ints:
     news = [step.new for step in compute.new_steps if step.new is not None]
     if not news:
         return np.empty(0, np.int64)
-    pending, slow = np.logical_or.reduce(news), np.zeros(len(compute.ranks), np.bool_)
+    pending, slow, least = reduce(np.logical_or, news), np.zeros(len(compute.ranks), np.bool_), exp(least_excess)
     for step in reversed(compute.steps.values()):
-        excess = np.log(step.duration_ns / compute.normal_ns(step))
-        slow |= pending & (excess > least_excess)
-        if not (pending := pending & np.isnan(excess)).any():
+        ratio = step.duration_ns / compute.normal_ns(step)
+        slow |= pending & (ratio > least)
+        if not np.count_nonzero(pending := pending & np.isnan(ratio)):
             break
-    return np.flatnonzero(slow)
+    return slow.nonzero()[0]
 
 
 def _jitter(compute: ComputeTimes) -> float:

@@ -26,10 +26,11 @@ class Limits(Settings):
 def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
     fabric, wiring = moment.fabric, moment.wiring
     last, every = fabric.heard
-    silent = (last >= 0) & (every > 0) & (fabric.now_ns - last > limits.silent_samples * every)
-    if not silent.any():
-        return
-    devices = np.flatnonzero(silent & ~wiring.retired & (fabric.now_ns - last > 2 * every + fabric.skew_ns))
+    quiet_ns = fabric.now_ns - last
+    devices = np.flatnonzero(quiet_ns > every)
+    quiet_ns, own = quiet_ns[devices], every[devices]
+    silent = (last[devices] >= 0) & (own > 0) & (quiet_ns > limits.silent_samples * own)
+    devices = devices[silent & ~wiring.retired[devices] & (quiet_ns > 2 * own + fabric.skew_ns)]
     devices = devices[np.argsort(last[devices], kind="stable")]
     apart = np.diff(last[devices]) > 2 * every[devices][1:]
     for group in np.split(devices, np.flatnonzero(apart) + 1) if len(devices) else ():

@@ -8,10 +8,11 @@ import numpy as np
 import polars as pl
 
 from fabricmodel.tables import COMPUTE
-from fabricmodel.topology import Ints, Mask
+from fabricmodel.topology import Floats, Ints, Mask
 from ingest.event_time import AFTER_ALL
 
 UNKNOWN = -(2**63)
+_RANK_BITS = 22
 _INSTANCE = ("job", "attempt", "communicator", "op", "bytes", "seq")
 _NUMBERS = (
     pl.col("job").hash().reinterpret(signed=True),
@@ -45,19 +46,19 @@ class Part(NamedTuple):
     start: int
     stop: int
     """Its rows in the columns of `Arrivals`, which are in order of rank."""
+    low_rank: int
+    high_rank: int
 
 
 class Arrivals:
     def __init__(self, rows: pl.DataFrame) -> None:
-        columns = {column.name: column.to_numpy() for column in rows.select(*_NUMBERS)}
+        columns = {column.name: column.to_numpy() for column in rows.select_seq(*_NUMBERS)}
         job, instance, rank = columns["job"], columns["instance"], columns["rank"]
         entered = columns["duration_ns"] == UNKNOWN
-        order = np.lexsort((rank, entered, instance))
-        # Of rows that repeat each other, the last stands.
-        order = order[np.append(_changes(instance[order], entered[order], rank[order])[1:], True)]
+        order = _by_instance(instance, entered, rank)
         starts = np.flatnonzero(_changes(instance[order], entered[order]))
         firsts, sizes = order[starts], np.diff(starts, append=len(order))
-        ranked = np.lexsort((entered[firsts], columns["seq"][firsts], job[firsts]))
+        ranked = np.lexsort((instance[firsts], entered[firsts], columns["seq"][firsts], job[firsts]))
         sizes = sizes[ranked]
         self._starts = np.cumsum(sizes) - sizes
         self._order = order = order[np.arange(len(order)) + np.repeat(starts[ranked] - self._starts, sizes)]
@@ -66,6 +67,7 @@ class Arrivals:
         self.attempt: Ints = columns["attempt"][order]
         self.rank: Ints = rank[order]
         self.duration_ns: Ints = columns["duration_ns"][order]
+        self.took_ns: Floats = np.where(self.duration_ns > 0, self.duration_ns, np.nan)
         self.start_ns: Ints = columns["start_ns"][order]
         self.event_ns: Ints = columns["event_ns"][order]
         self.has_host: Mask = columns["host"][order]
@@ -75,8 +77,9 @@ class Arrivals:
         starts, parts = self._starts, self._parts()
         bounds = np.flatnonzero(_changes(self._job[starts]))
         names = self._rows["job"].gather(self._order[starts[bounds]]).to_list()
-        for name, (first, end) in zip(names, pairwise([*bounds.tolist(), len(parts)]), strict=True):
-            yield name, parts[first:end], self._steps(slice(parts[first].start, parts[end - 1].stop))
+        steps = self._steps(starts[bounds])
+        for name, (first, end), begun in zip(names, pairwise([*bounds.tolist(), len(parts)]), steps, strict=True):
+            yield name, parts[first:end], begun
 
     def hosts(self, at: Ints) -> list[str | None]:
         return self._rows["host"].gather(self._order[at]).to_list()
@@ -89,20 +92,32 @@ class Arrivals:
             *(self.attempt[starts], self._seq[starts], shortest != UNKNOWN),
             *(np.maximum.reduceat(self._n_ranks, starts), np.maximum.reduceat(self.event_ns, starts)),
             *(shortest, np.maximum.reduceat(duration, starts), self.rank[quickest[quickest.searchsorted(starts)]]),
-            *(starts, stops),
+            *(starts, stops, self.rank[starts], self.rank[stops - 1]),
         )
         firsts = pl.Series(self._order[starts])
         names = (self._rows[name].gather(firsts).to_list() for name in ("communicator", "op", "bytes"))
         return list(map(Part._make, zip(*names, *(column.tolist() for column in numbers), strict=True)))
 
-    def _steps(self, rows: slice) -> dict[int, int]:
-        runs = np.flatnonzero(_changes(self._step[rows]))
-        starts = np.minimum.reduceat(self.start_ns[rows], runs)
-        begun: dict[int, int] = {}
-        for start_ns, step in sorted(zip(starts.tolist(), self._step[rows][runs].tolist(), strict=True)):
+    def _steps(self, job_starts: Ints) -> list[dict[int, int]]:
+        runs = np.flatnonzero(_changes(self._job, self._step))
+        job, starts = job_starts.searchsorted(runs, "right") - 1, np.minimum.reduceat(self.start_ns, runs)
+        begun: list[dict[int, int]] = [{} for _ in job_starts]
+        for start_ns, step, nth in sorted(zip(starts.tolist(), self._step[runs].tolist(), job.tolist(), strict=True)):
             if step != UNKNOWN and start_ns != AFTER_ALL:
-                begun.setdefault(step, start_ns)
+                begun[nth].setdefault(step, start_ns)
         return begun
+
+
+def _by_instance(instance: Ints, entered: Mask, rank: Ints) -> Ints:
+    """The rows of each instance together, those that left first, by rank. Of rows that repeat, the last stands."""
+    # One key sorts several times as quickly as three. It will do unless two hashes share their high bits.
+    key = instance >> _RANK_BITS + 1 << _RANK_BITS + 1 | entered.astype(np.int64) << _RANK_BITS | rank
+    order = np.argsort(key)
+    key = key[order]
+    if (rank >> _RANK_BITS).any() or (_changes(instance[order]) != _changes(key >> _RANK_BITS + 1)).any():
+        order = np.lexsort((rank, entered, instance))
+        return order[np.append(_changes(instance[order], entered[order], rank[order])[1:], True)]
+    return order if (distinct := _changes(key)).all() else np.maximum.reduceat(order, np.flatnonzero(distinct))
 
 
 def _changes(first: np.ndarray, *others: np.ndarray) -> Mask:

@@ -35,9 +35,15 @@ class ComputeTimes:
         self._instances, self._hosted = instances, np.empty(0, np.bool_)
         self._peers: Ints = np.empty(0, np.int64)
         self._peers_for = (0, 0, 0)
+        self._one_group = True
+        self._met_below = 0
+        """If the ranks are 0 to n - 1 and each has a host, as is usual, then n. A rank is then its own place."""
 
-    def meet(self, rows: Arrivals, at: Ints) -> bool:
+    def meet(self, parts: list[Part], rows: Arrivals) -> bool:
         """Notes the ranks and hosts of these rows, and says whether any was new."""
+        if all(part.low_rank >= 0 and part.high_rank < self._met_below for part in parts):
+            return False
+        at = np.concatenate([np.arange(part.start, part.stop) for part in parts])
         ranks, known = rows.rank[at], len(self.ranks)
         column = self.ranks.searchsorted(ranks)
         if not known or (self.ranks.take(column, mode="clip") != ranks).any():
@@ -46,6 +52,8 @@ class ComputeTimes:
         if (news := rows.has_host[at] & ~self._hosted[column]).any():
             self.hosts.update(zip(ranks[news].tolist(), map(str, rows.hosts(at[news])), strict=True))
             self._hosted[column[news]] = True
+        plain = self.ranks[0] == 0 and self.ranks[-1] == len(self.ranks) - 1 and self._hosted.all()
+        self._met_below = len(self.ranks) if plain else 0
         return bool(news.any()) or len(self.ranks) > known
 
     def add(self, parts: list[Part], rows: Arrivals, now_ns: int) -> None:
@@ -59,8 +67,9 @@ class ComputeTimes:
                 in_order &= part.seq > next(reversed(self.steps), -AFTER_ALL)
                 self.steps[part.seq] = Step(np.full(len(self.ranks), np.nan), np.full(len(self.ranks), AFTER_ALL))
             step, own = self.steps[part.seq], slice(part.start, part.stop)
-            column, took = self.ranks.searchsorted(rows.rank[own]), rows.duration_ns[own]
-            step.duration_ns[column], step.start_ns[column] = np.where(took > 0, took, np.nan), rows.start_ns[own]
+            whole = self._met_below and part.high_rank - part.low_rank == part.stop - part.start - 1
+            column = slice(part.low_rank, part.high_rank + 1) if whole else self.ranks.searchsorted(rows.rank[own])
+            step.duration_ns[column], step.start_ns[column] = rows.took_ns[own], rows.start_ns[own]
             if step.new is None:
                 step.new = np.zeros(len(self.ranks), np.bool_)
                 self.new_steps.append(step)
@@ -76,7 +85,12 @@ class ComputeTimes:
     def normal_ns(self, step: Step) -> Floats:
         """For each rank, the lower median among its peers. NaN if it has no time in this step, or none of them has."""
         peers = self._peer_groups()
-        if step.normal_ns is None:
+        if step.normal_ns is None and self._one_group:
+            # Unknown times sort last.
+            ordered = np.sort(step.duration_ns)
+            count = int(ordered.searchsorted(np.inf))
+            step.normal_ns = 0 * step.duration_ns + (ordered[(count - 1) // 2] if count > 1 else np.nan)
+        elif step.normal_ns is None:
             known = ~np.isnan(step.duration_ns)
             counts, sizes = np.bincount(peers, known).astype(np.int64), np.bincount(peers)
             ordered = step.duration_ns[np.lexsort((step.duration_ns, peers))]
@@ -95,6 +109,7 @@ class ComputeTimes:
             )
             for number, (_, _, named, _, ranks) in enumerate(ranked, 1):
                 self._peers[self.ranks.searchsorted(ranks)] = number if named else 0
+            self._one_group = bool((self._peers == self._peers[:1]).all())
             for step in self.steps.values():
                 step.normal_ns = None
         return self._peers

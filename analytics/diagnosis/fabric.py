@@ -42,8 +42,9 @@ class Gauges:
         self.wiring, self.signals, self._deep_ns = wiring, signals, deep_ns
         self.queues, self.ports, self.measures = (one[:0].copy() for one in (NO_QUEUES, NO_PORT, NO_MEASURES))
         self.flags = Flags.empty()
-        self.last_ns = {table: np.empty(0, np.int64) for table in signals}
-        self.every_ns = {table: np.empty(0, np.int64) for table in signals}
+        self.heard = np.empty(0, np.int64), np.empty(0, np.int64)
+        self._by_table = np.empty((0, len(signals), 2), np.int64)
+        """What each table alone says of `heard`."""
         self._interval_ns = 0
 
     def renew(self, now_ns: int, interval_ns: int, lossless: Mask, training: Mask) -> None:
@@ -51,7 +52,7 @@ class Gauges:
         if known < len(wiring) or not known:
             self._grow()
         changed = np.zeros((len(wiring) + 1) // 2, np.bool_)
-        for table, signals in self.signals.items():
+        for nth, (table, signals) in enumerate(self.signals.items()):
             ports, devices = signals.by_port, signals.by_device
             if interval_ns != self._interval_ns:
                 signals.expire(np.flatnonzero(ports.owner >= 0))
@@ -64,7 +65,7 @@ class Gauges:
                 )
             else:
                 read_ports(due, ports.owner, *state, self.ports, self.measures, changed)
-            heard = self.last_ns[table], self.every_ns[table]
+            heard = nth, self._by_table, *self.heard
             read_devices(due, devices.owner, devices.first, devices.after, signals.clocks[0], *heard)
         self._interval_ns = interval_ns
         if len(links := np.flatnonzero(changed)):
@@ -76,8 +77,8 @@ class Gauges:
         self.queues, self.ports = extended(self.queues, size, NO_QUEUES), extended(self.ports, size, NO_PORT)
         self.measures, self.flags = extended(self.measures, size, NO_MEASURES), self.flags.extended(size)
         self.measures["nominal_gbps"][known:] = self.measures["speed_gbps"][known:] = self.wiring.speed_gbps[known:]
-        self.last_ns = {table: extended(one, devices, NEVER) for table, one in self.last_ns.items()}
-        self.every_ns = {table: extended(one, devices, AFTER_ALL) for table, one in self.every_ns.items()}
+        self.heard = extended(self.heard[0], devices, NEVER), extended(self.heard[1], devices, 0)
+        self._by_table = extended(self._by_table, devices, (NEVER, AFTER_ALL))
 
 
 class Fabric:
@@ -116,6 +117,8 @@ class Fabric:
         """The share of time that a port held its neighbour."""
         self.peak, self.queue_delay_ns = measure("peak"), measure("queue_delay_ns")
         self.ecn_fraction, self.lossless_gbps = measure("ecn_fraction"), measure("lossless_gbps")
+        self.version = self.measures["version"]
+        """It changes whenever either end of a port's link has a new or newly stale sample."""
         self.depth, self.previous_depth = self.queue("depth_bytes"), self.queue("previous_depth")
         self.training_gbps, self.other_gbps = self.queue("training_gbps"), self.queue("other_gbps")
         self.other_peak = self.queue("other_peak")
@@ -173,8 +176,7 @@ class Fabric:
         earliest, latest = zip(*(signals.first_times for signals in self._gauges.signals.values()), strict=True)
         return max(0, min(max(latest) - min(earliest), SECOND))
 
-    @cached_property
+    @property
     def heard(self) -> tuple[Ints, Ints]:
         """Of each device: when it last reported (-1 if never), and how often it does (0 if not known yet)."""
-        every = np.minimum(*self._gauges.every_ns.values())
-        return np.maximum(*self._gauges.last_ns.values()), np.where(every == AFTER_ALL, 0, every)
+        return self._gauges.heard

@@ -1,8 +1,8 @@
 """What a detector is, what it is given, and what it returns."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
@@ -55,7 +55,13 @@ class Moment:
 
     @cached_property
     def pauses(self) -> PauseGraph:
-        return PauseGraph(self.fabric, self.pause_settings)
+        return PauseGraph(self.fabric, self.pause_settings, self.memory)
+
+    def finding(self, make: Callable[..., "Finding"], port: int, *given: Hashable) -> "Finding":
+        """`make(self, port, *given)`, or what that gave a moment ago if nothing on the port's link has changed."""
+        normals = [self.memory.version(end) for end in self.wiring.ends(port)]
+        key = make, port, int(self.fabric.version[port]), *normals, *given
+        return self.memory.kept(key, partial(make, self, port, *given))
 
 
 @dataclass(frozen=True)

@@ -25,12 +25,9 @@ def standing(track: Track) -> tuple[int, int, float, tuple[str, ...]]:
 def explains(cause: Track, symptom: Track, reach: Reach) -> bool:
     if "rule" in (cause.kind, symptom.kind):
         return False
-    equals = standing(cause)[:2] == standing(symptom)[:2]
-    if not (
-        cause.incident and not symptom.incident
-        if equals and (cause.incident or symptom.incident)
-        else standing(cause) < standing(symptom)
-    ):
+    ours, theirs = standing(cause), standing(symptom)
+    by_age = ours[:2] == theirs[:2] and (cause.incident or symptom.incident)
+    if not (cause.incident and not symptom.incident if by_age else ours < theirs):
         return False
     if symptom.key == ("untraced",):
         return cause.kind in _STOPPAGES or (symptom.kind == "overload" and cause.latest.proof != "direct")

@@ -7,7 +7,6 @@ from itertools import islice, pairwise
 from statistics import median
 from typing import NamedTuple
 
-import numpy as np
 import polars as pl
 from pydantic import BaseModel
 
@@ -143,10 +142,9 @@ class Jobs:
         if attempt > job.attempt:
             job.attempt, job.instances = attempt, Instances()
             job.compute = ComputeTimes(job.instances)
-        first, stop = parts[0].start, parts[-1].stop
-        if job.compute.meet(rows, first + np.flatnonzero(rows.attempt[first:stop] == job.attempt)):
-            self._unplaced.add(job.name)
         parts = [part for part in parts if part.attempt == job.attempt]
+        if job.compute.meet(parts, rows):
+            self._unplaced.add(job.name)
         job.compute.add([part for part in parts if part.op == COMPUTE], rows, now_ns)
         self._follow_transfers(job, job.instances.add([part for part in parts if part.op != COMPUTE], rows, now_ns))
         job.waiting = bool(job.instances.waiting)
@@ -181,9 +179,12 @@ class Jobs:
             job.ranks = max(job.ranks, len(placed), len(job.compute.ranks), len(now))
 
     def _follow_steps(self, job: Job, starts: dict[int, int]) -> None:
-        known = list(job.step_starts.values())[-1:]
-        begun = [start for step, start in starts.items() if step not in job.step_starts and [start] > known]
-        job.step_starts = dict(list((job.step_starts | starts | job.step_starts).items())[-KEPT_INSTANCES:])
+        known = list(islice(reversed(job.step_starts.values()), 1))
+        new = {step: start for step, start in starts.items() if step not in job.step_starts}
+        begun = [start for start in new.values() if [start] > known]
+        job.step_starts |= new
+        for step in list(islice(job.step_starts, max(0, len(job.step_starts) - KEPT_INSTANCES))):
+            del job.step_starts[step]
         lengths = [later - earlier for earlier, later in pairwise(known + begun)]
         job.steps_ns.extend(lengths)
         job.new_steps = len(lengths)

@@ -42,6 +42,12 @@ class Layout:
         return [f"of {name}" for name in topology.devices["device"].gather(first)], plane
 
     @cached_property
+    def plane_ports(self) -> Ints:
+        """How many the switches of each plane have."""
+        (names, plane_of), starts = self.planes, self._topology.adjacency[0]
+        return np.bincount(plane_of + 1, np.diff(starts), len(names) + 1)[1:].astype(np.int64)
+
+    @cached_property
     def plane_links(self) -> list[Ints]:
         """For each plane, the ports into it of the hosts that have a choice of planes."""
         topology, (names, plane_of) = self._topology, self.planes

@@ -19,11 +19,11 @@ _REALS = (
     *("nominal_gbps", "speed_gbps", "reported_gbps", "gbps", "lossless_gbps", "utilization", "timed_pause", "paused"),
     *("pausing", "peak", "ecn_fraction", "queue_delay_ns"),
 )
-# `flags` has a bit for each of `Flags`. `has_state` spares reading `ports` where no row of it has come.
-NO_MEASURES = np.array(
-    [(*(np.nan,) * len(_REALS), 0, False)],
-    np.dtype([*((name, np.float32) for name in _REALS), ("flags", np.uint8), ("has_state", np.bool_)], align=True),
-)
+# `flags` has a bit for each of `Flags`. `has_state` spares reading `ports` where no row of it has come, and `version`
+# counts, round and round, how often the link was measured.
+_MARKS = ("version", np.uint16), ("flags", np.uint8), ("has_state", np.bool_)
+_MEASURES = np.dtype([*((name, np.float32) for name in _REALS), *_MARKS], align=True)
+NO_MEASURES = np.array([(*(np.nan,) * len(_REALS), 0, 0, False)], _MEASURES)
 
 
 class Flags(NamedTuple):
@@ -92,6 +92,7 @@ def measure_links(
             if np.isnan(pausing):
                 pausing = _first(queues[port].pausing_fraction, _held_by(queues[port].pfc_tx_per_s, own.speed_gbps))
             own.pausing, now = pausing, bits[end] | (pausing > 0) | (own.paused > 0)
+            own.version += 1
             if now != own.flags:
                 own.flags, in_pause[port], queueing[port], loaded[port] = now, now & 1, now & 2, now & 4
                 down[port], troubled[port], said_up[port] = now & 8, now & 16, now & 32

@@ -1,6 +1,7 @@
 """What each port did before this moment: its normal values, and its recent past."""
 
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -24,9 +25,11 @@ _AT_FIRST: dict[str, np.generic] = {
     **dict.fromkeys((*_MEASURES, "ceiling"), np.float32(np.nan)),
     **dict.fromkeys(("ceiling_ns", "changed_ns"), np.int64(-1)),
     **dict.fromkeys(("was_down", "was_up"), np.False_),
-    "samples": np.uint8(0),
+    **dict.fromkeys(("samples", "version"), np.uint8(0)),
     "changes": np.float32(0),
 }
+
+Made = TypeVar("Made")
 
 
 class Memory:
@@ -35,6 +38,8 @@ class Memory:
         self.just_changed: Ints = np.empty(0, np.int64)
         """The ports that went down or came up since the previous moment."""
         self._beat = -1
+        self._made: dict[Hashable, Any] = {}
+        self._made_before: dict[Hashable, Any] = {}
         self._owed = [0]
         """For each part of the ports, the beats that it has yet to learn."""
 
@@ -44,10 +49,21 @@ class Memory:
     def move(self, new_ids: Ints, size: int) -> None:
         """To another numbering of the ports, in which those that are gone have a negative id."""
         kept = np.flatnonzero(new_ids >= 0)
-        new_ids = new_ids[kept]
+        new_ids, self._made = new_ids[kept], {}
         for name, old in self._arrays.items():
             self._arrays[name] = np.full(size, _AT_FIRST[name])
             self._arrays[name][new_ids] = old[kept]
+
+    def kept(self, key: Hashable, make: Callable[[], Made]) -> Made:
+        """What was made under this key at the previous moment, or a new one. The key says all that it rests on."""
+        if key not in self._made:
+            self._made[key] = self._made_before[key] if key in self._made_before else make()
+        made: Made = self._made[key]
+        return made
+
+    def version(self, port: int) -> int:
+        """It changes whenever the port's normal values do."""
+        return int(self._arrays["version"][port])
 
     def normal(self, measure: str) -> Reals:
         """A running mean of `utilization`, `ecn_fraction`, `peak`, `paused` or `congested`, outside of faults."""
@@ -72,6 +88,7 @@ class Memory:
 
     def observe(self, fabric: Fabric) -> None:
         """Before detection, so that the recent past includes the present."""
+        self._made_before, self._made = self._made, {}
         if fabric.has("up") or fabric.has("transitions"):
             self._count_changes(fabric)
 
@@ -89,6 +106,7 @@ class Memory:
             beats, self._owed[part] = self._owed[part], 0
             _follow_ceilings(start, stop, fabric.measures, *self._ceiling_state(fabric))
             _follow_means(start, stop, beats, fabric.measures, congested, abnormal, means, samples)
+            self._arrays["version"][start:stop] += ~abnormal[start:stop]
         self._beat = beat
 
     def _ceiling_state(self, fabric: Fabric) -> tuple[Reals, Ints, int, int]:

@@ -10,8 +10,8 @@ import numpy as np
 from pydantic import Field
 
 from analytics.diagnosis.fabric import Fabric
-from analytics.diagnosis.pause_trees import Branches, Trees, spread
-from fabricmodel.incident import Victim
+from analytics.diagnosis.memory import Memory
+from analytics.diagnosis.pause_trees import NO_TREE, Branches, Tree, Trees, spread
 from fabricmodel.settings import Duration, Settings
 from fabricmodel.topology import HOST, Floats, Ints, Mask
 from fabricmodel.units import MS, US
@@ -39,7 +39,8 @@ _SHARE_OF_DEEPEST = 0.25
 class PauseGraph:
     """It scans the fabric for the ports that are paused, pausing or queueing, and from there on follows only those."""
 
-    def __init__(self, fabric: Fabric, settings: PauseSettings) -> None:
+    def __init__(self, fabric: Fabric, settings: PauseSettings, memory: Memory) -> None:
+        self._memory = memory
         self.fabric, self.wiring, self.settings = fabric, fabric.wiring, settings
         ports = np.flatnonzero(fabric.flags.in_pause)
         touched = ports[fabric.paused[ports] >= settings.touched_above]
@@ -107,16 +108,16 @@ class PauseGraph:
         closed = np.setdiff1d(here[here == there], here[here != there])
         return [cycle for one in closed if len(cycle := stuck[here == one]) > 2]
 
-    def victims(self, port: int) -> tuple[Victim, ...]:
+    def tree(self, port: int) -> Tree:
         """The ports that wait, directly or not, on this source, congested egress or first port of a deadlock."""
-        return self._trees.victims(port) if len(self._touched) else ()
+        return self._trees.of(port) if len(self._touched) else NO_TREE
 
     def holds_others(self, ports: Ints) -> Mask:
         """Whether each of these roots has a victim that is held."""
         if not len(self._held):
             return np.zeros(len(ports), np.bool_)
         branches = self._trees.branches
-        return self.wiring.mask(branches.root[self.held[branches.port]])[ports]
+        return np.isin(ports, branches.root[self.held[branches.port]])
 
     @cached_property
     def untraced(self) -> Ints:
@@ -151,11 +152,8 @@ class PauseGraph:
         """Ranks congested ports: load, marks, delay and the pause that each causes."""
         fabric = self.fabric
         own = fabric.utilization[ports], fabric.ecn_fraction[ports], np.minimum(fabric.queue_delay_ns[ports] / MS, 1)
-        return np.add(np.nansum(own, axis=0, dtype=np.float64), self.pause_caused(ports))
-
-    def pause_caused(self, roots: Ints) -> Floats:
-        """The paused fractions of each one's victims, summed."""
-        return self._trees.pause_caused(roots) if len(self._touched) else np.zeros(len(roots))
+        caused = self._trees.pause_caused(ports) if len(self._touched) else 0
+        return np.add(np.nansum(own, axis=0, dtype=np.float64), caused)
 
     @cached_property
     def _backed_up(self) -> Ints:
@@ -217,7 +215,7 @@ class PauseGraph:
         if len(sources) == 1 and len(loose):
             # Without cables to follow, a lone source is still the only explanation.
             found.append(Branches.at(1, loose, np.full(len(loose), sources[0])))
-        return Trees(Branches.joined(*found), wiring, self.fabric.paused)
+        return Trees(Branches.joined(*found), wiring, self.fabric.paused, self._memory)
 
     def _passes_pause_on(self, ports: Ints) -> Mask:
         """An empty queue pauses nobody. A depth that is polled slowly may be from before the port was stopped."""

@@ -1,6 +1,9 @@
 """The ports that wait on each root of pause, and their names. One storm can hold a tenth of a fabric."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -8,6 +11,7 @@ import numpy as np
 
 from analytics.diagnosis.arrays import Reals, Records
 from analytics.diagnosis.fabric import Fabric
+from analytics.diagnosis.memory import Memory
 from analytics.diagnosis.wiring import Wiring
 from fabricmodel.incident import Victim
 from fabricmodel.topology import Floats, Ints, Mask
@@ -40,17 +44,17 @@ def spread(
     """Follows pause a hop at a time into the `free` ports, which are cabled. Returns those reached, and the rest."""
     wiring, reached = fabric.wiring, []
     while len(frontier.port) and len(free):
-        pauser = wiring.peer_device[free]
         ports = frontier.port
-        useful = np.flatnonzero(wiring.devices_with(free ^ 1)[wiring.device[ports]] & ~wiring.on_host[ports])
-        if not len(useful):
+        useful = np.flatnonzero(wiring.devices_with(free ^ 1)[wiring.device[ports]])
+        if not len(useful := useful[~wiring.on_host[ports[useful]]]):
             break
         useful = useful[passes_on(ports[useful])]
         # At each switch, the deepest queue is the likeliest reason for its pauses.
         depth = np.fmax(np.fmax(fabric.peak[ports[useful]], fabric.other_peak[ports[useful]]), 0)
         frontier = frontier.only(useful[np.argsort(-depth, kind="stable")])
-        device, nobody = wiring.device[frontier.port], len(frontier.port)
-        first, second = np.full((2, len(wiring.devices)), nobody)
+        pausers, pauser = np.unique(wiring.peer_device[free], return_inverse=True)
+        device, nobody = pausers.searchsorted(wiring.device[frontier.port]), len(frontier.port)
+        first, second = np.full((2, len(pausers)), nobody)
         np.minimum.at(first, device, np.arange(nobody))
         others = np.flatnonzero(first[device] != np.arange(nobody))
         np.minimum.at(second, device[others], others)
@@ -64,28 +68,40 @@ def spread(
     return reached, free
 
 
+@dataclass(frozen=True, eq=False)
+class Tree:
+    """One that has not changed since the previous moment is the same object."""
+
+    victims: tuple[Victim, ...] = ()
+    pause_caused: float = 0.0
+
+
+NO_TREE = Tree()
+
+
 class Trees:
-    def __init__(self, branches: Branches, wiring: Wiring, paused: Reals) -> None:
-        self._wiring = wiring
+    def __init__(self, branches: Branches, wiring: Wiring, paused: Reals, memory: Memory) -> None:
+        self._wiring, self._memory = wiring, memory
         self.branches = branches.only(np.argsort(branches.root, kind="stable"))
         self._paused = paused[self.branches.port].astype(np.float64).round(4)
-        self._roots = set(self.branches.root.tolist())
-        self._victims: dict[int, tuple[Victim, ...]] = {}
+        roots, starts = np.unique(self.branches.root, return_index=True)
+        self._spans = dict(zip(roots.tolist(), pairwise([*starts.tolist(), len(self._paused)]), strict=True))
 
     def pause_caused(self, roots: Ints) -> Floats:
         """The paused fractions of each one's victims, summed."""
         total, root = np.append(0, self._paused.cumsum()), self.branches.root
         return (total[root.searchsorted(roots, "right")] - total[root.searchsorted(roots)]).round(4)
 
-    def victims(self, root: int) -> tuple[Victim, ...]:
-        if root not in self._roots:
-            return ()
-        if root not in self._victims:
-            own = slice(*self.branches.root.searchsorted((root, root + 1)))
-            tree = self.branches.port[own], self.branches.hops[own], self._paused[own]
-            named = _renamed(self._wiring, root, *tree) if len(tree[0]) >= _LARGE_TREE else _named(self._wiring, *tree)
-            self._victims[root] = tuple(named)
-        return self._victims[root]
+    def of(self, root: int) -> Tree:
+        if root not in self._spans:
+            return NO_TREE
+        own = slice(*self._spans[root])
+        tree = self.branches.port[own], self.branches.hops[own], self._paused[own]
+        return self._memory.kept((root, *(one.tobytes() for one in tree)), partial(self._tree, root, *tree))
+
+    def _tree(self, root: int, ports: Ints, hops: Ints, paused: Floats) -> Tree:
+        name = partial(_renamed, root=root) if len(ports) >= _LARGE_TREE else _named
+        return Tree(tuple(name(self._wiring, ports, hops, paused)), float(paused.sum().round(4)))
 
 
 def _named(wiring: Wiring, ports: Ints, hops: Ints, paused: Floats) -> list[Victim]:
@@ -106,7 +122,7 @@ def _named(wiring: Wiring, ports: Ints, hops: Ints, paused: Floats) -> list[Vict
 _LAST_NAMED: WeakKeyDictionary[Wiring, dict[int, tuple[Ints, Ints, Floats, Records]]] = WeakKeyDictionary()
 
 
-def _renamed(wiring: Wiring, root: int, ports: Ints, hops: Ints, paused: Floats) -> list[Victim]:
+def _renamed(wiring: Wiring, ports: Ints, hops: Ints, paused: Floats, root: int) -> list[Victim]:
     """Most of a large tree is as it was a moment ago, and keeps its objects."""
     trees = _LAST_NAMED.setdefault(wiring, {})
     victims, same = np.empty(len(ports), object), np.zeros(len(ports), np.bool_)

@@ -154,7 +154,15 @@ def read_ports(
 
 @compiled
 def read_devices(
-    due: Ints, device_of: Records, first: Records, after: Records, rows: Records, last: Ints, every: Ints
+    due: Ints,
+    device_of: Records,
+    first: Records,
+    after: Records,
+    rows: Records,
+    table: int,
+    by_table: Ints,
+    last: Ints,
+    every: Ints,
 ) -> None:
     """When the devices of these series last reported, and how often they do."""
     done = np.zeros(len(last), np.bool_)
@@ -165,7 +173,10 @@ def read_devices(
             while link != END:
                 its, link = rows[np.uint32(link)], after[np.uint32(link)]
                 heard, interval = max(heard, its.heard), min(interval, its.interval or AFTER_ALL)
-            done[device], last[device], every[device] = True, heard, interval
+            done[device], by_table[device, table, 0], by_table[device, table, 1] = True, heard, interval
+            for other in range(by_table.shape[1]):
+                heard, interval = max(heard, by_table[device, other, 0]), min(interval, by_table[device, other, 1])
+            last[device], every[device] = heard, 0 if interval == AFTER_ALL else interval
 
 
 @compiled

@@ -68,6 +68,8 @@ class Track:
         """A value that still stands from an earlier moment is not counted again."""
         sample, kind, self.hearsay = finding.sample, finding.kind, False
         self.seen_ns, self.last_ns = now_ns, max(self.last_ns, sample.at_ns)
+        if finding is self.newest.get(kind):
+            return
         if kind not in self.counted_ns or sample.at_ns - self.counted_ns[kind] >= sample.interval_ns // 2:
             self.votes[kind] += 1
             self.counted_ns[kind] = sample.at_ns
