@@ -23,6 +23,13 @@ class Column:
     role: Role = "value"
     unit: str = ""
 
+    def unknown(self, rows: int) -> pl.Series:
+        return self._null.new_from_index(0, rows)
+
+    @cached_property
+    def _null(self) -> pl.Series:
+        return pl.Series(self.name, [None], self.dtype)
+
 
 @dataclass(frozen=True)
 class Table:
@@ -62,12 +69,16 @@ class Table:
 
     def complete(self, frame: pl.DataFrame) -> pl.DataFrame:
         """Trusted rows in this table's schema, with absent columns unknown. Outside input needs validation instead."""
-        if frame.schema == self.schema:
-            return frame
         if frame.is_empty():
             return self.empty()
-        absent = [pl.lit(None).alias(name) for name in self.schema if name not in frame.columns]
-        return frame.with_columns(absent).select(pl.col(name).cast(dtype) for name, dtype in self.schema.items())
+        # Column by column: an expression has a fixed cost that outweighs a live poll's rows.
+        given = {column.name: column for column in frame.get_columns()}
+        return pl.DataFrame(
+            [
+                given[one.name].cast(one.dtype) if one.name in given else one.unknown(frame.height)
+                for one in self.columns
+            ]
+        )
 
     def merge_duplicates(self, frame: pl.DataFrame) -> pl.DataFrame:
         """One row a key. Each column takes the last value known for it."""
@@ -77,5 +88,8 @@ class Table:
 
 def concat(batches: list[Batch]) -> Batch:
     """Several batches as one, in order."""
-    names = dict.fromkeys(name for batch in batches for name in batch)
-    return {name: pl.concat(batch[name] for batch in batches if name in batch) for name in names}
+    frames: dict[str, list[pl.DataFrame]] = {}
+    for batch in batches:
+        for name, frame in batch.items():
+            frames.setdefault(name, []).append(frame)
+    return {name: pl.concat(parts) for name, parts in frames.items()}

@@ -1,10 +1,8 @@
 """A worker's half of the pipeline: validated rows in, stored rows and digests out. Files and streams both use it."""
 
 import time
-from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
 
 import numpy as np
 import polars as pl
@@ -20,26 +18,13 @@ from fabricscope.config import Config
 from ingest.store import Store
 from ingest.store.delta import Marks
 from ingest.store.late_rows import add_rejects
-from ingest.stream import TableStream, Unwritten
+from ingest.stream import TableStream, Tally, Unwritten
 from ingest.wire.digest import Digest
 
 ROWS_A_COMMIT = 500_000
 _RECENT_WINDOWS = 6
 _TAILS_SHARE, _TAILS_BEHIND_NS = 0.04, 2 * MINUTE
 STATIC = tuple(name for name, table in TABLES.items() if not table.time)
-
-
-@dataclass
-class Tally:
-    rows: Counter[str] = field(default_factory=Counter)
-    """Received, by table."""
-    late_rows: int = 0
-    resets: int = 0
-
-    def add(self, other: "Tally") -> None:
-        self.rows.update(other.rows)
-        self.late_rows += other.late_rows
-        self.resets += other.resets
 
 
 class Recorder:
@@ -54,7 +39,9 @@ class Recorder:
         self.static = {name: store.read(name) if store else TABLES[name].empty() for name in STATIC}
         """It is replaced when rows have come, and so are those of its tables that they are for."""
         self.topology = Topology.build(self.static[LINKS.name], self.static[DEVICES.name])
-        self.streams = {name: TableStream(table, self.topology, store) for name, table in TABLES.items() if table.time}
+        self.streams = {
+            name: TableStream(table, self.topology, store, self.tally) for name, table in TABLES.items() if table.time
+        }
         self._handed_on: Batch | None = None
         self._digester = Digester(config.diagnosis.rules)
         self._arrived: dict[str, list[pl.DataFrame]] = {}
@@ -91,9 +78,7 @@ class Recorder:
         for name, rows in batch.items():
             if (stream := self.streams.get(name)) and rows.height:
                 self.describe()
-                late_rows, resets = stream.late_rows, stream.resets
                 taken[name] = stream.take(rows)
-                self.tally.add(Tally(late_rows=stream.late_rows - late_rows, resets=stream.resets - resets))
         if COLLECTIVES.name in taken:
             self._job_times += [batch[COLLECTIVES.name]["job", "start_ns"]] if self._store else []
             # The store merges a rank's entering and leaving a collective, but to a detector they are two events.

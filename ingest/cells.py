@@ -150,7 +150,7 @@ def _scaled(number: pl.Series, unit: TimeUnit) -> pl.Series:
         return _times_factor(number, NS_PER[unit])
     value, latest = pl.col("n"), latest_ns()
     frame = number.to_frame("n")
-    if number.dtype == pl.Int64 and frame.select(value.min() >= EARLIEST_DATE_NS).item():
+    if isinstance(earliest := number.min(), int) and number.dtype == pl.Int64 and earliest >= EARLIEST_DATE_NS:
         return number
     choices = (
         pl.when(value.is_between(EARLIEST_DATE_NS // factor, latest // factor)).then(value) * factor

@@ -8,8 +8,7 @@ import polars as pl
 
 from fabricmodel.errors import InputError
 from fabricmodel.schema import Table
-from fabricmodel.tables import TABLES
-from ingest.event_time import split_at
+from ingest.event_time import Held, event_times
 from ingest.wire.digest import unpack_rows
 
 log = logging.getLogger(__name__)
@@ -19,7 +18,7 @@ log = logging.getLogger(__name__)
 class Parcel:
     source: str
     table: Table
-    content: bytes | pl.DataFrame
+    content: bytes | Held
     count: int
     earliest_ns: int
     latest_ns: int
@@ -27,23 +26,21 @@ class Parcel:
     replayed: bool
     """The previous correlator had received it."""
 
-    def split(self, through_ns: int) -> tuple[pl.DataFrame, "Parcel | None"]:
+    def split(self, through_ns: int) -> tuple[pl.DataFrame | None, "Parcel | None"]:
         """The rows up to that time, and a parcel of the others."""
-        rows = self._rows()
-        if self.latest_ns <= through_ns:
-            return rows, None
-        due, later = split_at(TABLES[self.table.name], rows, through_ns)
-        rest = replace(self, content=later, count=later.height, earliest_ns=through_ns + 1)
-        return due, rest if rest.count else None
-
-    def _rows(self) -> pl.DataFrame:
-        if isinstance(self.content, pl.DataFrame):
-            return self.content
         try:
-            return unpack_rows(self.table, self.content)
+            held = self.content if isinstance(self.content, Held) else self._unpack(self.content)
         except InputError as error:
             log.warning("%s is passed over: %s", self.source, error)
-            return self.table.empty()
+            return None, None
+        due, later = held.split(through_ns)
+        if later is None:
+            return due, None
+        return due, replace(self, content=later, count=later.rows.height, earliest_ns=later.earliest_ns)
+
+    def _unpack(self, payload: bytes) -> Held:
+        rows = unpack_rows(self.table, payload)
+        return Held(rows, event_times(self.table, rows))
 
 
 def reach_of(parcels: Sequence[Parcel], through_ns: int, rows: int) -> int:

@@ -2,10 +2,17 @@
 
 import time
 import uuid
+from collections.abc import Iterator
+from itertools import pairwise
 
+import numpy as np
+import polars as pl
+
+from fabricmodel.tables import TABLES
 from fabricmodel.units import MS, SECOND
+from ingest.event_time import event_times
 from ingest.transport.base import Partition, Transport
-from ingest.wire.digest import SHARE, Digest, DigestFormat, Loss, Promise, Rows, pack_rows, times_of
+from ingest.wire.digest import SHARE, Digest, DigestFormat, Loss, Promise, Rows, pack_rows
 from ingest.wire.topics import Layout
 
 # An idle share holds up the others until it says that it is idle. After a long silence it says so less often.
@@ -22,15 +29,15 @@ class DigestPublisher:
     def send(self, digest: Digest, resuming: bool) -> None:
         for name, frame in digest.rows.items():
             signals = sorted(signal for signal in digest.signals if signal.startswith(f"{name}."))
-            for (share,), rows in frame.partition_by(SHARE, as_dict=True, include_key=False).items():
+            for share, rows in _by_share(frame):
                 for part, payload in pack_rows(rows):
-                    times = times_of(name, part)
+                    times = event_times(TABLES[name], part)
                     header = Rows(
                         shift=self._shift,
                         table=name,
                         count=part.height,
-                        earliest_ns=times.min(),
-                        latest_ns=times.max(),
+                        earliest_ns=int(times.min()),
+                        latest_ns=int(times.max()),
                         signals=signals,
                         resuming=resuming,
                     )
@@ -62,3 +69,11 @@ class DigestPublisher:
 
     def close(self) -> None:
         self._producer.close()
+
+
+def _by_share(frame: pl.DataFrame) -> Iterator[tuple[int, pl.DataFrame]]:
+    """A share's rows are together already, unless repeats were merged."""
+    frame = frame if frame[SHARE].is_sorted() else frame.sort(SHARE, maintain_order=True)
+    shares, rows = frame[SHARE].to_numpy(), frame[[name for name in frame.columns if name != SHARE]]
+    for start, stop in pairwise([0, *(np.flatnonzero(shares[1:] != shares[:-1]) + 1).tolist(), len(shares)]):
+        yield int(shares[start]), rows[start:stop]

@@ -11,6 +11,7 @@ import polars as pl
 
 from fabricmodel.schema import Batch, Table
 from fabricmodel.tables import COLLECTIVES, REJECTS
+from fabricmodel.topology import Ints
 from fabricmodel.units import HOUR
 from ingest.validate import rejects_frame
 
@@ -30,16 +31,36 @@ def event_time(table: Table) -> pl.Expr:
     return pl.col("ts_ns").alias("event_ns")
 
 
-def latest_time(table: Table, frame: pl.DataFrame) -> int:
-    latest = frame.select(event_time(table).max()).item()
-    return BEFORE_ALL if latest is None else int(latest)
+def event_times(table: Table, rows: pl.DataFrame) -> Ints:
+    """The same as an array. A row without a time waits for nothing, so it has `BEFORE_ALL`."""
+    if table.name != COLLECTIVES.name:
+        return integers(rows["ts_ns"], BEFORE_ALL)
+    starts = integers(rows["start_ns"], BEFORE_ALL)
+    return np.where(starts == BEFORE_ALL, BEFORE_ALL, starts + integers(rows["duration_ns"], 0))
 
 
-def split_at(table: Table, rows: pl.DataFrame, through_ns: int) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """The rows up to that time or without one, and the others. Rows that are in order are not copied."""
-    due = rows.select((event_time(table) <= through_ns).fill_null(True)).to_series()
-    count = int(due.sum())
-    return (rows[:count], rows[count:]) if due[:count].all() else (rows.filter(due), rows.filter(~due))
+def integers(column: pl.Series, unknown: int) -> Ints:
+    """Not a copy, unless it has gaps or is in pieces."""
+    return (column.fill_null(unknown) if column.has_nulls() else column).to_numpy()
+
+
+class Held:
+    """Rows that wait for their time. There is at least one."""
+
+    def __init__(self, rows: pl.DataFrame, times: Ints) -> None:
+        self.rows, self._times = rows, times
+        self.earliest_ns, self.latest_ns = int(times.min()), int(times.max())
+
+    def split(self, through_ns: int) -> tuple[pl.DataFrame | None, "Held | None"]:
+        """The rows up to that time, and the others. Rows that are in order are not copied."""
+        if self.latest_ns <= through_ns:
+            return self.rows, None
+        if self.earliest_ns > through_ns:
+            return None, self
+        due = self._times <= through_ns
+        if due[: (count := int(np.count_nonzero(due)))].all():
+            return self.rows[:count], Held(self.rows[count:], self._times[count:])
+        return self.rows.filter(due), Held(self.rows.filter(~due), self._times[~due])
 
 
 class StrayFilter:
@@ -60,7 +81,10 @@ class StrayFilter:
         waiting, before = self.aside, self._recent[-1] if len(self._recent) else BEFORE_ALL
         if not waiting.is_empty():
             frame = pl.concat([waiting, frame])
-        times = np.union1d(self._recent, frame.select(self._time.drop_nulls().unique()).to_series().to_numpy())
+        times = event_times(self._table, frame)
+        # A device's rows share a time, and skipping repeats is far cheaper than sorting them.
+        times = np.sort(np.concatenate([self._recent, _without_repeats(times)]))
+        times = _without_repeats(times[times.searchsorted(BEFORE_ALL, "right") :])
         limit = self._last_believable(times, before, frame)
         self._recent = times[times <= limit][-64:]
         if limit == AFTER_ALL:
@@ -93,6 +117,10 @@ class StrayFilter:
             if frame.filter(self._time > times[at]).n_unique(self._table.series_keys) < max(2, series / 2 + 0.5):
                 return int(times[at])
         return AFTER_ALL
+
+
+def _without_repeats(values: Ints) -> Ints:
+    return np.concatenate([values[:1], values[1:][values[1:] != values[:-1]]])
 
 
 def stray_rejects(strays: pl.DataFrame, source: str) -> Batch:

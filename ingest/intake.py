@@ -5,6 +5,7 @@ import time
 from collections import deque
 from dataclasses import dataclass, field
 
+import numpy as np
 import polars as pl
 
 from fabricmodel.errors import UnavailableError
@@ -12,16 +13,7 @@ from fabricmodel.schema import Batch, Table, concat
 from fabricmodel.status import PartitionStatus
 from fabricmodel.tables import DEVICES, LINKS, REJECTS
 from fabricmodel.units import MS
-from ingest.event_time import (
-    AFTER_ALL,
-    BEFORE_ALL,
-    StrayFilter,
-    Watermark,
-    event_time,
-    latest_time,
-    split_at,
-    stray_rejects,
-)
+from ingest.event_time import AFTER_ALL, BEFORE_ALL, Held, StrayFilter, Watermark, event_times, stray_rejects
 from ingest.store import Store
 from ingest.transport.base import Message, Partition, Transport
 from ingest.validate import rejects_frame
@@ -51,7 +43,7 @@ class _Lane:
     """Every row before this offset has been let through or rejected."""
     end: int | None = None
     latest_ns: int = BEFORE_ALL
-    waiting: list[pl.DataFrame] = field(default_factory=list)
+    waiting: list[Held] = field(default_factory=list)
     loss: Loss | None = None
     """Until the rows after it show how long the gap was."""
     polls: deque[tuple[int, int]] = field(default_factory=deque)
@@ -175,9 +167,10 @@ class Intake:
             rows, strays = lane.strays.split(batch.pop(lane.table.name))
             self._untimed.append(stray_rejects(strays, str(lane.partition)))
             if rows.height:
-                lane.waiting.append(rows.with_columns(pl.lit(lane.share, pl.UInt16).alias(SHARE)))
-                self._close_loss(lane, rows.select(event_time(lane.table).min()).item() if lane.loss else None)
-                lane.latest_ns = max(lane.latest_ns, latest_time(lane.table, rows))
+                share = pl.Series(SHARE, np.full(rows.height, lane.share, np.uint16))
+                lane.waiting.append(held := Held(rows.hstack([share]), event_times(lane.table, rows)))
+                self._close_loss(lane, held.earliest_ns if held.earliest_ns > BEFORE_ALL else None)
+                lane.latest_ns = max(lane.latest_ns, held.latest_ns)
         self._untimed.append(batch)
         if not lane.strays or lane.strays.aside.is_empty():
             lane.polls.append((lane.position, lane.latest_ns))
@@ -209,13 +202,9 @@ class Intake:
     def _release(self, through_ns: int) -> Batch:
         released, self._untimed = self._untimed, []
         for lane in self._lanes.values():
-            if lane.waiting and lane.latest_ns <= through_ns:
-                released.append({lane.table.name: pl.concat(lane.waiting)})
-                lane.waiting = []
-            elif lane.waiting:
-                rows, later = split_at(lane.table, pl.concat(lane.waiting), through_ns)
-                released.append({lane.table.name: rows})
-                lane.waiting = [later] if later.height else []
+            parts = [held.split(through_ns) for held in lane.waiting]
+            released += [{lane.table.name: rows} for rows, _ in parts if rows is not None]
+            lane.waiting = [later for _, later in parts if later]
             while lane.polls and (lane.polls[0][1] <= through_ns or not lane.waiting):
                 lane.done = lane.polls.popleft()[0]
         return {name: rows for name, rows in concat(released).items() if rows.height}
@@ -224,5 +213,5 @@ class Intake:
         """The partition furthest behind is always read, since only it can move the watermark."""
         behind = min((lane.latest_ns for lane in self._lanes.values() if not lane.at_end), default=AFTER_ALL)
         most = _MOST_WAITING_ROWS // len(self._lanes)
-        full = (lane for lane in self._lanes.values() if sum(map(len, lane.waiting)) > most)
+        full = (lane for lane in self._lanes.values() if sum(held.rows.height for held in lane.waiting) > most)
         self._reader.hold(frozenset(lane.partition for lane in full if lane.latest_ns > min(behind, fed_ns)))

@@ -15,6 +15,7 @@ from fabricmodel.jit import compiled
 from fabricmodel.tables import PORTS, QUEUES
 from fabricmodel.topology import Floats, Ints, Mask, Topology
 from fabricmodel.units import SECOND
+from ingest.event_time import integers
 from ingest.series import NEVER, SERIES, SeriesIndex, grown, key_hashes
 
 # A counter is read a little before or after its timestamp, so a full port can show more than line rate.
@@ -109,7 +110,7 @@ class Rates:
         for name in self._index.table.names("counter"):
             if frame[name].null_count() < frame.height:
                 value, at = self._last_of(name)
-                counts, scale = frame[name].fill_null(NEVER).to_numpy(), float(_SCALES.get(name, 0))
+                counts, scale = integers(frame[name], NEVER), float(_SCALES.get(name, 0))
                 found[name] = _rate(series, times, counts, scale, value, at, interval, reset)
         speed_gbps = self._series_speeds()[series]
         _forget_implausible(found, reset, speed_gbps)
@@ -130,7 +131,7 @@ class Rates:
     def _series_speeds(self) -> Floats:
         new = self._index.keys.slice(len(self._speed_gbps))
         if not new.is_empty():
-            self._speed_gbps = np.concatenate([self._speed_gbps, self._speeds_of(new.select("device", "port"))])
+            self._speed_gbps = np.concatenate([self._speed_gbps, self._speeds_of(new["device", "port"])])
         return self._speed_gbps
 
     def _speeds_of(self, ports: pl.DataFrame) -> Floats:
@@ -148,7 +149,7 @@ class Rates:
 
 def slow_interval(frame: pl.DataFrame, quantile: float) -> int:
     """That quantile of the rows' intervals, from a sample of them; 0 if none is known."""
-    return int(frame["interval_ns"].gather_every(1 + frame.height // 1000).quantile(quantile) or 0)
+    return int(frame["interval_ns"][np.arange(0, frame.height, 1 + frame.height // 1000)].quantile(quantile) or 0)
 
 
 @compiled

@@ -4,6 +4,7 @@ from typing import TypeVar
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from fabricmodel.jit import compiled
@@ -12,8 +13,10 @@ from fabricmodel.topology import Ints, Mask
 
 SERIES = "series"
 NEVER = -1
+_MOST_CHUNKS = 8
 
 Scalar = TypeVar("Scalar", bound=np.generic)
+_Slots = NDArray[np.int32]
 
 
 def grown(array: NDArray[Scalar], size: int, fill: float) -> NDArray[Scalar]:
@@ -24,6 +27,16 @@ def grown(array: NDArray[Scalar], size: int, fill: float) -> NDArray[Scalar]:
 def key_hashes(keys: pl.DataFrame) -> Ints:
     """They hold only within one process."""
     return keys.hash_rows().to_numpy().view(np.int64)
+
+
+def dictionary_of(names: pl.Series) -> pa.DictionaryArray:
+    """By hashes, like a series: that takes a fifth of the time of Arrow's or Polars' own encoding."""
+    slots, hashes = np.full(2 << len(names).bit_length(), NEVER, np.int32), np.empty(len(names), np.int64)
+    codes, firsts = _number(key_hashes(names.to_frame()), slots, hashes, 0)
+    unknown = names.is_null().to_numpy() if names.has_nulls() else None
+    distinct = names[firsts] if unknown is None else names[firsts].fill_null("")
+    indices = pa.array(codes.astype(np.min_scalar_type(-len(firsts))), mask=unknown)
+    return pa.DictionaryArray.from_arrays(indices, distinct.to_arrow(), safe=False)
 
 
 class SeriesIndex:
@@ -39,14 +52,15 @@ class SeriesIndex:
         """A series' row number is its id."""
         self._latest: Ints = np.empty(0, np.int64)
         self._hashes: Ints = np.empty(0, np.int64)
-        self._slots: Ints = np.empty(0, np.int64)
+        self._slots: _Slots = np.empty(0, np.int32)
 
     def __len__(self) -> int:
         return self.keys.height
 
     def admit(self, frame: pl.DataFrame) -> tuple[pl.DataFrame, Mask]:
         """The rows, one a key and each series in order, with a `series` column; and which are newer than all it had."""
-        frame = frame.with_columns(pl.Series(SERIES, self._ids(frame)))
+        frame = frame.rechunk()
+        frame = frame.hstack([pl.Series(SERIES, self._ids(frame))])
         newer = self._advance(frame, all_or_none=True)
         if not newer.all():
             frame = self.table.merge_duplicates(frame.sort(self._order, maintain_order=True))
@@ -56,34 +70,35 @@ class SeriesIndex:
     def keep(self, series: Mask) -> None:
         """Forgets the others. Those that are kept get new ids, in the same order."""
         self._hashes, self._latest = self._hashes[: len(self)][series], self._latest[: len(self)][series]
-        self.keys, self._slots = self.keys.filter(series), np.empty(0, np.int64)
+        self.keys, self._slots = self.keys.filter(series), np.empty(0, np.int32)
 
     def _advance(self, frame: pl.DataFrame, all_or_none: bool) -> Mask:
         return _advance(frame[SERIES].to_numpy(), frame[self._order].to_numpy(), self._latest, all_or_none)
 
     def _ids(self, frame: pl.DataFrame) -> Ints:
-        keys, known = frame.select(self.keys.columns), len(self)
+        keys, known = frame[self.keys.columns], len(self)
         if 2 * (known + keys.height) > len(self._slots):
             self._make_room(known + keys.height)
         ids, firsts = _number(key_hashes(keys), self._slots, self._hashes, known)
         if len(firsts):
-            self.keys = pl.concat([self.keys, keys[firsts]], rechunk=True)
+            self.keys = self.keys.vstack(keys[firsts])
+            self.keys = self.keys.rechunk() if self.keys.n_chunks() > _MOST_CHUNKS else self.keys
         return ids
 
     def _make_room(self, size: int) -> None:
         room, known = 1 << size.bit_length(), self._hashes[: len(self)]
-        self._slots, self._hashes = np.full(2 * room, NEVER), np.zeros(room, np.int64)
+        self._slots, self._hashes = np.full(2 * room, NEVER, np.int32), np.zeros(room, np.int64)
         self._latest = grown(self._latest, room, np.iinfo(np.int64).min)
         _number(known, self._slots, self._hashes, 0)
 
 
 @compiled
-def _number(rows: Ints, slots: Ints, hashes: Ints, known: int) -> tuple[Ints, Ints]:
+def _number(rows: Ints, slots: _Slots, hashes: Ints, known: int) -> tuple[Ints, Ints]:
     """Each row's id from an open-addressed table, and the first row of each new series."""
     ids, firsts, size, one = np.empty(len(rows), np.int64), np.empty(len(rows), np.int64), known, 0
     for row in range(len(rows)):
         # Every poll lists its series in much the same order, and the next id costs no cache miss.
-        one += 1
+        one += row == 0 or rows[row] != rows[row - 1]
         if one >= size or hashes[one] != rows[row]:
             slot = rows[row] & (len(slots) - 1)
             while slots[slot] != NEVER and hashes[slots[slot]] != rows[row]:

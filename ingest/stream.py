@@ -1,5 +1,6 @@
 """One timed table on its way from validated rows to the store: order, rates, then a commit."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
@@ -21,6 +22,19 @@ from ingest.store.late_rows import merge_late_rows
 # How many of its own intervals away a late sample's neighbours are looked for.
 _REACH_INTERVALS = 5
 _RECALLED_NS = 5 * MINUTE
+
+
+@dataclass
+class Tally:
+    rows: Counter[str] = field(default_factory=Counter)
+    """Received, by table."""
+    late_rows: int = 0
+    resets: int = 0
+
+    def add(self, other: "Tally") -> None:
+        self.rows.update(other.rows)
+        self.late_rows += other.late_rows
+        self.resets += other.resets
 
 
 @dataclass
@@ -53,10 +67,9 @@ class Unwritten:
 class TableStream:
     """Rows that extend their series are appended. Any other is merged into what is stored, which is slower."""
 
-    def __init__(self, table: Table, topology: Topology, store: Store | None) -> None:
-        self.table = table
+    def __init__(self, table: Table, topology: Topology, store: Store | None, tally: Tally | None = None) -> None:
+        self.table, self._tally = table, tally or Tally()
         self.index = SeriesIndex(table)
-        self.late_rows = self.resets = 0
         self._folder = store.tables[table.name] if store else None
         self._rates = Rates(self.index, topology) if table.name in RATES_OF else None
         self._jobs = JobFloors(self.index, self._folder) if table is COLLECTIVES else None
@@ -97,8 +110,8 @@ class TableStream:
             self._jobs.forget_ended()
         frame, newer = self.index.admit(rows)
         frame = self._with_rates(frame)
-        self.late_rows += int(len(newer) - np.count_nonzero(newer))
-        self.resets += int(frame["reset"].sum()) if self._rates else 0
+        self._tally.late_rows += int(len(newer) - np.count_nonzero(newer))
+        self._tally.resets += int(frame["reset"].sum()) if self._rates else 0
         if self._jobs:
             newer &= self._jobs.beyond(frame)
         elif self._unknown_through is not None:

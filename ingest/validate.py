@@ -48,12 +48,12 @@ def conform(
     """The good rows under the table's name, and `rejects` if any were bad. Positions default to 1, 2, 3..."""
     if frame.is_empty():
         return {table.name: table.empty()}
-    columns, faults = [], list[_Fault]()
+    columns, faults, spelling = [], list[_Fault](), spelling or Spelling()
     for column in table.columns:
-        if column.name in frame.columns:
-            values, found = _column(table, column, frame[column.name], spelling or Spelling())
+        if (given := frame.get_column(column.name, default=None)) is not None:
+            values, found = _column(table, column, given, spelling)
         else:
-            values = _unknown(column, frame.height)
+            values = column.unknown(frame.height)
             found = [(values.is_null(), f"{column.name} is absent")] if column.role == "key" else []
         columns.append(values.alias(column.name))
         faults += found
@@ -101,13 +101,12 @@ def _text_column(value: str | Positions | Sequence[str | None] | None) -> pl.Exp
     return pl.lit(pl.Series(value)).cast(pl.String)
 
 
-def _unknown(column: Column, rows: int) -> pl.Series:
-    return pl.Series(dtype=column.dtype).extend_constant(None, rows)
-
-
 def _column(table: Table, column: Column, given: pl.Series, spelling: Spelling) -> tuple[pl.Series, list[_Fault]]:
     name, faults = column.name, list[_Fault]()
     values, expected = _convert(column, given, spelling)
+    sizes = values.str.len_bytes() if column.dtype == pl.String else None
+    if sizes is not None and sizes.min() == 0:
+        values = values.set((sizes == 0).fill_null(False), None)
     if values.null_count() > given.null_count():
         faults.append((values.is_null() & ~cells.is_missing(given), f"{name} is not {expected}"))
     if column.role == "key" and values.has_nulls():
@@ -115,10 +114,13 @@ def _column(table: Table, column: Column, given: pl.Series, spelling: Spelling) 
     if values.null_count() == len(values):
         return values, faults
     if table is COLLECTIVES and name == "op":
-        values = values.replace({op: op_name(op) for op in values.drop_nulls().unique()})
+        respelled = {op: op_name(op) for op in values.unique().to_list() if op is not None and op != op_name(op)}
+        values = values.replace(respelled) if respelled else values
     elif table is DEVICES and name == "role":
         values = values.str.strip_chars().str.to_lowercase().replace(_ROLE_SYNONYMS)
         faults.append((~values.is_in(ROLES), f"role is not one of {', '.join(ROLES)}"))
+    if sizes is not None and column.role != "value" and table is not REJECTS:
+        faults.append((sizes > NAME_BYTES, f"{name} is longer than {NAME_BYTES} bytes"))
     return values, [*faults, *_range_faults(table, column, values)]
 
 
@@ -126,12 +128,10 @@ def _convert(column: Column, given: pl.Series, spelling: Spelling) -> tuple[pl.S
     """The values, with null for any that cannot be read, and what a value should have been."""
     fits = (pl.Datetime, pl.Date) if column.unit == EPOCH else (pl.Duration,) if column.unit == "ns" else ()
     if given.dtype.is_nested() or (given.dtype.is_temporal() and given.dtype not in fits):
-        return _unknown(column, len(given)), f"usable as {given.dtype}"
+        return column.unknown(len(given)), f"usable as {given.dtype}"
     try:
         if column.dtype == pl.String:
-            text = given.cast(pl.String)
-            blank = text.str.len_bytes() == 0
-            return (text.set(blank.fill_null(False), None) if blank.any() else text), "text"
+            return given.cast(pl.String), "text"
         if column.dtype == pl.Boolean:
             return cells.flags(given), "true or false"
         if column.dtype == pl.Float64:
@@ -141,17 +141,13 @@ def _convert(column: Column, given: pl.Series, spelling: Spelling) -> tuple[pl.S
             return cells.times(given, spelling), f"a plausible time: {hint}"
         return cells.integers(given, spelling, rounded=column.unit == "ns"), "a whole number below 2^63"
     except pl.exceptions.PolarsError:
-        return _unknown(column, len(given)), f"usable as {given.dtype}"
+        return column.unknown(len(given)), f"usable as {given.dtype}"
 
 
 def _range_faults(table: Table, column: Column, values: pl.Series) -> Iterator[_Fault]:
     """Extremes are checked first, so that clean columns cost one pass and no masks."""
     name = column.name
-    if column.dtype == pl.String:
-        if column.role != "value" and table is not REJECTS:
-            yield values.str.len_bytes() > NAME_BYTES, f"{name} is longer than {NAME_BYTES} bytes"
-        return
-    if column.dtype == pl.Boolean:
+    if not column.dtype.is_numeric():
         return
     if column.dtype == pl.Float64:
         yield ~values.is_finite(), f"{name} is not a finite number"

@@ -22,7 +22,7 @@ from fabricmodel.incident import Incident
 from fabricmodel.schema import Batch
 from fabricmodel.tables import COLLECTIVES, PLACEMENT, PROBES, TABLES
 from fabricmodel.units import SECOND
-from ingest.event_time import BEFORE_ALL, event_time
+from ingest.event_time import BEFORE_ALL, event_times
 from ingest.rates import slow_interval
 from ingest.series import SeriesIndex
 from ingest.wire.digest import Digest
@@ -137,7 +137,8 @@ class Correlator:
         rows, newer = self._indexes[table].admit(rows)
         rows = rows.filter(newer) if only_new else rows
         # From here on a series goes by its id, and sorting names is slow.
-        return _in_order(rows if self._rules else rows.drop(TABLES[table].series_keys), "ts_ns")
+        keys = () if self._rules else TABLES[table].series_keys
+        return _in_order(rows[[name for name in rows.columns if name not in keys]], "ts_ns")
 
     def _run(self, name: str, detect: Callable[[], Iterable[Finding]]) -> list[Finding]:
         try:
@@ -167,11 +168,11 @@ class Correlator:
 
     def _ticks(self, batch: Batch) -> Iterator[tuple[int, int, int, Batch]]:
         """Each tick that has rows: its end, its first and last event time, and its rows. Untimed rows join the last."""
-        timed = {name: frame.with_columns(event_time(TABLES[name])) for name, frame in batch.items() if frame.height}
-        latest = max([self._now_ns, 0, *(frame.select(pl.max("event_ns")).item() or 0 for frame in timed.values())])
-        tick_ns, times = self.tick_ns, {}
-        for name, frame in timed.items():
-            frame = frame.with_columns(pl.col("event_ns").fill_null(latest))
+        tick_ns, timed = self.tick_ns, {}
+        times = {name: event_times(TABLES[name], frame) for name, frame in batch.items()}
+        latest = max([self._now_ns, 0, *(int(ns.max()) for ns in times.values())])
+        for name, ns in times.items():
+            frame = batch[name].hstack([pl.Series("event_ns", np.where(ns == BEFORE_ALL, latest, ns))])
             timed[name] = _in_order(frame, "event_ns")
             times[name] = timed[name]["event_ns"].to_numpy()
         done = dict.fromkeys(times, 0)

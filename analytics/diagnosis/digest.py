@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
+from analytics.diagnosis.arrays import Reals
 from analytics.diagnosis.fabric import SIGNALS
 from analytics.diagnosis.rules import Rule
 from fabricmodel.derived_tables import RATES_OF, STORED
@@ -36,10 +37,10 @@ class Digester:
         """`batch` has rows with their rates."""
         rows = {}
         for name in batch.keys() & self.tables.keys():
-            frame, schema = batch[name], self.tables[name].schema
-            cut = name in SIGNALS and name not in self._whole
-            kept = [column for column in (*schema, SHARE) if column in frame.columns]
-            rows[name] = frame.select(kept).with_columns(_signals(frame, name) if cut else ())
+            frame = batch[name]
+            cut = _signals(frame, name) if name in SIGNALS and name not in self._whole else {}
+            kept = [column for column in (*self.tables[name].schema, SHARE) if column in frame.columns]
+            rows[name] = pl.DataFrame([cut[column] if column in cut else frame[column] for column in kept])
         return Digest(rows, frozenset(signal for name, frame in batch.items() for signal in signals_in(name, frame)))
 
 
@@ -57,10 +58,10 @@ def _signals_of(name: str) -> Table:
     return replace(stored, columns=(*kept, *signals))
 
 
-def _signals(frame: pl.DataFrame, table: str) -> list[pl.Series]:
+def _signals(frame: pl.DataFrame, table: str) -> dict[str, pl.Series]:
     """In single precision, as the correlator keeps them. Unknown is NaN, or null in a column that has no value."""
     known = [name for name in SIGNALS[table] if frame[name].null_count() < frame.height]
-    values = {name: frame[name].cast(pl.Float32).to_numpy() for name in known}
+    values = {name: _singles(frame[name]) for name in known}
     abnormal = np.zeros(frame.height, np.bool_)
     for name in values.keys() - _SAY_NOTHING:
         abnormal |= values[name] > _CALM_UP_TO.get(name, 0)
@@ -71,6 +72,9 @@ def _signals(frame: pl.DataFrame, table: str) -> list[pl.Series]:
         short = ((values[name].view(np.uint32) + step // 2) & ~(step - 1)).view(np.float32)
         short[exact] = values[name][exact]
         values[name] = short
-    return [
-        pl.Series(name, values[name]) if name in values else frame[name].cast(pl.Float32) for name in SIGNALS[table]
-    ]
+    unknown = {name: frame[name].cast(pl.Float32) for name in SIGNALS[table] if name not in values}
+    return unknown | {name: pl.Series(name, one) for name, one in values.items()}
+
+
+def _singles(column: pl.Series) -> Reals:
+    return (column.cast(pl.Float32) if column.has_nulls() else column).to_numpy().astype(np.float32, copy=False)

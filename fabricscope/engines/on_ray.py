@@ -15,9 +15,10 @@ from fabricmodel.tables import TABLES
 from fabricscope.config import Config
 from fabricscope.engines.base import Diagnosis, Verdict
 from fabricscope.engines.ray_cluster import ray_cluster
-from fabricscope.recorder import STATIC, Recorder, Tally
+from fabricscope.recorder import STATIC, Recorder
 from ingest.intake import TOPOLOGY
 from ingest.store import Store
+from ingest.stream import Tally
 from ingest.wire.digest import SHARE, Digest
 
 _BATCHES_UNDER_WAY = 4

@@ -16,7 +16,6 @@ from fabricmodel.incident import Incident
 from fabricmodel.status import Role, ServiceStatus
 from fabricmodel.units import SECOND
 from fabricscope.config import Config
-from fabricscope.recorder import Tally
 from fabricscope.service.correlation import Correlation, is_behind
 from fabricscope.service.shift import POLL_S, InterruptedShiftError, Shift
 from fabricscope.service.worker import Worker
@@ -24,6 +23,7 @@ from ingest.event_time import AFTER_ALL
 from ingest.relay import Relay
 from ingest.store import Store
 from ingest.store.commits import FencedError, InDoubtError
+from ingest.stream import Tally
 from ingest.transport.base import Membership, Partition, Transport
 from ingest.wire import Topics
 

@@ -13,13 +13,14 @@ from fabricmodel.schema import Batch, Table
 from fabricmodel.tables import REJECTS, TABLES
 from fabricmodel.units import SECOND
 from fabricscope.config import Config
-from fabricscope.recorder import Recorder, Tally
+from fabricscope.recorder import Recorder
 from fabricscope.service.shift import POLL_S, InterruptedShiftError, Shift
 from ingest.digest_publisher import DigestPublisher
 from ingest.event_time import BEFORE_ALL
 from ingest.intake import TOPOLOGY, Intake
 from ingest.store import Store
 from ingest.store.delta import Marks
+from ingest.stream import Tally
 from ingest.transport.base import Transport
 from ingest.wire.publisher import partition_numbers
 from ingest.wire.topics import Layout

@@ -7,6 +7,7 @@ half the time of Delta's own writer, and Arrow encodes without the interpreter's
 import json
 import math
 
+import numpy as np
 import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -88,7 +89,7 @@ def _nonzero_integers(column: pl.Series) -> bool:
     """Differences suit times, counters and gauges. A column that is nearly all zeros compresses faster as it is."""
     if column.dtype != INTEGER:
         return False
-    sample = column.gather_every(1 + len(column) // _SAMPLE_ROWS)
+    sample = column[np.arange(0, len(column), 1 + len(column) // _SAMPLE_ROWS)]
     return 20 * (sample != 0).sum() >= len(sample)
 
 

@@ -10,15 +10,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
-import numpy as np
 import polars as pl
 import pyarrow as pa
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from fabricmodel.errors import InputError
 from fabricmodel.schema import Batch, Table
-from fabricmodel.tables import TABLES
-from ingest.event_time import BEFORE_ALL, event_time
+from ingest.series import dictionary_of
 from ingest.wire.message import pack, unpack
 
 SHARE = "share"
@@ -121,14 +119,9 @@ def pack_rows(rows: pl.DataFrame) -> Iterator[tuple[pl.DataFrame, bytes]]:
         yield from pack_rows(rows[rows.height // 2 :])
 
 
-def times_of(table: str, rows: pl.DataFrame) -> pl.Series:
-    """A row without a time waits for nothing."""
-    return rows.select(event_time(TABLES[table]).fill_null(BEFORE_ALL)).to_series()
-
-
 def unpack_rows(table: Table, payload: bytes) -> pl.DataFrame:
     rows = pl.DataFrame(unpack(table, payload))
-    if any(key not in rows.columns or rows[key].has_nulls() for key in table.names("key")):
+    if rows.is_empty() or any(key not in rows.columns or rows[key].has_nulls() for key in table.names("key")):
         raise InputError("the digest's rows lack their keys")
     try:
         return table.complete(rows)
@@ -138,11 +131,4 @@ def unpack_rows(table: Table, payload: bytes) -> pl.DataFrame:
 
 def _compact(column: pl.Series) -> pa.Array:
     """Names repeat, and the offsets of plain strings would be most of a message."""
-    if column.dtype != pl.String:
-        return column.to_arrow()
-    if column.name != "device":
-        return column.cast(pl.Categorical(pl.Categories.random())).to_arrow()
-    # A device's rows come together, and finding runs is far cheaper than hashing.
-    runs = column.rle_id().to_numpy()
-    names = column.gather(np.flatnonzero(np.concatenate([[True], runs[1:] != runs[:-1]])))
-    return pa.DictionaryArray.from_arrays(runs, names.to_arrow(), safe=False)
+    return dictionary_of(column) if column.dtype == pl.String else column.to_arrow()

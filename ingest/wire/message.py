@@ -1,7 +1,9 @@
 """One message: `FSCP`, a version byte, the unpacked size in four bytes, then an Arrow IPC stream under zstd."""
 
 import struct
+from functools import lru_cache
 
+import numpy as np
 import polars as pl
 import pyarrow as pa
 
@@ -51,12 +53,16 @@ def unpack(table: Table, message: bytes) -> pa.Table:
         raise _too_large(limit)
     try:
         stream = _ZSTD.decompress(memoryview(message)[_HEADER.size :], decompressed_size=size)
-        _check_parts(stream)
-        rows = _known_columns(table, pa.ipc.open_stream(stream).read_all())
+        described = _check_parts(stream)
+        rows = pa.ipc.open_stream(stream).read_all()
+        known, shared = _columns_of(table.name, frozenset(table.schema), described)
+        rows = rows.select(known) if len(known) < rows.num_columns else rows
         if rows.num_rows * 8 > limit:
             raise _too_large(limit)
         rows.validate(full=True)
-        return _plain_text(rows, limit)
+        for index in shared:
+            rows = rows.set_column(index, known[index], _plain_text(rows.column(index), limit))
+        return rows
     except (pa.ArrowException, OSError, ValueError, struct.error) as error:
         raise InputError(f"damaged message: {str(error)[:200]}") from None
 
@@ -65,53 +71,57 @@ def _too_large(limit: int) -> InputError:
     return InputError(f"the message would unpack to more than the {limit} bytes allowed for one of its size")
 
 
-def _known_columns(table: Table, rows: pa.Table) -> pa.Table:
-    names = rows.schema.names
-    known = [name for name in names if name in table.schema]
-    if not known or len(set(known)) < len(known):
-        raise InputError(f"the message has {'a column twice' if known else 'no column'} of the table {table.name}")
-    if len(known) < len(names):
-        rows = rows.select(known)
-    for name, kind in zip(known, rows.schema.types, strict=True):
+@lru_cache(maxsize=16)
+def _columns_of(table: str, wanted: frozenset[str], described: bytes) -> tuple[list[str], list[int]]:
+    """The wanted columns that a schema has, and which of those share their text. A sender keeps to one schema."""
+    known = [field for field in pa.ipc.read_schema(pa.py_buffer(described)) if field.name in wanted]
+    if not known or len({field.name for field in known}) < len(known):
+        raise InputError(f"the message has {'a column twice' if known else 'no column'} of the table {table}")
+    for name, kind in ((field.name, field.type) for field in known):
         text = (kind.value_type if pa.types.is_dictionary(kind) else kind) in _TEXT
         if not text and not any(test(kind) for test in _OTHER):
             raise InputError(f"{name} has the Arrow type {str(kind)[:80]}, which the wire format does not allow")
-    return rows
+    shared = [pa.types.is_dictionary(field.type) or pa.types.is_string_view(field.type) for field in known]
+    return [field.name for field in known], np.flatnonzero(shared).tolist()
 
 
-def _plain_text(rows: pa.Table, limit: int) -> pa.Table:
+def _plain_text(column: pa.ChunkedArray, limit: int) -> pa.ChunkedArray:
     """Dictionaries and views can repeat one long string for every row, so they are measured before being expanded."""
-    for index, kind in enumerate(rows.schema.types):
-        if pa.types.is_dictionary(kind) or pa.types.is_string_view(kind):
-            texts = [_shared_text(chunk) for chunk in rows.column(index).chunks]
-            if sum(int(text.str.len_bytes().cast(pl.Int64).sum()) for text in texts) > limit:
-                raise _too_large(limit)
-            column = pa.chunked_array([text.to_arrow(compat_level=_VIEWS) for text in texts], pa.string_view())
-            rows = rows.set_column(index, rows.schema.names[index], column)
-    return rows
+    texts = [_shared_text(chunk) for chunk in column.chunks]
+    if sum(size for _, size in texts) > limit:
+        raise _too_large(limit)
+    return pa.chunked_array([text for text, _ in texts], pa.string_view())
 
 
-def _shared_text(chunk: pa.Array) -> pl.Series:
+def _shared_text(chunk: pa.Array) -> tuple[pa.Array, int]:
+    """As views, with the bytes that they stand for. A view is 16 bytes, of which the first four are its length."""
+    if not len(chunk):
+        return pa.array([], pa.string_view()), 0
     if pa.types.is_dictionary(chunk.type):
-        return pl.Series(chunk.dictionary).gather(pl.Series(chunk.indices.cast(pa.int64())))
-    return pl.Series(chunk)
+        chunk = pl.Series(chunk.dictionary)[pl.Series(chunk.indices).cast(pl.UInt32)].to_arrow(compat_level=_VIEWS)
+    sizes = np.frombuffer(chunk.buffers()[1], np.uint32, 4 * len(chunk), 16 * chunk.offset)[::4]
+    return chunk, int((sizes[np.asarray(chunk.is_valid())] if chunk.null_count else sizes).sum(dtype=np.int64))
 
 
-def _check_parts(stream: pa.Buffer) -> None:
-    """Before Arrow reads it: that allocates whatever size a compressed buffer claims, and cannot be told not to."""
+def _check_parts(stream: pa.Buffer) -> bytes:
+    """Returns the schema. Arrow allocates whatever size a compressed buffer claims, and cannot be told not to."""
+    described = b""
     for count, part in enumerate(pa.ipc.MessageReader.open_stream(stream)):
         if count > _MOST_BATCHES:
             raise InputError(f"the Arrow stream has more than {_MOST_BATCHES} batches")
         if part.metadata_version != pa.ipc.MetadataVersion.V5:
             raise InputError("the Arrow stream must have metadata version 5")
-        if part.type in ("record batch", "dictionary"):
+        if not count:
+            described = part.serialize().to_pybytes()
+        if (kind := part.type) in ("record batch", "dictionary"):
             # Field numbers are those of Arrow's Message.fbs: Message.header, DictionaryBatch.data and .compression.
             metadata = part.metadata.to_pybytes()
             batch = _subtable(metadata, struct.unpack_from("<I", metadata)[0], 2)
-            if batch and part.type == "dictionary":
+            if batch and kind == "dictionary":
                 batch = _subtable(metadata, batch, 1)
             if batch and _subtable(metadata, batch, 3):
                 raise InputError("the Arrow stream must not compress its buffers: the message as a whole is compressed")
+    return described
 
 
 def _subtable(flatbuffer: bytes, table: int, field: int) -> int:
