@@ -26,7 +26,10 @@ log = logging.getLogger(__name__)
 # Rates need the speeds of links, so every worker reads these.
 TOPOLOGY = (LINKS.name, DEVICES.name)
 
-_ASK_FOR_ENDS_NS = 150 * MS
+# Silent partitions vouch for time only when their ends are asked for, so rows that wait make that urgent.
+_ASK_FOR_ENDS_NS, _ASK_URGENTLY_NS = 150 * MS, 40 * MS
+# A batch has a fixed cost from here to the correlator, whose looks are on a grid of event time. So are these steps.
+_STEP_NS = 250 * MS
 # A partition with more than its part of these rows waiting for the others is not read for now.
 _MOST_WAITING_ROWS = 2_000_000
 
@@ -68,19 +71,17 @@ class Intake:
         self._owned = [lane for lane in self._lanes.values() if lane.share is not None]
         self._reader, self._unsought = transport.reader(), list(self._lanes.values())
         self._watermark = Watermark(lateness_ns)
-        self._asked_ns = 0
+        self._asked_ns = self._stepped_ns = 0
         self._untimed: list[Batch] = []
         self._goal: tuple[int, dict[Partition, int]] | None = None
+        self.through_ns = BEFORE_ALL
+        """Rows up to this event time have been let through."""
         self.reachable = True
         self.losses: list[Loss] = []
         self.heard_ns: int | None = None
         """When a message last came, by the wall clock."""
         self.current_ns: int | None = None
         """All that the partitions held at this time, by the wall clock, has been let through."""
-
-    @property
-    def through_ns(self) -> int:
-        return self._watermark.value
 
     @property
     def drained(self) -> bool:
@@ -103,7 +104,8 @@ class Intake:
             self.reachable = False
             time.sleep(timeout_s)
         latest = {partition: lane.latest_ns for partition, lane in self._lanes.items()}
-        released = self._release(self._watermark.advance(latest, at_end, time.monotonic_ns(), fed_ns))
+        self._step(self._watermark.advance(latest, at_end, time.monotonic_ns(), fed_ns), max(latest.values()))
+        released = self._release(self.through_ns)
         self._hold_leaders(fed_ns)
         self._follow_backlog()
         return released
@@ -177,7 +179,8 @@ class Intake:
 
     def _ask_for_ends(self) -> dict[Partition, int]:
         asked_ns = time.monotonic_ns()
-        if asked_ns - self._asked_ns < _ASK_FOR_ENDS_NS:
+        urgent = any(lane.waiting for lane in self._lanes.values())
+        if asked_ns - self._asked_ns < (_ASK_URGENTLY_NS if urgent else _ASK_FOR_ENDS_NS):
             return {}
         self._asked_ns, wall_ns = asked_ns, time.time_ns()
         ends, positions = self._reader.end_offsets(self._lanes), self._reader.positions()
@@ -191,6 +194,11 @@ class Intake:
         if self._goal is None or self.drained:
             self._goal = wall_ns, ends
         return {partition: asked_ns for partition, lane in self._lanes.items() if lane.at_end}
+
+    def _step(self, watermark_ns: int, newest_ns: int) -> None:
+        now_ns, crossed = time.monotonic_ns(), watermark_ns // _STEP_NS > self.through_ns // _STEP_NS
+        if crossed or watermark_ns >= newest_ns or now_ns - self._stepped_ns > 2 * _STEP_NS:
+            self.through_ns, self._stepped_ns = watermark_ns, now_ns
 
     def _follow_backlog(self) -> None:
         """Under a steady flow the end always moves on, so the goal is where it was a moment ago."""
