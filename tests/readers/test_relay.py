@@ -152,7 +152,8 @@ def test_partitions_move_between_relays_and_nothing_is_lost_or_made_up(log, tmp_
         poll([0])
         eventually(lambda: one.idle)
         with relaying(log, tmp_path, "two", **settings) as two:
-            eventually(lambda: two.idle)
+            # A poll that began before the move would still read both.
+            eventually(lambda: [len(relay._lanes) for relay in (one, two)] == [1, 1])
             poll(range(1, 6))
         poll([6])
     rows = concat(published)["ports"].select("port", (pl.col("ts_ns") - T0) // SECOND, "tx_bytes").unique().rows()
@@ -295,19 +296,20 @@ def test_exporters_are_scraped_and_a_bad_one_stops_no_other(log, tmp_path, publi
         threading.Thread(target=server.serve_forever, args=(0.05,)).start()
         base = f"http://127.0.0.1:{server.server_port}"
         targets = [{"url": f"{base}/moved?token=hunter2"}, {"url": f"{base}/large"}, {"url": base, "device": "gpu1"}]
+        complaints = ("answered 302", "message_bytes")
         try:
             with (
                 relaying(log, tmp_path, scrape=targets, scrape_interval="100ms", limits={"message_bytes": 5000}),
                 relaying(log, tmp_path, "standby", scraping=False, scrape=[{"url": f"{base}/twice"}]),
             ):
-                eventually(lambda: len(published) >= 3)
+                eventually(lambda: len(published) >= 3 and all(text in caplog.text for text in complaints))
         finally:
             server.shutdown()
     rows = concat(published)["queues"]
     assert set(rows.select("device", "port", "queue").rows()) == {("gpu1", "ens1", 3)}
     assert rows["ts_ns"].n_unique() == rows["pfc_tx_frames"].n_unique() == rows.height
     assert not {"/elsewhere", "/twice"} & set(server.asked)
-    assert [caplog.text.count(text) for text in ("answered 302", "message_bytes", "hunter2")] == [1, 1, 0]
+    assert [caplog.text.count(text) for text in (*complaints, "hunter2")] == [1, 1, 0]
 
 
 def test_a_simulated_storm_as_unkeyed_gnmic_events_through_kafka(kafka, kafka_settings, tmp_path):
