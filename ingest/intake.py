@@ -3,6 +3,7 @@
 import logging
 import time
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -157,7 +158,7 @@ class Intake:
             self.losses.append(lane.loss.model_copy(update={"before_ns": before_ns}))
             lane.loss = None
 
-    def _receive(self, lane: _Lane, messages: list[Message]) -> None:
+    def _receive(self, lane: _Lane, messages: Sequence[Message]) -> None:
         if not messages:
             return
         # A transactional producer leaves gaps of one offset, for its markers.

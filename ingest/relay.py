@@ -7,6 +7,7 @@ The relays of one store share the partitions, and a partition that moves is take
 import logging
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 
 from fabricmodel.derived_tables import INCIDENT_LOG
@@ -32,6 +33,8 @@ _POLL_S = 0.1
 _HOLDING_POLL_S = 0.03
 # Each publish has a fixed cost, here and in the workers.
 _GATHER_S = 0.25
+# A value takes 250 bytes of gnmic's JSON, so this is only a few thousand rows.
+_POLL_BYTES = 2**22
 _RETRY_S = 2.0
 _SPLIT_DEVICES = (
     "readers.unchanged_after fills in a counter only while this worker hears its device, and other workers read part "
@@ -122,7 +125,8 @@ class Relay:
                 self._partitions = {Partition(topic, number) for topic in topics for number in range(counts[topic])}
                 # Offsets are the store's, so services on two stores must each read every partition.
                 group = f"{self._kafka.consumer_group}-relay-{self._store.tables[INCIDENT_LOG.name].identity()}"
-                consumer = stack.enter_context(closing(self._transport.consumer(topics, group, self._member)))
+                consumer = self._transport.consumer(topics, group, self._member, _POLL_BYTES)
+                stack.callback(consumer.close)
             while not self._stop.is_set():
                 self._follow_topology()
                 if pages := [self._read_page(page) for page in self._scraper.pages()]:
@@ -180,7 +184,7 @@ class Relay:
         self._report_gap(lane, offset)
         return lane
 
-    def _read_poll(self, consumer: Consumer, partition: Partition, messages: list[Message]) -> None:
+    def _read_poll(self, consumer: Consumer, partition: Partition, messages: Sequence[Message]) -> None:
         lane, first = self._lanes[partition], messages[0].offset
         if first > lane.next_offset:
             # Transaction markers and compaction skip offsets too. Only retention takes away the way back.

@@ -5,9 +5,12 @@ from contextlib import ExitStack, closing
 from typing import NamedTuple, Protocol
 
 from fabricmodel.errors import UnavailableError
+from ingest.transport.messages import Message as Message
 
 # How long a member that has died keeps its partitions from the others.
 SESSION_TIMEOUT_S = 10
+# About how much one poll gives of one partition.
+POLL_BYTES = 2**20
 
 
 class ReplacedError(UnavailableError):
@@ -28,11 +31,6 @@ class Partition(NamedTuple):
         return f"{self.topic}[{self.number}]"
 
 
-class Message(NamedTuple):
-    offset: int
-    value: bytes
-
-
 class Producer(Protocol):
     def send(self, partition: Partition, value: bytes, key: bytes | None = None) -> None:
         """Queues a message, stamped by the wall clock. Blocks while the queue is full."""
@@ -46,7 +44,7 @@ class Producer(Protocol):
 class Reader(Protocol):
     """Reads the partitions that it is pointed at. It keeps no offsets of its own: the store does, with the data."""
 
-    def poll(self, timeout_s: float) -> dict[Partition, list[Message]]:
+    def poll(self, timeout_s: float) -> dict[Partition, Sequence[Message]]:
         """The next messages of each partition, in order. A partition gives none until `seek`.
 
         Gives nothing while the log does not answer. Raises `InputError` if access is refused.
@@ -90,7 +88,7 @@ class Consumer:
         self._sought: set[Partition] = set()
         self._held: frozenset[Partition] = frozenset()
 
-    def poll(self, timeout_s: float) -> dict[Partition, list[Message]]:
+    def poll(self, timeout_s: float) -> dict[Partition, Sequence[Message]]:
         wanted = (self._membership.assignment()[1] & self._sought) - self._held
         self._reader.hold(frozenset(self._reader.positions().keys() - wanted))
         polled = self._reader.poll(timeout_s)
@@ -130,14 +128,16 @@ class Transport(Protocol):
 
     def producer(self) -> Producer: ...
 
-    def reader(self) -> Reader: ...
+    def reader(self, poll_bytes: int = POLL_BYTES) -> Reader: ...
 
     def join(self, topics: Sequence[str], group: str, member: str) -> Membership:
         """A member that comes back under the same name takes its partitions again at once."""
 
-    def consumer(self, topics: Sequence[str], group: str, member: str) -> Consumer:
+    def consumer(self, topics: Sequence[str], group: str, member: str, poll_bytes: int = POLL_BYTES) -> Consumer:
         with ExitStack() as opened:
-            consumer = Consumer(opened.enter_context(closing(self.reader())), self.join(topics, group, member))
+            consumer = Consumer(
+                opened.enter_context(closing(self.reader(poll_bytes))), self.join(topics, group, member)
+            )
             opened.pop_all()
         return consumer
 

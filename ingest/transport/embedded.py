@@ -11,10 +11,9 @@ from pathlib import Path
 
 from fabricmodel.errors import InputError, UnavailableError
 from fabricmodel.units import MINUTE
-from ingest.transport.base import SESSION_TIMEOUT_S, Message, Partition, ReplacedError, Transport
+from ingest.transport.base import POLL_BYTES, SESSION_TIMEOUT_S, Message, Partition, ReplacedError, Transport
 
 _VERSION = 1
-_POLL_BYTES = 2**21  # of one partition
 _NAP_S = 0.02
 _BUSY_S = 30
 _TABLES = (
@@ -99,8 +98,8 @@ class EmbeddedLog(Transport):
     def producer(self) -> "EmbeddedProducer":
         return EmbeddedProducer(_Database(self._path))
 
-    def reader(self) -> "EmbeddedReader":
-        return EmbeddedReader(_Database(self._path))
+    def reader(self, poll_bytes: int = POLL_BYTES) -> "EmbeddedReader":
+        return EmbeddedReader(_Database(self._path), poll_bytes)
 
     def join(self, topics: Sequence[str], group: str, member: str) -> "EmbeddedMembership":
         return EmbeddedMembership(_Database(self._path), topics, group, member)
@@ -150,17 +149,17 @@ def _expire(sql: sqlite3.Connection, now_ns: int) -> None:
 
 
 class EmbeddedReader:
-    def __init__(self, database: _Database) -> None:
-        self._database = database
+    def __init__(self, database: _Database, poll_bytes: int) -> None:
+        self._database, self._poll_bytes = database, poll_bytes
         self._positions: dict[Partition, int] = {}
         self._held: frozenset[Partition] = frozenset()
 
-    def poll(self, timeout_s: float) -> dict[Partition, list[Message]]:
+    def poll(self, timeout_s: float) -> dict[Partition, Sequence[Message]]:
         deadline = time.monotonic() + timeout_s
         while True:
             with self._database.transaction() as sql:
                 wanted = self._positions.keys() - self._held
-                found = {partition: messages for partition in wanted if (messages := self._read(sql, partition))}
+                found = {each: messages for each in wanted if (messages := self._read(sql, each))}
             if found or (left := deadline - time.monotonic()) <= 0:
                 return found
             time.sleep(min(_NAP_S, left))
@@ -184,14 +183,14 @@ class EmbeddedReader:
     def close(self) -> None:
         self._database.close()
 
-    def _read(self, sql: sqlite3.Connection, partition: Partition) -> list[Message]:
+    def _read(self, sql: sqlite3.Connection, partition: Partition) -> Sequence[Message]:
         query = "SELECT position, value FROM messages WHERE topic = ? AND number = ? AND position >= ? ORDER BY 1"
         messages, size = [], 0
         with closing(sql.execute(query, (*partition, self._positions[partition]))) as rows:
             for offset, value in rows:
                 messages.append(Message(offset, value))
                 self._positions[partition] = offset + 1
-                if (size := size + len(value)) >= _POLL_BYTES:
+                if (size := size + len(value)) >= 2 * self._poll_bytes:
                     break
         return messages
 

@@ -12,7 +12,7 @@ from kafka import KafkaProducer as Client
 
 from fabricmodel.errors import InputError, UnavailableError
 from fabricmodel.units import MS
-from ingest.transport.base import Partition, Transport
+from ingest.transport.base import POLL_BYTES, Partition, Transport
 from ingest.transport.kafka_client import Cluster
 from ingest.transport.kafka_consumer import KafkaMembership, KafkaReader
 from ingest.transport.settings import KafkaSettings
@@ -56,8 +56,8 @@ class KafkaTransport(Transport):
     def producer(self) -> "KafkaProducer":
         return KafkaProducer(self._cluster)
 
-    def reader(self) -> KafkaReader:
-        return KafkaReader(self._cluster)
+    def reader(self, poll_bytes: int = POLL_BYTES) -> KafkaReader:
+        return KafkaReader(self._cluster, poll_bytes)
 
     def join(self, topics: Sequence[str], group: str, member: str) -> KafkaMembership:
         return KafkaMembership(self._cluster, topics, group, member)

@@ -20,6 +20,7 @@ from kafka.admin import MemberToRemove
 from fabricmodel.errors import FabricscopeError, UnavailableError
 from ingest.transport.base import SESSION_TIMEOUT_S, Message, Partition, ReplacedError
 from ingest.transport.kafka_client import Cluster
+from ingest.transport.kafka_fetch import fetch_whole, messages_of
 
 log = logging.getLogger(__name__)
 
@@ -134,7 +135,7 @@ def _legal(name: str) -> str:
 
 
 class KafkaReader:
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: Cluster, poll_bytes: int) -> None:
         self._cluster = cluster
         self._positions: dict[Partition, int] = {}
         self._held: frozenset[Partition] = frozenset()
@@ -145,14 +146,15 @@ class KafkaReader:
             self._fetcher = _client(
                 cluster,
                 fetch_max_wait_ms=100,
-                max_partition_fetch_bytes=2**20,
-                fetch_max_bytes=2**22,
+                max_partition_fetch_bytes=poll_bytes,
+                fetch_max_bytes=4 * poll_bytes,
                 max_poll_records=100_000,
             )
             opened.callback(self._fetcher.close)
+            fetch_whole(self._fetcher)
             self._opened = opened.pop_all()
 
-    def poll(self, timeout_s: float) -> dict[Partition, list[Message]]:
+    def poll(self, timeout_s: float) -> dict[Partition, Sequence[Message]]:
         self._fetch_only(frozenset(self._positions) - self._held)
         if not self._fetching:
             time.sleep(min(timeout_s, 0.1))
@@ -168,10 +170,7 @@ class KafkaReader:
             # Transaction markers and expired messages move the position without giving a message.
             if (position := self._fetcher.position(TopicPartition(*partition), timeout_ms=0)) is not None:
                 self._positions[partition] = position
-        return {
-            Partition(*partition): [Message(record.offset, record.value or b"") for record in records]
-            for partition, records in fetched.items()
-        }
+        return {Partition(*partition): messages_of(records) for partition, records in fetched.items()}
 
     def seek(self, partition: Partition, offset: int) -> int:
         theirs = TopicPartition(*partition)
