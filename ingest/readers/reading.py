@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import count
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
@@ -17,7 +18,8 @@ from fabricmodel.schema import Batch, Table
 from fabricmodel.tables import EPOCH, REJECTS, TABLES
 from ingest.cells import Spelling, TimeUnit, tidied, unit_of_times
 from ingest.readers import scalars
-from ingest.readers.samples import Route, Samples
+from ingest.readers.samples import Samples
+from ingest.readers.series_state import Routed
 from ingest.readers.settings import ReaderSettings
 from ingest.validate import PAYLOAD_CHARS, Positions, conform, rejects_frame
 
@@ -26,6 +28,7 @@ MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError
 
 _FLUSH_VALUES = 500_000
 _MOST_NAMES = 5_000
+_SERIALS = count(1)
 _STAMP_IN_NAME = re.compile(
     r"(?<!\d)(?:(20\d\d)-?(\d\d)-?(\d\d)[T_ -]?(\d\d)[:._-]?(\d\d)[:._-]?(\d\d)(\.\d+)?([+-]\d\d:?\d\d)?"
     r"|(1\d{9}(?:\d{3}){0,3}))(?!\d)"
@@ -110,6 +113,7 @@ class Reading:
         self.session = session
         self.settings = session.settings
         self.path = path
+        self.serial = next(_SERIALS)
         self.report = Report(source)
         self.position = 1
         """The line or offset being read."""
@@ -140,15 +144,16 @@ class Reading:
         """One sample of counters under their own names, for the path rules to place."""
         samples, self._sampled = self.session.samples, True
         samples.add(self, device, ts_ns, tags, values)
-        if samples.waiting > _FLUSH_VALUES:
+        if len(samples.rows) > _FLUSH_VALUES:
             self.flush()
 
-    def routed_counters(self, route: Route, ts_ns: int, values: list[Any]) -> None:
-        """Like `counters`, for a sample whose series are known."""
+    def routed_counters(self, routed: Routed, start: int, stop: int) -> int:
+        """Like `counters`, for samples whose series are known. Returns the first that it did not take."""
         samples, self._sampled = self.session.samples, True
-        samples.add_routed(self, route, ts_ns, values)
-        if samples.waiting > _FLUSH_VALUES:
+        reached = samples.add_routed(self, routed, start, stop)
+        if len(samples.rows) > _FLUSH_VALUES:
             self.flush()
+        return reached
 
     def reject(self, reason: str, payload: object = None) -> None:
         text = payload if payload is None or isinstance(payload, str) else _brief.repr(payload)
@@ -173,9 +178,9 @@ class Reading:
         if count:
             self.report.skipped[reason] += count
 
-    def unmapped(self, name: str) -> None:
+    def unmapped(self, name: str, times: int = 1) -> None:
         names = self.report.unmapped
-        names[name if name in names or len(names) < _MOST_NAMES else "(others)"] += 1
+        names[name if name in names or len(names) < _MOST_NAMES else "(others)"] += times
 
     def note(self, text: str) -> None:
         if text not in self.report.notes and len(self.report.notes) < 100:
@@ -184,7 +189,7 @@ class Reading:
     def flush(self) -> None:
         if self._sampled:
             self._sampled = False
-            self._emit(self.session.samples.take())
+            self._emit(self.session.samples.rows.take())
         pending, self._rows = self._rows, {}
         for (table_name, as_written), (rows, positions) in pending.items():
             table = TABLES[table_name]

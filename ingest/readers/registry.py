@@ -30,6 +30,7 @@ from ingest.readers.formats import (
 )
 from ingest.readers.reading import MALFORMED, Reading, explain
 from ingest.readers.source import LimitError, Source
+from ingest.transport.messages import Messages
 
 
 class TextFormat(NamedTuple):
@@ -107,7 +108,7 @@ def read_file(source: Source, reading: Reading) -> None:
 
 def read_messages(messages: Sequence[tuple[int, bytes]], reading: Reading) -> None:
     """Offsets and values. It gives what `read_message` would for each, and is quicker with gnmic's events."""
-    for value in reading.session.collector(gnmic_polls.Routes).unread(messages, reading):
+    for value in reading.session.collector(gnmic_polls.Routes).unread(Messages.of(messages), reading):
         read_message(value, reading)
 
 

@@ -25,14 +25,16 @@ _TIME_DIGITS, _MOST_DIGITS = 19, 18
 
 
 @compiled
-def scan(data: Bytes, ends: Ints, seed: np.uint64, times_ns: tuple[int, int], samples: Ints, leaves: Ints) -> Ints:
+def scan(
+    data: Bytes, starts: Ints, ends: Ints, seed: np.uint64, times_ns: tuple[int, int], samples: Ints, leaves: Ints
+) -> Ints:
     """Fills `samples` with shape, time and first leaf, and `leaves` with number, start and stop.
 
     Returns each message's first sample, and one more for the end. A message of any other form gets no samples.
     """
     first_sample, n_leaves = np.zeros(len(ends) + 1, np.int64), 0
     for message in range(len(ends)):
-        at, end = ends[message - 1] if message else 0, ends[message]
+        at, end = starts[message], ends[message]
         n_samples, first_leaf = first_sample[message], n_leaves
         listed = end - at > 2 and data[at] == _OPEN_LIST and data[end - 1] == _CLOSE_LIST
         at, end = at + listed, end - listed
@@ -58,6 +60,16 @@ def scan(data: Bytes, ends: Ints, seed: np.uint64, times_ns: tuple[int, int], sa
         n_leaves = n_leaves if regular else first_leaf
     samples[first_sample[-1], 2] = n_leaves
     return first_sample
+
+
+@compiled
+def hash_values(data: Bytes, leaves: Ints, kinds: Ints, seed: np.uint64) -> NDArray[np.uint64]:
+    """Of each leaf's text together with its kind."""
+    hashes = np.empty(len(leaves), np.uint64)
+    for leaf in range(len(leaves)):
+        state = (seed ^ np.uint64(kinds[leaf])) * _PRIME
+        hashes[leaf] = _hash_until(data, leaves[leaf, 1], leaves[leaf, 2], _COMMA, state)[1]
+    return hashes
 
 
 @compiled
