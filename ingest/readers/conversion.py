@@ -18,10 +18,10 @@ def converted(given: Any, target: Target, previous: Any) -> Any:
     rule = target.rule
     if type(given) is str and given.isdecimal() and len(given) < 19:
         given = int(given)
-    if target.column.role == "counter" and type(given) is int and 0 < given < 2**62 and given != SATURATED:
-        if rule.scale == 1:
+    if target.column.role == "counter" and type(given) is int and 0 <= given < 2**62 and given != SATURATED:
+        if rule.scale == 1 and (given or not rule.skip_zero):
             return given
-    elif isinstance(target.column.dtype, pl.Boolean):
+    elif type(target.column.dtype) is pl.Boolean:
         return scalars.state(given)
     elif target.column.unit == "Gb/s" and isinstance(given, str) and re.search("(?i)[a-df-z]", given):
         return scalars.gbps(given)
@@ -44,7 +44,7 @@ def _measured(number: int | Decimal | None, target: Target, previous: Any) -> in
     exact = number * (int(scale) if scale == int(scale) else Decimal(str(scale)))
     if exact >= LARGEST:
         raise ValueError("is 2^63 - 1 or more")
-    if isinstance(target.column.dtype, pl.Float64):
+    if type(target.column.dtype) is pl.Float64:
         return float(exact)
     value = round(exact)
     # InfiniBand's narrow counters stick at their maximum, so a flat maximum is no reading.

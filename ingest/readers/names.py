@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping
+from itertools import filterfalse, repeat
 
 import polars as pl
 
@@ -23,13 +24,15 @@ class Names:
         self._learned = {} if learned is None else learned
         self._ports: dict[str, set[str]] = {}
         self._by_short_name: dict[str, set[str]] = {}
-        self._resolved: dict[End, End] = {}
+        self._changed: dict[End, End] = {}
+        self._unchanged: set[End] = set()
         self.matched: dict[str, str] = {}
         """Names that were matched to the topology by their likeness."""
 
     def know(self, links: pl.DataFrame) -> None:
         """From now on, a name that the topology lacks takes its one look-alike there."""
-        self._ports, self._by_short_name, self._resolved = defaultdict(set), defaultdict(set), {}
+        self._ports, self._by_short_name = defaultdict(set), defaultdict(set)
+        self._changed, self._unchanged = {}, set()
         for end in "ab":
             for device, port in links.select(f"{end}_device", f"{end}_port").iter_rows():
                 self._ports[device].add(port)
@@ -53,10 +56,9 @@ class Names:
             if device not in frame.columns:
                 continue
             keys = [device, port] if port and port in frame.columns else [device]
-            ends = [
-                (row[0], row[1] if len(row) > 1 else None)
-                for row in frame.select(keys).unique().drop_nulls(device).iter_rows()
-            ]
+            distinct = frame.select(keys).unique().drop_nulls(device)
+            ports = distinct[keys[1]].to_list() if len(keys) > 1 else repeat(None)
+            ends = filterfalse(self._unchanged.__contains__, zip(distinct[device].to_list(), ports, strict=False))
             changes = [(*end, *new) for end in ends if (new := self._resolve(end)) != end]
             if changes:
                 schema = dict.fromkeys((device, port or "port", "new_device", "new_port"), pl.String)
@@ -68,11 +70,15 @@ class Names:
         return frame
 
     def _resolve(self, end: End) -> End:
-        if end not in self._resolved:
-            if len(self._resolved) > 1_000_000:
-                self._resolved.clear()
-            self._resolved[end] = self._look_up(*end)
-        return self._resolved[end]
+        if (new := self._changed.get(end)) is None:
+            if len(self._changed) + len(self._unchanged) > 1_000_000:
+                self._changed.clear()
+                self._unchanged.clear()
+            if (new := self._look_up(*end)) == end:
+                self._unchanged.add(end)
+            else:
+                self._changed[end] = new
+        return new
 
     def _look_up(self, given: str, port: str | None) -> End:
         device = self._aliases.devices.get(given) or self._similar_device(given)

@@ -42,13 +42,13 @@ class SampleRows:
         if (number := self._key_numbers.setdefault(key, len(self._keys))) == len(self._keys):
             self._keys.append(key)
         home = _HOMES[table.name, column.name]
-        self._homes.extend((home[0], number, home[1]))
+        self._homes.fromlist([home[0], number, home[1]])
 
     def key(self, series: int) -> Key:
         return self._keys[self._homes[3 * series + 1]]
 
     def put(self, series: int, ts_ns: int, value: int) -> None:
-        self._log.extend((series, ts_ns, value))
+        self._log.fromlist([series, ts_ns, value])
 
     def put_all(self, log: NDArray[np.int64]) -> None:
         self._log.frombytes(log.tobytes())

@@ -88,13 +88,14 @@ class Samples:
         if targets is None:
             targets = self._targets[tag_names] = {}
         sums: dict[int, tuple[Target, Any]] = {}
+        keys: dict[tuple[Any, ...], Key] = {}
         for path, given in values.items():
             target = targets[path] if path in targets else self._learn(path, tag_names, targets)
             if target is None:
                 to.unmapped(path)
                 continue
             if (series := device.series.get(place := _place(target, tags))) is None:
-                series = self._new_series(to, device, name, target, place)
+                series = self._new_series(to, device, name, target, place, keys)
             if series is None or (value := self._value(to, path, given, target, series)) is None:
                 continue
             if target.rule.add:
@@ -162,15 +163,18 @@ class Samples:
         targets[path] = self._paths.find(path, tags) if len(path) <= NAME_BYTES else None
         return targets[path]
 
-    def _new_series(self, to: Listener, device: _Device, name: str, target: Target, place: _Place) -> int | None:
+    def _new_series(self, to: Listener, device: _Device, name: str, target: Target, place: _Place, keys: dict[tuple[Any, ...], Key]) -> int | None:
+        """`keys` holds those of this sample's other new series, which mostly share one."""
         port, queue, _ = place
-        key: Key = (_name(name, "device"), _name(port, "port"))
-        if queue is not None or target.queue_tag:
-            number = self._queue_number(str(queue))
-            if number is None:
-                to.unmapped(f"queue {queue} (give its number in readers.aliases.queues)")
-                return None
-            key = (key[0], key[1], number)
+        if (key := keys.get(spelling := (target.port_tag, target.queue_tag, target.queue))) is None:
+            key = (_name(name, "device"), _name(port, "port"))
+            if queue is not None or target.queue_tag:
+                number = self._queue_number(str(queue))
+                if number is None:
+                    to.unmapped(f"queue {queue} (give its number in readers.aliases.queues)")
+                    return None
+                key = (key[0], key[1], number)
+            keys[spelling] = key
         if self.series >= self._settings.limits.series:
             raise LimitError(f"there are more than {self.series:,} series", "series")
         if name not in self._devices:

@@ -25,13 +25,13 @@ class State(NamedTuple):
     value: Any
     known: Any
     """Whether it has a value."""
-    rank: Any
-    """Of the rule that feeds it."""
     filled_ns: Any
     heard_ns: Any
     """The device's clock when this value last came."""
     repeats: Any
     heard_by: Any
+    rank: Any
+    """Of the rule that feeds it."""
     # By device.
     clock_ns: Any
     swept_ns: Any
@@ -46,10 +46,12 @@ class State(NamedTuple):
         return State(*(np.frombuffer(column, np.int64) for column in self))
 
     def add_series(self, rank: int) -> int:
-        for column in self[:_BY_SERIES]:
-            column.append(0)
-        self.rank[-1] = rank
-        return len(self.rank) - 1
+        """Only `rank` is as long as there are series. The others grow in blocks."""
+        if (series := len(self.rank)) == len(self.value):
+            for column in self[:_IN_BLOCKS]:
+                column.frombytes(_BLOCK)
+        self.rank.append(rank)
+        return series
 
     def add_device(self) -> int:
         self.clock_ns.append(0)
@@ -61,7 +63,7 @@ class State(NamedTuple):
         self.ts_ns[series] = self.known[series] = self.repeats[series] = 0
 
 
-_BY_SERIES = State._fields.index("clock_ns")
+_IN_BLOCKS, _BLOCK = State._fields.index("rank"), bytes(8 * 1024)
 
 
 class Routed(NamedTuple):

@@ -182,7 +182,7 @@ class Routes:
             self._first_steps[shape] = len(self._steps) // 3 if route else _NO_ROUTE
             if route:
                 for path, (target, series) in zip(paths, route[1], strict=True):
-                    self._steps.extend((route[0], series, self._kind(path, target)))
+                    self._steps.fromlist([route[0], series, self._kind(path, target)])
 
     def _kind(self, path: str, target: Target | None) -> int:
         rank = target.rank if target else -1

@@ -20,6 +20,7 @@ _NAME, _TIMESTAMP, _TAGS, _VALUES = (
 )
 _QUOTE, _COMMA, _COLON, _ZERO, _OPEN_LIST, _CLOSE_LIST, _CLOSE = b'",:0[]}'
 _PRIME = np.uint64(0x9E3779B97F4A7C15)
+_LOW_BITS, _HIGH_BITS = np.uint64(0x0101010101010101), np.uint64(0x8080808080808080)
 _FAILED = 2**62  # a position past any end, so that every later step fails too
 _TIME_DIGITS, _MOST_DIGITS = 19, 18
 
@@ -104,6 +105,17 @@ def _after(data: Bytes, at: int, end: int, literal: Bytes) -> int:
 
 @compiled
 def _hash_until(data: Bytes, at: int, end: int, stop: int, state: np.uint64) -> tuple[int, np.uint64]:
+    # Eight bytes at a time, while none of them is the stop.
+    while at + 8 <= end:
+        word = np.uint64(0)
+        for byte in range(8):
+            word |= np.uint64(data[np.uint64(at + byte)]) << np.uint64(8 * byte)
+        unlike = word ^ (np.uint64(stop) * _LOW_BITS)
+        if (unlike - _LOW_BITS) & ~unlike & _HIGH_BITS:
+            break
+        state = (state ^ word) * _PRIME
+        state, at = (state ^ (state >> np.uint64(29))) * _PRIME, at + 8
+        state ^= state >> np.uint64(32)
     while at < end and data[at] != stop:
         state = (state ^ data[at]) * _PRIME
         at += 1
