@@ -9,7 +9,7 @@ from fabricmodel.topology import natural_key
 from fabricmodel.units import format_duration
 from fabricscope.output import Format, print_json, print_rows, say
 from ingest.readers import Inputs
-from ingest.readers.reading import Report
+from ingest.readers.report import Report
 from ingest.survey import Survey, survey
 
 _FILE_COLUMNS = ("file", "format", "rows", "rejected", "skipped", "unmapped")

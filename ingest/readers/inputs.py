@@ -1,8 +1,6 @@
 """Files and folders, opened as one stream of batches."""
 
 import logging
-import os
-import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -11,19 +9,17 @@ import polars as pl
 from fabricmodel.errors import InputError
 from fabricmodel.schema import Batch, Table, concat
 from fabricmodel.tables import DEVICES, LINKS, REJECTS, TABLES
-from fabricmodel.topology import natural_key
 from ingest.readers import registry
+from ingest.readers.folders import details_given, details_in, size_of, table_named, walk
 from ingest.readers.formats import delimited, history, ib_sysfs, parquet
 from ingest.readers.merge import TimeMerge
 from ingest.readers.names import Names
-from ingest.readers.reading import Reading, Report, Session, safe_text
+from ingest.readers.reading import Reading, Session, safe_text
+from ingest.readers.report import Report, notes_on, nothing_read, place_of_reject
 from ingest.readers.settings import ReaderSettings
 from ingest.readers.source import Source
 from ingest.readers.time_range import period_of, within
 
-_NOT_TELEMETRY = re.compile(r"(?i)truth\.json|case\.json|flows\..*")
-_TABLE_FILE = re.compile(r"(?i)(\w+)\.(?:csv|tsv|jsonl|ndjson|parquet)(?:\.(?:gz|zst|bz2|xz))?")
-_DETAILS = ("device", "interface", "time")
 _MOST_REJECTS = 200_000
 
 Progress = Callable[[int, int | None], None]
@@ -55,22 +51,7 @@ class Inputs:
     @property
     def notes(self) -> list[str]:
         """For people. Complete once the batches have been read."""
-        sources: dict[str, list[str]] = {}
-        for report in self.reports:
-            for note in report.notes:
-                sources.setdefault(note, []).append(report.source)
-        notes = [f"{_first_of(files)}: {note}" for note, files in sources.items()]
-        notes += [
-            f"{report.source}: {report.rejected:,} rejected; the first at {_place(report)}."
-            for report in self.reports
-            if report.rejected and report.formats
-        ]
-        notes += [
-            f"{report.source}: columns not read: {', '.join(name[:80] for name in list(report.unmapped)[:8])}."
-            for report in self.reports
-            if report.unmapped and Path(report.source).name.split(".")[0].lower() in TABLES
-        ]
-        return notes + self.general_notes
+        return notes_on(self.reports) + self.general_notes
 
     @property
     def general_notes(self) -> list[str]:
@@ -101,15 +82,15 @@ class Inputs:
             raise InputError("no sample lies in the time range of --from and --to")
         for report in self._deferred:
             if report.rejected and not report.rows.total() and not self._session.assume:
-                raise _nothing_read(report)
+                raise nothing_read(report)
 
     def open(self, paths: Sequence[Path], topology: Path | None = None, table: Table | None = None) -> None:
         for number, path in enumerate(paths):
-            self._read_path(path, _given(self._settings, number, len(paths)), table)
+            self._read_path(path, details_given(self._settings, number, len(paths)), table)
         self._session.finish()
         static = self._take_static()
         if topology is not None:
-            self._read_path(topology, _given(self._settings, None, len(paths)), LINKS)
+            self._read_path(topology, details_given(self._settings, None, len(paths)), LINKS)
             self._session.finish()
             given = self._take_static()
             if LINKS.name not in given and not self._session.assume:
@@ -151,15 +132,15 @@ class Inputs:
         if not path.exists():
             raise InputError(f"{path}: no such file or folder")
         if not path.is_dir():
-            self._bytes_found += _size(path)
-            self._read(path, given, _table_named(path) or table, required=True)
+            self._bytes_found += size_of(path)
+            self._read(path, given, table_named(path) or table, required=True)
             return
-        found = list(_walk(path))
+        found = list(walk(path))
         if not found:
             raise InputError(f"{path}: the folder holds no telemetry or topology files")
-        self._bytes_found += sum(map(_size, found))
+        self._bytes_found += sum(map(size_of, found))
         for each in found:
-            named = _table_named(each)
+            named = table_named(each)
             if not (table and named and named.time):
                 self._read(each, given, named, required=each == path)
 
@@ -176,7 +157,7 @@ class Inputs:
 
     def _read(self, path: Path, given: dict[str, str], table: Table | None, required: bool) -> None:
         """A file that was asked for, or has a table's name, must be readable. Others are passed over with a note."""
-        reading = Reading(self._session, safe_text(str(path)), path, given | _details_in(path, self._settings))
+        reading = Reading(self._session, safe_text(str(path)), path, given | details_in(path, self._settings))
         reading.table, report, kept = table, reading.report, len(self._rejects)
         self.reports.append(report)
         try:
@@ -188,7 +169,7 @@ class Inputs:
             reading.flush()
             reading.note(f"{'Read only in part' if report.rows.total() else 'Passed over'}: {cause}.")
         reading.flush()
-        self._bytes_done += _size(path)
+        self._bytes_done += size_of(path)
         if not report.formats and not required and not table:
             del self._rejects[kept:]
             if not report.notes:
@@ -230,7 +211,7 @@ class Inputs:
         if not empty and not any(report.rows.total() for report in self.reports):
             empty = sorted(self.reports, key=lambda report: not report.formats)
         if empty:
-            raise _nothing_read(empty[0])
+            raise nothing_read(empty[0])
 
 
 def open_inputs(
@@ -256,95 +237,10 @@ def read_table(path: Path | str, name: str, settings: ReaderSettings | None = No
     for report in inputs.reports:
         if report.rejected and report.rows.keys() & {name, DEVICES.name}:
             more = f" ({report.rejected - 1} more rows are bad)" if report.rejected > 1 else ""
-            raise InputError(f"{report.source}, {_place(report)}{more}")
+            raise InputError(f"{report.source}, {place_of_reject(report)}{more}")
     if name not in inputs.static:
         raise InputError(f"{path}: it holds no {name}; {name} has the columns {', '.join(TABLES[name].schema)}")
     for report in inputs.reports:
         for note in report.notes if report.rows[name] else ():
             logging.getLogger(__name__).warning("%s: %s", report.source, note)
     return inputs.static
-
-
-def _walk(folder: Path, inside_capture: bool = False) -> Iterator[Path]:
-    """Files, and sysfs trees as a whole. Stores, and captures inside a capture, are not part of it."""
-    entries = sorted(
-        (entry for entry in folder.iterdir() if not entry.name.startswith(".")),
-        key=lambda entry: natural_key(entry.name),
-    )
-    is_capture = any(map(_table_named, entries))
-    if (inside_capture and is_capture) or any(os.path.isdir(entry / "_delta_log") for entry in (folder, *entries)):  # noqa: PTH112
-        return
-    adapters = {port.parent.parent for port in ib_sysfs.ports_in(folder)}
-    if adapters:
-        yield folder
-    for entry in entries if folder not in adapters else ():
-        if entry.is_file() and not _NOT_TELEMETRY.fullmatch(entry.name):
-            yield entry
-        elif entry.is_dir() and not entry.is_symlink() and entry not in adapters:
-            yield from _walk(entry, inside_capture or is_capture)
-
-
-def _size(path: Path) -> int:
-    try:
-        return path.stat().st_size
-    except OSError:  # reading it will say why
-        return 0
-
-
-def _table_named(path: Path) -> Table | None:
-    match = _TABLE_FILE.fullmatch(path.name)
-    return TABLES.get(match[1].lower()) if match else None
-
-
-def _given(settings: ReaderSettings, number: int | None, n_paths: int) -> dict[str, str]:
-    given = {}
-    for detail in _DETAILS:
-        values = getattr(settings, detail)
-        if len(values) > 1 and len(values) != n_paths:
-            raise InputError(
-                f"--{detail} was given {len(values)} times for {n_paths} paths; give it once, or once for each"
-            )
-        if len(values) == 1 or (values and number is not None):
-            given[detail] = values[number if len(values) > 1 else 0]
-    return given
-
-
-def _details_in(path: Path, settings: ReaderSettings) -> dict[str, str]:
-    """The pattern is matched against the end of the path."""
-    if settings.path_pattern is None:
-        return {}
-    parts = re.split(r"(\{\w*\}|\*)", settings.path_pattern)
-    names = [part[1:-1] for part in parts[1::2] if part != "*"]
-    if len(set(names)) < len(names) or not set(names) <= {*_DETAILS, "job"}:
-        raise InputError("--path-pattern may hold {device}, {interface}, {time} and {job} once each, and *")
-    pattern = "".join(
-        re.escape(part) if index % 2 == 0 else "[^/]*" if part == "*" else f"(?P<{part[1:-1]}>[^/]+?)"
-        for index, part in enumerate(parts)
-    )
-    match = re.search(f"(?:^|/){pattern}$", path.absolute().as_posix())
-    return match.groupdict() if match else {}
-
-
-def _first_of(files: list[str]) -> str:
-    return files[0] + (f" and {len(files) - 1} more" if len(files) > 1 else "")
-
-
-def _place(report: Report) -> str:
-    return f"{'row' if 'Parquet' in report.formats else 'line'} {report.first_reject}"
-
-
-def _nothing_read(report: Report) -> InputError:
-    if report.rejected:
-        why = f"{_place(report)}"
-    elif report.notes:
-        why = " ".join(note.removeprefix("Passed over: ") for note in report.notes)
-    elif not report.formats:
-        why = "it is not in a format that fabricscope reads"
-    elif report.unmapped:
-        names = ", ".join(name[:80] for name, _ in report.unmapped.most_common(3))
-        why = f"none of its fields is mapped or has a value ({names}...); see readers.paths in the config"
-    else:
-        why = f"it holds only {', '.join(report.skipped)}" if report.skipped else "it has no data"
-    return InputError(
-        f"{report.source}: no rows were read{f' as {report.formats[0]}' if report.formats else ''}: {why}"
-    )

@@ -2,10 +2,8 @@
 
 import re
 import reprlib
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import count
 from pathlib import Path
@@ -18,6 +16,7 @@ from fabricmodel.schema import Batch, Table
 from fabricmodel.tables import EPOCH, REJECTS, TABLES
 from ingest.cells import Spelling, TimeUnit, tidied, unit_of_times
 from ingest.readers import scalars
+from ingest.readers.report import Report
 from ingest.readers.samples import Samples
 from ingest.readers.series_state import Routed
 from ingest.readers.settings import ReaderSettings
@@ -53,30 +52,6 @@ class Collector(Protocol):
 
 
 C = TypeVar("C", bound=Collector)
-
-
-@dataclass
-class Report:
-    """What became of one source."""
-
-    source: str
-    formats: list[str] = field(default_factory=list)
-    rows: Counter[str] = field(default_factory=Counter)
-    """By table."""
-    rejected: int = 0
-    first_reject: str = ""
-    skipped: Counter[str] = field(default_factory=Counter)
-    """Sound lines or records that hold nothing to store, by reason."""
-    unmapped: Counter[str] = field(default_factory=Counter)
-    notes: list[str] = field(default_factory=list)
-
-    def count(self, batch: Batch) -> None:
-        for name, frame in batch.items():
-            if name != REJECTS.name:
-                self.rows[name] += frame.height
-            elif frame.height:
-                self.rejected += frame.height
-                self.first_reject = self.first_reject or f"{frame['position'][0]}: {frame['reason'][0]}"
 
 
 class Session:

@@ -163,7 +163,9 @@ class Samples:
         targets[path] = self._paths.find(path, tags) if len(path) <= NAME_BYTES else None
         return targets[path]
 
-    def _new_series(self, to: Listener, device: _Device, name: str, target: Target, place: _Place, keys: dict[tuple[Any, ...], Key]) -> int | None:
+    def _new_series(
+        self, to: Listener, device: _Device, name: str, target: Target, place: _Place, keys: dict[tuple[Any, ...], Key]
+    ) -> int | None:
         """`keys` holds those of this sample's other new series, which mostly share one."""
         port, queue, _ = place
         if (key := keys.get(spelling := (target.port_tag, target.queue_tag, target.queue))) is None:

@@ -1,0 +1,79 @@
+"""What became of each source, and how that is told to people."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fabricmodel.errors import InputError
+from fabricmodel.schema import Batch
+from fabricmodel.tables import REJECTS, TABLES
+
+
+@dataclass
+class Report:
+    """What became of one source."""
+
+    source: str
+    formats: list[str] = field(default_factory=list)
+    rows: Counter[str] = field(default_factory=Counter)
+    """By table."""
+    rejected: int = 0
+    first_reject: str = ""
+    skipped: Counter[str] = field(default_factory=Counter)
+    """Sound lines or records that hold nothing to store, by reason."""
+    unmapped: Counter[str] = field(default_factory=Counter)
+    notes: list[str] = field(default_factory=list)
+
+    def count(self, batch: Batch) -> None:
+        for name, frame in batch.items():
+            if name != REJECTS.name:
+                self.rows[name] += frame.height
+            elif frame.height:
+                self.rejected += frame.height
+                self.first_reject = self.first_reject or f"{frame['position'][0]}: {frame['reason'][0]}"
+
+
+def notes_on(reports: Sequence[Report]) -> list[str]:
+    """A note that several sources share comes once."""
+    sources: dict[str, list[str]] = {}
+    for report in reports:
+        for note in report.notes:
+            sources.setdefault(note, []).append(report.source)
+    notes = [f"{_first_of(files)}: {note}" for note, files in sources.items()]
+    notes += [
+        f"{report.source}: {report.rejected:,} rejected; the first at {place_of_reject(report)}."
+        for report in reports
+        if report.rejected and report.formats
+    ]
+    notes += [
+        f"{report.source}: columns not read: {', '.join(name[:80] for name in list(report.unmapped)[:8])}."
+        for report in reports
+        if report.unmapped and Path(report.source).name.split(".")[0].lower() in TABLES
+    ]
+    return notes
+
+
+def _first_of(files: list[str]) -> str:
+    return files[0] + (f" and {len(files) - 1} more" if len(files) > 1 else "")
+
+
+def place_of_reject(report: Report) -> str:
+    return f"{'row' if 'Parquet' in report.formats else 'line'} {report.first_reject}"
+
+
+def nothing_read(report: Report) -> InputError:
+    if report.rejected:
+        why = f"{place_of_reject(report)}"
+    elif report.notes:
+        why = " ".join(note.removeprefix("Passed over: ") for note in report.notes)
+    elif not report.formats:
+        why = "it is not in a format that fabricscope reads"
+    elif report.unmapped:
+        names = ", ".join(name[:80] for name, _ in report.unmapped.most_common(3))
+        why = f"none of its fields is mapped or has a value ({names}...); see readers.paths in the config"
+    else:
+        why = f"it holds only {', '.join(report.skipped)}" if report.skipped else "it has no data"
+    return InputError(
+        f"{report.source}: no rows were read{f' as {report.formats[0]}' if report.formats else ''}: {why}"
+    )
