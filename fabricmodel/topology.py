@@ -54,7 +54,8 @@ class Topology:
         if (claimed[1:] == claimed[:-1]).any():
             links, notes = _one_link_a_port(links)
             (names, port_device), (port_names, port_code) = _ends(links, "device"), _ends(links, "port")
-        given = DEVICES.merge_duplicates(DEVICES.empty() if devices is None else DEVICES.complete(devices))
+        given = DEVICES.empty() if devices is None else DEVICES.complete(devices)
+        given = given if given["device"].n_unique() == given.height else DEVICES.merge_duplicates(given)
         every = pl.concat([names, given["device"]]).unique(maintain_order=True).to_frame("device")
         known = every.join(given, on="device", how="left", maintain_order="left")
         tier, assumed = _tiers(known, port_device)
@@ -87,7 +88,7 @@ class Topology:
 
     @cached_property
     def device_ids(self) -> dict[str, int]:
-        return {name: number for number, name in enumerate(self.names)}
+        return dict(zip(self.names, range(self.n_devices), strict=True))
 
     @cached_property
     def is_host(self) -> Mask:
@@ -135,10 +136,17 @@ def group_members(group: Ints, n_groups: int) -> tuple[Ints, Ints]:
     return starts, np.sort(group.astype(np.int64) << 32 | np.arange(len(group))) & 0xFFFFFFFF
 
 
-def numbered_names(names: pl.Series) -> tuple[pl.Series, Ints]:
-    """The distinct names in order of appearance, and the place of each name among them."""
-    distinct = names.unique(maintain_order=True)
-    return distinct, names.cast(pl.Enum(distinct)).to_physical().to_numpy().astype(np.int64)
+def numbered_names(*columns: pl.Series) -> tuple[pl.Series, Ints]:
+    """The distinct names in order of appearance, and the place of each among them. Columns are read row by row."""
+    names = pl.concat(columns)
+    codes = names.cast(pl.Categorical(pl.Categories.random())).to_physical().to_numpy()
+    codes = codes.reshape(len(columns), -1).T.ravel()
+    first = np.full(int(codes.max(initial=0)) + 1, len(codes), np.uint32)
+    np.minimum.at(first, codes, np.arange(len(codes), dtype=np.uint32))
+    firsts, place = np.sort(first[first < len(codes)]), np.empty(len(first), np.int64)
+    place[codes[firsts]] = np.arange(len(firsts))
+    row, column = np.divmod(firsts, len(columns))
+    return names.gather(column * len(columns[0]) + row), place.take(codes)
 
 
 def natural_key(name: str) -> list[str | int]:
@@ -160,8 +168,7 @@ def _some(names: list[str]) -> str:
 
 
 def _ends(links: pl.DataFrame, column: str) -> tuple[pl.Series, Ints]:
-    both = pl.concat([links[f"a_{column}"], links[f"b_{column}"]], rechunk=True)
-    return numbered_names(both.gather(np.arange(len(both), dtype=np.uint32).reshape(2, -1).T.ravel()))
+    return numbered_names(links[f"a_{column}"], links[f"b_{column}"])
 
 
 def _in_place(links: pl.DataFrame, at_ns: int | None) -> pl.DataFrame:
@@ -187,7 +194,8 @@ def _one_link_a_port(links: pl.DataFrame) -> tuple[pl.DataFrame, list[str]]:
 
 def _tiers(devices: pl.DataFrame, port_device: Ints) -> tuple[Ints, list[str]]:
     given = pl.col("role").replace_strict(ROLES, list(range(len(ROLES))), default=None, return_dtype=pl.Int64)
-    found = devices.select(given=given, tier=pl.coalesce(given, tier_by_name()))
+    found = devices.select("device", given=given, tier=given)
+    found = found.with_columns(pl.coalesce("tier", tier_by_name())) if found["given"].has_nulls() else found
     tier = found["tier"].to_numpy().astype(np.int64)
     from_graph = int((tier < 0).sum())
     from_names = found["given"].null_count() - from_graph

@@ -28,6 +28,13 @@ class Drains:
         self.topology = topology
         self._broken: Ints | None = None
 
+    def prepare(self) -> None:
+        """Loads the compiled code that a verdict may need."""
+        topology, down = self.topology, np.zeros(self.topology.n_ports, np.bool_)
+        fabric, island = (*topology.adjacency, topology.peer_device, topology.is_host, down), self.islands(down)
+        hosts_joined(island, *fabric)
+        hosts_only_in(np.empty(0, np.int64), down, island, *fabric)
+
     def verdict(self, gbps: Callable[[Ints], Floats], down: Mask, device: str, port: str | None = None) -> str:
         topology, subject = self.topology, f"{device}:{port}" if port else device
         try:

@@ -11,16 +11,25 @@ Reals = NDArray[np.float32]
 Records = NDArray[Any]
 
 
-def extended(array: NDArray[Scalar], size: int, fill: Any) -> NDArray[Scalar]:
-    """`array` with `size` entries. It keeps room for more, which takes no memory until it is used."""
+def extended(array: NDArray[Scalar], size: int, fill: Any, expected: int = 0) -> NDArray[Scalar]:
+    """`array` with `size` entries. It keeps room for more than `expected`, which takes no memory until it is used."""
     used, room = len(array), array.base
     if used >= size:
         return array
     if not isinstance(room, np.ndarray) or room.dtype != array.dtype or len(room) < size:
-        room = np.empty((2 * size, *array.shape[1:]), array.dtype)
-        room[:used] = array
-    room[used:size] = fill
+        room = np.empty((room_for(size, expected), *array.shape[1:]), array.dtype)
+        as_bytes(room)[:used] = as_bytes(array)
+    as_bytes(room)[used:size] = as_bytes(np.asarray(fill, array.dtype))
     return room[:size]
+
+
+def room_for(size: int, expected: int) -> int:
+    return max(2 * size, expected + expected // 8)
+
+
+def as_bytes(array: Records) -> Records:
+    """NumPy copies records a field at a time, which takes eight times as long."""
+    return array.view(f"V{array.itemsize}") if array.dtype.names else array
 
 
 def drawn_from(values: NDArray[Scalar], most: int) -> NDArray[Scalar]:

@@ -1,4 +1,4 @@
-"""What follows from a topology alone, worked out once and only if it is asked for."""
+"""What follows from a topology alone, worked out once."""
 
 from functools import cached_property
 
@@ -16,6 +16,11 @@ PANEL, QUORUM = 8192, 512
 class Layout:
     def __init__(self, topology: Topology) -> None:
         self._topology = topology
+
+    def prepare(self) -> None:
+        for name, member in vars(Layout).items():
+            if isinstance(member, cached_property):
+                getattr(self, name)
 
     @cached_property
     def nodes(self) -> dict[str, list[int]]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from analytics.diagnosis.arrays import Records, extended
 from analytics.diagnosis.prefetch import AHEAD, prefetch
-from fabricmodel.jit import compiled
+from fabricmodel.jit import compiled, inlined
 from fabricmodel.topology import Ints, Mask
 
 _LONGEST_PAUSE_BITS = 65_535 * 512
@@ -98,7 +98,7 @@ def measure_links(
                 down[port], troubled[port], said_up[port] = now & 8, now & 16, now & 32
 
 
-@compiled
+@inlined
 def _measure(out: Any, own: Any, state: Any, peer: Any, peer_state: Any, outdated_ns: float, deep_ns: int) -> int:
     """Of one end, from the records of its queues and state and of its peer's. Returns its flags but the first."""
     reported = out.reported_gbps = np.fmin(_positive(state.speed_gbps), _positive(peer_state.speed_gbps))

@@ -1,12 +1,14 @@
 """Between the names of ports and their ids. A port is two small numbers, so millions of them need no strings."""
 
 from collections.abc import Collection
+from itertools import repeat
 from weakref import ref
 
 import numpy as np
 import polars as pl
 
 from analytics.diagnosis.arrays import extended
+from fabricmodel.jit import compiled
 from fabricmodel.topology import Ints, Topology, numbered_names
 
 PortName = tuple[str, str]
@@ -15,17 +17,17 @@ _DEVICE_SHIFT = 32
 
 
 class _Vocabulary:
-    def __init__(self, names: pl.Series) -> None:
-        self.names: list[str] = names.to_list()
-        self.ids = {name: number for number, name in enumerate(self.names)}
+    def __init__(self, ids: dict[str, int]) -> None:
+        self.names, self.ids = list(ids), ids.copy()
 
     def find(self, names: pl.Series, learn: bool) -> Ints:
         distinct, codes = numbered_names(names)
         listed = distinct.to_list()
-        for name in sorted(set(listed).difference(self.ids)) if learn else ():
-            self.ids[name] = len(self.names)
+        found = np.fromiter(map(self.ids.get, listed, repeat(NOWHERE)), np.int64, len(listed))
+        for name, at in sorted((listed[at], at) for at in np.flatnonzero(found == NOWHERE).tolist()) if learn else ():
+            found[at] = self.ids[name] = len(self.names)
             self.names.append(name)
-        return np.array([self.ids.get(name, NOWHERE) for name in listed], np.int64)[codes]
+        return found[codes]
 
 
 class _NumberedSet(frozenset[PortName]):
@@ -37,10 +39,13 @@ class PortNames:
     """Ports that are new at one moment are numbered by name, so that ids do not depend on the order of rows."""
 
     def __init__(self, topology: Topology) -> None:
-        self.devices, self._ports = _Vocabulary(topology.devices["device"]), _Vocabulary(topology.port_names)
+        self.devices = _Vocabulary(topology.device_ids)
+        self._ports = _Vocabulary({name: code for code, name in enumerate(topology.port_names.to_list())})
         self.device, self._code = topology.port_device, topology.port_code
         keys = self.device << _DEVICE_SHIFT | self._code
-        self._order = np.argsort(keys)
+        # Grouped by device, they are nearly in order, which a stable sort makes use of.
+        grouped = topology.adjacency[1]
+        self._order = grouped[np.argsort(keys[grouped], kind="stable")]
         self._index(keys[self._order])
 
     def __getitem__(self, port: int) -> PortName:
@@ -116,7 +121,20 @@ class PortNames:
         self._starts = self._keys.searchsorted(np.arange(len(self.devices.names) + 1) << _DEVICE_SHIFT)
 
     def _find(self, keys: Ints) -> Ints:
-        at = self._keys.searchsorted(keys)
-        if not len(self._order):
-            return np.full(len(keys), NOWHERE)
-        return np.where(self._keys[at] == keys, self._order.take(at, mode="clip"), NOWHERE)
+        return _find(keys, self._keys, self._starts, self._order)
+
+
+@compiled
+def _find(wanted: Ints, keys: Ints, starts: Ints, order: Ints) -> Ints:
+    """Searches only among the ports of each one's device."""
+    ids = np.full(len(wanted), NOWHERE)
+    for nth, key in enumerate(wanted):
+        device = key >> _DEVICE_SHIFT
+        if 0 <= device < len(starts) - 1:
+            low, high = starts[device], starts[device + 1]
+            while low < high:
+                middle = (low + high) >> 1
+                low, high = (middle + 1, high) if keys[middle] < key else (low, middle)
+            if keys[low] == key:
+                ids[nth] = order[low]
+    return ids

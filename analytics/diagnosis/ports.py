@@ -53,7 +53,7 @@ class PortWatch:
         """Before a batch is added: its series, and the sampling interval that it shows."""
         for table in SIGNALS.keys() & batch.keys():
             self._series[table] = series[table]
-            self._signals[table].grow(series[table].height)
+            self._signals[table].grow(series[table].height, expected=2 * self._links.height)
             intervals = batch[table]["interval_ns"]
             usual = intervals.gather_every(1 + len(intervals) // 4096).median()
             known = self._intervals.get(table, 0)
@@ -124,6 +124,7 @@ class PortWatch:
         # A device whose links are all in place cannot be retired.
         gone = links if topology.links.height < links.height else links.clear()
         self._wiring = wiring = Wiring(topology, pl.concat([gone["a_device"], gone["b_device"]]).unique())
+        wiring.prepare()
         self._gauges = Gauges(wiring, self._signals, self._deep_ns)
         wired = {table: np.flatnonzero(signals.by_port.owner >= 0) for table, signals in self._signals.items()}
         old = [signals.by_port.owner[wired[table]].astype(np.int64) for table, signals in self._signals.items()]

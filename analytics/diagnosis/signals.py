@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from analytics.diagnosis.arrays import Reals, Records, extended
+from analytics.diagnosis.arrays import Reals, Records, as_bytes, extended, room_for
 from fabricmodel.jit import compiled
 from fabricmodel.topology import Ints, Mask
 from ingest.event_time import AFTER_ALL
@@ -19,7 +19,7 @@ _BLOCK_BITS = 7
 # `at` goes by the device's clock, and `heard` by the event clock, so that a device whose clock is behind does not look
 # silent. `interval` is 0 until two samples have been seen.
 _CLOCK = np.dtype([(name, np.int64) for name in ("at", "heard", "interval", "last_gap")])
-_UNSET = np.array((NEVER, NEVER, 0, 0), _CLOCK)
+_UNSET = as_bytes(np.array((NEVER, NEVER, 0, 0), _CLOCK))
 
 
 class Chains:
@@ -63,15 +63,14 @@ class Signals:
         """A signal exists once some series has reported it."""
         return len(self) > 0 if name == SAMPLE else name in self.names and bool(self._seen[self.names.index(name)])
 
-    def grow(self, size: int) -> None:
+    def grow(self, size: int, expected: int) -> None:
+        """With room for the series `expected`, nothing is copied as they come."""
         if size > self.clocks.shape[1]:
-            old, self.clocks = self.clocks, np.empty((len(self.clocks), 2 * size), _CLOCK)
-            self.clocks[: self.n_clocks, : len(self)] = old[: self.n_clocks, : len(self)]
-        self.clocks[: self.n_clocks, len(self) : size] = _UNSET
-        self.values, self.stands_until = (
-            extended(self.values, size, np.nan),
-            extended(self.stands_until, size, AFTER_ALL),
-        )
+            old, self.clocks = self.clocks, np.empty((len(self.clocks), room_for(size, expected)), _CLOCK)
+            as_bytes(self.clocks)[: self.n_clocks, : len(self)] = as_bytes(old)[: self.n_clocks, : len(self)]
+        as_bytes(self.clocks)[: self.n_clocks, len(self) : size] = _UNSET
+        self.values = extended(self.values, size, np.nan, expected)
+        self.stands_until = extended(self.stands_until, size, AFTER_ALL, expected)
         self._blocks_stand_until = extended(self._blocks_stand_until, (size >> _BLOCK_BITS) + 1, AFTER_ALL)
 
     def expire(self, series: Ints) -> None:
@@ -127,7 +126,8 @@ class Signals:
                 together[clock][rows.tobytes()].append(signal)
         for clock, groups in together.items():
             for signals in list(groups.values())[1 if clock else 0 :]:
-                self.clocks[self.n_clocks, : len(self)] = self.clocks[clock, : len(self)] if clock else _UNSET
+                clocks = as_bytes(self.clocks)[:, : len(self)]
+                clocks[self.n_clocks] = clocks[clock] if clock else _UNSET
                 self.clock_of[signals], self._seen[signals] = self.n_clocks, True
                 self.n_clocks += 1
 

@@ -1,6 +1,7 @@
 """Every port that is cabled or has reported, and how they relate. It works with part of a topology, or none."""
 
 from collections.abc import Callable, Iterable
+from importlib import import_module
 
 import numpy as np
 import polars as pl
@@ -16,6 +17,7 @@ __all__ = ["NO_PEER", "PortName", "Wiring"]
 
 NO_PEER = -1
 _REMEMBERED_OUTAGES = 1024
+_LARGE = 100_000
 Tiers = NDArray[np.int8]
 
 
@@ -49,6 +51,14 @@ class Wiring:
     def device(self) -> Ints:
         """Of each port."""
         return self.names.device
+
+    def prepare(self) -> None:
+        """Works out now what would otherwise hold up the first alert of a large fabric."""
+        if len(self) > _LARGE:
+            self.layout.prepare()
+            self.drains.prepare()
+            self.panels(HOST)
+            import_module("scipy.sparse.csgraph")
 
     def admit(self, ports: pl.DataFrame) -> Ints:
         """The ids of these ports, some of which may be new."""
