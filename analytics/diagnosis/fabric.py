@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from analytics.diagnosis.arrays import Reals, Records, extended
-from analytics.diagnosis.measures import NO_MEASURES, Flags, measure_links
+from analytics.diagnosis.measures import NO_MEASURES, Flags, measure_calm, measure_links
 from analytics.diagnosis.readings import (
     FRESH_INTERVALS,
     NO_PORT,
@@ -27,6 +27,7 @@ from ingest.event_time import AFTER_ALL
 from ingest.series import NEVER
 
 SIGNALS = {QUEUES.name: QUEUE_SIGNALS, PORTS.name: PORT_SIGNALS}
+_SERIES_A_BLOCK = 8192  # whose readings stay in the processor's cache
 
 
 @dataclass(frozen=True)
@@ -60,13 +61,14 @@ class Gauges:
                 continue
             state = signals.values, *signals.timing, now_ns, interval_ns
             if table == QUEUES.name:
-                read_queues(
-                    due, ports.owner, ports.first, ports.after, *state, lossless, training, self.queues, changed
-                )
+                for start in range(0, len(due), _SERIES_A_BLOCK):
+                    block = due[start : start + _SERIES_A_BLOCK], ports.owner, ports.first, ports.after
+                    read = read_queues(*block, *state, lossless, training, self.queues)
+                    measure_calm(read, self.queues, self.ports, self._deep_ns, self.measures, self.flags, changed)
             else:
                 read_ports(due, ports.owner, *state, self.ports, self.measures, changed)
             heard = nth, self._by_table, *self.heard
-            read_devices(due, devices.owner, devices.first, devices.after, signals.clocks[0], *heard)
+            read_devices(due, devices.owner, devices.first, devices.after, devices.count, signals.clocks[0], *heard)
         self._interval_ns = interval_ns
         if len(links := np.flatnonzero(changed)):
             ends = wiring.topology.n_ports, self.queues, self.ports, NO_QUEUES, NO_PORT
@@ -118,7 +120,7 @@ class Fabric:
         self.peak, self.queue_delay_ns = measure("peak"), measure("queue_delay_ns")
         self.ecn_fraction, self.lossless_gbps = measure("ecn_fraction"), measure("lossless_gbps")
         self.version = self.measures["version"]
-        """It changes whenever either end of a port's link has a new or newly stale sample."""
+        """It changes whenever a port has a new or newly stale sample."""
         self.depth, self.previous_depth = self.queue("depth_bytes"), self.queue("previous_depth")
         self.training_gbps, self.other_gbps = self.queue("training_gbps"), self.queue("other_gbps")
         self.other_peak = self.queue("other_peak")

@@ -59,8 +59,8 @@ class Moment:
 
     def finding(self, make: Callable[..., "Finding"], port: int, *given: Hashable) -> "Finding":
         """`make(self, port, *given)`, or what that gave a moment ago if nothing on the port's link has changed."""
-        normals = [self.memory.version(end) for end in self.wiring.ends(port)]
-        key = make, port, int(self.fabric.version[port]), *normals, *given
+        versions = [(int(self.fabric.version[end]), self.memory.version(end)) for end in self.wiring.ends(port)]
+        key = make, port, *versions, *given
         return self.memory.kept(key, partial(make, self, port, *given))
 
 

@@ -13,17 +13,18 @@ _LONGEST_PAUSE_BITS = 65_535 * 512
 # Without a speed, assume a fast port: a frame holds it least, and its queue drains soonest.
 _FAST_GBPS = np.float32(400)
 _NAN = np.float32(np.nan)
-LOADED = 0.9
+_LOADED = np.float32(0.9)
+_IN_PAUSE, _QUEUEING, _IS_LOADED, _DOWN, _TROUBLED, _SAID_UP = (1 << bit for bit in range(6))
 
 _REALS = (
     *("nominal_gbps", "speed_gbps", "reported_gbps", "gbps", "lossless_gbps", "utilization", "timed_pause", "paused"),
     *("pausing", "peak", "ecn_fraction", "queue_delay_ns"),
 )
-# `flags` has a bit for each of `Flags`. `has_state` spares reading `ports` where no row of it has come, and `version`
-# counts, round and round, how often the link was measured.
-_MARKS = ("version", np.uint16), ("flags", np.uint8), ("has_state", np.bool_)
+# `version` counts, round and round, how often the port was measured. `flags` has a bit for each of `Flags`. `calm` is
+# `_calm` of its queues if neither end was disturbed, and else 0. `has_state` says that `ports` has a row of it.
+_MARKS = ("version", np.uint8), ("flags", np.uint8), ("calm", np.uint8), ("has_state", np.bool_)
 _MEASURES = np.dtype([*((name, np.float32) for name in _REALS), *_MARKS], align=True)
-NO_MEASURES = np.array([(*(np.nan,) * len(_REALS), 0, 0, False)], _MEASURES)
+NO_MEASURES = np.array([(*(np.nan,) * len(_REALS), 0, 0, 0, False)], _MEASURES)
 
 
 class Flags(NamedTuple):
@@ -44,6 +45,32 @@ class Flags(NamedTuple):
 
     def extended(self, size: int) -> "Flags":
         return Flags(*(extended(one, size, False) for one in self))
+
+
+@compiled
+def measure_calm(
+    read: Records, queues: Records, ports: Records, deep_ns: int, measures: Records, flags: Flags, changed: Mask
+) -> None:
+    """For ports whose queues were just `read`. On a link that stays free of pause and drops, as most do, only the
+    port's own load can have changed. The other links are marked as `changed`, for `measure_links`."""
+    queueing, loaded = flags.queueing, flags.loaded
+    for nth in range(len(read)):
+        prefetch(measures, read[min(nth + 2 * AHEAD, len(read) - 1)])
+        soon = np.uint32(read[min(nth + AHEAD, len(read) - 1)])
+        if measures[soon].has_state:
+            prefetch(ports, soon)
+        port = np.uint32(read[nth])
+        out, own = measures[port], queues[port]
+        if not out.calm or out.calm != _calm(own):
+            changed[port >> 1] = True
+            continue
+        sent = _first(ports[port].tx_gbps, own.gbps) if out.has_state else own.gbps
+        now = out.flags & ~(_QUEUEING | _IS_LOADED) | _measure_load(out, own, sent, deep_ns)
+        out.version += 1
+        if now != out.flags:
+            out.flags, queueing[port], loaded[port] = now, now & _QUEUEING, now & _IS_LOADED
+        if out.utilization > 1:
+            changed[port >> 1] = True
 
 
 @compiled
@@ -87,15 +114,19 @@ def measure_links(
                 _measure(other, queues[b], far, nobody, nothing, outdated_ns, deep_ns),
             )
             held = _NAN, _NAN
+        waits = (state.xmit_wait_per_s > 0) | (far.xmit_wait_per_s > 0)
+        calm = _calm(queues[a]), _calm(queues[b])
+        both_calm = not (waits | _disturbed(queues[a]) | _disturbed(queues[b]))
         for end, port in enumerate((a, b)):
             own, pausing = measures[port], held[end]
             if np.isnan(pausing):
                 pausing = _first(queues[port].pausing_fraction, _held_by(queues[port].pfc_tx_per_s, own.speed_gbps))
-            own.pausing, now = pausing, bits[end] | (pausing > 0) | (own.paused > 0)
-            own.version += 1
+            own.pausing, now = pausing, bits[end] | _IN_PAUSE * ((pausing > 0) | (own.paused > 0))
+            own.version, own.calm = own.version + 1, calm[end] * (both_calm & ~(own.utilization > 1))
             if now != own.flags:
-                own.flags, in_pause[port], queueing[port], loaded[port] = now, now & 1, now & 2, now & 4
-                down[port], troubled[port], said_up[port] = now & 8, now & 16, now & 32
+                own.flags, in_pause[port], queueing[port] = now, now & _IN_PAUSE, now & _QUEUEING
+                loaded[port], down[port] = now & _IS_LOADED, now & _DOWN
+                troubled[port], said_up[port] = now & _TROUBLED, now & _SAID_UP
 
 
 @inlined
@@ -103,22 +134,38 @@ def _measure(out: Any, own: Any, state: Any, peer: Any, peer_state: Any, outdate
     """Of one end, from the records of its queues and state and of its peer's. Returns its flags but the first."""
     reported = out.reported_gbps = np.fmin(_positive(state.speed_gbps), _positive(peer_state.speed_gbps))
     speed = out.speed_gbps = _first(out.nominal_gbps, reported)
-    sent = out.gbps = _first(_first(state.tx_gbps, own.gbps), peer_state.rx_gbps)
-    # Queues are often polled more slowly than ports, and no class sends more than its port.
-    lossless = out.lossless_gbps = np.fmin(own.lossless_gbps, sent)
-    out.utilization = sent / speed
+    load = _measure_load(out, own, _first(_first(state.tx_gbps, own.gbps), peer_state.rx_gbps), deep_ns)
     down = _says_down(state, peer_state, outdated_ns) or _says_down(peer_state, state, outdated_ns)
-    held = out.timed_pause = _timed_pause(own, peer, lossless / speed)
-    if np.isnan(held):
-        held = _estimated_pause(own, peer, state.xmit_wait_per_s, lossless, speed, down)
-    out.paused, out.peak, marking = held, own.peak_bytes, own.ecn_marked_per_s > 0
-    out.queue_delay_ns = own.peak_bytes * np.float32(8) / _first(speed, _FAST_GBPS)
-    out.ecn_fraction = own.ecn_fraction if marking else own.ecn_marked_per_s
+    out.paused = out.timed_pause = _timed_pause(own, peer, out.lossless_gbps / speed)
+    if np.isnan(out.paused):
+        out.paused = _estimated_pause(own, peer, state.xmit_wait_per_s, out.lossless_gbps, speed, down)
     damaged = (own.drops > 0) | (state.errors > 0) | (state.uncorrected > 0) | (state.transitions > 0)
-    queueing, troubled = marking | (out.queue_delay_ns >= deep_ns), damaged | (reported < out.nominal_gbps)
-    return int(
-        queueing << 1 | (out.utilization >= np.float32(LOADED)) << 2 | down << 3 | troubled << 4 | (state.up == 1) << 5
-    )
+    return int(load | _DOWN * down | _TROUBLED * (damaged | (reported < out.nominal_gbps)) | _SAID_UP * (state.up == 1))
+
+
+@inlined
+def _measure_load(out: Any, own: Any, sent: float, deep_ns: int) -> int:
+    # Queues are often polled more slowly than ports, and no class sends more than its port.
+    out.gbps, out.lossless_gbps, out.utilization = sent, np.fmin(own.lossless_gbps, sent), sent / out.speed_gbps
+    out.peak, marking = own.peak_bytes, own.ecn_marked_per_s > 0
+    out.queue_delay_ns = own.peak_bytes * np.float32(8) / _first(out.speed_gbps, _FAST_GBPS)
+    out.ecn_fraction = own.ecn_fraction if marking else own.ecn_marked_per_s
+    return int(_QUEUEING * (marking | (out.queue_delay_ns >= deep_ns)) | _IS_LOADED * (out.utilization >= _LOADED))
+
+
+@inlined
+def _calm(own: Any) -> int:
+    """0 unless the queues show neither pause nor drops, and cannot be stuck. Then, which signs of pause they report."""
+    paused, pausing, received, sent = own.paused_fraction, own.pausing_fraction, own.pfc_rx_per_s, own.pfc_tx_per_s
+    moving = (own.lossless_gbps >= 0) & ((paused == 0) | ~(own.depth_bytes > 0))
+    signs = 16 | (paused == 0) << 3 | (pausing == 0) << 2 | (received == 0) << 1 | (sent == 0)
+    return int(signs * (moving & ~_disturbed(own)))
+
+
+@inlined
+def _disturbed(own: Any) -> bool:
+    pause = (own.paused_fraction > 0) | (own.pausing_fraction > 0) | (own.pfc_rx_per_s > 0) | (own.pfc_tx_per_s > 0)
+    return bool(pause | (own.drops > 0))
 
 
 @compiled

@@ -30,4 +30,4 @@ def _prefetch(_: Any, array: Any, index: Any) -> Any:
 
 
 prefetch = cast(Callable[[Any, int], None], intrinsic(_prefetch))
-"""`prefetch(array, index)`, of a contiguous array of one dimension. An index beyond its end does no harm."""
+"""`prefetch(array, index)`, of a contiguous array, counted as if it were flat. An index beyond its end does no harm."""

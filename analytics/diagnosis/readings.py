@@ -55,11 +55,11 @@ def read_queues(
     lossless: Mask,
     training: Mask,
     readings: Records,
-    changed: Mask,
-) -> None:
-    """Reads the ports of the series that are `due`, and marks their links as `changed`."""
+) -> Records:
+    """Reads the ports of the series that are `due`, and returns them."""
+    read, count = np.empty(len(due), np.int32), 0
     nan: Any = np.float32(np.nan)
-    signals_of = np.zeros(len(clocks), np.int64)
+    signals_of, fresh = np.zeros(len(clocks), np.int64), np.empty(len(clock_of), np.float32)
     for signal in range(len(clock_of)):
         signals_of[clock_of[signal]] |= 1 << signal
     # Unsigned indices spare the test for one that counts from the end.
@@ -71,11 +71,11 @@ def read_queues(
         prefetch(first, soon)
         if stands_until[one] >= now_ns:
             continue  # another queue of its port came first
-        total = safe = trained = other = np.nan
+        total = safe = trained = other = nan
         paused = pausing = pfc_rx = pfc_tx = ecn = marks = drops = depth = previous = peak = other_peak = nan
         owner = np.uint32(port_of[one])
         paused_ns, pausing_ns, port, link = 0, 0, readings[owner], first[owner]
-        changed[owner >> np.uint32(1)] = True
+        read[count], count = owner, count + 1
         while link != END:
             series = np.uint32(link)
             link, rows_ns, soonest, live = after[series], clocks[0, series].interval, AFTER_ALL, 0
@@ -83,18 +83,8 @@ def read_queues(
                 until = _fresh_until(clocks[np.uint64(clock), series], rows_ns or usual_ns)
                 live |= signals_of[np.uint64(clock)] if now_ns <= until else 0
                 soonest = min(soonest, until if now_ns <= until else AFTER_ALL)
-            fresh = (
-                _if_live(live, _GBPS, values[series, _GBPS]),
-                _if_live(live, _PAUSED, values[series, _PAUSED]),
-                _if_live(live, _PAUSING, values[series, _PAUSING]),
-                _if_live(live, _PFC_RX, values[series, _PFC_RX]),
-                _if_live(live, _PFC_TX, values[series, _PFC_TX]),
-                _if_live(live, _ECN, values[series, _ECN]),
-                _if_live(live, _MARKS, values[series, _MARKS]),
-                _if_live(live, _DROPS, values[series, _DROPS]),
-                _if_live(live, _DEPTH, values[series, _DEPTH]),
-                _if_live(live, _PEAK, values[series, _PEAK]),
-            )
+            for signal in range(_PREVIOUS_DEPTH):
+                fresh[signal] = values[series, signal] if live >> signal & 1 else nan
             stands_until[series], gbps = soonest, fresh[_GBPS]
             deepest = _peak(fresh[_DEPTH], fresh[_PEAK], clocks[spot, series], clocks[mark, series])
             total = _plus(total, gbps)
@@ -116,6 +106,7 @@ def read_queues(
         port.pfc_rx_per_s, port.pfc_tx_per_s, port.ecn_fraction, port.ecn_marked_per_s = pfc_rx, pfc_tx, ecn, marks
         port.drops, port.depth_bytes, port.previous_depth = drops, depth, previous
         port.peak_bytes, port.other_peak = peak, other_peak
+    return read[:count]
 
 
 @compiled
@@ -158,6 +149,7 @@ def read_devices(
     device_of: Records,
     first: Records,
     after: Records,
+    count: Records,
     rows: Records,
     table: int,
     by_table: Ints,
@@ -165,29 +157,34 @@ def read_devices(
     every: Ints,
 ) -> None:
     """When the devices of these series last reported, and how often they do."""
-    done = np.zeros(len(last), np.bool_)
-    for one in due:
-        device = np.uint32(device_of[np.uint64(one)])
-        if not done[device]:
-            link, heard, interval = first[device], NEVER, AFTER_ALL
-            while link != END:
-                its, link = rows[np.uint32(link)], after[np.uint32(link)]
-                heard, interval = max(heard, its.heard), min(interval, its.interval or AFTER_ALL)
-            done[device], by_table[device, table, 0], by_table[device, table, 1] = True, heard, interval
-            for other in range(by_table.shape[1]):
-                heard, interval = max(heard, by_table[device, other, 0]), min(interval, by_table[device, other, 1])
-            last[device], every[device] = heard, 0 if interval == AFTER_ALL else interval
+    done, nth = np.zeros(len(last), np.bool_), 0
+    while nth < len(due):
+        soon = device_of[due[min(nth + 4 * AHEAD, len(due) - 1)]]
+        prefetch(count, soon)
+        prefetch(last, soon)
+        prefetch(every, soon)
+        prefetch(by_table, soon * by_table.shape[1] * 2)
+        device, start, heard, interval = np.uint32(device_of[due[nth]]), nth, NEVER, AFTER_ALL
+        while nth < len(due) and device_of[np.uint64(due[nth])] == device:
+            its, nth = rows[np.uint64(due[nth])], nth + 1
+            heard, interval = max(heard, its.heard), min(interval, its.interval or AFTER_ALL)
+        if done[device]:
+            continue
+        # Usually a device is polled whole, and that run was all of its series.
+        link = END if nth - start == count[device] else first[device]
+        while link != END:
+            its, link = rows[np.uint32(link)], after[np.uint32(link)]
+            heard, interval = max(heard, its.heard), min(interval, its.interval or AFTER_ALL)
+        done[device], by_table[device, table, 0], by_table[device, table, 1] = True, heard, interval
+        for other in range(by_table.shape[1]):
+            heard, interval = max(heard, by_table[device, other, 0]), min(interval, by_table[device, other, 1])
+        last[device], every[device] = heard, 0 if interval == AFTER_ALL else interval
 
 
 @compiled
 def _fresh_until(clock: np.record, otherwise_ns: int) -> int:
     """Until a signal has an interval of its own, that of its series' rows stands in, and then the usual one."""
     return clock["heard"] + (_FRESH_HALVES * (clock["interval"] or otherwise_ns) >> 1)
-
-
-@compiled
-def _if_live(live: int, signal: int, value: float) -> Any:
-    return value if live >> signal & 1 else np.float32(np.nan)
 
 
 @compiled
@@ -199,9 +196,9 @@ def _peak(depth: float, peak: float, spot: np.record, mark: np.record) -> float:
 
 @compiled
 def _most(one: float, other: float) -> float:
-    return other if other > one or np.isnan(one) else one
+    return other if (other > one) | np.isnan(one) else one
 
 
 @compiled
 def _plus(total: float, value: float) -> float:
-    return total if np.isnan(value) else value if np.isnan(total) else total + value
+    return _most(total, value) if np.isnan(total + value) else total + value

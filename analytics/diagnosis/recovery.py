@@ -32,7 +32,7 @@ def still_unseen(track: Track, moment: Moment) -> bool:
 
 def cover_outage(track: Track, moment: Moment) -> None:
     """A switch or plane that is down by the incident log alone still explains what is found on its links."""
-    if track.hearsay and track.kind in ("switch_down", "plane_down") and not track.devices:
+    if track.kind in ("switch_down", "plane_down") and not track.devices:
         devices = _devices_at_root(track, moment).tolist()
         track.devices.update(moment.wiring.devices[device] for device in devices)
         track.cover(moment.wiring.links_of(tuple(devices)))

@@ -26,12 +26,12 @@ class Chains:
     """The series of each port or device: `first[owner]`, then `after[series]` until END. Adding some sorts nothing."""
 
     def __init__(self) -> None:
-        self.owner, self.first, self.after = (np.empty(0, np.int32) for _ in range(3))
+        self.owner, self.first, self.after, self.count = (np.empty(0, np.int32) for _ in range(4))
 
     def add(self, series: Ints, owners: Ints, n_series: int, n_owners: int) -> None:
         self.owner, self.after = extended(self.owner, n_series, END), extended(self.after, n_series, END)
-        self.first = extended(self.first, n_owners, END)
-        _chain(series, owners, self.owner, self.first, self.after)
+        self.first, self.count = extended(self.first, n_owners, END), extended(self.count, n_owners, 0)
+        _chain(series, owners, self.owner, self.first, self.after, self.count)
 
 
 class Signals:
@@ -83,8 +83,9 @@ class Signals:
     def apply(self, series: Ints, times: Ints, gaps: Ints, values: Reals, now_ns: int) -> None:
         """`values` is by signal and row. `gaps` has the time since a row's counters last came, or 0, and is used up."""
         self._part_clocks(values)
-        new = _apply(series, times, gaps, values, now_ns, self.values, self._remembered, *self.timing)
-        self._blocks_stand_until[series >> _BLOCK_BITS] = DUE
+        new = _apply(
+            series, times, gaps, values, now_ns, self.values, self._remembered, *self.timing, self._blocks_stand_until
+        )
         if len(new):
             self._new.append(series[new])
             firsts, (least, most) = times[new][times[new] > 0], self.first_times
@@ -144,6 +145,7 @@ def _apply(
     clocks: Records,
     clock_of: Ints,
     stands_until: Ints,
+    blocks: Ints,
 ) -> Ints:
     """Returns the rows that are the first of their series."""
     firsts, count, taken = np.empty(len(series), np.int64), 0, np.empty(len(series), np.uint32)
@@ -163,6 +165,7 @@ def _apply(
     # One poll may come as several rows a moment apart, so the rows' cadence is that of what they hold.
     for row in range(len(series)):
         one = np.uint64(series[row])
+        blocks[one >> np.uint64(_BLOCK_BITS)] = DUE
         if times[row] > clocks[0, one].at:
             if clocks[0, one].at == NEVER:
                 firsts[count], count, gaps[row] = row, count + 1, 0
@@ -224,10 +227,11 @@ def _due(stands_until: Ints, blocks: Ints, now_ns: int) -> Ints:
 
 
 @compiled
-def _chain(series: Ints, owners: Ints, owner: Records, first: Records, after: Records) -> None:
+def _chain(series: Ints, owners: Ints, owner: Records, first: Records, after: Records, count: Records) -> None:
     for at in range(len(series)):
         owner[series[at]], after[series[at]] = owners[at], first[owners[at]]
         first[owners[at]] = series[at]
+        count[owners[at]] += 1
 
 
 @compiled

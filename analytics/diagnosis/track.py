@@ -25,6 +25,8 @@ class Track:
     """When its newest finding was sampled."""
     seen_ns: int = 0
     """The same by the event clock."""
+    lapses_ns: int = 0
+    """An unconfirmed fault has to come back by then to count as the same one."""
     votes: Counter[Kind] = field(default_factory=Counter)
     """Samples that have shown each kind."""
     counted_ns: dict[Kind, int] = field(default_factory=dict)

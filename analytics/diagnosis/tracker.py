@@ -55,7 +55,7 @@ class Tracker:
         self._places.follow(moment)
         if not self._tracks:
             return []
-        for track in self._tracks.values():
+        for track in [track for track in self._tracks.values() if track.hearsay]:
             cover_outage(track, moment)
         reach = Reach(moment, self._places, self._settings.jobs_suffer_above)
         self._ended = [one for one in self._ended if now_ns - one.seen_ns <= max(2 * self._clear_ns(one), _RECOVERY_NS)]
@@ -101,11 +101,14 @@ class Tracker:
             if not other_kind or finding.proof == "direct" or track.latest.proof != "direct":
                 track.add(finding, now_ns)
                 track.latest = self._leader(track)
+                track.lapses_ns = now_ns + max(int(2.5 * track.interval_ns), track.latest.least_clear_ns)
                 seen.add(track)
         return {track for track in seen if self._tracks[track.key] is track}
 
     def _leader(self, track: Track) -> Finding:
         """One sample at the edge of a fault can look like another kind, so the kinds seen lately take a vote."""
+        if len(track.newest) == 1 and not track.incident:
+            return next(iter(track.newest.values()))
         kinds = [one for one in track.newest.values() if track.last_ns - one.sample.at_ns <= self._clear_ns(track)]
         persistent = [finding for finding in kinds if self._persisted(track, finding)]
         if not persistent:
@@ -142,7 +145,7 @@ class Tracker:
             return False
         others = [other for other in (*self._tracks.values(), *self._ended) if other is not track]
         opened = set(active)
-        for cause in others:
+        for cause in [other for other in others if other.incident or other in opened]:
             established = cause in opened or (
                 cause.incident and (cause.severity != "info" or finding.proof != "direct")
             )
@@ -213,11 +216,10 @@ class Tracker:
 
     def _resolve(self, moment: Moment, seen: set[Track]) -> list[Incident]:
         now_ns, resolved = moment.fabric.now_ns, []
-        for key, track in [item for item in self._tracks.items() if item[1] not in seen]:
+        due = [(key, one) for key, one in self._tracks.items() if one.incident or now_ns > one.lapses_ns]
+        for key, track in [item for item in due if item[1] not in seen]:
             if track.incident is None:
-                # An unconfirmed fault has to come back soon to count as the same one.
-                forgotten = now_ns - track.seen_ns > max(2.5 * track.interval_ns, track.latest.least_clear_ns)
-                if forgotten and track.ready_ns is None:
+                if track.ready_ns is None:
                     del self._tracks[key]
                 continue
             if still_unseen(track, moment):
