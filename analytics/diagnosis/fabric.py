@@ -62,8 +62,10 @@ class Gauges:
             state = signals.values, *signals.timing, now_ns, interval_ns
             if table == QUEUES.name:
                 for start in range(0, len(due), _SERIES_A_BLOCK):
-                    block = due[start : start + _SERIES_A_BLOCK], ports.owner, ports.first, ports.after
-                    read = read_queues(*block, *state, lossless, training, self.queues)
+                    block = due[start : start + _SERIES_A_BLOCK]
+                    read = read_queues(
+                        block, ports.owner, ports.first, ports.after, *state, lossless, training, self.queues
+                    )
                     measure_calm(read, self.queues, self.ports, self._deep_ns, self.measures, self.flags, changed)
             else:
                 read_ports(due, ports.owner, *state, self.ports, self.measures, changed)

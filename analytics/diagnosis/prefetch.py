@@ -29,5 +29,5 @@ def _prefetch(_: Any, array: Any, index: Any) -> Any:
     return types.void(array, index), generate
 
 
-prefetch = cast(Callable[[Any, int], None], intrinsic(_prefetch))
+prefetch = cast(Callable[[Any, Any], None], intrinsic(_prefetch))
 """`prefetch(array, index)`, of a contiguous array, counted as if it were flat. An index beyond its end does no harm."""
