@@ -40,7 +40,8 @@ def command(
         print_json({"simulated": True, "runs": len(planned), "methods": rows, "mistakes": totals[OURS].mistakes})
         return
     if output is Format.TABLE:
-        say(f"Simulated results of {len(planned)} runs with {telemetry} telemetry, from seed {seed}.\n")
+        count = f"{len(planned)} run{'s' * (len(planned) != 1)}"
+        say(f"Simulated results of {count} with {telemetry} telemetry, from seed {seed}.\n")
     times = dict.fromkeys(("delay_p50_ns", "delay_p90_ns", "quiet_ns"), format_duration)
     print_rows(
         rows, output, spell={**dict.fromkeys(_SHARES, "{:.3f}".format), "alerts_per_fault": "{:.2f}".format, **times}
