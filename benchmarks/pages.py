@@ -1,6 +1,6 @@
 """How long each page of the dashboard takes on an hour of 1,024 GPUs at 1 Hz, and on the same hour of ten.
 
-    python benchmarks/pages.py [--hours 10]
+    python -m benchmarks.pages [--hours 10]
 
 The telemetry is generated: 4,096 ports with one lossless queue each, and one step of every GPU a second. Each page is
 run whole, without a browser and with its caches emptied, so the time covers its queries and building its figures.

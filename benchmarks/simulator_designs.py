@@ -1,6 +1,6 @@
 """The experiments behind docs/designs.md.
 
-Run: python benchmarks/simulator_designs.py
+Run: python -m benchmarks.simulator_designs
 """
 
 from typing import Any

@@ -1,6 +1,6 @@
 """Fast-forwarding against tick-by-tick simulation: the difference in step time, and the speed-up.
 
-Run: python benchmarks/simulator_fast_forward.py
+Run: python -m benchmarks.simulator_fast_forward
 """
 
 import sys

@@ -1,6 +1,6 @@
 """A minute of training with two faults at 256 and 8,192 GPUs, and the time to build each preset at full size.
 
-Run: python benchmarks/simulator_scale.py
+Run: python -m benchmarks.simulator_scale
 """
 
 import resource

@@ -1,6 +1,6 @@
 """Rows a CPU-second through the wire format and a local Kafka, without the store or detectors. The rows are made up.
 
-python benchmarks/wire.py
+python -m benchmarks.wire
 """
 
 import tempfile

@@ -54,8 +54,7 @@ def test_the_image_gets_every_package_and_is_tagged_with_the_version():
         assert PROJECT["project"]["version"] in (DEPLOY / path).read_text()
 
 
-@pytest.mark.parametrize("page", ["alerts.md", "kafka.md"])
-def test_the_manuals_examples_load(page, tmp_path):
-    (example,) = re.findall(r"(?s)```yaml\n(.*?)```", (REPOSITORY / "docs" / page).read_text())
-    (tmp_path / "config.yaml").write_text(example)
-    assert load_config(tmp_path / "config.yaml") != load_config(None)
+def test_the_runbook_covers_every_alert():
+    (group,) = yaml.safe_load((DEPLOY / "prometheus/rules.yml").read_text())["groups"]
+    runbook = (REPOSITORY / "docs/deploy.md").read_text().split("## Runbook")[1]
+    assert {rule["alert"] for rule in group["rules"]} == set(re.findall(r"`(Fabric[A-Za-z]+)`", runbook))
