@@ -1,6 +1,7 @@
 """How long each rank of one attempt of a job computed in its last steps, beside its data-parallel peers."""
 
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
@@ -65,6 +66,8 @@ class ComputeTimes:
                 continue
             if part.seq not in self.steps:
                 in_order &= part.seq > next(reversed(self.steps), -AFTER_ALL)
+                for newest in islice(reversed(self.steps.values()), 1):
+                    newest.normal_ns = None
                 self.steps[part.seq] = Step(np.full(len(self.ranks), np.nan), np.full(len(self.ranks), AFTER_ALL))
             step, own = self.steps[part.seq], slice(part.start, part.stop)
             whole = self._met_below and part.high_rank - part.low_rank == part.stop - part.start - 1
@@ -85,17 +88,11 @@ class ComputeTimes:
     def normal_ns(self, step: Step) -> Floats:
         """For each rank, the lower median among its peers. NaN if it has no time in this step, or none of them has."""
         peers = self._peer_groups()
-        if step.normal_ns is None and self._one_group:
-            # Unknown times sort last.
-            ordered = np.sort(step.duration_ns)
-            count = int(ordered.searchsorted(np.inf))
-            step.normal_ns = 0 * step.duration_ns + (ordered[(count - 1) // 2] if count > 1 else np.nan)
-        elif step.normal_ns is None:
-            known = ~np.isnan(step.duration_ns)
-            counts, sizes = np.bincount(peers, known).astype(np.int64), np.bincount(peers)
-            ordered = step.duration_ns[np.lexsort((step.duration_ns, peers))]
-            middle = ordered.take(np.cumsum(sizes) - sizes + (counts - 1) // 2, mode="clip")
-            step.normal_ns = np.where(known & (counts > 1)[peers], middle[peers], np.nan)
+        if step.normal_ns is None:
+            # The quickest report first. In the newest step, those that are awaited count as slower than the rest.
+            newest, *before = islice(reversed(self.steps.values()), 2)
+            took, awaited = step.duration_ns, (before[0] if before and step is newest else step).duration_ns
+            step.normal_ns = _median_of_all(took, awaited) if self._one_group else _medians(took, awaited, peers)
         return step.normal_ns
 
     def _peer_groups(self) -> Ints:
@@ -124,3 +121,19 @@ class ComputeTimes:
         self._hosted = widened(self._hosted, False)
         for step in self.steps.values():
             step.duration_ns, step.start_ns = widened(step.duration_ns, np.nan), widened(step.start_ns, AFTER_ALL)
+
+
+def _median_of_all(took: Floats, awaited: Floats) -> Floats:
+    """Unknown times sort last."""
+    ordered = np.sort(took)
+    count = int(ordered.searchsorted(np.inf))
+    middle = (max(count, int(np.count_nonzero(awaited > 0))) - 1) // 2
+    return np.asarray(0 * took + (ordered[middle] if count > 1 else np.nan))
+
+
+def _medians(took: Floats, awaited: Floats, peers: Ints) -> Floats:
+    known, sizes = ~np.isnan(took), np.bincount(peers)
+    counts = np.bincount(peers, known)
+    middles = (np.maximum(counts, np.bincount(peers, awaited > 0)).astype(np.int64) - 1) // 2
+    middle = took[np.lexsort((took, peers))].take(np.cumsum(sizes) - sizes + middles, mode="clip")
+    return np.where(known & (counts > 1)[peers], middle[peers], np.nan)

@@ -1,6 +1,6 @@
 """What a detector is, what it is given, and what it returns."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Set
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
@@ -114,7 +114,7 @@ class Finding:
     query: Query | None = None
     victims: tuple[Victim, ...] = ()
     missing: tuple[str, ...] = ()
-    ports: frozenset[PortName] = field(default_factory=frozenset)
+    ports: Set[PortName] = field(default_factory=frozenset)
     """Both ends of the links at the root."""
     devices: frozenset[str] = field(default_factory=frozenset)
     """Devices that are at fault, or silent, as a whole."""

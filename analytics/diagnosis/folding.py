@@ -34,7 +34,7 @@ def explains(cause: Track, symptom: Track, reach: Reach) -> bool:
     if symptom.kind == "telemetry_gap":
         return cause.kind in _OUTAGES and symptom.latest.devices <= reach.unreachable(cause)
     if symptom.kind in _OUTAGES:
-        return symptom.latest.ports <= cause.ports
+        return all(map(cause.covers, symptom.latest.ports))
     if symptom.start_ns < cause.start_ns - _HEAD_START_SAMPLES * max(cause.interval_ns, symptom.interval_ns):
         return False
     return (_explains_job if symptom.kind in _OF_JOBS else _explains_fabric)(cause, symptom, reach)
@@ -54,12 +54,13 @@ def _explains_job(cause: Track, symptom: Track, reach: Reach) -> bool:
 
 def _explains_fabric(cause: Track, symptom: Track, reach: Reach) -> bool:
     finding = symptom.latest
-    touches = bool(finding.ports & cause.ports) or any(port in cause.victims for port in finding.ports)
+    shares = any(map(cause.covers, finding.ports))
+    touches = shares or any(port in cause.victims for port in finding.ports)
     if finding.proof == "hint" and reach.suffering(symptom) <= reach.jobs(cause) and reach.suffering(symptom):
         # It rests on harm to jobs, and that harm has a better explanation.
         return True
     if symptom.kind in (*_STOPPAGES, "corruption"):
-        return bool(finding.ports & cause.ports)
+        return shares
     if symptom.kind == "plane_imbalance":
         return cause.kind in _OUTAGES
     if symptom.kind == "lossless_drop":

@@ -10,7 +10,9 @@ from analytics.diagnosis.finding import Moment
 from analytics.diagnosis.jobs import Job
 from analytics.diagnosis.track import Track
 from analytics.diagnosis.wiring import NO_PEER, Wiring
-from fabricmodel.topology import HOST, LEAF, UNKNOWN
+from fabricmodel.topology import HOST, LEAF, UNKNOWN, Ints
+
+_MANY = 10_000
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,10 @@ class Places:
 
     def touched_by(self, track: Track, wiring: Wiring) -> set[str]:
         """A job that cannot be placed may be anywhere."""
-        size, extent = (len(track.ports), len(track.victims), len(track.devices)), self._extents.get(track)
+        size, extent = (
+            (len(track.ports) + len(track.whole), len(track.victims), len(track.devices)),
+            self._extents.get(track),
+        )
         if extent is None or extent.size != size:
             extent = self._extents[track] = _extent(track, wiring, size)
         at_hosts = (self._at[host] for host in extent.hosts & self._at.keys())
@@ -94,16 +99,24 @@ def _place(wiring: Wiring, job: Job) -> _Place:
 
 
 def _extent(track: Track, wiring: Wiring, size: tuple[int, int, int]) -> _Extent:
-    ids, latest = wiring.device_ids, track.latest.ports
-    names = [*track.victims, *(track.ports - latest if len(track.ports) > len(latest) else ())]
+    ids, names = wiring.device_ids, [*track.victims, *track.ports]
     ports = wiring.names.ids(names)
     # A name that is no port's stands for its device.
     bare = [ids.get(names[at][0], NO_PEER) for at in np.flatnonzero(ports < 0)]
-    ports = np.concatenate([ports[ports >= 0], wiring.names.known_ids(latest)])
+    ports = np.concatenate([ports[ports >= 0], wiring.names.known_ids(track.whole)])
     ends = np.full((2, len(ports) + len(bare)), NO_PEER)
     ends[0], ends[1, : len(ports)] = np.append(wiring.device[ports], bare), wiring.peer_device[ports]
     tiers = np.where(ends == NO_PEER, UNKNOWN, wiring.tier[ends] if len(wiring.tier) else UNKNOWN)
     inner, at_leaf = ~(tiers == HOST).any(axis=0), tiers == LEAF
-    beyond = not (track.ports or track.devices) or (inner & (~at_leaf.any(axis=0) | (ends[1] == NO_PEER))).any()
-    leaves = {*ends[at_leaf & inner].tolist(), *(ids[device] for device in track.devices if device in ids)}
-    return _Extent(size, {*ends[tiers == HOST].tolist(), *leaves}, leaves, bool(beyond))
+    beyond = (
+        not (track.ports or track.whole or track.devices)
+        or (inner & (~at_leaf.any(axis=0) | (ends[1] == NO_PEER))).any()
+    )
+    leaves = {*_distinct(ends[at_leaf & inner]), *(ids[device] for device in track.devices if device in ids)}
+    return _Extent(size, {*_distinct(ends[tiers == HOST]), *leaves}, leaves, bool(beyond))
+
+
+def _distinct(devices: Ints) -> list[int]:
+    """Counting is quicker than a set for a plane's worth, and far slower for a few."""
+    found: list[int] = (np.flatnonzero(np.bincount(devices)) if len(devices) > _MANY else devices).tolist()
+    return found

@@ -1,8 +1,7 @@
 """Between the names of ports and their ids. A port is two small numbers, so millions of them need no strings."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Set
 from itertools import repeat
-from weakref import ref
 
 import numpy as np
 import polars as pl
@@ -30,9 +29,25 @@ class _Vocabulary:
         return found[codes]
 
 
-class _NumberedSet(frozenset[PortName]):
-    numbering: "ref[PortNames]"
-    ids: Ints
+class PortSet(Set[PortName]):
+    """Many ports, kept as sorted ids and named only if asked. A plane has a million."""
+
+    def __init__(self, names: "PortNames", ids: Ints) -> None:
+        self.names, self.ids = names, ids
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __iter__(self) -> Iterator[PortName]:
+        return map(self.names.__getitem__, self.ids)
+
+    def __contains__(self, name: object) -> bool:
+        port = self.names.id(*name) if isinstance(name, tuple) else None
+        return port is not None and port in self.ids[self.ids.searchsorted(port) :][:1]
+
+    def devices(self) -> list[str]:
+        owners = np.flatnonzero(np.bincount(self.names.device[self.ids]))
+        return [self.names.devices.names[owner] for owner in owners.tolist()]
 
 
 class PortNames:
@@ -65,17 +80,11 @@ class PortNames:
 
     def ids(self, names: Collection[tuple[str, str | None]]) -> Ints:
         """NOWHERE for a port that is not known. Those of a set come in no particular order."""
-        if isinstance(names, _NumberedSet) and names.numbering() is self:
+        if isinstance(names, PortSet) and names.names is self:
             return names.ids
         devices, codes = self.devices.ids.get, self._ports.ids.get
         keys = [devices(device, NOWHERE) << _DEVICE_SHIFT | codes(port or "", NOWHERE) for device, port in names]
         return self._find(np.array(keys, np.int64))
-
-    def as_set(self, ports: Ints) -> frozenset[PortName]:
-        """Their names, whose ids will not have to be looked up again."""
-        names = _NumberedSet(self.of(ports))
-        names.numbering, names.ids = ref(self), ports
-        return names
 
     def known_ids(self, names: Collection[PortName]) -> Ints:
         if len(names) <= 2:  # those of one link, for which arrays would cost more than they save

@@ -1,6 +1,6 @@
 """Keeps the state behind `Fabric`: signals, wiring, the sampling interval, and which queues are lossless."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 
 import numpy as np
 import polars as pl
@@ -102,7 +102,7 @@ class PortWatch:
         """Ports that report and are in no link."""
         return self._wiring.names.of(np.arange(self._wiring.topology.n_ports, len(self._wiring)))
 
-    def learn(self, moment: Moment, faulty: Iterable[frozenset[PortName]]) -> None:
+    def learn(self, moment: Moment, faulty: Iterable[Set[PortName]]) -> None:
         abnormal = moment.fabric.down | moment.pauses.held
         for ports in faulty:
             abnormal[self._wiring.names.known_ids(ports)] = True

@@ -2,13 +2,14 @@
 
 import hashlib
 from collections import Counter
+from collections.abc import Set
 from dataclasses import dataclass, field
 from itertools import chain, compress, repeat
 from operator import is_not
 
 from analytics.diagnosis.fabric import Sample
 from analytics.diagnosis.finding import LINKS_DOWN, Finding, Key, Query, Reading
-from analytics.diagnosis.wiring import PortName
+from analytics.diagnosis.port_names import PortName, PortSet
 from fabricmodel.incident import Incident, JobImpact, Kind, Severity, Victim
 from fabricmodel.units import SECOND
 
@@ -33,8 +34,10 @@ class Track:
     strongest: dict[Kind, Finding] = field(default_factory=dict)
     newest: dict[Kind, Finding] = field(default_factory=dict)
     ports: set[PortName] = field(default_factory=set)
+    whole: Set[PortName] = frozenset()
+    """Further ports: those of a whole switch or plane."""
     port_devices: set[str] = field(default_factory=set)
-    """The devices of `ports`."""
+    """The devices of all those ports."""
     devices: set[str] = field(default_factory=set)
     victims: dict[tuple[str, str | None], Victim] = field(default_factory=dict)
     jobs: dict[str, JobImpact] = field(default_factory=dict)
@@ -78,9 +81,7 @@ class Track:
             self.harm += finding.weight * sample.interval_ns / SECOND
         if kind not in self.strongest or finding.weight >= 0.98 * self.strongest[kind].weight:
             self.strongest[kind] = finding
-        # The ports of a whole plane are the same object at every moment, and too many to go through each time.
-        if kind not in self.newest or finding.ports is not self.newest[kind].ports:
-            self.cover(finding.ports)
+        self.cover(finding.ports)
         known, self.newest[kind] = self.newest[kind].victims if kind in self.newest else (), finding
         self.devices |= finding.devices
         # Likewise the victims of a large tree that have not changed.
@@ -89,9 +90,16 @@ class Track:
             if before is None or (victim.paused_fraction or 0) > (before.paused_fraction or 0):
                 self.victims[victim.device, victim.port] = victim
 
-    def cover(self, ports: frozenset[PortName]) -> None:
-        self.ports |= ports
-        self.port_devices.update(device for device, _ in ports)
+    def cover(self, ports: Set[PortName]) -> None:
+        if not isinstance(ports, PortSet):
+            self.ports.update(ports)
+            self.port_devices.update(device for device, _ in ports)
+        elif ports is not self.whole:
+            self.whole = ports
+            self.port_devices.update(ports.devices())
+
+    def covers(self, port: PortName) -> bool:
+        return port in self.ports or port in self.whole
 
     def note(self, symptom: "Track") -> None:
         if len(self.symptoms) < _MOST_SYMPTOMS:

@@ -1,6 +1,6 @@
 """Turns findings into incidents that open, change and resolve, each under one id."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 
 from analytics.diagnosis.advice import OTHERS_COUNTED, drain_advice
 from analytics.diagnosis.finding import Finding, Key, Moment
@@ -31,7 +31,7 @@ class Tracker:
         self._settings = settings
         self._tracks: dict[Key, Track] = {}
         self._moments: set[int] = set()
-        """The first few, to know an input that is only a snapshot."""
+        """The first few beats, to know an input that is only a snapshot."""
         self._ended: list[Track] = []
         """Resolved lately. Queues drain and tails linger, and they still explain that."""
         self._places = Places()
@@ -41,7 +41,7 @@ class Tracker:
         return [track.incident for track in self._tracks.values() if track.incident]
 
     @property
-    def abnormal_ports(self) -> list[frozenset[PortName]]:
+    def abnormal_ports(self) -> list[Set[PortName]]:
         """Those whose present must not be learnt as normal."""
         tracks = (track for track in self._tracks.values() if track.incident or track.latest.proof != "hint")
         return [track.latest.ports for track in tracks if track.latest.ports]
@@ -50,7 +50,7 @@ class Tracker:
         """The incidents that changed."""
         now_ns = moment.fabric.now_ns
         if len(self._moments) <= self._settings.samples_to_open:
-            self._moments.add(now_ns)
+            self._moments.add(-(-now_ns // moment.beat_ns))
         seen = self._add(findings, now_ns)
         self._places.follow(moment)
         if not self._tracks:

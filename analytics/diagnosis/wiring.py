@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from analytics.capacity.drain import Drains
 from analytics.diagnosis.arrays import Records, drawn_from, extended
 from analytics.diagnosis.layout import PANEL, Layout
-from analytics.diagnosis.port_names import PortName, PortNames
+from analytics.diagnosis.port_names import PortName, PortNames, PortSet
 from fabricmodel.topology import HOST, UNKNOWN, Floats, Ints, Mask, Topology, tier_by_name
 
 __all__ = ["NO_PEER", "PortName", "Wiring"]
@@ -41,7 +41,7 @@ class Wiring:
         linked = np.bincount(self.device, minlength=len(self.devices)) > 0
         self.retired: Mask = topology.devices["device"].is_in(self._once_cabled).to_numpy() & ~linked
         """Devices whose links have all been taken out of the topology."""
-        self._links: dict[tuple[int, ...], frozenset[PortName]] = {}
+        self._links: dict[tuple[int, ...], PortSet] = {}
         self._panels: dict[tuple[int | None, int | None], tuple[Ints, ...]] = {}
 
     def __len__(self) -> int:
@@ -103,13 +103,13 @@ class Wiring:
         """The ports of all these devices."""
         return self.names.ports_on(devices)
 
-    def links_of(self, devices: tuple[int, ...]) -> frozenset[PortName]:
+    def links_of(self, devices: tuple[int, ...]) -> PortSet:
         """Both ends of all their links. A plane has a million, and is asked about at every moment of its outage."""
         if devices not in self._links:
             if len(self._links) >= _REMEMBERED_OUTAGES:
                 self._links.clear()
             ports = self.mask(self.with_peers(self.ports_on(np.array(devices, np.int64))))
-            self._links[devices] = self.names.as_set(np.flatnonzero(ports))
+            self._links[devices] = PortSet(self.names, np.flatnonzero(ports))
         return self._links[devices]
 
     def over_device(self, reduce: np.ufunc, ports: Ints, values: Callable[[Ints], Records]) -> Records:
