@@ -1,11 +1,15 @@
 """CPU time and memory of the correlator alone, by the size of the fabric and of its jobs.
 
     python -m benchmarks.correlator [--gpus 1024 32768 131072] [--poll 10] [--seconds 80] [--jobs 1x4096 512x64]
+        [--tiles 1048576x5 2100224x100]
 
-The rows are generated, not simulated. The fabric has eight planes and 32 ports a GPU, and each device is polled in its
-own second of the interval. 1% of switch ports always mark, 0.01% mark by chance, 0.1% of links pause a little, eight
-links are down, four corrupt frames, and a NIC storms through the last quarter of the run. Each job takes a step a
-second (compute, a collective within each server and one across servers), and one rank slows halfway.
+`--tiles` takes the load of the service's benchmarks, as ports x faults. Its rows are the queues', and the cost of a row
+includes the other tables. Otherwise the rows are generated, not simulated.
+
+That fabric has eight planes and 32 ports a GPU, and each device is polled in its own second of the interval. 1% of
+switch ports always mark, 0.01% mark by chance, 0.1% of links pause a little, eight links are down, four corrupt frames,
+and a NIC storms through the last quarter of the run. Each job takes a step a second (compute, a collective within each
+server and one across servers), and one rank slows halfway.
 
 Each line runs in a process of its own, after a small run that loads the compiled code.
 """
@@ -18,6 +22,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from itertools import cycle, islice
 from multiprocessing import get_context
 
 import numpy as np
@@ -26,9 +31,13 @@ import polars as pl
 from analytics.diagnosis.correlator import Correlator
 from analytics.diagnosis.fabric import SIGNALS
 from analytics.diagnosis.settings import DiagnosisSettings
-from fabricmodel.schema import Batch
-from fabricmodel.tables import COLLECTIVES, LINKS, PORTS, QUEUES
+from benchmarks.tiles import FAULTS, Tiles
+from fabricmodel.schema import Batch, concat
+from fabricmodel.tables import COLLECTIVES, LINKS, PORTS, QUEUES, TABLES
 from fabricmodel.units import MS, SECOND
+from fabricscope.config import Config
+from fabricscope.recorder import Recorder
+from ingest.event_time import event_times
 from ingest.wire.digest import Digest
 
 EPOCH = 1_767_225_600 * SECOND
@@ -118,8 +127,21 @@ def steps(jobs: int, ranks: int, seconds: int) -> Iterator[Digest]:
         yield Digest({COLLECTIVES.name: pl.concat(map(COLLECTIVES.complete, parts))}, signals)
 
 
+def digests(tiles: Tiles, recorder: Recorder) -> Iterator[Digest]:
+    """A second of rows at a time."""
+    left: Batch = {}
+    for number, batch in enumerate(tiles):
+        digest = recorder.take(batch)
+        left = concat([left, digest.rows])
+        for second in range(1, tiles.interval_ns // SECOND + 1):
+            end_ns = EPOCH + number * tiles.interval_ns + second * SECOND
+            due = {name: event_times(TABLES[name], rows) <= end_ns for name, rows in left.items()}
+            yield Digest({name: rows.filter(due[name]) for name, rows in left.items()}, digest.signals)
+            left = {name: rows.filter(~due[name]) for name, rows in left.items()}
+
+
 def feed(static: Batch, source: Iterator[Digest], warm: int) -> str:
-    """Means are over the looks after the first `warm`. Memory includes the generator's own."""
+    """The first `warm` looks are the start-up, which the other times leave out. Memory includes the generator's."""
     gc.set_threshold(50_000, 20, 20)  # as `fabricscope run` does
     correlator, cpu, rows, found = Correlator(DiagnosisSettings()), [], [], {}
     correlator.describe(static)
@@ -127,14 +149,14 @@ def feed(static: Batch, source: Iterator[Digest], warm: int) -> str:
         start = time.process_time()
         found |= {one.id: one.kind for one in correlator.feed(digest, EPOCH + (second + 1) * SECOND)}
         cpu.append(time.process_time() - start)
-        rows.append(sum(map(len, digest.rows.values())))
+        rows.append(len(digest.rows[QUEUES.name if QUEUES.name in digest.rows else COLLECTIVES.name]))
     assert "error" not in correlator.summary.values()
     mean_ms = 1e3 * np.mean(cpu[warm:])
     peak_gb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1e-9 if sys.platform == "darwin" else 1024e-9)
     kinds = dict(sorted(Counter(found.values()).items()))
     return (
         f"{np.mean(rows[warm:]):9,.0f} {1e6 * sum(cpu[warm:]) / sum(rows[warm:]):7.2f} {mean_ms:8.1f}"
-        f" {1e3 * max(cpu[1:]):8.0f} {1e3 * cpu[0]:8.0f} {peak_gb:6.2f}  {kinds}"
+        f" {1e3 * max(cpu[warm:]):8.0f} {1e3 * sum(cpu[:warm]):8.0f} {peak_gb:6.2f}  {kinds}"
     )
 
 
@@ -142,6 +164,17 @@ def fabric_line(gpus: int, poll: int, seconds: int) -> str:
     feed({LINKS.name: (links := links_of(2 * RADIX))}, polls(links, 1, 16), 0)
     links = links_of(gpus)
     return f"{2 * links.height:>10,} ports {feed({LINKS.name: links}, polls(links, poll, seconds), 2 * poll)}"
+
+
+def tiles_line(shape: str, seconds: int) -> str:
+    def fed(ports: int, faults: int, polls: int) -> str:
+        tiles, recorder = Tiles(ports, polls, list(islice(cycle(FAULTS), faults))), Recorder(Config(), None)
+        recorder.take(tiles.static)
+        return feed(recorder.changed_static() or {}, digests(tiles, recorder), 20)
+
+    fed(4096, len(FAULTS), 9)
+    ports, faults = map(int, shape.split("x"))
+    return f"{ports:>10,} tiled {fed(ports, faults, max(11, seconds // 10))}"
 
 
 def jobs_line(shape: str, seconds: int) -> str:
@@ -156,10 +189,11 @@ def main() -> None:
     parser.add_argument("--poll", type=int, default=10, help="seconds between a device's polls")
     parser.add_argument("--seconds", type=int, default=80)
     parser.add_argument("--jobs", nargs="*", default=["1x32768", "512x64"], help="jobs x ranks of each")
+    parser.add_argument("--tiles", nargs="*", default=[], help="ports x faults")
     options = parser.parse_args()
-    print(f"{'generated rows':16} rows/look  us/row  ms/look    worst    first     GB  incidents")
+    print(f"{'':16} rows/look  us/row  ms/look    worst start-up     GB  incidents")
     lines = [(fabric_line, gpus, options.poll) for gpus in options.gpus] + [(jobs_line, one) for one in options.jobs]
-    for line in lines:
+    for line in lines + [(tiles_line, one) for one in options.tiles]:
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:
             print(pool.submit(*line, options.seconds).result(), flush=True)
 
