@@ -81,7 +81,7 @@ def _caveats(fabric: Fabric, measured: Measured, blind_ports: Ints, job: Ints) -
             "such a host is taken to be as busy as the others of its job."
         )
     if unplaced := int((job < 0).sum()):
-        notes.append(f"{unplaced:,} busy hosts are in no job's placement, and are taken as one job.")
+        notes.append(f"Busy hosts that are in no job's placement ({unplaced:,}) are taken as one job.")
     untimed = [measured.jobs[at] for at in np.unique(job[job >= 0]) if measured.jobs[at] not in measured.shares]
     if untimed or unplaced:
         whose = ", ".join(untimed[:4]) + ", ..." * (len(untimed) > 4) if untimed else "them"

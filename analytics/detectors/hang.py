@@ -83,11 +83,12 @@ def _find_stuck(job: Job) -> _Stuck:
 def _finding(moment: Moment, job: Job) -> Finding:
     since_ns, what, waiting, absent = _stuck(job)
     root, waited = root_of_ranks(job, absent), moment.fabric.now_ns - since_ns
+    who = f"{plural(waiting, 'rank')} {'is' if waiting == 1 else 'are'}"
     if absent:
-        summary = f"{job.name} hangs: {plural(waiting, 'rank')} wait in {what} for {root}, which never entered it."
+        summary = f"{job.name} hangs: {who} waiting in {what} for {root}, which never entered it."
         action = f"Take a stack trace of {root}: look for a crash, a stuck GPU or a blocked data loader."
     else:
-        summary = f"{job.name} hangs: {plural(waiting, 'rank')} have sat in {what} for {format_duration(waited)}."
+        summary = f"{job.name} hangs: {who} still in {what}{f' after {format_duration(waited)}' if waited else ''}."
         action = "No rank is missing, so look for lost packets or a dead path, then for collectives that do not match."
     return Finding(
         kind="hang",
