@@ -110,7 +110,8 @@ class TableStream:
             self._jobs.forget_ended()
         frame, newer = self.index.admit(rows)
         frame = self._with_rates(frame)
-        self._tally.late_rows += int(len(newer) - np.count_nonzero(newer))
+        # A collective comes twice by design, as it begins and as it ends, and both are diagnosed.
+        self._tally.late_rows += 0 if self._jobs else int(len(newer) - np.count_nonzero(newer))
         self._tally.resets += int(frame["reset"].sum()) if self._rates else 0
         if self._jobs:
             newer &= self._jobs.beyond(frame)

@@ -31,6 +31,8 @@ log = logging.getLogger(__name__)
 
 # Slow polls are spread over their interval, so they are looked at as they come.
 LONGEST_TICK_NS = SECOND
+# A look's work, and so an alert's delay, grows with its samples. A large fabric gets more looks and not longer ones.
+_SAMPLES_A_TICK, _MOST_HALVINGS = 2**17, 2
 # A silence of more ticks than this is looked at before it ends, so that it is seen as a gap.
 _GAP_TICKS = 3
 # Rows that are late by up to this many ticks join the next look. One of their own would show half a tick.
@@ -65,7 +67,10 @@ class Correlator:
 
     @property
     def tick_ns(self) -> int:
-        return min(self.ports.interval_ns, LONGEST_TICK_NS)
+        if (interval_ns := self.ports.interval_ns) <= LONGEST_TICK_NS:
+            return interval_ns
+        samples = sum(map(len, self._indexes.values())) * LONGEST_TICK_NS // interval_ns
+        return LONGEST_TICK_NS >> min(_MOST_HALVINGS, (samples // _SAMPLES_A_TICK).bit_length())
 
     @property
     def look_back_ns(self) -> int:
@@ -90,8 +95,9 @@ class Correlator:
         series = {name: index.keys for name, index in self._indexes.items()}
         self.ports.expect(batch, series)
         changed: list[Incident] = []
+        late_ns = _LATE_TICKS * min(self.ports.interval_ns, LONGEST_TICK_NS)
         for end_ns, first_ns, last_ns, rows in self._ticks(batch):
-            if self.diagnosed_ns - _LATE_TICKS * self.tick_ns <= first_ns <= last_ns <= self.diagnosed_ns:
+            if self.diagnosed_ns - late_ns <= first_ns <= last_ns <= self.diagnosed_ns:
                 end_ns = self._due_ns or (self.diagnosed_ns // self.tick_ns + 1) * self.tick_ns
             if self._due_ns is not None and end_ns != self._due_ns:
                 changed += self.look()

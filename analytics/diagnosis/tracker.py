@@ -22,7 +22,8 @@ _REPUBLISH_NS = 5 * SECOND
 # Senders that DCQCN has throttled take this long to find their rates again.
 _RECOVERY_NS = 20 * MS
 # A sample this long has averaged over a fault's ups and downs, and needs no other to confirm it.
-_PERSISTENT_NS = 10 * SECOND
+# It is 10 s less some jitter, or half of all polls at that common period would fall short.
+_PERSISTENT_NS = 9500 * MS
 _PAGING_SLOWDOWN = 2
 
 

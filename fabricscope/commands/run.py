@@ -57,4 +57,4 @@ def command(
     read = ", ".join(f"{count:,} {name}" for name, count in service.tally.rows.items() if count)
     note(f"Rows read: {read or 'none'}.")
     if late := service.tally.late_rows:
-        note(f"{late:,} were repeats, or older than their series' newest: they are stored once, but not diagnosed.")
+        note(f"Repeats, or older than their series' newest: {late:,}. They are stored once, but not diagnosed.")

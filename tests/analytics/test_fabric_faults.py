@@ -59,6 +59,12 @@ def test_stays_quiet(case):
     assert analysis(queues=queues(**QUIET[case])).incidents == []
 
 
+@pytest.mark.parametrize("every", [10 * SECOND - 2000 * US, 10 * SECOND, 10 * SECOND + 2000 * US])
+def test_one_sample_of_ten_seconds_is_enough_whichever_way_its_jitter_falls(every):
+    (storm,) = analysis(queues=queues(STORM, every=every)).incidents
+    assert storm.detected_ns == EPOCH + 10 * every
+
+
 def test_a_storm_has_its_times_victims_and_evidence():
     (storm,) = analysis(queues=queues(STORM)).incidents
     assert (storm.start_ns, storm.detected_ns, storm.end_ns) == tuple(EPOCH + s * SECOND for s in (9, 12, 19))

@@ -14,6 +14,8 @@ from analytics.diagnosis.settings import DiagnosisSettings
 from benchmarks.correlator import links_of, polls
 from fabricmodel.topology import numbered_names
 from fabricmodel.units import MS, SECOND
+from fabricscope.config import Config
+from fabricscope.recorder import Recorder
 from tests.analytics.made_up import EPOCH, FULL, PEERS, STORM, analysis, job, links, queues
 from tests.analytics.test_job_faults import slow_rank
 
@@ -91,6 +93,16 @@ def test_more_looks_a_second_open_and_end_nothing_sooner_than_its_samples_allow(
     assert len(sooner) > 2
     assert [one[:3] for one in sooner] == [one[:3] for one in each_second]
     assert all(abs(one[3] - other[3]) <= 1 for one, other in zip(sooner, each_second, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("every_s", "most", "tick_ms"), [(2, 13, 1000), (2, 12, 500), (2, 6, 250), (2, 1, 250), (1, 1, 1000)]
+)
+def test_a_large_fabric_that_is_polled_slowly_is_looked_at_more_often(monkeypatch, every_s, most, tick_ms):
+    monkeypatch.setattr(correlator, "_SAMPLES_A_TICK", most)
+    looking = correlator.Correlator(Config().diagnosis)
+    looking.feed(Recorder(Config(), None).take({"queues": queues(samples=3, every=every_s * SECOND)}), -1)
+    assert looking.tick_ns == tick_ms * MS
 
 
 @pytest.mark.parametrize("groups", [1, 2])

@@ -135,6 +135,25 @@ def test_partitions_that_are_added_are_read(kafka, kafka_settings, tmp_path, mon
     assert store.read("queues")["gbps"].null_count() == 24
 
 
+def test_a_topic_that_is_made_again_is_read_from_its_start(kafka, kafka_settings, tmp_path, monkeypatch):
+    monkeypatch.setattr("fabricscope.service.service._CHECK_TOPICS_S", 0.2)
+    rows, topic = queues(samples=10), f"{kafka_settings.topic_prefix}.queues"
+    with serving(kafka, tmp_path / "store", [Role.ALL], kafka=kafka_settings) as (store, publisher):
+        for start in range(0, 120, 24):
+            publisher.publish({"queues": rows[start : start + 24]})
+        publisher.flush()
+        eventually(lambda: store.read("queues").height == 120)
+        with closing(connect(kafka)) as transport, KafkaAdminClient(bootstrap_servers=kafka) as admin:
+            old = transport.topic_id(topic)
+            admin.delete_topics([topic])
+            eventually(lambda: transport.ensure_topics({topic: 4}) and transport.topic_id(topic) != old)
+            with closing(Publisher(transport, kafka_settings)) as again:
+                again.publish({"queues": rows[120:]})
+                again.flush()
+        eventually(lambda: store.read("queues").height >= 240)
+    assert store.read("queues", columns=rows.columns).sort(rows.columns).equals(rows.sort(rows.columns))
+
+
 def test_services_of_different_groups_do_not_fight_over_a_store_for_ever(log, tmp_path, monkeypatch):
     monkeypatch.setattr("fabricscope.service.service._RETRY_S", 0)
     config, store, stop = Config(pipeline={"commit_every": "50ms"}), Store.create(tmp_path / "store"), threading.Event()

@@ -1,5 +1,6 @@
 """The way from workers to the correlator, one message at a time."""
 
+import sqlite3
 from contextlib import ExitStack, closing
 
 import polars as pl
@@ -15,6 +16,8 @@ from ingest import digest_intake
 from ingest.digest_intake import DigestIntake
 from ingest.digest_publisher import DigestPublisher
 from ingest.store import Store
+from ingest.store.delta import Marks
+from ingest.store.incident_log import record_incidents
 from ingest.stream import TableStream
 from ingest.transport.base import Partition
 from ingest.transport.connect import KafkaSettings, connect
@@ -31,18 +34,26 @@ class Wire:
     def __init__(self, stack, folder):
         self._stack, self.transport = stack, stack.enter_context(closing(connect(f"file:{folder}")))
         self.layout = Topics(KafkaSettings(partitions=2)).layout(self.transport)
-        store = Store.create(folder / "store")
-        self.store_id = store.tables["incident_log"].identity()
-        self.intake = stack.enter_context(closing(DigestIntake(self.transport, self.layout, DIGESTER.tables, store, 0)))
+        self.store = Store.create(folder / "store")
+        self.store_id = self.store.tables["incident_log"].identity()
+        self.intake = self._correlator(0)
+
+    def _correlator(self, diagnosed_ns):
+        intake = DigestIntake(self.transport, self.layout, DIGESTER.tables, self.store, diagnosed_ns)
+        return self._stack.enter_context(closing(intake))
+
+    def hand_over(self, diagnosed_ns):
+        record_incidents(self.store, [], diagnosed_ns, Marks(progress=self.intake.progress(diagnosed_ns, 60 * SECOND)))
+        self.intake = self._correlator(diagnosed_ns)
 
     def worker(self, share, store_id=None):
         publisher = DigestPublisher(self.transport, self.layout, frozenset([share]), store_id or self.store_id)
         return self._stack.enter_context(closing(publisher))
 
-    def seconds(self):
+    def seconds(self, only_replayed=False):
         """The second of each sample that is let through now, once for each time that it came."""
         self.intake.poll(0)
-        rows = self.intake.release(self.intake.through_ns)[0].rows.get("queues", ROWS.clear())
+        rows = self.intake.release(self.intake.through_ns, only_replayed)[0].rows.get("queues", ROWS.clear())
         return sorted((rows.filter(device="host0")["ts_ns"] - EPOCH) // SECOND)
 
 
@@ -101,6 +112,40 @@ def test_rows_whose_promise_never_came_go_on_once_their_share_is_idle(wire):
     assert wire.seconds() == []
     rest(wire.worker(0), 1)
     assert (wire.seconds(), wire.intake.idle) == ([0], True)
+
+
+def test_a_late_row_that_comes_during_a_replay_is_not_taken_for_history(wire):
+    rest(wire.worker(1), 2**62)
+    send(worker := wire.worker(0), 0, [1, 3])
+    assert wire.seconds() == [1, 3]
+    send(worker, 0, [2])
+    wire.hand_over(EPOCH + 3 * SECOND)
+    assert wire.seconds(only_replayed=True) == [1, 3]
+    assert wire.seconds() == [2]
+
+
+@pytest.mark.parametrize(("stored_s", "lost"), [(1, []), (2, [(2, 4, True)])])
+def test_digests_that_expired_unread_are_a_loss_if_the_store_has_undiagnosed_rows(wire, tmp_path, stored_s, lost):
+    rest(wire.worker(1), 2**62)
+    send(worker := wire.worker(0), 0, [1])
+    assert wire.seconds() == [1]
+    send(worker, 0, [2])
+    wire.store.tables["queues"].append(queues(samples=stored_s + 1))
+    with closing(sqlite3.connect(tmp_path / "log.sqlite")) as sql, sql:
+        sql.execute("DELETE FROM messages WHERE number = 0")
+        sql.execute("UPDATE partitions SET oldest = next WHERE number = 0")
+    wire.hand_over(EPOCH + SECOND)
+    assert wire.seconds() == []
+    assert [(one.first_offset, one.next_offset, one.stored) for one in wire.intake.losses] == lost
+
+
+def test_rows_of_mixed_shares_each_go_to_their_own_partition(wire):
+    mixed = ROWS[:48].with_columns(share=pl.int_range(48) % 2)
+    wire.worker(0).send(Digest({"queues": mixed}), False)
+    wire.intake.poll(0)
+    for share, lane in enumerate(wire.intake._lanes.values()):
+        ((rows, _),) = (parcel.split(2**62) for parcel in lane.waiting)
+        assert rows.equals(mixed.filter(share=share).drop("share"))
 
 
 def test_other_stores_digests_and_damaged_ones_are_passed_over(wire, caplog):

@@ -2,14 +2,14 @@ import polars as pl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fabricmodel.tables import COLLECTIVES, PROBES
+from fabricmodel.tables import COLLECTIVES, PROBES, QUEUES
 from fabricmodel.topology import Topology
 from fabricmodel.units import HOUR
 from ingest import job_floors
-from ingest.series import SeriesIndex
+from ingest.series import SeriesIndex, dictionary_of
 from ingest.store import Store
-from ingest.stream import TableStream
-from tests.analytics.made_up import EPOCH, links
+from ingest.stream import TableStream, Tally
+from tests.analytics.made_up import EPOCH, links, queues
 
 ROW = st.tuples(
     st.integers(0, 9), st.sampled_from(["a", "b", "ab", "a name longer than twelve"]), st.text("ab", max_size=2)
@@ -28,6 +28,23 @@ def test_a_series_keeps_its_id_and_knows_its_newest_row(batches):
         assert list(newer) == [row[0] > newest.get(row[1:], -1) for row in rows]
         newest |= {row[1:]: max(row[0], newest.get(row[1:], -1)) for row in sorted(rows)}
     assert len(index) == len(newest)
+
+
+@settings(max_examples=30, deadline=None, derandomize=True)
+@given(st.lists(st.none() | st.sampled_from(["", "a", "a name longer than twelve"]), min_size=1), st.integers(0, 300))
+def test_a_dictionary_holds_each_name_once_and_keeps_gaps(names, others):
+    names = [*names, *map(str, range(others))]
+    encoded = dictionary_of(pl.Series(names, dtype=pl.String))
+    assert (encoded.to_pylist(), len(encoded.dictionary)) == (names, len(set(names)))
+
+
+def test_the_end_of_a_collective_is_no_late_row_but_a_repeated_sample_is():
+    tally, topology = Tally(), Topology.build(links())
+    jobs, counters = (TableStream(table, topology, None, tally) for table in (COLLECTIVES, QUEUES))
+    for rows in (steps("a", [1]), steps("a", [1]).with_columns(duration_ns=pl.lit(5, pl.Int64))):
+        jobs.take(rows)
+        counters.take(queues(samples=1))
+    assert tally.late_rows == queues(samples=1).height
 
 
 def steps(job, sequence, hour=0):

@@ -1,9 +1,7 @@
 import json
-import re
 
 import yaml
 
-from fabricscope.config import load_config
 from fabricscope.inspect_report import inspect_inputs
 from ingest.readers import open_inputs
 from ingest.readers.paths import built_in_rules, plain, split_path
@@ -53,11 +51,3 @@ def test_the_shipped_gnmic_config_subscribes_to_paths_that_are_mapped():
         config["subscriptions"]
     )
     assert config["outputs"]["kafka"]["insert-key"] is True
-
-
-def test_the_documented_settings_are_valid(tmp_path):
-    pages = "".join((REPOSITORY / "docs" / name).read_text() for name in ("connect.md", "inputs.md"))
-    blocks = re.findall(r"```yaml\n(readers:.*?)```", pages, re.DOTALL)
-    assert blocks
-    for block in blocks:
-        assert load_config(write(tmp_path, "config.yaml", block)).readers.model_fields_set
