@@ -33,6 +33,7 @@ _ASK_FOR_ENDS_NS, _ASK_URGENTLY_NS = 150 * MS, 40 * MS
 _STEP_NS = 250 * MS
 # A partition with more than its part of these rows waiting for the others is not read for now.
 _MOST_WAITING_ROWS = 2_000_000
+_POLL_BYTES = 2**21
 
 
 @dataclass
@@ -70,7 +71,7 @@ class Intake:
                 strays, own = StrayFilter(table) if table.time else None, share if share in shares else None
                 self._lanes[partition] = _Lane(partition, table, own, offset, strays, done=offset)
         self._owned = [lane for lane in self._lanes.values() if lane.share is not None]
-        self._reader, self._unsought = transport.reader(), list(self._lanes.values())
+        self._reader, self._unsought = transport.reader(_POLL_BYTES), list(self._lanes.values())
         self._watermark = Watermark(lateness_ns)
         self._asked_ns = self._stepped_ns = 0
         self._untimed: list[Batch] = []
