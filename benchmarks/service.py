@@ -68,6 +68,7 @@ def main() -> None:
     parser.add_argument("--quix", type=Path, help="the Python of an environment with quix-requirements.txt")
     parser.add_argument("--quix-seconds", type=float, default=40, help="after which Quix Streams is stopped")
     parser.add_argument("--quix-processes", type=int, default=2, help="each uses one core; default: %(default)s")
+    parser.add_argument("--correlator-apart", action="store_true", help="run it as a process of its own, by --role")
     options = parser.parse_args()
     tiles = Tiles(options.ports, options.polls)
     with rig(options.keep) as bench:
@@ -77,8 +78,11 @@ def main() -> None:
         command = [executable, "-m", "benchmarks.floor", bench.broker.address, bench.folder / "floor"]
         floor = run("floor", [command], bench.folder, options.limit)
         rivals = {"the floor": (report("floor", floor.usage, floor.progress()), TARGET_OF_FLOOR)}
-        service = run("service", bench.service(store, options.workers), bench.folder, options.limit)
-        rates = report(f"service x{options.workers}", service.usage, commits(store, QUEUES.name))
+        commands = bench.service(store, options.workers + options.correlator_apart)
+        if options.correlator_apart:
+            commands = [[*one, "--role", "worker" if n else "correlator"] for n, one in enumerate(commands)]
+        service = run("service", commands, bench.folder, options.limit)
+        rates = report(f"service x{len(commands)}", service.usage, commits(store, QUEUES.name))
         problems = store_problems(store, sent, tiles)
         if sum(rows for _, rows in floor.progress()) != sent.rows[QUEUES.name]:
             problems.append("the floor did not write every row once")

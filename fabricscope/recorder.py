@@ -21,7 +21,7 @@ from ingest.store.late_rows import add_rejects
 from ingest.stream import TableStream, Tally, Unwritten
 from ingest.wire.digest import Digest
 
-ROWS_A_COMMIT = 500_000
+ROWS_A_COMMIT = 1_000_000
 _RECENT_WINDOWS = 6
 _TAILS_SHARE, _TAILS_BEHIND_NS = 0.04, 2 * MINUTE
 STATIC = tuple(name for name, table in TABLES.items() if not table.time)
