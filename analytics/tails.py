@@ -78,10 +78,15 @@ def tails_sql(where: str = "true", window_ns: int | None = None) -> str:
         ) {JUDGED_SQL}"""
 
 
-def tails_of(collectives: ds.Dataset | pl.DataFrame, where: str = "true", window_ns: int | None = None) -> pl.DataFrame:
+def tails_of(
+    collectives: ds.Dataset | pl.DataFrame,
+    where: str = "true",
+    window_ns: int | None = None,
+    threads: int | None = None,
+) -> pl.DataFrame:
     import duckdb  # only now, so that a fabric without job timings starts sooner
 
-    with duckdb.connect() as connection:
+    with duckdb.connect(config={"threads": threads} if threads else {}) as connection:
         connection.register(COLLECTIVES.name, collectives)
         return TAILS.complete(connection.sql(tails_sql(where, window_ns)).pl())
 
@@ -114,7 +119,8 @@ def refresh_tails(
         # After a lost race the durations are read again only if the winner wrote these rows, perhaps from newer ones.
         if replaced is None or not replaced.equals(stored):
             replaced = stored
-            tails = tails_of(collectives.dataset(low, high), f"{where} AND {ours}", window_ns).filter(kept)
+            # On one thread, as this runs beside the alerts' path.
+            tails = tails_of(collectives.dataset(low, high), f"{where} AND {ours}", window_ns, threads=1).filter(kept)
             if start is not None and start < (expired_ns := collectives.mark(EXPIRED) or start):
                 # Most of those durations are gone, so a few late ones must not replace what all of them gave.
                 both = pl.concat([stored.filter(pl.col("start_ns") < expired_ns), tails])

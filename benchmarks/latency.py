@@ -119,7 +119,7 @@ def spread(name: str, seconds: list[float]) -> str:
 
 
 def main() -> None:
-    parser = arguments(__doc__, ports=2_100_224, polls=11)
+    parser = arguments(__doc__, ports=2_100_224, polls=11, roles=True)
     parser.add_argument("--faults", type=int, default=100, help="default: %(default)s")
     parser.add_argument("--lateness", help="pipeline.lateness; by default the service's own")
     options, received = parser.parse_args(), list[tuple[float, bytes]]()
@@ -130,7 +130,8 @@ def main() -> None:
         print(f"{tiles}\n{sent}\n{tiles.ports * SECOND / tiles.interval_ns:,.0f} queue rows a second", flush=True)
         config: dict[str, object] = {"alerts": {"receivers": {"benchmark": {"type": "webhook", "url": url}}}}
         config |= {"pipeline": {"lateness": options.lateness}} if options.lateness else {}
-        with launched("service", bench.service(store, options.workers, config, None), bench.folder) as running:
+        commands = bench.service(store, options.workers, config, None, options.correlator_apart)
+        with launched("service", commands, bench.folder) as running:
             running.wait(options.limit, until=lambda: has_stored(store, static))
             time.sleep(_SETTLE_S)
             began, sent_at = feed.play(running)

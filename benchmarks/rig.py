@@ -25,13 +25,15 @@ from ingest.transport.settings import KafkaSettings
 from ingest.wire import Publisher
 
 
-def arguments(description: str | None, ports: int, polls: int) -> argparse.ArgumentParser:
+def arguments(description: str | None, ports: int, polls: int, roles: bool = False) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--ports", type=int, default=ports, help="default: %(default)s")
     parser.add_argument("--polls", type=int, default=polls, help="default: %(default)s")
     parser.add_argument("--workers", type=int, default=1, help="`run` processes on the one store")
     parser.add_argument("--limit", type=float, default=600, help="seconds after which a process is given up")
     parser.add_argument("--keep", type=Path, help="a new folder in which to leave the topics, store and logs")
+    if roles:
+        parser.add_argument("--correlator-apart", action="store_true", help="in a further process, by --role")
     return parser
 
 
@@ -68,14 +70,20 @@ class Rig:
         return sent
 
     def service(
-        self, store: Path, workers: int, config: Mapping[str, object] | None = None, until_idle: str | None = "1s"
+        self,
+        store: Path,
+        workers: int,
+        config: Mapping[str, object] | None = None,
+        until_idle: str | None = "1s",
+        apart: bool = False,
     ) -> list[list[object]]:
         """The command lines."""
         settings = store.with_suffix(".yaml")
         settings.write_text(json.dumps(config or {}))
         command = [*FABRICSCOPE, "run", "--kafka", self.broker.address, "--store", store, "--config", settings]
         command += ["--metrics", "off", *(["--until-idle", until_idle] if until_idle else [])]
-        return [[*command, "--worker-id", f"{store.name}-{number}"] for number in range(workers)]
+        roles = ["worker"] * workers + ["correlator"] if apart else ["all"] * workers
+        return [[*command, "--worker-id", f"{store.name}-{n}", "--role", role] for n, role in enumerate(roles)]
 
     def warm_up(self) -> None:
         """A tiny run, so that Numba's compiling, which happens once for an installation, is not counted as start-up."""

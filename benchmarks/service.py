@@ -64,11 +64,10 @@ def sizes(bench: Rig, store: Store, sent: Ledger) -> None:
 
 
 def main() -> None:
-    parser = arguments(__doc__, ports=1_048_576, polls=18)
+    parser = arguments(__doc__, ports=1_048_576, polls=18, roles=True)
     parser.add_argument("--quix", type=Path, help="the Python of an environment with quix-requirements.txt")
     parser.add_argument("--quix-seconds", type=float, default=40, help="after which Quix Streams is stopped")
     parser.add_argument("--quix-processes", type=int, default=2, help="each uses one core; default: %(default)s")
-    parser.add_argument("--correlator-apart", action="store_true", help="run it as a process of its own, by --role")
     options = parser.parse_args()
     tiles = Tiles(options.ports, options.polls)
     with rig(options.keep) as bench:
@@ -78,9 +77,7 @@ def main() -> None:
         command = [executable, "-m", "benchmarks.floor", bench.broker.address, bench.folder / "floor"]
         floor = run("floor", [command], bench.folder, options.limit)
         rivals = {"the floor": (report("floor", floor.usage, floor.progress()), TARGET_OF_FLOOR)}
-        commands = bench.service(store, options.workers + options.correlator_apart)
-        if options.correlator_apart:
-            commands = [[*one, "--role", "worker" if n else "correlator"] for n, one in enumerate(commands)]
+        commands = bench.service(store, options.workers, apart=options.correlator_apart)
         service = run("service", commands, bench.folder, options.limit)
         rates = report(f"service x{len(commands)}", service.usage, commits(store, QUEUES.name))
         problems = store_problems(store, sent, tiles)

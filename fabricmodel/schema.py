@@ -92,4 +92,4 @@ def concat(batches: list[Batch]) -> Batch:
     for batch in batches:
         for name, frame in batch.items():
             frames.setdefault(name, []).append(frame)
-    return {name: pl.concat(parts) for name, parts in frames.items()}
+    return {name: pl.concat(parts) if parts[1:] else parts[0] for name, parts in frames.items()}

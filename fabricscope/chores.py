@@ -7,6 +7,7 @@ from typing import Any
 
 from analytics.capacity import CapacityWatch
 from analytics.lossless import record_lossless_queues
+from fabricscope.background import give_way
 from fabricscope.config import Config
 from ingest.store import Store
 from ingest.store.upkeep import Upkeep
@@ -14,6 +15,7 @@ from ingest.store.upkeep import Upkeep
 log = logging.getLogger(__name__)
 
 _HEADROOM_EVERY_S, _TIDY_EVERY_S = 3, 60
+_UPKEEP_NICENESS = 12
 
 
 class Chores(threading.Thread):
@@ -41,6 +43,7 @@ class Chores(threading.Thread):
         self._watch.close()
 
     def _keep_up(self) -> None:
+        give_way(_UPKEEP_NICENESS)
         while not self._closing.wait(_TIDY_EVERY_S):
             self._attempt("store upkeep", lambda: self._upkeep.round(self._closing))
 

@@ -14,6 +14,7 @@ from fabricmodel.schema import Batch
 from fabricmodel.tables import COLLECTIVES, DEVICES, LINKS, REJECTS, TABLES
 from fabricmodel.topology import Topology
 from fabricmodel.units import MINUTE
+from fabricscope.background import give_way
 from fabricscope.config import Config
 from ingest.store import Store
 from ingest.store.delta import Marks
@@ -22,6 +23,7 @@ from ingest.stream import TableStream, Tally, Unwritten
 from ingest.wire.digest import Digest
 
 ROWS_A_COMMIT = 1_000_000
+_WRITER_NICENESS = 7
 _RECENT_WINDOWS = 6
 _TAILS_SHARE, _TAILS_BEHIND_NS = 0.04, 2 * MINUTE
 STATIC = tuple(name for name, table in TABLES.items() if not table.time)
@@ -49,7 +51,7 @@ class Recorder:
         self._unwritten: dict[str, list[pl.DataFrame]] = {}
         self._job_times: list[pl.DataFrame] = []
         self._tails_rest_s = 0.0
-        self._writer = ThreadPoolExecutor(1, "writer")
+        self._writer = ThreadPoolExecutor(1, "writer", give_way, (_WRITER_NICENESS,))
         self._writing: Future[None] | None = None
 
     @property

@@ -30,7 +30,7 @@ TOPOLOGY = (LINKS.name, DEVICES.name)
 # Silent partitions vouch for time only when their ends are asked for, so rows that wait make that urgent.
 _ASK_FOR_ENDS_NS, _ASK_URGENTLY_NS = 150 * MS, 40 * MS
 # A batch has a fixed cost from here to the correlator, whose looks are on a grid of event time. So are these steps.
-_STEP_NS = 250 * MS
+_STEP_NS = 500 * MS
 # A partition with more than its part of these rows waiting for the others is not read for now.
 _MOST_WAITING_ROWS = 2_000_000
 _POLL_BYTES = 2**21
@@ -199,7 +199,7 @@ class Intake:
 
     def _step(self, watermark_ns: int, newest_ns: int) -> None:
         now_ns, crossed = time.monotonic_ns(), watermark_ns // _STEP_NS > self.through_ns // _STEP_NS
-        if crossed or watermark_ns >= newest_ns or now_ns - self._stepped_ns > 2 * _STEP_NS:
+        if crossed or watermark_ns >= newest_ns or now_ns - self._stepped_ns > 3 * _STEP_NS // 2:
             self.through_ns, self._stepped_ns = watermark_ns, now_ns
 
     def _follow_backlog(self) -> None:

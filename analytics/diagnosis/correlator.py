@@ -31,8 +31,8 @@ log = logging.getLogger(__name__)
 
 # Slow polls are spread over their interval, so they are looked at as they come.
 LONGEST_TICK_NS = SECOND
-# A look's work, and so an alert's delay, grows with its samples. A large fabric gets more looks and not longer ones.
-_SAMPLES_A_TICK, _MOST_HALVINGS = 2**17, 2
+# A look's work, and so an alert's delay, grows with its samples. With more than these, the tick is halved.
+_SAMPLES_A_TICK = 2**17
 # A silence of more ticks than this is looked at before it ends, so that it is seen as a gap.
 _GAP_TICKS = 3
 # Rows that are late by up to this many ticks join the next look. One of their own would show half a tick.
@@ -70,7 +70,7 @@ class Correlator:
         if (interval_ns := self.ports.interval_ns) <= LONGEST_TICK_NS:
             return interval_ns
         samples = sum(map(len, self._indexes.values())) * LONGEST_TICK_NS // interval_ns
-        return LONGEST_TICK_NS >> min(_MOST_HALVINGS, (samples // _SAMPLES_A_TICK).bit_length())
+        return LONGEST_TICK_NS // 2 if samples > _SAMPLES_A_TICK else LONGEST_TICK_NS
 
     @property
     def look_back_ns(self) -> int:

@@ -1,4 +1,5 @@
 import gc
+import sys
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Annotated
@@ -52,6 +53,8 @@ def command(
         # The modules never go, and collecting at the default pace costs a tenth of the relay's speed.
         gc.freeze()
         gc.set_threshold(50_000, 20, 20)
+        # Every array operation gives up the interpreter lock, and would then wait 5 ms behind a busy thread.
+        sys.setswitchinterval(0.0005)
         with stop_on_signal() as stop:
             service.run(stop, lambda: idle_ns)
     read = ", ".join(f"{count:,} {name}" for name, count in service.tally.rows.items() if count)

@@ -21,7 +21,7 @@ _Unpacked = tuple[Message, pa.Table]
 
 def decode(table: Table, partition: Partition, messages: Sequence[Message]) -> Batch:
     """The rows in the order sent, and `rejects` if there are any. No bytes make it raise."""
-    batches: list[Batch] = [{table.name: table.empty()}]
+    batches: list[Batch] = []
     unpacked: list[_Unpacked] = []
     for message in messages:
         try:
@@ -30,7 +30,7 @@ def decode(table: Table, partition: Partition, messages: Sequence[Message]) -> B
             batches.append(_reject(partition, message, str(error)))
     for _, alike in groupby(unpacked, key=lambda one: one[1].schema):
         batches.append(_validate(table, partition, list(alike)))
-    return concat(batches)
+    return {table.name: table.empty()} | concat(batches)
 
 
 def _validate(table: Table, partition: Partition, alike: list[_Unpacked]) -> Batch:

@@ -95,9 +95,7 @@ def test_more_looks_a_second_open_and_end_nothing_sooner_than_its_samples_allow(
     assert all(abs(one[3] - other[3]) <= 1 for one, other in zip(sooner, each_second, strict=True))
 
 
-@pytest.mark.parametrize(
-    ("every_s", "most", "tick_ms"), [(2, 13, 1000), (2, 12, 500), (2, 6, 250), (2, 1, 250), (1, 1, 1000)]
-)
+@pytest.mark.parametrize(("every_s", "most", "tick_ms"), [(2, 12, 1000), (2, 11, 500), (1, 1, 1000)])
 def test_a_large_fabric_that_is_polled_slowly_is_looked_at_more_often(monkeypatch, every_s, most, tick_ms):
     monkeypatch.setattr(correlator, "_SAMPLES_A_TICK", most)
     looking = correlator.Correlator(Config().diagnosis)

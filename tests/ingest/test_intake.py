@@ -26,6 +26,6 @@ def test_a_live_feed_goes_on_in_steps_that_end_where_the_correlator_looks(tmp_pa
                     steps.append((sample * 50, released.select((pl.max("ts_ns") - EPOCH) // MS).item(), len(released)))
             assert intake.drained
     live = [(now_ms, through_ms) for now_ms, through_ms, _ in steps if now_ms < 2000]
-    assert [through_ms for _, through_ms in live] == [0, 250, 500, 750, 1000, 1250]
+    assert [through_ms for _, through_ms in live] == [0, 500, 1000]
     assert {now_ms - through_ms for now_ms, through_ms in live} == {500}
     assert sum(count for *_, count in steps) == rows.height
