@@ -9,8 +9,8 @@ _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -2, -3, -8
 
 def keep_freed_memory() -> None:
     """Call it before Polars and Arrow are imported, which is when theirs are set up."""
-    os.environ.setdefault("_RJEM_MALLOC_CONF", "dirty_decay_ms:10000,narenas:1")
-    os.environ.setdefault("MIMALLOC_PURGE_DELAY", "10000")
+    os.environ.setdefault("_RJEM_MALLOC_CONF", "dirty_decay_ms:3000,narenas:1")
+    os.environ.setdefault("MIMALLOC_PURGE_DELAY", "3000")
     if platform.libc_ver()[0] == "glibc":
         # One arena, since one thread frees what another took.
         sizes = {_M_MMAP_THRESHOLD: 2**25, _M_TRIM_THRESHOLD: 2**28, _M_TOP_PAD: 2**24, _M_ARENA_MAX: 1}

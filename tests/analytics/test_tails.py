@@ -64,9 +64,9 @@ def test_a_worker_that_read_earlier_does_not_undo_the_tails_of_another(store, mo
         to.tables["collectives"].append(rows)
         refresh_tails(to, EPOCH, EPOCH + MINUTE, WINDOW, set(rows["job"]) if named else None)
 
-    def overtaken(*arguments):
+    def overtaken(*arguments, **options):
         monkeypatch.undo()
-        found = tails_of(*arguments)
+        found = tails_of(*arguments, **options)
         add(Store.open(store.location), job(name="b").filter(pl.col("seq") >= 10))
         return found
 
