@@ -92,4 +92,9 @@ def concat(batches: list[Batch]) -> Batch:
     for batch in batches:
         for name, frame in batch.items():
             frames.setdefault(name, []).append(frame)
-    return {name: pl.concat(parts) if parts[1:] else parts[0] for name, parts in frames.items()}
+    return {name: _stacked(parts) if parts[1:] else parts[0] for name, parts in frames.items()}
+
+
+def _stacked(parts: list[pl.DataFrame]) -> pl.DataFrame:
+    """A column that only some have, such as the mark of a wrong clock, is empty for the others."""
+    return pl.concat(parts, how="vertical" if all(part.width == parts[0].width for part in parts) else "diagonal")

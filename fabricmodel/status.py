@@ -49,6 +49,8 @@ class ServiceStatus(BaseModel):
     """Rows received since this start, by table, rejects among them."""
     late_rows: int = 0
     counter_resets: int = 0
+    clocks_ahead_ns: dict[str, int] = {}
+    """The devices of its shares whose rows are moved back in time for diagnosis, and by how much."""
     lost_messages: int = 0
     """Dropped by Kafka's retention before they were read."""
     detectors: dict[str, str] = {}

@@ -19,6 +19,8 @@ from fabricscope.config import Config, load_config
 from fabricscope.engines.base import Engine, Verdict
 from fabricscope.engines.local import LocalEngine
 from fabricscope.recorder import Recorder
+from ingest.clock_offsets import clock_notice
+from ingest.clocks import Clocks
 from ingest.event_time import StrayFilter, stray_rejects
 from ingest.readers import open_inputs
 from ingest.readers.formats.history import location_of
@@ -110,10 +112,11 @@ def analyze_batches(
 ) -> Analysis:
     """`batches` come in rising event time, the tables without a time first."""
     rejects, jobs = REJECTS.empty(), set[str]()
+    clocks = {name: one for name, table in TABLES.items() if (one := Clocks.of(table))}
     with ExitStack() as stack:
         recorder, spool = stack.enter_context(closing(Recorder(config, store))), stack.enter_context(TailSpool())
         running = stack.enter_context(closing(_engine(engine, config, recorder, store, workers)))
-        for batch in _without_strays(batches):
+        for batch in _with_clocks(_without_strays(batches), clocks):
             if COLLECTIVES.name in batch:
                 spool.add(batch[COLLECTIVES.name])
                 jobs.update(batch[COLLECTIVES.name]["job"].unique())
@@ -133,7 +136,7 @@ def analyze_batches(
         rejects=rejects,
         detectors=verdict.detectors,
         bandwidth_tests=review_bandwidth_tests(tests) if rows[BANDWIDTH_TESTS.name] else None,
-        notes=_notes(recorder, verdict, jobs),
+        notes=_notes(recorder, verdict, jobs) + _clock_notes(clocks.values()),
     )
 
 
@@ -154,6 +157,17 @@ def _without_strays(batches: Iterable[Batch]) -> Iterable[Batch]:
             parts += [{name: rows}, stray_rejects(strays, name)]
         yield concat(parts)
     yield concat([stray_rejects(one.give_up(), name) for name, one in filters.items()])
+
+
+def _with_clocks(batches: Iterable[Batch], clocks: dict[str, Clocks]) -> Iterable[Batch]:
+    for batch in batches:
+        yield {name: clocks[name].mark(rows) if name in clocks else rows for name, rows in batch.items()}
+    yield {name: rows for name, one in clocks.items() if (rows := one.give_up()).height}
+
+
+def _clock_notes(clocks: Iterable[Clocks]) -> list[str]:
+    found = {name: ahead_ns for one in clocks for name, ahead_ns in one.offsets.greatest.items()}
+    return [clock_notice(name, ahead_ns) for name, ahead_ns in sorted(found.items())]
 
 
 def _notes(recorder: Recorder, verdict: Verdict, job_names: set[str]) -> list[str]:

@@ -16,6 +16,7 @@ from fabricmodel.topology import Topology
 from fabricmodel.units import MINUTE
 from fabricscope.background import give_way
 from fabricscope.config import Config
+from ingest.clock_offsets import Retimer
 from ingest.store import Store
 from ingest.store.delta import Marks
 from ingest.store.late_rows import add_rejects
@@ -44,6 +45,7 @@ class Recorder:
         self.streams = {
             name: TableStream(table, self.topology, store, self.tally) for name, table in TABLES.items() if table.time
         }
+        self._retimers = {name: Retimer(stream.table) for name, stream in self.streams.items()}
         self._handed_on: Batch | None = None
         self._digester = Digester(config.diagnosis.rules)
         self._arrived: dict[str, list[pl.DataFrame]] = {}
@@ -80,7 +82,7 @@ class Recorder:
         for name, rows in batch.items():
             if (stream := self.streams.get(name)) and rows.height:
                 self.describe()
-                taken[name] = stream.take(rows)
+                taken[name] = self._retimers[name].retime(rows, stream.take(rows), self.topology)
         if COLLECTIVES.name in taken:
             self._job_times += [batch[COLLECTIVES.name]["job", "start_ns"]] if self._store else []
             # The store merges a rank's entering and leaving a collective, but to a detector they are two events.

@@ -17,6 +17,8 @@ from ingest.validate import rejects_frame
 
 BEFORE_ALL = -1
 AFTER_ALL = 2**63 - 1
+AHEAD = "clock_ahead_ns"
+"""A column that rows have on their way to diagnosis, if a clock among them is wrong: by how much, or empty."""
 
 # A leap in time is suspect beyond both of these, and believed once this many timestamps in a row lie past it.
 _LEAP_NS = HOUR
@@ -34,7 +36,8 @@ def event_time(table: Table) -> pl.Expr:
 def event_times(table: Table, rows: pl.DataFrame) -> Ints:
     """The same as an array. A row without a time waits for nothing, so it has `BEFORE_ALL`."""
     if table.name != COLLECTIVES.name:
-        return integers(rows["ts_ns"], BEFORE_ALL)
+        times, ahead = integers(rows["ts_ns"], BEFORE_ALL), rows.get_column(AHEAD, default=None)
+        return times if ahead is None else times - integers(ahead, 0)
     starts = integers(rows["start_ns"], BEFORE_ALL)
     return np.where(starts == BEFORE_ALL, BEFORE_ALL, starts + integers(rows["duration_ns"], 0))
 

@@ -14,6 +14,8 @@ from fabricmodel.schema import Batch, Table, concat
 from fabricmodel.status import PartitionStatus
 from fabricmodel.tables import DEVICES, LINKS, REJECTS
 from fabricmodel.units import MS
+from ingest.clock_offsets import Offsets
+from ingest.clocks import Clocks
 from ingest.event_time import AFTER_ALL, BEFORE_ALL, Held, StrayFilter, Watermark, event_times, stray_rejects
 from ingest.store import Store
 from ingest.transport.base import Message, Partition, Transport
@@ -44,6 +46,7 @@ class _Lane:
     """None if it is only followed, and another worker stores it."""
     position: int
     strays: StrayFilter | None
+    clocks: Clocks | None
     done: int = 0
     """Every row before this offset has been let through or rejected."""
     end: int | None = None
@@ -69,7 +72,8 @@ class Intake:
             if share in shares or table.name in TOPOLOGY:
                 offset = store.tables[table.name].mark(layout.mark(partition)) or 0
                 strays, own = StrayFilter(table) if table.time else None, share if share in shares else None
-                self._lanes[partition] = _Lane(partition, table, own, offset, strays, done=offset)
+                clocks = Clocks.of(table, Offsets.kept_in(store, str(partition)), offset)
+                self._lanes[partition] = _Lane(partition, table, own, offset, strays, clocks, done=offset)
         self._owned = [lane for lane in self._lanes.values() if lane.share is not None]
         self._reader, self._unsought = transport.reader(_POLL_BYTES), list(self._lanes.values())
         self._watermark = Watermark(lateness_ns)
@@ -90,6 +94,10 @@ class Intake:
         """Every partition has been read to its end, and no row is waiting."""
         return self.reachable and all(lane.at_end and not lane.waiting for lane in self._lanes.values())
 
+    @property
+    def clocks_ahead(self) -> dict[str, int]:
+        return {name: ns for lane in self._owned if lane.clocks for name, ns in lane.clocks.offsets.current.items()}
+
     def poll(self, timeout_s: float, fed_ns: int = AFTER_ALL) -> Batch:
         """The rows that may go on: all of the tables without a time, and of the others those up to the watermark."""
         at_end: dict[Partition, int] = {}
@@ -100,6 +108,9 @@ class Intake:
             for partition, messages in self._reader.poll(timeout_s).items():
                 self._receive(self._lanes[partition], messages)
             at_end = self._ask_for_ends()
+            for lane in self._owned:
+                if lane.clocks and lane.clocks.overdue:
+                    self._hold(lane, lane.clocks.give_up())
         except UnavailableError as error:
             if self.reachable:
                 log.warning("%s; trying again", error)
@@ -117,6 +128,8 @@ class Intake:
         for lane in self._lanes.values():
             if lane.strays:
                 self._untimed.append(stray_rejects(lane.strays.give_up(), str(lane.partition)))
+            if lane.clocks:
+                self._hold(lane, lane.clocks.give_up())
         return self._release(AFTER_ALL)
 
     def progress(self) -> dict[str, dict[str, int]]:
@@ -167,17 +180,21 @@ class Intake:
             self._report_loss(lane, lane.position, messages[0].offset)
         self.heard_ns, lane.position = time.time_ns(), messages[-1].offset + 1
         batch = decode(lane.table, lane.partition, messages)
+        rows = lane.table.empty()
         if lane.strays:
             rows, strays = lane.strays.split(batch.pop(lane.table.name))
             self._untimed.append(stray_rejects(strays, str(lane.partition)))
-            if rows.height:
-                share = pl.Series(SHARE, np.full(rows.height, lane.share, np.uint16))
-                lane.waiting.append(held := Held(rows.hstack([share]), event_times(lane.table, rows)))
-                self._close_loss(lane, held.earliest_ns if held.earliest_ns > BEFORE_ALL else None)
-                lane.latest_ns = max(lane.latest_ns, held.latest_ns)
         self._untimed.append(batch)
+        self._hold(lane, lane.clocks.mark(rows) if lane.clocks else rows)
+
+    def _hold(self, lane: _Lane, rows: pl.DataFrame) -> None:
+        if rows.height:
+            share = pl.Series(SHARE, np.full(rows.height, lane.share, np.uint16))
+            lane.waiting.append(held := Held(rows.hstack([share]), event_times(lane.table, rows)))
+            self._close_loss(lane, held.earliest_ns if held.earliest_ns > BEFORE_ALL else None)
+            lane.latest_ns = max(lane.latest_ns, held.latest_ns)
         if not lane.strays or lane.strays.aside.is_empty():
-            lane.polls.append((lane.position, lane.latest_ns))
+            lane.polls.append((lane.clocks.complete(lane.position) if lane.clocks else lane.position, lane.latest_ns))
 
     def _ask_for_ends(self) -> dict[Partition, int]:
         asked_ns = time.monotonic_ns()

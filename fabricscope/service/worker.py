@@ -47,6 +47,7 @@ class Worker(Shift):
         self.heard_ns: int | None = None
         self.current_ns: int | None = None
         self.drained = False
+        self.clocks_ahead: dict[str, int] = {}
         self._described, self._promised_ns = 0, BEFORE_ALL
         self._written_ns = time.monotonic_ns()
 
@@ -79,7 +80,7 @@ class Worker(Shift):
             self._commit()
         self.partitions, self.recent_tails = intake.partitions(), recorder.recent_tails
         self.heard_ns, self.current_ns, self.drained = intake.heard_ns, intake.current_ns, intake.drained
-        self.reachable = intake.reachable
+        self.reachable, self.clocks_ahead = intake.reachable, intake.clocks_ahead
 
     def end(self, input_ended: bool) -> None:
         if input_ended:

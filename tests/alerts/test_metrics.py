@@ -48,6 +48,7 @@ def busy(server):
         rows={"queues": 900, "rejects": 4},
         detectors={"pause": "finding"},
         n1_utilization=1.4,
+        clocks_ahead_ns={"leaf1": 300 * 10**9},
         advisories={"ecn_drift": "Tune again."},
     )
     recent = tails(

@@ -9,8 +9,6 @@ from fabricscope.config import Config
 from tests.analytics.made_up import STORM, links, queues
 from tests.fabricscope.test_service import stream
 
-NOT_CORRECTED = pytest.mark.xfail(strict=True, raises=AssertionError, reason="no device's clock is corrected")
-
 
 def polls(from_sample):
     """In the order in which they arrive, which is all that shows the clock to be wrong."""
@@ -24,11 +22,10 @@ def is_one_whole_storm(incidents):
     return [(one.kind, str(one.root), len(one.victims)) for one in incidents] == [("pause_storm", "host0:p1", 4)]
 
 
-@pytest.mark.parametrize("from_sample", [0, pytest.param(5, marks=NOT_CORRECTED)], ids=["always", "stepped"])
+@pytest.mark.parametrize("from_sample", [0, 5], ids=["always", "stepped"])
 def test_a_clock_that_is_ahead_opens_no_gap_in_batches(from_sample):
     assert is_one_whole_storm(analyze_batches(polls(from_sample), Config()).incidents)
 
 
-@NOT_CORRECTED
 def test_a_clock_that_is_ahead_splits_no_tree_in_the_service(tmp_path):
     assert is_one_whole_storm(stream(f"file:{tmp_path / 'log'}", tmp_path / "store", *polls(0)).incidents())
