@@ -60,16 +60,20 @@ class Trial:
         step_ns = self.first_ns - self.previous_ns - self._poll_ns
         return step_ns if abs(step_ns - lead_ns) <= self._poll_ns + _POLL_NS else lead_ns
 
-    def hear(self, at_ns: int, front_ns: int, quorum: int, alone: bool) -> Literal["ahead", "sound"] | None:
-        """The verdict after another of its rows, if any. It is `alone` if no other device shares its lead."""
+    def is_outvoted(self, alike: int) -> bool:
+        """`alike` devices share its lead, itself among them."""
+        return len(self.witnesses) >= 2 * alike
+
+    def hear(self, at_ns: int, front_ns: int, alike: int) -> Literal["ahead", "sound"] | None:
+        """The verdict after another of its rows, if any."""
         if front_ns - self.opening_front_ns < _POLL_NS and at_ns >= self._anchor_ns:
             self._anchor_ns, self._anchor_front_ns = at_ns, front_ns
             return "sound" if at_ns - self.first_ns > _PATIENCE_NS else None
         own_ns, theirs_ns = at_ns - self._anchor_ns, front_ns - self._anchor_front_ns
         if own_ns >= _POLL_NS:
             self._poll_ns = self._poll_ns or own_ns
-            if abs(own_ns - theirs_ns) <= own_ns // 4 and len(self.witnesses) >= quorum:
-                return "ahead" if self._is_proven(alone) else "sound"
+            if abs(own_ns - theirs_ns) <= own_ns // 4 and self.is_outvoted(alike):
+                return "ahead" if self._is_proven(alone=alike == 1) else "sound"
         return "sound" if own_ns > max(_PATIENCE_NS, _LEAST_LEAD_POLLS * self._poll_ns) else None
 
     def _is_proven(self, alone: bool) -> bool:

@@ -95,7 +95,7 @@ class Clocks:
             watched = np.sort(np.array([self._id(name) for name in (*self._trials, *self.offsets.devices)], np.int64))
             stop, front_ns = _follow(times, ids, watched, at, self._front_ns, LEAST_LEAD_NS)
             if self._trials and stop > at:
-                self._witness(ids[at:stop][times[at:stop] >= self._front_ns - LEAST_LEAD_NS])
+                self._witness(np.unique(ids[at:stop][times[at:stop] >= self._front_ns - LEAST_LEAD_NS]).tolist())
             self._advance(front_ns)
             if stop == rows.height:
                 break
@@ -120,7 +120,7 @@ class Clocks:
         trial, went_back = self._trials.get(name), last_ns is not None and raw_ns < last_ns - LEAST_LEAD_NS
         if trial and went_back and raw_ns - (trial.base_ns or 0) <= trial.first_ns - trial.lead_ns // 2:
             # It disowns its leap before there was time to judge it.
-            self._close(name, ahead=len(trial.witnesses) >= self._quorum())
+            self._close(name, ahead=trial.is_outvoted(self._alike(trial)))
             self._last_ns[name], trial = raw_ns, None
         if trial is None:
             base_ns = self._offset(name, raw_ns, last_ns is None, went_back)
@@ -129,6 +129,8 @@ class Clocks:
                 self._marks[slice(*run)] = _UNMARKED if base_ns is None else base_ns
                 if base_ns is None:
                     del self._last_ns[name]
+                if at_ns >= self._front_ns - LEAST_LEAD_NS:
+                    self._witness([self._id(name)])
                 self._advance(at_ns)
                 return
             previous_ns = self._heard.of(name) if last_ns is None else last_ns - (base_ns or 0)
@@ -137,7 +139,7 @@ class Clocks:
             self._trials[name] = trial
         trial.rows.append(run)
         at_ns = raw_ns - (trial.base_ns or 0)
-        if verdict := trial.hear(at_ns, self._front_ns, self._quorum(), len(self._trials) == 1):
+        if verdict := trial.hear(at_ns, self._front_ns, self._alike(trial)):
             self._close(name, ahead=verdict == "ahead")
             self._advance(at_ns - (trial.lead_ns if verdict == "ahead" else 0))
         elif len(self._trials) > min(_MOST_SUSPECTS, max(1, self._heard.count(self._front_ns) // 3)):
@@ -176,18 +178,19 @@ class Clocks:
         self._front_ns = max(self._front_ns, at_ns)
         for name in [name for name, one in self._trials.items() if one.first_ns <= self._front_ns + LEAST_LEAD_NS]:
             self._close(name)
+            self._witness([self._id(name)])
 
     def _can_judge(self, raw_ns: int) -> bool:
         return self._heard.count(self._front_ns) >= 3 or is_future(raw_ns)
 
-    def _quorum(self) -> int:
-        return 2 * len(self._trials)
+    def _alike(self, trial: Trial) -> int:
+        """The devices on trial that are nearer to its time than to the others', itself among them."""
+        return sum(2 * one.lead_ns >= trial.lead_ns for one in self._trials.values())
 
-    def _witness(self, ids: Ints) -> None:
-        if wanting := [trial for trial in self._trials.values() if len(trial.witnesses) < 2 * _MOST_SUSPECTS]:
-            seen = np.unique(ids)[: 2 * _MOST_SUSPECTS].tolist()
-            for trial in wanting:
-                trial.witnesses.update(seen)
+    def _witness(self, ids: list[int]) -> None:
+        for trial in self._trials.values():
+            if len(trial.witnesses) < 2 * _MOST_SUSPECTS:
+                trial.witnesses.update(ids)
 
     def _id(self, name: str) -> int:
         if name not in self._ids:
