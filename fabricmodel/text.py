@@ -1,10 +1,14 @@
-"""Keeps users' text as text where it could be taken for code."""
+"""Text for people, and users' text kept as text where it could be taken for code."""
 
 import csv
 import io
 import json
 from collections.abc import Iterable, Sequence
 from typing import Any
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('ch') else 's'}"
 
 
 def sql_literal(value: str | int) -> str:

@@ -8,9 +8,10 @@ from pydantic import Field
 
 from analytics.diagnosis.fabric import Sample
 from analytics.diagnosis.finding import LINKS_DOWN, Detector, Finding, Moment, Query, measured, on_link, port_query
-from analytics.diagnosis.wording import plural
+from analytics.diagnosis.spreading import beats_to_wait
 from fabricmodel.incident import Evidence, Root, Victim
 from fabricmodel.settings import Settings
+from fabricmodel.text import plural
 from fabricmodel.topology import Ints
 
 # However few of its links can be seen, at least this share of them all must be seen to be down.
@@ -37,13 +38,15 @@ def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
             ports = left[_plane(moment, left) == plane]
             yield _whole(moment, ports, Root(plane=names[plane]), devices)
             left = _without(moment, left, ports)
+    waits = beats_to_wait(moment, left)
     devices, counts = np.unique(wiring.device[failed[~wiring.on_host[failed]]], return_counts=True)
     suspect = (counts > 1) & (counts >= _SEEN_DOWN * wiring.names.count_on(devices))
     suspect &= np.isin(devices, wiring.device[left])
     for device, lost in zip(devices[suspect].tolist(), counts[suspect].tolist(), strict=True):
         ports = left[wiring.device[left] == device]
         if len(ports) > 1 and _mostly_down(moment, np.array([device]), lost, limits):
-            yield _whole(moment, ports, Root(device=wiring.devices[device]), np.array([device]))
+            found = _whole(moment, ports, Root(device=wiring.devices[device]), np.array([device]))
+            yield replace(found, grace_samples=waits.planes.get(device, 0))
             left = _without(moment, left, ports)
     tier, peer_tier = wiring.port_tier[left], wiring.peer_tier[left]
     switch_end = (tier > peer_tier) | ((tier == peer_tier) & (left < wiring.peer[left]))
@@ -51,7 +54,8 @@ def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
     others = hash(down.tobytes())
     for port in left[switch_end | ~wiring.cabled[left]].tolist():
         found = moment.finding(_link, port, others)
-        yield replace(found, sample=Sample(moment.fabric.now_ns, found.sample.interval_ns))
+        wait = max(waits.of(int(wiring.device[end])) for end in wiring.ends(port))
+        yield replace(found, sample=Sample(moment.fabric.now_ns, found.sample.interval_ns), grace_samples=wait)
 
 
 def _plane(moment: Moment, ports: Ints) -> Ints:

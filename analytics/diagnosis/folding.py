@@ -62,7 +62,7 @@ def _explains_fabric(cause: Track, symptom: Track, reach: Reach) -> bool:
     if symptom.kind in (*_STOPPAGES, "corruption"):
         return shares
     if symptom.kind == "plane_imbalance":
-        return cause.kind in _OUTAGES
+        return cause.kind in _OUTAGES and reach.unbalances(cause, symptom)
     if symptom.kind == "lossless_drop":
         return cause.kind in _OUTAGES or (touches and cause.kind != "plane_imbalance")
     return touches or (finding.proof != "direct" and _crowds(cause, symptom, reach))

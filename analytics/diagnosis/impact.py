@@ -2,6 +2,8 @@
 
 from functools import cached_property
 
+import numpy as np
+
 from analytics.diagnosis.finding import Moment
 from analytics.diagnosis.jobs import Job
 from analytics.diagnosis.places import Places
@@ -11,6 +13,8 @@ from analytics.diagnosis.track import Track
 _TOGETHER_SAMPLES = 10
 # A port whose normal load is below this has no traffic to lose.
 _IDLE = 0.01
+# Traffic that leaves a plane adds to another, and both ends of a flow move, so a lost link counts this many times.
+_IMBALANCE_A_LOSS = 4
 
 
 class Reach:
@@ -81,6 +85,26 @@ class Reach:
         return port is not None and bool(
             wiring.peer_tier[port] >= wiring.port_tier[port] or bottleneck.kind == "overload"
         )
+
+    def unbalances(self, outage: Track, imbalance: Track) -> bool:
+        """Whether the outage is in a plane that carries too little, and has lost links enough to account for it."""
+        wiring, finding = self._wiring, imbalance.latest
+        names, plane_of = wiring.layout.planes
+        own = np.concatenate([wiring.names.known_ids(outage.ports), wiring.names.known_ids(outage.whole)])
+        lost = np.union1d(own, self._moment.fabric.down_ports)
+        own, lost = own[wiring.cabled[own]], lost[wiring.cabled[lost]]
+        odd, others = float(finding.evidence[0].value), float(finding.evidence[0].normal or 0)
+        for plane in np.unique(plane_of[wiring.device[own]]).tolist():
+            if plane < 0 or (names[plane] == finding.root.plane) != (odd < others):
+                continue
+            to_hosts = wiring.faces_host[lost[plane_of[wiring.device[lost]] == plane]]
+            hosts = len(wiring.layout.plane_links[plane])
+            share = max(
+                to_hosts.sum() / max(1, hosts), (~to_hosts).sum() / max(1, wiring.layout.plane_ports[plane] - hosts)
+            )
+            if _IMBALANCE_A_LOSS * share >= 1 - min(odd, others) / max(odd, others):
+                return True
+        return False
 
     def _find_jobs(self, track: Track) -> set[str]:
         known = self._moment.jobs.by_name

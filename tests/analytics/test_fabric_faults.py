@@ -229,3 +229,9 @@ def test_a_device_whose_rows_always_come_a_sample_late_costs_no_looks_and_splits
     assert [(one.kind, one.root) for one in found.values()] == [
         (one.kind, one.root) for one in analysis(queues=rows).incidents
     ]
+
+
+def test_pause_that_only_slows_and_cannot_be_traced_is_an_overload_without_a_root():
+    rows = queues({"host2:p1": HELD}).filter(pl.col("device").str.starts_with("host"))
+    (one,) = analysis(queues=rows).incidents
+    assert (one.kind, one.root.is_known, one.layer) == ("overload", False, "unknown")
