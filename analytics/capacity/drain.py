@@ -11,6 +11,7 @@ import numpy as np
 
 from fabricmodel.errors import InputError
 from fabricmodel.islands import hosts_joined, hosts_only_in, islands
+from fabricmodel.text import plural
 from fabricmodel.topology import Floats, Ints, Mask, Topology
 
 _DETOURS_TRIED = 4
@@ -52,10 +53,10 @@ class Drains:
             return _cut_off(topology, subject, stranded, single_link=port is not None)
         if port and topology.is_host[host := next(iter(takers))]:
             if parted := drain.out_of_reach(host, takers[host], self.islands(down)):
-                others = f"{parted:,} other host{'s' * (parted > 1)}"
+                others = plural(parted, "other host")
                 return f"Draining {subject} is not safe: it is the only way from {topology.names[host]} to {others}."
         elif parted := drain.hosts_parted(self.islands):
-            hosts = f"{parted:,} host{'s' * (parted > 1)}"
+            hosts = plural(parted, "host")
             return f"Draining {subject} is not safe: it would split the fabric, parting {hosts} from the others."
         for lower, left in takers.items():
             drain.move(drain.ports[topology.port_device[drain.ports] == lower], left)

@@ -18,9 +18,10 @@ from analytics.diagnosis.finding import Detector, Finding, Moment, Proof, Readin
 from analytics.diagnosis.layout import QUORUM
 from analytics.diagnosis.pause_graph import FULL
 from analytics.diagnosis.pause_trees import Tree
-from analytics.diagnosis.wording import THROUGHPUT_SIGNALS, pause_caveats, pause_query, plural, spread
+from analytics.diagnosis.wording import THROUGHPUT_SIGNALS, pause_caveats, pause_query, spread
 from fabricmodel.incident import Kind
 from fabricmodel.settings import Settings
+from fabricmodel.text import plural
 from fabricmodel.topology import HOST, Floats, Ints, Mask
 from fabricmodel.units import MS, format_bytes
 

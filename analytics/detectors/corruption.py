@@ -6,8 +6,8 @@ import numpy as np
 from pydantic import Field
 
 from analytics.diagnosis.finding import Detector, Finding, Moment, measured, on_link, port_query
-from analytics.diagnosis.wording import plural
 from fabricmodel.settings import Settings
+from fabricmodel.text import plural
 
 
 class Limits(Settings):

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from analytics.diagnosis.finding import Detector, Finding, Moment, measured
-from analytics.diagnosis.wording import PAUSE_SIGNALS, listed, pause_caveats, pause_query, pause_sample, plural
+from analytics.diagnosis.wording import PAUSE_SIGNALS, listed, pause_caveats, pause_query, pause_sample
 from fabricmodel.incident import Root, Victim
 from fabricmodel.settings import Settings
+from fabricmodel.text import plural
 
 
 def detect(moment: Moment, _: Settings) -> Iterator[Finding]:

@@ -11,10 +11,10 @@ from analytics.diagnosis.finding import Detector, Finding, Moment
 from analytics.diagnosis.instances import Instances, ranks_in
 from analytics.diagnosis.job_findings import job_query, root_of_ranks
 from analytics.diagnosis.jobs import Job
-from analytics.diagnosis.wording import plural
 from fabricmodel.incident import Evidence
 from fabricmodel.settings import Duration, Settings
 from fabricmodel.tables import COMPUTE
+from fabricmodel.text import plural
 from fabricmodel.units import MINUTE, SECOND, format_duration
 
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from analytics.diagnosis.finding import Detector, Finding, Moment, measured, on_link, port_query
-from analytics.diagnosis.wording import plural
 from fabricmodel.settings import Settings
+from fabricmodel.text import plural
 
 
 def detect(moment: Moment, _: Settings) -> Iterator[Finding]:

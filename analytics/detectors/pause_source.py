@@ -10,9 +10,10 @@ from pydantic import Field
 
 from analytics.diagnosis.finding import Detector, Finding, Moment, measured, on_link, plain, worth_following
 from analytics.diagnosis.pause_trees import Tree
-from analytics.diagnosis.wording import PAUSE_SIGNALS, pause_caveats, pause_query, pause_sample, plural, spread
+from analytics.diagnosis.wording import PAUSE_SIGNALS, pause_caveats, pause_query, pause_sample, spread
 from fabricmodel.incident import Root, Victim
 from fabricmodel.settings import Settings
+from fabricmodel.text import plural
 
 
 class Limits(Settings):

@@ -12,11 +12,10 @@ from pydantic import Field
 from analytics.diagnosis.fabric import Sample
 from analytics.diagnosis.finding import Detector, Finding, Moment, Query
 from analytics.diagnosis.probes import KEPT, LOST
-from analytics.diagnosis.wording import plural
 from analytics.tails import status_of
 from fabricmodel.incident import Evidence, Root
 from fabricmodel.settings import Duration, Settings
-from fabricmodel.text import sql_literal
+from fabricmodel.text import plural, sql_literal
 from fabricmodel.units import US, format_duration
 
 

@@ -10,10 +10,10 @@ from pydantic import Field
 
 from analytics.diagnosis.fabric import Sample
 from analytics.diagnosis.finding import Detector, Finding, Moment, Query
-from analytics.diagnosis.wording import listed, plural
+from analytics.diagnosis.wording import listed
 from fabricmodel.incident import Evidence, Root, Victim
 from fabricmodel.settings import Settings
-from fabricmodel.text import sql_literal
+from fabricmodel.text import plural, sql_literal
 from fabricmodel.topology import natural_key
 from fabricmodel.units import format_duration
 

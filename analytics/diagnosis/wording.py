@@ -10,15 +10,12 @@ from analytics.diagnosis.fabric import Fabric, Sample
 from analytics.diagnosis.finding import Moment, Query, port_query
 from analytics.diagnosis.wiring import Wiring
 from fabricmodel.incident import Victim
+from fabricmodel.text import plural
 
 PAUSE_SIGNALS = (
     "queues.pfc_rx_pause_ns|queues.pfc_tx_pause_ns|queues.pfc_rx_frames|queues.pfc_tx_frames|ports.xmit_wait"
 )
 THROUGHPUT_SIGNALS = "queues.tx_bytes|ports.tx_bytes"
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('ch') else 's'}"
 
 
 def listed(names: Iterable[object], most: int = 4) -> str:

@@ -3,6 +3,7 @@ from typing import Annotated
 
 import typer
 
+from fabricmodel.text import plural
 from fabricmodel.units import format_duration, parse_duration
 from fabricscope.output import Format, FormatOption, print_json, print_rows, progress_bar, say
 
@@ -40,7 +41,7 @@ def command(
         print_json({"simulated": True, "runs": len(planned), "methods": rows, "mistakes": totals[OURS].mistakes})
         return
     if output is Format.TABLE:
-        count = f"{len(planned)} run{'s' * (len(planned) != 1)}"
+        count = plural(len(planned), "run")
         say(f"Simulated results of {count} with {telemetry} telemetry, from seed {seed}.\n")
     times = dict.fromkeys(("delay_p50_ns", "delay_p90_ns", "quiet_ns"), format_duration)
     print_rows(
