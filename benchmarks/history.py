@@ -1,12 +1,16 @@
 """SQL over the last five minutes as history grows, and what upkeep costs. Times are CPU time; the rows are generated.
 
+    python -m benchmarks.history files [--files 40000] [--ports 1024]
     python -m benchmarks.history queries [--ports 1024] [--no-upkeep]
     python -m benchmarks.history upkeep [--ports 1048576] [--polls 12]
 
+`files` compares 400 live files with many, and exits with 1 if a cost that should be flat is not.
+`queries` writes every row of its history, which is therefore shorter.
 Without upkeep every commit stays a file, as it does in a fabric so large that no file is small.
 """
 
 import argparse
+import json
 import multiprocessing
 import resource
 import statistics
@@ -14,22 +18,30 @@ import subprocess
 import sys
 import tempfile
 import time
+import uuid
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import polars as pl
+from deltalake import DeltaTable
 
 import fabricscope
+from analytics.sql.freshness import freshness
+from analytics.sql.period import Period, forget_answers
+from analytics.sql.window import choose, extent
 from fabricmodel.units import SECOND
 from ingest.store import Store
+from ingest.store.delta import Marks
 from ingest.store.upkeep import MERGED_ROWS_A_ROUND, Upkeep, UpkeepSettings
 
 EPOCH, INTERVAL_NS = 1_767_225_600 * SECOND, 10 * SECOND
 POLLS_AT_1X, SCALES = 60, (1, 10, 100)
 FULL_RATE = 420_000
+FEW_FILES, COMMITS, FLAT = 400, 320, 1.2
 BUSIEST = (
     "SELECT device, port, count(*) AS n, avg(gbps) FROM queue_rates WHERE {} GROUP BY ALL ORDER BY 4 DESC LIMIT 10"
 )
@@ -93,14 +105,38 @@ def cpu_seconds(action: Callable[[], object]) -> float:
     return used() - before
 
 
-def compare(name: str, actions: list[Callable[[], object]], repeats: int) -> None:
+def compare(
+    name: str, actions: list[Callable[[], object]], repeats: int, between: Callable[[], object] = list
+) -> float:
     """The stores take turns, so that a busy moment falls on all of them. They must give the same answer."""
     answers = [action() for action in actions]
     assert answers[0], name
     assert all(answer == answers[0] for answer in answers), name
-    times = zip(*([cpu_seconds(action) for action in actions] for _ in range(repeats)), strict=True)
-    medians = [statistics.median(one) for one in times]
-    print(f"| {name} | {' | '.join(f'{1e3 * one:,.0f} ms' for one in medians)} | {medians[-1] / medians[0]:.2f} |")
+    times = []
+    for _ in range(repeats):
+        between()
+        times.append([cpu_seconds(action) for action in actions])
+    return report(name, [statistics.median(one) for one in zip(*times, strict=True)])
+
+
+def report(name: str, seconds: list[float]) -> float:
+    ratio = seconds[-1] / seconds[0]
+    print(f"| {name} | {' | '.join(f'{1e3 * one:,.1f} ms' for one in seconds)} | {ratio:.2f} |", flush=True)
+    return ratio
+
+
+def ask(db: fabricscope.Connection, query: str) -> list[tuple[object, ...]]:
+    return [row[:3] for row in db.sql(query).fetchall()]
+
+
+def connect_and_ask(store: Store, query: str) -> list[tuple[object, ...]]:
+    with fabricscope.connect(store.location) as db:
+        return ask(db, query)
+
+
+def command(store: Store, *words: str) -> list[list[bytes]]:
+    line = [sys.executable, "-m", "fabricscope", "sql", *words, "--store", store.location, "--format", "csv"]
+    return [row.split(b",")[:3] for row in subprocess.run(line, check=True, capture_output=True).stdout.split()]
 
 
 def queries(folder: Path, ports: int, tidied: bool) -> None:
@@ -111,17 +147,6 @@ def queries(folder: Path, ports: int, tidied: bool) -> None:
     print("| Rows |", *(f"{table.files()['num_records'].sum():,} |" for table in tables), "|")
     print("| Commits, files |", *(f"{table.version():,}, {table.files().height:,} |" for table in tables), "|")
 
-    def ask(db: fabricscope.Connection, query: str) -> list[tuple[object, ...]]:
-        return [row[:3] for row in db.sql(query).fetchall()]
-
-    def connect_and_ask(store: Store, query: str) -> list[tuple[object, ...]]:
-        with fabricscope.connect(store.location) as db:
-            return ask(db, query)
-
-    def command(store: Store, *words: str) -> list[list[bytes]]:
-        line = [sys.executable, "-m", "fabricscope", "sql", *words, "--store", store.location, "--format", "csv"]
-        return [row.split(b",")[:3] for row in subprocess.run(line, check=True, capture_output=True).stdout.split()]
-
     for name, condition in CONDITIONS.items():
         query = BUSIEST.format(condition.format(since=since))
         compare(f"Open connection, {name}", [partial(ask, fabricscope.connect(s.location), query) for s in stores], 15)
@@ -130,6 +155,60 @@ def queries(folder: Path, ports: int, tidied: bool) -> None:
     compare("`fabricscope sql`, max(ts_ns) - 300e9", [partial(command, store, query) for store in stores], 3)
     named = ("--named", "paused_queues", "--last", "5m")
     compare("`fabricscope sql --named --last 5m`", [partial(command, store, *named) for store in stores], 3)
+
+
+def with_listed_history(path: Path, count: int) -> Store:
+    """Files of 2 s each, which the log lists but which do not exist, so a query that opened one would fail."""
+    store = Store.create(path)
+    table = store.tables["queues"]
+    table.identity()
+    model = table.write_file(polls(64, range(1)))
+    known, listed = json.loads(model.stats), []
+    for age in range(1, count + 1):
+        known["minValues"]["ts_ns"], known["maxValues"]["ts_ns"] = (EPOCH - (2 * age + n) * SECOND for n in (2, 0))
+        listed.append(replace(model, path=f"part-{uuid.uuid4().hex}.parquet", stats=json.dumps(known)))
+    DeltaTable(table.uri).create_write_transaction(listed, "append", DeltaTable(table.uri).schema())
+    DeltaTable(table.uri).create_checkpoint()
+    return store
+
+
+def files(folder: Path, ports: int, many: int) -> list[str]:
+    """Returns the costs that should be flat, and are not."""
+    stores = [with_listed_history(folder / str(n), count - COMMITS) for n, count in enumerate((FEW_FILES, many))]
+    tables = [store.tables["queues"] for store in stores]
+    claims = [table.claim(f"claim-{n}" for n in range(16)) for table in tables]
+    poll, ratios = 0, {}
+
+    def commit() -> list[float]:
+        nonlocal poll
+        rows, poll = polls(ports, range(poll, poll + 1)), poll + 1
+        marks = (Marks(mine, {f"offset-{n}": poll for n in range(16)}) for mine in claims)
+        return [cpu_seconds(partial(table.append, rows, one)) for table, one in zip(tables, marks, strict=True)]
+
+    def page(store: Store) -> list[tuple[object, ...]]:
+        forget_answers()
+        period = Period(store, choose(extent(store), last="5m"))
+        assert freshness(store, EPOCH).mode == "recording"
+        return period.query(BUSIEST.format("true").replace("queue_rates", "queues")).drop(pl.last()).rows()
+
+    def flat(name: str, actions: list[Callable[[], object]], repeats: int, between: Callable[[], object]) -> None:
+        ratios[name] = compare(name, actions, repeats, between)
+
+    costs = list(zip(*(commit() for _ in range(COMMITS)), strict=True))
+    print("| Live files |", *(f"{table.files().height:,} |" for table in tables), "Ratio |\n|---|---|---|---|")
+    ratios["Commit"] = report("Commit, median", [statistics.median(one) for one in costs])
+    report("Commit, mean with checkpoints", [statistics.mean(one) for one in costs])
+    report("Commit, longest", [max(one) for one in costs])
+    for name in ("ago_ns('5m')", "max(ts_ns) - 300e9"):
+        query = BUSIEST.format(CONDITIONS[name])
+        asks: list[Callable[[], object]] = [partial(ask, fabricscope.connect(s.location), query) for s in stores]
+        flat(f"Open connection, after each commit, `{name}`", asks, 31, commit)
+    flat("A dashboard's query, after each commit", [partial(page, Store.open(s.location)) for s in stores], 21, commit)
+    # By now the larger table is half way between two checkpoints, as it is on average.
+    query = BUSIEST.format(CONDITIONS["ago_ns('5m')"])
+    compare("New connection, `ago_ns('5m')`", [partial(connect_and_ask, s, query) for s in stores], 15, commit)
+    flat("`fabricscope sql`, `ago_ns('5m')`", [partial(command, store, query) for store in stores], 7, commit)
+    return [name for name, ratio in ratios.items() if ratio > FLAT]
 
 
 def one_round(path: Path, settings: UpkeepSettings) -> tuple[float, float]:
@@ -170,13 +249,19 @@ def upkeep(folder: Path, ports: int, count: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("part", choices=["queries", "upkeep"])
+    parser.add_argument("part", choices=["files", "queries", "upkeep"])
+    parser.add_argument("--files", type=int, default=40_000)
     parser.add_argument("--ports", type=int)
     parser.add_argument("--polls", type=int, default=12)
     parser.add_argument("--no-upkeep", action="store_true")
     given = parser.parse_args()
+    if given.files < FEW_FILES:
+        parser.error(f"--files must be at least {FEW_FILES}")
     with tempfile.TemporaryDirectory() as folder:
-        if given.part == "queries":
+        if given.part == "files":
+            if growing := files(Path(folder), given.ports or 1024, given.files):
+                sys.exit(f"More than {FLAT} times the cost: {'; '.join(growing)}")
+        elif given.part == "queries":
             queries(Path(folder), given.ports or 1024, not given.no_upkeep)
         else:
             upkeep(Path(folder), given.ports or 2**20, given.polls)

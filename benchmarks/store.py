@@ -1,4 +1,4 @@
-"""CPU time of appending `queues` rows, beside Delta Lake's own writer, and of a commit as a table gains files.
+"""CPU time of appending `queues` rows, beside Delta Lake's own writer.
 
     python -m benchmarks.store [--ports 32768] [--polls 32]
 
@@ -9,16 +9,14 @@ import argparse
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 import polars as pl
-from deltalake import DeltaTable, write_deltalake
+from deltalake import write_deltalake
 
 from fabricmodel.derived_tables import STORED
 from fabricmodel.units import SECOND
 from ingest.store import Store
-from ingest.store.delta import Marks
 
 QUEUES = STORED["queues"]
 
@@ -61,19 +59,6 @@ def appends(rows: pl.DataFrame, scratch: str) -> None:
         print(f"{name:<16}{seconds / rows.height * SECOND:6.0f} ns a row {size:6.1f} bytes a row")
 
 
-def commits(rows: pl.DataFrame, scratch: str) -> None:
-    folder = Store.create(scratch).tables[QUEUES.name]
-    marks = Marks(folder.claim(f"claim-{n}" for n in range(16)), {f"offset-{n}": 1 for n in range(16)})
-    file = folder.write_file(rows)
-    for count in (0, 1_000, 10_000):
-        delta = DeltaTable(folder.uri)
-        listed = [replace(file, path=f"listed-only-{number}.parquet") for number in range(count)]
-        delta.create_write_transaction(listed, "append", delta.schema())
-        delta.update_incremental()
-        delta.create_checkpoint()
-        print(f"commit with {count:>6,} files {1000 * cpu_seconds(lambda: folder.append(rows, marks)):6.0f} ms")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ports", type=int, default=32_768)
@@ -81,8 +66,7 @@ def main() -> None:
     options = parser.parse_args()
     rows = generate(options.ports, options.polls)
     with tempfile.TemporaryDirectory() as scratch:
-        appends(rows, f"{scratch}/appends")
-        commits(rows.head(10), f"{scratch}/commits")
+        appends(rows, scratch)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import uuid
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import duckdb
 import polars
@@ -20,6 +20,9 @@ from analytics.sql.time_bounds import TimeBounds
 from analytics.sql.window import extent
 from fabricmodel.tables import SWITCH_SETTINGS
 from ingest.store import Store
+
+if TYPE_CHECKING:
+    from analytics.sql.pruning import PrunedDataset
 
 Parameters = Sequence[Any] | Mapping[str, Any] | None
 
@@ -49,8 +52,7 @@ class Connection:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._in_definitions: set[str] = set()
-        self._opened: dict[str, tuple[polars.DataFrame, Any]] = {}
-        """By stored table: its files, and a dataset over them."""
+        self._opened: dict[str, PrunedDataset] = {}
         self._duckdb = open_duckdb()
         self._has_lossless = False
         adjustable = ["threads", "memory_limit", "max_execution_time", "max_temp_directory_size", "TimeZone"]
@@ -138,7 +140,7 @@ class Connection:
         for stored in {view.stored for view in views}:
             self._open(stored)
         for view in views:
-            view.over(self._duckdb.from_arrow(self._opened[view.stored][1])).create_view(view.table.name)
+            view.over(self._duckdb.from_arrow(self._opened[view.stored])).create_view(view.table.name)
         bounded = TimeBounds(self._duckdb, self._newest, values).added_to(query)
         if bounded != query:
             try:
@@ -161,25 +163,12 @@ class Connection:
         self._has_lossless = True
 
     def _open(self, stored: str) -> None:
+        from analytics.sql.pruning import PrunedDataset  # only now, as it imports pandas
+
         folder = self._store.tables[stored]
-        files = folder.files()
-        before = self._opened[stored][0] if stored in self._opened else None
-        if before is None or before.is_empty() or files.is_empty() or not before["path"].equals(files["path"]):
-            self._opened[stored] = files, folder.dataset_of(files)
+        listing = folder.listing()
+        if stored not in self._opened or self._opened[stored].listing is not listing:
+            self._opened[stored] = PrunedDataset(folder, listing)
 
     def _newest(self, view: View) -> int | None:
-        """The last time in a view. A file's statistics give it, unless the view leaves out some of its rows."""
-        files, time, newest_ns = self._opened[view.stored][0], view.table.time, None
-        if f"max.{time}" not in files.columns:
-            return None
-        for file in files.drop_nulls(f"max.{time}").sort(f"max.{time}", descending=True).iter_slices(1):
-            last_ns = file[f"max.{time}"].item()
-            if newest_ns is not None and last_ns <= newest_ns:
-                break
-            if view.needs and file.get_column(f"null_count.{view.needs}", default=polars.Series([None])).item() != 0:
-                with (folder := self._store.tables[view.stored]).explained():
-                    rows = folder.dataset_of(file).to_table([time, view.needs])
-                last_ns = polars.DataFrame(rows).drop_nulls()[str(time)].max()
-            if last_ns is not None:
-                newest_ns = max(last_ns, newest_ns or last_ns)
-        return newest_ns
+        return self._opened[view.stored].newest(view.needs)

@@ -78,8 +78,7 @@ def waiting(period: Period) -> set[str]:
 
 def untimed(store: Store) -> int:
     """How many durations have no start time, and so belong to no range but the whole store."""
-    files = store.tables[COLLECTIVES.name].files()
-    return int(files["null_count.start_ns"].sum()) if "null_count.start_ns" in files.columns else 0
+    return store.tables[COLLECTIVES.name].listing().nulls("start_ns")
 
 
 def worst_ratios(windows: pl.DataFrame) -> pl.DataFrame:

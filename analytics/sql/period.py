@@ -77,13 +77,8 @@ class Period:
 
     def _files(self, table: str) -> pl.DataFrame:
         if table not in self._listed:
-            files, time = self.store.tables[table].files(), STORED[table].time
-            if f"min.{time}" in files.columns:
-                # Even "everything" ends where it was measured, so that a stream does not run off its charts.
-                first, last = pl.col(f"min.{time}"), pl.col(f"max.{time}")
-                overlaps = (first <= self.window.end_ns) & (last >= self.window.start_ns)
-                files = files.filter(overlaps.fill_null(True))
-            self._listed[table] = files
+            # Even "everything" ends where it was measured, so that a stream does not run off its charts.
+            self._listed[table] = self.store.tables[table].listing().between(self.window.start_ns, self.window.end_ns)
         return self._listed[table]
 
     def _paths(self, table: str) -> tuple[str, ...]:

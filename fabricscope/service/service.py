@@ -81,6 +81,7 @@ class Service:
         wanted = {Role.WORKER: [self._topics.digests], Role.CORRELATOR: [self._topics.incidents]}
         topics = wanted.get(self._role, [self._topics.digests, self._topics.incidents])
         with ExitStack() as stack:
+            stack.enter_context(self._store.checkpoints.apart())
             membership = stack.enter_context(closing(self._transport.join(topics, self._group, self.worker_id)))
             stack.callback(self._report, membership, running=False)
             stack.callback(self._stop_shifts)

@@ -1,23 +1,30 @@
-"""Commits to one Delta table: fenced by claims, retried after a lost race, and never applied twice."""
+"""Commits to one Delta table: fenced by claims, retried after a lost race, and never applied twice.
 
+A commit that adds and removes files is written here, as `deltalake` would work through all the table's files for each.
+"""
+
+import json
 import random
+import threading
 import time
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from deltalake import CommitProperties, DeltaTable, Transaction
 from deltalake.exceptions import CommitFailedError
 
 from fabricmodel.errors import FabricscopeError, UnavailableError
+from fabricmodel.units import MS
+from ingest.store.checkpoints import Checkpoints
+from ingest.store.listing import TOKEN, Action, Listing, of_kind
 from ingest.store.location import Folder, Location
+from ingest.store.log import Log
 from ingest.store.log_view import LogView
 
 COMMIT_ATTEMPTS = 50
-# How often Delta itself may move a commit past others that it does not conflict with. That costs no new plan.
+# How often a commit may be moved past others that it does not conflict with. That costs no new plan.
 _OVERTAKEN = 200
-_TOKEN = "fabricscopeCommit"
 
 
 class FencedError(FabricscopeError):
@@ -40,32 +47,36 @@ class Marks:
         return Marks(self.claims)
 
 
-Send = Callable[[CommitProperties], None]
+Send = Callable[[DeltaTable, CommitProperties], None]
 
 
 class Committer:
-    """Delta refuses a commit if another since its snapshot has set one of the same marks. So a commit that restates
+    """A commit is refused if another since its snapshot has set one of the same marks. So a commit that restates
     its claims cannot land once a claim has been raised, however late that happens.
     """
 
-    def __init__(self, location: Location, name: str, create: Callable[[], DeltaTable]) -> None:
-        self._location, self._name, self._create = location, name, create
-        self._uri = f"{location.uri}/{name}"
-        self.view = LogView(location, name)
+    def __init__(
+        self, location: Location, name: str, log: Log, checkpoints: Checkpoints, create: Callable[[], object]
+    ) -> None:
+        self._location, self._name, self._log, self._create = location, name, log, create
+        self._uri, self._checkpoints = f"{location.uri}/{name}", checkpoints
+        self._view, self._lock = LogView(location, name), threading.RLock()
         self._void: set[tuple[str, int]] = set()
 
-    def run(self, attempt: Callable[[DeltaTable], None], claims: Mapping[str, int]) -> None:
+    def run(self, attempt: Callable[[Listing], None], claims: Mapping[str, int]) -> None:
         """Gives `attempt` the newest snapshot, again after each conflict."""
         if self._void & claims.items():
             raise FencedError(f"{self._uri}: an earlier commit is in doubt; claim again, and read the marks")
         for number in range(COMMIT_ATTEMPTS):
             try:
-                with self.view.newest() as found:
-                    delta = found or self._create()
-                    # Delta only refuses a writer whose snapshot is stale, so a refreshed one has to look for itself.
-                    if any(self.view.mark(delta, name) != value for name, value in claims.items()):
+                with self._lock, self._location.explained(self._name):
+                    if (listing := self._log.newest()).version < 0:
+                        self._create()
+                        listing = self._log.newest()
+                    # Only a writer whose snapshot is stale meets a conflict, so a refreshed one has to look for itself.
+                    if any(listing.marks.get(name) != value for name, value in claims.items()):
                         raise FencedError(f"{self._uri}: another worker has taken over")
-                    return attempt(delta)
+                    return attempt(listing)
             except CommitFailedError:
                 time.sleep(random.uniform(0, 0.02 * min(number + 1, 15)))
             except InDoubtError:
@@ -73,42 +84,110 @@ class Committer:
                 raise
         raise UnavailableError(f"{self._uri}: other writers won the commit {COMMIT_ATTEMPTS} times running")
 
-    def commit(self, delta: DeltaTable, marks: Mapping[str, int], send: Send) -> None:
+    def commit(self, base: Listing, files: Sequence[Action], marks: Mapping[str, int]) -> None:
+        """Commits `add` and `remove` actions as the first version that is free, unless one before it conflicts."""
+        token, version = uuid.uuid4().hex, base.version + 1
+        about = {"timestamp": time.time_ns() // MS, "operation": "WRITE", "operationParameters": {"mode": "Append"}}
+        actions = [
+            {"commitInfo": about | {"engineInfo": "fabricscope", TOKEN: token}},
+            *files,
+            *({"txn": {"appId": name, "version": int(value)}} for name, value in marks.items()),
+        ]
+        content = "\n".join(json.dumps(action, separators=(",", ":")) for action in actions).encode()
+        for _ in range(_OVERTAKEN):
+            # A version that has been cleaned up looks free, but it always lies behind a checkpoint.
+            winner = self._log.actions(version) if version <= self._log.checkpointed() else self._put(version, content)
+            if winner is None:
+                raise CommitFailedError("the log has been cleaned up since this snapshot")
+            if _has_token(winner, token):
+                self._confirm(base.version, version)
+                return self._checkpoints.committed(self._name, version, base.count)
+            if _conflict(actions, winner):
+                raise CommitFailedError("another writer has changed the same marks or files")
+            version += 1
+        raise CommitFailedError("other writers keep coming first")
+
+    def commit_by_delta(self, base: Listing, marks: Mapping[str, int], send: Send) -> None:
         """Returns if the commit is in the log, even though Delta reported a failure.
 
         That happens when a checkpoint fails after the commit, and when S3's answer is lost: the repeated request then
         finds the version taken, by the commit itself.
         """
-        token, base = uuid.uuid4().hex, delta.version()
-        transactions = [Transaction(*mark) for mark in marks.items()]
-        try:
-            # A commit without marks would not conflict with itself, so Delta must not move it.
-            send(CommitProperties({_TOKEN: token}, _OVERTAKEN if marks else 0, transactions or None))
-        except self._location.failures as error:
+        token, transactions = uuid.uuid4().hex, [Transaction(*mark) for mark in marks.items()]
+        # A commit without marks would not conflict with itself, so Delta must not move it.
+        properties = CommitProperties({TOKEN: token}, _OVERTAKEN if marks else 0, transactions or None)
+        with self._view.newest() as delta:
+            if delta is None:
+                raise CommitFailedError("the table has gone")
+            if delta.version() != base.version:
+                delta.load_as_version(base.version)
             try:
-                if self._arrived(token, base):
-                    return
+                send(delta, properties)
+            except self._location.failures as error:
+                try:
+                    if self._arrived(token, base.version):
+                        return
+                except UnavailableError as unreadable:
+                    raise self._in_doubt(unreadable) from None
+                if _lost_a_race(error):
+                    raise
+                raise self._failed(self._location.explain(self._name, error)) from None
+
+    def _put(self, version: int, content: bytes) -> list[Action]:
+        """Returns the commit that has this version now. If S3's answer was lost, that can be ours after all."""
+        failure: UnavailableError | None = None
+        for pause_s in (0.1, 0.5, 0):
+            try:
+                if self._location.create(self._log.name(version), content):
+                    return [json.loads(content.partition(b"\n")[0])]  # its commitInfo
+            except UnavailableError as error:
+                failure = UnavailableError(str(error).replace(self._log.name(version), self._name))
+            try:
+                if (winner := self._log.actions(version)) is not None:
+                    return winner
             except UnavailableError as unreadable:
                 raise self._in_doubt(unreadable) from None
-            if _lost_a_race(error):
-                raise
-            failure = self._location.explain(self._name, error)
-            # A request that timed out may still be on its way.
-            raise (failure if isinstance(self._location, Folder) else self._in_doubt(failure)) from None
+            if failure:
+                break
+            time.sleep(pause_s)  # S3 also refuses while another request for the name is under way
+        raise self._failed(failure or UnavailableError(f"{self._uri}: version {version} is neither free nor readable"))
+
+    def _confirm(self, base: int, version: int) -> None:
+        """A writer that froze just before its commit may have filled a gap that a clean-up left, where nobody looks."""
+        try:
+            if self._log.checkpointed() > version and self._log.actions(base) is None:
+                raise UnavailableError(f"{self._uri}: the log no longer has the version that this write started from")
+        except UnavailableError as error:
+            raise self._in_doubt(error) from None
+
+    def _failed(self, failure: FabricscopeError) -> FabricscopeError:
+        """A request that timed out may still be on its way."""
+        return failure if isinstance(self._location, Folder) else self._in_doubt(failure)
 
     def _arrived(self, token: str, base: int) -> bool:
-        actions: list[dict[str, Any]] | None
         version = base + 1
-        while (actions := self.view.actions(version)) is not None:
-            if any(action.get("commitInfo", {}).get(_TOKEN) == token for action in actions):
+        while (actions := self._log.actions(version)) is not None:
+            if _has_token(actions, token):
                 return True
             version += 1
-        if version == base + 1 and self.view.actions(base) is None:
+        if version == base + 1 and self._log.actions(base) is None:
             raise UnavailableError(f"{self._uri}: the log no longer has the version that this write started from")
         return False
 
     def _in_doubt(self, cause: FabricscopeError) -> InDoubtError:
         return InDoubtError(f"{cause}. The last write to {self._name} is stored either whole or not at all")
+
+
+def _has_token(actions: list[Action], token: str) -> bool:
+    return any(about.get(TOKEN) == token for about in of_kind(actions, "commitInfo"))
+
+
+def _conflict(ours: list[Action], theirs: list[Action]) -> bool:
+    def shared(kind: str, key: str) -> set[str]:
+        return {one[key] for one in of_kind(ours, kind)} & {one[key] for one in of_kind(theirs, kind)}
+
+    redefined = of_kind(theirs, "metaData") or of_kind(theirs, "protocol")
+    return bool(redefined or shared("txn", "appId") or shared("remove", "path"))
 
 
 def _lost_a_race(error: Exception) -> bool:

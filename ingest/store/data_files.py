@@ -6,6 +6,7 @@ half the time of Delta's own writer, and Arrow encodes without the interpreter's
 
 import json
 import math
+from functools import cache
 
 import numpy as np
 import polars as pl
@@ -59,6 +60,7 @@ def read_parquet(table: Table, source: pa.NativeFile, columns: list[str] | None 
     return rows.with_columns(absent).select(pl.col(name).cast(table.schema[name]) for name in wanted)
 
 
+@cache
 def arrow_schema(table: Table) -> pa.Schema:
     """With plain string and list types: Arrow cannot compare the view and large types with file statistics."""
 

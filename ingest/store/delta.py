@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -16,15 +17,18 @@ import pyarrow as pa
 import pyarrow.fs
 from deltalake import ColumnProperties, CommitProperties, DeltaTable, Schema, WriterProperties, write_deltalake
 from deltalake.exceptions import CommitFailedError
-from deltalake.transaction import AddAction, RemoveAction
+from deltalake.transaction import AddAction
 
 from fabricmodel.errors import FabricscopeError, UnavailableError
 from fabricmodel.schema import INTEGER, TEXT, Table
 from fabricmodel.units import MS
+from ingest.store.checkpoints import CHECKPOINT_COMMITS, PARSED_STATISTICS, Checkpoints
 from ingest.store.commits import Committer, FencedError, InDoubtError, Marks
 from ingest.store.data_files import ROW_GROUP_ROWS, arrow_schema, read_parquet, write_parquet
-from ingest.store.fragments import dataset_of, overlapping
+from ingest.store.fragments import dataset_of
+from ingest.store.listing import Action, Listing
 from ingest.store.location import Location
+from ingest.store.log import Log
 from ingest.store.log_view import LogView
 
 if TYPE_CHECKING:  # it imports pandas, which takes longer than all else that a writer needs
@@ -33,9 +37,10 @@ if TYPE_CHECKING:  # it imports pandas, which takes longer than all else that a 
 __all__ = ["ROW_GROUP_ROWS", "Change", "DeltaFolder", "FencedError", "Marks", "Reader", "field"]
 
 _CONFIGURATION = {
-    "delta.checkpointInterval": "20",
+    "delta.checkpointInterval": str(CHECKPOINT_COMMITS),
     "delta.logRetentionDuration": "interval 1 hours",
     "delta.deletedFileRetentionDuration": "interval 2 hours",
+    **PARSED_STATISTICS,
 }
 # Changes that were planned on the same snapshot all set this mark, so that only the first of them is committed.
 _PLANNED = {"planned": 0}
@@ -62,10 +67,10 @@ class Change:
 
 
 class DeltaFolder:
-    def __init__(self, location: Location, table: Table) -> None:
+    def __init__(self, location: Location, table: Table, checkpoints: Checkpoints | None = None) -> None:
         self.location, self.table, self.uri = location, table, f"{location.uri}/{table.name}"
-        self._reading = LogView(location, table.name)
-        self._writing = Committer(location, table.name, self._create)
+        self._log = Log(location, table)
+        self._writing = Committer(location, table.name, self._log, checkpoints or Checkpoints(location), self._create)
 
     @cached_property
     def schema(self) -> pa.Schema:
@@ -79,46 +84,44 @@ class DeltaFolder:
         """For work on a dataset or the filesystem: a failure of the storage becomes a message without secrets."""
         return self.location.explained(self.table.name)
 
+    def listing(self) -> Listing:
+        """The newest version. It is the same object until there is another."""
+        return self._log.newest()
+
     def version(self) -> int | None:
-        with self._reading.newest() as delta:
-            return delta.version() if delta else None
+        version = self.listing().version
+        return None if version < 0 else version
 
     def identity(self) -> str:
         """The table's id, which differs if it is ever made anew. Creates the table if there is none."""
-        with self._reading.newest() as delta:
-            return str((delta or self._create()).metadata().id)
+        with self.explained():
+            return str(self.listing().metadata.get("id") or self._create().metadata().id)
 
     def files(self) -> pl.DataFrame:
         """Each data file's size, row count, `null_count.<column>`, and `min.` and `max.<column>` where known."""
-        with self._reading.newest() as delta:
-            return self._reading.files(delta)
+        return self.listing().files
 
     def bounds(self, column: str) -> tuple[int, int] | None:
         """The lowest and highest value of an integer column, from file statistics."""
-        files = self.files()
-        if f"min.{column}" not in files.columns:
-            return None
-        low, high = files.select(pl.min(f"min.{column}"), pl.max(f"max.{column}")).row(0)
-        return None if low is None else (low, high)
+        return self.listing().bounds(column)
 
     def mark(self, name: str) -> int | None:
-        with self._reading.newest() as delta:
-            return self._reading.mark(delta, name) if delta else None
+        return self.listing().marks.get(name)
 
     def dataset(self, low_ns: int | None = None, high_ns: int | None = None) -> ds.Dataset:
         """With times, only the files that may hold rows between them. Their other rows are not filtered out."""
-        return self.dataset_of(overlapping(self.files(), self.table.time, low_ns, high_ns))
+        return self.dataset_of(self.listing().between(low_ns, high_ns))
 
     def dataset_of(self, files: pl.DataFrame) -> ds.Dataset:
         """Over some rows of `files()`."""
         return dataset_of(self.table, files, self.filesystem(), self.schema)
 
     def read(self, where: ds.Expression | None = None, columns: list[str] | None = None) -> pl.DataFrame:
-        return self._read(self.files(), where, columns)
+        return self._read(self.listing().matching(where), where, columns)
 
     def scan(self, where: ds.Expression | None = None, columns: list[str] | None = None) -> Iterator[pl.DataFrame]:
         """One snapshot in batches of bounded size. Files come in order of their lowest time; rows are not sorted."""
-        files = self.files()
+        files = self.listing().matching(where)
         if files.is_empty():
             return
         if (lowest := f"min.{self.table.time}") in files.columns:
@@ -138,9 +141,9 @@ class DeltaFolder:
         """Raises each named claim by one, which fences off whoever held it."""
         claims = dict.fromkeys(names, 0)
 
-        def attempt(delta: DeltaTable) -> None:
-            claims.update({name: (self._writing.view.mark(delta, name) or 0) + 1 for name in claims})
-            self._swap(delta, [], claims)
+        def attempt(base: Listing) -> None:
+            claims.update({name: base.marks.get(name, 0) + 1 for name in claims})
+            self._writing.commit(base, [], claims)
 
         self._writing.run(attempt, {})
         return claims
@@ -152,11 +155,11 @@ class DeltaFolder:
         marks = marks or Marks()
         with self._drafts() as added:
 
-            def attempt(delta: DeltaTable) -> None:
-                self._grow(delta)
+            def attempt(base: Listing) -> None:
+                self._grow(base)
                 if not added:
                     added.append(self.write_file(rows))
-                self._swap(delta, added, {**marks.claims, **marks.progress})
+                self._writing.commit(base, _swap([], added), {**marks.claims, **marks.progress})
 
             return self._writing.run(attempt, marks.claims)
 
@@ -168,13 +171,13 @@ class DeltaFolder:
         marks = marks or Marks()
         stated = {**marks.claims, **marks.progress}
 
-        def attempt(delta: DeltaTable) -> None:
-            change = plan(lambda where: self._read(self._writing.view.files(delta), where))
+        def attempt(base: Listing) -> None:
+            change = plan(lambda where: self._read(base.matching(where), where))
             if change and (change.rows.height or change.replaces):
                 owned = marks.claims and change.supersedes is not None
-                self._apply(delta, change, stated if owned else stated | _PLANNED)
+                self._apply(base, change, stated if owned else stated | _PLANNED)
             elif marks.progress:
-                self._swap(delta, [], stated)
+                self._writing.commit(base, [], stated)
 
         self._writing.run(attempt, marks.claims)
 
@@ -222,35 +225,33 @@ class DeltaFolder:
         with self.filesystem().open_input_file(unquote(path)) as source:
             return read_parquet(self.table, source, columns)
 
-    def _apply(self, delta: DeltaTable, change: Change, marks: Mapping[str, int]) -> None:
-        self._grow(delta)
+    def _apply(self, base: Listing, change: Change, marks: Mapping[str, int]) -> None:
+        self._grow(base)
         if change.replaces not in (None, "true"):
-            return self._overwrite(delta, change, marks)
-        files = self._writing.view.files(delta)
+            return self._overwrite(base, change, marks)
         with self._drafts() as added:
-            gone = files.select("path", "size_bytes").rows() if change.replaces and files.height else []
-            for path, size, rest in self._without(files, change.supersedes):
+            gone = base.files.select("path", "size_bytes").rows() if change.replaces else []
+            for path, size, rest in self._without(base, change.supersedes):
                 gone.append((path, size))
                 added += [self.write_file(rest)] if rest.height else []
             added += [self.write_file(change.rows)] if change.rows.height else []
-            removed = [RemoveAction(unquote(path), True, time.time_ns() // MS, size, {}) for path, size in gone]
-            return self._swap(delta, [*removed, *added], marks)
+            return self._writing.commit(base, _swap(gone, added), marks)
 
-    def _without(self, files: pl.DataFrame, keys: pl.DataFrame | None) -> Iterator[tuple[str, int, pl.DataFrame]]:
+    def _without(self, base: Listing, keys: pl.DataFrame | None) -> Iterator[tuple[str, int, pl.DataFrame]]:
         """The path and size of each file that has one of these keys, and its other rows."""
         if keys is None or keys.is_empty():
             return
         order = self.table.order
         low, high = keys.select(low=pl.min(order), high=pl.max(order)).row(0) if order else (None, None)
-        for path, size in overlapping(files, order, low, high).select("path", "size_bytes").iter_rows():
+        for path, size in base.between(low, high, order).select("path", "size_bytes").iter_rows():
             if self._read_file(path, keys.columns).join(keys, keys.columns, "semi", nulls_equal=True).height:
                 rows = self._read_file(path)
                 yield path, size, rows.join(keys, keys.columns, "anti", nulls_equal=True, maintain_order="left")
 
-    def _overwrite(self, delta: DeltaTable, change: Change, marks: Mapping[str, int]) -> None:
+    def _overwrite(self, base: Listing, change: Change, marks: Mapping[str, int]) -> None:
         rows = self.table.complete(change.rows).to_arrow(compat_level=pl.CompatLevel.oldest()).cast(self.schema)
 
-        def send(properties: CommitProperties) -> None:
+        def send(delta: DeltaTable, properties: CommitProperties) -> None:
             write_deltalake(
                 delta,
                 rows,
@@ -260,20 +261,19 @@ class DeltaFolder:
                 commit_properties=properties,
             )
 
-        self._writing.commit(delta, marks, send)
+        self._writing.commit_by_delta(base, marks, send)
 
-    def _swap(self, delta: DeltaTable, actions: Sequence[AddAction | RemoveAction], marks: Mapping[str, int]) -> None:
-        def send(properties: CommitProperties) -> None:
-            delta.create_write_transaction(list(actions), "append", delta.schema(), commit_properties=properties)
-
-        self._writing.commit(delta, marks, send)
-
-    def _grow(self, delta: DeltaTable) -> None:
+    def _grow(self, base: Listing) -> None:
         """Adds the columns that a table from an older release lacks. That makes a new snapshot to start from."""
-        present = {one.name for one in delta.schema().fields}
-        if present.issuperset(self.schema.names):
+        if {one["name"] for one in json.loads(base.metadata["schemaString"])["fields"]}.issuperset(self.schema.names):
             return
-        delta.alter.add_columns([one for one in Schema.from_arrow(self.schema).fields if one.name not in present])
+
+        def add(delta: DeltaTable) -> None:
+            present = {one.name for one in delta.schema().fields}
+            if missing := [one for one in Schema.from_arrow(self.schema).fields if one.name not in present]:
+                delta.alter.add_columns(missing)
+
+        self.maintain(add)
         raise CommitFailedError("the table has new columns")
 
     def _create(self) -> DeltaTable:
@@ -290,7 +290,7 @@ class DeltaFolder:
                 commit_properties=CommitProperties(max_commit_retries=0),
             )
         except CommitFailedError as error:
-            if self._reading.actions(0) is None:
+            if self._log.actions(0) is None:
                 raise self.location.explain(self.table.name, error) from None
         return DeltaTable(self.uri, storage_options=options)
 
@@ -309,3 +309,14 @@ class DeltaFolder:
         with suppress(UnavailableError):
             for name in names:
                 self.location.delete(f"{self.table.name}/{name}")
+
+
+def _swap(gone: Sequence[tuple[str, int]], added: Sequence[AddAction]) -> list[Action]:
+    """The log's actions for removing files, given by path and size, and adding others."""
+    common: Action = {"partitionValues": {}, "dataChange": True}
+    removal = common | {"deletionTimestamp": time.time_ns() // MS, "extendedFileMetadata": True}
+    new = ({"path": f.path, "size": f.size, "modificationTime": f.modification_time, "stats": f.stats} for f in added)
+    return [
+        *({"remove": {"path": path, "size": size, **removal}} for path, size in gone),
+        *({"add": file | common} for file in new),
+    ]

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
@@ -14,6 +15,8 @@ import pyarrow.fs
 from deltalake import DeltaTable
 
 from fabricmodel.schema import INTEGER, Table
+from fabricmodel.units import SECOND
+from ingest.store.data_files import arrow_schema
 
 if TYPE_CHECKING:
     import pyarrow.dataset as ds
@@ -50,8 +53,31 @@ def overlapping(files: pl.DataFrame, column: str | None, low: int | None, high: 
     """The files that may hold a value of `column` from `low` to `high`. An end that is None is open."""
     if f"min.{column}" not in files.columns:
         return files
-    if low is not None:
-        files = files.filter((pl.col(f"max.{column}") >= low).fill_null(True))
-    if high is not None:
-        files = files.filter((pl.col(f"min.{column}") <= high).fill_null(True))
-    return files
+    near = [pl.col(f"max.{column}") >= low] if low is not None else []
+    near += [pl.col(f"min.{column}") <= high] if high is not None else []
+    return files.filter(one.fill_null(True) for one in near) if near else files
+
+
+def times_wanted(table: Table, where: ds.Expression, first_ns: int, last_ns: int) -> tuple[int | None, int | None]:
+    """A range that holds the time of every row that passes, found to a second between these two. None is an open end.
+
+    A filter cannot be taken apart. But Arrow tells whether it would skip a file with given times, so we ask it that.
+    """
+    import pyarrow.dataset as ds
+
+    time, schema, parquet = ds.field(table.time), arrow_schema(table), ds.ParquetFileFormat()
+
+    def may_pass(given: ds.Expression) -> bool:
+        probe = parquet.make_fragment(pa.py_buffer(b""), partition_expression=given)
+        return any(True for _ in ds.FileSystemDataset([probe], schema, parquet).get_fragments(where))
+
+    if may_pass(time.is_null()):
+        return None, None
+    steps = range(first_ns, last_ns + 1, SECOND)
+    # Each end is a time that was tried and ruled out, so it holds whatever Arrow can or cannot prove of the others.
+    before = bisect_left(steps, True, key=lambda ns: may_pass(time <= pa.scalar(ns, pa.int64())))
+    low = steps[before - 1] if before else None
+    if may_pass(time >= pa.scalar(last_ns, pa.int64())):
+        return low, None
+    after = bisect_left(steps, True, before, key=lambda ns: not may_pass(time >= pa.scalar(ns, pa.int64())))
+    return low, steps[after] if after < len(steps) else last_ns

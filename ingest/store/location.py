@@ -2,6 +2,7 @@
 
 import os
 import re
+import secrets
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -34,6 +35,10 @@ class Location(ABC):
     @abstractmethod
     def write(self, name: str, content: bytes) -> None:
         """Readers see the old content or the new, never a part."""
+
+    @abstractmethod
+    def create(self, name: str, content: bytes) -> bool:
+        """Writes a file whole, unless it exists. Of several who try at once, only one gets True."""
 
     @abstractmethod
     def delete(self, name: str) -> None:
@@ -100,12 +105,30 @@ class Folder(Location):
             finally:
                 draft.unlink(missing_ok=True)
 
+    def create(self, name: str, content: bytes) -> bool:
+        # Delta passes over a name that ends in a number like this.
+        draft = self.path / f"{name}#{secrets.randbits(63)}"
+        with self.explained(name):
+            try:
+                draft.write_bytes(content)
+                os.link(draft, self.path / name)
+            except FileExistsError:
+                return False
+            finally:
+                draft.unlink(missing_ok=True)
+        return True
+
     def delete(self, name: str) -> None:
         with self.explained(name):
             (self.path / name).unlink(missing_ok=True)
 
     def names(self, folder: str = "") -> list[str]:
-        return sorted(file.name for file in (self.path / folder).glob("*") if file.is_file())
+        with self.explained(folder):
+            try:
+                with os.scandir(self.path / folder) as entries:
+                    return sorted(entry.name for entry in entries if entry.is_file())
+            except (FileNotFoundError, NotADirectoryError):
+                return []
 
     def check_writable(self) -> None:
         if self.path.exists() and not self.path.is_dir():

@@ -1,7 +1,7 @@
 """A store's location in a bucket of S3, or of a server that speaks its protocol.
 
-Delta Lake reads and commits the log, and Arrow the data files. Small documents go through obstore, which reads one in
-a single request, so never half of a replaced one, and can test the conditional put that commits rely on.
+Arrow reads and writes the data files. Commits and small documents go through obstore, which has a conditional put, and
+reads a document in a single request, so never half of a replaced one.
 """
 
 import os
@@ -92,6 +92,14 @@ class Bucket(Location):
     def write(self, name: str, content: bytes) -> None:
         with self.explained(name):
             self._objects.put(name, content, use_multipart=False)
+
+    def create(self, name: str, content: bytes) -> bool:
+        with self.explained(name):
+            try:
+                self._objects.put(name, content, mode="create")
+            except AlreadyExistsError:
+                return False
+        return True
 
     def delete(self, name: str) -> None:
         with self.explained(name), suppress(FileNotFoundError):

@@ -18,6 +18,7 @@ from fabricmodel.settings import Model
 from fabricmodel.status import ServiceStatus
 from fabricmodel.tables import DEVICES, LINKS
 from fabricmodel.topology import Topology
+from ingest.store.checkpoints import Checkpoints
 from ingest.store.delta import Change, DeltaFolder, Marks, Reader, field
 from ingest.store.location import Folder, Location, locate
 
@@ -36,7 +37,8 @@ class Store:
         self._place = place
         self.location = place.uri
         """Names the store in messages, and opens it again."""
-        self.tables = {name: DeltaFolder(place, table) for name, table in STORED.items()}
+        self.checkpoints = Checkpoints(place)
+        self.tables = {name: DeltaFolder(place, table, self.checkpoints) for name, table in STORED.items()}
 
     @classmethod
     def open(cls, location: str | os.PathLike[str]) -> Store:

@@ -20,6 +20,7 @@ from deltalake.transaction import AddAction, RemoveAction
 from fabricmodel.units import MS
 from ingest.store.delta import DeltaFolder
 from ingest.store.fragments import files_of
+from ingest.store.listing import TOKEN
 
 # A table's mark: rows before this time have been removed, so any that it has there came later.
 EXPIRED = "expired_ns"
@@ -123,7 +124,7 @@ class TableFiles:
             *(AddAction(f.path, f.size, {}, f.written_ns // MS, changed, stats) for f, stats in new),
         ]
         raised = [Transaction(k, max(v, self.delta.transaction_version(k) or v)) for k, v in (marks or {}).items()]
-        properties = CommitProperties(app_transactions=raised or None)
+        properties = CommitProperties({TOKEN: uuid.uuid4().hex}, app_transactions=raised or None)
         self.delta.create_write_transaction(actions, "append", self.delta.schema(), commit_properties=properties)
         for file in old:
             del self.files[file.path]

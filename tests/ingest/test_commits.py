@@ -10,8 +10,9 @@ from deltalake import DeltaTable
 from fabricmodel.errors import InputError
 from fabricmodel.units import SECOND
 from ingest.store import Store, compaction
-from ingest.store.commits import InDoubtError
+from ingest.store.commits import Committer, InDoubtError
 from ingest.store.delta import Change, FencedError, Marks
+from ingest.store.location import Folder
 from ingest.store.upkeep import Upkeep, UpkeepSettings
 from tests.analytics.made_up import links
 from tests.environment import REPOSITORY
@@ -41,15 +42,19 @@ def data_files(folder):
 def before_commit(monkeypatch):
     """Runs something once, between the next writer's last look at the table and its commit."""
 
-    def arrange(interruption):
-        commit = DeltaTable.create_write_transaction
+    def arrange(interruption, steps=((Committer, "commit"), (DeltaTable, "create_write_transaction"))):
+        waiting = [interruption]
 
-        def interrupted(*args, **options):
-            monkeypatch.setattr(DeltaTable, "create_write_transaction", commit)
-            interruption()
-            commit(*args, **options)
+        def wrapped(commit):
+            def interrupted(*args, **options):
+                if waiting:
+                    waiting.pop()()
+                return commit(*args, **options)
 
-        monkeypatch.setattr(DeltaTable, "create_write_transaction", interrupted)
+            return interrupted
+
+        for owner, name in steps:
+            monkeypatch.setattr(owner, name, wrapped(getattr(owner, name)))
 
     return arrange
 
@@ -99,6 +104,15 @@ def test_a_claim_raised_after_the_check_still_stops_the_commit(location, before_
         with pytest.raises(FencedError):
             write(Marks(claims, {"offset": 1}))
         assert (seconds(folder), folder.mark("offset"), len(data_files(folder))) == ([0, 2], None, 1)
+
+
+def test_it_stops_a_commit_that_delta_makes_too(tmp_path, before_commit):
+    folder, other = table(tmp_path), table(tmp_path)
+    marks = Marks(folder.claim(["taken"]))
+    before_commit(lambda: other.claim(["taken"]), [(Committer, "commit_by_delta")])
+    with pytest.raises(FencedError):
+        folder.commit(lambda _: Change(samples("a", 0), "device = 'a'"), marks)
+    assert seconds(folder) == []
 
 
 def test_racing_claims_get_different_numbers(tmp_path, before_commit):
@@ -242,7 +256,7 @@ def test_a_server_without_conditional_writes_is_refused(s3, s3_endpoint, monkeyp
             Store.create(s3)
 
 
-@pytest.mark.parametrize("frozen", ["before its check", "before its commit"])
+@pytest.mark.parametrize("frozen", ["before its check", "before its commit", "within its commit"])
 def test_a_writer_frozen_for_longer_than_the_log_is_kept_is_still_fenced(tmp_path, before_commit, frozen):
     folder, other = table(tmp_path), table(tmp_path)
     marks = Marks(folder.claim(["a"]))
@@ -254,7 +268,10 @@ def test_a_writer_frozen_for_longer_than_the_log_is_kept_is_still_fenced(tmp_pat
         for version in range(other.version()):
             (tmp_path / f"queues/_delta_log/{version:020}.json").unlink()
 
-    hours_pass() if frozen == "before its check" else before_commit(hours_pass)
+    if frozen == "before its check":
+        hours_pass()
+    else:
+        before_commit(hours_pass, [(Committer, "commit") if frozen == "before its commit" else (Folder, "create")])
     with pytest.raises((FencedError, InDoubtError)):
         folder.append(samples("a", 0), marks)
     assert (seconds(table(tmp_path)), folder.mark("a")) == ([], 4)

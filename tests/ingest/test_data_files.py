@@ -85,11 +85,10 @@ def test_every_table_reads_the_same_through_delta(tmp_path):
         assert_frame_equal(by_delta_itself(folder.uri), folder.read(), check_row_order=False)
 
 
-def test_marks_follow_commits_without_asking_delta_again(folder, tmp_path, monkeypatch):
+def test_marks_follow_another_writers_commits(folder, tmp_path):
     other = Store.open(tmp_path).tables["queues"]
     other.append(ROWS, Marks({}, {"a": 1}))
     assert (folder.mark("a"), folder.mark("b")) == (1, None)
-    monkeypatch.delattr(DeltaTable, "transaction_version")
     for progress in ({"a": 2, "b": 5}, {"a": 3}):
         other.append(ROWS, Marks({}, progress))
     assert (folder.mark("a"), folder.mark("b")) == (3, 5)

@@ -78,8 +78,8 @@ def test_a_time_filter_opens_only_the_files_in_range(empty):
 
 
 def test_only_the_tables_named_are_opened(known, monkeypatch):
-    opened, files = set(), DeltaFolder.files
-    monkeypatch.setattr(DeltaFolder, "files", lambda self: opened.add(self.table.name) or files(self))
+    opened, listing = set(), DeltaFolder.listing
+    monkeypatch.setattr(DeltaFolder, "listing", lambda self: opened.add(self.table.name) or listing(self))
     connect(known.path).sql("SELECT count(*) FROM queues JOIN queue_rates USING (ts_ns, device, port)").fetchall()
     assert opened == {"queues"}
 

@@ -1,0 +1,56 @@
+"""When and where a table's checkpoint is written, and its log cleaned up."""
+
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+
+from deltalake.exceptions import CommitFailedError
+
+from fabricmodel.errors import UnavailableError
+from ingest.store.location import Location
+from ingest.store.log_view import LogView
+
+CHECKPOINT_COMMITS = 20
+# A checkpoint then has each statistic in a column, which a new reader need not parse.
+PARSED_STATISTICS = {"delta.checkpoint.writeStatsAsStruct": "true"}
+# A checkpoint lists every file. To bound its cost a commit, they come half as often from here, and at each doubling.
+_MANY_FILES = 8192
+
+
+class Checkpoints:
+    def __init__(self, location: Location) -> None:
+        self._location, self._lock = location, threading.Lock()
+        self._thread: ThreadPoolExecutor | None = None
+        self._last: dict[str, Future[None]] = {}
+
+    @contextmanager
+    def apart(self) -> Iterator[None]:
+        """Meanwhile no commit waits for its checkpoint. Leaving waits for those that are under way."""
+        with ThreadPoolExecutor(1, "checkpoints") as self._thread:
+            try:
+                yield
+            finally:
+                with self._lock:
+                    self._thread = None
+
+    def committed(self, name: str, version: int, files: int) -> None:
+        """It goes by the version, so that of several writers only one does the work."""
+        if (version + 1) % (CHECKPOINT_COMMITS << (files // _MANY_FILES).bit_length()):
+            return
+        with self._lock:
+            if self._thread:
+                if waiting := self._last.get(name):
+                    waiting.cancel()
+                self._last[name] = self._thread.submit(self._write, name)
+                return
+        self._write(name)
+
+    def _write(self, name: str) -> None:
+        # The commit stands whatever happens here, and the next checkpoint makes up for this one.
+        with suppress(UnavailableError, CommitFailedError), LogView(self._location, name).newest() as delta:
+            if delta:
+                if not PARSED_STATISTICS.keys() <= delta.metadata().configuration.keys():
+                    delta.alter.set_table_properties(PARSED_STATISTICS)
+                delta.create_checkpoint()
+                delta.cleanup_metadata()
