@@ -19,11 +19,10 @@ from fabricscope.config import Config, load_config
 from fabricscope.engines.base import Engine, Verdict
 from fabricscope.engines.local import LocalEngine
 from fabricscope.recorder import Recorder
-from ingest.clock_offsets import clock_notice
-from ingest.clocks import Clocks
 from ingest.event_time import StrayFilter, stray_rejects
 from ingest.readers import open_inputs
 from ingest.readers.formats.history import location_of
+from ingest.recorded_clocks import RecordedClocks
 from ingest.store import Store
 from ingest.store.incident_log import diagnosed_through, record_incidents
 
@@ -85,7 +84,8 @@ def analyze_files(
         raise InputError(f"the engine is local or ray, not {engine!r}")
     if workers is not None and (engine != "ray" or workers < 1):
         raise InputError("--workers takes a number from 1, and needs --engine ray")
-    inputs = open_inputs(paths, topology, config.readers, progress=progress)
+    clocks = RecordedClocks()
+    inputs = open_inputs(paths, topology, config.readers, progress=progress, clocks=clocks)
     opened = Store.create(store) if store else None
     if opened and any(Store.open(read).location == opened.location for path in paths if (read := location_of(path))):
         raise InputError(f"{store}: is also an input. Leave out --store, or name another")
@@ -98,8 +98,8 @@ def analyze_files(
             done += sum(map(len, batch.values()))
             progress(done, inputs.total_rows)
 
-    analysis = analyze_batches(batches(), config, opened, engine, workers)
-    analysis.notes[:0] = inputs.notes
+    analysis = _analyze(_without_strays(batches()), config, opened, engine, workers)
+    analysis.notes[:0] = inputs.notes + clocks.notes
     return analysis
 
 
@@ -110,13 +110,21 @@ def analyze_batches(
     engine: str = "local",
     workers: int | None = None,
 ) -> Analysis:
-    """`batches` come in rising event time, the tables without a time first."""
+    """`batches` come in rising event time, but for wrong clocks, and the tables without a time first."""
+    clocks = RecordedClocks()
+    analysis = _analyze(_with_clocks(_without_strays(batches), clocks), config, store, engine, workers)
+    analysis.notes.extend(clocks.notes)
+    return analysis
+
+
+def _analyze(
+    batches: Iterable[Batch], config: Config, store: Store | None, engine: str, workers: int | None
+) -> Analysis:
     rejects, jobs = REJECTS.empty(), set[str]()
-    clocks = {name: one for name, table in TABLES.items() if (one := Clocks.of(table))}
     with ExitStack() as stack:
         recorder, spool = stack.enter_context(closing(Recorder(config, store))), stack.enter_context(TailSpool())
         running = stack.enter_context(closing(_engine(engine, config, recorder, store, workers)))
-        for batch in _with_clocks(_without_strays(batches), clocks):
+        for batch in batches:
             if COLLECTIVES.name in batch:
                 spool.add(batch[COLLECTIVES.name])
                 jobs.update(batch[COLLECTIVES.name]["job"].unique())
@@ -136,7 +144,7 @@ def analyze_batches(
         rejects=rejects,
         detectors=verdict.detectors,
         bandwidth_tests=review_bandwidth_tests(tests) if rows[BANDWIDTH_TESTS.name] else None,
-        notes=_notes(recorder, verdict, jobs) + _clock_notes(clocks.values()),
+        notes=_notes(recorder, verdict, jobs),
     )
 
 
@@ -159,15 +167,9 @@ def _without_strays(batches: Iterable[Batch]) -> Iterable[Batch]:
     yield concat([stray_rejects(one.give_up(), name) for name, one in filters.items()])
 
 
-def _with_clocks(batches: Iterable[Batch], clocks: dict[str, Clocks]) -> Iterable[Batch]:
-    for batch in batches:
-        yield {name: clocks[name].mark(rows) if name in clocks else rows for name, rows in batch.items()}
-    yield {name: rows for name, one in clocks.items() if (rows := one.give_up()).height}
-
-
-def _clock_notes(clocks: Iterable[Clocks]) -> list[str]:
-    found = {name: ahead_ns for one in clocks for name, ahead_ns in one.offsets.greatest.items()}
-    return [clock_notice(name, ahead_ns) for name, ahead_ns in sorted(found.items())]
+def _with_clocks(batches: Iterable[Batch], clocks: RecordedClocks) -> Iterable[Batch]:
+    yield from map(clocks.mark, batches)
+    yield clocks.end()
 
 
 def _notes(recorder: Recorder, verdict: Verdict, job_names: set[str]) -> list[str]:

@@ -1,6 +1,7 @@
 """What is known of devices' clocks: the offsets found, when each was last heard, and rows at their true times."""
 
 import logging
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 
@@ -18,7 +19,7 @@ from ingest.stream import TableStream
 log = logging.getLogger(__name__)
 
 _FORGOTTEN_AFTER_NS = 10 * MINUTE
-_MOST_UNSORTED_ROWS, _MOST_UNSORTED_PIECES = 65_536, 256
+_ROWS_KEPT, _PIECES_KEPT = 131_072, 2048
 
 
 class Offset(BaseModel, frozen=True):
@@ -78,19 +79,22 @@ def clock_notice(device: str, ahead_ns: int) -> str:
 
 
 class LastHeard:
-    """The time of each device's last row. It is seldom asked for, so rows are sorted out in bulk."""
+    """The time of each device's last row. It is seldom asked for, so the newest rows are only kept until it is.
+
+    Where a poll has more rows than are kept, a step is not seen as one, and needs other proof.
+    """
 
     def __init__(self, expected: int = 0) -> None:
         self._expected, self._last = expected, dict[str, int]()
-        self._pieces: list[tuple[pl.Series, Ints]] = []
+        self._pieces: deque[tuple[pl.Series, Ints]] = deque()
         self._rows, self._pruned_ns = 0, 0
 
     def add(self, devices: pl.Series, times: Ints) -> None:
         if len(times):
             self._pieces.append((devices, times))
             self._rows += len(times)
-        if self._rows > max(_MOST_UNSORTED_ROWS, 32 * len(self._last)) or len(self._pieces) > _MOST_UNSORTED_PIECES:
-            self._sort_out()
+            while self._rows - len(self._pieces[0][1]) >= _ROWS_KEPT or len(self._pieces) > _PIECES_KEPT:
+                self._rows -= len(self._pieces.popleft()[1])
 
     def of(self, device: str) -> int | None:
         self._sort_out()
@@ -110,7 +114,7 @@ class LastHeard:
             names = pl.concat(devices, rechunk=True)
             last = names.is_last_distinct().arg_true().to_numpy()
             self._last.update(zip(names[last].to_list(), np.concatenate(times)[last].tolist(), strict=True))
-            self._pieces, self._rows = [], 0
+            self._pieces, self._rows = deque(), 0
 
 
 class Retimer:

@@ -8,7 +8,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Literal
 
-from fabricmodel.units import MINUTE, MS, SECOND
+from fabricmodel.units import HOUR, MINUTE, MS, SECOND
 
 LEAST_LEAD_NS = 10 * SECOND
 _LEAST_LEAD_POLLS = 3
@@ -19,13 +19,17 @@ _POLL_NS = 500 * MS
 _PATIENCE_NS = 30 * SECOND
 
 
-def is_future(at_ns: int) -> bool:
-    return at_ns > time.time_ns() + LEAST_LEAD_NS
+@dataclass(frozen=True)
+class WallClock:
+    live: bool
+    """Otherwise it has no say, so that a recording gives the same result whenever it is read."""
 
+    def is_future(self, at_ns: int) -> bool:
+        return self.live and at_ns > time.time_ns() + LEAST_LEAD_NS
 
-def is_present(at_ns: int) -> bool:
-    """The wall clock vouches for such a row, so a live feed with sound clocks is never doubted."""
-    return -LEAST_LEAD_NS <= time.time_ns() - at_ns <= MINUTE
+    def is_present(self, at_ns: int) -> bool:
+        """It vouches for such a row, so a live feed with sound clocks is never doubted."""
+        return self.live and -LEAST_LEAD_NS <= time.time_ns() - at_ns <= MINUTE
 
 
 @dataclass
@@ -40,8 +44,8 @@ class Trial:
     """The device's last row before the leap."""
     position: int
     """All that the source gave before this came before the leap."""
-    known: bool
-    """Its clock has been found wrong before."""
+    proven: bool
+    """The row lies in the future, or the device's clock has been found wrong before."""
     rows: list[tuple[int, int]] = field(default_factory=list)
     """The start and stop of each run that is held."""
     witnesses: set[int] = field(default_factory=set)
@@ -61,8 +65,8 @@ class Trial:
         return step_ns if abs(step_ns - lead_ns) <= self._poll_ns + _POLL_NS else lead_ns
 
     def is_outvoted(self, alike: int) -> bool:
-        """`alike` devices share its lead, itself among them."""
-        return len(self.witnesses) >= 2 * alike
+        """`alike` devices share its lead, itself among them. A lead of over an hour is for the `StrayFilter`."""
+        return len(self.witnesses) >= 2 * alike and self.lead_ns <= HOUR
 
     def hear(self, at_ns: int, front_ns: int, alike: int) -> Literal["ahead", "sound"] | None:
         """The verdict after another of its rows, if any."""
@@ -79,6 +83,6 @@ class Trial:
     def _is_proven(self, alone: bool) -> bool:
         least_ns = max(LEAST_LEAD_NS, _LEAST_LEAD_POLLS * self._poll_ns)
         stepped = self.previous_ns is not None and self.opening_front_ns - self.previous_ns <= least_ns
-        if stepped or self.known or is_future(self.first_ns):
+        if stepped or self.proven:
             return self.lead_ns > least_ns
         return alone and self.lead_ns > max(least_ns, _UNPROVEN_LEAD_NS)

@@ -15,7 +15,7 @@ from fabricmodel.schema import Table
 from fabricmodel.topology import Ints
 from fabricmodel.units import HOUR, MINUTE, SECOND
 from ingest.clock_offsets import LastHeard, Offset, Offsets
-from ingest.clock_trial import LEAST_LEAD_NS, Trial, is_future, is_present
+from ingest.clock_trial import LEAST_LEAD_NS, Trial, WallClock
 from ingest.event_time import AHEAD, BEFORE_ALL
 from ingest.series import key_hashes
 
@@ -30,8 +30,8 @@ _UNMARKED = -1
 class Clocks:
     """Of one table in one source. The rows of a device in doubt are held, until its next poll as a rule."""
 
-    def __init__(self, table: Table, offsets: Offsets | None = None, position: int = 0) -> None:
-        self._device, self._position = str(table.partition_key), position
+    def __init__(self, table: Table, offsets: Offsets | None = None, position: int = 0, live: bool = True) -> None:
+        self._device, self._position, self._wall = str(table.partition_key), position, WallClock(live)
         self.offsets = offsets or Offsets()
         self._began_ns, self._front_ns, self._heard = BEFORE_ALL, BEFORE_ALL, LastHeard()
         self._trials: dict[str, Trial] = {}
@@ -42,9 +42,9 @@ class Clocks:
         self._marks: Ints = np.empty(0, np.int64)
 
     @classmethod
-    def of(cls, table: Table, offsets: Offsets | None = None, position: int = 0) -> "Clocks | None":
+    def of(cls, table: Table, offsets: Offsets | None = None, position: int = 0, live: bool = True) -> "Clocks | None":
         """Collectives have none: ranks report in no order, and a host's offset would be taken for a straggler's lag."""
-        return cls(table, offsets, position) if table.time == "ts_ns" else None
+        return cls(table, offsets, position, live) if table.time == "ts_ns" else None
 
     @property
     def overdue(self) -> bool:
@@ -60,14 +60,14 @@ class Clocks:
         """The rows to use now. They have an `AHEAD` column only if a clock among them is, or lately was, wrong."""
         if rows.is_empty():
             return rows
-        self._came_ns, times = time.monotonic_ns(), rows["ts_ns"].to_numpy()
+        self._came_ns, times = time.monotonic_ns(), rows.get_column("ts_ns").to_numpy()
         if self._front_ns == BEFORE_ALL:
             self._begin(rows)
         if not self._trials and not self.offsets.devices:
             stop, front_ns = _follow(times, self._marks[:0], self._marks[:0], 0, self._front_ns, LEAST_LEAD_NS)
             if stop == len(times):
                 self._front_ns = front_ns
-                self._heard.add(rows[self._device], times)
+                self._heard.add(rows.get_column(self._device), times)
                 return rows
         return self._examine(rows)
 
@@ -82,7 +82,7 @@ class Clocks:
         firsts = rows[self._device, "ts_ns"].unique(self._device, keep="first")
         times = [at_ns - (self.offsets.of(name) or 0) for name, at_ns in firsts.iter_rows()]
         self._front_ns, self._heard = median_low(times), LastHeard(len(times))
-        if len(times) < 3 and is_future(self._front_ns):
+        if len(times) < 3 and self._wall.is_future(self._front_ns):
             self._front_ns = time.time_ns()
         self._began_ns = self._front_ns
 
@@ -125,7 +125,7 @@ class Clocks:
         if trial is None:
             base_ns = self._offset(name, raw_ns, last_ns is None, went_back)
             at_ns = raw_ns - (base_ns or 0)
-            if at_ns <= self._front_ns + LEAST_LEAD_NS or is_present(at_ns) or not self._can_judge(raw_ns):
+            if at_ns <= self._front_ns + LEAST_LEAD_NS or self._wall.is_present(at_ns) or not self._can_judge(raw_ns):
                 self._marks[slice(*run)] = _UNMARKED if base_ns is None else base_ns
                 if base_ns is None:
                     del self._last_ns[name]
@@ -135,8 +135,8 @@ class Clocks:
                 return
             previous_ns = self._heard.of(name) if last_ns is None else last_ns - (base_ns or 0)
             previous_ns = previous_ns if previous_ns is not None and previous_ns <= self._front_ns else None
-            trial = Trial(base_ns, at_ns, self._front_ns, previous_ns, self._position, base_ns is not None)
-            self._trials[name] = trial
+            proven = base_ns is not None or self._wall.is_future(raw_ns)
+            trial = self._trials[name] = Trial(base_ns, at_ns, self._front_ns, previous_ns, self._position, proven)
         trial.rows.append(run)
         at_ns = raw_ns - (trial.base_ns or 0)
         if verdict := trial.hear(at_ns, self._front_ns, self._alike(trial)):
@@ -150,7 +150,9 @@ class Clocks:
         if (known := self.offsets.devices.get(name)) is None:
             return None
         fits = 2 * (raw_ns - self._front_ns) > known.ahead_ns and not went_back
-        if fits and (known.until_ns is None or (first and raw_ns < known.until_ns and not is_present(raw_ns))):
+        if fits and (
+            known.until_ns is None or (first and raw_ns < known.until_ns and not self._wall.is_present(raw_ns))
+        ):
             self.offsets.put(name, Offset(ahead_ns=known.ahead_ns))
             return known.ahead_ns
         if known.until_ns is None:
@@ -181,7 +183,7 @@ class Clocks:
             self._witness([self._id(name)])
 
     def _can_judge(self, raw_ns: int) -> bool:
-        return self._heard.count(self._front_ns) >= 3 or is_future(raw_ns)
+        return self._heard.count(self._front_ns) >= 3 or self._wall.is_future(raw_ns)
 
     def _alike(self, trial: Trial) -> int:
         """The devices on trial that are nearer to its time than to the others', itself among them."""

@@ -83,7 +83,7 @@ class StrayFilter:
         """The rows to use now, and the strays."""
         waiting, before = self.aside, self._recent[-1] if len(self._recent) else BEFORE_ALL
         if not waiting.is_empty():
-            frame = pl.concat([waiting, frame])
+            frame = pl.concat([waiting, frame], how="diagonal")
         times = event_times(self._table, frame)
         # A device's rows share a time, and skipping repeats is far cheaper than sorting them.
         times = np.sort(np.concatenate([self._recent, _without_repeats(times)]))
@@ -99,7 +99,7 @@ class StrayFilter:
         self.aside = frame.filter(ahead).slice(strays.height)
         # Nothing can confirm a leap into the future, and what is set aside holds its offsets back.
         future = (self._time > max(limit, time.time_ns()) + _LEAP_NS).fill_null(False)
-        strays, self.aside = pl.concat([strays, self.aside.filter(future)]), self.aside.filter(~future)
+        strays, self.aside = pl.concat([strays, self.aside.filter(future)], how="diagonal"), self.aside.filter(~future)
         return frame.filter(~ahead), strays
 
     def give_up(self) -> pl.DataFrame:

@@ -19,6 +19,7 @@ from ingest.readers.report import Report, notes_on, nothing_read, place_of_rejec
 from ingest.readers.settings import ReaderSettings
 from ingest.readers.source import Source
 from ingest.readers.time_range import period_of, within
+from ingest.recorded_clocks import RecordedClocks
 
 _MOST_REJECTS = 200_000
 
@@ -28,7 +29,13 @@ Progress = Callable[[int, int | None], None]
 class Inputs:
     """All but Parquet and stores is read on opening, and held in a temporary file if it is large."""
 
-    def __init__(self, settings: ReaderSettings, assume: bool = False, progress: Progress | None = None) -> None:
+    def __init__(
+        self,
+        settings: ReaderSettings,
+        assume: bool = False,
+        progress: Progress | None = None,
+        clocks: RecordedClocks | None = None,
+    ) -> None:
         self.static: Batch = {}
         self.total_rows: int | None = 0
         """Of the tables with a time column. With a time range, fewer may come."""
@@ -37,7 +44,7 @@ class Inputs:
         self._session = Session(settings, self._receive)
         self._session.assume = assume
         self._names = Names(settings.aliases, self._session.port_aliases)
-        self._merge = TimeMerge()
+        self._merge, self._clocks = TimeMerge(), clocks
         self._static: list[Batch] = []
         self._rejects: list[pl.DataFrame] = []
         self._n_rejects = 0
@@ -97,6 +104,7 @@ class Inputs:
                 self._check()
                 raise InputError(f"{topology}: it holds no links, so it cannot be the topology")
             static = concat([{name: frame for name, frame in static.items() if name != LINKS.name}, given])
+        self._end_recording()
         self._check()
         links = self._names.among_themselves(static.pop(LINKS.name, LINKS.empty()))
         self._names.know(links)
@@ -104,6 +112,10 @@ class Inputs:
         if not self._has_text:
             # Parquet was written by a program, and looking its names up would slow the largest inputs.
             self._names.know(LINKS.empty())
+
+    def _end_recording(self) -> None:
+        if self._clocks:
+            self._merge.add(self._clocks.end())
 
     def _take_static(self) -> Batch:
         static, self._static = concat(self._static), []
@@ -123,7 +135,7 @@ class Inputs:
         if timed:
             self._has_text = True
             self.total_rows = (self.total_rows or 0) + sum(frame.height for frame in timed.values())
-            self._merge.add(timed)
+            self._merge.add(self._clocks.mark(timed) if self._clocks else timed)
 
     def _read_path(self, path: Path, given: dict[str, str], table: Table | None) -> None:
         if store := history.location_of(path):
@@ -196,6 +208,7 @@ class Inputs:
         if not source.head.strip():
             reading.note("Passed over: it is empty.")
             return
+        self._end_recording()
         registry.read_file(source, reading)
         reading.flush()
         if source.cut_short:
@@ -220,12 +233,14 @@ def open_inputs(
     settings: ReaderSettings | None = None,
     assume: bool = False,
     progress: Progress | None = None,
+    clocks: RecordedClocks | None = None,
 ) -> Inputs:
     """A path may be a store. `topology` replaces any links among them. `assume` reads what it can, and reports.
 
     `progress` is given the bytes read and the bytes found so far, since opening reads text files through.
+    With `clocks`, their rows are marked where a clock is ahead, and ordered by their true times.
     """
-    inputs = Inputs(settings or ReaderSettings(), assume, progress)
+    inputs = Inputs(settings or ReaderSettings(), assume, progress, clocks)
     inputs.open([Path(path) for path in paths], None if topology is None else Path(topology))
     return inputs
 

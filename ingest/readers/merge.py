@@ -16,7 +16,7 @@ import polars as pl
 from fabricmodel.errors import UnavailableError
 from fabricmodel.schema import Batch, concat
 from fabricmodel.tables import REJECTS, TABLES
-from ingest.event_time import AFTER_ALL, event_time
+from ingest.event_time import AFTER_ALL, AHEAD, event_time
 
 BATCH_ROWS = 500_000
 
@@ -131,7 +131,8 @@ def _rows(batch: Batch) -> int:
 
 def _times(name: str, frame: pl.DataFrame) -> pl.Series:
     """Rows without a time come last."""
-    return frame.select(event_time(TABLES[name])).to_series().fill_null(AFTER_ALL)
+    times = frame.select(event_time(TABLES[name])).to_series().fill_null(AFTER_ALL)
+    return times - frame[AHEAD].fill_null(0) if AHEAD in frame.columns else times
 
 
 def _sorted(batch: Batch) -> Batch:
