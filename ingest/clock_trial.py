@@ -16,7 +16,7 @@ _LEAST_LEAD_POLLS = 3
 _UNPROVEN_LEAD_NS = 2 * MINUTE
 # Times closer than this may be of one poll.
 _POLL_NS = 500 * MS
-_PATIENCE_NS = 30 * SECOND
+_PATIENCE_NS, _MOST_POLLS = 30 * SECOND, 5
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,8 @@ class Trial:
     """The device's last row before the leap."""
     position: int
     """All that the source gave before this came before the leap."""
-    proven: bool
-    """The row lies in the future, or the device's clock has been found wrong before."""
+    future: bool
+    """By the wall clock."""
     rows: list[tuple[int, int]] = field(default_factory=list)
     """The start and stop of each run that is held."""
     witnesses: set[int] = field(default_factory=set)
@@ -53,6 +53,7 @@ class Trial:
 
     def __post_init__(self) -> None:
         self._anchor_ns, self._anchor_front_ns, self._poll_ns = self.first_ns, self.opening_front_ns, 0
+        self._paced_ns = 0
 
     @property
     def lead_ns(self) -> int:
@@ -77,12 +78,15 @@ class Trial:
         if own_ns >= _POLL_NS:
             self._poll_ns = self._poll_ns or own_ns
             if abs(own_ns - theirs_ns) <= own_ns // 4 and self.is_outvoted(alike):
-                return "ahead" if self._is_proven(alone=alike == 1) else "sound"
-        return "sound" if own_ns > max(_PATIENCE_NS, _LEAST_LEAD_POLLS * self._poll_ns) else None
+                self._paced_ns = self._paced_ns or own_ns
+                # Without the wall clock's word, once could be chance.
+                if self.future or own_ns - self._paced_ns >= 3 * self._poll_ns // 2:
+                    return "ahead" if self._is_proven(alone=alike == 1) else "sound"
+        return "sound" if own_ns > max(_PATIENCE_NS, _MOST_POLLS * self._poll_ns) else None
 
     def _is_proven(self, alone: bool) -> bool:
         least_ns = max(LEAST_LEAD_NS, _LEAST_LEAD_POLLS * self._poll_ns)
         stepped = self.previous_ns is not None and self.opening_front_ns - self.previous_ns <= least_ns
-        if stepped or self.proven:
+        if stepped or self.future or self.base_ns is not None:
             return self.lead_ns > least_ns
         return alone and self.lead_ns > max(least_ns, _UNPROVEN_LEAD_NS)

@@ -118,9 +118,9 @@ class Clocks:
     def _judge(self, name: str, raw_ns: int, run: tuple[int, int]) -> None:
         last_ns, self._last_ns[name] = self._last_ns.get(name), raw_ns
         trial, went_back = self._trials.get(name), last_ns is not None and raw_ns < last_ns - LEAST_LEAD_NS
-        if trial and went_back and raw_ns - (trial.base_ns or 0) <= trial.first_ns - trial.lead_ns // 2:
-            # It disowns its leap before there was time to judge it.
-            self._close(name, ahead=trial.is_outvoted(self._alike(trial)))
+        if trial and went_back:
+            # Rows that are out of order look the same as a leap that is taken back, except to the wall clock.
+            self._close(name, ahead=trial.future and trial.is_outvoted(self._alike(trial)))
             self._last_ns[name], trial = raw_ns, None
         if trial is None:
             base_ns = self._offset(name, raw_ns, last_ns is None, went_back)
@@ -135,8 +135,8 @@ class Clocks:
                 return
             previous_ns = self._heard.of(name) if last_ns is None else last_ns - (base_ns or 0)
             previous_ns = previous_ns if previous_ns is not None and previous_ns <= self._front_ns else None
-            proven = base_ns is not None or self._wall.is_future(raw_ns)
-            trial = self._trials[name] = Trial(base_ns, at_ns, self._front_ns, previous_ns, self._position, proven)
+            future = self._wall.is_future(at_ns)
+            trial = self._trials[name] = Trial(base_ns, at_ns, self._front_ns, previous_ns, self._position, future)
         trial.rows.append(run)
         at_ns = raw_ns - (trial.base_ns or 0)
         if verdict := trial.hear(at_ns, self._front_ns, self._alike(trial)):

@@ -11,7 +11,7 @@ from fabricscope.config import Config
 from tests.analytics.made_up import STORM, analysis, links, queues
 from tests.fabricscope.test_service import serving, stream
 
-WRONG = {"always": range(40), "stepped": range(5, 40), "stepped back": range(3, 14), "once": [5]}
+WRONG = {"always": range(40), "stepped": range(5, 40), "stepped back": range(3, 14)}
 
 
 def polls(samples):

@@ -57,6 +57,8 @@ SOUND = {
     "most are always minutes late": {"every": 10 * SECOND, "arrives": T + ~TWO * 3 * MINUTE, "kept": ~TWO | during(18)},
     "collectors that flush": {"polls": 100, "arrives": flushed(30 * SECOND)},
     "a device at a time": {"every": 10 * SECOND, "arrives": DEVICE, "kept": ~during(5, 30)},
+    "rows in no order": {"every": 10 * SECOND, "arrives": T * 7919 % 1009},
+    "a row that comes early": {"every": 10 * SECOND, "arrives": T - (ONE & during(30, 30)) * (4 * MINUTE)},
     "a clock that is behind": {"ahead": ONE * -LEAD},
     "a clock that is behind, beside one other": {"ahead": ONE * -LEAD, "devices": 2},
     "a lead of two polls": {"every": MINUTE, "ahead": (ONE & during(5)) * 2 * MINUTE},
@@ -101,6 +103,12 @@ def test_the_wall_clock_tells_a_wrong_clock_from_others_that_are_late(monkeypatc
     rows = feed(ahead=ONE * LEAD, polls=6)
     assert (live(rows, SECOND), live(rows, LEAD + SECOND)) == (["d0"], [])
     assert sorted(live(feed(ahead=TWO * (30 * SECOND), polls=6), SECOND)) == ["d0", "d1"]
+
+
+def test_one_row_in_the_future_is_moved_back(monkeypatch):
+    monkeypatch.setattr("time.time_ns", lambda: EPOCH + 9 * SECOND)
+    rows = feed(ahead=(ONE & during(5, 5)) * LEAD, polls=9)
+    assert ((marks(rows, clocks=Clocks(QUEUES)) - rows["tx_bytes"]).abs() < SECOND).all()
 
 
 def test_a_successor_gives_the_same_offset_without_new_proof(tmp_path):
