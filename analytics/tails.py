@@ -6,6 +6,7 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 import polars as pl
+import pyarrow as pa
 
 from fabricmodel.derived_tables import TAILS
 from fabricmodel.tables import COLLECTIVES, COMPUTE, SYNCHRONISING_OPS
@@ -22,6 +23,7 @@ WARNING_ABOVE = 5.0
 # With fewer durations than this, P99 is little more than the maximum.
 MIN_DURATIONS = 20
 QUANTILES = [0.5, 0.99]
+_READ = ("job", "attempt", "communicator", "op", "bytes", "seq", "start_ns", "duration_ns", "n_ranks")
 
 
 def status_of(ratio: float | None, n: int = MIN_DURATIONS) -> str:
@@ -78,8 +80,21 @@ def tails_sql(where: str = "true", window_ns: int | None = None) -> str:
         ) {JUDGED_SQL}"""
 
 
+class _FileByFile:
+    """An Arrow stream that is decoded by the thread that reads it, at its priority. A scan would use Arrow's pool."""
+
+    def __init__(self, dataset: ds.Dataset) -> None:
+        self._dataset = dataset
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        schema = pa.schema(self._dataset.schema.field(name) for name in _READ)
+        files = (file.to_table(schema, use_threads=False) for file in self._dataset.get_fragments())
+        batches = (batch for rows in files for batch in rows.to_batches())
+        return pa.RecordBatchReader.from_batches(schema, batches).__arrow_c_stream__(requested_schema)
+
+
 def tails_of(
-    collectives: ds.Dataset | pl.DataFrame,
+    collectives: ds.Dataset | pl.DataFrame | _FileByFile,
     where: str = "true",
     window_ns: int | None = None,
     threads: int | None = None,
@@ -120,7 +135,8 @@ def refresh_tails(
         if replaced is None or not replaced.equals(stored):
             replaced = stored
             # On one thread, as this runs beside the alerts' path.
-            tails = tails_of(collectives.dataset(low, high), f"{where} AND {ours}", window_ns, threads=1).filter(kept)
+            durations = _FileByFile(collectives.dataset(low, high))
+            tails = tails_of(durations, f"{where} AND {ours}", window_ns, threads=1).filter(kept)
             if start is not None and start < (expired_ns := collectives.mark(EXPIRED) or start):
                 # Most of those durations are gone, so a few late ones must not replace what all of them gave.
                 both = pl.concat([stored.filter(pl.col("start_ns") < expired_ns), tails])

@@ -62,6 +62,11 @@ class Recorder:
         return rejects + sum(stream.unwritten_rows for stream in self.streams.values()) >= ROWS_A_COMMIT
 
     @property
+    def busy(self) -> bool:
+        """A write is under way, which the next would wait for."""
+        return self._writing is not None and not self._writing.done()
+
+    @property
     def static_unwritten(self) -> bool:
         return any(name in self._unwritten for name in STATIC)
 

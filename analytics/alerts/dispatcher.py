@@ -4,6 +4,7 @@ import logging
 import random
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from analytics.silences import Silences
 from fabricmodel.errors import FabricscopeError
 from fabricmodel.units import SECOND
 from ingest.store import Store
+from ingest.store.incident_log import Entry
 from ingest.transport.base import Transport
 from ingest.transport.settings import KafkaSettings
 from ingest.wire import Topics
@@ -114,8 +116,9 @@ class Dispatcher:
         for courier in self._couriers:
             courier.start()
 
-    def wake(self) -> None:
-        """The incident log has grown. Without this call, that is noticed within a second."""
+    def wake(self, entries: Sequence[Entry] = ()) -> None:
+        """The incident log has grown, by these if given. Without this call, that is noticed within a second."""
+        self._log.note(entries)
         self._pulse = time.monotonic()
         for courier in self._couriers:
             courier.woken.set()

@@ -1,8 +1,7 @@
 """The incident log as alerts need it, and which parts of it were written while the service was catching up."""
 
 import threading
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Collection, Sequence
 
 import pyarrow.dataset as ds
 from pydantic import BaseModel
@@ -10,16 +9,11 @@ from pydantic import BaseModel
 from fabricmodel.derived_tables import INCIDENT_LOG
 from fabricmodel.incident import Incident
 from ingest.store import Store
+from ingest.store.incident_log import Entry
 
 _PAGE = 500
 _STATE = "alerts-catching-up"
 _SPANS_KEPT = 1000
-
-
-class Entry(NamedTuple):
-    revision: int
-    recorded_ns: int
-    incident: Incident
 
 
 class _Spans(BaseModel):
@@ -33,20 +27,22 @@ class IncidentLog:
 
     def __init__(self, store: Store) -> None:
         self._store, self._lock = store, threading.Lock()
-        self._head: tuple[int | None, int] = (None, 0)
+        self._recent: dict[int, Entry] = {}
         self._spans = store.load(_STATE, _Spans) or _Spans()
+
+    def note(self, entries: Sequence[Entry]) -> None:
+        """They have just been recorded, so an alert need not wait for them to be read back."""
+        self._recent = dict([*self._recent.items(), *((entry.revision, entry) for entry in entries)][-_PAGE:])
 
     def head(self) -> int:
         """The newest revision, or 0."""
-        with self._lock:
-            if (version := self._store.version(INCIDENT_LOG.name)) != self._head[0]:
-                newer = self._store.read(INCIDENT_LOG.name, ds.field("revision") > self._head[1], ["revision"])
-                self._head = version, max(newer["revision"], default=self._head[1])
-            return self._head[1]
+        return (self._store.tables[INCIDENT_LOG.name].bounds("revision") or (0, 0))[1]
 
     def page(self, after: int, head: int) -> tuple[list[Entry], int]:
         """The next entries, and the revision that they reach."""
-        through = min(head, after + _PAGE)
+        through, recent = min(head, after + _PAGE), self._recent
+        if all(revision in recent for revision in range(after + 1, through + 1)):
+            return [recent[revision] for revision in range(after + 1, through + 1)], through
         return self._read((ds.field("revision") > after) & (ds.field("revision") <= through)), through
 
     def at(self, revisions: Collection[int]) -> list[Entry]:

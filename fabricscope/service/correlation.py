@@ -52,9 +52,12 @@ class Correlation(Shift):
         self.recorded_ns: int | None = None
         self.settled_ns: int | None = None
         self.heard_ns: int | None = None
-        self.catching_up = True
         self.open: list[Incident] = []
         self.lost_messages = 0
+
+    @property
+    def catching_up(self) -> bool:
+        return is_behind(self._current_ns)
 
     def facts(self) -> dict[str, Any]:
         """Its fields of the service's status."""
@@ -101,7 +104,7 @@ class Correlation(Shift):
                 self._record(changed)
             self.settled_ns = intake.current_ns if intake.idle else None
             self._current_ns = self._current_ns if intake.backlogged else intake.current_ns
-            self.heard_ns, self.catching_up = intake.heard_ns, is_behind(self._current_ns)
+            self.heard_ns = intake.heard_ns
         self._dispatcher.set_catching_up(self.catching_up)
         if time.monotonic_ns() - self._asked_ns >= SECOND:
             self.partitions, self._asked_ns = intake.partitions(), time.monotonic_ns()
@@ -123,7 +126,6 @@ class Correlation(Shift):
             correlator.tracker.resume(self.open, correlator.ports.interval_ns)
             # What comes next is history only if the predecessor stopped long ago, or was itself behind.
             self._resumed, self._current_ns = True, intake.inherited_ns
-            self.catching_up = is_behind(self._current_ns)
 
     def _describe(self) -> None:
         versions = {name: self._store.version(name) for name in STATIC}
@@ -149,8 +151,8 @@ class Correlation(Shift):
         diagnosed_ns = max(correlator.diagnosed_ns, self.recorded_ns or 0)
         if changed or diagnosed_ns != self.recorded_ns:
             marks = Marks(self._claims, self._intake.progress(diagnosed_ns, correlator.look_back_ns))
-            record_incidents(self._store, changed, diagnosed_ns, marks)
-            self._dispatcher.wake()
+            if entries := record_incidents(self._store, changed, diagnosed_ns, marks):
+                self._dispatcher.wake(entries)
             self._store.save(_BASELINES, correlator.jobs.baselines)
         self.recorded_ns, self.open, self._written_ns = diagnosed_ns, correlator.tracker.open, time.monotonic_ns()
         for incident in changed:

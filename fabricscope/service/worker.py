@@ -76,7 +76,9 @@ class Worker(Shift):
         intake, recorder = self._intake, self._recorder
         self._pass_on(partial(intake.poll, POLL_S, self._relayed_ns()))
         recorder.wait(only_if_done=True)
-        if recorder.full or time.monotonic_ns() - self._written_ns >= self._config.pipeline.commit_every:
+        due = time.monotonic_ns() - self._written_ns >= self._config.pipeline.commit_every
+        # Waiting for a slow write would hold up digests, and so alerts.
+        if recorder.full or (due and not recorder.busy):
             self._commit()
         self.partitions, self.recent_tails = intake.partitions(), recorder.recent_tails
         self.heard_ns, self.current_ns, self.drained = intake.heard_ns, intake.current_ns, intake.drained

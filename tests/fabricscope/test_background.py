@@ -2,10 +2,19 @@ import os
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 
 import pytest
 
 from fabricscope.background import give_way
+from fabricscope.config import Config
+from fabricscope.service.worker import Worker
+from ingest.event_time import AFTER_ALL
+from ingest.store import Store
+from ingest.stream import Tally, Unwritten
+from ingest.transport.connect import connect
+from ingest.wire import Publisher, Topics
+from tests.analytics.made_up import queues
 
 
 def niceness():
@@ -17,3 +26,32 @@ def test_only_the_calling_thread_gives_way():
     before = niceness()
     with ThreadPoolExecutor(1, initializer=give_way, initargs=(3,)) as pool:
         assert (pool.submit(niceness).result(), niceness()) == (min(19, before + 3), before)
+
+
+def test_a_slow_write_does_not_hold_up_the_next_rows(tmp_path, monkeypatch):
+    began, released, gave_up, write = threading.Event(), threading.Event(), [], Unwritten.write
+
+    def slow(*given):
+        began.set()
+        gave_up.append(not released.wait(30))
+        write(*given)
+
+    monkeypatch.setattr(Unwritten, "write", slow)
+    config = Config(pipeline={"commit_every": "1ms", "lateness": "1ms"})
+    store, tally, rows = Store.create(tmp_path / "store"), Tally(), queues(samples=4)
+    with ExitStack() as stack:
+        transport = stack.enter_context(closing(connect(f"file:{tmp_path / 'log'}")))
+        publisher, layout = stack.enter_context(closing(Publisher(transport))), Topics().layout(transport)
+        worker = Worker(config, store, transport, layout, frozenset(range(layout.shares)), tally, "", lambda: AFTER_ALL)
+        worker.begin(stack)
+        stack.callback(released.set)
+        for part in rows.partition_by("ts_ns"):
+            wanted = tally.rows["queues"] + part.height
+            publisher.publish({"queues": part})
+            publisher.flush()
+            while tally.rows["queues"] < wanted or not began.is_set():
+                worker.turn()
+        assert not gave_up
+        released.set()
+        worker.end(input_ended=True)
+    assert store.read("queues").height == rows.height
