@@ -13,6 +13,8 @@ from fabricmodel.topology import Ints, Mask
 
 SERIES = "series"
 NEVER = -1
+NAME = pl.Categorical(pl.Categories("devices and ports"))
+"""A name as four bytes, which cost a fraction of its text to copy, hash and write. They hold within one process."""
 _MOST_CHUNKS = 8
 
 Scalar = TypeVar("Scalar", bound=np.generic)
@@ -25,18 +27,24 @@ def grown(array: NDArray[Scalar], size: int, fill: float) -> NDArray[Scalar]:
 
 
 def key_hashes(keys: pl.DataFrame) -> Ints:
-    """They hold only within one process."""
-    return keys.hash_rows().to_numpy().view(np.int64)
+    """They hold only within one process, and differ between a `NAME` and its text."""
+    return pl.DataFrame([one.to_physical() for one in keys]).hash_rows().to_numpy().view(np.int64)
 
 
 def dictionary_of(names: pl.Series) -> pa.DictionaryArray:
-    """By hashes, like a series: that takes a fifth of the time of Arrow's or Polars' own encoding."""
-    slots, hashes = np.full(2 << len(names).bit_length(), NEVER, np.int32), np.empty(len(names), np.int64)
-    codes, firsts = _number(key_hashes(names.to_frame()), slots, hashes, 0)
+    """Of text or a `NAME`. By hashes, like a series: that takes a fifth of the time of Arrow's or Polars' encoding."""
     unknown = names.is_null().to_numpy() if names.has_nulls() else None
-    distinct = names[firsts] if unknown is None else names[firsts].fill_null("")
+    if names.dtype == NAME and unknown is None:
+        keys = names.to_physical().to_numpy().astype(np.int64)
+    else:
+        keys = key_hashes(names.to_frame())
+    slots, hashes = np.full(2 << len(names).bit_length(), NEVER, np.int32), np.empty(len(names), np.int64)
+    codes, firsts = _number(keys, slots, hashes, 0)
+    distinct = names[pl.Series(firsts.astype(np.uint32))].cast(pl.String)
     indices = pa.array(codes.astype(np.min_scalar_type(-len(firsts))), mask=unknown)
-    return pa.DictionaryArray.from_arrays(indices, distinct.to_arrow(), safe=False)
+    return pa.DictionaryArray.from_arrays(
+        indices, (distinct if unknown is None else distinct.fill_null("")).to_arrow(), safe=False
+    )
 
 
 class SeriesIndex:
@@ -45,11 +53,14 @@ class SeriesIndex:
     A series is known by a 64-bit hash of its keys. Of 4 million, any two share one by a chance of 1 in 2 million.
     """
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: Table, coded: bool = False) -> None:
+        """`coded` is quicker for rows whose names come as a `NAME`, and slower for text."""
         assert table.order is not None
         self.table, self._order = table, table.order
         self.keys = table.empty().select(table.series_keys)
         """A series' row number is its id."""
+        # Polars starts its codes afresh once no column has them, so this one stays.
+        self._codes = self.keys.cast({pl.String: NAME}) if coded else self.keys
         self._latest: Ints = np.empty(0, np.int64)
         self._hashes: Ints = np.empty(0, np.int64)
         self._slots: _Slots = np.empty(0, np.int32)
@@ -76,12 +87,12 @@ class SeriesIndex:
         return _advance(frame[SERIES].to_numpy(), frame[self._order].to_numpy(), self._latest, all_or_none)
 
     def _ids(self, frame: pl.DataFrame) -> Ints:
-        keys, known = frame[self.keys.columns], len(self)
+        keys, known = pl.DataFrame([frame[one.name].cast(one.dtype) for one in self._codes]), len(self)
         if 2 * (known + keys.height) > len(self._slots):
             self._make_room(known + keys.height)
         ids, firsts = _number(key_hashes(keys), self._slots, self._hashes, known)
         if len(firsts):
-            self.keys = self.keys.vstack(keys[firsts])
+            self.keys = self.keys.vstack(keys[firsts].cast(self.keys.schema))
             self.keys = self.keys.rechunk() if self.keys.n_chunks() > _MOST_CHUNKS else self.keys
         return ids
 
@@ -90,6 +101,20 @@ class SeriesIndex:
         self._slots, self._hashes = np.full(2 * room, NEVER, np.int32), np.zeros(room, np.int64)
         self._latest = grown(self._latest, room, np.iinfo(np.int64).min)
         _number(known, self._slots, self._hashes, 0)
+
+
+class SeriesNames:
+    """Each series' names as a `NAME`, so that text is looked up once a series and not once a row."""
+
+    def __init__(self, index: SeriesIndex) -> None:
+        self._index, self._names = index, index.keys.select(pl.col(pl.String).cast(NAME))
+
+    def coded(self, frame: pl.DataFrame) -> pl.DataFrame:
+        """`frame` is as `SeriesIndex.admit` returned it."""
+        if (new := self._index.keys[self._names.height :]).height:
+            self._names = self._names.vstack(new[self._names.columns].cast(NAME)).rechunk()
+        names = self._names[frame[SERIES].cast(pl.UInt32)]
+        return pl.DataFrame([names.get_column(one.name, default=one) for one in frame])
 
 
 @compiled

@@ -14,7 +14,7 @@ from fabricmodel.topology import Mask, Topology
 from fabricmodel.units import MINUTE
 from ingest.job_floors import JobFloors
 from ingest.rates import Rates, slow_interval
-from ingest.series import SeriesIndex
+from ingest.series import SeriesIndex, SeriesNames
 from ingest.store import Store, delta
 from ingest.store.delta import DeltaFolder, Marks
 from ingest.store.late_rows import merge_late_rows
@@ -72,6 +72,7 @@ class TableStream:
         self.index = SeriesIndex(table)
         self._folder = store.tables[table.name] if store else None
         self._rates = Rates(self.index, topology) if table.name in RATES_OF else None
+        self._names = SeriesNames(self.index) if self._rates else None
         self._jobs = JobFloors(self.index, self._folder) if table is COLLECTIVES else None
         self._unwritten = Unwritten(table, self._folder, topology)
         self._interval_ns = 0
@@ -105,11 +106,14 @@ class TableStream:
             self._jobs.trust_index()
 
     def take(self, rows: pl.DataFrame) -> pl.DataFrame:
-        """The rows one a key, with their series ids and rates. They are kept for the next write."""
+        """The rows one a key, with their series ids and rates. They are kept for the next write.
+
+        In a table with rates, devices and ports come back as a `NAME`.
+        """
         if self._jobs:
             self._jobs.forget_ended()
         frame, newer = self.index.admit(rows)
-        frame = self._with_rates(frame)
+        frame = self._with_rates(self._names.coded(frame) if self._names else frame)
         # A collective comes twice by design, as it begins and as it ends, and both are diagnosed.
         self._tally.late_rows += 0 if self._jobs else int(len(newer) - np.count_nonzero(newer))
         self._tally.resets += int(frame["reset"].sum()) if self._rates else 0
@@ -118,7 +122,7 @@ class TableStream:
         elif self._unknown_through is not None:
             newer &= frame["ts_ns"].to_numpy() > self._unknown_through
         if self._folder:
-            self._keep(STORED[self.table.name].complete(frame), newer)
+            self._keep(frame, newer)
         return frame
 
     def detach(self) -> Unwritten:
@@ -134,9 +138,11 @@ class TableStream:
         return frame
 
     def _keep(self, frame: pl.DataFrame, append: Mask) -> None:
+        stored = STORED[self.table.name]
+        frame = frame[stored.schema.names()] if self._names else stored.complete(frame)
         if append.all():
             self._unwritten.appended.append(frame)
             return
         if append.any():
             self._unwritten.appended.append(frame.filter(append))
-        self._unwritten.merged.append(frame.filter(~append))
+        self._unwritten.merged.append(stored.complete(frame.filter(~append)))

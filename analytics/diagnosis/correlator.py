@@ -57,7 +57,7 @@ class Correlator:
         """Each one's gravest outcome so far."""
         self.diagnosed_ns = BEFORE_ALL
         self._rules = [RuleWindow(rule) for rule in settings.rules]
-        self._indexes = {name: SeriesIndex(TABLES[name]) for name in (*SIGNALS, PROBES.name)}
+        self._indexes = {name: SeriesIndex(TABLES[name], coded=name in SIGNALS) for name in (*SIGNALS, PROBES.name)}
         self._slow_ns: dict[str, int] = {}
         self._static: Batch = {}
         self._signals: set[str] = set()

@@ -14,6 +14,7 @@ from analytics.diagnosis.rules import Rule
 from fabricmodel.derived_tables import RATES_OF, STORED
 from fabricmodel.schema import Batch, Table
 from fabricmodel.tables import COLLECTIVES, PROBES, TABLES
+from ingest.series import NAME
 from ingest.wire.digest import SHARE, Digest
 
 # The significant bits that a calm port keeps: loads to 0.4%, and queues to 3%.
@@ -39,8 +40,10 @@ class Digester:
         for name in batch.keys() & self.tables.keys():
             frame = batch[name]
             cut = _signals(frame, name) if name in SIGNALS and name not in self._whole else {}
-            kept = [column for column in (*self.tables[name].schema, SHARE) if column in frame.columns]
-            rows[name] = pl.DataFrame([cut[column] if column in cut else frame[column] for column in kept])
+            kept = [
+                (cut[one] if one in cut else frame[one]).cast(dtype) for one, dtype in self.tables[name].schema.items()
+            ]
+            rows[name] = pl.DataFrame([*kept, frame[SHARE]] if SHARE in frame.columns else kept)
         return Digest(rows, frozenset(signal for name, frame in batch.items() for signal in signals_in(name, frame)))
 
 
@@ -54,6 +57,7 @@ def signals_in(table: str, frame: pl.DataFrame) -> set[str]:
 def _signals_of(name: str) -> Table:
     stored = STORED[name]
     kept = (column for column in stored.columns if column.name in (*stored.keys, "interval_ns"))
+    kept = (replace(column, dtype=NAME) if column.dtype == pl.String else column for column in kept)
     signals = (replace(column, dtype=pl.Float32()) for column in stored.columns if column.name in SIGNALS[name])
     return replace(stored, columns=(*kept, *signals))
 

@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fabricmodel.schema import INTEGER, TEXT, Table
+from ingest.series import NAME, dictionary_of
 
 ROW_GROUP_ROWS = 262_144
 _PAGE_ROWS = 65_536
@@ -34,8 +35,8 @@ def write_parquet(table: Table, rows: pl.DataFrame, sink: pa.NativeFile) -> str:
         pa.field(column.name, array.type, column.has_nulls()) for column, array in zip(columns, arrays, strict=True)
     )
     texts = [column.name for column in columns if table.schema[column.name] == TEXT]
-    # Where rows come by time, every row group holds every device, so the range of names would exclude nothing.
-    unbounded = texts if table.order and table.order == table.time else []
+    # Where rows come by time, every row group holds every device, so a range of names or totals would exclude nothing.
+    unbounded = [*texts, *table.names("counter")] if table.order and table.order == table.time else []
     pq.write_table(
         pa.Table.from_arrays(arrays, schema=schema),
         sink,
@@ -77,12 +78,15 @@ def _as_stored(column: pl.Series, dtype: pl.DataType) -> pl.Series:
     # An Enum spares hashing each name, but each row group carries all of its names, used or not.
     if dtype == TEXT and isinstance(column.dtype, pl.Enum) and len(column.dtype.categories) <= len(column):
         return column.rechunk()
-    column = column.cast(dtype)
+    column = column if column.dtype == NAME else column.cast(dtype)
     return column.rechunk() if len(column) < _SMALLEST_CHUNK_ROWS * column.n_chunks() else column
 
 
 def _to_arrow(column: pl.Series) -> pa.ChunkedArray:
     """Without a copy. Arrow writes views of strings, but no dictionary of them."""
+    if column.dtype == NAME:
+        groups = (dictionary_of(column[at : at + ROW_GROUP_ROWS]) for at in range(0, len(column), ROW_GROUP_ROWS))
+        return pa.chunked_array([group.cast(pa.dictionary(pa.int32(), pa.string())) for group in groups])
     level = pl.CompatLevel.newest() if column.dtype == TEXT else pl.CompatLevel.oldest()
     return column.to_frame().to_arrow(compat_level=level).column(0)
 

@@ -16,7 +16,7 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from fabricmodel.errors import InputError
 from fabricmodel.schema import Batch, Table
-from ingest.series import dictionary_of
+from ingest.series import NAME, dictionary_of
 from ingest.wire.message import pack, unpack
 
 SHARE = "share"
@@ -120,7 +120,10 @@ def pack_rows(rows: pl.DataFrame) -> Iterator[tuple[pl.DataFrame, bytes]]:
 
 
 def unpack_rows(table: Table, payload: bytes) -> pl.DataFrame:
-    rows = pl.DataFrame(unpack(table, payload))
+    coded = [name for name, dtype in table.schema.items() if dtype == NAME]
+    sent = unpack(table, payload, coded)
+    names = [_names(name, sent[name]) for name in coded if name in sent.column_names]
+    rows = pl.DataFrame(sent.drop_columns([one.name for one in names])).hstack(names)
     if rows.is_empty() or any(key not in rows.columns or rows[key].has_nulls() for key in table.names("key")):
         raise InputError("the digest's rows lack their keys")
     try:
@@ -129,6 +132,16 @@ def unpack_rows(table: Table, payload: bytes) -> pl.DataFrame:
         raise InputError("the digest's columns are of the wrong types") from None
 
 
+def _names(name: str, column: pa.ChunkedArray) -> pl.Series:
+    """Polars' own conversion takes five times as long."""
+    if not pa.types.is_dictionary(column.type) or column.num_chunks != 1:
+        raise InputError(f"the digest's {name} is not one dictionary")
+    chunk = column.chunk(0)
+    return pl.Series(name, chunk.dictionary).cast(NAME)[pl.Series(chunk.indices).cast(pl.UInt32)]
+
+
 def _compact(column: pl.Series) -> pa.Array:
-    """Names repeat, and the offsets of plain strings would be most of a message."""
-    return dictionary_of(column) if column.dtype == pl.String else column.to_arrow()
+    """Names repeat, and the offsets of plain strings would be most of a message. Wide integers slow zstd down."""
+    if column.dtype in (pl.String, NAME):
+        return dictionary_of(column)
+    return (column.shrink_dtype() if column.dtype == pl.Int64 else column).to_arrow()

@@ -1,6 +1,7 @@
 """One message: `FSCP`, a version byte, the unpacked size in four bytes, then an Arrow IPC stream under zstd."""
 
 import struct
+from collections.abc import Collection
 from functools import lru_cache
 
 import numpy as np
@@ -41,8 +42,11 @@ def pack(rows: pa.Table) -> bytes | None:
     return message if len(message) <= MAX_MESSAGE_BYTES else None
 
 
-def unpack(table: Table, message: bytes) -> pa.Table:
-    """The columns of `table` that the message has, as sound Arrow data. Raises `InputError` with the reason."""
+def unpack(table: Table, message: bytes, coded: Collection[str] = ()) -> pa.Table:
+    """The columns of `table` that the message has, as sound Arrow data. Raises `InputError` with the reason.
+
+    Dictionaries are expanded, but for the columns in `coded`.
+    """
     if len(message) < _HEADER.size or not message.startswith(_MAGIC):
         raise InputError("not a fabricscope message: it does not start with FSCP, a version and a size")
     _, version, size = _HEADER.unpack_from(message)
@@ -60,7 +64,7 @@ def unpack(table: Table, message: bytes) -> pa.Table:
         if rows.num_rows * 8 > limit:
             raise _too_large(limit)
         rows.validate(full=True)
-        for index in shared:
+        for index in (index for index in shared if known[index] not in coded):
             rows = rows.set_column(index, known[index], _plain_text(rows.column(index), limit))
         return rows
     except (pa.ArrowException, OSError, ValueError, struct.error) as error:

@@ -7,6 +7,7 @@ from deltalake import DeltaTable, QueryBuilder
 from polars.testing import assert_frame_equal
 
 from fabricmodel.derived_tables import STORED
+from ingest.series import NAME
 from ingest.store import Store, data_files
 from ingest.store.delta import Marks, field
 from tests.sql import stores
@@ -75,6 +76,14 @@ def test_files_with_different_columns_read_alike_everywhere(folder, monkeypatch)
         assert_frame_equal(rows, expected, check_row_order=False)
     DeltaTable(folder.uri).optimize.compact()
     assert_frame_equal(folder.read(), expected, check_row_order=False)
+
+
+def test_coded_names_are_stored_as_text_in_every_row_group(folder, monkeypatch):
+    monkeypatch.setattr(data_files, "ROW_GROUP_ROWS", 200)
+    rows = pl.DataFrame({"ts_ns": range(450), "device": [f"d{n % 300}" for n in range(450)], "port": "p1", "queue": 3})
+    folder.append(rows.cast({pl.String: NAME}))
+    for stored in (folder.read(), by_delta_itself(folder.uri)):
+        assert_frame_equal(stored, QUEUES.complete(rows), check_row_order=False)
 
 
 def test_every_table_reads_the_same_through_delta(tmp_path):

@@ -5,6 +5,7 @@ from contextlib import ExitStack, closing
 
 import polars as pl
 import pytest
+from polars.testing import assert_frame_equal
 
 from analytics.diagnosis.correlator import Correlator
 from analytics.diagnosis.digest import Digester
@@ -15,6 +16,7 @@ from fabricmodel.units import SECOND
 from ingest import digest_intake
 from ingest.digest_intake import DigestIntake
 from ingest.digest_publisher import DigestPublisher
+from ingest.series import NAME
 from ingest.store import Store
 from ingest.store.delta import Marks
 from ingest.store.incident_log import record_incidents
@@ -22,7 +24,8 @@ from ingest.stream import TableStream
 from ingest.transport.base import Partition
 from ingest.transport.connect import KafkaSettings, connect
 from ingest.wire import Topics
-from ingest.wire.digest import Digest, DigestFormat, Rows
+from ingest.wire.digest import Digest, DigestFormat, Rows, pack_rows, unpack_rows
+from ingest.wire.message import pack
 from tests.analytics.made_up import EPOCH, STORM, links, queues
 
 DIGESTER = Digester(())
@@ -153,12 +156,19 @@ def test_other_stores_digests_and_damaged_ones_are_passed_over(wire, caplog):
     send(wire.worker(0, "another store"), 0, [0, 9])
     header = Rows(shift="x", table="queues", count=1, earliest_ns=0, latest_ns=0, signals=[], resuming=False)
     whole = DigestFormat(wire.store_id).encode(header, b"no rows")
+    plain = DigestFormat(wire.store_id).encode(header, pack(ROWS.cast({NAME: pl.String}).to_arrow()))
     with closing(wire.transport.producer()) as producer:
-        for damaged in (b"", whole[:30], whole):
+        for damaged in (b"", whole[:30], whole, plain):
             producer.send(Partition(wire.layout.topics.digests, 0), damaged)
     send(wire.worker(0), 0, [1])
     assert wire.seconds() == [1]
-    assert caplog.text.count("is passed over") == 3
+    assert caplog.text.count("is passed over") == 4
+
+
+def test_rows_come_back_from_a_digest_as_they_went():
+    rows = ROWS.with_columns(queue=pl.int_range(pl.len()) * 100, interval_ns=pl.col("interval_ns") // SECOND)
+    ((_, payload),) = pack_rows(rows)
+    assert_frame_equal(unpack_rows(DIGESTER.tables["queues"], payload), rows)
 
 
 def test_a_backlog_comes_out_in_pieces_and_in_order(wire, monkeypatch):

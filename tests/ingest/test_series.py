@@ -6,7 +6,7 @@ from fabricmodel.tables import COLLECTIVES, PROBES, QUEUES
 from fabricmodel.topology import Topology
 from fabricmodel.units import HOUR
 from ingest import job_floors
-from ingest.series import SeriesIndex, dictionary_of
+from ingest.series import NAME, SeriesIndex, dictionary_of
 from ingest.store import Store
 from ingest.stream import TableStream, Tally
 from tests.analytics.made_up import EPOCH, links, queues
@@ -34,8 +34,18 @@ def test_a_series_keeps_its_id_and_knows_its_newest_row(batches):
 @given(st.lists(st.none() | st.sampled_from(["", "a", "a name longer than twelve"]), min_size=1), st.integers(0, 300))
 def test_a_dictionary_holds_each_name_once_and_keeps_gaps(names, others):
     names = [*names, *map(str, range(others))]
-    encoded = dictionary_of(pl.Series(names, dtype=pl.String))
-    assert (encoded.to_pylist(), len(encoded.dictionary)) == (names, len(set(names)))
+    for dtype in (pl.String, NAME):
+        encoded = dictionary_of(pl.Series(names, dtype=dtype))
+        assert (encoded.to_pylist(), len(encoded.dictionary)) == (names, len(set(names)))
+
+
+def test_a_coded_index_knows_a_series_by_its_text_too_and_outlives_its_rows():
+    index, rows = SeriesIndex(QUEUES, coded=True), queues(samples=1)
+    ids = index.admit(rows.cast({pl.String: NAME}))[0]["series"].to_list()
+    others = rows.with_columns(device=pl.format("other {}", "device")).cast({pl.String: NAME})
+    assert min(index.admit(others)[0]["series"]) == len(ids)
+    assert index.admit(rows.reverse().with_columns(pl.col("ts_ns") + 1))[0]["series"].to_list() == ids[::-1]
+    assert index.keys[ids].equals(rows.select(QUEUES.series_keys))
 
 
 def test_the_end_of_a_collective_is_no_late_row_but_a_repeated_sample_is():
