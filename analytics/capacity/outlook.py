@@ -14,7 +14,6 @@ from analytics.capacity.watch import ECN_DRIFT, N1_HEADROOM, Answer, Outlook, Re
 from fabricmodel.errors import InputError
 from fabricmodel.tables import PORTS, QUEUES
 from ingest.store import Store
-from ingest.store.fragments import overlapping
 
 # An advisory stands until its measure is this far back inside the limit, so that noise does not make it flap.
 _CLEARS_AT = 0.95
@@ -49,7 +48,7 @@ def affordable_window(store: Store, settings: CapacitySettings) -> tuple[int, in
     inside = (pl.min_horizontal(last, end) - pl.max_horizontal(first, start) + 1) / (last - first + 1)
     rows, poll_ns = 0.0, 0.0
     for table in (PORTS, QUEUES):
-        files = overlapping(store.tables[table.name].files(), table.time, start, end)
+        files = store.tables[table.name].listing().between(start, end)
         if files.height and "min.ts_ns" in files.columns:
             rows += files.select((pl.col("num_records") * inside).sum()).item()
             poll_ns = max(poll_ns, files.select(pl.max_horizontal(pl.col("^max.interval_ns$"), 0).median()).item())
