@@ -31,13 +31,6 @@ def beats_to_wait(moment: Moment, failed: Ints) -> Waits:
     fabric, wiring = moment.fabric, moment.wiring
     failed = failed[wiring.cabled[failed] & ~wiring.on_host[failed]]
     waits = Waits({}, {})
-    # A switch that has told of a link itself outlived that link.
-    untold = failed[fabric.port("last_up")[failed] != 0]
-    devices, counts = np.unique(wiring.device[untold], return_counts=True)
-    for device in devices[counts > 1].tolist():
-        news, beats = _down_since_any_was_up(moment, untold[wiring.device[untold] == device], wiring.ports_of(device))
-        if len(news) > 1:
-            waits.switches[device] = beats
     names, plane_of = wiring.layout.planes
     to_hosts = failed[wiring.faces_host[failed]]
     for plane in np.unique(plane_of[wiring.device[to_hosts]]).tolist() if len(names) > 1 else ():
@@ -46,6 +39,14 @@ def beats_to_wait(moment: Moment, failed: Ints) -> Waits:
             news, beats = _down_since_any_was_up(moment, lost, panel)
             if len(np.unique(wiring.device[news])) > 1:
                 waits.planes.update(dict.fromkeys(np.flatnonzero(plane_of == plane).tolist(), beats))
+    # A switch that has told of a link itself outlived that link.
+    untold = failed[fabric.port("last_up")[failed] != 0]
+    (devices, counts), is_untold = np.unique(wiring.device[untold], return_counts=True), wiring.mask(untold)
+    for device in set(devices[counts > 1].tolist()) - waits.planes.keys():
+        ports = wiring.ports_of(device)
+        news, beats = _down_since_any_was_up(moment, ports[is_untold[ports]], ports)
+        if len(news) > 1:
+            waits.switches[device] = beats
     return waits
 
 
