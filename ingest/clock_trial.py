@@ -16,7 +16,7 @@ _LEAST_LEAD_POLLS = 3
 _UNPROVEN_LEAD_NS = 2 * MINUTE
 # Times closer than this may be of one poll.
 _POLL_NS = 500 * MS
-_PATIENCE_NS, _MOST_POLLS = 30 * SECOND, 5
+_PATIENCE_NS, _SLOWEST_POLL_NS, _MOST_POLLS = 30 * SECOND, 90 * SECOND, 5
 
 
 @dataclass(frozen=True)
@@ -73,11 +73,14 @@ class Trial:
         """The verdict after another of its rows, if any."""
         if front_ns - self.opening_front_ns < _POLL_NS and at_ns >= self._anchor_ns:
             self._anchor_ns, self._anchor_front_ns = at_ns, front_ns
-            return "sound" if at_ns - self.first_ns > _PATIENCE_NS else None
+            # Once others have been heard at the old time, their next slow poll is worth waiting for.
+            return "sound" if at_ns - self.first_ns > (_SLOWEST_POLL_NS if self.witnesses else _PATIENCE_NS) else None
         own_ns, theirs_ns = at_ns - self._anchor_ns, front_ns - self._anchor_front_ns
         if own_ns >= _POLL_NS:
             self._poll_ns = self._poll_ns or own_ns
-            if abs(own_ns - theirs_ns) <= own_ns // 4 and self.is_outvoted(alike):
+            # It may come before the others in one poll, and after them in another.
+            slack_ns = max(own_ns // 4, 5 * self._poll_ns // 4 if 2 * own_ns > 3 * self._poll_ns else 0)
+            if abs(own_ns - theirs_ns) <= slack_ns and self.is_outvoted(alike):
                 self._paced_ns = self._paced_ns or own_ns
                 # Without the wall clock's word, once could be chance.
                 if self.future or own_ns - self._paced_ns >= 3 * self._poll_ns // 2:

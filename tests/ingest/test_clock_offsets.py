@@ -79,6 +79,11 @@ WRONG = {
     "a step and back, twice": {"ahead": (ONE & (during(5, 12) | during(20, 30))) * LEAD},
     "two steps": {"ahead": (ONE & during(5)) * LEAD + (ONE & during(20)) * LEAD},
     "half a step back": {"ahead": (ONE & during(5)) * LEAD + (ONE & during(5, 20)) * LEAD},
+    "first in one poll and last in the next": {
+        "ahead": (ONE & during(5)) * LEAD,
+        "every": 10 * SECOND,
+        "arrives": pl.col("poll") * 20 + pl.when(ONE & during(6)).then(10).otherwise(DEVICE),
+    },
     "two devices": {"ahead": (TWO & during(5)) * LEAD},
     "through an outage": {"ahead": ONE * LEAD, "every": 10 * SECOND, "kept": ~during(10, 25)},
 }
