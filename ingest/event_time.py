@@ -13,6 +13,7 @@ from fabricmodel.schema import Batch, Table
 from fabricmodel.tables import COLLECTIVES, REJECTS
 from fabricmodel.topology import Ints
 from fabricmodel.units import HOUR
+from ingest.series import filled
 from ingest.validate import rejects_frame
 
 BEFORE_ALL = -1
@@ -36,15 +37,10 @@ def event_time(table: Table) -> pl.Expr:
 def event_times(table: Table, rows: pl.DataFrame) -> Ints:
     """The same as an array. A row without a time waits for nothing, so it has `BEFORE_ALL`."""
     if table.name != COLLECTIVES.name:
-        times, ahead = integers(rows["ts_ns"], BEFORE_ALL), rows.get_column(AHEAD, default=None)
-        return times if ahead is None else times - integers(ahead, 0)
-    starts = integers(rows["start_ns"], BEFORE_ALL)
-    return np.where(starts == BEFORE_ALL, BEFORE_ALL, starts + integers(rows["duration_ns"], 0))
-
-
-def integers(column: pl.Series, unknown: int) -> Ints:
-    """Not a copy, unless it has gaps or is in pieces."""
-    return (column.fill_null(unknown) if column.has_nulls() else column).to_numpy()
+        times, ahead = filled(rows["ts_ns"], BEFORE_ALL), rows.get_column(AHEAD, default=None)
+        return times if ahead is None else times - filled(ahead, 0)
+    starts = filled(rows["start_ns"], BEFORE_ALL)
+    return np.where(starts == BEFORE_ALL, BEFORE_ALL, starts + filled(rows["duration_ns"], 0))
 
 
 class Held:

@@ -15,8 +15,7 @@ from fabricmodel.jit import compiled
 from fabricmodel.tables import PORTS, QUEUES
 from fabricmodel.topology import Floats, Ints, Mask, Topology
 from fabricmodel.units import SECOND
-from ingest.event_time import integers
-from ingest.series import NEVER, SERIES, SeriesIndex, grown, key_hashes
+from ingest.series import NEVER, SERIES, SeriesIndex, filled, grown, key_hashes
 
 # A counter is read a little before or after its timestamp, so a full port can show more than line rate.
 PLAUSIBLE_OVER_LINE_RATE = 1.5
@@ -110,7 +109,7 @@ class Rates:
         for name in self._index.table.names("counter"):
             if frame[name].null_count() < frame.height:
                 value, at = self._last_of(name)
-                counts, scale = integers(frame[name], NEVER), float(_SCALES.get(name, 0))
+                counts, scale = filled(frame[name], NEVER), float(_SCALES.get(name, 0))
                 found[name] = _rate(series, times, counts, scale, value, at, interval, reset)
         speed_gbps = self._series_speeds()[series]
         _forget_implausible(found, reset, speed_gbps)

@@ -4,17 +4,15 @@ from typing import TypeVar
 
 import numpy as np
 import polars as pl
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from fabricmodel.jit import compiled
 from fabricmodel.schema import Table
 from fabricmodel.topology import Ints, Mask
+from ingest.names import NAME
 
 SERIES = "series"
 NEVER = -1
-NAME = pl.Categorical(pl.Categories("devices and ports"))
-"""A name as four bytes, which cost a fraction of its text to copy, hash and write. They hold within one process."""
 _MOST_CHUNKS = 8
 
 Scalar = TypeVar("Scalar", bound=np.generic)
@@ -26,25 +24,16 @@ def grown(array: NDArray[Scalar], size: int, fill: float) -> NDArray[Scalar]:
     return array if len(array) >= size else np.concatenate([array, np.full(size - len(array), fill, array.dtype)])
 
 
+def filled(column: pl.Series, unknown: int) -> Ints:
+    """Not a copy, unless it has gaps or is in pieces."""
+    return (column.fill_null(unknown) if column.has_nulls() else column).to_numpy()
+
+
 def key_hashes(keys: pl.DataFrame) -> Ints:
     """They hold only within one process, and differ between a `NAME` and its text."""
-    return pl.DataFrame([one.to_physical() for one in keys]).hash_rows().to_numpy().view(np.int64)
-
-
-def dictionary_of(names: pl.Series) -> pa.DictionaryArray:
-    """Of text or a `NAME`. By hashes, like a series: that takes a fifth of the time of Arrow's or Polars' encoding."""
-    unknown = names.is_null().to_numpy() if names.has_nulls() else None
-    if names.dtype == NAME and unknown is None:
-        keys = names.to_physical().to_numpy().astype(np.int64)
-    else:
-        keys = key_hashes(names.to_frame())
-    slots, hashes = np.full(2 << len(names).bit_length(), NEVER, np.int32), np.empty(len(names), np.int64)
-    codes, firsts = _number(keys, slots, hashes, 0)
-    distinct = names[pl.Series(firsts.astype(np.uint32))].cast(pl.String)
-    indices = pa.array(codes.astype(np.min_scalar_type(-len(firsts))), mask=unknown)
-    return pa.DictionaryArray.from_arrays(
-        indices, (distinct if unknown is None else distinct.fill_null("")).to_arrow(), safe=False
-    )
+    # Polars would hash a name's text, which takes four times as long as its code.
+    plain = pl.DataFrame([one.to_physical() if one.dtype == NAME else one for one in keys])
+    return plain.hash_rows().to_numpy().view(np.int64)
 
 
 class SeriesIndex:

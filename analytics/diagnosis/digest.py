@@ -14,7 +14,7 @@ from analytics.diagnosis.rules import Rule
 from fabricmodel.derived_tables import RATES_OF, STORED
 from fabricmodel.schema import Batch, Table
 from fabricmodel.tables import COLLECTIVES, PROBES, TABLES
-from ingest.series import NAME
+from ingest.names import NAME
 from ingest.wire.digest import SHARE, Digest
 
 # The significant bits that a calm port keeps: loads to 0.4%, and queues to 3%.

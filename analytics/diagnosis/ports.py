@@ -18,7 +18,7 @@ from fabricmodel.tables import DEVICES, LINKS, QUEUES, SWITCH_SETTINGS, TABLES
 from fabricmodel.topology import Ints, Mask, Topology
 from fabricmodel.units import SECOND
 from ingest.event_time import AFTER_ALL, BEFORE_ALL
-from ingest.series import SERIES
+from ingest.series import SERIES, filled
 
 _ROWS_A_BLOCK = 8192  # whose values stay in the processor's cache
 
@@ -70,7 +70,7 @@ class PortWatch:
     def add(self, table: str, rows: pl.DataFrame, now_ns: int) -> None:
         """A signal may be of any numeric type, and one that is absent is unknown."""
         columns = [_numbers(rows.get_column(name, default=None)) for name in SIGNALS[table]]
-        timing = rows[SERIES].to_numpy(), rows["ts_ns"].to_numpy(), rows["interval_ns"].fill_null(0).to_numpy()
+        timing = rows[SERIES].to_numpy(), rows["ts_ns"].to_numpy(), filled(rows["interval_ns"], 0)
         for start in range(0, rows.height, _ROWS_A_BLOCK):
             block = slice(start, start + _ROWS_A_BLOCK)
             series, times, gaps = (column[block].astype(np.int64) for column in timing)

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fabricmodel.schema import INTEGER, TEXT, Table
-from ingest.series import NAME, dictionary_of
+from ingest.names import NAME, dictionary_of
 
 ROW_GROUP_ROWS = 262_144
 _PAGE_ROWS = 65_536
@@ -46,7 +46,7 @@ def write_parquet(table: Table, rows: pl.DataFrame, sink: pa.NativeFile) -> str:
         compression="zstd",
         compression_level=1,
         use_dictionary=texts,
-        column_encoding={column.name: "DELTA_BINARY_PACKED" for column in columns if _nonzero_integers(column)},
+        column_encoding={column.name: "DELTA_BINARY_PACKED" for column in columns if _suits_differences(column)},
         write_statistics=[name for name in schema.names if name not in unbounded],
         store_schema=False,
     )
@@ -85,18 +85,21 @@ def _as_stored(column: pl.Series, dtype: pl.DataType) -> pl.Series:
 def _to_arrow(column: pl.Series) -> pa.ChunkedArray:
     """Without a copy. Arrow writes views of strings, but no dictionary of them."""
     if column.dtype == NAME:
-        groups = (dictionary_of(column[at : at + ROW_GROUP_ROWS]) for at in range(0, len(column), ROW_GROUP_ROWS))
-        return pa.chunked_array([group.cast(pa.dictionary(pa.int32(), pa.string())) for group in groups])
+        starts = range(0, len(column), ROW_GROUP_ROWS)
+        return pa.chunked_array([dictionary_of(column[start : start + ROW_GROUP_ROWS]) for start in starts])
     level = pl.CompatLevel.newest() if column.dtype == TEXT else pl.CompatLevel.oldest()
     return column.to_frame().to_arrow(compat_level=level).column(0)
 
 
-def _nonzero_integers(column: pl.Series) -> bool:
-    """Differences suit times, counters and gauges. A column that is nearly all zeros compresses faster as it is."""
-    if column.dtype != INTEGER:
+def _suits_differences(column: pl.Series) -> bool:
+    """Counters and gauges do. Zeros, and runs such as a device's time, compress faster as they are."""
+    if column.dtype != INTEGER or len(column) < 2:
         return False
-    sample = column[np.arange(0, len(column), 1 + len(column) // _SAMPLE_ROWS)]
-    return 20 * (sample != 0).sum() >= len(sample)
+    rows = np.arange(1, len(column), 1 + len(column) // _SAMPLE_ROWS, dtype=np.uint32)
+    sample, before = (column[pl.Series(at)].fill_null(0).to_numpy() for at in (rows, rows - 1))
+    if sample.min() == sample.max():
+        return bool(sample[0])  # zstd is slow on one small number repeated
+    return bool(4 * np.count_nonzero(sample != before) >= len(rows))
 
 
 def _statistics(table: Table, columns: list[pl.Series], height: int) -> str:

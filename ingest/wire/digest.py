@@ -10,13 +10,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
+import numpy as np
 import polars as pl
 import pyarrow as pa
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from fabricmodel.errors import InputError
 from fabricmodel.schema import Batch, Table
-from ingest.series import NAME, dictionary_of
+from ingest.names import NAME, dictionary_of, names_of
 from ingest.wire.message import pack, unpack
 
 SHARE = "share"
@@ -133,15 +134,15 @@ def unpack_rows(table: Table, payload: bytes) -> pl.DataFrame:
 
 
 def _names(name: str, column: pa.ChunkedArray) -> pl.Series:
-    """Polars' own conversion takes five times as long."""
     if not pa.types.is_dictionary(column.type) or column.num_chunks != 1:
         raise InputError(f"the digest's {name} is not one dictionary")
-    chunk = column.chunk(0)
-    return pl.Series(name, chunk.dictionary).cast(NAME)[pl.Series(chunk.indices).cast(pl.UInt32)]
+    return names_of(column.chunk(0)).alias(name)
 
 
 def _compact(column: pl.Series) -> pa.Array:
     """Names repeat, and the offsets of plain strings would be most of a message. Wide integers slow zstd down."""
     if column.dtype in (pl.String, NAME):
-        return dictionary_of(column)
+        coded = dictionary_of(column)
+        narrow = pa.from_numpy_dtype(np.min_scalar_type(-len(coded.dictionary)))
+        return pa.DictionaryArray.from_arrays(coded.indices.cast(narrow, safe=False), coded.dictionary, safe=False)
     return (column.shrink_dtype() if column.dtype == pl.Int64 else column).to_arrow()

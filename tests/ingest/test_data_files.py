@@ -7,7 +7,7 @@ from deltalake import DeltaTable, QueryBuilder
 from polars.testing import assert_frame_equal
 
 from fabricmodel.derived_tables import STORED
-from ingest.series import NAME
+from ingest.names import NAME
 from ingest.store import Store, data_files
 from ingest.store.delta import Marks, field
 from tests.sql import stores

@@ -16,7 +16,7 @@ from fabricmodel.units import SECOND
 from ingest import digest_intake
 from ingest.digest_intake import DigestIntake
 from ingest.digest_publisher import DigestPublisher
-from ingest.series import NAME
+from ingest.names import NAME
 from ingest.store import Store
 from ingest.store.delta import Marks
 from ingest.store.incident_log import record_incidents

@@ -6,7 +6,8 @@ from fabricmodel.tables import COLLECTIVES, PROBES, QUEUES
 from fabricmodel.topology import Topology
 from fabricmodel.units import HOUR
 from ingest import job_floors
-from ingest.series import NAME, SeriesIndex, dictionary_of
+from ingest.names import NAME, dictionary_of
+from ingest.series import SeriesIndex
 from ingest.store import Store
 from ingest.stream import TableStream, Tally
 from tests.analytics.made_up import EPOCH, links, queues
