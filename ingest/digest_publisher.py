@@ -2,11 +2,8 @@
 
 import time
 import uuid
-from collections.abc import Iterator
-from itertools import pairwise
 
 import numpy as np
-import polars as pl
 
 from fabricmodel.tables import TABLES
 from fabricmodel.units import MS, SECOND
@@ -29,19 +26,22 @@ class DigestPublisher:
     def send(self, digest: Digest, resuming: bool) -> None:
         for name, frame in digest.rows.items():
             signals = sorted(signal for signal in digest.signals if signal.startswith(f"{name}."))
-            for share, rows in _by_share(frame):
-                for part, payload in pack_rows(rows):
-                    times = event_times(TABLES[name], part)
-                    header = Rows(
-                        shift=self._shift,
-                        table=name,
-                        count=part.height,
-                        earliest_ns=int(times.min()),
-                        latest_ns=int(times.max()),
-                        signals=signals,
-                        resuming=resuming,
-                    )
-                    self._producer.send(Partition(self._topics.digests, share), self._format.encode(header, payload))
+            # A share's rows are together already, unless repeats were merged.
+            rows = frame if frame[SHARE].is_sorted() else frame.sort(SHARE, maintain_order=True)
+            shares, times = rows[SHARE].to_numpy(), event_times(TABLES[name], rows)
+            cuts = (np.flatnonzero(shares[1:] != shares[:-1]) + 1).tolist()
+            for part, payload in pack_rows(rows[[column for column in rows.columns if column != SHARE]], cuts):
+                header = Rows(
+                    shift=self._shift,
+                    table=name,
+                    count=part.stop - part.start,
+                    earliest_ns=int(times[part].min()),
+                    latest_ns=int(times[part].max()),
+                    signals=signals,
+                    resuming=resuming,
+                )
+                partition = Partition(self._topics.digests, int(shares[part.start]))
+                self._producer.send(partition, self._format.encode(header, payload))
             self._said = ()
 
     def promise(self, through_ns: int, current_ns: int | None, idle: bool, described: int, losses: list[Loss]) -> None:
@@ -69,11 +69,3 @@ class DigestPublisher:
 
     def close(self) -> None:
         self._producer.close()
-
-
-def _by_share(frame: pl.DataFrame) -> Iterator[tuple[int, pl.DataFrame]]:
-    """A share's rows are together already, unless repeats were merged."""
-    frame = frame if frame[SHARE].is_sorted() else frame.sort(SHARE, maintain_order=True)
-    shares, rows = frame[SHARE].to_numpy(), frame[[name for name in frame.columns if name != SHARE]]
-    for start, stop in pairwise([0, *(np.flatnonzero(shares[1:] != shares[:-1]) + 1).tolist(), len(shares)]):
-        yield int(shares[start]), rows[start:stop]

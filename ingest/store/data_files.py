@@ -7,6 +7,7 @@ half the time of Delta's own writer, and Arrow encodes without the interpreter's
 import json
 import math
 from functools import cache
+from itertools import compress
 
 import numpy as np
 import polars as pl
@@ -14,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fabricmodel.schema import INTEGER, TEXT, Table
-from ingest.names import NAME, dictionary_of
+from ingest.names import NAME, dictionaries_of
 
 ROW_GROUP_ROWS = 262_144
 _PAGE_ROWS = 65_536
@@ -46,7 +47,7 @@ def write_parquet(table: Table, rows: pl.DataFrame, sink: pa.NativeFile) -> str:
         compression="zstd",
         compression_level=1,
         use_dictionary=texts,
-        column_encoding={column.name: "DELTA_BINARY_PACKED" for column in columns if _suits_differences(column)},
+        column_encoding=dict.fromkeys(compress(schema.names, map(_suits_differences, arrays)), "DELTA_BINARY_PACKED"),
         write_statistics=[name for name in schema.names if name not in unbounded],
         store_schema=False,
     )
@@ -85,21 +86,22 @@ def _as_stored(column: pl.Series, dtype: pl.DataType) -> pl.Series:
 def _to_arrow(column: pl.Series) -> pa.ChunkedArray:
     """Without a copy. Arrow writes views of strings, but no dictionary of them."""
     if column.dtype == NAME:
-        starts = range(0, len(column), ROW_GROUP_ROWS)
-        return pa.chunked_array([dictionary_of(column[start : start + ROW_GROUP_ROWS]) for start in starts])
+        bounds = [*range(0, len(column), ROW_GROUP_ROWS), len(column)]
+        return pa.chunked_array(dictionaries_of(column, bounds, np.int32))
     level = pl.CompatLevel.newest() if column.dtype == TEXT else pl.CompatLevel.oldest()
     return column.to_frame().to_arrow(compat_level=level).column(0)
 
 
-def _suits_differences(column: pl.Series) -> bool:
+def _suits_differences(column: pa.ChunkedArray) -> bool:
     """Counters and gauges do. Zeros, and runs such as a device's time, compress faster as they are."""
-    if column.dtype != INTEGER or len(column) < 2:
+    if column.type != pa.int64() or len(chunk := max(column.chunks, key=len)) < 2:
         return False
-    rows = np.arange(1, len(column), 1 + len(column) // _SAMPLE_ROWS, dtype=np.uint32)
-    sample, before = (column[pl.Series(at)].fill_null(0).to_numpy() for at in (rows, rows - 1))
+    # Whatever stands in the gaps will do for a guess.
+    values = np.frombuffer(chunk.buffers()[1], np.int64, len(chunk), 8 * chunk.offset)
+    sample, before = (part[:: 1 + len(chunk) // _SAMPLE_ROWS] for part in (values[1:], values[:-1]))
     if sample.min() == sample.max():
         return bool(sample[0])  # zstd is slow on one small number repeated
-    return bool(4 * np.count_nonzero(sample != before) >= len(rows))
+    return bool(4 * np.count_nonzero(sample != before) >= len(sample))
 
 
 def _statistics(table: Table, columns: list[pl.Series], height: int) -> str:

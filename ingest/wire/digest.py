@@ -6,8 +6,9 @@ and after a `Rows` header a message of the native format.
 
 import hashlib
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Annotated, Literal
 
 import numpy as np
@@ -17,7 +18,7 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from fabricmodel.errors import InputError
 from fabricmodel.schema import Batch, Table
-from ingest.names import NAME, dictionary_of, names_of
+from ingest.names import NAME, dictionaries_of, names_of
 from ingest.wire.message import pack, unpack
 
 SHARE = "share"
@@ -107,17 +108,22 @@ class DigestFormat:
         return header, message[end:]
 
 
-def pack_rows(rows: pl.DataFrame) -> Iterator[tuple[pl.DataFrame, bytes]]:
-    """The rows of each message, and its payload."""
-    if rows.height <= _MESSAGE_ROWS:
-        columns = {column.name: _compact(column) for column in rows if column.null_count() < rows.height}
-        if payload := pack(pa.table(columns)):
-            yield rows, payload
-            return
-    # One row always fits: it came in a message of the same format.
-    if rows.height > 1:
-        yield from pack_rows(rows[: rows.height // 2])
-        yield from pack_rows(rows[rows.height // 2 :])
+def pack_rows(rows: pl.DataFrame, cuts: Sequence[int] = ()) -> Iterator[tuple[slice, bytes]]:
+    """The rows of each message, and its payload. No message spans one of the `cuts`.
+
+    The columns are converted for all messages at once, as each call to Polars costs as much as thousands of rows.
+    """
+    bounds = [0]
+    for start, stop in pairwise([0, *cuts, rows.height]):
+        count = -((start - stop) // _MESSAGE_ROWS)
+        bounds += [start + (stop - start) * part // count for part in range(1, count + 1)]
+    columns = {column.name: _compact(column, bounds) for column in rows if column.null_count() < rows.height}
+    for number, (start, stop) in enumerate(pairwise(bounds)):
+        if payload := pack(pa.table({name: parts[number] for name, parts in columns.items()})):
+            yield slice(start, stop), payload
+        elif stop - start > 1:  # one row always fits: it came in a message of the same format
+            for part, payload in pack_rows(rows[start:stop], [(stop - start) // 2]):
+                yield slice(start + part.start, start + part.stop), payload
 
 
 def unpack_rows(table: Table, payload: bytes) -> pl.DataFrame:
@@ -139,10 +145,9 @@ def _names(name: str, column: pa.ChunkedArray) -> pl.Series:
     return names_of(column.chunk(0)).alias(name)
 
 
-def _compact(column: pl.Series) -> pa.Array:
+def _compact(column: pl.Series, bounds: Sequence[int]) -> list[pa.Array]:
     """Names repeat, and the offsets of plain strings would be most of a message. Wide integers slow zstd down."""
     if column.dtype in (pl.String, NAME):
-        coded = dictionary_of(column)
-        narrow = pa.from_numpy_dtype(np.min_scalar_type(-len(coded.dictionary)))
-        return pa.DictionaryArray.from_arrays(coded.indices.cast(narrow, safe=False), coded.dictionary, safe=False)
-    return (column.shrink_dtype() if column.dtype == pl.Int64 else column).to_arrow()
+        return dictionaries_of(column, bounds, np.uint16)
+    whole = (column.shrink_dtype() if column.dtype == pl.Int64 else column).to_arrow()
+    return [whole[start:stop] for start, stop in pairwise(bounds)]

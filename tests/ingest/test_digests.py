@@ -24,6 +24,7 @@ from ingest.stream import TableStream
 from ingest.transport.base import Partition
 from ingest.transport.connect import KafkaSettings, connect
 from ingest.wire import Topics
+from ingest.wire import digest as digest_format
 from ingest.wire.digest import Digest, DigestFormat, Rows, pack_rows, unpack_rows
 from ingest.wire.message import pack
 from tests.analytics.made_up import EPOCH, STORM, links, queues
@@ -165,10 +166,14 @@ def test_other_stores_digests_and_damaged_ones_are_passed_over(wire, caplog):
     assert caplog.text.count("is passed over") == 4
 
 
-def test_rows_come_back_from_a_digest_as_they_went():
-    rows = ROWS.with_columns(queue=pl.int_range(pl.len()) * 100, interval_ns=pl.col("interval_ns") // SECOND)
-    ((_, payload),) = pack_rows(rows)
-    assert_frame_equal(unpack_rows(DIGESTER.tables["queues"], payload), rows)
+def test_rows_come_back_from_digests_as_they_went(monkeypatch):
+    monkeypatch.setattr(digest_format, "_MESSAGE_ROWS", 100)
+    monkeypatch.setattr(digest_format, "pack", lambda rows: pack(rows) if rows.num_rows < 60 else None)
+    rows = ROWS[:300].with_columns(queue=pl.int_range(pl.len()) * 100, interval_ns=pl.col("interval_ns") // SECOND)
+    messages = list(pack_rows(rows, [7, 120]))
+    assert [part.stop for part, _ in messages] == [7, 63, 120, 165, 210, 255, 300]
+    for part, payload in messages:
+        assert_frame_equal(unpack_rows(DIGESTER.tables["queues"], payload), rows[part])
 
 
 def test_a_backlog_comes_out_in_pieces_and_in_order(wire, monkeypatch):

@@ -1,3 +1,4 @@
+import numpy as np
 import polars as pl
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -6,7 +7,7 @@ from fabricmodel.tables import COLLECTIVES, PROBES, QUEUES
 from fabricmodel.topology import Topology
 from fabricmodel.units import HOUR
 from ingest import job_floors
-from ingest.names import NAME, dictionary_of
+from ingest.names import NAME, dictionaries_of
 from ingest.series import SeriesIndex
 from ingest.store import Store
 from ingest.stream import TableStream, Tally
@@ -35,9 +36,10 @@ def test_a_series_keeps_its_id_and_knows_its_newest_row(batches):
 @given(st.lists(st.none() | st.sampled_from(["", "a", "a name longer than twelve"]), min_size=1), st.integers(0, 300))
 def test_a_dictionary_holds_each_name_once_and_keeps_gaps(names, others):
     names = [*names, *map(str, range(others))]
+    parts = [names[: len(names) // 3], names[len(names) // 3 :]]
     for dtype in (pl.String, NAME):
-        encoded = dictionary_of(pl.Series(names, dtype=dtype))
-        assert (encoded.to_pylist(), len(encoded.dictionary)) == (names, len(set(names)))
+        encoded = dictionaries_of(pl.Series(names, dtype=dtype), [0, len(parts[0]), len(names)], np.uint16)
+        assert [(one.to_pylist(), len(one.dictionary)) for one in encoded] == [(one, len(set(one))) for one in parts]
 
 
 def test_a_coded_index_knows_a_series_by_its_text_too_and_outlives_its_rows():
