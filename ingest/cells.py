@@ -4,7 +4,10 @@ import time
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
 import polars as pl
+import pyarrow as pa
+from numpy.typing import NDArray
 
 from fabricmodel.units import DAY, MS, SECOND, US
 
@@ -52,6 +55,14 @@ class Spelling:
 def latest_ns() -> int:
     """No sample can be from later than this."""
     return time.time_ns() + 366 * DAY
+
+
+def text_sizes(views: pa.StringViewArray) -> NDArray[np.uint32]:
+    """In bytes, of the cells that have a value. A view is 16 bytes, of which the first four are its length."""
+    if not len(views):
+        return np.empty(0, np.uint32)
+    sizes = np.frombuffer(views.buffers()[1], np.uint32, 4 * len(views), 16 * views.offset)[::4]
+    return sizes[np.asarray(views.is_valid())] if views.null_count else sizes
 
 
 def is_missing(cells: pl.Series) -> pl.Series:

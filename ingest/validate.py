@@ -104,7 +104,7 @@ def _text_column(value: str | Positions | Sequence[str | None] | None) -> pl.Exp
 def _column(table: Table, column: Column, given: pl.Series, spelling: Spelling) -> tuple[pl.Series, list[_Fault]]:
     name, faults = column.name, list[_Fault]()
     values, expected = _convert(column, given, spelling)
-    sizes = values.str.len_bytes() if column.dtype == pl.String else None
+    sizes = values.str.len_bytes() if column.dtype == pl.String and _has_odd_sizes(values) else None
     if sizes is not None and sizes.min() == 0:
         values = values.set((sizes == 0).fill_null(False), None)
     if values.null_count() > given.null_count():
@@ -122,6 +122,12 @@ def _column(table: Table, column: Column, given: pl.Series, spelling: Spelling) 
     if sizes is not None and column.role != "value" and table is not REJECTS:
         faults.append((sizes > NAME_BYTES, f"{name} is longer than {NAME_BYTES} bytes"))
     return values, [*faults, *_range_faults(table, column, values)]
+
+
+def _has_odd_sizes(texts: pl.Series) -> bool:
+    """Polars' own lengths have a fixed cost that is a third of validating a live poll."""
+    sizes = cells.text_sizes(texts.to_arrow(compat_level=pl.CompatLevel.newest()))
+    return len(sizes) > 0 and not 0 < sizes.min() <= sizes.max() <= NAME_BYTES
 
 
 def _convert(column: Column, given: pl.Series, spelling: Spelling) -> tuple[pl.Series, str]:

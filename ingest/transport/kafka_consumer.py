@@ -20,7 +20,7 @@ from kafka.admin import MemberToRemove
 from fabricmodel.errors import FabricscopeError, UnavailableError
 from ingest.transport.base import SESSION_TIMEOUT_S, Message, Partition, ReplacedError
 from ingest.transport.kafka_client import Cluster
-from ingest.transport.kafka_fetch import fetch_whole, messages_of
+from ingest.transport.kafka_fetch import fetch_whole, messages_of, positions_of
 
 log = logging.getLogger(__name__)
 
@@ -166,10 +166,8 @@ class KafkaReader:
             log.warning("%s; trying again", error)
             time.sleep(timeout_s)
             return {}
-        for partition in self._fetching:
-            # Transaction markers and expired messages move the position without giving a message.
-            if (position := self._fetcher.position(TopicPartition(*partition), timeout_ms=0)) is not None:
-                self._positions[partition] = position
+        # Transaction markers and expired messages move the position without giving a message.
+        self._positions |= positions_of(self._fetcher)
         return {Partition(*partition): messages_of(records) for partition, records in fetched.items()}
 
     def seek(self, partition: Partition, offset: int) -> int:

@@ -1,4 +1,4 @@
-"""Two private parts of kafka-python 3.0, replaced for speed. Connections, leaders and retries all stay its own.
+"""Private parts of kafka-python 3.0, replaced or read for speed. Connections, leaders and retries all stay its own.
 
 It makes several objects for each record, about 20 us; here a partition's fetch stays whole. And it reads sockets 4 kB
 at a time, each time giving up the interpreter lock and then waiting for it behind any busy thread.
@@ -12,6 +12,7 @@ from kafka import errors
 from kafka.consumer.fetcher import Fetcher
 from kafka.net import KafkaSSLTransport, KafkaTCPTransport
 
+from ingest.transport.base import Partition
 from ingest.transport.messages import Messages
 
 _RECEIVE_BYTES = 2**20
@@ -49,6 +50,12 @@ def fetch_whole(client: Any) -> None:
 def messages_of(records: list[Any]) -> Messages:
     parts = [each.messages if isinstance(each, _Whole) else [(each.offset, each.value or b"")] for each in records]
     return Messages.of(parts[0] if len(parts) == 1 else (message for part in parts for message in part))
+
+
+def positions_of(client: Any) -> dict[Partition, int]:
+    """As the last poll left them. Asking for one would check the state of all, each time."""
+    states = client._subscription.assignment.items()
+    return {Partition(*partition): at.offset for partition, state in states if (at := state.position) is not None}
 
 
 def _receive(transport: Any) -> tuple[bytes, Exception | None]:

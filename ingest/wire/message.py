@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from fabricmodel.errors import InputError
 from fabricmodel.schema import Table
+from ingest.cells import text_sizes
 
 VERSION = 1
 MAX_MESSAGE_BYTES = 900_000  # Kafka's default limit is about 1 MB, record headers included.
@@ -98,13 +99,12 @@ def _plain_text(column: pa.ChunkedArray, limit: int) -> pa.ChunkedArray:
 
 
 def _shared_text(chunk: pa.Array) -> tuple[pa.Array, int]:
-    """As views, with the bytes that they stand for. A view is 16 bytes, of which the first four are its length."""
+    """As views, with the bytes that they stand for."""
     if not len(chunk):
         return pa.array([], pa.string_view()), 0
     if pa.types.is_dictionary(chunk.type):
         chunk = pl.Series(chunk.dictionary)[pl.Series(chunk.indices).cast(pl.UInt32)].to_arrow(compat_level=_VIEWS)
-    sizes = np.frombuffer(chunk.buffers()[1], np.uint32, 4 * len(chunk), 16 * chunk.offset)[::4]
-    return chunk, int((sizes[np.asarray(chunk.is_valid())] if chunk.null_count else sizes).sum(dtype=np.int64))
+    return chunk, int(text_sizes(chunk).sum(dtype=np.int64))
 
 
 def _check_parts(stream: pa.Buffer) -> bytes:
