@@ -102,6 +102,9 @@ class Intake:
         """The rows that may go on: all of the tables without a time, and of the others those up to the watermark."""
         at_end: dict[Partition, int] = {}
         try:
+            if self._unsought:
+                # The client then looks up all topics together, and not each after a pause of its own.
+                self._reader.end_offsets(self._lanes)
             while self._unsought:
                 self._seek(self._unsought[-1])
                 self._unsought.pop()
