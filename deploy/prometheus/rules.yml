@@ -87,6 +87,14 @@ groups:
           summary: Alerts are not reaching {{ $labels.receiver }}. They are kept and retried.
           action: The service's log has the cause. Look at the dashboard for open incidents meanwhile.
 
+      - alert: FabricClockAhead
+        expr: max by (device) (fabricscope_clock_ahead_seconds) > 0
+        for: 10m
+        labels: {severity: warn}
+        annotations:
+          summary: The clock of {{ $labels.device }} is {{ $value | humanizeDuration }} ahead.
+          action: Check its NTP or PTP. Diagnosis allows for it, but SQL and the dashboard show its rows late.
+
       - alert: FabricNoHeadroom
         expr: fabricscope_n1_utilization_ratio > 1
         for: 30m
