@@ -74,7 +74,7 @@ class Rig:
         store: Path,
         workers: int,
         config: Mapping[str, object] | None = None,
-        until_idle: str | None = "1s",
+        until_idle: str | None = "100ms",
         apart: bool = False,
     ) -> list[list[object]]:
         """The command lines."""
