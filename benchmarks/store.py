@@ -16,6 +16,7 @@ from deltalake import write_deltalake
 
 from fabricmodel.derived_tables import STORED
 from fabricmodel.units import SECOND
+from ingest.names import NAME
 from ingest.store import Store
 
 QUEUES = STORED["queues"]
@@ -46,13 +47,17 @@ def cpu_seconds(work: Callable[[], object]) -> float:
 
 def appends(rows: pl.DataFrame, scratch: str) -> None:
     folder = Store.create(scratch).tables[QUEUES.name]
-    enums = rows.cast({name: pl.Enum(rows[name].unique(maintain_order=True)) for name in ("device", "port")})
+    coded = rows.cast({pl.String: NAME})
 
     def by_delta() -> None:
         table = rows.to_arrow(compat_level=pl.CompatLevel.oldest()).cast(folder.schema)
         write_deltalake(folder.uri, table, mode="append", writer_properties=folder.writer_properties())
 
-    ways = {"append": lambda: folder.append(rows), "names as Enum": lambda: folder.append(enums), "deltalake": by_delta}
+    ways = {
+        "append": lambda: folder.append(rows),
+        "names as codes": lambda: folder.append(coded),
+        "deltalake": by_delta,
+    }
     for name, work in ways.items():
         seconds, newest = cpu_seconds(work), folder.files().sort("modification_time").row(-1, named=True)
         size = newest["size_bytes"] / newest["num_records"]

@@ -76,15 +76,12 @@ def arrow_schema(table: Table) -> pa.Schema:
 
 
 def _as_stored(column: pl.Series, dtype: pl.DataType) -> pl.Series:
-    # An Enum spares hashing each name, but each row group carries all of its names, used or not.
-    if dtype == TEXT and isinstance(column.dtype, pl.Enum) and len(column.dtype.categories) <= len(column):
-        return column.rechunk()
     column = column if column.dtype == NAME else column.cast(dtype)
     return column.rechunk() if len(column) < _SMALLEST_CHUNK_ROWS * column.n_chunks() else column
 
 
 def _to_arrow(column: pl.Series) -> pa.ChunkedArray:
-    """Without a copy. Arrow writes views of strings, but no dictionary of them."""
+    """Without a copy, but for a `NAME`: each row group gets a dictionary of its own names."""
     if column.dtype == NAME:
         bounds = [*range(0, len(column), ROW_GROUP_ROWS), len(column)]
         return pa.chunked_array(dictionaries_of(column, bounds, np.int32))

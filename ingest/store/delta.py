@@ -149,7 +149,7 @@ class DeltaFolder:
         return claims
 
     def append(self, rows: pl.DataFrame, marks: Marks | None = None) -> None:
-        """Columns of the table that `rows` lacks are unknown. Text may come as an Enum, which is quicker."""
+        """Columns of the table that `rows` lacks are unknown. Text may come as a `NAME`, which is quicker."""
         if rows.is_empty():
             return self.commit(lambda _: None, marks)
         marks = marks or Marks()
