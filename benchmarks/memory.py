@@ -103,7 +103,7 @@ def main() -> None:
     parser = arguments(__doc__, ports=1_048_576, polls=9)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; by default all")
     parser.add_argument("--length-ports", type=int, default=65_536, help="default: %(default)s")
-    parser.add_argument("--length-polls", type=int, default=30, help="of the shorter run; default: %(default)s")
+    parser.add_argument("--length-polls", type=int, default=100, help="of the shorter run; default: %(default)s")
     parser.add_argument("--capture-ports", type=int, default=131_072, help="default: %(default)s")
     parser.add_argument("--capture-polls", type=int, default=180, help="default: %(default)s")
     options, problems = parser.parse_args(), list[str]()
