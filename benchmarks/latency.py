@@ -79,8 +79,7 @@ class Feed:
                 sent_at.append(time.monotonic())
                 for partition, value in messages:
                     producer.send(partition, value)
-                if step % 10 == 0:
-                    running.sample()
+                running.sample()
             producer.flush()
         return began, sent_at
 
@@ -156,7 +155,7 @@ def main() -> None:
         from_onset.append(at - began - (fault.start_ns - tiles.epoch_ns) / SECOND)
     behind_s = max(at - began - step * STEP_NS / SECOND for step, at in enumerate(sent_at, 1))
     usage, every = running.usage, [delay for some in delays.values() for delay in some]
-    print(f"The service took {usage.cpu_s:.0f} CPU-seconds and {usage.peak_bytes / 1e9:.2f} GB.")
+    print(f"The service took {usage.cpu_s:.0f} CPU-seconds; {usage.memory()}.")
     print(f"The feed was at most {behind_s:.2f} s behind its schedule.")
     if behind_s > 1:
         problems.append("the feed did not keep its pace, so the load was not the one stated")

@@ -14,7 +14,6 @@ from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path
 
-import numpy as np
 import polars as pl
 import pyarrow.parquet as pq
 
@@ -34,12 +33,7 @@ def serve(bench: Rig, name: str, tiles: Tiles, workers: int, limit_s: float, pro
     sent, store = bench.fill(chain([tiles.static], tiles), KafkaSettings(topic_prefix=name)), bench.folder / name
     usage = run(name, bench.service(store, workers, {"kafka": {"topic_prefix": name}}), bench.folder, limit_s).usage
     problems += store_problems(store, sent, tiles)
-    fifths = np.array_split([resident for _, resident in usage.resident], 5)
-    print(
-        f"\n{tiles}\n{sent}\n  {usage.ended - usage.started:.0f} s; peak {usage.peak_bytes / 1e9:.2f} GB; "
-        f"the most in each fifth of the run: {', '.join(f'{part.max() / 1e9:.2f}' for part in fifths)}",
-        flush=True,
-    )
+    print(f"\n{tiles}\n{sent}\n  {usage.ended - usage.started:.0f} s; {usage.memory()}", flush=True)
     return usage
 
 

@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from subprocess import Popen
 
+import numpy as np
+
 from ingest.broker.tether import tethered
 
 FABRICSCOPE = (sys.executable, "-m", "fabricscope")
@@ -29,6 +31,11 @@ class Usage:
     """Wall-clock times, each with the bytes then resident in all the processes."""
     peak_bytes: int = 0
     """The most that the high-water marks of the processes alive at one time added up to."""
+
+    def memory(self) -> str:
+        fifths = np.array_split([resident for _, resident in self.resident], 5)
+        most = ", ".join(f"{part.max() / 1e9:.2f}" for part in fifths)
+        return f"peak {self.peak_bytes / 1e9:.2f} GB; the most in each fifth of the run: {most}"
 
     def rates(self, progress: Progress) -> tuple[float, float | None]:
         """Rows a second from launch to the end; and from when a fifth was done, if that was well before the end."""
