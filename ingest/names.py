@@ -26,9 +26,9 @@ def dictionaries_of(names: pl.Series, bounds: Sequence[int], index: type[np.inte
     codes = (names if names.dtype == NAME else names.cast(pl.Categorical)).to_physical()
     unknown = names.is_null().to_numpy() if names.has_nulls() else None
     indices = np.empty(len(names), index)
-    firsts, ends = _renumber(
-        (codes if unknown is None else (codes + 1).fill_null(0)).to_numpy(), np.array(bounds), indices
-    )
+    # In one chunk the array is always read-only. Numba would compile again for one that is not.
+    codes = (codes if unknown is None else (codes + 1).fill_null(0)).rechunk()
+    firsts, ends = _renumber(codes.to_numpy(), np.array(bounds), indices)
     distinct = names[pl.Series(firsts)].cast(pl.String)
     numbers, texts = (
         pa.array(indices, mask=unknown),

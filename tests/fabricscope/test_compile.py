@@ -1,0 +1,42 @@
+import os
+import re
+
+import pytest
+
+import fabricscope
+from tests.environment import REPOSITORY, cli
+
+
+def kernels(cache):
+    """A file for each function and set of argument types."""
+    return sorted(file.name for file in cache.rglob("*.nbc"))
+
+
+@pytest.fixture(scope="module")
+def compiled(tmp_path_factory):
+    cache = tmp_path_factory.mktemp("numba")
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(cache), "NUMBA_CPU_NAME": "generic"}
+    cli("compile", env=environment)
+    return cache, environment
+
+
+def test_it_leaves_no_kernel_out(compiled):
+    written = {
+        f"{path.stem}.{name}"
+        for package in ("analytics", "fabricmodel", "fabricscope", "ingest", "synth")
+        for path in (REPOSITORY / package).rglob("*.py")
+        for name in re.findall(r"@compiled\ndef (\w+)", path.read_text(encoding="utf-8"))
+    }
+    assert written
+    assert written - {name.partition("-")[0] for name in kernels(compiled[0])} == set()
+
+
+def test_a_service_on_real_kafka_then_has_nothing_to_compile(compiled, kafka, kafka_settings, tmp_path):
+    cache, environment = compiled
+    before, config, store = kernels(cache), tmp_path / "config.yaml", tmp_path / "store"
+    config.write_text(f"kafka: {{topic_prefix: {kafka_settings.topic_prefix}}}")
+    shared = "--kafka", kafka, "--config", config
+    cli("send", REPOSITORY / "examples/pause-storm", *shared)
+    cli("run", *shared, "--store", store, "--until-idle", "1s", "--metrics", "off", env=environment)
+    assert fabricscope.connect(store).sql("SELECT kind FROM incidents").fetchall() == [("pause_storm",)]
+    assert kernels(cache) == before
