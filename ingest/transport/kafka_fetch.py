@@ -1,11 +1,12 @@
-"""Private parts of kafka-python 3.0, replaced or read for speed. Connections, leaders and retries all stay its own.
+"""Private parts of kafka-python 3.0, replaced or read to save time and memory. Connections and retries stay its own.
 
 It makes several objects for each record, about 20 us; here a partition's fetch stays whole. And it reads sockets 4 kB
 at a time, each time giving up the interpreter lock and then waiting for it behind any busy thread.
 """
 
 import ssl
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 from kafka import errors
@@ -45,6 +46,16 @@ class _WholeRecords(Fetcher.PartitionRecords):  # type: ignore[misc]
 def fetch_whole(client: Any) -> None:
     """From now on, what this consumer polls must go through `messages_of`."""
     client._fetcher.PartitionRecords = _WholeRecords
+    client._fetcher._net.run = partial(_without_cycle, client._fetcher._net.run)
+
+
+def _without_cycle(run: Callable[..., Any], *arguments: Any) -> Any:
+    """An empty poll leaves its timeout in a cycle, whose traceback would keep every caller's rows in memory."""
+    try:
+        return run(*arguments)
+    except errors.KafkaTimeoutError as error:
+        reason = error.with_traceback(None).args
+    raise errors.KafkaTimeoutError(*reason)
 
 
 def messages_of(records: list[Any]) -> Messages:

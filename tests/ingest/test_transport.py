@@ -1,10 +1,12 @@
 """One suite for Apache Kafka and the embedded log."""
 
+import gc
 import os
 import subprocess
 import sys
 import time
 import uuid
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
@@ -66,6 +68,22 @@ def test_an_existing_topic_keeps_its_partitions_and_its_id(log):
     assert before == log.transport.topic_id(log.topic) != log.transport.topic_id(other)
     with pytest.raises(UnavailableError, match="no topic absent"):
         log.transport.topic_id("absent")
+
+
+def test_an_empty_poll_keeps_nothing_of_its_callers_alive(log):
+    def poll():
+        rows = set()
+        assert not consumer.poll(0.02)
+        return weakref.ref(rows)
+
+    consumer = log.join()
+    consumer.seek(log.first, 0)
+    gc.disable()
+    try:
+        held = [poll() for _ in range(20)]
+        assert [rows() for rows in held] == [None] * 20
+    finally:
+        gc.enable()
 
 
 def test_messages_come_in_order_and_only_after_a_seek(log):
