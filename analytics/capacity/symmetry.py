@@ -5,14 +5,49 @@ above them share a colour while they have the same links to every colour. Such s
 host and carry equal traffic, so routing over the colours gives exactly the load of routing over the switches.
 """
 
+from collections.abc import Iterator
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from analytics.capacity.demand import Demand
 from analytics.capacity.fabric import Fabric
 from analytics.capacity.trunks import Colours, Trunks, mix, numbered, sum_by
-from fabricmodel.topology import Ints, Mask
+from fabricmodel.islands import islands
+from fabricmodel.topology import Ints, Mask, group_members
+
+
+class _Arcs(NamedTuple):
+    """Both directions of the trunks among some switches, which are numbered from 0."""
+
+    near: Ints
+    far: Ints
+    signature: Colours
+
+    def refine(self, colours: Colours) -> Colours:
+        count = len(np.unique(colours))
+        while len(self.near):
+            colours = mix(colours, sum_by(self.near, mix(colours[self.far], self.signature), len(colours)))
+            before, count = count, len(np.unique(colours))
+            if count == before:
+                break
+        return colours
+
+    def single_out(self, colours: Colours, switches: list[int]) -> Colours:
+        mark = np.zeros(len(colours), np.int64)
+        mark[switches] = np.arange(1, len(switches) + 1)
+        return self.refine(mix(colours, mark))
+
+    def parts(self, n_switches: int) -> Iterator[tuple[Ints, Ints, "_Arcs"]]:
+        """Each set of switches that these arcs join, with the places of its own arcs, and those numbered anew."""
+        ends = np.column_stack([self.near, self.far]).ravel()
+        part = islands(ends, np.zeros(n_switches, np.bool_), np.zeros(len(ends), np.bool_))
+        starts, members = group_members(part[self.near], n_switches)
+        for one in np.flatnonzero(np.diff(starts)):
+            own = members[starts[one] : starts[one + 1]]
+            switches, near = np.unique(self.near[own], return_inverse=True)
+            yield switches, own, _Arcs(near, np.searchsorted(switches, self.far[own]), self.signature[own])
 
 
 class Symmetry:
@@ -35,13 +70,13 @@ class Symmetry:
         self._upper = np.flatnonzero(upper)
         position = np.cumsum(upper) - 1
         inner = upper[near] & upper[far]
-        self._near, self._far, self._signature = position[near[inner]], position[far[inner]], signature[inner]
+        self._arcs = _Arcs(position[near[inner]], position[far[inner]], signature[inner])
         self._inner = np.flatnonzero(inner[: len(trunks.a)])
 
     @cached_property
     def colours(self) -> Colours:
         """The fewest colours that keep routing exact."""
-        return self._whole(self._refine(self._start[self._upper]))
+        return self._whole(self._arcs.refine(self._start[self._upper]))
 
     def single_failures(self, demand: Demand) -> tuple[Colours, Colours, Colours]:
         """`colours, device_class, trunk_class`. Failures of one class have the same effect.
@@ -49,12 +84,7 @@ class Symmetry:
         Each class has a member whose devices have colours of their own, so it can fail without folding again.
         """
         trunks, upper = self._trunks, self.colours[self._upper]
-        # Equal colours do not prove equal failures: a ring of six looks like two of three until one is singled out.
-        own, facing = np.zeros(len(upper), np.uint64), np.zeros(len(self._near), np.uint64)
-        for switch in np.intersect1d(self._near, np.flatnonzero(~_alone(upper))):
-            refined = self._single_out(upper, [switch])
-            own[switch] = refined.sum()
-            facing[self._near == switch] = refined[self._far[self._near == switch]]
+        own, facing = self._views(upper)
         device_class = self._twin_racks(demand)
         device_class[self._upper] = mix(upper, own)
         trunk_class = mix(mix(device_class[trunks.a]) + mix(device_class[trunks.b]), trunks.signature)
@@ -62,8 +92,21 @@ class Symmetry:
 
         everyone, half = np.arange(len(upper)), len(self._inner)
         upper = self._represent(upper, device_class[self._upper], everyone, everyone)
-        upper = self._represent(upper, trunk_class[self._inner], self._near[:half], self._far[:half])
+        upper = self._represent(upper, trunk_class[self._inner], self._arcs.near[:half], self._arcs.far[:half])
         return self._whole(upper), device_class, trunk_class
+
+    def _views(self, upper: Colours) -> tuple[Colours, Colours]:
+        """How the others look from each upper switch, and each arc's far end from its near one.
+
+        Equal colours do not prove equal failures: a ring of six looks like two of three until one is singled out.
+        That changes only the switches joined to it, which in three tiers are a small part of all.
+        """
+        own, facing, shared = np.zeros(len(upper), np.uint64), np.zeros(len(self._arcs.near), np.uint64), ~_alone(upper)
+        for switches, places, arcs in self._arcs.parts(len(upper)):
+            for switch in np.flatnonzero(shared[switches]).tolist():
+                refined, leaving = arcs.single_out(upper[switches], [switch]), arcs.near == switch
+                own[switches[switch]], facing[places[leaving]] = refined.sum(), refined[arcs.far[leaving]]
+        return own, facing
 
     def _twin_racks(self, demand: Demand) -> Colours:
         """The first colours, but shared by racks that can trade places: hosts, leaves and demand, all together."""
@@ -90,21 +133,7 @@ class Symmetry:
             if not lacking.any():
                 return colours
             chosen = np.argmax(np.where(lacking, ends_alone, -1))
-            colours = self._single_out(colours, [a[chosen], b[chosen]])
-
-    def _single_out(self, colours: Colours, switches: list[int]) -> Colours:
-        mark = np.zeros(len(colours), np.int64)
-        mark[switches] = np.arange(1, len(switches) + 1)
-        return self._refine(mix(colours, mark))
-
-    def _refine(self, colours: Colours) -> Colours:
-        count = len(np.unique(colours))
-        while len(self._near):
-            colours = mix(colours, sum_by(self._near, mix(colours[self._far], self._signature), len(colours)))
-            before, count = count, len(np.unique(colours))
-            if count == before:
-                break
-        return colours
+            colours = self._arcs.single_out(colours, [a[chosen], b[chosen]])
 
     def _whole(self, upper: Colours) -> Colours:
         colours = self._start.copy()
