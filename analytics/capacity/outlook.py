@@ -1,6 +1,7 @@
 """One check of N+1 headroom and ECN drift. Run as a module, it reads a `Request` and prints the `Answer`."""
 
 import os
+import signal
 import sys
 
 import polars as pl
@@ -13,6 +14,7 @@ from analytics.capacity.telemetry import time_window
 from analytics.capacity.watch import ECN_DRIFT, N1_HEADROOM, Answer, Outlook, Request
 from fabricmodel.errors import InputError
 from fabricmodel.tables import PORTS, QUEUES
+from fabricmodel.units import SECOND
 from ingest.store import Store
 
 # An advisory stands until its measure is this far back inside the limit, so that noise does not make it flap.
@@ -73,4 +75,6 @@ def _headroom(ranking: Ranking, limit: float, standing: bool) -> str | None:
 if __name__ == "__main__":
     os.nice(10)
     request = Request.model_validate_json(sys.stdin.buffer.read())
+    # Without a handler the signal ends the process, even inside a compiled loop.
+    signal.setitimer(signal.ITIMER_PROF, request.settings.max_cpu / SECOND)
     print(look(Store.open(request.store), request.settings, request.before).model_dump_json())

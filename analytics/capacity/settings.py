@@ -41,6 +41,8 @@ class CapacitySettings(Settings):
     """The window is cut short where it holds more rows of counters than this, but not to under two polls."""
     max_ports: int = Field(1_500_000, ge=0)
     """A larger fabric is not checked, as a check takes about 1 GB for each million ports."""
+    max_cpu: Annotated[Duration, Field(gt=0)] = MINUTE
+    """A check in a process of its own is given up after this much CPU time."""
     max_utilization: Annotated[float, Field(gt=0)] = 1.0
     """Headroom is gone when one failure would take a link between switches above this."""
     routing: Routing = Routing()

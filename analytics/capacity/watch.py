@@ -1,6 +1,8 @@
 """Continuous validation for the running service: N+1 headroom, and drift since ECN was tuned, at a bounded cost."""
 
 import logging
+import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -13,7 +15,7 @@ from pydantic import BaseModel
 from analytics.capacity.settings import CapacitySettings
 from fabricmodel.errors import FabricscopeError
 from fabricmodel.tables import DEVICES, LINKS, PORTS, QUEUES
-from fabricmodel.units import SECOND
+from fabricmodel.units import SECOND, format_duration
 from ingest.store import Store
 
 log = logging.getLogger(__name__)
@@ -27,6 +29,8 @@ _COMPILING_S = 60
 APART_FROM_PORTS = 16_384
 # About what such a check takes. The watch rests before the first too, while the service has most to do.
 _SECONDS_A_PORT = 1e-5
+# Polars and Arrow each keep freed memory for a while, which the other then cannot use.
+_FREE_AT_ONCE = {"_RJEM_MALLOC_CONF": "dirty_decay_ms:0,muzzy_decay_ms:0", "MIMALLOC_PURGE_DELAY": "0"}
 
 
 @dataclass(frozen=True)
@@ -48,21 +52,30 @@ class Answer(BaseModel):
 
 
 class _Apart:
-    """A check in another process. If the service is killed, it still ends by itself."""
+    """A check in another process. It ends by itself within `max_cpu`, also if the service is killed."""
 
     def __init__(self, request: Request) -> None:
         self._answer, self._errors = tempfile.TemporaryFile(), tempfile.TemporaryFile()  # noqa: SIM115
+        self._max_cpu_ns = request.settings.max_cpu
         with tempfile.TemporaryFile() as question:
             question.write(request.model_dump_json().encode())
             question.seek(0)
             command = sys.executable, "-P", "-m", "analytics.capacity.outlook"
-            self.process = subprocess.Popen(command, stdin=question, stdout=self._answer, stderr=self._errors)
+            self.process = subprocess.Popen(
+                command, stdin=question, stdout=self._answer, stderr=self._errors, env=os.environ | _FREE_AT_ONCE
+            )
 
     def answer(self) -> Answer:
         with self._answer as answer, self._errors as errors:
             answer.seek(0)
             errors.seek(0)
-            if status := self.process.wait():
+            if (status := self.process.wait()) == -signal.SIGPROF:
+                problem = (
+                    f"N+1 headroom and ECN drift are unknown: a check was stopped after capacity.max_cpu, which is "
+                    f"{format_duration(self._max_cpu_ns)}. Raise it, or run `fabricscope whatif` on another machine"
+                )
+                return Answer(problems=[problem])
+            if status:
                 said = errors.read().decode(errors="replace").strip().rpartition("\n")[2]
                 raise FabricscopeError(f"its process ended with status {status}: {said or 'it may be out of memory'}")
             return Answer.model_validate_json(answer.read())
@@ -80,7 +93,7 @@ class CapacityWatch:
         self._versions: list[int | None] = []
         self._problems: list[str] = []
         self._apart: _Apart | None = None
-        self._excused_s = _COMPILING_S
+        self._excused_s, self._has_input = _COMPILING_S, False
 
     def check(self) -> Outlook:
         """Cheap to call often: it works only when it is due and the store has changed. Unknown stays None."""
@@ -106,6 +119,7 @@ class CapacityWatch:
             if self._clock() < self._due:
                 return
         self._started, self._versions, before = self._clock(), versions, self._outlook
+        self._has_input = ports > 0 and any(self._store.time_range(table.name) for table in (PORTS, QUEUES))
         if ports > settings.max_ports:
             problem = (
                 f"N+1 headroom and ECN drift are not checked: the topology lists {ports:,} ports, and "
@@ -131,7 +145,9 @@ class CapacityWatch:
             if self._outlook.n1_utilization is not None:
                 worked, self._excused_s = worked - self._excused_s, 0
             self._due = self._clock() + max(self._settings.interval / SECOND, _REST * worked)
-        for problem in answer.problems:
+        # A store without links or counters yet is no news.
+        problems = answer.problems if self._has_input else []
+        for problem in problems:
             if problem not in self._problems:
-                log.info("%s", problem)
-        self._problems = answer.problems
+                log.warning("%s", problem)
+        self._problems = problems

@@ -152,10 +152,25 @@ def test_a_large_fabric_is_checked_in_another_process_with_the_same_result(tmp_p
 
 
 def test_a_fabric_beyond_the_limit_is_not_checked_and_the_log_says_why(tmp_path, caplog):
-    caplog.set_level("INFO")
     watch = CapacityWatch(record(tmp_path, ring(range(16), 100)), CapacitySettings(max_ports=63))
     assert watch.check().n1_utilization is None
     assert "lists 64 ports, and capacity.max_ports is 63" in caplog.text
+
+
+def test_a_check_that_takes_too_long_is_given_up_and_the_log_says_why(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("analytics.capacity.watch.APART_FROM_PORTS", 1)
+    store, clock, deadline = record(tmp_path, ring(range(16), 330)), Clock(), time.monotonic() + 120
+    watch = CapacityWatch(store, CapacitySettings(max_cpu="1ms"), clock)
+    clock.now += 1
+    while not caplog.text and time.monotonic() < deadline:
+        assert watch.check().n1_utilization is None
+        time.sleep(0.05)
+    assert "stopped after capacity.max_cpu, which is 1 ms" in caplog.text
+
+
+def test_a_store_that_is_still_empty_is_not_warned_of(tmp_path, caplog):
+    assert CapacityWatch(Store.create(tmp_path), CapacitySettings()).check().n1_utilization is None
+    assert not caplog.text
 
 
 @pytest.mark.parametrize(("max_rows", "seconds"), [(2560, 19), (1280, 9.5), (1, 2)])
