@@ -115,7 +115,8 @@ class Recorder:
         self.wait()
         if self._store:
             untimed, self._unwritten = self._unwritten, {}
-            job_times, self._job_times = (self._job_times, []) if last or self._tails_due() else ([], self._job_times)
+            owed = self._job_times = [_extremes(pl.concat(self._job_times))] if self._job_times else []
+            job_times, self._job_times = (owed, []) if last or self._tails_due() else ([], owed)
             timed = [stream.detach() for stream in self.streams.values()]
             self._writing = self._writer.submit(self._write, self._store, untimed, timed, job_times, marks or {})
 
@@ -166,3 +167,9 @@ class Recorder:
         # A job that wrote nothing this time keeps its last windows for a while.
         recent = pl.col("end_ns") >= (last_ns or 0) - _RECENT_WINDOWS * window_ns
         self.recent_tails = pl.concat([self.recent_tails.filter(~pl.col("job").is_in(jobs), recent), *found])
+
+
+def _extremes(job_times: pl.DataFrame) -> pl.DataFrame:
+    """Each job's first and last start, and an empty one if it has any. The rest would pin their messages in memory."""
+    ends = pl.concat_list(pl.min("start_ns"), pl.max("start_ns"))
+    return job_times.group_by("job", untimed=pl.col("start_ns").is_null()).agg(ends).drop("untimed").explode("start_ns")

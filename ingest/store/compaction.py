@@ -6,10 +6,12 @@ from itertools import groupby
 import polars as pl
 
 from fabricmodel.units import MINUTE
+from ingest.names import NAME
+from ingest.store.data_files import ROW_GROUP_ROWS
 from ingest.store.periods import Periods
 from ingest.store.table_files import File, TableFiles, fingerprint
 
-FILE_ROWS, FILE_BYTES = 1_000_000, 32 * 2**20
+FILE_ROWS, FILE_BYTES = 500_000, 16 * 2**20
 SMALL_FILES_ALLOWED = 16
 # The newest rows are merged only by the minute, so that a query of the last few reads nothing older.
 RECENT_NS = 10 * MINUTE
@@ -23,7 +25,7 @@ def split(table: TableFiles, file: File, periods: Periods) -> None:
     """Replaces a file by one for each period that it has rows in."""
     assert table.time is not None
     drafts = []
-    for batch in _batches(table.read([file])):
+    for batch in _batches(table.read([file]), FILE_ROWS):
         rows = batch.sort(table.time, nulls_last=True, maintain_order=True)
         while rows.height:
             first_ns, last_ns = rows[table.time][0], rows[table.time][-1]
@@ -38,7 +40,7 @@ def split(table: TableFiles, file: File, periods: Periods) -> None:
 def worth_merging(table: TableFiles, periods: Periods, newest_ns: int) -> list[list[File]]:
     """Runs of small files that are neighbours in time. Those that spare the most files for their rows come first."""
     runs: list[list[File]] = []
-    small = (file for file in table.files.values() if file.rows < FILE_ROWS // 4 and file.size < FILE_BYTES // 4)
+    small = (file for file in table.files.values() if file.rows < FILE_ROWS // 2 and file.size < FILE_BYTES // 2)
     recent_ns = newest_ns - RECENT_NS
     for span, files in periods.group(small).items():
         older = [file for file in files if file.first_ns is None or file.first_ns < recent_ns]
@@ -51,10 +53,18 @@ def worth_merging(table: TableFiles, periods: Periods, newest_ns: int) -> list[l
 
 
 def merge(table: TableFiles, files: list[File]) -> None:
-    rows = pl.concat([table.folder.table.empty(), *table.read(files)])
-    if table.time and not rows[table.time].is_sorted():
-        rows = rows.sort(table.time, maintain_order=True)
+    """The files come by time, so sorting a part at a time will do, and all the rows are in memory only once."""
+    schema = table.folder.table.schema
+    coded = pl.Schema({name: NAME if name in ("device", "port") else dtype for name, dtype in schema.items()})
+    parts = [_in_order(part, table.time) for part in _batches(table.read(files, coded), ROW_GROUP_ROWS // 2)]
+    rows = pl.concat(parts or [table.folder.table.empty()], how="diagonal")
     table.swap(files, [table.write(rows, fingerprint(files), max(file.written_ns for file in files))])
+
+
+def _in_order(rows: pl.DataFrame, time: str | None) -> pl.DataFrame:
+    """Columns without a value are not stored, so they are left out."""
+    rows = rows[[column.name for column in rows if column.null_count() < rows.height]]
+    return rows.sort(time, maintain_order=True) if time in rows.columns and not rows[time].is_sorted() else rows
 
 
 def _runs(files: list[File]) -> Iterator[list[File]]:
@@ -69,11 +79,11 @@ def _runs(files: list[File]) -> Iterator[list[File]]:
     yield run
 
 
-def _batches(frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
+def _batches(frames: Iterable[pl.DataFrame], least_rows: int) -> Iterator[pl.DataFrame]:
     held: list[pl.DataFrame] = []
     for frame in frames:
         held.append(frame)
-        if sum(map(len, held)) >= FILE_ROWS:
+        if sum(map(len, held)) >= least_rows:
             yield pl.concat(held)
             held = []
     if held:

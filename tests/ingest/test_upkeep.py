@@ -232,6 +232,17 @@ def test_merging_keeps_files_narrow_in_time_and_within_its_allowance(store, monk
     assert sorted(spans.rows()) == [(0, 4), (5, 7), (70, 70), (71, 71)]
 
 
+def test_a_merge_in_parts_keeps_columns_that_only_some_files_have(store, monkeypatch):
+    monkeypatch.setattr(compaction, "ROW_GROUP_ROWS", 8)
+    for minute in range(4):
+        rows = samples(range(minute, minute + 1)).reverse()
+        write(store, rows.with_columns(depth_bytes=7 if minute == 2 else None, gbps=None if minute < 2 else 1.5))
+    write(store, samples(range(70, 71)))
+    before = store.read("queues").sort("device", "port", "queue", "ts_ns")
+    assert Upkeep(store, UpkeepSettings()).round() == {"queues": {"files_merged": 4}}
+    assert_frame_equal(store.read("queues").sort("device", "port", "queue", "ts_ns"), before)
+
+
 def test_what_a_killed_writer_left_goes_after_an_hour_and_files_in_use_stay(store):
     rows = write(store, samples(range(10)), samples(range(10, 20)), samples(range(70, 80)))
     folder, reader = store.path / "queues", store.dataset("queues")
