@@ -18,8 +18,6 @@ from benchmarks.tiles import FAULTS, LABEL, Tiles
 from fabricmodel.tables import PLACEMENT, TABLES
 from fabricmodel.units import US
 from ingest.gnmic_events import SUBSCRIPTIONS, encode_notifications
-from ingest.readers import ReaderSettings, registry
-from ingest.readers.reading import Reading, Session
 from ingest.store import Store
 from ingest.wire.publisher import key_hash
 
@@ -57,22 +55,12 @@ def fill(bench: Rig, tiles: Tiles, apart_ns: int, whole: bool) -> tuple[Ledger, 
     return sent, values, count
 
 
-def warm_up(tiles: Tiles) -> None:
-    """Numba compiles once for an installation, which is not start-up. The rig's own warm-up has no gnmic samples."""
-    subscription = SUBSCRIPTIONS[0]
-    rows = next(iter(tiles))[subscription.table].head(1)
-    (message,) = encode_notifications(subscription, rows)["message"]
-    reading = Reading(Session(ReaderSettings(), lambda batch: None, streaming=True), "warm-up")
-    registry.read_messages(list(enumerate([message] * 3)), reading)
-
-
 def main() -> None:
     parser = arguments(__doc__, ports=16_384, polls=14)
     parser.add_argument("--apart-us", type=int, default=100, help="between the timestamps of a device's subscriptions")
     parser.add_argument("--whole-devices", action="store_true", help="a notification has all of a device's ports")
     options = parser.parse_args()
     tiles = Tiles(options.ports, options.polls, [kind for kind in FAULTS if kind != "straggler"])
-    warm_up(tiles)
     with rig(options.keep) as bench:
         (sent, values, messages), store = (
             fill(bench, tiles, options.apart_us * US, options.whole_devices),

@@ -13,13 +13,12 @@ from pathlib import Path
 import polars as pl
 
 from benchmarks.processes import FABRICSCOPE, Progress, machine, run
-from benchmarks.recording import TILE_PORTS
-from benchmarks.tiles import FAULTS, POLLS_TO_SHOW, QUIET_POLLS, TIMED, Tiles, misdiagnoses
+from benchmarks.tiles import TIMED, Tiles, misdiagnoses
 from fabricmodel.schema import Batch
 from fabricmodel.tables import REJECTS, TABLES
 from ingest.broker import LocalBroker
 from ingest.store import Store
-from ingest.transport.base import Partition, Transport
+from ingest.transport.base import Transport
 from ingest.transport.connect import connect
 from ingest.transport.settings import KafkaSettings
 from ingest.wire import Publisher
@@ -85,17 +84,6 @@ class Rig:
         roles = ["worker"] * workers + ["correlator"] if apart else ["all"] * workers
         return [[*command, "--worker-id", f"{store.name}-{n}", "--role", role] for n, role in enumerate(roles)]
 
-    def warm_up(self) -> None:
-        """A tiny run, so that Numba's compiling, which happens once for an installation, is not counted as start-up."""
-        tiles = Tiles(len(FAULTS) * TILE_PORTS, QUIET_POLLS + POLLS_TO_SHOW + 1)
-        self.fill([tiles.static, *tiles], KafkaSettings(topic_prefix="warm"))
-        self.transport.ensure_topics({"warm": 1})
-        with closing(self.transport.producer()) as producer:
-            producer.send(Partition("warm", 0), b'{"name":"warm"}')
-            producer.flush()
-        config = {"kafka": {"topic_prefix": "warm"}, "readers": {"topics": ["warm"]}}
-        run("warm-up", self.service(self.folder / "warm", 1, config), self.folder, limit_s=600)
-
     def topic_bytes(self, topic: str) -> int:
         return sum(log.stat().st_size for log in (self.broker.data_dir / "topics").glob(f"{topic}-*/*.log"))
 
@@ -118,9 +106,9 @@ def rig(keep: Path | None) -> Iterator[Rig]:
         LocalBroker(0, folder / "kafka") as broker,
         closing(connect(broker.address, KafkaSettings())) as transport,
     ):
-        bench = Rig(folder, broker, transport)
-        bench.warm_up()
-        yield bench
+        # Compiling happens once for an installation, so it is not counted as start-up.
+        run("compile", [[*FABRICSCOPE, "compile"]], folder, limit_s=600)
+        yield Rig(folder, broker, transport)
 
 
 def commits(store: Path, table: str) -> Progress:
