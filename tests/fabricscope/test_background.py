@@ -4,17 +4,20 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
+import polars as pl
 import pytest
+from polars.testing import assert_frame_equal
 
 from fabricscope.background import give_way
 from fabricscope.config import Config
+from fabricscope.recorder import Recorder
 from fabricscope.service.worker import Worker
 from ingest.event_time import AFTER_ALL
 from ingest.store import Store
 from ingest.stream import Tally, Unwritten
 from ingest.transport.connect import connect
 from ingest.wire import Publisher, Topics
-from tests.analytics.made_up import queues
+from tests.analytics.made_up import job, queues
 
 
 def niceness():
@@ -55,3 +58,24 @@ def test_a_slow_write_does_not_hold_up_the_next_rows(tmp_path, monkeypatch):
         released.set()
         worker.end(input_ended=True)
     assert store.read("queues").height == rows.height
+
+
+def test_tails_that_were_put_off_come_out_the_same(tmp_path, monkeypatch):
+    timed = job(steps=60)
+    rows = pl.concat([timed, timed.with_columns(job=pl.lit("untimed"), start_ns=None)])
+
+    def tails(name, parts):
+        store = Store.create(tmp_path / name)
+        with closing(Recorder(Config(pipeline={"tail_window": "5s"}), store)) as recorder:
+            for part in parts:
+                recorder.take({"collectives": part})
+                recorder.write()
+            recorder.write(last=True)
+            recorder.wait()
+        return store.read("tails")
+
+    at_once = tails("once", [rows])
+    monkeypatch.setattr(Recorder, "_tails_due", lambda self: False)
+    put_off = tails("later", [rows.filter(pl.col("seq") // 10 == tenth) for tenth in range(6)])
+    assert at_once["job"].n_unique() == 2 < at_once["start_ns"].n_unique()
+    assert_frame_equal(put_off, at_once, check_row_order=False)

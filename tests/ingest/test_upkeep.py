@@ -243,6 +243,15 @@ def test_a_merge_in_parts_keeps_columns_that_only_some_files_have(store, monkeyp
     assert_frame_equal(store.read("queues").sort("device", "port", "queue", "ts_ns"), before)
 
 
+def test_collectives_without_a_time_are_merged_whole(store):
+    rows = job(steps=20).with_columns(start_ns=None)
+    for part in rows.partition_by("seq"):
+        store.tables["collectives"].append(part)
+    before = store.read("collectives").sort("op", "seq", "rank")
+    assert Upkeep(store, UpkeepSettings(), thorough=True).round() == {"collectives": {"files_merged": 20}}
+    assert_frame_equal(store.read("collectives").sort("op", "seq", "rank"), before)
+
+
 def test_what_a_killed_writer_left_goes_after_an_hour_and_files_in_use_stay(store):
     rows = write(store, samples(range(10)), samples(range(10, 20)), samples(range(70, 80)))
     folder, reader = store.path / "queues", store.dataset("queues")
