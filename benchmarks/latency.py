@@ -141,6 +141,7 @@ def main() -> None:
     notices = [(at, json.loads(body)) for at, body in received]
     alerts = [(at, Incident.model_validate(notice["incident"])) for at, notice in notices if "incident" in notice]
     delays, from_onset = {kind: list[float]() for kind in FAULTS}, []
+    by_time = [list[float]() for _ in range(5)]
     for fault in tiles.truth:
         ids = {one.id for one in incidents if names_fault(one, fault)}
         at, incident = next(((at, one) for at, one in alerts if one.id in ids), (0, None))
@@ -152,6 +153,7 @@ def main() -> None:
         own = pl.col("place").is_in([fault.job] if fault.ranks else [fault.device, fault.peer_device])
         step = feed.samples.filter(own, pl.col("event_ns") <= incident.updated_ns)["step"][-1]
         delays[fault.kind].append(at - sent_at[step])
+        by_time[step * len(by_time) // len(sent_at)].append(at - sent_at[step])
         from_onset.append(at - began - (fault.start_ns - tiles.epoch_ns) / SECOND)
     behind_s = max(at - began - step * STEP_NS / SECOND for step, at in enumerate(sent_at, 1))
     usage, every = running.usage, [delay for some in delays.values() for delay in some]
@@ -163,6 +165,7 @@ def main() -> None:
         print(f"\n{'Seconds to the alert':<34}{'count':>6}{'P50':>8}{'P99':>8}{'max':>8}")
         print(spread("from the confirming sample", every))
         print("\n".join(spread(f"  {kind}", some) for kind, some in delays.items() if some))
+        print("\n".join(spread(f"  fifth {nth} of the feed", some) for nth, some in enumerate(by_time, 1) if some))
         print(spread("from the fault's onset", from_onset))
         print(against(f"\nP99 on {LABEL}", np.quantile(every, 0.99, method="higher"), TARGET_P99_S, ".2f", most=True))
     conclude(problems, f"every row is stored once, and the incidents are the {len(tiles.truth)} faults, each alerted")
