@@ -27,11 +27,8 @@ class KafkaTransport(Transport):
     def __init__(self, address: str, settings: KafkaSettings, wait_s: float) -> None:
         self._cluster, self._wait_s, self._lock = Cluster(address, settings), wait_s, threading.Lock()
         options = self._cluster.options()
-        with self._cluster.errors("connect"):
-            try:
-                self._admin = KafkaAdminClient(**options, bootstrap_timeout_ms=int(wait_s * 1000))
-            except errors.KafkaTimeoutError:
-                raise self._cluster.unreachable(wait_s) from None
+        with self._cluster.connecting(wait_s):
+            self._admin = KafkaAdminClient(**options, bootstrap_timeout_ms=int(wait_s * 1000))
 
     def ensure_topics(self, partitions: Mapping[str, int], permanent: Collection[str] = ()) -> dict[str, int]:
         def attempt() -> dict[str, int]:

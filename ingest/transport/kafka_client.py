@@ -13,27 +13,40 @@ from fabricmodel.errors import InputError, UnavailableError
 from ingest.transport.settings import KafkaSettings, TlsSettings
 
 _SERVER = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9._-]+):([0-9]{1,5})")
+_FAILED = re.compile(r"Bootstrap (?:connection|attempt) to \S+ failed: (.+) \(backoff")
+# A broker hangs up on a wrong password, and the library often drops the reply that says so.
+_SAID_WHY, _HUNG_UP = re.compile("SSL|Sasl|frame length"), re.compile("disconnected|reset|Broken pipe|EOF")
+_CUT_SHORT = re.compile("time(d )?out", re.IGNORECASE)
+
+# The library's own log is a line for each retry, and at debug level holds the SASL exchange.
+_library_log = logging.getLogger("kafka")
+_library_log.propagate = False
+_library_log.setLevel(logging.WARNING)
+_library_log.addHandler(logging.NullHandler())
 
 
-class _Complaints(logging.Handler):
-    """kafka-python logs each failed attempt, and then raises a bare timeout. This keeps the cause for the error."""
+class _Attempts(logging.Handler):
+    """kafka-python logs each failed attempt, and then raises a bare timeout. This keeps the causes for the error."""
 
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
-        self.latest: str | None = None
+        self.causes: list[str] = []
 
     def emit(self, record: logging.LogRecord) -> None:
-        failed = re.match(r"Bootstrap (?:connection|attempt) to \S+ failed: (.+) \(backoff", record.getMessage())
-        # The last attempt is cut short by the deadline, which says less than those before it.
-        if failed and not (self.latest and "timed out" in failed[1].lower()):
-            self.latest = failed[1].replace("KafkaConnectionError: ", "")
+        if failed := _FAILED.match(record.getMessage()):
+            self.causes.append(failed[1].replace("KafkaConnectionError: ", ""))
 
-
-_complaints = _Complaints()
-# The library's own log is a line for each retry, and at debug level holds the SASL exchange.
-logging.getLogger("kafka").propagate = False
-logging.getLogger("kafka").setLevel(logging.WARNING)
-logging.getLogger("kafka").addHandler(_complaints)
+    def most_telling(self) -> str:
+        """Not the last one, which the deadline ends at whatever step it has reached."""
+        return max(
+            self.causes,
+            key=lambda cause: (
+                bool(_SAID_WHY.search(cause)),
+                bool(_HUNG_UP.search(cause)),
+                not _CUT_SHORT.search(cause),
+            ),
+            default="timed out",
+        )
 
 
 class Cluster:
@@ -76,10 +89,21 @@ class Cluster:
         except (errors.KafkaError, OSError) as error:
             raise UnavailableError(f"could not {doing} at {self.address}: {error}") from None
 
-    def unreachable(self, waited_s: float) -> UnavailableError:
-        cause, _complaints.latest = _complaints.latest or "timed out", None
-        # A broker hangs up on a wrong password, and the library often drops the reply that says so.
-        if re.search("disconnected|reset|frame length|SSL|Sasl", cause):
+    @contextmanager
+    def connecting(self, wait_s: float) -> Iterator[None]:
+        """Around the first client, which gives up after `wait_s`."""
+        _library_log.addHandler(attempts := _Attempts())
+        try:
+            with self.errors("connect"):
+                try:
+                    yield
+                except errors.KafkaTimeoutError:
+                    raise self._unreachable(attempts.most_telling(), wait_s) from None
+        finally:
+            _library_log.removeHandler(attempts)
+
+    def _unreachable(self, cause: str, waited_s: float) -> UnavailableError:
+        if _SAID_WHY.search(cause) or _HUNG_UP.search(cause):
             login = "the user and password in kafka.sasl" if self.settings.sasl else "whether it needs kafka.sasl"
             return UnavailableError(
                 f"Kafka at {self.address} did not accept this client ({cause}). "

@@ -119,6 +119,11 @@ def test_large_messages_make_the_round_trip(secured, kafka_settings, monkeypatch
 def test_a_refusal_names_its_cause_and_no_secret(secured, monkeypatch, address, settings, message):
     folder, ports = secured
     monkeypatch.chdir(folder)
-    with pytest.raises(FabricscopeError, match=message) as error:
-        connect(address.format(**ports), KafkaSettings(**settings), wait_s=1)
+    # A busy broker may not get through one handshake in a second.
+    for wait_s in (1, 5, 25):
+        with pytest.raises(FabricscopeError) as error:
+            connect(address.format(**ports), KafkaSettings(**settings), wait_s)
+        if "no Kafka broker answered" not in str(error.value):
+            break
+    assert message in str(error.value)
     assert PASSWORD not in str(error.value)

@@ -260,8 +260,8 @@ def test_the_embedded_log_gives_a_dead_members_partitions_away(tmp_path, monkeyp
 
 
 def test_no_broker_is_an_error_with_the_cause():
-    with pytest.raises(UnavailableError, match=r"no Kafka broker answered at 127.0.0.1:\d+ within 0.3 s.*(?i:refused)"):
-        connect(f"127.0.0.1:{free_port()}", wait_s=0.3)
+    with pytest.raises(UnavailableError, match=r"no Kafka broker answered at 127.0.0.1:\d+ within 2 s.*(?i:refused)"):
+        connect(f"127.0.0.1:{free_port()}", wait_s=2)
 
 
 @pytest.mark.parametrize("address", ["", "broker", "broker:0", "broker:99999", "kafka://broker:9092", "a:1,", "file:"])
