@@ -9,6 +9,7 @@ from deltalake.exceptions import CommitFailedError
 
 from fabricmodel.errors import UnavailableError
 from ingest.store.location import Location
+from ingest.store.log import checkpoint_files
 from ingest.store.log_view import LogView
 
 CHECKPOINT_COMMITS = 20
@@ -53,4 +54,5 @@ class Checkpoints:
                 if not PARSED_STATISTICS.keys() <= delta.metadata().configuration.keys():
                     delta.alter.set_table_properties(PARSED_STATISTICS)
                 delta.create_checkpoint()
+                self._location.sync(f"{name}/_delta_log", checkpoint_files(delta.version()))
                 delta.cleanup_metadata()

@@ -8,7 +8,8 @@ import random
 import threading
 import time
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from deltalake import CommitProperties, DeltaTable, Transaction
@@ -56,12 +57,19 @@ class Committer:
     """
 
     def __init__(
-        self, location: Location, name: str, log: Log, checkpoints: Checkpoints, create: Callable[[], object]
+        self, location: Location, name: str, log: Log, checkpoints: Checkpoints, definition: Callable[[], list[Action]]
     ) -> None:
-        self._location, self._name, self._log, self._create = location, name, log, create
+        self._location, self._name, self._log, self._definition = location, name, log, definition
         self._uri, self._checkpoints = f"{location.uri}/{name}", checkpoints
         self._view, self._lock = LogView(location, name), threading.RLock()
         self._void: set[tuple[str, int]] = set()
+
+    def created(self) -> Listing:
+        """The newest snapshot, after making the table if there is none. Of several who try, the first defines it."""
+        if (listing := self._log.newest()).version < 0:
+            self._put(0, _encoded("CREATE TABLE", {"mode": "Ignore"}, uuid.uuid4().hex, self._definition()))
+            listing = self._log.newest()
+        return listing
 
     def run(self, attempt: Callable[[Listing], None], claims: Mapping[str, int]) -> None:
         """Gives `attempt` the newest snapshot, again after each conflict."""
@@ -70,9 +78,7 @@ class Committer:
         for number in range(COMMIT_ATTEMPTS):
             try:
                 with self._lock, self._location.explained(self._name):
-                    if (listing := self._log.newest()).version < 0:
-                        self._create()
-                        listing = self._log.newest()
+                    listing = self.created()
                     # Only a writer whose snapshot is stale meets a conflict, so a refreshed one has to look for itself.
                     if any(listing.marks.get(name) != value for name, value in claims.items()):
                         raise FencedError(f"{self._uri}: another worker has taken over")
@@ -87,13 +93,8 @@ class Committer:
     def commit(self, base: Listing, files: Sequence[Action], marks: Mapping[str, int]) -> None:
         """Commits `add` and `remove` actions as the first version that is free, unless one before it conflicts."""
         token, version = uuid.uuid4().hex, base.version + 1
-        about = {"timestamp": time.time_ns() // MS, "operation": "WRITE", "operationParameters": {"mode": "Append"}}
-        actions = [
-            {"commitInfo": about | {"engineInfo": "fabricscope", TOKEN: token}},
-            *files,
-            *({"txn": {"appId": name, "version": int(value)}} for name, value in marks.items()),
-        ]
-        content = "\n".join(json.dumps(action, separators=(",", ":")) for action in actions).encode()
+        actions = [*files, *({"txn": {"appId": name, "version": int(value)}} for name, value in marks.items())]
+        content = _encoded("WRITE", {"mode": "Append"}, token, actions)
         for _ in range(_OVERTAKEN):
             # A version that has been cleaned up looks free, but it always lies behind a checkpoint.
             winner = self._log.actions(version) if version <= self._log.checkpointed() else self._put(version, content)
@@ -124,14 +125,12 @@ class Committer:
             try:
                 send(delta, properties)
             except self._location.failures as error:
-                try:
-                    if self._arrived(token, base.version):
-                        return
-                except UnavailableError as unreadable:
-                    raise self._in_doubt(unreadable) from None
-                if _lost_a_race(error):
-                    raise
-                raise self._failed(self._location.explain(self._name, error)) from None
+                if not self._arrived(token, base.version):
+                    if _lost_a_race(error):
+                        raise
+                    raise self._failed(self._location.explain(self._name, error)) from None
+        with self._doubting():
+            self._log.sync(base.version)
 
     def _put(self, version: int, content: bytes) -> list[Action]:
         """Returns the commit that has this version now. If S3's answer was lost, that can be ours after all."""
@@ -142,11 +141,9 @@ class Committer:
                     return [json.loads(content.partition(b"\n")[0])]  # its commitInfo
             except UnavailableError as error:
                 failure = UnavailableError(str(error).replace(self._log.name(version), self._name))
-            try:
+            with self._doubting():
                 if (winner := self._log.actions(version)) is not None:
                     return winner
-            except UnavailableError as unreadable:
-                raise self._in_doubt(unreadable) from None
             if failure:
                 break
             time.sleep(pause_s)  # S3 also refuses while another request for the name is under way
@@ -154,11 +151,9 @@ class Committer:
 
     def _confirm(self, base: int, version: int) -> None:
         """A writer that froze just before its commit may have filled a gap that a clean-up left, where nobody looks."""
-        try:
-            if self._log.checkpointed() > version and self._log.actions(base) is None:
-                raise UnavailableError(f"{self._uri}: the log no longer has the version that this write started from")
-        except UnavailableError as error:
-            raise self._in_doubt(error) from None
+        with self._doubting():
+            if self._log.checkpointed() > version:
+                self._require(base)
 
     def _failed(self, failure: FabricscopeError) -> FabricscopeError:
         """A request that timed out may still be on its way."""
@@ -166,16 +161,35 @@ class Committer:
 
     def _arrived(self, token: str, base: int) -> bool:
         version = base + 1
-        while (actions := self._log.actions(version)) is not None:
-            if _has_token(actions, token):
-                return True
-            version += 1
-        if version == base + 1 and self._log.actions(base) is None:
-            raise UnavailableError(f"{self._uri}: the log no longer has the version that this write started from")
+        with self._doubting():
+            while (actions := self._log.actions(version)) is not None:
+                if _has_token(actions, token):
+                    return True
+                version += 1
+            if version == base + 1:
+                self._require(base)
         return False
+
+    def _require(self, base: int) -> None:
+        if self._log.actions(base) is None:
+            raise UnavailableError(f"{self._uri}: the log no longer has the version that this write started from")
+
+    @contextmanager
+    def _doubting(self) -> Iterator[None]:
+        """Around what comes after a commit was sent."""
+        try:
+            yield
+        except UnavailableError as error:
+            raise self._in_doubt(error) from None
 
     def _in_doubt(self, cause: FabricscopeError) -> InDoubtError:
         return InDoubtError(f"{cause}. The last write to {self._name} is stored either whole or not at all")
+
+
+def _encoded(operation: str, parameters: Mapping[str, str], token: str, actions: list[Action]) -> bytes:
+    about = {"timestamp": time.time_ns() // MS, "operation": operation, "operationParameters": parameters}
+    lines = [{"commitInfo": about | {"engineInfo": "fabricscope", TOKEN: token}}, *actions]
+    return "\n".join(json.dumps(action, separators=(",", ":")) for action in lines).encode()
 
 
 def _has_token(actions: list[Action], token: str) -> bool:

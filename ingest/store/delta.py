@@ -70,7 +70,8 @@ class DeltaFolder:
     def __init__(self, location: Location, table: Table, checkpoints: Checkpoints | None = None) -> None:
         self.location, self.table, self.uri = location, table, f"{location.uri}/{table.name}"
         self._log = Log(location, table)
-        self._writing = Committer(location, table.name, self._log, checkpoints or Checkpoints(location), self._create)
+        checkpoints = checkpoints or Checkpoints(location)
+        self._writing = Committer(location, table.name, self._log, checkpoints, self._definition)
 
     @cached_property
     def schema(self) -> pa.Schema:
@@ -94,8 +95,7 @@ class DeltaFolder:
 
     def identity(self) -> str:
         """The table's id, which differs if it is ever made anew. Creates the table if there is none."""
-        with self.explained():
-            return str(self.listing().metadata.get("id") or self._create().metadata().id)
+        return str(self._writing.created().metadata["id"])
 
     def files(self) -> pl.DataFrame:
         """Each data file's size, row count, `null_count.<column>`, and `min.` and `max.<column>` where known."""
@@ -187,12 +187,20 @@ class DeltaFolder:
             if delta:
                 action(delta)
 
+    @contextmanager
+    def synced(self, delta: DeltaTable) -> Iterator[None]:
+        """Around a commit that `delta` makes during `maintain`."""
+        before = delta.version()
+        yield
+        self._log.sync(before)
+
     def write_file(self, rows: pl.DataFrame, name: str | None = None) -> AddAction:
         """A data file, which is part of the table only once a commit adds it. `rows` may not be empty."""
         name = name or f"part-{uuid.uuid4().hex}.parquet"
         try:
             with self.explained(), self.filesystem().open_output_stream(name) as sink:
                 statistics, size = write_parquet(self.table, rows, sink), sink.tell()
+            self.location.sync(self.table.name, [name])
         except BaseException:
             self._discard([name])
             raise
@@ -276,23 +284,17 @@ class DeltaFolder:
         self.maintain(add)
         raise CommitFailedError("the table has new columns")
 
-    def _create(self) -> DeltaTable:
-        options = self.location.delta_options
-        # With retries, the loser of a race would commit its own metadata as version 1 and change the table's id.
-        try:
-            DeltaTable.create(
-                self.uri,
-                self.schema,
-                mode="ignore",
-                name=self.table.name,
-                configuration=_CONFIGURATION,
-                storage_options=options,
-                commit_properties=CommitProperties(max_commit_retries=0),
-            )
-        except CommitFailedError as error:
-            if self._log.actions(0) is None:
-                raise self.location.explain(self.table.name, error) from None
-        return DeltaTable(self.uri, storage_options=options)
+    def _definition(self) -> list[Action]:
+        metadata = {
+            "id": str(uuid.uuid4()),
+            "name": self.table.name,
+            "format": {"provider": "parquet", "options": {}},
+            "schemaString": Schema.from_arrow(self.schema).to_json(),
+            "partitionColumns": [],
+            "createdTime": time.time_ns() // MS,
+            "configuration": _CONFIGURATION,
+        }
+        return [{"protocol": {"minReaderVersion": 1, "minWriterVersion": 2}}, {"metaData": metadata}]
 
     @contextmanager
     def _drafts(self) -> Iterator[list[AddAction]]:

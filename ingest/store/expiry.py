@@ -67,4 +67,8 @@ def _delete_ended(folder: DeltaFolder, before_ns: int) -> None:
 
 
 def _delete(folder: DeltaFolder, condition: str) -> None:
-    folder.maintain(lambda delta: delta.delete(condition, writer_properties=folder.writer_properties()))
+    def delete(delta: DeltaTable) -> None:
+        with folder.synced(delta):
+            delta.delete(condition, writer_properties=folder.writer_properties())
+
+    folder.maintain(delete)

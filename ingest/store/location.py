@@ -1,12 +1,13 @@
 """Where a store is kept: a folder, or a prefix in an S3 bucket. Names within it are separated by slashes."""
 
+import errno
 import os
 import re
 import secrets
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pyarrow as pa
@@ -38,7 +39,11 @@ class Location(ABC):
 
     @abstractmethod
     def create(self, name: str, content: bytes) -> bool:
-        """Writes a file whole, unless it exists. Of several who try at once, only one gets True."""
+        """Writes a file whole and for good, unless it exists. Of several who try at once, only one gets True."""
+
+    @abstractmethod
+    def sync(self, folder: str, names: Iterable[str]) -> None:
+        """Makes files that were written by other means survive a power cut. They need not exist."""
 
     @abstractmethod
     def delete(self, name: str) -> None:
@@ -92,16 +97,16 @@ class Folder(Location):
     def write(self, name: str, content: bytes) -> None:
         file = self.path / name
         with self.explained(name):
-            file.parent.mkdir(parents=True, exist_ok=True)
+            _make_folder(file.parent)
             descriptor, draft_name = tempfile.mkstemp(dir=file.parent, prefix=".", suffix=".tmp")
             draft = Path(draft_name)
             try:
                 with os.fdopen(descriptor, "wb") as stream:
                     stream.write(content)
-                    stream.flush()
-                    os.fsync(descriptor)
+                _sync(draft)
                 draft.chmod(0o644)
                 draft.replace(file)
+                _sync(file.parent)
             finally:
                 draft.unlink(missing_ok=True)
 
@@ -109,14 +114,23 @@ class Folder(Location):
         # Delta passes over a name that ends in a number like this.
         draft = self.path / f"{name}#{secrets.randbits(63)}"
         with self.explained(name):
+            _make_folder(draft.parent)
             try:
                 draft.write_bytes(content)
+                _sync(draft)
                 os.link(draft, self.path / name)
             except FileExistsError:
                 return False
             finally:
                 draft.unlink(missing_ok=True)
+            _sync(draft.parent)
         return True
+
+    def sync(self, folder: str, names: Iterable[str]) -> None:
+        with self.explained(folder):
+            for name in (*names, ""):
+                with suppress(FileNotFoundError):
+                    _sync(self.path / folder / name)
 
     def delete(self, name: str) -> None:
         with self.explained(name):
@@ -135,6 +149,27 @@ class Folder(Location):
             raise InputError(f"{self.uri}: a store is a folder, and this is a file")
         if self.path.exists() and not os.access(self.path, os.W_OK):
             raise InputError(f"{self.uri}: the folder is not writable")
+
+
+def _make_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        _make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        _sync(folder.parent)
+
+
+def _sync(path: Path) -> None:
+    """A file's content, or the names in a folder."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        # Some network file systems cannot sync a folder, and a store's parent need not be readable.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EACCES) or not path.is_dir():
+            raise
 
 
 def one_line(text: str) -> str:

@@ -9,6 +9,8 @@ import threading
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count
+from urllib.parse import unquote
 
 import polars as pl
 import pyarrow as pa
@@ -58,6 +60,16 @@ class Log:
         except (ValueError, KeyError, TypeError):
             return -1
 
+    def sync(self, after: int) -> None:
+        """Syncs the commits after that version, with their files, which `deltalake` leaves to the operating system."""
+        if not isinstance(self._location, Folder):
+            return
+        for version in count(after + 1):
+            if (actions := self.actions(version)) is None:
+                return
+            self._location.sync(self._table.name, [unquote(file["path"]) for file in of_kind(actions, "add")])
+            self._location.sync(self._folder, [f"{version:020}.json", *checkpoint_files(version)])
+
     def _follow(self) -> bool:
         """False if the commits that come next may have been cleaned up, or the table has been made anew."""
         version, checkpointed = self._listing.version, self.checkpointed()
@@ -77,6 +89,8 @@ class Log:
         for _ in range(_LOADS):  # a clean-up may take what was listed a moment ago
             names = self._location.names(self._folder)
             start, pieces = _last_checkpoint(names)
+            while self._is_torn(pieces):
+                start, pieces = _last_checkpoint(names := [name for name in names if name not in pieces])
             end = max([start, *(int(found[1]) for found in map(_COMMIT.fullmatch, names) if found)])
             first, *commits = self._read(range(start, end + 1))
             if None in commits:
@@ -91,6 +105,12 @@ class Log:
             self._last_commit = commits[-1] if commits else first
             return
         raise UnavailableError(f"{self._location.uri}/{problem}")
+
+    def _is_torn(self, pieces: list[str]) -> bool:
+        """A power cut can leave a new checkpoint empty. The commits before it are still there."""
+        if not pieces or not isinstance(self._location, Folder):
+            return False
+        return any(file.size == 0 for file in self._location.filesystem(self._folder).get_file_info(pieces))
 
     def _read(self, versions: range) -> list[bytes | None]:
         def read(version: int) -> bytes | None:
@@ -139,11 +159,16 @@ class Log:
             )
 
 
+def checkpoint_files(version: int) -> tuple[str, str]:
+    """In the order in which they must reach the disk."""
+    return f"{version:020}.checkpoint.parquet", "_last_checkpoint"
+
+
 def _last_checkpoint(names: list[str]) -> tuple[int, list[str]]:
     """Its version and its files, of which other Delta writers may make several; -1 if there is none."""
     found = [(int(one[1]), int(one[2] or 1), one[0]) for one in map(_CHECKPOINT.fullmatch, names) if one]
     present = Counter((version, wanted) for version, wanted, _ in found)
-    last = max((key for key, count in present.items() if count == key[1]), default=(-1, 0))
+    last = max((key for key, pieces in present.items() if pieces == key[1]), default=(-1, 0))
     return last[0], [name for version, wanted, name in found if (version, wanted) == last]
 
 

@@ -7,6 +7,7 @@ reads a document in a single request, so never half of a replaced one.
 import os
 import re
 import uuid
+from collections.abc import Iterable
 from contextlib import suppress
 from datetime import timedelta
 from functools import cached_property
@@ -100,6 +101,9 @@ class Bucket(Location):
             except AlreadyExistsError:
                 return False
         return True
+
+    def sync(self, folder: str, names: Iterable[str]) -> None:
+        """An object is there for good once its upload has ended."""
 
     def delete(self, name: str) -> None:
         with self.explained(name), suppress(FileNotFoundError):

@@ -125,7 +125,8 @@ class TableFiles:
         ]
         raised = [Transaction(k, max(v, self.delta.transaction_version(k) or v)) for k, v in (marks or {}).items()]
         properties = CommitProperties({TOKEN: uuid.uuid4().hex}, app_transactions=raised or None)
-        self.delta.create_write_transaction(actions, "append", self.delta.schema(), commit_properties=properties)
+        with self.folder.synced(self.delta):
+            self.delta.create_write_transaction(actions, "append", self.delta.schema(), commit_properties=properties)
         for file in old:
             del self.files[file.path]
         self.files |= {draft.file.path: draft.file for draft in new}
