@@ -11,7 +11,8 @@ from tests.analytics.made_up import STORM, analysis, job, queues
 from tests.environment import CLI
 
 
-def test_ray_analyses_a_stores_history_as_one_process_does(tmp_path):
+def test_ray_analyses_a_stores_history_as_one_process_does(tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_worker_niceness", "0")  # at Ray's own 15, the other tests would starve its workers
     tables = {"queues": queues(STORM), "collectives": job(lambda step, rank: 900 if rank == 3 and step > 45 else 400)}
     history = Store.create(tmp_path / "history")
     analysis(**tables, store=history)
