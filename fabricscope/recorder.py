@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 
-import numpy as np
 import polars as pl
 
 from analytics.diagnosis.digest import Digester
@@ -52,6 +51,7 @@ class Recorder:
         """Rows of the tables without a time, until telemetry needs them."""
         self._unwritten: dict[str, list[pl.DataFrame]] = {}
         self._job_times: list[pl.DataFrame] = []
+        """Of the collectives whose tails are still owed."""
         self._tails_rest_s = 0.0
         self._writer = ThreadPoolExecutor(1, "writer", give_way, (_WRITER_NICENESS,))
         self._writing: Future[None] | None = None
@@ -115,9 +115,7 @@ class Recorder:
         self.wait()
         if self._store:
             untimed, self._unwritten = self._unwritten, {}
-            owed = self._job_times = [_extremes(pl.concat(self._job_times))] if self._job_times else []
-            job_times, self._job_times = (owed, []) if last or self._tails_due() else ([], owed)
-            timed = [stream.detach() for stream in self.streams.values()]
+            job_times, timed = self._tails_due(last), [stream.detach() for stream in self.streams.values()]
             self._writing = self._writer.submit(self._write, self._store, untimed, timed, job_times, marks or {})
 
     def wait(self, only_if_done: bool = False) -> None:
@@ -128,19 +126,22 @@ class Recorder:
     def close(self) -> None:
         self._writer.shutdown()
 
-    def _tails_due(self) -> bool:
+    def _tails_due(self, last: bool) -> pl.DataFrame | None:
         """They read back whole windows, so they get a small share of the time. A restart must recall what is owed."""
-        if not self._job_times or time.monotonic() >= self._tails_rest_s:
-            return True
-        times = pl.concat(self._job_times)["start_ns"].drop_nulls().to_numpy()
-        return len(times) > 0 and int(np.ptp(times)) > _TAILS_BEHIND_NS
+        if not self._job_times:
+            return None
+        owed = _extremes(pl.concat(self._job_times))
+        span_ns = owed.select(pl.max("start_ns") - pl.min("start_ns")).item() or 0
+        due = last or time.monotonic() >= self._tails_rest_s or span_ns > _TAILS_BEHIND_NS
+        self._job_times = [] if due else [owed]
+        return owed if due else None
 
     def _write(
         self,
         store: Store,
         untimed: dict[str, list[pl.DataFrame]],
         timed: list[Unwritten],
-        job_times: list[pl.DataFrame],
+        job_times: pl.DataFrame | None,
         marks: Mapping[str, Marks],
     ) -> None:
         """Rejects go first: once a table's offsets are committed, its messages are not read again."""
@@ -154,9 +155,9 @@ class Recorder:
                 store.tables[name].commit(lambda _: None, mark)
         for unwritten in timed:
             unwritten.write(marks.get(unwritten.table.name))
-        if job_times:
+        if job_times is not None:
             began_s = time.monotonic()
-            self._refresh_tails(store, pl.concat(job_times))
+            self._refresh_tails(store, job_times)
             self._tails_rest_s = began_s + (time.monotonic() - began_s) / _TAILS_SHARE
 
     def _refresh_tails(self, store: Store, rows: pl.DataFrame) -> None:

@@ -75,7 +75,8 @@ def test_tails_that_were_put_off_come_out_the_same(tmp_path, monkeypatch):
         return store.read("tails")
 
     at_once = tails("once", [rows])
-    monkeypatch.setattr(Recorder, "_tails_due", lambda self: False)
+    monkeypatch.setattr("fabricscope.recorder._TAILS_SHARE", 1e-9)
+    monkeypatch.setattr("fabricscope.recorder._TAILS_BEHIND_NS", 2**62)
     put_off = tails("later", [rows.filter(pl.col("seq") // 10 == tenth) for tenth in range(6)])
     assert at_once["job"].n_unique() == 2 < at_once["start_ns"].n_unique()
     assert_frame_equal(put_off, at_once, check_row_order=False)
