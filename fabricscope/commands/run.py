@@ -11,6 +11,10 @@ from fabricmodel.units import parse_duration
 from fabricscope.allocators import keep_freed_memory
 from fabricscope.output import note
 
+_COMPILING = (
+    "Compiling inner loops, which holds up alerts. After installing or upgrading, run `fabricscope compile` first."
+)
+
 
 def command(
     kafka: Annotated[
@@ -36,6 +40,7 @@ def command(
 ) -> None:
     """Run the streaming service: store the telemetry in Kafka, diagnose it and alert."""
     keep_freed_memory()
+    from fabricmodel.jit import on_first_compilation
     from fabricscope.config import load_config
     from fabricscope.incident_report import Announcer
     from fabricscope.service import Service
@@ -55,7 +60,7 @@ def command(
         gc.set_threshold(50_000, 20, 20)
         # Every array operation gives up the interpreter lock, and would then wait 5 ms behind a busy thread.
         sys.setswitchinterval(0.0005)
-        with stop_on_signal() as stop:
+        with on_first_compilation(lambda: note(_COMPILING)), stop_on_signal() as stop:
             service.run(stop, lambda: idle_ns)
     read = ", ".join(f"{count:,} {name}" for name, count in service.tally.rows.items() if count)
     note(f"Rows read: {read or 'none'}.")

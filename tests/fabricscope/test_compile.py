@@ -1,5 +1,6 @@
 import os
 import re
+import shutil
 
 import pytest
 
@@ -37,6 +38,17 @@ def test_a_service_on_real_kafka_then_has_nothing_to_compile(compiled, kafka, ka
     config.write_text(f"kafka: {{topic_prefix: {kafka_settings.topic_prefix}}}")
     shared = "--kafka", kafka, "--config", config
     cli("send", REPOSITORY / "examples/pause-storm", *shared)
-    cli("run", *shared, "--store", store, "--until-idle", "1s", "--metrics", "off", env=environment)
+    done = cli("run", *shared, "--store", store, "--until-idle", "1s", "--metrics", "off", env=environment)
     assert fabricscope.connect(store).sql("SELECT kind FROM incidents").fetchall() == [("pause_storm",)]
     assert kernels(cache) == before
+    assert "Compiling" not in done.stderr
+
+
+def test_a_service_that_has_to_compile_says_so_once(compiled, tmp_path):
+    cache, environment = compiled
+    shutil.copytree(cache, tmp_path / "numba", ignore=shutil.ignore_patterns("names.*", "rates.*"))
+    shared = "--kafka", f"file:{tmp_path / 'log'}"
+    cli("send", REPOSITORY / "examples/pause-storm", *shared)
+    flags = "--store", tmp_path / "store", "--until-idle", "1s", "--metrics", "off"
+    done = cli("run", *shared, *flags, env=environment | {"NUMBA_CACHE_DIR": str(tmp_path / "numba")})
+    assert done.stderr.count("run `fabricscope compile` first") == 1
