@@ -21,16 +21,17 @@ _UPKEEP_NICENESS = 12
 class Chores(threading.Thread):
     def __init__(self, store: Store, config: Config) -> None:
         super().__init__(name="chores", daemon=True)
-        self._upkeep = Upkeep(store, config.pipeline)
+        room = threading.Semaphore()
+        self._upkeep = Upkeep(store, config.pipeline, room=room)
         record_lossless_queues(store, config.diagnosis.lossless_queues)
-        self._watch = CapacityWatch(store, config.capacity)
+        self._watch = CapacityWatch(store, config.capacity, room=room)
         self._closing = threading.Event()
         self._failing: set[str] = set()
         self.outlook: dict[str, Any] = {}
         """The capacity fields of the service's status."""
 
     def run(self) -> None:
-        # Rolling up an hour of a large fabric takes minutes, which headroom must not wait for.
+        # Upkeep can take minutes, during which headroom is still checked.
         upkeep = threading.Thread(target=self._keep_up, name="upkeep", daemon=True)
         upkeep.start()
         while not self._closing.wait(_HEADROOM_EVERY_S):

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -86,8 +87,16 @@ class _Apart:
 
 
 class CapacityWatch:
-    def __init__(self, store: Store, settings: CapacitySettings, clock: Callable[[], float] = time.monotonic) -> None:
-        self._store, self._settings, self._clock = store, settings, clock
+    """A check in a process of its own holds `room`, and waits for other work that takes much memory to give it up."""
+
+    def __init__(
+        self,
+        store: Store,
+        settings: CapacitySettings,
+        clock: Callable[[], float] = time.monotonic,
+        room: threading.Semaphore | None = None,
+    ) -> None:
+        self._store, self._settings, self._clock, self._room = store, settings, clock, room or threading.Semaphore()
         self._outlook = Outlook()
         self._created = self._started = self._due = clock()
         self._versions: list[int | None] = []
@@ -99,6 +108,7 @@ class CapacityWatch:
         """Cheap to call often: it works only when it is due and the store has changed. Unknown stays None."""
         if self._apart and self._apart.process.poll() is not None:
             apart, self._apart = self._apart, None
+            self._room.release()
             self._conclude(apart.answer)
         elif self._settings.enabled and not self._apart and self._clock() >= self._due:
             versions = [self._store.version(table.name) for table in (LINKS, DEVICES, PORTS, QUEUES)]
@@ -110,16 +120,17 @@ class CapacityWatch:
         if self._apart:
             self._apart.stop()
             self._apart = None
+            self._room.release()
 
     def _begin(self, versions: list[int | None]) -> None:
         files, settings = self._store.tables[LINKS.name].files(), self._settings
         ports = 2 * int(files["num_records"].sum()) if files.height else 0
+        self._has_input = ports > 0 and any(self._store.time_range(table.name) for table in (PORTS, QUEUES))
         if APART_FROM_PORTS <= ports <= settings.max_ports:
             self._due = self._created + _REST * _SECONDS_A_PORT * ports
-            if self._clock() < self._due:
+            if self._clock() < self._due or not self._room.acquire(blocking=False):
                 return
         self._started, self._versions, before = self._clock(), versions, self._outlook
-        self._has_input = ports > 0 and any(self._store.time_range(table.name) for table in (PORTS, QUEUES))
         if ports > settings.max_ports:
             problem = (
                 f"N+1 headroom and ECN drift are not checked: the topology lists {ports:,} ports, and "
@@ -128,7 +139,11 @@ class CapacityWatch:
             self._conclude(lambda: Answer(problems=[problem]))
         elif ports >= APART_FROM_PORTS:
             self._excused_s = 0
-            self._apart = _Apart(Request(store=self._store.location, settings=settings, before=before))
+            try:
+                self._apart = _Apart(Request(store=self._store.location, settings=settings, before=before))
+            except BaseException:
+                self._room.release()
+                raise
         else:
             from analytics.capacity.outlook import look
 

@@ -59,11 +59,18 @@ class Upkeep:
     """Safe beside writers, readers and another upkeep: every step is one commit, and may be lost or repeated.
 
     With `thorough`, a round does all that there is to do. Without, it waits for periods to settle and limits its work.
+    A roll-up takes much memory, so it is left for a later round while other such work holds `room`.
     """
 
     def __init__(
-        self, store: Store, settings: UpkeepSettings, thorough: bool = False, clock: Callable[[], int] = time.time_ns
+        self,
+        store: Store,
+        settings: UpkeepSettings,
+        thorough: bool = False,
+        clock: Callable[[], int] = time.time_ns,
+        room: threading.Semaphore | None = None,
     ) -> None:
+        self._room = room or threading.Semaphore()
         self._store, self._settings, self._thorough, self._clock = store, settings, thorough, clock
         self._period_ns = settings.rollup_period or HOUR
         self._vacuumed_ns = 0
@@ -148,8 +155,11 @@ class Upkeep:
             rest_ns = _REST_NS_A_ROW * sum(file.rows for file in files)
             rested = all(self._clock() - file.written_ns >= rest_ns for file in rolled.files.get(span, []))
             last_chance = span.end_ns <= cutoff_ns and not table.has_expired(span.start_ns)
-            if self._thorough or last_chance or (settled and rested):
-                rolled.roll_up(span, table, files, self._check)
+            if (self._thorough or last_chance or (settled and rested)) and self._room.acquire(blocking=False):
+                try:
+                    rolled.roll_up(span, table, files, self._check)
+                finally:
+                    self._room.release()
                 self._done[table.folder.table.name]["periods_rolled_up"] += 1
 
     def _expire(

@@ -1,6 +1,7 @@
 """Demand from a store, and the watch that the service keeps on it."""
 
 import itertools
+import threading
 import time
 from contextlib import suppress
 
@@ -149,6 +150,21 @@ def test_a_large_fabric_is_checked_in_another_process_with_the_same_result(tmp_p
     assert watch.check().n1_utilization is None
     assert until_known(watch) == expected
     assert list(expected.advisories) == ["n1_headroom"]
+
+
+def test_a_check_in_another_process_waits_for_room_and_gives_it_back(tmp_path, monkeypatch):
+    monkeypatch.setattr("analytics.capacity.watch.APART_FROM_PORTS", 1)
+    clock, room = Clock(), threading.Semaphore(0)
+    watch = CapacityWatch(record(tmp_path, ring(range(16), 330)), CapacitySettings(), clock, room)
+    clock.now += 1
+    with monkeypatch.context() as patch:
+        patch.setattr("subprocess.Popen", lambda *_, **__: pytest.fail("started without room"))
+        watch.check()
+    room.release()
+    watch.check()
+    assert not room.acquire(blocking=False)
+    assert until_known(watch).n1_utilization is not None
+    assert [room.acquire(blocking=False) for _ in range(2)] == [True, False]
 
 
 def test_a_fabric_beyond_the_limit_is_not_checked_and_the_log_says_why(tmp_path, caplog):

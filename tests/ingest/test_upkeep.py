@@ -123,6 +123,18 @@ def test_beside_a_service_periods_settle_first_but_never_expire_unrolled(store):
         assert_rolled_up(store, rows.filter(pl.col("ts_ns") < EPOCH + hours * HOUR))
 
 
+def test_without_room_a_roll_up_waits_and_so_does_expiry(store):
+    rows, room = write(store, samples(range(300))), threading.Semaphore(0)
+    keeper = Upkeep(store, UpkeepSettings(retention="2h"), thorough=True, room=room)
+    keeper.round()
+    assert (store.read("queue_rollups").height, store.read("queues").height) == (0, rows.height)
+    room.release()
+    keeper.round()
+    assert_rolled_up(store, rows)
+    assert store.time_range("queues")[0] == EPOCH + 2 * HOUR
+    assert room.acquire(blocking=False)
+
+
 def test_a_new_period_length_applies_from_then_on(store):
     rows = write(store, samples(range(180)))
     tidy(store)
