@@ -20,7 +20,7 @@ _Slots = NDArray[np.int32]
 
 
 def grown(array: NDArray[Scalar], size: int, fill: float) -> NDArray[Scalar]:
-    """`array` with room for `size` entries."""
+    """`array` with `size` entries and no room to spare, so the caller chooses how often it is copied."""
     return array if len(array) >= size else np.concatenate([array, np.full(size - len(array), fill, array.dtype)])
 
 

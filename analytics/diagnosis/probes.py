@@ -3,10 +3,10 @@
 import numpy as np
 import polars as pl
 
-from analytics.diagnosis.arrays import middle_of
+from analytics.diagnosis.arrays import extended, middle_of
 from fabricmodel.jit import compiled
 from fabricmodel.topology import Floats, Ints
-from ingest.series import SERIES, grown
+from ingest.series import SERIES
 
 KEPT = 32
 LOST = np.inf
@@ -29,10 +29,10 @@ class Probes:
     def add(self, rows: pl.DataFrame, pairs: pl.DataFrame) -> None:
         self.pairs, size = pairs, pairs.height
         if len(self.count) < size:
-            self.rtt_ns = np.concatenate([self.rtt_ns, np.full((size - len(self.count), KEPT), np.nan)])
-            self.count, self._last_ns = grown(self.count, size, 0), grown(self._last_ns, size, 0)
+            self.rtt_ns = extended(self.rtt_ns, size, np.nan)
+            self.count, self._last_ns = extended(self.count, size, 0), extended(self._last_ns, size, 0)
             self.normal_ns, self.worst_new_ns = (
-                grown(one, size, np.nan) for one in (self.normal_ns, self.worst_new_ns)
+                extended(one, size, np.nan) for one in (self.normal_ns, self.worst_new_ns)
             )
         rtt = rows["rtt_ns"].cast(pl.Float64).fill_null(LOST).to_numpy()
         pair, times = np.array(rows[SERIES].to_numpy(), np.int64), np.array(rows["ts_ns"].to_numpy())
