@@ -74,7 +74,9 @@ def _pipeline(status: ServiceStatus) -> Iterator[Metric]:
     yield _family("advisory", "1 for each planning warning in force.", advisories, ["name"])
 
 
-def _incidents(incidents: Iterable[Incident]) -> Iterator[Metric]:
+def _incidents(incidents: Iterable[Incident] | None) -> Iterator[Metric]:
+    if incidents is None:
+        return
     still_open = by_harm([incident for incident in incidents if incident.state == "open"])
     counts = {(severity,): sum(one.severity == severity for one in still_open) for severity in get_args(Severity)}
     roots = Counter(
@@ -166,7 +168,7 @@ class MetricsServer:
     def update(
         self,
         status: ServiceStatus,
-        incidents: Iterable[Incident] = (),
+        incidents: Iterable[Incident] | None = None,
         tails: pl.DataFrame | None = None,
         deliveries: Sequence[Delivery] = (),
     ) -> None:

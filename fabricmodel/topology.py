@@ -48,7 +48,7 @@ class Topology:
     @classmethod
     def build(cls, links: pl.DataFrame, devices: pl.DataFrame | None = None, at_ns: int | None = None) -> "Topology":
         """The links in place at `at_ns`, or by default those that have not been removed."""
-        links, notes = _in_place(LINKS.complete(links), at_ns), list[str]()
+        links, notes = links_in_place(LINKS.complete(links), at_ns), list[str]()
         (names, port_device), (port_names, port_code) = _ends(links, "device"), _ends(links, "port")
         claimed = np.sort(port_device * len(port_names) + port_code)
         if (claimed[1:] == claimed[:-1]).any():
@@ -163,6 +163,18 @@ def tier_by_name() -> pl.Expr:
     return pl.coalesce(*named, UNKNOWN)
 
 
+def links_in_place(links: pl.DataFrame, at_ns: int | None) -> pl.DataFrame:
+    start, end = pl.col("valid_from_ns"), pl.col("valid_to_ns")
+    if at_ns is None:
+        return links.filter(end.is_null())
+    return links.filter((start <= at_ns).fill_null(True) & (end > at_ns).fill_null(True))
+
+
+def link_ends() -> pl.Expr:
+    """The same for a link whichever end it is listed from."""
+    return pl.struct(low=pl.min_horizontal(_end("a"), _end("b")), high=pl.max_horizontal(_end("a"), _end("b")))
+
+
 def _some(names: list[str]) -> str:
     return ", ".join(names[:6]) + (f" and {len(names) - 6} more" if len(names) > 6 else "") if names else "none"
 
@@ -171,21 +183,16 @@ def _ends(links: pl.DataFrame, column: str) -> tuple[pl.Series, Ints]:
     return numbered_names(links[f"a_{column}"], links[f"b_{column}"])
 
 
-def _in_place(links: pl.DataFrame, at_ns: int | None) -> pl.DataFrame:
-    start, end = pl.col("valid_from_ns"), pl.col("valid_to_ns")
-    if at_ns is None:
-        return links.filter(end.is_null())
-    return links.filter((start <= at_ns).fill_null(True) & (end > at_ns).fill_null(True))
+def _end(side: str) -> pl.Expr:
+    return pl.concat_str(f"{side}_device", f"{side}_port", separator=":")
 
 
 def _one_link_a_port(links: pl.DataFrame) -> tuple[pl.DataFrame, list[str]]:
     """A link listed from both ends counts once. Where two links claim a port, the newer one stands."""
-    a, b = (pl.concat_str(f"{end}_device", f"{end}_port", separator=":") for end in "ab")
-    named = links.with_columns(a=a, b=b).sort("valid_from_ns", maintain_order=True)
-    pair = pl.struct(low=pl.min_horizontal("a", "b"), high=pl.max_horizontal("a", "b"))
+    named, pair = links.sort("valid_from_ns", maintain_order=True), link_ends()
     known = pl.col("speed_gbps", "delay_ns", "length_m").forward_fill().over(pair)
     named = named.with_columns(known).filter(pair.is_last_distinct()).with_row_index("row")
-    claims = pl.concat(named.select("row", end=end) for end in "ab")
+    claims = pl.concat(named.select("row", end=_end(side)) for side in "ab")
     losers = claims.filter(pl.col("row") < pl.col("row").max().over("end"))
     kept = named.join(losers, on="row", how="anti", maintain_order="left").select(links.columns)
     twice = losers["end"].unique(maintain_order=True).to_list()

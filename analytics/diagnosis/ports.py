@@ -42,6 +42,10 @@ class PortWatch:
         """Of the table that is sampled most often; a second until that is known."""
         return min(self._intervals.values(), default=SECOND)
 
+    @property
+    def topology(self) -> Topology:
+        return self._wiring.topology
+
     def describe(self, static: Batch) -> None:
         links, devices, settings = (static.get(one.name, one.empty()) for one in (LINKS, DEVICES, SWITCH_SETTINGS))
         if not (_same(links, self._links) and _same(devices, self._devices)):

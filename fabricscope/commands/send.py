@@ -1,12 +1,18 @@
+import time
 from contextlib import closing
 from itertools import chain
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from fabricmodel.errors import InputError
+from fabricmodel.text import plural
 from fabricscope.input_options import InputOptions, with_input_options
 from fabricscope.output import note, say
+
+if TYPE_CHECKING:
+    from ingest.readers import Inputs
 
 
 @with_input_options
@@ -18,21 +24,33 @@ def command(
     inputs: InputOptions,
     topology: Annotated[Path | None, typer.Option(help="Links, if the inputs have none.", metavar="FILE")] = None,
     config: Annotated[Path | None, typer.Option(help="Settings, in YAML.", metavar="FILE")] = None,
+    replace_links: Annotated[
+        bool,
+        typer.Option("--replace-links", help="These links are the whole fabric: others sent before end now."),
+    ] = False,
 ) -> None:
     """Publish telemetry and topology to Kafka, creating the topics."""
-    from fabricmodel.tables import REJECTS
+    from fabricmodel.tables import LINKS, REJECTS
     from fabricscope.config import load_config
     from ingest.readers import open_inputs
+    from ingest.recabling import Recabling, published_links
     from ingest.transport.connect import connect
-    from ingest.wire import Publisher
+    from ingest.wire import Publisher, Topics
 
     settings = load_config(config)
     opened = open_inputs(paths, topology, inputs.apply(settings.readers))
+    static, change = opened.static, None
+    if replace_links:
+        _require_whole_topology(opened)
     with (
         closing(connect(kafka, settings.kafka)) as transport,
         closing(Publisher(transport, settings.kafka)) as publisher,
     ):
-        for batch in chain([opened.static], opened.batches()):
+        if replace_links:
+            published = published_links(transport, Topics(settings.kafka))
+            change = Recabling.between(published, static[LINKS.name], time.time_ns())
+            static = static | {LINKS.name: change.rows}
+        for batch in chain([static], opened.batches()):
             publisher.publish(batch)
         publisher.flush()
     for line in opened.notes:
@@ -42,3 +60,18 @@ def command(
         note(f"Sent as rejects, each with its reason: {rejected:,}. The store's rejects table will have them.")
     tables = ", ".join(f"{count:,} {name}" for name, count in sent.items())
     say(f"Sent {sum(sent.values()):,} rows to {kafka}{': ' if sent else ''}{tables}.")
+    if change:
+        say(f"Added {plural(change.added, 'link')} and removed {change.removed:,}.")
+
+
+def _require_whole_topology(opened: "Inputs") -> None:
+    """A link that could not be read would otherwise count as removed."""
+    from fabricmodel.tables import LINKS
+    from ingest.readers.report import notes_on
+
+    if LINKS.name not in opened.static:
+        raise InputError("--replace-links: the inputs hold no links, so nothing was sent")
+    for report in opened.reports:
+        if report.rejected or report.broken_off or not report.rows.total():
+            why = " ".join(notes_on([report]))
+            raise InputError(f"--replace-links needs every file read whole, so nothing was sent. {why}")

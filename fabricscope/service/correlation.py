@@ -1,5 +1,6 @@
 """Joins the workers' digests into incidents, and runs what a store needs only one of: alerts, headroom and upkeep."""
 
+import logging
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -16,6 +17,7 @@ from fabricmodel.schema import Batch
 from fabricmodel.units import SECOND
 from fabricscope.chores import Chores
 from fabricscope.config import Config
+from fabricscope.output import printable
 from fabricscope.recorder import STATIC
 from fabricscope.service.shift import POLL_S, Shift
 from ingest.digest_intake import DigestIntake
@@ -25,6 +27,8 @@ from ingest.store.delta import Marks
 from ingest.store.incident_log import diagnosed_through, record_incidents
 from ingest.transport.base import Transport
 from ingest.wire.topics import Layout
+
+log = logging.getLogger(__name__)
 
 # Further behind the log than this, what is being diagnosed is history.
 CATCHING_UP_NS = 30 * SECOND
@@ -52,7 +56,9 @@ class Correlation(Shift):
         self.recorded_ns: int | None = None
         self.settled_ns: int | None = None
         self.heard_ns: int | None = None
-        self.open: list[Incident] = []
+        self.open: list[Incident] | None = None
+        """Unknown until the store has been read."""
+        self._notes: tuple[str, ...] = ()
         self.lost_messages = 0
 
     @property
@@ -73,8 +79,8 @@ class Correlation(Shift):
         return self._dispatcher.deliveries()
 
     def begin(self, stack: ExitStack) -> None:
-        log = self._store.tables[INCIDENT_LOG.name]
-        self._claims, self.recorded_ns = log.claim([_CLAIM]), diagnosed_through(self._store)
+        self._claims = self._store.tables[INCIDENT_LOG.name].claim([_CLAIM])
+        self.recorded_ns = diagnosed_through(self._store)
         stored = self._store.incidents()
         self.open, self._known = [one for one in stored if one.state == "open"], {one.id for one in stored}
         self._dispatcher.set_catching_up(True)
@@ -106,6 +112,7 @@ class Correlation(Shift):
             self._current_ns = self._current_ns if intake.backlogged else intake.current_ns
             self.heard_ns = intake.heard_ns
         self._dispatcher.set_catching_up(self.catching_up)
+        self._tell_assumptions()
         if time.monotonic_ns() - self._asked_ns >= SECOND:
             self.partitions, self._asked_ns = intake.partitions(), time.monotonic_ns()
             self.reachable = all(partition.end is not None for partition in self.partitions)
@@ -123,7 +130,7 @@ class Correlation(Shift):
             correlator.feed(*intake.release(through_ns, only_replayed=True))
         if not intake.replaying and not intake.backlogged:
             correlator.settle()
-            correlator.tracker.resume(self.open, correlator.ports.interval_ns)
+            correlator.tracker.resume(self.open or [], correlator.ports.interval_ns)
             # What comes next is history only if the predecessor stopped long ago, or was itself behind.
             self._resumed, self._current_ns = True, intake.inherited_ns
 
@@ -137,6 +144,12 @@ class Correlation(Shift):
         self._versions = versions
         if changed:
             self._correlator.describe(dict(self._static))
+
+    def _tell_assumptions(self) -> None:
+        told, self._notes = self._notes, self._correlator.ports.topology.notes
+        for text in self._notes:
+            if text not in told:
+                log.warning("%s", printable(text))
 
     def _expiries(self) -> list[Incident]:
         losses, self._intake.losses = self._intake.losses, []

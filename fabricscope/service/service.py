@@ -185,7 +185,8 @@ class Service:
             return False
         correlators = [self._correlation] if self._correlation else self._store.statuses()
         settled = any((one.settled_ns or 0) >= max(self._started_ns, self._heard_ns or 0) for one in correlators)
-        if not settled and self._patient and time.time_ns() - self._busy_ns > limit_ns + _PATIENCE_NS:
+        alone = self._correlation and self._worker and len(self._worker.shares) == self._layout.shares
+        if not (settled or alone) and self._patient and time.time_ns() - self._busy_ns > limit_ns + _PATIENCE_NS:
             log.warning("nothing is left to read here; waiting for the correlator, or for workers of the other shares")
             self._patient = False
         return settled
@@ -217,7 +218,7 @@ class Service:
         if self._metrics:
             self._metrics.update(
                 status,
-                correlation.open if correlation else (),
+                correlation.open if correlation else None,
                 worker.recent_tails if worker else None,
                 correlation.deliveries() if correlation else (),
             )

@@ -179,6 +179,7 @@ class Inputs:
             if (required or table) and not self._session.assume:
                 raise InputError(f"{path}{', ' if str(cause).startswith('line ') else ': '}{cause}") from None
             reading.flush()
+            report.broken_off = True
             reading.note(f"{'Read only in part' if report.rows.total() else 'Passed over'}: {cause}.")
         reading.flush()
         self._bytes_done += size_of(path)
@@ -212,6 +213,7 @@ class Inputs:
         registry.read_file(source, reading)
         reading.flush()
         if source.cut_short:
+            reading.report.broken_off = True
             reading.note("The compressed data breaks off; what came before was read.")
         if reading.table and not (reading.report.formats or reading.report.rejected or reading.report.notes):
             raise delimited.refuse(source, reading.table)

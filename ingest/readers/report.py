@@ -20,6 +20,8 @@ class Report:
     """By table."""
     rejected: int = 0
     first_reject: str = ""
+    broken_off: bool = False
+    """Its end could not be read."""
     skipped: Counter[str] = field(default_factory=Counter)
     """Sound lines or records that hold nothing to store, by reason."""
     unmapped: Counter[str] = field(default_factory=Counter)

@@ -96,6 +96,14 @@ def test_the_figures(busy):
     assert 600 <= found["data_age_seconds",] < samples(busy)["data_age_seconds",]
 
 
+def test_a_process_that_does_not_diagnose_counts_no_incidents(server):
+    status = ServiceStatus(worker_id="w", updated_ns=time.time_ns())
+    server.update(status)
+    assert ("incidents_open", "page") not in samples(server)
+    server.update(status, [])
+    assert samples(server)["incidents_open", "page"] == 0
+
+
 def test_series_are_bounded_and_the_unknown_is_absent(server):
     incidents = [incident(str(n), root=Root(device=f"{n}" + "x" * 5000), harm=n) for n in range(2000)]
     many = tails(*((1, f"job{n}", "all_reduce", 1.0 + n, "warning") for n in range(2000)))
