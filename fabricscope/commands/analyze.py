@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from analytics.bandwidth_tests import BandwidthReport
     from fabricscope.analysis import Analysis
 
+_COMPILING = "Compiling inner loops, which takes about 20 s. Later runs reuse them."
 _RUNS_SHOWN = 20
 _CSV_COLUMNS = ("id", "kind", "severity", "layer", "state", "start_ns", "end_ns", "summary", "action")
 
@@ -30,12 +31,13 @@ def command(
     output: FormatOption = Format.TABLE,
 ) -> None:
     """Diagnose captures and files: name each fault's root, and report latency tails."""
+    from fabricmodel.jit import on_first_compilation
     from fabricscope.analysis import analyze_files
     from fabricscope.config import load_config
 
     settings = load_config(config)
     settings = settings.model_copy(update={"readers": inputs.apply(settings.readers)})
-    with progress_bar("Reading rows") as progress:
+    with on_first_compilation(lambda: note(_COMPILING)), progress_bar("Reading rows") as progress:
         analysis = analyze_files(paths, topology, store, settings, engine, workers, progress)
     _print_notes(analysis, kept=store is not None)
     if output is Format.JSON:
