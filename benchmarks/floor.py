@@ -3,6 +3,11 @@
 python -m benchmarks.floor ADDRESS FOLDER
 """
 
+# ruff: noqa: E402
+from fabricscope.allocators import keep_freed_memory
+
+keep_freed_memory()  # as the service does, and before Polars is imported
+
 import sys
 import time
 from collections import defaultdict

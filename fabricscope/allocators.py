@@ -5,11 +5,15 @@ import os
 import platform
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -2, -3, -8
+_JEMALLOC = "_RJEM_MALLOC_CONF"
+# Blocks over the threshold would be given back at once.
+_JEMALLOC_OPTIONS = "dirty_decay_ms:3000,narenas:1,oversize_threshold:0"
 
 
 def keep_freed_memory() -> None:
     """Call it before Polars and Arrow are imported, which is when theirs are set up."""
-    os.environ.setdefault("_RJEM_MALLOC_CONF", "dirty_decay_ms:3000,narenas:1")
+    # A parent that imports Polars leaves its own options here. Of two values for one, the last holds.
+    os.environ[_JEMALLOC] = ",".join(filter(None, [os.environ.get(_JEMALLOC), _JEMALLOC_OPTIONS]))
     os.environ.setdefault("MIMALLOC_PURGE_DELAY", "3000")
     if platform.libc_ver()[0] == "glibc":
         # One arena, since one thread frees what another took.
