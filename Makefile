@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-slow lint
 
 install: $(INSTALLED)
 
@@ -15,7 +15,10 @@ demo: $(INSTALLED)
 	exec $(BIN)/fabricscope demo $(ARGS)
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile -m 'not slow' $(ARGS)
+
+test-slow: $(INSTALLED)
+	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile -m slow $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
