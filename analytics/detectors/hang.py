@@ -13,7 +13,7 @@ from analytics.diagnosis.job_findings import job_query, root_of_ranks
 from analytics.diagnosis.jobs import Job
 from fabricmodel.incident import Evidence
 from fabricmodel.settings import Duration, Settings
-from fabricmodel.tables import COMPUTE
+from fabricmodel.tables import COMPUTE, DUMP
 from fabricmodel.text import plural
 from fabricmodel.units import MINUTE, SECOND, format_duration
 
@@ -38,9 +38,14 @@ def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
             else limits.after_without_baseline
         )
         # A dump taken during a hang is all there is: no clock runs on after it to show the wait.
-        dumped = moment.last and job.baseline_ns is None
+        dumped = (moment.last and job.baseline_ns is None) or _ends_in_a_dump(job)
         if now_ns - job.last_ns > limit or dumped:
             yield _finding(moment, job)
+
+
+def _ends_in_a_dump(job: Job) -> bool:
+    """The row that dates a dump is no progress."""
+    return any(one.event_ns >= job.last_ns for one in job.instances.streams.get(None, {}).get(DUMP, ()))
 
 
 class _Stuck(NamedTuple):
@@ -107,7 +112,7 @@ def _finding(moment: Moment, job: Job) -> Finding:
             job.name,
             "communicator, op, seq, max(n_ranks) AS members, list(rank ORDER BY rank) AS entered, "
             "max(duration_ns) AS ns",
-            f"op <> '{COMPUTE}'",
+            f"op NOT IN ('{COMPUTE}', '{DUMP}')",
             "GROUP BY ALL ORDER BY ns DESC NULLS FIRST LIMIT 20",
         ),
         weight=0,
