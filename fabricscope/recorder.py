@@ -118,6 +118,13 @@ class Recorder:
             job_times, timed = self._tails_due(last), [stream.detach() for stream in self.streams.values()]
             self._writing = self._writer.submit(self._write, self._store, untimed, timed, job_times, marks or {})
 
+    def write_static(self, marks: Mapping[str, Marks]) -> None:
+        """Stores the tables without a time now, beside any write under way. Their offsets follow with the next."""
+        for name in [name for name in STATIC if name in self._unwritten]:
+            assert self._store is not None
+            self._store.upsert(name, pl.concat(self._unwritten[name]), marks.get(name))
+            del self._unwritten[name]
+
     def wait(self, only_if_done: bool = False) -> None:
         """Raises what made a write fail, and goes on raising it: later offsets must not be stored without its rows."""
         if self._writing and (self._writing.done() or not only_if_done):

@@ -4,6 +4,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -170,6 +171,17 @@ class Intake:
             after_ns = lane.latest_ns if lane.latest_ns > BEFORE_ALL else None
             lane.loss = Loss(partition=str(lane.partition), first_offset=first, next_offset=found, after_ns=after_ns)
 
+    def _check_skip(self, lane: _Lane, found: int) -> None:
+        """A transaction's marker takes one offset, and an aborted one any number. Only what has expired is lost."""
+        if found <= lane.position + 1:
+            return
+        # In doubt it counts as lost. An error would take the messages that have been polled with it.
+        oldest = found
+        with suppress(UnavailableError):
+            oldest = self._reader.oldest_offset(lane.partition)
+        if oldest > lane.position:
+            self._report_loss(lane, lane.position, min(oldest, found))
+
     def _close_loss(self, lane: _Lane, before_ns: int | None) -> None:
         if lane.loss:
             self.losses.append(lane.loss.model_copy(update={"before_ns": before_ns}))
@@ -178,9 +190,9 @@ class Intake:
     def _receive(self, lane: _Lane, messages: Sequence[Message]) -> None:
         if not messages:
             return
-        # A transactional producer leaves gaps of one offset, for its markers.
-        if not lane.position <= messages[0].offset <= lane.position + 1:
+        if messages[0].offset < lane.position:
             self._report_loss(lane, lane.position, messages[0].offset)
+        self._check_skip(lane, messages[0].offset)
         self.heard_ns, lane.position = time.time_ns(), messages[-1].offset + 1
         batch = decode(lane.table, lane.partition, messages)
         rows = lane.table.empty()
@@ -207,8 +219,7 @@ class Intake:
         self._asked_ns, wall_ns = asked_ns, time.time_ns()
         ends, positions = self._reader.end_offsets(self._lanes), self._reader.positions()
         for partition, lane in self._lanes.items():
-            if positions[partition] > lane.position + 1:
-                self._report_loss(lane, lane.position, positions[partition])
+            self._check_skip(lane, positions[partition])
             lane.end, lane.position = ends[partition], max(lane.position, positions[partition])
             if lane.at_end:
                 self._close_loss(lane, None)

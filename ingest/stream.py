@@ -47,20 +47,18 @@ class Unwritten:
     appended: list[pl.DataFrame] = field(default_factory=list)
     merged: list[pl.DataFrame] = field(default_factory=list)
     reach_ns: int = 0
-    extent: dict[str, int] = field(default_factory=dict)
-    """Marks that bound what the table holds, so they go with the first of the rows."""
 
     def write(self, marks: Marks | None = None) -> None:
         """Progress is committed with the last of the rows, so it never claims more than the table has."""
         if self.folder is None:
             return
-        marks = marks or Marks()
-        first, last = Marks(marks.claims, self.extent), Marks(marks.claims, {**self.extent, **marks.progress})
+        last = marks or Marks()
+        first = last.without_progress()
         if self.appended:
             self.folder.append(pl.concat(self.appended), first if self.merged else last)
         if self.merged:
             merge_late_rows(self.folder, self.table, pl.concat(self.merged), self.topology, self.reach_ns, first)
-        if marks.progress and (self.merged or not self.appended):
+        if last.progress and (self.merged or not self.appended):
             self.folder.commit(lambda _: None, last)
 
 
@@ -127,8 +125,7 @@ class TableStream:
 
     def detach(self) -> Unwritten:
         taken, self._unwritten = self._unwritten, replace(self._unwritten, appended=[], merged=[])
-        extent = self._jobs.take_marks() if self._jobs and (taken.appended or taken.merged) else {}
-        return replace(taken, reach_ns=_REACH_INTERVALS * (self._interval_ns or MINUTE), extent=extent)
+        return replace(taken, reach_ns=_REACH_INTERVALS * (self._interval_ns or MINUTE))
 
     def _with_rates(self, frame: pl.DataFrame) -> pl.DataFrame:
         if self._rates is None:

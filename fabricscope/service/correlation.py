@@ -111,6 +111,7 @@ class Correlation(Shift):
             self.settled_ns = intake.current_ns if intake.idle else None
             self._current_ns = self._current_ns if intake.backlogged else intake.current_ns
             self.heard_ns = intake.heard_ns
+            self.ready |= intake.idle or correlator.diagnosed_ns > BEFORE_ALL
         self._dispatcher.set_catching_up(self.catching_up)
         self._tell_assumptions()
         if time.monotonic_ns() - self._asked_ns >= SECOND:

@@ -69,7 +69,7 @@ class Service:
         self._worker: Worker | None = None
         self._correlation: Correlation | None = None
         self._generation = self._fencings = 0
-        self._patient = True
+        self._patient, self._ready = True, False
         self._staffed = False
         """It has its assignment, and a shift for each duty."""
         self._retry_s = self._reported_s = self._looked_s = 0.0
@@ -215,7 +215,9 @@ class Service:
         self._store.save_status(status)
         self._reported_s = time.monotonic()
         membership.report({Partition(one.topic, one.partition): one.position for one in partitions})
-        if self._metrics:
+        # The first report to the metrics is what makes /readyz pass.
+        self._ready |= self._staffed and all(shift.ready for shift in self._shifts)
+        if self._metrics and self._ready:
             self._metrics.update(
                 status,
                 correlation.open if correlation else None,

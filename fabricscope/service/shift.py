@@ -24,6 +24,8 @@ class Shift(threading.Thread, ABC):
         self.partitions: list[PartitionStatus] = []
         self.reachable = False
         """Kafka answered it last time."""
+        self.ready = False
+        """It has taken up its predecessor's state, and has dealt with some telemetry or found that there is none."""
         self._input_ended = False
 
     def run(self) -> None:

@@ -83,6 +83,7 @@ class Worker(Shift):
         self.partitions, self.recent_tails = intake.partitions(), recorder.recent_tails
         self.heard_ns, self.current_ns, self.drained = intake.heard_ns, intake.current_ns, intake.drained
         self.reachable, self.clocks_ahead = intake.reachable, intake.clocks_ahead
+        self.ready |= intake.drained or intake.through_ns > BEFORE_ALL
 
     def end(self, input_ended: bool) -> None:
         if input_ended:
@@ -97,12 +98,17 @@ class Worker(Shift):
             self._publisher.send(digest, resuming)
         # The correlator takes the topology from the store, so it must be there before time moves on.
         if self._recorder.static_unwritten and (intake.drained or intake.through_ns > self._promised_ns):
-            self._commit()
+            self._describe()
         self._promised_ns = intake.through_ns
         if intake.reachable:
             losses, intake.losses = intake.losses, []
             with self._kafka():
                 self._publisher.promise(intake.through_ns, intake.current_ns, intake.drained, self._described, losses)
+
+    def _describe(self) -> None:
+        if self._recorder.static_unwritten:
+            self._recorder.write_static({name: Marks(claims) for name, claims in self._claims.items()})
+            self._described += 1
 
     def _commit(self, last: bool = False) -> None:
         """Digests before rows: once their offsets are stored, nobody reads those rows again."""
@@ -116,11 +122,8 @@ class Worker(Shift):
                 self._through[name] = max(through_ns, self._through[name])
                 moved |= {f"through/{share}": self._through[name] for share in self._held[name]}
             marks[name] = Marks(claims, moved)
-        described = self._recorder.static_unwritten
+        self._describe()
         self._recorder.write(marks, last)
-        if described:
-            self._recorder.wait()
-            self._described += 1
         self._committed, self._written_ns = progress, time.monotonic_ns()
 
     def _stored_through(self, name: str) -> int:

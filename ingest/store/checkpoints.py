@@ -13,8 +13,6 @@ from ingest.store.log import checkpoint_files
 from ingest.store.log_view import LogView
 
 CHECKPOINT_COMMITS = 20
-# A checkpoint then has each statistic in a column, which a new reader need not parse.
-PARSED_STATISTICS = {"delta.checkpoint.writeStatsAsStruct": "true"}
 # A checkpoint lists every file. To bound its cost a commit, they come half as often from here, and at each doubling.
 _MANY_FILES = 8192
 
@@ -51,8 +49,6 @@ class Checkpoints:
         # The commit stands whatever happens here, and the next checkpoint makes up for this one.
         with suppress(UnavailableError, CommitFailedError), LogView(self._location, name).newest() as delta:
             if delta:
-                if not PARSED_STATISTICS.keys() <= delta.metadata().configuration.keys():
-                    delta.alter.set_table_properties(PARSED_STATISTICS)
                 delta.create_checkpoint()
                 self._location.sync(f"{name}/_delta_log", checkpoint_files(delta.version()))
                 delta.cleanup_metadata()

@@ -22,6 +22,7 @@ from ingest.store.listing import TOKEN, Action, Listing, of_kind
 from ingest.store.location import Folder, Location
 from ingest.store.log import Log
 from ingest.store.log_view import LogView
+from ingest.store.properties import unkept_features
 
 COMMIT_ATTEMPTS = 50
 # How often a commit may be moved past others that it does not conflict with. That costs no new plan.
@@ -71,6 +72,13 @@ class Committer:
             listing = self._log.newest()
         return listing
 
+    def check_features(self, listing: Listing) -> None:
+        if features := unkept_features(listing):
+            raise UnavailableError(
+                f"{self._uri}: another program has turned on a feature of Delta Lake that fabricscope cannot write "
+                f"({', '.join(features)}). Turn it off, or write to another store"
+            )
+
     def run(self, attempt: Callable[[Listing], None], claims: Mapping[str, int]) -> None:
         """Gives `attempt` the newest snapshot, again after each conflict."""
         if self._void & claims.items():
@@ -78,7 +86,7 @@ class Committer:
         for number in range(COMMIT_ATTEMPTS):
             try:
                 with self._lock, self._location.explained(self._name):
-                    listing = self.created()
+                    self.check_features(listing := self.created())
                     # Only a writer whose snapshot is stale meets a conflict, so a refreshed one has to look for itself.
                     if any(listing.marks.get(name) != value for name, value in claims.items()):
                         raise FencedError(f"{self._uri}: another worker has taken over")

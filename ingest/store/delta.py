@@ -22,7 +22,7 @@ from deltalake.transaction import AddAction
 from fabricmodel.errors import FabricscopeError, UnavailableError
 from fabricmodel.schema import INTEGER, TEXT, Table
 from fabricmodel.units import MS
-from ingest.store.checkpoints import CHECKPOINT_COMMITS, PARSED_STATISTICS, Checkpoints
+from ingest.store.checkpoints import Checkpoints
 from ingest.store.commits import Committer, FencedError, InDoubtError, Marks
 from ingest.store.data_files import ROW_GROUP_ROWS, arrow_schema, read_parquet, write_parquet
 from ingest.store.fragments import dataset_of
@@ -30,18 +30,13 @@ from ingest.store.listing import Action, Listing
 from ingest.store.location import Location
 from ingest.store.log import Log
 from ingest.store.log_view import LogView
+from ingest.store.properties import PROTOCOL, initial_properties, missing_properties
 
 if TYPE_CHECKING:  # it imports pandas, which takes longer than all else that a writer needs
     import pyarrow.dataset as ds
 
 __all__ = ["ROW_GROUP_ROWS", "Change", "DeltaFolder", "FencedError", "Marks", "Reader", "field"]
 
-_CONFIGURATION = {
-    "delta.checkpointInterval": str(CHECKPOINT_COMMITS),
-    "delta.logRetentionDuration": "interval 1 hours",
-    "delta.deletedFileRetentionDuration": "interval 2 hours",
-    **PARSED_STATISTICS,
-}
 # Changes that were planned on the same snapshot all set this mark, so that only the first of them is committed.
 _PLANNED = {"planned": 0}
 
@@ -64,6 +59,10 @@ class Change:
     """A SQL condition; "true" for the whole table."""
     supersedes: pl.DataFrame | None = None
     """The keys of stored rows. Only their files are rewritten, so other writers' appends do not get in the way."""
+
+    @property
+    def is_empty(self) -> bool:
+        return self.rows.is_empty() and not self.replaces and (self.supersedes is None or self.supersedes.is_empty())
 
 
 class DeltaFolder:
@@ -110,7 +109,7 @@ class DeltaFolder:
 
     def dataset(self, low_ns: int | None = None, high_ns: int | None = None) -> ds.Dataset:
         """With times, only the files that may hold rows between them. Their other rows are not filtered out."""
-        return self.dataset_of(self.listing().between(low_ns, high_ns))
+        return self.dataset_of(self.listing().near(low_ns, high_ns))
 
     def dataset_of(self, files: pl.DataFrame) -> ds.Dataset:
         """Over some rows of `files()`."""
@@ -136,6 +135,17 @@ class DeltaFolder:
                         held = []
         if any(part.height for part in held):
             yield pl.concat(held)
+
+    def upgrade(self) -> None:
+        """Gives a table from an older release the properties that other Delta readers depend on."""
+
+        def give(delta: DeltaTable) -> None:
+            if missing := missing_properties(self.listing()):
+                with self.synced(delta):
+                    delta.alter.set_table_properties(missing)
+
+        if self.version() is not None and missing_properties(self.listing()):
+            self._writing.run(lambda _: self.maintain(give), {})
 
     def claim(self, names: Iterable[str]) -> dict[str, int]:
         """Raises each named claim by one, which fences off whoever held it."""
@@ -173,7 +183,7 @@ class DeltaFolder:
 
         def attempt(base: Listing) -> None:
             change = plan(lambda where: self._read(base.matching(where), where))
-            if change and (change.rows.height or change.replaces):
+            if change and not change.is_empty:
                 owned = marks.claims and change.supersedes is not None
                 self._apply(base, change, stated if owned else stated | _PLANNED)
             elif marks.progress:
@@ -183,6 +193,7 @@ class DeltaFolder:
 
     def maintain(self, action: Callable[[DeltaTable], object]) -> None:
         """Runs a compaction or clean-up on a view of its own, so that writes carry on meanwhile."""
+        self._writing.check_features(self.listing())
         with LogView(self.location, self.table.name).newest() as delta:
             if delta:
                 action(delta)
@@ -251,7 +262,7 @@ class DeltaFolder:
             return
         order = self.table.order
         low, high = keys.select(low=pl.min(order), high=pl.max(order)).row(0) if order else (None, None)
-        for path, size in base.between(low, high, order).select("path", "size_bytes").iter_rows():
+        for path, size in base.near(low, high, order).select("path", "size_bytes").iter_rows():
             if self._read_file(path, keys.columns).join(keys, keys.columns, "semi", nulls_equal=True).height:
                 rows = self._read_file(path)
                 yield path, size, rows.join(keys, keys.columns, "anti", nulls_equal=True, maintain_order="left")
@@ -292,9 +303,9 @@ class DeltaFolder:
             "schemaString": Schema.from_arrow(self.schema).to_json(),
             "partitionColumns": [],
             "createdTime": time.time_ns() // MS,
-            "configuration": _CONFIGURATION,
+            "configuration": initial_properties(self.table),
         }
-        return [{"protocol": {"minReaderVersion": 1, "minWriterVersion": 2}}, {"metaData": metadata}]
+        return [{"protocol": PROTOCOL}, {"metaData": metadata}]
 
     @contextmanager
     def _drafts(self) -> Iterator[list[AddAction]]:

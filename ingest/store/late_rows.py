@@ -15,8 +15,9 @@ import pyarrow as pa
 
 from fabricmodel.derived_tables import RATES_OF, STORED
 from fabricmodel.schema import Table
-from fabricmodel.tables import REJECTS
+from fabricmodel.tables import COLLECTIVES, REJECTS
 from fabricmodel.topology import Topology
+from fabricmodel.units import MINUTE
 from ingest.rates import Rates
 from ingest.series import SeriesIndex
 from ingest.store.delta import Change, DeltaFolder, Marks, Reader, field
@@ -24,20 +25,27 @@ from ingest.store.delta import Change, DeltaFolder, Marks, Reader, field
 if TYPE_CHECKING:
     import pyarrow.dataset as ds
 
+# Collectives with one key that began further apart than this are of two runs of a job, and both are kept.
+SAME_START_NS = MINUTE
+
 
 def merge_late_rows(
     folder: DeltaFolder, table: Table, rows: pl.DataFrame, topology: Topology, reach_ns: int, marks: Marks
 ) -> None:
     """`reach_ns` is how far from a sample its neighbours in the series are looked for."""
     for part in _close_together(table, rows.select(table.schema.names()), reach_ns):
-        folder.commit(partial(_plan, table, table.merge_duplicates(part), topology, reach_ns), marks)
+        if table is COLLECTIVES:
+            untimed = folder.listing().nulls("start_ns") > 0
+            folder.commit(partial(_plan_collectives, table.merge_duplicates(part), untimed), marks)
+        else:
+            folder.commit(partial(_plan, table, table.merge_duplicates(part), topology, reach_ns), marks)
 
 
 def add_rejects(folder: DeltaFolder, rejects: pl.DataFrame, marks: Marks | None = None) -> None:
     """Adds those that are not there from an earlier reading of the same source."""
 
     def plan(read: Reader) -> Change:
-        stored = read(_among(rejects["source"]) & _among(rejects["position"]))
+        stored = read(among(rejects["source"]) & among(rejects["position"]))
         new = rejects.unique(REJECTS.keys, maintain_order=True)
         return Change(new.join(stored, on=REJECTS.keys, how="anti", nulls_equal=True, maintain_order="left"))
 
@@ -46,8 +54,8 @@ def add_rejects(folder: DeltaFolder, rejects: pl.DataFrame, marks: Marks | None 
 
 def _close_together(table: Table, rows: pl.DataFrame, reach_ns: int) -> Iterator[pl.DataFrame]:
     """Groups that each touch one short stretch of the table, so that what lies between them is left alone."""
-    if table.order != table.time:
-        yield from rows.partition_by(table.series_keys[0])
+    if table is COLLECTIVES:
+        yield from rows.partition_by("job")
         return
     stretch = (pl.col("ts_ns").diff() > 2 * reach_ns).fill_null(False).cum_sum()
     ordered = rows.sort("ts_ns", maintain_order=True).with_columns(stretch=stretch)
@@ -67,11 +75,26 @@ def _plan(table: Table, rows: pl.DataFrame, topology: Topology, reach_ns: int, r
     return Change(changed, supersedes=replaced.select(table.keys))
 
 
+def _plan_collectives(rows: pl.DataFrame, some_untimed: bool, read: Reader) -> Change | None:
+    low, high, first_ns, last_ns = rows.select(
+        low=pl.min("seq"), high=pl.max("seq"), first=pl.min("start_ns"), last=pl.max("start_ns")
+    ).row(0)
+    where, keys = _between("seq", low, high) & among(rows["job"]), COLLECTIVES.keys
+    if not (some_untimed or rows["start_ns"].has_nulls()):
+        where &= _between("start_ns", first_ns - SAME_START_NS, last_ns + SAME_START_NS)
+    paired = read(where).join(rows.select(*keys, new_ns="start_ns"), on=keys, nulls_equal=True)
+    same_run = ((pl.col("start_ns") - pl.col("new_ns")).abs() <= SAME_START_NS).fill_null(True)
+    known = paired.filter(same_run).sort("start_ns").unique(keys, keep="last").select(rows.columns)
+    changed = _not_in(COLLECTIVES.merge_duplicates(pl.concat([known, rows])), known, rows.columns)
+    replaced = known.join(changed, on=keys, how="semi", nulls_equal=True)
+    return Change(changed, supersedes=replaced.select(*keys, "start_ns"))
+
+
 def _stored_near(table: Table, rows: pl.DataFrame, reach: int, read: Reader) -> pl.DataFrame:
     assert table.order is not None
     low, high = rows.select(low=pl.min(table.order), high=pl.max(table.order)).row(0)
     owner = table.series_keys[0]
-    stored = read(_between(table.order, low - reach, high + reach) & _among(rows[owner]))
+    stored = read(_between(table.order, low - reach, high + reach) & among(rows[owner]))
     return stored.join(rows, on=table.series_keys, how="semi", nulls_equal=True)
 
 
@@ -89,7 +112,7 @@ def _with_new_rates(table: Table, changed: pl.DataFrame, stored: pl.DataFrame, t
     return _not_in(STORED[table.name].complete(worked.with_columns(kept)), stored, stored.columns)
 
 
-def _among(texts: pl.Series) -> ds.Expression:
+def among(texts: pl.Series) -> ds.Expression:
     return field(texts.name).isin(pa.array(texts.unique().to_list(), pa.string()))
 
 

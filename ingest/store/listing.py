@@ -7,7 +7,7 @@ about some stretch of time only those that reach into it.
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +24,7 @@ Action = dict[str, Any]
 PART_FILES = 2048
 # In the `commitInfo` of our own commits, whose files always have new names.
 TOKEN = "fabricscopeCommit"
+UNPARSED = "unparsed_statistics"
 
 STATISTICS = {"nullCount": "null_count", "minValues": "min", "maxValues": "max"}
 _ADDED = {"path": TEXT, "size": INTEGER, "modificationTime": INTEGER, "stats": TEXT}
@@ -65,6 +66,7 @@ class Listing:
     marks: Mapping[str, int] = field(default_factory=dict)
     metadata: Action = field(default_factory=dict)
     """Delta's `metaData` action."""
+    protocol: Action = field(default_factory=dict)
 
     @property
     def count(self) -> int:
@@ -83,7 +85,17 @@ class Listing:
     def nulls(self, column: str) -> int:
         return sum(part.nulls(column) for part in self.parts)
 
-    def between(self, low: int | None, high: int | None, column: str | None = None) -> pl.DataFrame:
+    def between(self, low: int | None, high: int | None) -> pl.DataFrame:
+        """Like `near`, with every column's `null_count`. A checkpoint has most of those only in JSON."""
+        files = self.near(low, high)
+        if not (unparsed := files[UNPARSED].is_not_null()).any():
+            return files
+        counts = pl.Struct({"nullCount": pl.Struct(dict.fromkeys(self.table.schema, INTEGER))})
+        found = files[UNPARSED].str.json_decode(counts).struct.field("nullCount").struct.unnest()
+        names = {one.name: f"null_count.{one.name}" for one in found}
+        return files.with_columns(one.zip_with(unparsed, files[one.name]) for one in found.rename(names))
+
+    def near(self, low: int | None, high: int | None, column: str | None = None) -> pl.DataFrame:
         """The files that may hold a time, or a value of `column`, from `low` to `high`. An end that is None is open."""
         column = column or self.table.time
         if column is None or low is high is None:
@@ -96,7 +108,7 @@ class Listing:
         time = self.table.time
         if where is None or time is None or (known := self.bounds(time)) is None:
             return self.files
-        return self.between(*times_wanted(self.table, where, *known))
+        return self.near(*times_wanted(self.table, where, *known))
 
     def after(self, commits: Sequence[Sequence[Action]]) -> Listing:
         """The version that these next commits make."""
@@ -104,7 +116,7 @@ class Listing:
             return self
         added: dict[str, Action] = {}
         gone: set[str] = set()
-        marks, metadata = dict(self.marks), self.metadata
+        marks, metadata, protocol = dict(self.marks), self.metadata, self.protocol
         for actions in commits:
             ours = any(TOKEN in info for info in of_kind(actions, "commitInfo"))
             for file in of_kind(actions, "remove"):
@@ -116,6 +128,7 @@ class Listing:
                     gone.add(file["path"])
             marks.update({mark["appId"]: mark["version"] for mark in of_kind(actions, "txn")})
             metadata = next(iter(of_kind(actions, "metaData")), metadata)
+            protocol = next(iter(of_kind(actions, "protocol")), protocol)
         parts = _without(self.parts, gone)
         if added:
             columns = {name: [file.get(name) for file in reversed(added.values())] for name in _ADDED}
@@ -125,7 +138,7 @@ class Listing:
             elif len(parts) > 1 and parts[0].files.height + parts[1].files.height <= PART_FILES:
                 parts[:2] = [Part(pl.concat([parts[0].files, parts[1].files], rechunk=True))]
             parts[:0] = in_parts(new)
-        return replace(self, version=self.version + len(commits), parts=tuple(parts), marks=marks, metadata=metadata)
+        return Listing(self.table, self.version + len(commits), tuple(parts), marks, metadata, protocol)
 
     def _joined(self, frames: Iterable[pl.DataFrame]) -> pl.DataFrame:
         return pl.concat(list(frames) or [pl.DataFrame(schema=_columns(self.table))], rechunk=False)
@@ -144,7 +157,7 @@ def in_parts(files: pl.DataFrame) -> list[Part]:
 def described(table: Table, added: pl.DataFrame) -> pl.DataFrame:
     """Delta's `add` actions as a column for each statistic, which they may have parsed or as JSON."""
     wanted = _columns(table)
-    if "stats" in added.columns:
+    if "stats_parsed" not in added.columns:
         kinds = {
             kind: pl.Struct({name: wanted[f"{short}.{name}"] for name in table.schema if f"{short}.{name}" in wanted})
             for kind, short in STATISTICS.items()
@@ -158,6 +171,8 @@ def described(table: Table, added: pl.DataFrame) -> pl.DataFrame:
         "modification_time": added["modificationTime"],
         "num_records": statistics["numRecords"],
     }
+    if {"stats", "stats_parsed"} <= set(added.columns):
+        found[UNPARSED] = added["stats"]
     for kind in STATISTICS.keys() & statistics.columns:
         found |= {f"{STATISTICS[kind]}.{column.name}": column for column in statistics[kind].struct.unnest()}
     # Most columns have no range, and all of those can share one run of empty values.
@@ -168,7 +183,7 @@ def described(table: Table, added: pl.DataFrame) -> pl.DataFrame:
 def _columns(table: Table) -> dict[str, pl.DataType]:
     flat = {name: dtype for name, dtype in table.schema.items() if not dtype.is_nested()}
     return {
-        "path": TEXT,
+        **dict.fromkeys(("path", UNPARSED), TEXT),
         **dict.fromkeys(("size_bytes", "modification_time", "num_records"), INTEGER),
         **{f"null_count.{name}": INTEGER for name in table.schema},
         **{f"{end}.{name}": dtype for end in ("min", "max") for name, dtype in flat.items()},

@@ -142,14 +142,14 @@ class Log:
         for piece in pieces:
             with filesystem.open_input_file(piece) as source:
                 file = pq.ParquetFile(source, pre_buffer=True)
-                for column in ("txn", "metaData.id", "metaData.schemaString", "protocol.minReaderVersion"):
-                    actions += pl.DataFrame(file.read([column], use_threads=False)).drop_nulls().to_dicts()
+                for kind in ("txn", "metaData", "protocol"):
+                    actions += file.read([kind], use_threads=False).drop_null().to_pylist(maps_as_pydicts="strict")
                 added = _added(file)
             parts += in_parts(described(self._table, added)) if added.height else []
         self._check_readable(actions)
         marks = {mark["appId"]: mark["version"] for mark in of_kind(actions, "txn")}
-        metadata = {key: value for some in of_kind(actions, "metaData") for key, value in some.items()}
-        return Listing(self._table, version, tuple(parts), marks, metadata)
+        metadata, protocol = (next(iter(of_kind(actions, kind)), {}) for kind in ("metaData", "protocol"))
+        return Listing(self._table, version, tuple(parts), marks, metadata, protocol)
 
     def _check_readable(self, actions: list[Action]) -> None:
         if any(protocol["minReaderVersion"] > 1 for protocol in of_kind(actions, "protocol")):
@@ -183,8 +183,10 @@ def _added(file: pq.ParquetFile) -> pl.DataFrame:
         if column.path_in_schema.startswith(parsed)
         and not (column.is_stats_set and column.statistics.null_count == group.num_rows)
     }
-    statistics = ["add.stats_parsed.numRecords", *sorted(filled)] if filled else ["add.stats"]
-    rows: pa.Table = file.read(["add.path", "add.size", "add.modificationTime", *statistics], use_threads=False)
+    statistics = ["add.stats_parsed.numRecords", *sorted(filled)] if filled else []
+    rows: pa.Table = file.read(
+        ["add.path", "add.size", "add.modificationTime", "add.stats", *statistics], use_threads=False
+    )
     added = pl.DataFrame(rows)["add"].struct.unnest()
     present = added["path"].is_not_null().arg_true()
     # They usually stand together, and a slice copies nothing.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote, unquote
@@ -12,7 +13,7 @@ import polars as pl
 from pydantic import BaseModel, ValidationError
 
 from fabricmodel.derived_tables import INCIDENT_LOG, STORED
-from fabricmodel.errors import FabricscopeError, InputError
+from fabricmodel.errors import FabricscopeError, InputError, UnavailableError
 from fabricmodel.incident import Incident
 from fabricmodel.settings import Model
 from fabricmodel.status import ServiceStatus
@@ -60,7 +61,11 @@ class Store:
                 raise InputError(f"{location}: holds a capture ({capture}); a store needs a folder of its own")
             manifest = json.dumps({"format_version": FORMAT_VERSION}).encode()
             place.write(MANIFEST, manifest)
-        return cls._checked(place, manifest)
+        store = cls._checked(place, manifest)
+        for folder in store.tables.values():
+            with suppress(UnavailableError):  # whoever uses that table will be told
+                folder.upgrade()
+        return store
 
     @classmethod
     def _checked(cls, place: Location, manifest: bytes) -> Store:

@@ -88,6 +88,7 @@ class Upkeep:
             self._vacuum()
             for name, folder in self._store.tables.items():
                 with self._attempt():
+                    folder.upgrade()
                     if name in ROLLUPS and folder.version() is not None:
                         self._with_rollups(folder)
                     elif name not in (rollup.name for rollup in ROLLUPS.values()):

@@ -56,6 +56,9 @@ class Reader(Protocol):
     def positions(self) -> dict[Partition, int]:
         """The offsets that the next poll reads from."""
 
+    def oldest_offset(self, partition: Partition) -> int:
+        """All before it has expired. Offsets that a poll skips after it are of transactions, or were compacted."""
+
     def end_offsets(self, partitions: Collection[Partition]) -> dict[Partition, int]:
         """Asks the log where they end. Raises `UnavailableError` soon if it does not answer."""
 

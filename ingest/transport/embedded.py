@@ -173,6 +173,10 @@ class EmbeddedReader:
     def positions(self) -> dict[Partition, int]:
         return dict(self._positions)
 
+    def oldest_offset(self, partition: Partition) -> int:
+        with self._database.transaction() as sql:
+            return _bounds(sql, partition)[0]
+
     def end_offsets(self, partitions: Collection[Partition]) -> dict[Partition, int]:
         with self._database.transaction() as sql:
             return {partition: _bounds(sql, partition)[1] for partition in partitions}

@@ -38,6 +38,7 @@ def _client(cluster: Cluster, **options: Any) -> Any:
             allow_auto_create_topics=False,
             auto_offset_reset="earliest",
             enable_auto_commit=False,
+            isolation_level="read_committed",
             metrics_enabled=False,
         )
 
@@ -166,14 +167,13 @@ class KafkaReader:
             log.warning("%s; trying again", error)
             time.sleep(timeout_s)
             return {}
-        # Transaction markers and expired messages move the position without giving a message.
+        # Transaction markers, and aborted and expired messages move the position without giving a message.
         self._positions |= positions_of(self._fetcher)
         return {Partition(*partition): messages_of(records) for partition, records in fetched.items()}
 
     def seek(self, partition: Partition, offset: int) -> int:
-        theirs = TopicPartition(*partition)
+        theirs, oldest = TopicPartition(*partition), self.oldest_offset(partition)
         with self._cluster.errors(f"find the ends of {partition}"):
-            oldest = self._asker.beginning_offsets([theirs], _SEEK_MS)[theirs]
             if offset < oldest or offset > self._asker.end_offsets([theirs], _SEEK_MS)[theirs]:
                 offset = oldest
         if theirs not in (known := self._fetcher.assignment()):
@@ -185,6 +185,11 @@ class KafkaReader:
 
     def positions(self) -> dict[Partition, int]:
         return dict(self._positions)
+
+    def oldest_offset(self, partition: Partition) -> int:
+        theirs = TopicPartition(*partition)
+        with self._cluster.errors(f"find the ends of {partition}"):
+            return int(self._asker.beginning_offsets([theirs], _SEEK_MS)[theirs])
 
     def end_offsets(self, partitions: Collection[Partition]) -> dict[Partition, int]:
         asked = [TopicPartition(*partition) for partition in partitions]

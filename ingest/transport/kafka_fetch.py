@@ -27,13 +27,13 @@ class _Whole(NamedTuple):
 
 
 class _WholeRecords(Fetcher.PartitionRecords):  # type: ignore[misc]
-    """For a client that reads uncommitted records and has no deserializers, as is the default."""
+    """For a client that has no deserializers. The library itself reads a fetch that holds an aborted transaction."""
 
     def _unpack_records(self, partition: Any, records: Any, *deserializers: Any) -> Iterator[Any]:
         # Numba takes a moment to load, which a command that only writes need not wait for.
         from ingest.transport.record_batches import split
 
-        if (fetched := split(records._buffer, self.fetch_offset)) is None:
+        if self.aborted_transactions or (fetched := split(records._buffer, self.fetch_offset)) is None:
             yield from super()._unpack_records(partition, records, *deserializers)
             return
         messages, self.next_fetch_offset, self.leader_epoch = fetched

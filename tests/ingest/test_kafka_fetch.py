@@ -72,7 +72,7 @@ def test_every_codec_and_kind_of_record_from_the_middle_of_a_batch(kafka, partit
     assert ours(kafka, partition, 7) == sent[7:]
 
 
-def test_transaction_markers_move_the_position_and_give_no_message(kafka, partition):
+def test_markers_and_aborted_transactions_move_the_position_and_give_no_message(kafka, partition):
     with closing(KafkaProducer(bootstrap_servers=kafka, transactional_id=partition.topic)) as producer:
         producer.init_transactions()
         for value, end in ((b"kept", producer.commit_transaction), (b"aborted", producer.abort_transaction)):
@@ -82,8 +82,10 @@ def test_transaction_markers_move_the_position_and_give_no_message(kafka, partit
             end()
     with closing(connect(kafka)) as transport, closing(transport.reader()) as reader:
         eventually(lambda: reader.end_offsets([partition]) == {partition: 4})
-    assert ours(kafka, partition, 0) == theirs(kafka, partition) == [(0, b"kept"), (2, b"aborted")]
-    assert ours(kafka, partition, 3) == []
+        reader.seek(partition, 0)
+        found = []
+        eventually(lambda: found.extend(reader.poll(0.1).get(partition, ())) or reader.positions() == {partition: 4})
+    assert (found, theirs(kafka, partition)) == ([(0, b"kept")], [(0, b"kept"), (2, b"aborted")])
 
 
 def test_a_compacted_topic_has_gaps(kafka, partition):

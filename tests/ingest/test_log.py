@@ -13,7 +13,7 @@ from deltalake.transaction import AddAction
 from polars.testing import assert_frame_equal
 
 from fabricmodel.errors import UnavailableError
-from ingest.store import Store, checkpoints, compaction, delta, expiry, listing
+from ingest.store import Store, checkpoints, compaction, delta, expiry, listing, properties
 from ingest.store.delta import Change, Marks
 from ingest.store.fragments import files_of
 from ingest.store.location import Folder
@@ -32,11 +32,10 @@ def by_delta(folder):
 def assert_same_as_delta(*folders):
     theirs = by_delta(folders[0])
     files, marks = files_of(theirs), {name: theirs.transaction_version(name) for name in ("offset", "expired_ns")}
+    files = files.drop("min.reset", "max.reset", strict=False)
     for folder in folders:
         # A checkpoint's parsed statistics leave out the range of a boolean.
-        assert_frame_equal(
-            *(one.drop("min.reset", "max.reset") for one in (folder.files(), files)), check_row_order=False
-        )
+        assert_frame_equal(folder.files()[files.columns], files, check_row_order=False)
         assert (folder.version(), folder.identity()) == (theirs.version(), theirs.metadata().id)
         assert {name: folder.mark(name) for name in marks} == marks
         assert folder.bounds("ts_ns") == (files["min.ts_ns"].min(), files["max.ts_ns"].max())
@@ -105,11 +104,10 @@ def test_a_reader_notices_a_log_that_was_cleaned_up_or_made_anew(tmp_path):
 
 
 def test_a_table_from_before_parsed_statistics_is_read_and_then_given_them(tmp_path, monkeypatch):
-    for name in checkpoints.PARSED_STATISTICS:
-        monkeypatch.delitem(delta._CONFIGURATION, name)
+    monkeypatch.setattr(delta, "initial_properties", lambda table: {})
     folder = appended(tmp_path, 3)
     folder.maintain(DeltaTable.create_checkpoint)
-    assert_same_as_delta(table(tmp_path))
+    assert_same_as_delta(Store.open(tmp_path).tables["queues"])
     appended(tmp_path, 17)
     assert_same_as_delta(folder, table(tmp_path))
     written = sorted((tmp_path / "queues/_delta_log").glob("*.parquet"))
@@ -131,7 +129,8 @@ def test_other_writers_files_and_checkpoints(tmp_path):
         pq.write_table(piece, log_file(folder, 5, f"checkpoint.{number:010}.{2:010}.parquet"))
     for file in (whole, *(log_file(folder, version) for version in range(5))):
         file.unlink()
-    assert_frame_equal(table(tmp_path).files(), folder.files(), check_row_order=False)
+    counted = (one.listing().between(None, None).drop(listing.UNPARSED) for one in (table(tmp_path), folder))
+    assert_frame_equal(*counted, check_row_order=False)
     assert (table(tmp_path).mark("offset"), folder.files()["num_records"].null_count()) == (2, 1)
 
 
@@ -159,7 +158,7 @@ def test_checkpoints_come_less_often_as_files_grow_and_clean_up_the_log(tmp_path
     folder = appended(tmp_path, 32)
     versions = sorted(int(file.name[:20]) for file in (tmp_path / "queues/_delta_log").glob("*.parquet"))
     assert versions == [1, 3, 5, 7, 11, 15, 23, 31]
-    monkeypatch.setitem(delta._CONFIGURATION, "delta.logRetentionDuration", "interval 0 seconds")
+    monkeypatch.setitem(properties._HOUSEKEEPING, "delta.logRetentionDuration", "interval 0 seconds")
     folder = appended(tmp_path / "brief", 6)
     assert not log_file(folder, 1).exists()
     assert table(tmp_path / "brief").read().select(pl.len()).item() == 6

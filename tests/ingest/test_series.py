@@ -1,5 +1,6 @@
 import numpy as np
 import polars as pl
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -92,3 +93,26 @@ def test_jobs_that_have_ended_leave_memory_and_are_still_stored_once(tmp_path, m
         assert len(stream.index) <= 12
     written(stream, steps("job0", range(3)))
     assert store.read("collectives").height == 4 * (12 * 2 + 1)
+
+
+def test_jobs_leave_no_marks_in_the_log(tmp_path):
+    store = Store.create(tmp_path)
+    for number in range(3):
+        assert written(TableStream(COLLECTIVES, Topology.build(links()), store), steps(f"job{number}", range(2)))
+    assert store.tables["collectives"].listing().marks == {}
+
+
+@pytest.mark.parametrize("timed", [(True, False), (False, True), (False, False)])
+def test_a_collective_without_a_time_is_stored_once(tmp_path, timed):
+    store, rows = Store.create(tmp_path), steps("job", range(3))
+    for one in timed:
+        given = rows if one else COLLECTIVES.complete(rows.drop("start_ns"))
+        written(TableStream(COLLECTIVES, Topology.build(links()), store), given)
+    assert (store.read("collectives").height, store.read("collectives")["start_ns"].count()) == (12, 12 * any(timed))
+
+
+def test_another_run_of_a_job_under_the_same_name_overwrites_nothing(tmp_path):
+    store, runs = Store.create(tmp_path), [steps("job", range(3), hour) for hour in (5, 0, 9)]
+    for rows in (*runs, runs[1].with_columns(duration_ns=pl.lit(7, pl.Int64))):
+        written(TableStream(COLLECTIVES, Topology.build(links()), store), rows)
+    assert store.read("collectives").sort("start_ns")["duration_ns"].to_list() == [7] * 12 + [None] * 24

@@ -63,7 +63,7 @@ def frames(source: Source, header: Header, reading: Reading) -> Iterator[pl.Data
         if len(lines) and (regular := _regular(lines, first, header)) is not None:
             yield regular
         elif len(lines):
-            yield _tidy(_split(lines, first, header), header, reading, cut_at=0 if block.endswith("\n") else line - 1)
+            yield _tidy(_split(lines, first, header), header, reading)
 
 
 def recognises(source: Source, expected: Table | None) -> bool:
@@ -140,7 +140,7 @@ def _last_line_of_record(lines: list[str], start: int, header: Header) -> int:
     return start
 
 
-def _tidy(records: pl.DataFrame, header: Header, reading: Reading, cut_at: int) -> pl.DataFrame:
+def _tidy(records: pl.DataFrame, header: Header, reading: Reading) -> pl.DataFrame:
     width, text, count = len(header.titles), pl.col("text"), pl.col("cells").list.len()
     blank = text.str.contains(_NO_DATA) & ~text.str.contains(_ERROR_CELL)
     again = pl.col("cells").list.get(0, null_on_oob=True).str.strip_chars("\ufeff ") == header.titles[0]
@@ -150,13 +150,14 @@ def _tidy(records: pl.DataFrame, header: Header, reading: Reading, cut_at: int) 
     reading.skip("blank rows, comments and repeated headers", records.height - kept.height)
     # An extra empty cell is harmless only if every row has it. Otherwise it is a shifted row, as from a bare 1,234.
     spill = pl.col("cells").list.slice(width).list.join("").str.strip_chars() != ""
+    titled = max((number for number, title in enumerate(header.titles, 1) if title), default=0)
     problem = (
         pl.when(pl.col("cells").is_null())
         .then(pl.lit("a quote is not closed"))
         .when((count > width) & (spill | (count > count.median())))
         .then(pl.format("the row has {} cells and the header {}; quote cells that hold the separator", count, width))
-        .when((count < width) & (pl.col(LINE) == cut_at) & (count < count.min().over(pl.col(LINE) == cut_at).max()))
-        .then(pl.lit("the file ends in the middle of this row"))
+        .when(count < titled)
+        .then(pl.format("the row has {} cells and the header {}, so it may have been cut short", count, titled))
     )
     if kept.select((count != width).any(ignore_nulls=False).fill_null(True)).item():
         kept = kept.with_columns(problem=problem)
