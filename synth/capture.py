@@ -59,5 +59,6 @@ class CaptureWriter:
             "start_ns": simulation.epoch_ns,
             "end_ns": simulation.now_ns,
             "faults": [asdict(fault) for fault in simulation.truth],
+            "worn": [asdict(part) for part in simulation.worn],
         }
         (self._folder / TRUTH).write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")

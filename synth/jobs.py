@@ -1,6 +1,7 @@
 """Training jobs: compute, then collectives that wait for the last rank, step after step."""
 
 from collections import Counter
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -17,11 +18,13 @@ from synth.world import World
 
 COMMUNICATOR = "world"
 EXIT_SPREAD_NS = 5 * US
+METRICS_BYTES = 64
 
 
 class Timing(NamedTuple):
     """Some ranks' rows of one collective or compute phase. A duration of NaN has not ended."""
 
+    attempt: int | None
     op: str
     seq: int
     step: int
@@ -36,6 +39,22 @@ class Operation(NamedTuple):
     size: int
     transfers: list[int]
     rounds: list[int]
+    latency_ns: float = 0
+    """Of one that is too small to need transfers."""
+
+
+class Step(NamedTuple):
+    """How a step differs from ordinary training."""
+
+    attempt: int | None = None
+    compute: Floats | float = 1.0
+    """Times the usual, for each rank or for all."""
+    wait_ns: float = 0
+    """Before it begins."""
+    metrics_only: bool = False
+    """Whether one tiny all-reduce takes the place of the collectives."""
+    resume_at: int | None = None
+    """The step's number, if it is the first of a new attempt."""
 
 
 class Job:
@@ -47,11 +66,14 @@ class Job:
         self.hiccup: tuple[float, float] = (0.0, 0.0)
         """The chance that a collective is held up in some host's software, and for how many times its length."""
         self.step_times: list[int] = []
-        self._operations = [self._plan(one, [labels[hosts] for labels in domains]) for one in settings.collectives]
-        self.transfers = [transfer for operation in self._operations for transfer in operation.transfers]
+        self.next_step: Callable[[], Step] = Step
+        self._training = [self._plan(one, [labels[hosts] for labels in domains]) for one in settings.collectives]
+        self._operations = self._training
+        self.transfers = [transfer for operation in self._training for transfer in operation.transfers]
+        self._attempt: int | None = None
         self._timings: list[Timing] = []
         self._seq: Counter[str] = Counter()
-        self._step, self._index, self._step_began = 0, 0, 0
+        self.step, self._index, self._step_began = 0, 0, 0
         self._entered: Floats = np.full(len(hosts), np.inf)
         self._computing = np.zeros(len(hosts), np.bool_)
         self._flagged = np.zeros(len(hosts), np.bool_)
@@ -81,13 +103,36 @@ class Job:
     def running(self) -> bool:
         return self.settings.start <= self._world.now_ns < (self.settings.end or np.inf)
 
+    @property
+    def transfer_ns(self) -> float:
+        """Roughly how long a step's collectives take on an idle fabric."""
+        line = self._world.hardware.host_rate[self.hosts].min()
+        return float(sum(2 * operation.size for operation in self._training) / line)
+
     def _compute(self) -> None:
+        if not self.running:
+            return
+        step = self.next_step()
+        if step.wait_ns:
+            self._world.after(step.wait_ns, partial(self._begin, step))
+        else:
+            self._begin(step)
+
+    def _begin(self, step: Step) -> None:
+        if not self.running:
+            return
         now = self._step_began = self._world.now_ns
-        if self.running:
-            jitter = self._rng.lognormal(0, self.settings.jitter, len(self.hosts))
-            self._entered = now + np.round(self.settings.compute * jitter * self.slowdown)
-            self._computing[:], self._index = True, 0
-            self._await_ranks()
+        if step.resume_at is not None:
+            self.step, self._seq = step.resume_at, Counter()
+        self._attempt, self._operations = step.attempt, [self._metrics()] if step.metrics_only else self._training
+        jitter = self._rng.lognormal(0, self.settings.jitter, len(self.hosts))
+        self._entered = now + np.round(self.settings.compute * jitter * self.slowdown * step.compute)
+        self._computing[:], self._index = True, 0
+        self._await_ranks()
+
+    def _metrics(self) -> Operation:
+        up_and_down_a_tree = 2 * len(self.hosts).bit_length() * self._world.mean_delay_ns(self.transfers[0])
+        return Operation("all_reduce", METRICS_BYTES, [], [], up_and_down_a_tree)
 
     def release(self) -> None:
         """Lets a rank go on that was hung and is no longer."""
@@ -98,10 +143,10 @@ class Job:
 
     def _await_ranks(self) -> None:
         if np.isfinite(last := self._entered.max()):
-            chance, factor = self.hiccup
-            length = 2 * self._operations[self._index].size / self._world.hardware.host_rate[self.hosts[0]]
+            (chance, factor), operation = self.hiccup, self._operations[self._index]
+            length = 2 * operation.size / self._world.hardware.host_rate[self.hosts[0]]
             held = factor * length * self._rng.uniform(1, 1.3) if chance and self._rng.random() < chance else 0
-            self._world.at(last + held, partial(self._transfer, 0))
+            self._world.at(last + held + operation.latency_ns, partial(self._transfer, 0))
 
     def _transfer(self, phase: int) -> None:
         world, operation = self._world, self._operations[self._index]
@@ -124,13 +169,13 @@ class Job:
             self._await_ranks()
         else:
             self.step_times.append(now - self._step_began)
-            self._step, self._entered = self._step + 1, np.full(len(self.hosts), np.inf)
+            self.step, self._entered = self.step + 1, np.full(len(self.hosts), np.inf)
             self._world.after(EXIT_SPREAD_NS, self._compute)
 
     def _log(self, operation: Operation, ranks: Ints, duration: Floats) -> None:
         seq = self._seq[operation.op]
         self._timings.append(
-            Timing(operation.op, seq, self._step, operation.size, ranks, self._entered[ranks], duration)
+            Timing(self._attempt, operation.op, seq, self.step, operation.size, ranks, self._entered[ranks], duration)
         )
 
     def _log_compute(self) -> None:
@@ -138,7 +183,7 @@ class Job:
         if len(ranks):
             start = np.full(len(ranks), float(self._step_began))
             self._timings.append(
-                Timing(COMPUTE, self._step, self._step, None, ranks, start, self._entered[ranks] - start)
+                Timing(self._attempt, COMPUTE, self.step, self.step, None, ranks, start, self._entered[ranks] - start)
             )
             self._computing[ranks] = False
 
@@ -155,8 +200,9 @@ class Job:
         timings, self._timings = self._timings, []
         if not timings:
             return COLLECTIVES.empty()
-        op, seq, step, size, ranks, start, duration = zip(*timings, strict=True)
+        attempt, op, seq, step, size, ranks, start, duration = zip(*timings, strict=True)
         shared = pl.DataFrame({"op": op, "seq": seq, "step": step, "bytes": pl.Series(size, dtype=pl.Int64)})
+        shared = shared.with_columns(attempt=pl.Series(attempt, dtype=pl.Int64))
         rank = np.concatenate(ranks)
         rows = shared[np.repeat(np.arange(len(timings)), [len(some) for some in ranks])].with_columns(
             job=pl.lit(self.name),

@@ -16,13 +16,16 @@ from fabricmodel.topology import Topology
 from synth.flow_file import read_flows
 from synth.hardware import Hardware
 from synth.presets import PRESETS, preset_named, wire_preset
-from synth.spec import TELEMETRY_PROFILES, Shape, Spec
+from synth.spec import TELEMETRY_PROFILES, WEAR_PROFILES, Shape, Spec
+from synth.time_scale import scaled
 
 Document = dict[str, Any]
 TableReader = Callable[[Path, str], Batch]
 
 _LIBRARY = files("synth") / "scenarios"
 _MOST_EXTENDS = 8
+# The first profile of each section is its default.
+_PROFILES = {"telemetry": TELEMETRY_PROFILES, "wear": WEAR_PROFILES}
 
 
 @dataclass(frozen=True)
@@ -81,7 +84,7 @@ def build_scenario(
         resolved = _resolve(_long_form(dict(document)), overrides or {})
     except InputError as error:
         raise InputError(f"{name}: {error}") from None
-    spec = validate(Spec, resolved, name)
+    spec = scaled(validate(Spec, resolved, name))
     try:
         if spec.presets and spec.topology.preset not in (None, *spec.presets):
             raise InputError(f"it is meant for {', '.join(spec.presets)}, and not for {spec.topology.preset}")
@@ -135,8 +138,9 @@ def _long_form(document: Document) -> Document:
     if isinstance(topology := document.get("topology"), str):
         is_file = topology not in PRESETS and any(mark in topology for mark in "./")
         document["topology"] = {"links": topology, "preset": None} if is_file else {"preset": topology, "links": None}
-    if isinstance(profile := document.get("telemetry"), str):
-        document["telemetry"] = {"profile": profile}
+    for section in _PROFILES:
+        if isinstance(profile := document.get(section), str):
+            document[section] = {"profile": profile}
     return document
 
 
@@ -158,7 +162,7 @@ def _overridden(node: Any, path: list[str], value: Any, key: str) -> Any:
 
 
 def _resolve(document: Document, overrides: Mapping[str, Any]) -> Document:
-    """From the weakest to the strongest: the preset, the telemetry profile, the file, its `per_preset`, overrides."""
+    """From the weakest to the strongest: the preset, the profiles, the file, its `per_preset`, overrides."""
 
     def with_overrides(base: Document) -> Document:
         for key, value in overrides.items():
@@ -166,21 +170,21 @@ def _resolve(document: Document, overrides: Mapping[str, Any]) -> Document:
         return base
 
     final = with_overrides(document)
-    preset, profile = (
-        section.get(key) if isinstance(section := final.get(name), dict) else None
-        for name, key in (("topology", "preset"), ("telemetry", "profile"))
-    )
-    if str(profile or "ideal") not in TELEMETRY_PROFILES:
-        raise InputError(f"telemetry.profile: expected one of {', '.join(TELEMETRY_PROFILES)}")
+
+    def chosen(name: str, key: str) -> Any:
+        return section.get(key) if isinstance(section := final.get(name), dict) else None
+
+    preset = chosen("topology", "preset")
+    base = dict(preset_named(str(preset)).defaults) if preset else {}
+    for name, profiles in _PROFILES.items():
+        if (profile := str(chosen(name, "profile") or next(iter(profiles)))) not in profiles:
+            raise InputError(f"{name}.profile: expected one of {', '.join(profiles)}")
+        base[name] = profiles[profile]
     variants = final.get("per_preset") or {}
     if not isinstance(variants, dict) or not all(
         name in PRESETS and isinstance(variants[name], dict) for name in variants
     ):
         raise InputError(f"per_preset: expected scenario keys under each of some of {', '.join(PRESETS)}")
-    base = {
-        "telemetry": TELEMETRY_PROFILES[str(profile or "ideal")],
-        **(preset_named(str(preset)).defaults if preset else {}),
-    }
     resolved = with_overrides(_merged(_merged(base, document), variants.get(str(preset), {})))
     resolved.pop("per_preset", None)
     return resolved

@@ -21,6 +21,8 @@ from synth.spec import Fault
 from synth.telemetry import Collector
 from synth.traffic import Replay, Stream
 from synth.watchdog import Watchdog
+from synth.wear.part import WornPart
+from synth.wear.routine import Routine
 from synth.world import World
 
 FOREVER = 2**61
@@ -67,6 +69,13 @@ class Simulation:
         if spec.switch.watchdog:
             Watchdog(world)
         self._stage = Stage(world, self._collector, self.jobs, spare, domains[0], world.rng("faults"))
+        self.worn: list[WornPart] = list(self._collector.worn)
+        """The worn parts, and the breaks that jobs have taken so far."""
+        self._onsets_ns: list[int] = []
+        takes_breaks = spec.wear.evaluate_every or spec.wear.checkpoint_every or spec.wear.restart_every
+        self._routines = [
+            Routine(world, job, self._onsets_ns, self.worn, self.epoch_ns) for job in self.jobs if takes_breaks
+        ]
         for index, fault in enumerate(spec.faults):
             self._schedule(fault, f"faults[{index}]")
 
@@ -81,6 +90,8 @@ class Simulation:
             raise InputError(f"{key}: {error}") from None
         delay = int(self._stage.rng.integers(fault.spread + 1))
         end = None if fault.end is None else fault.end + delay
+        if fault.kind in INCIDENT_KINDS:
+            self._onsets_ns.append(fault.start + delay)
         self.world.at(fault.start + delay, partial(self._begin, fault, end, f"{self.scenario.name}: {key}"))
 
     def _begin(self, fault: Fault, end_ns: int | None, key: str) -> None:
@@ -91,6 +102,8 @@ class Simulation:
             raise InputError(f"{key}: {fault.kind}: {error}") from None
         ends = [world.topology.device_id(effect.where[end]) for end in ("device", "peer_device") if end in effect.where]
         stage.taken += ends
+        for routine in self._routines if fault.kind in INCIDENT_KINDS else ():
+            routine.hold(effect.where, end_ns)
         effect.begin()
 
         def finish() -> None:
@@ -107,7 +120,7 @@ class Simulation:
     @cached_property
     def static(self) -> Batch:
         placement = {PLACEMENT.name: pl.concat(job.placement(self.epoch_ns) for job in self.jobs)} if self.jobs else {}
-        return fabric_tables(self.world.hardware) | placement
+        return self._collector.worn_links.added_to(fabric_tables(self.world.hardware)) | placement
 
     @property
     def now_ns(self) -> int:

@@ -237,6 +237,54 @@ TELEMETRY_PROFILES: dict[str, dict[str, Any]] = {
 }
 
 
+Parts = Annotated[int, Field(ge=0, le=1000)]
+Steps = Annotated[int, Field(ge=0, le=10**9)]
+
+
+class Wear(Settings):
+    """What is always a little wrong. Zero turns a kind off, and the seed chooses the places."""
+
+    profile: str = "none"
+    dead_hosts: Parts = 0
+    dead_uplinks: Parts = 0
+    flapping_hosts: Parts = 0
+    flapping_uplinks: Parts = 0
+    flap_every: Period = 20 * SECOND
+    stray_errors: Parts = 0
+    """A number of ports, as is `steady_fec`."""
+    stray_every: Period = 30 * SECOND
+    steady_fec: Parts = 0
+    evaluate_every: Steps = 0
+    checkpoint_every: Steps = 0
+    restart_every: Steps = 0
+    doubled_polls: Annotated[float, Field(ge=0, le=1)] = 0
+    """The share of devices that a second collector polls too."""
+    late_polls: Annotated[float, Field(ge=0, le=1)] = 0
+    cached_polls: Chance = 0
+    missed_polls: Chance = 0
+    """Like the two before it, a chance for each device and poll."""
+
+
+WEAR_PROFILES: dict[str, dict[str, Any]] = {
+    "none": {},
+    "everyday": {
+        "dead_hosts": 1,
+        "dead_uplinks": 1,
+        "flapping_hosts": 1,
+        "flapping_uplinks": 1,
+        "stray_errors": 3,
+        "steady_fec": 8,
+        "evaluate_every": 60,
+        "checkpoint_every": 50,
+        "restart_every": 150,
+        "doubled_polls": 0.25,
+        "late_polls": 0.2,
+        "cached_polls": 0.03,
+        "missed_polls": 0.01,
+    },
+}
+
+
 class Engine(Settings):
     tick: Annotated[Duration, Field(ge=100, le=10 * US)] = US
     fast_forward: bool = True
@@ -250,6 +298,8 @@ class Spec(Settings):
     epoch_ns: Annotated[int, Field(ge=0, lt=2**62)] = 1_767_225_600 * SECOND
     duration: Period = 60 * SECOND
     sample_interval: Period = SECOND
+    time_scale: Annotated[float, Field(gt=0, le=10**6)] = 1
+    """Multiplies the times of the workload, the faults and the polls."""
     transport: Transport = Transport()
     routing: Routing = Routing()
     switch: Switch = Switch()
@@ -264,6 +314,7 @@ class Spec(Settings):
     probes: Probes = Probes()
     faults: list[Fault] = Field(default_factory=list)
     telemetry: Telemetry = Telemetry()
+    wear: Wear = Wear()
     engine: Engine = Engine()
 
     @model_validator(mode="after")
@@ -275,6 +326,10 @@ class Spec(Settings):
         for index, traffic in enumerate(self.traffic):
             if traffic.traffic_class not in (None, *self.classes):
                 raise ValueError(f"traffic[{index}].traffic_class: expected one of {', '.join(self.classes)}")
-        if self.sample_interval < self.engine.tick:
+        if self.flows is not None and self.time_scale != 1:
+            raise ValueError("time_scale: a file of flows has its own times, which cannot be scaled")
+        if self.duration * self.time_scale >= 2**61:
+            raise ValueError("duration: must be under 70 years, with time_scale")
+        if self.sample_interval * self.time_scale < self.engine.tick:
             raise ValueError("sample_interval: must be at least engine.tick")
         return self

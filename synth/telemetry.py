@@ -10,6 +10,9 @@ from fabricmodel.schema import Batch, Table
 from fabricmodel.tables import PORTS, QUEUES
 from fabricmodel.topology import Floats, Ints, Mask
 from synth.engine import state
+from synth.wear.errors import Errors
+from synth.wear.links import WornLinks
+from synth.wear.polls import Polls
 from synth.world import World
 
 CODEWORD_BYTES = 680  # RS(544, 514), in 10-bit symbols
@@ -28,76 +31,94 @@ Columns = dict[str, Floats]
 
 class Sample(NamedTuple):
     rows: Ints
-    at_ns: int
+    stamps_ns: Ints
     values: Floats
     """A row for each column of the table after its keys; NaN where nothing is reported."""
 
 
 class Collector:
+    """Its ports and devices are the topology's, followed by the worn ones."""
+
     def __init__(self, world: World) -> None:
         self._world, self._settings, self._rng = world, world.spec.telemetry, world.rng("telemetry")
         topology, settings, classes = world.topology, self._settings, world.network.classes
         intervals = {name: getattr(settings, f"{name}_interval") for name in (*_SIGNALS, "port")}
         self._intervals: dict[str, int] = {name: ns or world.spec.sample_interval for name, ns in intervals.items()}
-        self._due = dict.fromkeys(self._intervals, 0)
+        links = self.worn_links = WornLinks(world)
+        n_devices = topology.n_devices + len(links.switched_off)
+        self._errors, self._polls = Errors(world), Polls(world, n_devices, min(self._intervals.values()))
+        self.worn = [*links.parts, *self._errors.parts, *self._polls.parts]
+        self._due = {(behind, name): behind for behind in self._polls.collectors for name in self._intervals}
         self._peak = np.zeros(len(world.network.queues))
-        self._skew = self._rng.integers(-settings.clock_skew, settings.clock_skew + 1, topology.n_devices)
-        self._wear = self._rng.lognormal(0, 0.5, topology.n_ports)
+        self._skew = self._rng.integers(-settings.clock_skew, settings.clock_skew + 1, n_devices)
+        self._fec_factor = self._rng.lognormal(0, 0.5, topology.n_ports)
         numbers = [kind.queue for kind in world.spec.classes.values()]
-        queue_keys = topology.ports[np.repeat(np.arange(topology.n_ports), classes)]
-        self._keys = {
-            QUEUES.name: queue_keys.with_columns(queue=np.tile(numbers, topology.n_ports)),
-            PORTS.name: topology.ports,
-        }
-        self._device = {QUEUES.name: np.repeat(topology.port_device, classes), PORTS.name: topology.port_device}
+        ports, device = pl.concat([topology.ports, links.ports]), np.r_[topology.port_device, links.port_device]
+        queue_keys = ports[np.repeat(np.arange(len(ports)), classes)].with_columns(queue=np.tile(numbers, len(ports)))
+        self._keys = {QUEUES.name: queue_keys, PORTS.name: ports}
+        self._device = {QUEUES.name: np.repeat(device, classes), PORTS.name: device}
+        self._models = {QUEUES.name: world.queues_of(links.models), PORTS.name: links.models}
         self._zero: dict[str, Floats] = {}
         self._ready: dict[str, list[Sample]] = defaultdict(list)
         self._delayed: dict[str, list[Sample]] = defaultdict(list)
-        self.silent: Ints = (topology.is_host & (not settings.hosts)).astype(np.int64)
+        spare_silent = [off or not settings.hosts for off in links.switched_off]
+        self.silent: Ints = np.r_[topology.is_host & (not settings.hosts), spare_silent].astype(np.int64)
         """Above zero for devices that report nothing."""
-        self.stalled: Ints = np.zeros(topology.n_devices, np.int64)
+        self.stalled: Ints = np.zeros(n_devices, np.int64)
         """Above zero for devices whose samples are held back, to arrive late and twice."""
 
     @property
     def next_ns(self) -> int:
         return min(self._due.values())
 
-    def reset(self, devices: Mask) -> None:
+    def reset(self, devices: Ints) -> None:
         """Clears these devices' counters."""
         for table, columns in ((QUEUES, self._queue_columns()), (PORTS, self._port_columns())):
             values = self._stacked(table, columns)
             counters = np.isin(table.names("counter", "value"), table.names("counter"))
-            cleared = counters[:, None] & devices[self._device[table.name]]
+            cleared = counters[:, None] & np.isin(self._device[table.name], devices)
             self._zero[table.name] = np.where(cleared, values, self._zero.get(table.name, 0.0))
 
     def sample(self) -> None:
         """Polls every signal that is due."""
-        world, settings, n_devices = self._world, self._settings, len(self.silent)
-        due = [name for name, when in self._due.items() if when <= world.now_ns]
-        for name in due:
-            self._due[name] = (world.now_ns // self._intervals[name] + 1) * self._intervals[name]
+        now = self._world.now_ns
+        for behind, devices in self._polls.collectors.items():
+            if due := [name for name in self._intervals if self._due[behind, name] <= now]:
+                for name in due:
+                    self._due[behind, name] = now - (now - behind) % self._intervals[name] + self._intervals[name]
+                self._poll(due, devices)
+
+    def _poll(self, due: list[str], polled: Mask) -> None:
+        world, settings = self._world, self._settings
         np.maximum(self._peak, world.clock.take_peaks(), out=self._peak)
         chances = np.array([settings.resets, settings.loss, settings.duplicates, settings.reordering])
-        reset, lost, twice, late = self._rng.random((4, n_devices)) < chances[:, None]
-        if reset.any():
-            self.reset(reset)
-        heard, stalled = (self.silent == 0) & ~lost, self.stalled > 0
+        reset, lost, twice, late = self._rng.random((4, len(polled))) < chances[:, None]
+        if (reset & polled).any():
+            self.reset(np.flatnonzero(reset & polled))
+        flaws = self._polls.draw()
+        heard, stalled = polled & (self.silent == 0) & ~lost & ~flaws.missed, self.stalled > 0
         fates = (heard & ~late & ~stalled, heard & twice, heard & (late | stalled), heard & stalled)
+        readings = []
         if wanted := [column for name in due for column in _SIGNALS.get(name, ())]:
             columns = self._queue_columns()
-            self._deliver(QUEUES, {name: columns[name] for name in wanted if name in columns}, *fates)
-        if "watermark" in due:
-            self._peak = world.clock.depth.copy()
+            readings.append((QUEUES, {name: columns[name] for name in wanted if name in columns}))
         if "port" in due:
-            self._deliver(PORTS, self._port_columns(), *fates)
+            readings.append((PORTS, self._port_columns()))
+        for table, columns in readings:
+            device = self._device[table.name]
+            values = self._stacked(table, columns) - self._zero.get(table.name, 0.0)
+            values = self._polls.answer(table.name, values, polled[device], flaws.cached[device])
+            self._deliver(table, values, world.now_ns + flaws.stamped_late_ns + self._skew, *fates)
+        if "watermark" in due:
+            read = (polled & ~flaws.cached & ~flaws.missed)[self._device[QUEUES.name][: len(self._peak)]]
+            self._peak = np.where(read, world.clock.depth, self._peak)
 
-    def _deliver(self, table: Table, columns: Columns, prompt: Mask, twice: Mask, *delayed: Mask) -> None:
-        device, now = self._device[table.name], self._world.now_ns
-        values = self._stacked(table, columns) - self._zero.get(table.name, 0.0)
+    def _deliver(self, table: Table, values: Floats, stamps: Ints, prompt: Mask, twice: Mask, *delayed: Mask) -> None:
+        device = self._device[table.name]
 
         def parts(*masks: Mask) -> list[Sample]:
             chosen = (np.flatnonzero(mask[device]) for mask in masks if mask.any())
-            return [Sample(rows, now, values[:, rows]) for rows in chosen]
+            return [Sample(rows, stamps[device[rows]], values[:, rows]) for rows in chosen]
 
         waiting = self._delayed.pop(table.name, [])
         blocked = [bool(self.stalled[device[sample.rows]].any()) for sample in waiting]
@@ -108,8 +129,16 @@ class Collector:
         )
 
     def _stacked(self, table: Table, columns: Columns) -> Floats:
-        absent = np.full(len(self._device[table.name]), np.nan)
-        return np.stack([columns.get(name, absent) for name in table.names("counter", "value")])
+        """With the worn ports, which have the counters of their models and carry nothing."""
+        models, names = self._models[table.name], table.names("counter", "value")
+        absent = np.full(len(self._device[table.name]) - len(models), np.nan)
+        values = np.stack([columns.get(name, absent) for name in names])
+        if not len(models):
+            return values
+        idle = 0 * values[:, models]
+        for name, column in self.worn_links.states().items() if table is PORTS else ():
+            idle[names.index(name)] = column
+        return np.hstack([values, idle])
 
     def _queue_columns(self) -> Columns:
         world, network = self._world, self._world.network
@@ -138,7 +167,7 @@ class Collector:
         facing, at_host = own[:, peer], np.where(hardware.at_host, 1.0, np.nan)
         # Bit errors come with time, whatever the load, since an idle link sends codewords too.
         uncorrected = world.bit_errors[peer] * hardware.rate / hardware.packet
-        worn = HEALTHY_CORRECTED * self._wear * world.now_ns * hardware.rate / CODEWORD_BYTES
+        healthy = HEALTHY_CORRECTED * self._fec_factor * world.now_ns * hardware.rate / CODEWORD_BYTES
         columns = {
             "up": world.up.astype(np.float64),
             "speed_gbps": world.reported_gbps,
@@ -147,7 +176,7 @@ class Collector:
             "rx_errors": facing[state.CORRUPTED] / hardware.packet,
             "rx_discards": facing[state.REFUSED] / hardware.packet,
             "tx_discards": own[state.DROPPED] / hardware.packet,
-            "fec_corrected": worn + CORRECTED_PER_UNCORRECTED * uncorrected,
+            "fec_corrected": healthy + CORRECTED_PER_UNCORRECTED * uncorrected,
             "fec_uncorrected": uncorrected,
             "link_transitions": world.transitions.astype(np.float64),
             "retransmits": own[state.RESENT] / hardware.packet * at_host,
@@ -156,6 +185,7 @@ class Collector:
             columns |= {"cnp_sent": own[state.CNP_SENT] * at_host, "cnp_handled": own[state.CNP_HANDLED] * at_host}
         if transport.flow_control == "credits":
             columns["xmit_wait"] = own[state.HELD_NS] * hardware.rate / XMIT_WAIT_TICK_BYTES
+        self._errors.add_to(columns)
         return columns
 
     def take_rows(self, epoch_ns: int, last: bool = False) -> Batch:
@@ -165,12 +195,12 @@ class Collector:
             samples = self._ready.pop(table.name, []) + (self._delayed.pop(table.name, []) if last else [])
             if samples:
                 rows = np.concatenate([sample.rows for sample in samples])
-                times = np.repeat([sample.at_ns for sample in samples], [len(sample.rows) for sample in samples])
+                stamps = np.concatenate([sample.stamps_ns for sample in samples])
                 values = np.concatenate([sample.values for sample in samples], axis=1)
                 named = zip(table.names("counter", "value"), values, strict=True)
                 frame = self._keys[table.name][rows].with_columns(
                     *(pl.Series(name, column, nan_to_null=True) for name, column in named),
-                    ts_ns=times + self._skew[self._device[table.name][rows]] + epoch_ns,
+                    ts_ns=stamps + epoch_ns,
                 )
                 batch[table.name] = table.complete(frame)
         return batch

@@ -32,6 +32,7 @@ def command(
     seed: Annotated[int, typer.Option(min=0, help="Chooses the culprit, onset and strength.")] = 0,
     preset: Annotated[str | None, typer.Option(help="Run it on another fabric design.", metavar="NAME")] = None,
     telemetry: Annotated[str | None, typer.Option(help="ideal, sonic or messy.", metavar="PROFILE")] = None,
+    wear: Annotated[bool, typer.Option("--wear", help="Add everyday wear: dead links, restarts, bad polls.")] = False,
     assignments: Annotated[
         list[str] | None, typer.Option("--set", help="Change a key, as in switch.pmax=0.1.", metavar="KEY=VALUE")
     ] = None,
@@ -56,7 +57,7 @@ def command(
     duration_ns = None if duration is None else FOREVER if duration == "forever" else parse_duration(duration)
     if duration_ns == 0:
         raise InputError("--duration must be longer than 0")
-    overrides = parse_overrides(assignments or [])
+    overrides = ({"wear.profile": "everyday"} if wear else {}) | parse_overrides(assignments or [])
     loaded = load_scenario(scenario, read_table, preset=preset, telemetry=telemetry, overrides=overrides)
     simulation = Simulation(loaded, seed, time.time_ns() // SECOND * SECOND if realtime else None, duration_ns)
     with ExitStack() as stack:

@@ -104,5 +104,4 @@ def late_batch(stage: Stage, fault: Fault) -> Effect:
 
 def counter_reset(stage: Stage, fault: Fault) -> Effect:
     device = stage.switch(fault, stage.load(fault) > 0, "a switch that carries traffic")
-    devices = np.arange(stage.world.topology.n_devices) == device
-    return Effect(partial(stage.collector.reset, devices), lambda: None, stage.at_device(device))
+    return Effect(partial(stage.collector.reset, np.array([device])), lambda: None, stage.at_device(device))

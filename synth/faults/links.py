@@ -45,7 +45,7 @@ def link_down(stage: Stage, fault: Fault) -> Effect:
 
 
 def link_flap(stage: Stage, fault: Fault) -> Effect:
-    world, period = stage.world, stage.strength(fault, 2.5, 1.0) * SECOND
+    world, period = stage.world, stage.strength(fault, 2.5, 1.0) * SECOND * stage.world.spec.time_scale
     link = link_down(stage, fault)
     flapping = True
 
@@ -81,7 +81,7 @@ def _outage(stage: Stage, devices: Ints, where: dict[str, Any]) -> Effect:
         stage.world.break_links(ports, down)
         stage.collector.silent[devices] += 1 if down else -1
         if not down:
-            stage.collector.reset(np.isin(np.arange(stage.world.topology.n_devices), devices))
+            stage.collector.reset(devices)
 
     return Effect(partial(set_to, True), partial(set_to, False), where)
 

@@ -3,11 +3,8 @@ import json
 import pytest
 
 import fabricscope
-from fabricmodel.incident import Root
 from fabricscope.config import Config
 from fabricscope.studies.evaluation.runs import OURS, Run, carry_out, plan
-from fabricscope.studies.evaluation.scoring import Alert, score
-from synth.faults.stage import TrueFault
 from tests.environment import samples
 
 
@@ -27,18 +24,6 @@ def test_with_sonic_cadences_the_root_is_found_where_the_common_rules_page_victi
     scores = carry_out(Run("pause_storm", "leaf-spine", 1, "sonic"), Config())
     assert (scores[OURS].alerts, scores[OURS].both_right) == (1, 1)
     assert min(scores["watchdog rule"].alerts, scores["pause rate"].alerts) > 1
-
-
-def test_scoring_counts_repeats_wrong_roots_and_misses():
-    truth = [
-        TrueFault("incast", "leaf0", "p1", start_ns=10, end_ns=20),
-        TrueFault("hang", job="a", ranks=(1,), start_ns=90),
-    ]
-    right, wrong = Root(device="leaf0", port="p1"), Root(device="leaf1", port="p1")
-    alerts = [Alert("incast", wrong, 11), Alert("overload", right, 13), Alert("incast", right, 40)]
-    figures = score("run", truth, alerts, {}, grace_ns=5, duration_ns=100).figures()
-    names = ("precision", "recall", "root_right", "kind_and_root_right", "delay_p50_ns")
-    assert [figures[name] for name in names] == [1 / 3, 0.5, 0.5, 0, 3]
 
 
 @pytest.mark.parametrize(

@@ -9,14 +9,13 @@ from analytics.tails import WARNING_ABOVE, tails_of
 from fabricmodel.incident import Root
 from fabricmodel.schema import Batch
 from fabricmodel.tables import COLLECTIVES, QUEUES
-from fabricmodel.units import SECOND
 from fabricscope.studies.evaluation.scoring import Alert
 
 PAUSE_FRAMES_PER_S = 1000
-TAIL_WINDOW_NS = 10 * SECOND
+TAIL_WINDOW_POLLS = 10
 
 
-def watchdog(rows: Batch) -> list[Alert]:
+def watchdog(rows: Batch, poll_ns: int) -> list[Alert]:
     """SONiC's rule: a queue that is not empty, sent nothing and was paused for over 99% of the poll."""
     stalled = (pl.col("depth_bytes") > 0) & (pl.col("gbps") == 0)
     # Chips without pause durations use the arrival of pause frames instead.
@@ -24,12 +23,12 @@ def watchdog(rows: Batch) -> list[Alert]:
     return _queue_episodes(rows[QUEUES.name], stalled & paused)
 
 
-def pause_rate(rows: Batch) -> list[Alert]:
+def pause_rate(rows: Batch, poll_ns: int) -> list[Alert]:
     return _queue_episodes(rows[QUEUES.name], pl.col("pfc_rx_per_s") > PAUSE_FRAMES_PER_S)
 
 
-def tail_ratio(rows: Batch) -> list[Alert]:
-    tails = tails_of(ds.dataset(rows[COLLECTIVES.name].to_arrow()), window_ns=TAIL_WINDOW_NS)
+def tail_ratio(rows: Batch, poll_ns: int) -> list[Alert]:
+    tails = tails_of(ds.dataset(rows[COLLECTIVES.name].to_arrow()), window_ns=TAIL_WINDOW_POLLS * poll_ns)
     windows = tails.group_by("job", "end_ns").agg(firing=(pl.col("ratio") > WARNING_ABOVE).any()).sort("end_ns")
     onsets = windows.filter(_begins(["job"]))
     return [Alert("tail_latency", Root(job=job), end_ns) for job, end_ns in onsets.select("job", "end_ns").iter_rows()]
@@ -45,7 +44,7 @@ def _begins(series: list[str]) -> pl.Expr:
     return pl.col("firing") & ~pl.col("firing").shift(fill_value=False).over(series)
 
 
-BASELINES: dict[str, Callable[[Batch], list[Alert]]] = {
+BASELINES: dict[str, Callable[[Batch, int], list[Alert]]] = {
     "watchdog rule": watchdog,
     "pause rate": pause_rate,
     "P99/P50 > 5": tail_ratio,

@@ -1,8 +1,11 @@
-"""Plans seeded runs over scenarios and presets, and carries one out."""
+"""Plans seeded runs over scenarios and presets, simulates one, and scores what is made of it."""
 
 import math
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count, islice
+from typing import Any
 
 import polars as pl
 
@@ -10,22 +13,23 @@ from analytics.diagnosis.correlator import Correlator
 from fabricmodel.errors import InputError
 from fabricmodel.incident import Incident
 from fabricmodel.schema import Batch
-from fabricmodel.tables import COLLECTIVES, QUEUES
+from fabricmodel.tables import COLLECTIVES, DEVICES, LINKS, QUEUES
 from fabricmodel.topology import Topology
-from fabricmodel.units import MINUTE, SECOND
+from fabricmodel.units import MINUTE, SECOND, format_duration
 from fabricscope.config import Config
 from fabricscope.recorder import Recorder
 from fabricscope.studies.evaluation.baselines import BASELINES
-from fabricscope.studies.evaluation.scoring import Alert, Score, score
+from fabricscope.studies.evaluation.scoring import Score, Truth, alerts_of, score
 from ingest.event_time import BEFORE_ALL
 from ingest.stream import TableStream
 from synth.presets import PRESETS
 from synth.scenario import describe, load_scenario, scenario_names
 from synth.simulation import Simulation
+from synth.spec import Wear
 
 OURS = "fabricscope"
 # Long enough for the slowest signal, or a window of tails, to report on a fault that has just ended.
-_GRACE_NS = 15 * SECOND
+_GRACE_POLLS = 15
 _QUIET_RUN_NS = 5 * MINUTE
 
 
@@ -36,13 +40,38 @@ class Run:
     seed: int
     telemetry: str
     duration_ns: int | None = None
+    poll_ns: int = SECOND
+    """The scenario is slowed down, or sped up, until its samples are this far apart."""
+    wear: bool = False
 
     def __str__(self) -> str:
-        return f"{self.scenario} on {self.preset}, seed {self.seed}"
+        return f"{self.scenario} on {self.preset}, seed {self.seed}, {format_duration(self.poll_ns)} polls"
 
 
-def plan(runs: int, quiet_ns: int, seed: int, telemetry: str, scenarios: list[str], presets: list[str]) -> list[Run]:
-    """Takes the scenarios in turn, each on another of its presets every round, and every run on its own seed."""
+@dataclass(frozen=True)
+class Simulated:
+    """A run that is over. It can be pickled, and diagnosed again with other settings."""
+
+    run: Run
+    static: Batch
+    telemetry: Batch
+    truth: Truth
+
+
+def plan(
+    runs: int,
+    quiet_ns: int,
+    seed: int,
+    telemetry: str,
+    scenarios: list[str],
+    presets: list[str],
+    poll_ns: int = SECOND,
+    wear: bool = False,
+) -> list[Run]:
+    """Takes the scenarios in turn, each on another of its presets every round, and every run on its own seed.
+
+    `quiet_ns` is for polls a second apart. Slower ones get as many polls, and so more time.
+    """
     for preset in set(presets) - PRESETS.keys():
         raise InputError(f"--preset {preset}: no such preset; choose from {', '.join(PRESETS)}")
     names = scenarios or [name for name in scenario_names() if name != "demo"]
@@ -60,42 +89,59 @@ def plan(runs: int, quiet_ns: int, seed: int, telemetry: str, scenarios: list[st
 
     quiet_runs = min(math.ceil(quiet_ns / MINUTE), max(len(quiet), math.ceil(quiet_ns / _QUIET_RUN_NS)))
     cases: list[tuple[str, str, int | None]] = [(*case, None) for case in in_turn(faulty, runs)]
-    cases += [(*case, math.ceil(quiet_ns / quiet_runs / SECOND) * SECOND) for case in in_turn(quiet, quiet_runs)]
-    return [Run(name, preset, seed + number, telemetry, length) for number, (name, preset, length) in enumerate(cases)]
+    cases += [(*case, math.ceil(quiet_ns / quiet_runs / SECOND) * poll_ns) for case in in_turn(quiet, quiet_runs)]
+    return [
+        Run(name, preset, seed + number, telemetry, length, poll_ns, wear)
+        for number, (name, preset, length) in enumerate(cases)
+    ]
+
+
+def simulate(run: Run) -> Simulated:
+    overrides: dict[str, Any] = {"wear.profile": "everyday"} if run.wear else {}
+    load = partial(load_scenario, run.scenario, preset=run.preset, telemetry=run.telemetry)
+    scenario = load(overrides=overrides)
+    if (factor := run.poll_ns / scenario.spec.sample_interval) != 1:
+        scenario = load(overrides=overrides | {"time_scale": scenario.spec.time_scale * factor})
+    if not run.wear:
+        scenario = replace(scenario, spec=scenario.spec.model_copy(update={"wear": Wear()}))
+    simulation = Simulation(scenario, run.seed, duration_ns=run.duration_ns)
+    telemetry = simulation.advance(simulation.duration_ns)
+    peers, gpus = _peers(scenario.topology), len(simulation.world.hardware.hosts)
+    truth = Truth(simulation.truth, simulation.worn, peers, _GRACE_POLLS * run.poll_ns, simulation.duration_ns, gpus)
+    return Simulated(run, simulation.static, telemetry, truth)
+
+
+def diagnose(simulated: Simulated, config: Config) -> list[Incident]:
+    """Every revision of every incident, in order. The detectors are given the tables and nothing else."""
+    correlator = Correlator(config.diagnosis)
+    with closing(Recorder(config, None)) as recorder:
+        digest = recorder.take(simulated.static | simulated.telemetry)
+        correlator.describe(recorder.static)
+    return correlator.feed(digest, BEFORE_ALL) + correlator.settle(last=True)
+
+
+def score_detectors(simulated: Simulated, config: Config) -> Score:
+    return score(str(simulated.run), simulated.truth, alerts_of(diagnose(simulated, config)))
+
+
+def score_baselines(simulated: Simulated) -> dict[str, Score]:
+    run, telemetry = simulated.run, simulated.telemetry
+    topology = Topology.build(simulated.static[LINKS.name], simulated.static[DEVICES.name])
+    rows: Batch = {
+        QUEUES.name: TableStream(QUEUES, topology, None).take(telemetry[QUEUES.name]),
+        COLLECTIVES.name: COLLECTIVES.merge_duplicates(telemetry.get(COLLECTIVES.name, COLLECTIVES.empty())),
+    }
+    return {name: score(str(run), simulated.truth, rule(rows, run.poll_ns)) for name, rule in BASELINES.items()}
 
 
 def carry_out(run: Run, config: Config) -> dict[str, Score]:
-    """The score of each method. The detectors are given the telemetry and nothing else."""
-    scenario = load_scenario(run.scenario, preset=run.preset, telemetry=run.telemetry)
-    simulation = Simulation(scenario, run.seed, duration_ns=run.duration_ns)
-    telemetry = simulation.advance(simulation.duration_ns)
-    recorder, correlator = Recorder(config, None), Correlator(config.diagnosis)
-    digest = recorder.take(simulation.static | telemetry)
-    correlator.describe(recorder.static)
-    changes = correlator.feed(digest, BEFORE_ALL) + correlator.settle(last=True)
-    rows: Batch = {
-        QUEUES.name: TableStream(QUEUES, recorder.topology, None).take(telemetry[QUEUES.name]),
-        COLLECTIVES.name: COLLECTIVES.merge_duplicates(telemetry.get(COLLECTIVES.name, COLLECTIVES.empty())),
-    }
-    alerts = {OURS: _alerts(changes), **{name: rule(rows) for name, rule in BASELINES.items()}}
-    peers = _peers(recorder.topology)
-    return {
-        method: score(str(run), simulation.truth, raised, peers, _GRACE_NS, simulation.duration_ns)
-        for method, raised in alerts.items()
-    }
+    """The score of each method."""
+    simulated = simulate(run)
+    return {OURS: score_detectors(simulated, config), **score_baselines(simulated)}
 
 
 def _has_faults(scenario: str) -> bool:
     return not (scenario == "healthy" or scenario.startswith("quiet_"))
-
-
-def _alerts(changes: list[Incident]) -> list[Alert]:
-    """Timed by when an incident first warned or paged, and judged by what it said in the end."""
-    first = {incident.id: incident.updated_ns for incident in reversed(changes) if incident.severity != "info"}
-    final = {incident.id: incident for incident in changes}
-    return [
-        Alert(final[one].kind, final[one].root, at_ns, final[one].severity == "page") for one, at_ns in first.items()
-    ]
 
 
 def _peers(topology: Topology) -> dict[tuple[str | None, str | None], str]:
