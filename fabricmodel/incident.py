@@ -109,6 +109,14 @@ class JobImpact(_Record):
     slowdown: float | None = None
     """Step time over the job's own baseline; empty while it completes no step, or has no baseline."""
     gpu_hours_lost: float | None = None
+    """Empty for a job that is known only from its placement, and so was not measured."""
+
+
+class Episode(_Record):
+    """One stretch of time in which the fault showed."""
+
+    start_ns: int
+    end_ns: int | None = None
 
 
 class Incident(_Record):
@@ -129,6 +137,10 @@ class Incident(_Record):
     """Event time of this revision."""
     summary: str
     action: str
+    episodes: tuple[Episode, ...] = ()
+    """Oldest first. Of many, only the first and the latest are listed."""
+    relapses: int = 0
+    """Episodes after the first, listed or not."""
     victims: tuple[Victim, ...] = ()
     evidence: tuple[Evidence, ...] = ()
     jobs: tuple[JobImpact, ...] = ()
