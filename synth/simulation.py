@@ -88,7 +88,9 @@ class Simulation:
                 raise InputError(f"there is no job {fault.job!r}")
         except InputError as error:
             raise InputError(f"{key}: {error}") from None
-        delay = int(self._stage.rng.integers(fault.spread + 1))
+        # Drawn before scaling, so that a seed gives the same fault at every time scale.
+        scale = self.scenario.spec.time_scale
+        delay = round(int(self._stage.rng.integers(fault.spread + 1)) * scale)
         end = None if fault.end is None else fault.end + delay
         if fault.kind in INCIDENT_KINDS:
             self._onsets_ns.append(fault.start + delay)

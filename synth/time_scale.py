@@ -32,7 +32,8 @@ def scaled(spec: Spec) -> Spec:
     changes = {
         "jobs": jobs,
         "traffic": [longer(_with_habit(one), "start", "end", "burst", "every") for one in spec.traffic],
-        "faults": [longer(fault, "start", "end", "spread") for fault in spec.faults],
+        # A fault's spread is scaled when its delay is drawn.
+        "faults": [longer(fault, "start", "end") for fault in spec.faults],
         "probes": longer(spec.probes, "interval"),
         "wear": longer(spec.wear, "flap_every", "stray_every"),
         "telemetry": spec.telemetry.model_copy(update=polls),

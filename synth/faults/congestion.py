@@ -169,7 +169,7 @@ def pause_deadlock(stage: Stage, fault: Fault) -> Effect:
     def begin() -> None:
         world.router.loops[host] = {int(topology.port_device[port]): port for port in cycle}
         world.reroute()
-        world.after(LOOP_LASTS_NS, mend_route)
+        world.after(LOOP_LASTS_NS * world.spec.time_scale, mend_route)
 
     def end() -> None:
         mend_route()

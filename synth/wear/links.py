@@ -108,7 +108,8 @@ class WornLinks:
         world, topology = self._world, self._world.topology
         alive: Mask = np.bincount(topology.port_device, world.up, len(self._names)) > 0
         alive[topology.n_devices :] = True
-        for link, powered in zip(self._links, alive[self.port_device].reshape(-1, 2).all(axis=1), strict=True):
+        ends = alive[self.port_device]
+        for link, powered in zip(self._links, ends[::2] & ends[1::2], strict=True):
             _show(link, powered)
             while link.next_ns <= world.now_ns:
                 link.up, link.flapped = not link.up, not link.flapped
