@@ -111,6 +111,14 @@ class JobImpact(_Record):
     gpu_hours_lost: float | None = None
     """Empty for a job that is known only from its placement, and so was not measured."""
 
+    @property
+    def is_measured(self) -> bool:
+        return self.slowdown is not None or self.gpu_hours_lost is not None
+
+    @property
+    def is_stalled(self) -> bool:
+        return self.is_measured and self.slowdown is None
+
 
 class Episode(_Record):
     """One stretch of time in which the fault showed."""
@@ -157,6 +165,15 @@ class Incident(_Record):
     def gpu_hours_lost(self) -> float | None:
         known = [job.gpu_hours_lost for job in self.jobs if job.gpu_hours_lost is not None]
         return sum(known) if known else None
+
+    @property
+    def unmeasured_jobs(self) -> list[str]:
+        """While there are any, `gpu_hours_lost` is only a lower bound."""
+        return [job.job for job in self.jobs if not job.is_measured]
+
+    @property
+    def episode_count(self) -> int:
+        return max(len(self.episodes), self.relapses + 1)
 
 
 def by_harm(incidents: list[Incident]) -> list[Incident]:

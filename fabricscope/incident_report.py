@@ -1,10 +1,11 @@
-"""Incidents and tails in the terminal."""
+"""Incidents in the terminal."""
 
-from fabricmodel.incident import Incident
+from fabricmodel.incident import Episode, Incident, JobImpact
 from fabricmodel.units import format_duration, format_time
 from fabricscope.output import say
 
 _STYLES = {"page": "bold red", "warn": "bold yellow", "info": "bold"}
+_MOST_LISTED = 8
 
 
 class Announcer:
@@ -18,7 +19,7 @@ class Announcer:
             self._said.pop(incident.id, None)
             lasted = format_duration(incident.end_ns - incident.start_ns)
             say(f"RESOLVED  {_what(incident)} after {lasted}  [{incident.id}]", "bold green")
-            for line in _costs(incident):
+            for line in (*_episodes(incident), *_costs(incident)):
                 say(f"  {line}")
         elif self._said.get(incident.id) != (incident.kind, incident.severity):
             self._said[incident.id] = incident.kind, incident.severity
@@ -28,17 +29,16 @@ class Announcer:
 def print_incident(incident: Incident, brief: bool = False) -> None:
     title = f"{incident.severity.upper()}  {_what(incident)}  ({incident.layer})  [{incident.id}]"
     say(title, _STYLES[incident.severity])
-    until = "still open" if incident.end_ns is None else f"for {format_duration(incident.end_ns - incident.start_ns)}"
-    when = (
-        f"From {format_time(incident.start_ns)}, {until}." if incident.start_ns > 0 else "The input does not say when."
-    )
-    lines = [incident.summary, when, *_costs(incident)]
+    when = f"From {_span(incident)}." if incident.start_ns > 0 else "The input does not say when."
+    ended = incident.end_ns is not None
+    lines = [incident.summary, when + " It has ended." * ended, *_episodes(incident), *_costs(incident)]
     if not brief:
         lines += [f"- {evidence}" for evidence in incident.evidence]
         names = [f"{one.device}:{one.port}" if one.port else one.device for one in incident.victims]
         lines += [f"Victims: {_some(names)}"] if names else []
         lines += [f"Also explains: {_some(list(incident.symptoms))}"] if incident.symptoms else []
-    for line in (*lines, *(f"Missing: {gap}" for gap in incident.missing), f"Next: {incident.action}"):
+    advice = f"{'Advice while it was open' if ended else 'Next'}: {incident.action}"
+    for line in (*lines, *(f"Missing: {gap}" for gap in incident.missing), advice):
         say(f"  {line}")
 
 
@@ -46,14 +46,34 @@ def _what(incident: Incident) -> str:
     return f"{incident.kind} at {incident.root}" if incident.root.is_known else incident.kind
 
 
+def _span(one: Incident | Episode) -> str:
+    until = "still open" if one.end_ns is None else f"for {format_duration(one.end_ns - one.start_ns)}"
+    return f"{format_time(one.start_ns)}, {until}"
+
+
+def _episodes(incident: Incident) -> list[str]:
+    """Nothing for an incident that never relapsed."""
+    if incident.episode_count < 2:
+        return []
+    listed = [*incident.episodes[:1], *incident.episodes[1:][1 - _MOST_LISTED :]]
+    lines = [f"  {_span(one)}" for one in listed]
+    if left_out := incident.episode_count - len(listed):
+        lines.insert(1, f"  ({left_out:,} not listed)")
+    return [f"{incident.episode_count:,} episodes:", *lines]
+
+
 def _costs(incident: Incident) -> list[str]:
-    stalled = "stalled" if incident.end_ns is None else "was stalled"
-    return [
-        f"Job {job.job} ({job.gpus} GPUs): {stalled if job.slowdown is None else f'up to {job.slowdown:.2f}x slower'}, "
-        f"{job.gpu_hours_lost or 0:.3g} GPU-hours lost."
-        for job in incident.jobs
-    ]
+    return [f"Job {job.job} ({job.gpus} GPUs): {_cost(job, incident.end_ns is not None)}." for job in incident.jobs]
+
+
+def _cost(job: JobImpact, ended: bool) -> str:
+    if not job.is_measured:
+        return "slowdown and cost not measured"
+    pace = "was " * ended + "stalled" if job.is_stalled else f"up to {job.slowdown:.2f}x slower"
+    return f"{pace}, " + (
+        "cost not measured" if job.gpu_hours_lost is None else f"{job.gpu_hours_lost:.3g} GPU-hours lost"
+    )
 
 
 def _some(names: list[str]) -> str:
-    return ", ".join(names[:8]) + (f" and {len(names) - 8:,} more" if len(names) > 8 else "")
+    return ", ".join(names[:_MOST_LISTED]) + f" and {len(names) - _MOST_LISTED:,} more" * (len(names) > _MOST_LISTED)

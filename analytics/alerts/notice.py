@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from analytics.silences import Silence
 from fabricmodel.errors import UnavailableError
-from fabricmodel.incident import Incident, Severity
+from fabricmodel.incident import Incident, JobImpact, Severity
 from fabricmodel.units import format_duration, format_time
 
 FORMAT_VERSION = 1
@@ -76,11 +76,8 @@ def document(revision: int, incident: Incident, labels: Mapping[str, str], **mor
 
 def describe(notice: Notice) -> dict[str, str]:
     """Short texts by name, most important first. What is unknown is left out."""
-    incident, lost = notice.incident, notice.incident.gpu_hours_lost
-    jobs = [
-        f"{job.job} ({job.gpus:,} GPUs" + (f", {job.slowdown:.2f}x step time)" if job.slowdown else ")")
-        for job in incident.jobs
-    ]
+    incident = notice.incident
+    jobs = [f"{job.job} ({job.gpus:,} GPUs, {_effect(job)})" for job in incident.jobs]
     texts = {
         "title": f"{incident.kind.replace('_', ' ').capitalize()} at {incident.root}",
         "status": _status(notice),
@@ -91,13 +88,25 @@ def describe(notice: Notice) -> dict[str, str]:
         "layer": incident.layer,
         "onset": format_time(incident.start_ns),
         "jobs": ", ".join(jobs[:5]) + (f" and {len(jobs) - 5} more" if len(jobs) > 5 else ""),
-        "gpu_hours_lost": "" if lost is None else f"{lost:,.0f}" if lost >= 100 else f"{lost:.3g}",
+        "gpu_hours_lost": _hours_lost(incident),
         "victims": f"{len(incident.victims):,}" if incident.victims else "",
         "evidence": "; ".join(map(str, incident.evidence[:3])),
         "missing": "; ".join(incident.missing),
         "sql": incident.sql if len(incident.sql) <= _TEXT_LIMIT else "",
     }
     return {name: text[:_TEXT_LIMIT] for name, text in texts.items() if text}
+
+
+def _effect(job: JobImpact) -> str:
+    if job.slowdown is not None:
+        return f"{job.slowdown:.2f}x step time"
+    return "stalled" if job.is_stalled else "slowdown not measured"
+
+
+def _hours_lost(incident: Incident) -> str:
+    if (lost := incident.gpu_hours_lost) is None:
+        return ""
+    return "at least " * bool(incident.unmeasured_jobs) + (f"{lost:,.0f}" if lost >= 100 else f"{lost:.3g}")
 
 
 def _status(notice: Notice) -> str:
