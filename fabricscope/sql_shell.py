@@ -14,7 +14,7 @@ import duckdb
 from analytics.sql import Connection
 from analytics.sql.catalog import VIEWS, mentioned, type_name
 from analytics.sql.named_queries import named_queries, named_query
-from analytics.sql.results import column_names, csv_chunks, explain_error, json_chunks
+from analytics.sql.results import column_names, csv_chunks, explain_error, json_chunks, run
 from analytics.sql.window import choose, extent
 from fabricmodel.errors import FabricscopeError, InputError
 from fabricscope.output import Format, note, print_rows, say
@@ -70,7 +70,7 @@ def _print_result(connection: Connection, query: str, output: Format) -> None:
     try:
         if not duckdb.extract_statements(query):
             raise InputError("the query is empty; try: SELECT * FROM incidents")
-        result = connection.execute(query)
+        result = run(connection, query, separator="T" if output is Format.JSON else " ")
         if output is not Format.TABLE:
             sys.stdout.writelines(json_chunks(result) if output is Format.JSON else csv_chunks(result))
             return

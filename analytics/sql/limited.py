@@ -18,11 +18,25 @@ from typing import IO
 
 import duckdb
 import polars as pl
+from duckdb.sqltypes import DuckDBPyType
 
 from analytics.sql.connection import connect
-from analytics.sql.results import explain_error
+from analytics.sql.results import converted, explain_error
 from fabricmodel.errors import FabricscopeError, InputError
 from fabricmodel.units import format_bytes
+
+_INTEGERS = ("tinyint", "smallint", "integer", "bigint")
+_PLAIN = {
+    *_INTEGERS,
+    *(f"u{name}" for name in _INTEGERS),
+    "hugeint",
+    "float",
+    "double",
+    "decimal",
+    "boolean",
+    "varchar",
+}
+_TIMES = {"date", "timestamp", "timestamp_s", "timestamp_ms", "timestamp_ns", "timestamp with time zone"}
 
 
 @dataclass(frozen=True)
@@ -84,7 +98,7 @@ def _answer(store: str, query: str, limits: Limits, output: IO[bytes]) -> None:
         raise InputError("This page only reads: give it one SELECT, DESCRIBE, SUMMARIZE or SHOW.")
     with connect(store) as connection:
         connection.execute(f"SET memory_limit = '{limits.memory_bytes // 2}B'; SET max_temp_directory_size = '0B'")
-        rows = connection.sql(_without_semicolon(query)).limit(limits.rows + 1).pl()
+        rows = connection.sql(converted(connection, query, _for_polars)).limit(limits.rows + 1).pl()
     if rows.estimated_size() > limits.result_bytes:
         raise InputError(
             f"The result is larger than {format_bytes(limits.result_bytes)}. Select fewer or shorter values."
@@ -92,13 +106,15 @@ def _answer(store: str, query: str, limits: Limits, output: IO[bytes]) -> None:
     rows.write_ipc_stream(output)
 
 
-def _without_semicolon(statement: str) -> str:
-    """A semicolon, perhaps with a comment after it, would break the query that the limit wraps around this one."""
-    text = statement.encode()
-    starts = [start for start, _ in duckdb.tokenize(statement)]
-    first = next((start for start in starts if text[start : start + 1] != b";"), 0)
-    end = next((start for start in starts if start > first and text[start : start + 1] == b";"), len(text))
-    return text[first:end].decode()
+def _for_polars(column: str, kind: DuckDBPyType) -> str:
+    """What Polars cannot hold, such as the interval between two times, is shown as DuckDB writes it."""
+    return column if kind.id in _TIMES or _is_plain(kind) else f"{column}::VARCHAR"
+
+
+def _is_plain(kind: DuckDBPyType) -> bool:
+    if kind.id in ("list", "struct"):
+        return all(isinstance(child, DuckDBPyType) and _is_plain(child) for _, child in kind.children)
+    return kind.id in _PLAIN
 
 
 def _main() -> None:
@@ -114,8 +130,8 @@ def _main() -> None:
         sys.exit(str(explain_error(error)))
     except FabricscopeError as error:
         sys.exit(str(error))
-    except (pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
-        sys.exit(f"A column of the result cannot be shown; cast it to VARCHAR. {error}")
+    except (pl.exceptions.PolarsError, pl.exceptions.PanicException):
+        sys.exit("A column of the result cannot be shown; cast it to VARCHAR.")
 
 
 if __name__ == "__main__":

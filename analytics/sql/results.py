@@ -2,12 +2,14 @@
 
 import json
 import math
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from datetime import date, time
 from decimal import Decimal
 from typing import Any
 
 import duckdb
+from duckdb.sqltypes import DuckDBPyType
 
 from analytics.sql.catalog import VIEWS
 from analytics.sql.connection import Connection
@@ -18,7 +20,47 @@ from ingest.store.s3_access import find_access
 _CHUNK_ROWS = 10_000
 
 
-def column_names(result: Connection) -> list[str]:
+def run(connection: Connection, query: str, separator: str) -> Connection:
+    """The result of the last statement, in which times keep their nanoseconds. `separator` parts date from time."""
+    *earlier, last = duckdb.extract_statements(query)
+    if last.type != duckdb.StatementType.SELECT:
+        return connection.execute(query)
+    for statement in earlier:
+        connection.execute(statement.query)
+
+    def exact(column: str, kind: DuckDBPyType) -> str:
+        if kind.id == "timestamp_ns":  # as Python writes a time, with three more digits where they are not zero
+            written = f"strftime({column}, '%Y-%m-%d{separator}%H:%M:%S.%n')"
+            return f"regexp_replace({written}, '\\.0{{9}}$|000$', '')"
+        as_text = re.sub(r"\bTIME(STAMP)?_NS\b", "VARCHAR", str(kind))
+        return column if as_text == str(kind) else f"{column}::{as_text}"
+
+    return connection.execute(converted(connection, last.query, exact))
+
+
+def converted(connection: Connection, select: str, convert: Callable[[str, DuckDBPyType], str]) -> str:
+    """The query with other types. `convert` gives the SQL for each column, from a reference to it and its type."""
+    select = _without_semicolon(select)
+    rows = connection.sql(select)
+    columns = [f"#{number}" for number in range(1, len(rows.types) + 1)]
+    values = [convert(column, kind) for column, kind in zip(columns, rows.types, strict=True)]
+    if values == columns:
+        return select
+    names = (name.replace('"', '""') for name in column_names(rows))
+    listed = ", ".join(f'{value} AS "{name}"' for value, name in zip(values, names, strict=True))
+    return f"SELECT {listed} FROM ({select}\n)"
+
+
+def _without_semicolon(statement: str) -> str:
+    """A semicolon, perhaps with a comment after it, would break a query that is wrapped around this one."""
+    text = statement.encode()
+    starts = [start for start, _ in duckdb.tokenize(statement)]
+    first = next((start for start in starts if text[start : start + 1] != b";"), 0)
+    end = next((start for start in starts if start > first and text[start : start + 1] == b";"), len(text))
+    return text[first:end].decode()
+
+
+def column_names(result: Connection | duckdb.DuckDBPyRelation) -> list[str]:
     """A join can give two columns one name, and a JSON object would keep only the second."""
     columns = [column[0] for column in result.description]
     names: list[str] = []

@@ -43,6 +43,13 @@ def test_json_keeps_numbers_exact(sql):
     ]
 
 
+def test_times_keep_their_nanoseconds(sql):
+    query = f"SELECT make_timestamp_ns({at(1)} + unnest([123456789, 5000, 0])) AS t; -- three"
+    times = ["00:00:01.123456789", "00:00:01.000005", "00:00:01"]
+    assert sql(query, Format.CSV).splitlines() == ["t", *(f"2026-01-01 {time}" for time in times)]
+    assert json.loads(sql(query)) == [{"t": f"2026-01-01T{time}"} for time in times]
+
+
 @pytest.mark.parametrize("rows", [0, 1, 10_001])
 def test_json_and_csv_give_every_row(sql, rows):
     query = f"SELECT range AS n FROM range({rows})"
