@@ -21,6 +21,7 @@ from fabricmodel.errors import FabricscopeError, InputError
 from fabricmodel.units import format_duration, parse_duration
 
 _FRAME_STYLE = (files("dashboards") / "frame.css").read_text(encoding="utf-8")
+_HISTORY = (files("dashboards") / "history.js").read_text(encoding="utf-8")
 _LOGO = (files("dashboards") / "logo.svg").read_text(encoding="utf-8")
 LIVE_RANGE = "15m"
 _PRESETS = ("1m", "5m", "15m", "1h", "6h", "1d")
@@ -52,6 +53,8 @@ PAGES = {
 def show(site: Site, home: str = "overview") -> None:
     st.set_page_config(layout="wide", page_icon=_LOGO)
     st.html(f"<style>{markup.STYLE}{_FRAME_STYLE}</style>")
+    with st.container(key="script"):
+        st.html(f"<script>{_HISTORY}</script>", unsafe_allow_javascript=True)
     st.logo(_LOGO)
     pages: dict[str, Any] = {}
     for name, spec in PAGES.items():
@@ -64,8 +67,8 @@ def show(site: Site, home: str = "overview") -> None:
 
 
 def _open(site: Site, pages: dict[str, Any], name: str) -> None:
-    # The navigation bar drops the URL's query, but the range should carry over.
-    if st.session_state.get("page", name) != name and not range_in_url():
+    # The navigation bar drops the URL's query, but the range should carry over. Links and Back bring their own.
+    if st.session_state.get("page", name) != name and not st.query_params:
         set_range(st.session_state.get("range", {}))
     st.session_state["page"] = name
     refresh_s = PAGES[name].refresh_s

@@ -10,6 +10,7 @@ from typing import Any
 import polars as pl
 
 from analytics.sql.health import status_of
+from analytics.sql.incidents import episodes_of
 from analytics.sql.window import Window
 from analytics.tails import HEALTHY_BELOW, WARNING_ABOVE
 from dashboards.spelling import TIMES, spell
@@ -37,10 +38,11 @@ _STEPS: dict[str, Sequence[tuple[float, str]]] = {
     "x": ((1, TIMES),),
     "per s": ((1, "/s"),),
     "count": ((1, ""),),
+    "state": ((1, ""),),
 }
 # An axis never ends lower than this, or noise would fill the chart like a fault.
 LEAST_TOP = {"fraction": 0.1, "B": 100e3, "x": WARNING_ABOVE * 1.15}
-_MOST_SHADES = 30
+_MOST_SHADES = 100
 _TITLE_PIXELS = 38
 _BANDS = ((HEALTHY_BELOW, AMBER, "degraded"), (WARNING_ABOVE, VERMILLION, "warning"))
 
@@ -156,6 +158,8 @@ def over_time(
 
 def _value_axis(panel: Panel) -> tuple[float, dict[str, Any]]:
     """What to divide the values by, and their axis."""
+    if panel.unit == "state":
+        return 1, axis(range=[-0.1, 1.1], tickvals=[0, 1], ticktext=["up", "down"])
     highest = max(panel.rows.select(pl.max("value")).item() or 0, LEAST_TOP.get(panel.unit, 0)) or 1
     divisor, suffix = scale_for(highest, panel.unit)
     if panel.unit == "x" and highest > 2 * WARNING_ABOVE:  # or the two bands would be squeezed into the floor
@@ -212,13 +216,18 @@ def _with_gaps(rows: pl.DataFrame) -> list[tuple[int, float | None]]:
 def _shades(time: TimeAxis, incidents: Sequence[Incident]) -> list[dict[str, Any]]:
     window = time.window
     spans = [
-        (max(one.start_ns, window.start_ns), min(one.end_ns or window.end_ns, window.end_ns), _SHADES[status_of(one)])
-        for one in incidents
-        if one.severity != "info"
+        (
+            max(one.start_ns, window.start_ns),
+            min(one.end_ns or window.end_ns, window.end_ns),
+            _SHADES[status_of(incident)],
+        )
+        for incident in incidents
+        if incident.severity != "info"
+        for one in episodes_of(incident)
     ]
     band = {"type": "rect", "yref": "paper", "y0": 0, "y1": 1, "layer": "below", "line": {"width": 0}}
     return [
         band | {"x0": time.place(start), "x1": time.place(end), "fillcolor": colour}
-        for start, end, colour in spans[:_MOST_SHADES]
+        for start, end, colour in spans
         if start < end
-    ]
+    ][:_MOST_SHADES]

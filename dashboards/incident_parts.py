@@ -7,7 +7,7 @@ from dashboards import markup
 from dashboards.charts import AMBER, GREY, PURPLE, VERMILLION, Panel
 from dashboards.markup import Html, tag
 from dashboards.spelling import clock, count, moment, sentence, spell
-from fabricmodel.incident import Incident
+from fabricmodel.incident import Incident, JobImpact
 from fabricmodel.units import format_duration
 
 _MOST_VICTIMS = 200
@@ -23,20 +23,34 @@ def label(incident: Incident) -> str:
     return f"{sentence(health.title(incident))} · {moment(incident.start_ns, 10 * scale_ns)}"
 
 
-def card(incident: Incident, now_ns: int, silenced: bool) -> Html:
+def _when(incident: Incident, now_ns: int) -> str:
     lasted = lasted_ns(incident, now_ns)
     began = "Since" if incident.state == "open" else "At"
-    when = f"{began} {clock(incident.start_ns, lasted)}, for {format_duration(lasted)}"
+    return f"{began} {clock(incident.start_ns, lasted)}, for {format_duration(lasted)}{_relapses(incident)}"
+
+
+def _relapses(incident: Incident) -> str:
+    return f", in {incident.episode_count:,} episodes" if incident.episode_count > 1 else ""
+
+
+def line(incident: Incident, now_ns: int) -> Html:
+    title, when = tag("b", sentence(health.title(incident))), tag("span", _when(incident, now_ns), style="detail")
+    return tag("div", _badges(incident, silenced=False), title, when, style="row")
+
+
+def card(incident: Incident, now_ns: int, silenced: bool) -> Html:
     reach = [count(len(incident.victims), "victim port")] * bool(incident.victims)
     if incident.jobs:
         reach.append(f"{count(len(incident.jobs), 'job')} on {count(sum(job.gpus for job in incident.jobs), 'GPU')}")
     if incident.gpu_hours_lost:
-        reach.append(f"{_gpu_time(incident.gpu_hours_lost)} lost")
+        reach.append("at least " * bool(incident.unmeasured_jobs) + f"{_gpu_time(incident.gpu_hours_lost)} lost")
+    elif incident.unmeasured_jobs:
+        reach.append("cost not measured")
     return tag(
         "div",
         _badges(incident, silenced),
         tag("div", sentence(health.title(incident)), style="title"),
-        tag("div", when, style="detail"),
+        tag("div", _when(incident, now_ns), style="detail"),
         tag("div", " · ".join(reach), style="detail"),
         style="card",
     )
@@ -54,8 +68,18 @@ def _badges(incident: Incident, silenced: bool) -> Html:
 
 
 def banner(incident: Incident) -> Html:
-    headline = health.diagnosis(incident, past=incident.state != "open")
-    return markup.banner(Verdict(health.status_of(incident), headline, incident.summary), incident.action)
+    return banner_of(health.verdict_on(incident, past=incident.state != "open"))
+
+
+def banner_of(verdict: Verdict) -> Html:
+    """The summary and advice of an incident were written while it was open, so once it has ended they are a record."""
+    incident = verdict.incident
+    if incident is None:
+        return markup.banner(verdict)
+    if incident.state == "open":
+        return markup.banner(verdict, tag("p", tag("b", "Next: "), incident.action))
+    said = tag("p", tag("q", incident.summary)), tag("p", "The advice then was: ", tag("q", incident.action))
+    return markup.banner(verdict, tag("details", tag("summary", "What was said while it was open"), *said))
 
 
 def facts(incident: Incident, now_ns: int) -> Html:
@@ -67,18 +91,20 @@ def facts(incident: Incident, now_ns: int) -> Html:
     )
     confirmed = f"confirmed after {format_duration(incident.detected_ns - incident.start_ns)}"
     gpus = f"{count(len(incident.jobs), 'job')} on {count(sum(job.gpus for job in incident.jobs), 'GPU')}"
+    if lost is not None and incident.unmeasured_jobs:
+        gpus += f"; {count(len(incident.unmeasured_jobs), 'job')} not measured, so it may be more"
     return markup.tiles(
         [
             ("Onset, UTC", clock(incident.start_ns, lasted), f"{moment(incident.start_ns, lasted)[:10]}, {confirmed}"),
             (
                 "Open for" if incident.state == "open" else "Lasted",
                 format_duration(lasted),
-                f"{sentence(incident.state)}, severity {incident.severity}",
+                f"{sentence(incident.state)}, severity {incident.severity}{_relapses(incident)}",
             ),
             ("Victim ports", f"{len(victims):,}", spread if victims else "None was traced to it"),
             (
                 "Training time lost",
-                "unknown" if lost is None else _gpu_time(lost),
+                _gpu_time(lost) if lost is not None else "not measured" if incident.jobs else "unknown",
                 gpus if incident.jobs else "No job is linked to it",
             ),
         ]
@@ -94,7 +120,25 @@ def _place(device: str | None, port: str | None) -> str | None:
     return f"{device}:{port}" if device and port else device
 
 
-def evidence(incident: Incident) -> Html:
+def _step_time(job: JobImpact) -> str:
+    return "stalled" if job.is_stalled else "not measured" if job.slowdown is None else spell(job.slowdown, "x")
+
+
+def _episodes(incident: Incident, now_ns: int) -> list[Html]:
+    """Nothing for an incident that never relapsed."""
+    listed, total = incident.episodes, incident.episode_count
+    if total < 2 or not listed:
+        return []
+    rows = []
+    for one in listed:
+        lasted = (one.end_ns or max(now_ns, incident.last_seen_ns)) - one.start_ns
+        end = moment(one.end_ns, lasted) if one.end_ns else "still going on"
+        rows.append((moment(one.start_ns, lasted), end, format_duration(lasted)))
+    note = f"only the first and the latest {len(listed) - 1} of {total:,} are listed and shaded" * (total > len(listed))
+    return [markup.heading("Episodes", note), markup.table(["From", "To", "Lasted"], rows, (2,))]
+
+
+def evidence(incident: Incident, now_ns: int) -> Html:
     rows = [
         (
             one.what,
@@ -112,12 +156,13 @@ def evidence(incident: Incident) -> Html:
             (
                 one.job,
                 f"{one.gpus:,}",
-                "stalled" if one.slowdown is None and one.gpu_hours_lost else spell(one.slowdown, "x"),
-                None if one.gpu_hours_lost is None else _gpu_time(one.gpu_hours_lost),
+                _step_time(one),
+                "not measured" if one.gpu_hours_lost is None else _gpu_time(one.gpu_hours_lost),
             )
             for one in incident.jobs
         ]
         parts += [markup.heading("Jobs hit"), markup.table(["Job", "GPUs", "Step time", "Lost"], hit, (1, 2, 3))]
+    parts += _episodes(incident, now_ns)
     for title, lines in (("Folded in", incident.symptoms), ("Diagnosed without", incident.missing)):
         parts += [markup.heading(title), markup.notes(lines)] * bool(lines)
     return tag("div", *parts, style="stack")

@@ -79,10 +79,18 @@ def _round_ticks(low: float, high: float) -> list[float]:
     return ticks[:: math.ceil(len(ticks) / 6) or 1]
 
 
+def _row_name(ranks: list[int]) -> str:
+    """A communicator's ranks need not be neighbours, and a span would name others too."""
+    if len(ranks) == 1:
+        return f"rank {ranks[0]}"
+    if ranks[-1] - ranks[0] == len(ranks) - 1:
+        return f"ranks {ranks[0]}-{ranks[-1]}"
+    return "ranks " + ", ".join(map(str, ranks if len(ranks) <= 4 else [*ranks[:2], "...", ranks[-1]]))
+
+
 def ranks_by_steps(heat: RankHeat, lateness: bool) -> Figure:
-    cells, height = heat.cells.rename({"rank": "row", "step": "column"}), heat.ranks_a_row
-    ranks = cells["row"].unique().sort()
-    rows = {rank: f"rank {rank}" if height == 1 else f"ranks {rank}-{rank + height - 1}" for rank in ranks}
+    cells = heat.cells.rename({"rank": "row", "step": "column"})
+    rows = {first: _row_name(heat.rows[first]) for first in cells["row"].unique().sort()}
     columns = {step: f"step {step}" for step in cells["column"].unique().sort()}
     steps, scale = axis(type="category", nticks=8, tickangle=0), maps.TROUBLE if lateness else maps.AMOUNT
     return maps.heat_map(cells, rows, columns, steps, "ns", scale, from_zero=lateness)

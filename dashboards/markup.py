@@ -9,7 +9,7 @@ from analytics.sql.health import Reading, Verdict
 
 STYLE = (files("dashboards") / "style.css").read_text(encoding="utf-8")
 # Status is told by a shape and a word as well as by colour.
-_MARKS = {"healthy": "✓", "degraded": "!", "warning": "✕", "unknown": "?"}
+_MARKS = {"healthy": "✓", "degraded": "!", "warning": "✕", "unknown": "?", "resolved": "\N{BLACK SQUARE}"}
 
 
 class Html(str):
@@ -47,9 +47,8 @@ def badge(text: str, tone: str = "unknown") -> Html:
     return tag("span", text, style=f"badge {tone}")
 
 
-def banner(verdict: Verdict, action: str | None = None) -> Html:
-    advice = tag("p", tag("b", "Next: "), action) if action else None
-    words = tag("div", tag("div", verdict.headline, style="headline"), tag("p", verdict.detail), advice)
+def banner(verdict: Verdict, *more: Html | None) -> Html:
+    words = tag("div", tag("div", verdict.headline, style="headline"), tag("p", verdict.detail), *more)
     return tag("div", mark(verdict.status), words, style=f"banner {verdict.status}", role="status")
 
 

@@ -29,7 +29,7 @@ def incident_report(store: Store, incident: Incident) -> str:
     parts = [
         incident_parts.banner(incident),
         incident_parts.facts(incident, period.window.end_ns),
-        incident_parts.evidence(incident),
+        incident_parts.evidence(incident, period.window.end_ns),
     ]
     if tree := incidents.pause_tree(period, incident):
         parts += [incident_parts.tree_heading(tree), _drawn(maps.pause_tree(tree))]

@@ -6,6 +6,8 @@ from analytics.sql.window import Window
 from dashboards.charts import COLOURS, Figure, TimeAxis, axis, figure, text
 
 MOST_LINES, MOST_BARS = 12, 60
+_MOST_PARTS = 3
+_NUMBERED = ("queue", "rank", "step")
 _YEAR_2000_NS = 946_684_800 * 10**9
 
 
@@ -30,10 +32,27 @@ def candidates(rows: pl.DataFrame) -> tuple[list[str], list[str], list[str]]:
     return [one.name for one in across], [one.name for one in up], [one.name for one in labels]
 
 
+def _label_parts(rows: pl.DataFrame, x: str, series: str | None) -> list[str]:
+    """`x`, and the fewest further columns that give each row a name of its own, as a port does beside its device."""
+    others = [one.name for one in rows if one.dtype == pl.String or one.name in _NUMBERED]
+    parts = [x]
+    given = [series] if series and series != x else []
+    for name in (name for name in others if name not in (x, series)):
+        if rows[[*parts, name, *given]].n_unique() > rows[[*parts, *given]].n_unique() and len(parts) < _MOST_PARTS:
+            parts.append(name)
+    return parts if rows[[*parts, *given]].n_unique() == rows.height else [x]
+
+
 def draw(rows: pl.DataFrame, x: str, y: str, series: str | None) -> Figure:
-    """Lines over a time, bars over names, and otherwise points."""
-    line = pl.col(series).cast(pl.String).fill_null("empty") if series else pl.lit(y)
-    points = rows.select(x=pl.col(x), y=pl.col(y).cast(pl.Float64), line=line).drop_nulls("x")
+    """Lines over a time, bars over names, and otherwise points. Every mark is one row: none are added up."""
+    line = rows[series].cast(pl.String).fill_null("empty") if series else pl.lit(y)
+    parts = _label_parts(rows, x, series) if rows[x].dtype in (pl.String, pl.Boolean) else []
+    label = (
+        pl.concat_str((rows[name].cast(pl.String).fill_null("empty") for name in parts), separator=":")
+        if parts
+        else rows[x]
+    )
+    points = rows.select(x=label, y=rows[y].cast(pl.Float64), line=line).drop_nulls("x")
     x_axis, look, note = axis(), {"type": "scatter", "mode": "markers"}, ""
     if _is_time(points["x"]):
         points = points.with_columns(pl.col("x") if points["x"].dtype == pl.Int64 else pl.col("x").dt.epoch("ns")).sort(
@@ -50,7 +69,9 @@ def draw(rows: pl.DataFrame, x: str, y: str, series: str | None) -> Figure:
         note = f"the first {MOST_BARS} of {len(names):,} values" * (len(names) > MOST_BARS)
         points = points.filter(pl.col("x").is_in(names.head(MOST_BARS).implode()))
         points = points.with_columns(x=pl.Series([text(name) for name in points["x"]], dtype=pl.String))
-        look, x_axis = {"type": "bar"}, axis(type="category")
+        # Plotly would pile up the bars of one name, as if their values were to be added.
+        look = look if points.select("x", "line").is_duplicated().any() else {"type": "bar"}
+        x_axis = axis(type="category", title={"text": text(":".join(parts))})
     lines = points.partition_by("line")
     note = note or f"the first {MOST_LINES} of {len(lines):,} lines" * (len(lines) > MOST_LINES)
     traces = [

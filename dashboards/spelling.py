@@ -18,6 +18,8 @@ def spell(value: float | None, unit: str) -> str:
             return format_bytes(value)
         case "x":
             return f"{value:.2f}{TIMES}" if value < 10 else f"{value:,.0f}{TIMES}"
+        case "state":
+            return "up" if value == 0 else "down" if value == 1 else f"down in {_digits(100 * value)}%"
         case "count":
             return _digits(value)
         case "per s":

@@ -4,6 +4,8 @@ The URL is the only record of what is selected. Widgets are set from it on each 
 so a link reproduces the page and a refresh disturbs nothing.
 """
 
+import threading
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,13 +17,15 @@ from analytics.sql import incidents
 from analytics.sql.freshness import Freshness
 from analytics.sql.period import Period
 from analytics.sql.window import LATEST_NS, Window
-from dashboards import markup
+from dashboards import incident_parts, markup
 from dashboards.charts import Figure, Panel, TimeAxis, over_time
 from dashboards.demo_control import DemoControl
+from dashboards.spelling import count
 from fabricmodel.incident import Incident
 from ingest.store import Store
 
 RANGE_KEYS = ("last", "from", "to")
+_MOST_LISTED = 3
 _PLOTLY = {"displayModeBar": False, "scrollZoom": False, "doubleClick": False}
 
 
@@ -60,8 +64,19 @@ class Visit:
             self.pages[page], label=markup.plain(label), icon=icon, icon_position="right", query_params=kept | given
         )
 
-    def time_chart(self, key: str, panels: Sequence[Panel], height: int, titled: bool = True) -> None:
-        time_figure(key, over_time(panels, self.window, self.incidents, height, titled), self.window)
+    def time_chart(
+        self, key: str, panels: Sequence[Panel], shaded: Sequence[Incident], height: int, titled: bool = True
+    ) -> None:
+        time_figure(key, over_time(panels, self.window, shaded, height, titled), self.window)
+
+    def list_incidents(self, found: Sequence[Incident]) -> None:
+        """Those of the job or port that the page is about, each with a way to it."""
+        for incident in found[:_MOST_LISTED]:
+            with st.container(border=True, horizontal=True, vertical_alignment="center"):
+                st.html(incident_parts.line(incident, self.window.end_ns))
+                self.link("incident", "Root, victims and evidence", id=incident.id)
+        if rest := found[_MOST_LISTED:]:
+            self.link("incident", count(len(rest), "more incident"), id=rest[0].id)
 
 
 def range_in_url() -> dict[str, str]:
@@ -93,14 +108,18 @@ def pick(
     default: str | None = None,
     pin: bool = False,
     clears: Sequence[str] = (),
+    any_value: bool = False,
     widget: Callable[..., Any] = st.selectbox,
     **settings: Any,
 ) -> str:
     """One of `options`, which map a value in the URL to its label. The option "" stands for none.
 
-    `pin` writes the default to the URL too, for a default that new data could change.
+    `pin` writes the default to the URL too, for a default that new data could change. With `any_value`, a value in
+    the URL stays chosen though it is no option, so that a link to something absent never shows something else.
     """
     chosen = st.query_params.get(name, "")
+    if any_value and chosen and chosen not in options:
+        options = {**options, chosen: chosen}
     chosen = chosen if chosen in options else default or next(iter(options))
     if pin and name not in st.query_params:
         select(**{name: chosen})
@@ -132,6 +151,24 @@ def typed(label: str, name: str, default: str, hint: str = "", **settings: Any) 
         **settings,
     )
     return given or default
+
+
+def once(name: str, action: Callable[..., object]) -> tuple[str, Callable[..., None]]:
+    """The key and the callback for a button whose action must not be repeated.
+
+    A click that meets a refresh can reach the server twice, even in two threads. The button that was drawn acts
+    once, and the next click is on a new one.
+    """
+    slot = f"once-{name}"
+    if slot not in st.session_state or st.session_state[slot][1].locked():
+        st.session_state[slot] = (uuid.uuid4().hex, threading.Lock())
+    key, used = st.session_state[slot]
+
+    def clicked(*args: object) -> None:
+        if used.acquire(blocking=False):
+            action(*args)
+
+    return f"{slot}-{key}", clicked
 
 
 def chart(key: str, figure: Figure, on_select: Callable[[Any], None] | None = None, mode: str = "points") -> None:

@@ -13,19 +13,32 @@ REPOSITORY = Path(__file__).resolve().parent.parent
 CLI = [sys.executable, "-m", "fabricscope"]
 
 
+def _lacking(what):
+    """CI provides everything, so there a skip would hide a fault."""
+    stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+    stop(f"needs {what}")
+
+
 def require(*programs):
-    """Skips without these programs. CI installs them all, so there a skip would hide a fault."""
-    missing = [program for program in programs if not shutil.which(program)]
-    if missing:
-        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        stop(f"needs {' and '.join(missing)} on the PATH")
+    """Skips without these programs."""
+    if missing := [program for program in programs if not shutil.which(program)]:
+        _lacking(f"{' and '.join(missing)} on the PATH")
 
 
 def samples(path):
     """Public sample data, which is other people's and so is kept beside the repository."""
-    found = REPOSITORY.parent / "shared" / "data" / path
+    return _beside(f"data/{path}")
+
+
+def hardware_case(name):
+    """Public measurements from real devices, kept there for the same reason."""
+    return _beside(f"cases/hardware/{name}")
+
+
+def _beside(path):
+    found = REPOSITORY.parent / "shared" / path
     if not found.exists():
-        pytest.skip(f"needs the public samples in ../shared/data/{path}")
+        _lacking(f"the public samples in ../shared/{path}")
     return found
 
 

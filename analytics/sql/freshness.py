@@ -6,6 +6,7 @@ from typing import Literal
 from analytics.sql.period import Period
 from analytics.sql.window import TIMED, Window
 from fabricmodel.status import ServiceStatus
+from fabricmodel.text import plural
 from fabricmodel.units import MINUTE, SECOND, format_duration
 from ingest.store import Store
 
@@ -68,15 +69,17 @@ def freshness(store: Store, now_ns: int) -> Freshness:
     alive = [status for status in services if service_state(status, now_ns) in ("running", "catching up")]
     behind_ns = max((last_ns - one.watermark_ns for one in alive if one.watermark_ns is not None), default=0)
     what = "switch sample" if clock else "sample"
+    unread = sum(part.lag or 0 for one in alive if one.catching_up for part in one.partitions)
+    backlog = f"; the service is catching up, with {plural(unread, 'message')} to read" if unread else ""
     problems = (
         (
             not alive,
             f"The service has not answered for {format_duration(now_ns - max(one.updated_ns for one in services))}",
         ),
         (not any(one.correlator for one in alive), "No worker is the correlator, so nothing is being diagnosed"),
-        (age_ns > patience, f"The newest {what} is {format_duration(age_ns)} old"),
+        (age_ns > patience, f"The newest {what} is {format_duration(age_ns)} old{backlog}"),
         (-age_ns > patience, f"The newest {what} is dated {format_duration(-age_ns)} ahead of this machine's clock"),
-        (behind_ns > 2 * patience, f"Diagnosis is {format_duration(behind_ns)} behind the data"),
+        (behind_ns > 2 * patience, f"Diagnosis is {format_duration(behind_ns)} behind the data{backlog}"),
     )
     why = next((text for found, text in problems if found), "")
     return Freshness("stale" if why else "live", age_ns, why, services)

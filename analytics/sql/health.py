@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+import numpy as np
 import polars as pl
 
 from analytics.audit.rules.oversubscription import severity_of, switch_capacities
@@ -14,14 +15,15 @@ from analytics.sql.freshness import Freshness
 from analytics.sql.period import Period
 from analytics.sql.window import TIMED
 from analytics.tails import MIN_DURATIONS
-from fabricmodel.incident import Incident, by_harm
+from fabricmodel.incident import Incident
 from fabricmodel.tables import SWITCH_SETTINGS
-from fabricmodel.topology import Topology
-from fabricmodel.units import MINUTE, format_duration
+from fabricmodel.text import plural
+from fabricmodel.topology import Floats
+from fabricmodel.units import MINUTE, SECOND, format_duration, format_time
 
-Status = Literal["healthy", "degraded", "warning", "unknown"]
+Status = Literal["healthy", "degraded", "warning", "unknown", "resolved"]
 
-_LOSS = "Lossless drops"
+_TAILS, _LOSS = "Tail ratio, P99/P50", "Lossless drops"
 _KIND_NAMES = {"ecmp_collision": "hash collision", "lossless_drop": "loss in a lossless class", "rule": "rule breach"}
 _LAYERS = {
     "fabric": "It is the network",
@@ -52,12 +54,22 @@ class Verdict:
 
 def tail_rule(period: Period, current: bool, incidents: Sequence[Incident] = ()) -> Reading:
     """Of the worst collective: in the newest window if `current`, and otherwise in the worst window of the range."""
-    name, rows = "Tail ratio, P99/P50", jobs.tails_over_time(period)
     # A collective that never ends has no duration, so the ratio of a stalled job would look fine.
-    suspects = {job.job for one in incidents if one.state == "open" for job in one.jobs if job.slowdown is None}
+    suspects = {job.job for one in incidents if one.state == "open" for job in one.jobs if job.is_stalled}
     if current and suspects and (stalled := sorted(suspects & jobs.waiting(period))):
         who = f"{stalled[0]} finishes" if len(stalled) == 1 else f"{len(stalled)} jobs finish"
-        return Reading(name, "warning", "stalled", f"{who} no collective")
+        return Reading(_TAILS, "warning", "stalled", f"{who} no collective")
+    reading = _worst_tail(period, current)
+    # Nor do the jobs that report timings speak for one that is hit and reports none.
+    unmeasured = sorted({job for one in incidents if one.state == "open" or not current for job in one.unmeasured_jobs})
+    if unmeasured and reading.status == "healthy":
+        who = f"{unmeasured[0]} is" if len(unmeasured) == 1 else f"{len(unmeasured)} jobs are"
+        return replace(reading, status="unknown", detail=f"{reading.detail}. {who} hit, but not measured")
+    return reading
+
+
+def _worst_tail(period: Period, current: bool) -> Reading:
+    name, rows = _TAILS, jobs.tails_over_time(period)
     timed = not rows.is_empty()
     rows = rows if timed else jobs.tails(period)
     judged = rows.filter(pl.col("status") != "unknown")
@@ -85,7 +97,10 @@ def loss_rule(period: Period) -> Reading:
     """As for the detectors, a queue is lossless if it is configured so or has seen PFC."""
     name = _LOSS
     if not period.has("queues", "drops"):
-        return Reading(name, "unknown", "no data", "No drop counters")
+        by_port = period.has("ports", "discards")
+        return Reading(
+            name, "unknown", "no data", "Discards are not counted by queue" if by_port else "No drop counters"
+        )
     drops = period.query("SELECT device, port, queue, sum(drops)::BIGINT AS n FROM queues WHERE drops > 0 GROUP BY ALL")
     settings, usual = period.store.read(SWITCH_SETTINGS.name), recorded_lossless_queues(period.store)
     lossless = configured_lossless(drops, settings, usual)
@@ -101,17 +116,37 @@ def loss_rule(period: Period) -> Reading:
     return Reading(name, "warning", f"{drops['n'].sum():,}", f"Most at {worst['device']}:{worst['port']}")
 
 
-def oversubscription_rule(topology: Topology) -> Reading:
+def link_speeds(period: Period) -> Floats:
+    """Of each link: its nominal speed, or else the highest that its ports report in the range. NaN if neither."""
+    topology = period.topology
+    nominal = topology.speed_gbps[::2]
+    if not (np.isnan(nominal).any() and period.has("ports", "speed_gbps")):
+        return nominal
+    reported = period.query("SELECT device, port, max(speed_gbps) AS gbps FROM ports WHERE speed_gbps > 0 GROUP BY ALL")
+    ends = topology.ports.join(reported, on=["device", "port"], how="left", maintain_order="left")["gbps"].to_numpy()
+    return np.where(np.isnan(nominal), np.fmin(ends[::2], ends[1::2]), nominal)
+
+
+def oversubscription_rule(period: Period) -> Reading:
     """Capacity down over capacity up, at the worst switch that has both."""
     name = "Oversubscription"
-    judged = switch_capacities(Subject(topology)).filter(~pl.col("unknown"), pl.col("below") > 0, pl.col("above") > 0)
+    if not period.topology.n_ports:
+        return Reading(name, "unknown", "no data", "No topology")
+    switches = switch_capacities(Subject(period.topology, reported_gbps=link_speeds(period)))
+    judged = switches.filter(~pl.col("unknown"), pl.col("below") > 0, pl.col("above") > 0)
+    unknown = switches["unknown"].sum()
+    lacking = f"A link's speed is missing at {unknown:,} of {plural(switches.height, 'switch')}"
     if judged.is_empty():
-        return Reading(name, "unknown", "no data", "No uplinks of known speed" if topology.n_ports else "No topology")
+        return Reading(name, "unknown", "no data", lacking if unknown else "No switch has links both up and down")
     ratios = judged["below"] / judged["above"]
     device, below, above = judged.select("device", "below", "above").row(ratios.arg_max() or 0)
     status = severity_of(below, above, allowed=1)
-    detail = f"Worst at {device}" if status else "Non-blocking, as cabled"
-    return Reading(name, status or "healthy", f"{round(below / above, 2):g}:1", detail)
+    ratio = f"{round(below / above, 2):g}:1"
+    if status:
+        return Reading(name, status, ratio, f"Worst at {device}" + f". {lacking}" * bool(unknown))
+    if unknown:
+        return Reading(name, "unknown", ratio, lacking)
+    return Reading(name, "healthy", ratio, "Non-blocking, as cabled")
 
 
 def age_reading(fresh: Freshness) -> Reading:
@@ -144,6 +179,16 @@ def status_of(incident: Incident) -> Status:
     return "warning" if incident.severity == "page" else "degraded" if incident.severity == "warn" else "unknown"
 
 
+def verdict_on(incident: Incident, past: bool) -> Verdict:
+    """One that has ended is history, and raises no alarm."""
+    headline = diagnosis(incident, past)
+    if incident.state == "open":
+        return Verdict(status_of(incident), headline, incident.summary, incident)
+    end_ns = incident.end_ns or incident.last_seen_ns
+    ended = format_time(end_ns if end_ns - incident.start_ns < 5 * SECOND else end_ns - end_ns % SECOND)
+    return Verdict("resolved", headline, f"Resolved. It ended at {ended}.", incident)
+
+
 def verdict(
     period: Period, fresh: Freshness, current: bool, incidents: list[Incident], rules: list[Reading]
 ) -> Verdict:
@@ -151,16 +196,16 @@ def verdict(
     if fresh.mode == "empty":
         return Verdict("unknown", "No telemetry yet.", "Nothing can be said about the fabric until some arrives.")
     faults = [one for one in incidents if one.severity != "info"]
-    pressing = [one for one in faults if one.state == "open"] if current else by_harm(faults)
+    pressing = [one for one in faults if one.state == "open"] if current else faults
     if current and fresh.mode != "live":
         last = f"When last seen: {title(pressing[0])}." if pressing else "No incident was open when it was last seen."
         return Verdict(
             "warning", "The state of the fabric is not known.", f"{fresh.why}. {last}", next(iter(pressing), None)
         )
     if pressing:
-        worst, others = pressing[0], len(pressing) - 1
+        worst, others = verdict_on(pressing[0], past=not current), len(pressing) - 1
         more = f" {others} more incident{'s' * (others > 1)} below." if others else ""
-        return Verdict(status_of(worst), diagnosis(worst, past=not current), worst.summary + more, worst)
+        return replace(worst, detail=worst.detail + more)
     if gap := next((one for one in incidents if one.layer == "telemetry" and one.state == "open"), None):
         return Verdict("unknown", "No fault was found, but some telemetry is missing.", gap.summary, gap)
     return _without_a_fault(period, fresh, current, faults, rules)

@@ -1,5 +1,6 @@
 """What is drawn for one incident: its stretch of time, its pause tree and its timeline."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import polars as pl
@@ -10,13 +11,19 @@ from analytics.sql.period import Period
 from analytics.sql.signals import Signal, best, over_time_by_group
 from analytics.sql.window import Window
 from fabricmodel.errors import InputError
-from fabricmodel.incident import Incident, by_harm
+from fabricmodel.incident import Episode, Incident, by_harm
 from ingest.store import Store
 
 ROOT, FACING, VICTIMS, REST = "Root", "Facing the root", "Victims", "All others"
 _HOLDERS = "Facing the victims"
 _CONTEXT_SAMPLES = 20
 _MOST_JOBS = 4
+_TELLING = {
+    "corruption": ("errors",),
+    "lossless_drop": ("drops",),
+    "link_flap": ("flaps", "down"),
+    "link_down": ("down",),
+}
 _PORT = ("device", "port")
 
 
@@ -29,6 +36,30 @@ def in_window(incidents: list[Incident], window: Window) -> list[Incident]:
         or (one.start_ns <= window.end_ns and (one.end_ns is None or one.end_ns >= window.start_ns))
     ]
     return sorted(by_harm(inside), key=lambda one: one.state != "open")
+
+
+def episodes_of(incident: Incident) -> tuple[Episode, ...]:
+    """One that lists none is a single episode."""
+    return incident.episodes or (Episode(start_ns=incident.start_ns, end_ns=incident.end_ns),)
+
+
+def of_job(incidents: list[Incident], job: str) -> list[Incident]:
+    return [one for one in incidents if job in jobs_of(one)]
+
+
+def jobs_of(incident: Incident) -> list[str]:
+    """The job that started it, if one did, and those that it hit."""
+    return [job for job in dict.fromkeys([incident.root.job, *(one.job for one in incident.jobs)]) if job]
+
+
+def at_ports(incidents: list[Incident], ports: Collection[tuple[str | None, str | None]]) -> list[Incident]:
+    """Those whose root or victims include one of these ports, or the whole of its device."""
+    places = {*ports, *((device, None) for device, _ in ports)}
+    return [
+        one
+        for one in incidents
+        if (one.root.device, one.root.port) in places or any((at.device, at.port) in places for at in one.victims)
+    ]
 
 
 def find(store: Store, wanted: str | None) -> Incident:
@@ -93,9 +124,7 @@ class Timeline:
 
 
 def timeline(period: Period, incident: Incident) -> Timeline:
-    signals = best(period, "pause", "buffer", "ecn", "load")
-    if incident.kind in ("corruption", "lossless_drop", "link_flap"):
-        signals = best(period, {"corruption": "errors", "link_flap": "flaps"}.get(incident.kind, "drops")) + signals
+    signals = best(period, *_TELLING.get(incident.kind, ()), "pause", "buffer", "ecn", "load")
     series = over_time_by_group(period, signals, _lines(period, incident))
     named = [one.job for one in incident.jobs] or ([incident.root.job] if incident.root.job else jobs.names(period))
     return Timeline(

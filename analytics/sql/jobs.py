@@ -31,9 +31,16 @@ class Collective:
 
     @property
     def where(self) -> str:
+        return self._matching("job", "communicator", "op", "bytes")
+
+    @property
+    def in_any_size(self) -> str:
+        return self._matching("job", "communicator", "op")
+
+    def _matching(self, *names: str) -> str:
         return " AND ".join(
-            f"{name} IS NULL" if value is None else f"{name} = {sql_literal(value)}"
-            for name, value in vars(self).items()
+            f"{name} IS NULL" if (value := getattr(self, name)) is None else f"{name} = {sql_literal(value)}"
+            for name in names
         )
 
 
@@ -141,30 +148,54 @@ def distributions(periods: Sequence[Period], collective: Collective) -> list[pl.
 class RankHeat:
     cells: pl.DataFrame
     """rank, step and value. A cell covers the ranks and steps from these on, and holds the worst of them."""
-    ranks_a_row: int
+    rows: dict[int, list[int]]
+    """The ranks of each row, by the first of them."""
     folded: bool
 
 
-def rank_heat(period: Period, job: str, op: str, lateness: bool) -> RankHeat:
-    """Time in `op` for each rank and step, or how long after the first rank it arrived.
+def ranks_of(period: Period, job: str, collective: Collective | None = None) -> list[int]:
+    """Those of the collective's communicator, or else of the whole job."""
+    where = collective.in_any_size if collective else f"job = {sql_literal(job)}"
+    return period.query(f"SELECT DISTINCT rank FROM collectives WHERE {where} ORDER BY rank")["rank"].to_list()
+
+
+def compute_heat(period: Period, job: str, ranks: Sequence[int]) -> RankHeat:
+    """Compute time for each of these ranks and each step."""
+    return _heat(period, f"job = {sql_literal(job)} AND op = '{COMPUTE}'", ranks, "max(duration_ns)")
+
+
+def collective_heat(period: Period, collective: Collective, lateness: bool) -> RankHeat:
+    """Time in the collective for each of its ranks and steps, or how long after the first rank each arrived.
 
     Ranks leave a collective together, so a shorter duration is a later arrival, whatever the hosts' clocks say.
     """
-    rows = f"FROM collectives WHERE job = {sql_literal(job)} AND op = {sql_literal(op)} AND duration_ns IS NOT NULL"
-    height = (period.query(f"SELECT max(rank) - min(rank) {rows}").item() or 0) // RANK_ROWS + 1
-    longest = "max(max(duration_ns)) OVER (PARTITION BY attempt, communicator, seq)"
+    late = "max(max(duration_ns)) OVER (PARTITION BY attempt, seq) - min(duration_ns)"
+    # The ranks of one all-to-all can differ in size, and all of them belong to it.
+    size = "bytes IS NULL" if collective.bytes is None else f"bytes = {collective.bytes}"
+    instance = f"bool_or(bool_or({size})) OVER (PARTITION BY attempt, seq)"
+    ranks = ranks_of(period, collective.job, collective)
+    return _heat(period, collective.in_any_size, ranks, late if lateness else "max(duration_ns)", instance)
+
+
+def _heat(period: Period, where: str, ranks: Sequence[int], value: str, instance: str = "true") -> RankHeat:
+    height = (max(len(ranks), 1) - 1) // RANK_ROWS + 1
+    rows = {ranks[at]: list(ranks[at : at + height]) for at in range(0, len(ranks), height)}
     cells = period.query(
         f"""WITH instances AS (
-                SELECT rank // {height} * {height} AS ranks, min(coalesce(step, seq)) AS steps,
-                       {f"{longest} - min(duration_ns)" if lateness else "max(duration_ns)"} AS value
-                {rows} GROUP BY attempt, communicator, seq, ranks
+                SELECT ranks, min(coalesce(step, seq)) AS steps, {value} AS value, {instance} AS wanted
+                FROM collectives
+                JOIN (SELECT unnest($ranks::BIGINT[]) AS rank, unnest($firsts::BIGINT[]) AS ranks) USING (rank)
+                WHERE {where} AND duration_ns IS NOT NULL GROUP BY attempt, seq, ranks
             )
-            SELECT ranks AS rank, steps AS step, max(value)::DOUBLE AS value FROM instances GROUP BY ALL"""
+            SELECT ranks AS rank, steps AS step, max(value)::DOUBLE AS value
+            FROM instances WHERE wanted GROUP BY ALL""",
+        ranks=list(ranks),
+        firsts=[first for first, members in rows.items() for _ in members],
     )
     # Profilers record a few steps now and then, so columns count the steps that there are.
     width = (max(cells["step"].n_unique(), 1) - 1) // STEP_COLUMNS + 1
     first_of_column = pl.min("step").over((pl.col("step").rank("dense") - 1) // width)
-    return RankHeat(cells.group_by("rank", first_of_column).agg(pl.max("value")), height, height * width > 1)
+    return RankHeat(cells.group_by("rank", first_of_column).agg(pl.max("value")), rows, height * width > 1)
 
 
 def has_compute(period: Period, job: str) -> bool:

@@ -10,6 +10,13 @@ from analytics.lossless import SEEN_PFC
 from analytics.sql.window import Window
 from fabricmodel.errors import InputError
 
+# Strings, quoted names and comments are matched only so that what is inside them is left alone.
+_RANGE = re.compile(
+    r"""'[^']*'|"[^"]*"|--[^\n]*|/\*.*?\*/|\$\$.*?\$\$"""
+    r"|\$in_range\(\s*(?P<column>[\w.]+)\s*\)|\$(?P<time>start|middle|end)_ns\b",
+    re.DOTALL,
+)
+
 
 @dataclass(frozen=True)
 class NamedQuery:
@@ -19,14 +26,21 @@ class NamedQuery:
 
     def sql(self, window: Window) -> str:
         """Plain SQL, for the user to read and change."""
-        text = re.sub(r"\$in_range\((\w+)\)", lambda match: window.on(match[1]), self.template)
-        middle = window.start_ns + window.length_ns // 2
-        return (
-            text.replace("$start_ns", str(window.start_ns))
-            .replace("$end_ns", str(window.end_ns))
-            .replace("$middle_ns", str(middle))
-            .replace("$seen_pfc", SEEN_PFC)
-        )
+        return for_range(self.template, window)
+
+
+def uses_range(query: str) -> bool:
+    return any(match["column"] or match["time"] for match in _RANGE.finditer(query))
+
+
+def for_range(query: str, window: Window) -> str:
+    """Fills in `$in_range(column)`, `$start_ns`, `$middle_ns` and `$end_ns`."""
+    times = {"start": window.start_ns, "middle": window.start_ns + window.length_ns // 2, "end": window.end_ns}
+
+    def filled(match: re.Match[str]) -> str:
+        return window.on(match["column"]) if match["column"] else str(times.get(match["time"], match[0]))
+
+    return _RANGE.sub(filled, query)
 
 
 @cache
@@ -35,7 +49,7 @@ def named_queries() -> dict[str, NamedQuery]:
     found = {}
     for file in sorted((files("analytics.sql") / "named").iterdir(), key=lambda one: one.name):
         if match := re.fullmatch(r"\d+_(\w+)\.sql", file.name):
-            text = file.read_text(encoding="utf-8")
+            text = file.read_text(encoding="utf-8").replace("$seen_pfc", SEEN_PFC)
             found[match[1]] = NamedQuery(match[1], text.splitlines()[0].removeprefix("-- "), text)
     return found
 

@@ -14,12 +14,13 @@ import polars as pl
 from analytics.sql.catalog import mentioned, type_name
 from analytics.sql.connection import open_duckdb
 from analytics.sql.window import TIMED, Window
-from fabricmodel.derived_tables import STORED, TAILS
+from fabricmodel.derived_tables import ROLLUPS, STORED, TAILS
 from fabricmodel.text import sql_literal
 from fabricmodel.topology import Topology
 from ingest.store import Store
 from ingest.store.location import Folder
 
+_IN_WINDOW = (*TIMED, TAILS, *(rollup.stored for rollup in ROLLUPS.values()))
 _REMEMBERED_BYTES = 200_000_000
 _REMEMBERED_ANSWERS = 256
 
@@ -37,7 +38,7 @@ class Period:
 
     def query(self, sql: str, **parameters: Any) -> pl.DataFrame:
         """The tables with a time column hold only the window's rows, with their rates beside their counters."""
-        files = {table.name: self._paths(table.name) for table in (*TIMED, TAILS) if table.name in mentioned(sql)}
+        files = {table.name: self._paths(table.name) for table in _IN_WINDOW if table.name in mentioned(sql)}
         # Data files never change, so the same question of the same files has the same answer.
         key = (sql, repr(parameters), self.window, tuple(files.items()))
         if (answer := _ANSWERS.get(key)) is None:

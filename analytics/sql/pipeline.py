@@ -5,9 +5,11 @@ import polars as pl
 from analytics.sql.freshness import Freshness
 from analytics.sql.health import Reading
 from analytics.sql.period import Period
+from analytics.sql.silent_devices import gaps, heard_before
 from analytics.sql.window import Window
 from fabricmodel.status import ServiceStatus
 from fabricmodel.tables import REJECTS
+from fabricmodel.text import plural
 from fabricmodel.units import MINUTE
 from ingest.store import Store
 
@@ -29,7 +31,10 @@ SUPPLIES: dict[str, dict[str, tuple[str, ...]]] = {
 
 
 def coverage(period: Period) -> pl.DataFrame:
-    """device, role, state, last_ns, interval_ns, resets, and whether it lately supplied each signal. Trouble first."""
+    """device, role, state, last_ns, interval_ns, resets, and whether it lately supplied each signal. Trouble first.
+
+    The state is that at the end of the range. A device that was last heard before the range began is silent.
+    """
     parts = []
     recent = period
     if period.window.length_ns > (look_ns := max(RECENT_NS, SILENT_SAMPLES * period.sample_ns)):
@@ -43,22 +48,34 @@ def coverage(period: Period) -> pl.DataFrame:
             period.query(
                 f"SELECT device, max(ts_ns) AS last_ns, count(*) FILTER (reset) AS resets FROM {table} GROUP BY device"
             ),
-            recent.query(f"SELECT device, avg(interval_ns) AS interval_ns, {seen} FROM {table} GROUP BY device"),
+            recent.query(f"SELECT device, median(interval_ns) AS interval_ns, {seen} FROM {table} GROUP BY device"),
         ]
     heard = pl.concat(parts, how="diagonal_relaxed").group_by("device")
     known = heard.agg(pl.max("last_ns", "interval_ns"), pl.sum("resets"), pl.col(SUPPLIES).any())
     devices = period.topology.devices.select("device", "role").join(known, on="device", how="full", coalesce=True)
+    # A topology says which devices are expected. Without one, all that have ever reported are.
+    cabled = not period.topology.devices.is_empty()
+    if not cabled or devices["last_ns"].has_nulls():
+        devices = devices.join(heard_before(period), on="device", how="left" if cabled else "full", coalesce=True)
+        devices = devices.with_columns(pl.coalesce("last_ns", "before_ns"), pl.coalesce("interval_ns", "every_ns"))
+        devices = devices.drop("before_ns", "every_ns")
     patience = SILENT_SAMPLES * pl.col("interval_ns").fill_null(period.sample_ns)
     state = (
         pl.when(pl.col("last_ns").is_null())
-        .then(pl.lit("never heard"))
+        .then(pl.lit("never reported"))
         .when(period.window.end_ns - pl.col("last_ns") > patience)
         .then(pl.lit("silent"))
         .otherwise(pl.lit("reporting"))
     )
     devices = devices.with_columns(pl.col(SUPPLIES).fill_null(False), state=state)
-    trouble = pl.col("state").replace_strict({"silent": 0, "never heard": 1, "reporting": 2})
+    trouble = pl.col("state").replace_strict({"silent": 0, "never reported": 1, "reporting": 2})
     return devices.sort(trouble, pl.col("role") == "host", "role", pl.col("device").str.len_chars(), "device")
+
+
+def silences(period: Period, devices: pl.DataFrame) -> pl.DataFrame:
+    """device, start_ns and end_ns of each time that one sent nothing. Those that last come first, without an end."""
+    lasting = devices.filter(state="silent").select("device", start_ns="last_ns").sort("start_ns", descending=True)
+    return pl.concat([lasting, gaps(period)], how="diagonal_relaxed")
 
 
 def coverage_by_role(devices: pl.DataFrame) -> pl.DataFrame:
@@ -102,21 +119,21 @@ def lag_reading(fresh: Freshness) -> Reading:
     return Reading(name, "healthy" if fresh.mode == "live" else "unknown", f"{sum(lags):,}", "Messages not read yet")
 
 
-def reporting_reading(devices: pl.DataFrame) -> Reading:
+def reporting_reading(devices: pl.DataFrame, silences: pl.DataFrame) -> Reading:
     """Many fabrics poll only their switches, so a host that has never been heard is no fault."""
     name, state = "Devices reporting", devices["state"]
-    heard, silent = (state == "reporting").sum(), (state == "silent").sum()
-    unheard = ((state == "never heard") & (devices["role"] != "host")).sum()
-    if not heard and not silent:
+    heard, silent = (state == "reporting").sum(), devices.filter(state="silent")["device"]
+    unheard = devices.filter(pl.col("role") != "host", state="never reported")["device"]
+    back = silences.drop_nulls("end_ns")["device"].unique(maintain_order=True)
+    if not heard and silent.is_empty():
         return Reading(name, "unknown", "no data", "No counters in this range")
     value = f"{heard:,} of {devices.height:,}"
-    if silent or unheard:
-        return Reading(
-            name,
-            "warning" if silent else "degraded",
-            value,
-            f"Fell silent: {silent:,}. Switches never heard: {unheard:,}",
-        )
-    return Reading(
-        name, "healthy", value, "None is silent" if heard == devices.height else "The rest are hosts that never have"
-    )
+    troubles = {"Silent": silent, "Silent for a time": back, "Never reported": unheard}
+    if detail := ". ".join(f"{what}: {_some(names)}" for what, names in troubles.items() if len(names)):
+        return Reading(name, "warning" if len(silent) else "degraded", value, detail)
+    rest = devices.height - int(heard)
+    return Reading(name, "healthy", value, f"{plural(rest, 'host')} never reported" if rest else "None was silent")
+
+
+def _some(names: pl.Series) -> str:
+    return str(names[0]) + f" and {len(names) - 1:,} more" * (len(names) > 1)

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
+import numpy as np
 import polars as pl
 
 from analytics.sql.freshness import Freshness
-from analytics.sql.health import Reading, Status
+from analytics.sql.health import Reading, Status, link_speeds
 from analytics.sql.period import Period
 from analytics.sql.window import Window
 from fabricmodel.errors import InputError
@@ -66,6 +67,8 @@ def headroom_reading(period: Period, fresh: Freshness, current: bool) -> Reading
     try:
         return headroom_of(plan(period).ranking)
     except InputError:
+        if unknown := np.isnan(speeds := link_speeds(period)).sum():
+            return Reading(_HEADROOM, "unknown", "no data", f"No speed for {unknown:,} of {len(speeds):,} links")
         return Reading(_HEADROOM, "unknown", "no data", "No traffic counters in this range")
 
 

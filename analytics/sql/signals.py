@@ -23,9 +23,13 @@ class Signal:
     meaning: str
     fold: str = "max"
     """How samples combine. The worst is kept, since an average hides the one queue that matters."""
+    formula: str | None = None
+    """SQL for its value, where that is not simply a column's."""
 
     @property
     def value(self) -> str:
+        if self.formula:
+            return self.formula
         return self.columns[0] if len(self.columns) == 1 else f"greatest({', '.join(self.columns)})"
 
     @property
@@ -87,14 +91,20 @@ SIGNALS = {
         Signal("throughput", "Throughput", "queues", ("gbps",), "Gb/s", "What a queue sent"),
         Signal("port_throughput", "Port throughput", "ports", ("tx_gbps",), "Gb/s", "What a port sent"),
         Signal("drops", "Drops", "queues", ("drops",), "count", "Packets dropped", "sum"),
+        Signal("discards", "Discards", "ports", ("discards",), "count", "Packets discarded, in and out", "sum"),
+        Signal("uncorrected", "FEC failures", "ports", ("uncorrected",), "count", "Codewords beyond repair", "sum"),
         Signal("errors", "Frame errors", "ports", ("errors",), "count", "Frames received with errors", "sum"),
         Signal("flaps", "Link changes", "ports", ("transitions",), "count", "Changes between up and down", "sum"),
+        Signal(
+            "down", "Link down", "ports", ("up",), "state", "Whether a sample found it down", formula="(NOT up)::INT"
+        ),
     )
 }
 _STAND_INS = {
     "pause": ("pause_frames", "credit_wait"),
     "paused": ("pause_frames", "credit_wait"),
     "ecn": ("ecn_rate",),
+    "drops": ("discards",),
     "load": ("throughput", "port_throughput"),
 }
 

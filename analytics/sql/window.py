@@ -51,18 +51,18 @@ def choose(whole: Window, last: str | None = None, start: str | None = None, end
     """The range that a user wrote. `last` counts back from `end`, or else from the newest sample."""
     if last and start:
         raise InputError("a time range takes a length or a start, not both")
-    end_ns = _instant(end) if end else whole.end_ns
+    end_ns = instant(end) if end else whole.end_ns
     if last:
         start_ns = max(end_ns - parse_duration(last), min(whole.start_ns, end_ns))
     else:
-        start_ns = _instant(start) if start else min(whole.start_ns, end_ns)
+        start_ns = instant(start) if start else min(whole.start_ns, end_ns)
     if start_ns > end_ns:
         limit = "its end" if end else "the newest sample"
         raise InputError(f"the time range starts at {format_time(start_ns)}, after {limit} at {format_time(end_ns)}")
     return whole if (start_ns, end_ns) == (whole.start_ns, whole.end_ns) else Window(start_ns, end_ns)
 
 
-def _instant(text: str) -> int:
+def instant(text: str) -> int:
     """ISO 8601, or nanoseconds since the epoch as the tables have them."""
     text = text.strip().removesuffix("UTC")
     ns = int(text) if text.isascii() and text.isdigit() and 16 <= len(text) <= 19 else parse_time(text)

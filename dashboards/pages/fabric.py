@@ -5,7 +5,7 @@ from typing import Any
 import polars as pl
 import streamlit as st
 
-from analytics.sql import fabric_map, signals
+from analytics.sql import fabric_map, incidents, signals
 from analytics.sql.fabric_map import FabricMap
 from analytics.sql.signals import SIGNALS, Place, Signal
 from dashboards import maps, markup
@@ -17,7 +17,16 @@ from fabricmodel.topology import natural_key
 
 _AMOUNTS = ("load", "throughput", "port_throughput", "ecn", "ecn_rate", "buffer")
 _BELOW_DEVICE = ("port", "queue")
-_QUEUE_PANELS = ("paused", "pausing", "buffer", "ecn", "load", "drops", "errors")
+_QUEUE_PANELS = ("paused", "pausing", "buffer", "ecn", "load")
+# These are drawn first if there were any, and otherwise only named.
+_FAULTS = {
+    "down": "time down",
+    "flaps": "link changes",
+    "drops": "drops",
+    "discards": "discards",
+    "errors": "frame errors",
+    "uncorrected": "FEC failures",
+}
 
 
 def show(visit: Visit) -> None:
@@ -61,7 +70,9 @@ def _narrowed(devices: pl.DataFrame, keep: str | None) -> pl.DataFrame:
     below = ("device", "group", *_BELOW_DEVICE)
     wanted = pl.lit(True)
     if planes and (
-        plane := pick("Plane", "plane", {"": "All"} | {name: name for name in planes}, clears=below, width=120)
+        plane := pick(
+            "Plane", "plane", {"": "All"} | {name: name for name in planes}, clears=below, any_value=True, width=120
+        )
     ):
         # A host with a link into every plane belongs to none.
         wanted &= (pl.col("plane") == plane).fill_null(True)
@@ -85,6 +96,8 @@ def _port_and_queue(visit: Visit, device: str) -> Place:
     queues = signals.queues_of(visit.period, Place(device, port))
     if not queues and port in peers:
         queues = signals.queues_of(visit.period, Place(*peers[port]))
+    if (number := st.query_params.get("queue", "")).isdecimal() and len(number) < 10 and int(number) not in queues:
+        queues = [*queues, int(number)]
     queue = pick("Queue", "queue", {str(one): str(one) for one in queues}, pin=True, width=100) if queues else None
     return Place(device, port, None if queue is None else int(queue))
 
@@ -188,12 +201,17 @@ def _queue(visit: Visit, place: Place) -> None:
         if far:
             visit.link("fabric", f"Far end, {':'.join(far)}", device=far[0], port=far[1])
     ends = {f"{place.device}:{place.port}": place} | ({":".join(far): Place(*far, place.queue)} if far else {})
-    series = signals.of_ends(visit.period, signals.best(visit.period, *_QUEUE_PANELS), ends)
+    found = incidents.at_ports(visit.incidents, [(end.device, end.port) for end in ends.values()])
+    visit.list_incidents(found)
+    wanted = [*(SIGNALS[key] for key in _FAULTS), *signals.best(visit.period, *_QUEUE_PANELS)]
+    series = {one: rows for one, rows in signals.of_ends(visit.period, wanted, ends).items() if not rows.is_empty()}
+    clean = [one for one, rows in series.items() if one.key in _FAULTS and not rows["value"].sum()]
+    if clean:
+        words = f"None in this range: {', '.join(_FAULTS[one.key] for one in clean)}"
+        troubled = found or visit.fresh.why or any(one.key in _FAULTS and one not in clean for one in series)
+        st.html(markup.tag("span", words, style="detail") if troubled else markup.status("healthy", words))
     colours = dict(zip(reversed(ends), (AMBER, BLUE)[-len(ends) :], strict=True))
-    panels = [Panel(signal.label, signal.unit, rows, colours) for signal, rows in series.items() if not rows.is_empty()]
-    if clean := [panel.title.lower() for panel in panels if panel.unit == "count" and not panel.rows["value"].sum()]:
-        st.html(markup.status("healthy", f"No {' or '.join(clean)} in this range"))
-    if drawn := [panel for panel in panels if panel.title.lower() not in clean]:
-        visit.time_chart("queue", drawn, 120)
+    if drawn := [Panel(one.label, one.unit, rows, colours) for one, rows in series.items() if one not in clean]:
+        visit.time_chart("queue", drawn, found, 120)
     elif not clean:
         st.html(markup.empty("Neither end of this link has samples in this range."))

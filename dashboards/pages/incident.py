@@ -8,17 +8,17 @@ import streamlit as st
 
 from analytics.silences import Scope, Silences
 from analytics.sql import incidents
+from analytics.sql.fabric_map import peers_of
 from analytics.sql.period import Period
 from analytics.sql.window import Window
 from dashboards import charts, incident_parts, maps, markup
 from dashboards.report import incident_report
 from dashboards.spelling import count, moment, span
-from dashboards.visit import Visit, chart, fixed_range, pick, range_in_url, select, split, time_figure
+from dashboards.visit import Visit, chart, fixed_range, once, pick, range_in_url, select, split, time_figure
 from fabricmodel.errors import FabricscopeError
 from fabricmodel.incident import Incident
 from fabricmodel.units import HOUR, parse_duration
 
-_DURATIONS = ("30m", "2h", "8h", "1d")
 _PANEL_HEIGHT = 125
 
 
@@ -39,7 +39,7 @@ def show(visit: Visit) -> None:
             chart("tree", maps.pause_tree(tree))
         elif incident.victims:
             st.html(markup.empty("The pause tree cannot be drawn.", "The store has no topology for these devices."))
-        st.html(incident_parts.evidence(incident))
+        st.html(incident_parts.evidence(incident, visit.whole.end_ns))
     with right:
         st.html(markup.heading("Timeline", f"worst queue of each group, {span(period.window)}"))
         if panels := incident_parts.panels(incidents.timeline(period, incident)):
@@ -84,11 +84,15 @@ def _actions(visit: Visit, incident: Incident, window: Window) -> None:
                 "fabric", "Root's queue" if root.port else "Root device", device=root.device, port=root.port, **when
             )
         if job := root.job or next((one.job for one in incident.jobs), None):
-            visit.link("jobs", "Job timings", job=job, view="ranks" if root.ranks else None, **when)
-        if root.device in visit.period.topology.device_ids and incident.layer == "fabric":
+            ranks = {"view": "ranks", "measure": "all"} if root.ranks else {}
+            visit.link("jobs", "Job timings", job=job, **ranks, **when)
+        cabled = peers_of(visit.period.topology, root.device or "")
+        if incident.layer == "fabric" and (root.port in cabled if root.port else cabled):
             visit.link("capacity", "Load without it", fail=f"{root.device}:{root.port}" if root.port else root.device)
         st.space("stretch")
         _silence(Silences(store), incident)
+        if problem := st.session_state.pop("silence-problem", None):
+            st.toast(markup.plain(problem), icon=":material/error:", duration="long")
         name = re.sub(r"[^\w-]", "_", incident.id)
         report = partial(incident_report, store, incident)
         st.download_button(
@@ -110,15 +114,14 @@ def _silence(silences: Silences, incident: Incident) -> None:
 
     def add() -> None:
         scope, length, reason = (st.session_state[f"silence-{key}"] for key in ("scope", "length", "reason"))
-        _try(partial(silences.add, scopes[scope], parse_duration(length), reason))
+        _try(lambda: silences.add(scopes[scope], parse_duration(length), reason))
 
     with st.popover("Silence", icon=":material/notifications_off:"), st.form("silence", border=False):
         st.radio("Send no alerts for", list(scopes), key="silence-scope")
-        st.radio("For", _DURATIONS, index=1, horizontal=True, key="silence-length")
+        st.text_input("For how long, such as 45m, 1h or 2d", "2h", key="silence-length")
         st.text_input("Reason", key="silence-reason")
-        st.form_submit_button("Silence alerts", on_click=add, type="primary")
-    if problem := st.session_state.pop("silence-problem", None):
-        st.toast(markup.plain(problem), icon=":material/error:", duration="long")
+        key, clicked = once("silence", add)
+        st.form_submit_button("Silence alerts", key=key, on_click=clicked, type="primary")
 
 
 def _try(change: Callable[[], object]) -> None:

@@ -8,7 +8,7 @@ from analytics.sql import health
 from dashboards import markup
 from dashboards.pages import overview
 from dashboards.spelling import clock, sentence
-from dashboards.visit import Visit
+from dashboards.visit import Visit, once
 from fabricmodel.units import HOUR
 
 
@@ -22,7 +22,10 @@ def show(visit: Visit) -> None:
 
     note = "The simulator picks the culprit and does not tell. The diagnosis below sees only counters and timings."
     st.html(markup.heading("Break the simulated fabric", st.session_state.get("injected", note)))
+    key, clicked = once("inject", request)
     with st.container(horizontal=True, gap="xsmall"):
         for kind in control.offered():
-            st.button(markup.plain(sentence(health.kind_name(kind))), on_click=request, args=(kind,))
+            st.button(
+                markup.plain(sentence(health.kind_name(kind))), key=f"{key}-{kind}", on_click=clicked, args=(kind,)
+            )
     overview.show(visit)

@@ -11,7 +11,7 @@ from analytics.sql.period import Period
 from analytics.sql.planning import headroom_reading
 from dashboards import maps, markup
 from dashboards.charts import Panel
-from dashboards.incident_parts import card
+from dashboards.incident_parts import banner_of, card
 from dashboards.markup import tag
 from dashboards.spelling import count
 from dashboards.visit import Visit, chart, split
@@ -25,7 +25,7 @@ def show(visit: Visit) -> None:
     period = visit.period
     rules = [health.tail_rule(period, visit.current, visit.incidents), health.loss_rule(period)]
     verdict = health.verdict(period, visit.fresh, visit.current, visit.incidents, rules)
-    st.html(markup.banner(verdict, verdict.incident.action if verdict.incident else None))
+    st.html(banner_of(verdict))
     if visit.fresh.mode == "empty":
         st.html(_how_to_start())
         return
@@ -38,7 +38,7 @@ def show(visit: Visit) -> None:
             _incidents(visit, verdict.incident)
         with right:
             _charts(visit)
-    rules += [health.oversubscription_rule(period.topology), headroom.result()]
+    rules += [health.oversubscription_rule(period), headroom.result()]
     if visit.current and visit.fresh.mode != "live":
         rules = [health.out_of_date(rule) for rule in rules]
     tiles.html(markup.tiles([*rules, health.age_reading(visit.fresh)]))
@@ -99,4 +99,4 @@ def _charts(visit: Visit) -> None:
             if panel.rows.is_empty():
                 st.html(tag("div", panel.absent, style="empty blank"))
             else:
-                visit.time_chart(f"overview-{number}", [panel], _CHART_HEIGHT, titled=False)
+                visit.time_chart(f"overview-{number}", [panel], visit.incidents, _CHART_HEIGHT, titled=False)

@@ -10,40 +10,93 @@ from analytics.sql.freshness import service_state
 from analytics.sql.health import Reading
 from dashboards import markup
 from dashboards.markup import Html, tag
-from dashboards.spelling import clock, count, moment, spell
+from dashboards.spelling import count, moment, spell
 from dashboards.visit import Visit, typed
 from fabricmodel.status import ServiceStatus
+from fabricmodel.topology import natural_key
 from fabricmodel.units import HOUR
 
-_MOST_DEVICES, _MOST_REJECTS = 100, 30
+_MOST_DEVICES, _MOST_REJECTS, _MOST_SILENCES, _MOST_NAMES, _MOST_PAYLOAD = 100, 30, 20, 40, 300
 _TONES = {"running": "healthy", "catching up": "degraded", "reporting": "healthy", "healthy": "healthy"}
-_TONES |= {"never heard": "unknown", "not_enough_data": "unknown", "finding": "degraded"}
+_TONES |= {"never reported": "unknown", "not_enough_data": "unknown", "finding": "degraded"}
 
 
 def show(visit: Visit) -> None:
     devices, rejects = pipeline.coverage(visit.period), pipeline.rejects(visit.site.store)
-    st.html(
-        markup.tiles(
-            [health.age_reading(visit.fresh), pipeline.lag_reading(visit.fresh), *_counts(visit, devices, rejects)]
-        )
-    )
+    silences = pipeline.silences(visit.period, devices)
+    counts = _counts(visit, pipeline.reporting_reading(devices, silences), devices, rejects)
+    st.html(markup.tiles([health.age_reading(visit.fresh), pipeline.lag_reading(visit.fresh), *counts]))
     if visit.fresh.services:
         _services(visit.fresh.services, visit.fresh.current)
-    st.html(markup.heading("Rejects", "all that the store holds, each kind with its newest example"))
-    rows = [
-        (f"{row['count']:,}", row["source"], row["position"], row["reason"], tag("code", (row["payload"] or "")[:160]))
-        for row in rejects.head(_MOST_REJECTS).iter_rows(named=True)
-    ]
-    st.html(
-        markup.table(["Count", "Source", "Position", "Reason", "Payload"], rows, (0,))
-        if rows
-        else markup.empty("Nothing has been rejected.")
-    )
+    _silences(visit, silences)
+    _never_reported(devices.filter(state="never reported"))
+    _rejects(rejects)
     _coverage(visit, devices)
 
 
-def _counts(visit: Visit, devices: pl.DataFrame, rejects: pl.DataFrame) -> list[Reading | tuple[str, str, str]]:
-    reporting = pipeline.reporting_reading(devices)
+def _silences(visit: Visit, silences: pl.DataFrame) -> None:
+    """Devices that fell silent and came back together share a row, as they most likely share a collector."""
+    if silences.is_empty():
+        return
+    poll_ns = visit.period.sample_ns
+    together = silences.group_by(
+        start=pl.col("start_ns") // poll_ns, end=pl.col("end_ns") // poll_ns, maintain_order=True
+    )
+    groups = together.agg("device", pl.min("start_ns"), pl.max("end_ns")).drop("start", "end")
+    rows = []
+    for names, start_ns, end_ns in groups.head(_MOST_SILENCES).iter_rows():
+        length_ns = (end_ns or visit.window.end_ns) - start_ns
+        back = moment(end_ns, length_ns) if end_ns else markup.status("warning", "still silent")
+        rows.append((_listed(names), moment(start_ns, length_ns), back, spell(length_ns, "ns")))
+    cut = f"; the newest {len(rows)} of {groups.height:,}" * (groups.height > len(rows))
+    st.html(markup.heading("Silent devices", f"a fault there may have gone unseen{cut}"))
+    st.html(markup.table(["Devices", "Last sample", "Next sample", "Silent for"], rows, (3,)))
+
+
+def _never_reported(devices: pl.DataFrame) -> None:
+    if devices.is_empty():
+        return
+    roles = devices.group_by("role", maintain_order=True).agg("device")
+    st.html(markup.heading("Never reported", "in the topology, but with no counters up to the end of the range"))
+    st.html(
+        markup.table(
+            ["Tier", "Count", "Devices"],
+            [(role, f"{len(names):,}", _listed(names)) for role, names in roles.rows()],
+            (1,),
+        )
+    )
+
+
+def _listed(names: list[str]) -> str:
+    rest = len(names) - _MOST_NAMES
+    return ", ".join(sorted(names, key=natural_key)[:_MOST_NAMES]) + f" and {rest:,} more" * (rest > 0)
+
+
+def _rejects(rejects: pl.DataFrame) -> None:
+    st.html(markup.heading("Rejects", "all that the store holds, each kind with its newest example"))
+    rows = [
+        (
+            f"{row['count']:,}",
+            tag(
+                "div",
+                tag("b", row["reason"]),
+                tag("div", f"{row['source']}, at {row['position']}", style="detail"),
+                tag("code", row["payload"][:_MOST_PAYLOAD]) if row["payload"] else None,
+                style="reject",
+            ),
+        )
+        for row in rejects.head(_MOST_REJECTS).iter_rows(named=True)
+    ]
+    st.html(
+        markup.table(["Count", "Reason, source and payload"], rows, (0,))
+        if rows
+        else markup.empty("Nothing has been rejected.")
+    )
+
+
+def _counts(
+    visit: Visit, reporting: Reading, devices: pl.DataFrame, rejects: pl.DataFrame
+) -> list[Reading | tuple[str, str, str]]:
     newest = rejects.select(pl.max("received_ns")).item()
     return [
         health.out_of_date(reporting) if visit.fresh.why else reporting,
@@ -116,7 +169,7 @@ def _coverage(visit: Visit, devices: pl.DataFrame) -> None:
         (
             row["device"],
             _state(row["state"]),
-            row["last_ns"] and clock(row["last_ns"], visit.window.length_ns),
+            row["last_ns"] and moment(row["last_ns"], visit.window.length_ns),
             row["interval_ns"] and spell(row["interval_ns"], "ns"),
             *("✓" if row[name] else None for name in pipeline.SUPPLIES),
         )

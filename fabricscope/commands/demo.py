@@ -79,6 +79,8 @@ def command(
             stack.callback(player.join)
             stack.callback(stop.set)
             service.run(stop, lambda: settings.pipeline.lateness if player.finished else None)
-        opened.forget_status(service.worker_id)
+        # What was simulated flat out to its end is a recording. Any other demo was a live feed, which has stopped.
+        if not paced and not stop.is_set():
+            opened.forget_status(service.worker_id)
         if player.error:
             raise player.error

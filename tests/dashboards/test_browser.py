@@ -3,7 +3,6 @@
 import csv
 import re
 import time
-from urllib.parse import parse_qs, urlsplit
 
 import pytest
 from playwright.sync_api import expect
@@ -15,6 +14,7 @@ from fabricmodel.incident import Root
 from fabricmodel.status import ServiceStatus
 from fabricmodel.units import SECOND
 from ingest.store import Store
+from tests.dashboards.browsing import centre, go, headline, selection, settled
 from tests.environment import cli
 from tests.sql.stores import ODD, append, at, queue_row, record, storm
 
@@ -29,32 +29,6 @@ def demo(browser, tmp_path_factory):
     (incident,) = (one for one in store.incidents() if one.kind == "pause_storm")
     with DashboardServer(path, 0) as server:
         yield server.url, store, incident
-
-
-def settled(tab, title):
-    expect(tab.locator(".fs-top h2")).to_have_text(title)
-    tab.wait_for_selector("[data-test-script-state=notRunning]")
-    expect(tab.locator("[data-stale=true]")).to_have_count(0)
-    expect(tab.get_by_test_id("stException")).to_have_count(0, timeout=1)
-
-
-def go(tab, title):
-    tab.get_by_test_id("stTopNavLink").filter(has_text=title).last.click()
-    settled(tab, title)
-
-
-def selection(tab):
-    return {name: values[0] for name, values in parse_qs(urlsplit(tab.url).query).items()}
-
-
-def headline(tab):
-    return tab.locator(".fs-headline").first
-
-
-def centre(locator, across=0.5, down=0.5):
-    locator.scroll_into_view_if_needed()
-    box = locator.bounding_box()
-    return box["x"] + across * box["width"], box["y"] + down * box["height"]
 
 
 def test_every_page_opens_and_keeps_the_range(tab, demo):

@@ -10,7 +10,6 @@ from analytics.sql.planning import headroom_reading
 from analytics.sql.window import Window, extent
 from fabricmodel.incident import JobImpact, Root
 from fabricmodel.status import ServiceStatus
-from fabricmodel.topology import Topology
 from fabricmodel.units import MINUTE
 from tests.analytics.made_up import analysis
 from tests.sql.stores import append, at, collective_rows, queue_row, storm
@@ -106,9 +105,11 @@ def test_even_a_minor_gap_is_not_healthy(empty):
 def test_a_stalled_job_has_no_healthy_ratio(empty):
     rows = [row for step in range(980, 990) for row in collective_rows("train", step)]
     append(empty, "collectives", [*rows, *(row | {"duration_ns": None} for row in collective_rows("train", 990))])
-    period, stall = Period(empty, extent(empty)), storm(jobs=(JobImpact(job="train", gpus=4),))
+    period, stall = Period(empty, extent(empty)), storm(jobs=(JobImpact(job="train", gpus=4, gpu_hours_lost=0.0),))
     assert health.tail_rule(period, True).status == "healthy"
     assert health.tail_rule(period, True, [stall]).value == "stalled"
+    unmeasured = health.tail_rule(period, True, [storm(jobs=(JobImpact(job="placed", gpus=4),))])
+    assert (unmeasured.status, unmeasured.detail.endswith("placed is hit, but not measured")) == ("unknown", True)
     assert health.tail_rule(Period(empty, Window(at(980), at(2000))), True).status == "unknown"
 
 
@@ -126,20 +127,24 @@ def test_drops_count_only_in_lossless_queues(empty):
 
 
 def test_without_a_topology_oversubscription_is_unknown(empty):
-    assert health.oversubscription_rule(empty.topology()).detail == "No topology"
+    assert health.oversubscription_rule(Period(empty, extent(empty))).detail == "No topology"
 
 
 @pytest.mark.parametrize(
     ("uplink_gbps", "status", "value"),
     [(400.0, "healthy", "1:1"), (200.0, "degraded", "2:1"), (100.0, "warning", "4:1"), (None, "unknown", "no data")],
 )
-def test_oversubscription(uplink_gbps, status, value):
+@pytest.mark.parametrize("told_by", ["links", "ports"])
+def test_oversubscription(empty, told_by, uplink_gbps, status, value):
     links = [
         *((f"host{n}", "p1", "leaf0", f"p{n}", 100.0) for n in range(4)),
         ("leaf0", "up", "spine0", "p1", uplink_gbps),
     ]
     frame = pl.DataFrame(links, ["a_device", "a_port", "b_device", "b_port", "speed_gbps"], orient="row")
-    reading = health.oversubscription_rule(Topology.build(frame))
+    append(empty, "links", frame if told_by == "links" else frame.drop("speed_gbps"))
+    if told_by == "ports":
+        append(empty, "ports", frame.select("speed_gbps", ts_ns=at(0), device="a_device", port="a_port"))
+    reading = health.oversubscription_rule(Period(empty, extent(empty)))
     assert (reading.status, reading.value) == (status, value)
 
 

@@ -108,7 +108,7 @@ def test_a_step_cut_by_the_range_is_not_a_fast_step(known):
 def test_waiting_lateness_and_comparison(known):
     period = whole(known)
     assert jobs.waiting_and_transfer(period, ALL_REDUCE).row(0)[1:] == (100 * MS, 22.5 * MS)
-    late = jobs.rank_heat(period, "train", "all_reduce", lateness=True).cells
+    late = jobs.collective_heat(period, ALL_REDUCE, lateness=True).cells
     assert set(late.select("rank", "value").rows()) == {(0, 0), (1, 0), (2, 30 * MS), (3, 0)}
     periods = [Period(known, Window(at(0), at(20))), Period(known, Window(at(21), at(40)))]
     assert [row["p50_ns"] for row in jobs.compare(periods, ALL_REDUCE)] == [130 * MS, 830 * MS]
@@ -118,7 +118,7 @@ def test_waiting_lateness_and_comparison(known):
 
 def test_sampled_steps_leave_no_blank_columns(empty):
     append(empty, "collectives", [row for step in (1, 2, 400, 9000) for row in collective_rows("train", step)])
-    heat = jobs.rank_heat(whole(empty), "train", "compute", lateness=False)
+    heat = jobs.compute_heat(whole(empty), "train", range(4))
     assert (set(heat.cells["step"]), heat.folded) == ({1, 2, 400, 9000}, False)
 
 
@@ -141,10 +141,25 @@ def test_who_supplies_what(empty):
     devices = pipeline.coverage(whole(empty))
     assert devices.select("device", "state", "Buffer", "ECN").rows() == [
         ("leaf0", "silent", True, False),
-        ("spine0", "never heard", False, False),
+        ("spine0", "never reported", False, False),
         ("other", "reporting", True, False),
     ]
-    assert pipeline.reporting_reading(devices).status == "warning"
+    assert pipeline.reporting_reading(devices, pipeline.silences(whole(empty), devices)).status == "warning"
+
+
+@pytest.mark.parametrize(
+    ("start", "end", "silences"),
+    [(0, 59, [(19, 40)]), (30, 59, [(19, 40)]), (0, 35, [(19, None)]), (25, 35, [(19, None)]), (41, 59, [])],
+)
+def test_a_silence_is_dated_by_its_samples_wherever_the_range_cuts_it(empty, start, end, silences):
+    """Neither a device that starts late nor one that is polled slowly is silent."""
+    heard = {"gappy": [*range(20), *range(40, 60)], "steady": range(60), "new": range(45, 60)}
+    rows = [queue_row(second, name, "p1") for name, seconds in heard.items() for second in seconds]
+    slow = [queue_row(second, "slow", "p1") | {"interval_ns": 10 * SECOND} for second in range(0, 60, 10)]
+    append(empty, "queues", [*rows, *slow])
+    period = Period(empty, Window(at(start), at(end)))
+    found = pipeline.silences(period, pipeline.coverage(period))
+    assert found.rows() == [("gappy", at(last), back and at(back)) for last, back in silences]
 
 
 def test_rejects_that_differ_only_in_a_value_are_one_kind(empty):
