@@ -91,6 +91,7 @@ INCIDENT_LOG = Table(
         Column("victims", INTEGER, "Ports and ranks that suffer from it"),
         Column("gpu_hours_lost", FLOAT, "Training time lost so far; empty without job data", unit="GPU-hours"),
         Column("document", TEXT, "The whole incident, as JSON"),
+        Column("analysis", TEXT, "The run of `analyze` that found it; empty if the service did, and so alerted"),
     ),
 )
 

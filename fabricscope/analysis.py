@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,14 @@ from analytics.bandwidth_tests import BandwidthReport, review_bandwidth_tests
 from analytics.lossless import record_lossless_queues
 from analytics.tail_spool import TailSpool
 from fabricmodel.errors import InputError
-from fabricmodel.incident import Incident
+from fabricmodel.incident import Incident, by_harm
 from fabricmodel.schema import Batch, concat
-from fabricmodel.tables import BANDWIDTH_TESTS, COLLECTIVES, REJECTS, TABLES
+from fabricmodel.tables import BANDWIDTH_TESTS, COLLECTIVES, LINKS, REJECTS, TABLES
+from fabricmodel.units import format_time
+from fabricscope.batch.agreement import check_against_store
+from fabricscope.batch.extent import extend
+from fabricscope.batch.notes import notes_on_analysis
+from fabricscope.batch.reconciling import Rediagnosis, reconcile
 from fabricscope.config import Config, load_config
 from fabricscope.engines.base import Engine, Verdict
 from fabricscope.engines.local import LocalEngine
@@ -24,7 +29,7 @@ from ingest.readers import open_inputs
 from ingest.readers.formats.history import location_of
 from ingest.recorded_clocks import RecordedClocks
 from ingest.store import Store
-from ingest.store.incident_log import diagnosed_through, record_incidents
+from ingest.store.analyses import Analysed, analyses, record_earlier_rows
 
 _REJECTS_SHOWN = 5
 
@@ -89,6 +94,9 @@ def analyze_files(
     opened = Store.create(store) if store else None
     if opened and any(Store.open(read).location == opened.location for path in paths if (read := location_of(path))):
         raise InputError(f"{store}: is also an input. Leave out --store, or name another")
+    if opened:
+        inputs.match_names(opened.read(LINKS.name))
+    doubts = check_against_store(inputs, opened) if opened else []
 
     def batches() -> Iterable[Batch]:
         done = 0
@@ -98,8 +106,8 @@ def analyze_files(
             done += sum(map(len, batch.values()))
             progress(done, inputs.total_rows)
 
-    analysis = _analyze(_without_strays(batches()), config, opened, engine, workers)
-    analysis.notes[:0] = inputs.notes + clocks.notes
+    analysis = _analyze(_without_strays(batches()), config, opened, engine, workers, inputs.has_text)
+    analysis.notes[:0] = inputs.notes + doubts + clocks.notes
     return analysis
 
 
@@ -118,24 +126,36 @@ def analyze_batches(
 
 
 def _analyze(
-    batches: Iterable[Batch], config: Config, store: Store | None, engine: str, workers: int | None
+    batches: Iterable[Batch],
+    config: Config,
+    store: Store | None,
+    engine: str,
+    workers: int | None,
+    from_text: bool = False,
 ) -> Analysis:
-    rejects, jobs = REJECTS.empty(), set[str]()
+    rejects, own, described = REJECTS.empty(), Analysed(from_text=from_text), list[Batch]()
+    if store:
+        record_earlier_rows(store)
     with ExitStack() as stack:
         recorder, spool = stack.enter_context(closing(Recorder(config, store))), stack.enter_context(TailSpool())
         running = stack.enter_context(closing(_engine(engine, config, recorder, store, workers)))
+        before = recorder.static
         for batch in batches:
+            extend(own, batch)
+            described.append({name: rows for name, rows in batch.items() if name in before})
             if COLLECTIVES.name in batch:
                 spool.add(batch[COLLECTIVES.name])
-                jobs.update(batch[COLLECTIVES.name]["job"].unique())
             rejects = pl.concat([rejects, batch.get(REJECTS.name, REJECTS.empty())]).head(_REJECTS_SHOWN)
             running.push(batch)
         verdict, tails = running.finish(), spool.result()
+    own.devices, own.interval_ns = recorder.tally.devices, recorder.tally.interval_ns
+    again, reported = list[Rediagnosis](), own.devices
     if store:
         record_lossless_queues(store, config.diagnosis.lossless_queues)
-        known = {incident.id: incident for incident in store.incidents()}
-        changed = [incident for incident in verdict.incidents if known.get(incident.id) != incident]
-        record_incidents(store, changed, max(verdict.diagnosed_ns, diagnosed_through(store) or 0))
+        news = _new_rows(before, recorder.static) if own.senders else concat(described)
+        again = reconcile(store, config, own, verdict, news)
+        verdict = _as_part_of(again, own, verdict)
+        reported = reported and reported.union(*(one.devices for one in analyses(store)))
     rows, tests = recorder.tally.rows, recorder.static[BANDWIDTH_TESTS.name]
     return Analysis(
         incidents=verdict.incidents,
@@ -144,8 +164,38 @@ def _analyze(
         rejects=rejects,
         detectors=verdict.detectors,
         bandwidth_tests=review_bandwidth_tests(tests) if rows[BANDWIDTH_TESTS.name] else None,
-        notes=_notes(recorder, verdict, jobs),
+        notes=notes_on_analysis(recorder.topology, recorder.tally, verdict, reported, own.jobs)
+        + [_told(one) for one in again],
     )
+
+
+def _new_rows(before: Batch, after: Batch) -> Batch:
+    return {
+        name: rows.join(before[name], on=rows.columns, how="anti", nulls_equal=True)
+        for name, rows in after.items()
+        if rows is not before[name]
+    }
+
+
+def _as_part_of(again: list[Rediagnosis], own: Analysed, alone: Verdict) -> Verdict:
+    """The incidents of the input's time, as the store now has them. Without samples, all that it bears on."""
+    verdicts = [one.verdict for one in again if own.id in one.recording.ids or not own.senders]
+    if not verdicts:
+        return alone
+    found = [one for verdict in verdicts for one in verdict.incidents]
+    if own.spans and not own.untimed:
+        first_ns, last_ns = own.spans[0][0], own.spans[-1][1]
+        seen = {one.id for one in alone.incidents}
+        found = [
+            one for one in found if one.id in seen or (one.start_ns <= last_ns and (one.end_ns or last_ns) >= first_ns)
+        ]
+    return replace(verdicts[0], incidents=by_harm(found))
+
+
+def _told(one: Rediagnosis) -> str:
+    spans = one.recording.spans
+    when = f", from {format_time(spans[0][0])} to {format_time(spans[-1][1])}" if spans else ""
+    return f"The store already had part of this recording, so the whole was diagnosed again{when}."
 
 
 def _engine(name: str, config: Config, recorder: Recorder, store: Store | None, workers: int | None) -> Engine:
@@ -170,24 +220,3 @@ def _without_strays(batches: Iterable[Batch]) -> Iterable[Batch]:
 def _with_clocks(batches: Iterable[Batch], clocks: RecordedClocks) -> Iterable[Batch]:
     yield from map(clocks.mark, batches)
     yield clocks.end()
-
-
-def _notes(recorder: Recorder, verdict: Verdict, job_names: set[str]) -> list[str]:
-    notes = list(recorder.topology.notes)
-    counters = recorder.tally.rows["queues"] + recorder.tally.rows["ports"]
-    if counters and not recorder.topology.n_ports:
-        notes.append(
-            "No topology was given, so pauses cannot be traced over links, nor load judged. Pass --topology FILE."
-        )
-    elif counters and (loose := verdict.uncabled):
-        notes.append(f"{len(loose):,} ports that report are not in the topology, such as {':'.join(loose[0])}.")
-    jobs = pl.DataFrame({"job": sorted(job_names)}, {"job": pl.String})
-    likeness = pl.col("job").str.normalize("NFKC").str.to_lowercase().str.strip_chars(" .")
-    for names in jobs.group_by(alike=likeness, maintain_order=True).agg("job")["job"].to_list():
-        if len(names) > 1:
-            notes.append(
-                f"The job names {', '.join(map(repr, names))} are nearly the same, but count as separate jobs."
-            )
-    if resets := recorder.tally.resets:
-        notes.append(f"In {resets:,} samples a counter fell or leapt beyond line rate; they give no rate.")
-    return notes

@@ -52,7 +52,7 @@ class Recorder:
         self._unwritten: dict[str, list[pl.DataFrame]] = {}
         self._job_times: list[pl.DataFrame] = []
         """Of the collectives whose tails are still owed."""
-        self._tails_rest_s = 0.0
+        self._tails_rest_s, self._overwritten = 0.0, 0
         self._writer = ThreadPoolExecutor(1, "writer", give_way, (_WRITER_NICENESS,))
         self._writing: Future[None] | None = None
 
@@ -65,6 +65,11 @@ class Recorder:
     def busy(self) -> bool:
         """A write is under way, which the next would wait for."""
         return self._writing is not None and not self._writing.done()
+
+    @property
+    def overwritten(self) -> int:
+        """Samples that came again with another value of a counter."""
+        return self._overwritten + sum(stream.overwritten for stream in self.streams.values())
 
     @property
     def static_unwritten(self) -> bool:
@@ -130,6 +135,11 @@ class Recorder:
         if self._writing and (self._writing.done() or not only_if_done):
             self._writing.result()
 
+    def sum_up(self) -> None:
+        """Completes the tally of an input that has ended."""
+        for stream in self.streams.values():
+            stream.sum_up()
+
     def close(self) -> None:
         self._writer.shutdown()
 
@@ -162,6 +172,7 @@ class Recorder:
                 store.tables[name].commit(lambda _: None, mark)
         for unwritten in timed:
             unwritten.write(marks.get(unwritten.table.name))
+            self._overwritten += unwritten.overwritten
         if job_times is not None:
             began_s = time.monotonic()
             self._refresh_tails(store, job_times)

@@ -5,6 +5,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from fabricmodel.schema import Batch
+from fabricmodel.tables import LINKS
 from synth.capture import EVENTS, CaptureWriter
 from synth.simulation import Simulation
 
@@ -45,9 +46,10 @@ def _to_capture(stack: ExitStack, simulation: Simulation, folder: Path, gnmic: b
 
 def _to_kafka(stack: ExitStack, address: str, config: Path | None, gnmic: bool) -> Sink:
     from fabricscope.config import load_config
+    from ingest.recabling import published_links, refuse_second_peers
     from ingest.transport.base import Partition
     from ingest.transport.connect import connect
-    from ingest.wire import Publisher
+    from ingest.wire import Publisher, Topics
     from ingest.wire.publisher import key_hash
 
     settings = load_config(config)
@@ -55,6 +57,8 @@ def _to_kafka(stack: ExitStack, address: str, config: Path | None, gnmic: bool) 
     publisher = stack.enter_context(closing(Publisher(transport, settings.kafka)))
 
     def native(batch: Batch) -> None:
+        if LINKS.name in batch:
+            refuse_second_peers(published_links(transport, Topics(settings.kafka)), batch[LINKS.name])
         publisher.publish(batch)
         publisher.flush()
 

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 import polars as pl
 
+from fabricmodel.errors import InputError
 from fabricmodel.tables import LINKS
 from fabricmodel.topology import link_ends, links_in_place
+from ingest.conflicts import cabling_conflict
 from ingest.transport.base import Partition, Transport
 from ingest.wire import Topics, decode
 
@@ -35,6 +37,15 @@ class Recabling:
             new = new.with_columns(valid_from_ns=pl.when(pl.col("valid_to_ns").is_null()).then(pl.lit(now_ns)))
         rows = pl.concat(LINKS.complete(one) for one in (removed, kept, given.filter(dated), new))
         return cls(rows, after.join(before, on=_ENDS, how="anti")[_ENDS].n_unique(), removed[_ENDS].n_unique())
+
+
+def refuse_second_peers(published: pl.DataFrame, given: pl.DataFrame) -> None:
+    """An alert names the port to shut by the cabling, so a wrong link must not come in unasked."""
+    if conflict := cabling_conflict({"the published links": published, "the input": given}):
+        raise InputError(
+            f"{conflict}, so nothing was sent. After recabling, send the whole fabric with --replace-links. "
+            "Give another fabric a kafka.topic_prefix of its own"
+        )
 
 
 def published_links(transport: Transport, topics: Topics) -> pl.DataFrame:

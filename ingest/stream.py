@@ -12,6 +12,7 @@ from fabricmodel.schema import Table
 from fabricmodel.tables import COLLECTIVES
 from fabricmodel.topology import Mask, Topology
 from fabricmodel.units import MINUTE
+from ingest.conflicts import contradicted
 from ingest.job_floors import JobFloors
 from ingest.rates import Rates, slow_interval
 from ingest.series import SeriesIndex, SeriesNames
@@ -30,11 +31,16 @@ class Tally:
     """Received, by table."""
     late_rows: int = 0
     resets: int = 0
+    devices: set[str] = field(default_factory=set)
+    """Those that reported counters. Like the interval between their samples, it is known once the input has ended."""
+    interval_ns: int = 0
 
     def add(self, other: "Tally") -> None:
         self.rows.update(other.rows)
         self.late_rows += other.late_rows
         self.resets += other.resets
+        self.devices |= other.devices
+        self.interval_ns = max(self.interval_ns, other.interval_ns)
 
 
 @dataclass
@@ -47,6 +53,8 @@ class Unwritten:
     appended: list[pl.DataFrame] = field(default_factory=list)
     merged: list[pl.DataFrame] = field(default_factory=list)
     reach_ns: int = 0
+    overwritten: int = 0
+    """Once written: stored samples that were given another value of a counter."""
 
     def write(self, marks: Marks | None = None) -> None:
         """Progress is committed with the last of the rows, so it never claims more than the table has."""
@@ -57,7 +65,9 @@ class Unwritten:
         if self.appended:
             self.folder.append(pl.concat(self.appended), first if self.merged else last)
         if self.merged:
-            merge_late_rows(self.folder, self.table, pl.concat(self.merged), self.topology, self.reach_ns, first)
+            self.overwritten = merge_late_rows(
+                self.folder, self.table, pl.concat(self.merged), self.topology, self.reach_ns, first
+            )
         if last.progress and (self.merged or not self.appended):
             self.folder.commit(lambda _: None, last)
 
@@ -74,6 +84,8 @@ class TableStream:
         self._jobs = JobFloors(self.index, self._folder) if table is COLLECTIVES else None
         self._unwritten = Unwritten(table, self._folder, topology)
         self._interval_ns = 0
+        self.overwritten = 0
+        """Samples that came twice in one batch, with two values of a counter."""
         # The index knows nothing of rows from before this start, so anything among them may be a repeat.
         self._stored = store.time_range(table.name) if store else None
         self._unknown_through = self._stored[1] if self._stored else None
@@ -111,6 +123,7 @@ class TableStream:
         if self._jobs:
             self._jobs.forget_ended()
         frame, newer = self.index.admit(rows)
+        self.overwritten += contradicted(self.table, rows) if frame.height < rows.height else 0
         frame = self._with_rates(self._names.coded(frame) if self._names else frame)
         # A collective comes twice by design, as it begins and as it ends, and both are diagnosed.
         self._tally.late_rows += 0 if self._jobs else int(len(newer) - np.count_nonzero(newer))
@@ -122,6 +135,11 @@ class TableStream:
         if self._folder:
             self._keep(frame, newer)
         return frame
+
+    def sum_up(self) -> None:
+        if "device" in self.index.keys.columns:
+            self._tally.devices.update(self.index.keys["device"].unique())
+            self._tally.interval_ns = max(self._tally.interval_ns, self._interval_ns)
 
     def detach(self) -> Unwritten:
         taken, self._unwritten = self._unwritten, replace(self._unwritten, appended=[], merged=[])

@@ -3,13 +3,13 @@
 import threading
 from collections.abc import Collection, Sequence
 
+import polars as pl
 import pyarrow.dataset as ds
 from pydantic import BaseModel
 
 from fabricmodel.derived_tables import INCIDENT_LOG
-from fabricmodel.incident import Incident
 from ingest.store import Store
-from ingest.store.incident_log import Entry
+from ingest.store.incident_log import Entry, entries_of, last_revision
 
 _PAGE = 500
 _STATE = "alerts-catching-up"
@@ -36,7 +36,7 @@ class IncidentLog:
 
     def head(self) -> int:
         """The newest revision, or 0."""
-        return (self._store.tables[INCIDENT_LOG.name].bounds("revision") or (0, 0))[1]
+        return last_revision(self._store)
 
     def page(self, after: int, head: int) -> tuple[list[Entry], int]:
         """The next entries, and the revision that they reach."""
@@ -49,11 +49,12 @@ class IncidentLog:
         return self._read(ds.field("revision").isin(list(revisions))) if revisions else []
 
     def open_at(self, head: int) -> dict[str, int]:
-        """The latest revision of each incident that was open then."""
-        rows = self._store.read(INCIDENT_LOG.name, ds.field("revision") <= head, ["revision", "id", "state"])
-        return dict(
-            rows.sort("revision").unique("id", keep="last").filter(state="open").select("id", "revision").rows()
+        """The latest revision of each incident that a service had open then."""
+        rows = self._store.read(
+            INCIDENT_LOG.name, ds.field("revision") <= head, ["revision", "id", "state", "analysis"]
         )
+        latest = rows.sort("revision").unique("id", keep="last")
+        return dict(latest.filter(pl.col("analysis").is_null(), state="open").select("id", "revision").rows())
 
     @property
     def catching_up(self) -> bool:
@@ -77,5 +78,5 @@ class IncidentLog:
 
     def _read(self, where: ds.Expression) -> list[Entry]:
         with self._lock:
-            rows = self._store.read(INCIDENT_LOG.name, where, ["revision", "recorded_ns", "document"]).sort("revision")
-        return [Entry(revision, at, Incident.model_validate_json(text)) for revision, at, text in rows.iter_rows()]
+            rows = self._store.read(INCIDENT_LOG.name, where, ["revision", "recorded_ns", "document", "analysis"])
+        return entries_of(rows)

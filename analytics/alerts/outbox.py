@@ -72,7 +72,7 @@ class Outbox:
         silences, head = self._silences.last_known(), self._log.head()
         while self._state.revision < head:
             entries, through = self._log.page(self._state.revision, head)
-            for entry in entries:
+            for entry in (one for one in entries if one.analysis is None):
                 self._observe(entry, silences)
             self._state.revision, self._dirty = through, True
         owed = [notice for key in list(self._state.tracks) if (notice := self._owed(key, catching_up, silences))]

@@ -60,9 +60,10 @@ class TopicOutbox:
             self._topics.ensure(self._transport)
             self._producer = self._transport.producer()
         (entries, through), silences = self._log.page(self._revision, head), self._silences.last_known()
-        for revision, recorded_ns, incident in entries:
+        for revision, recorded_ns, incident, analysis in entries:
             silence = self._silences.covering(incident, recorded_ns, silences)
-            more = {"catching_up": self._log.is_history(revision), "silence": silence.id if silence else None}
+            history = analysis is not None or self._log.is_history(revision)
+            more = {"catching_up": history, "silence": silence.id if silence else None}
             value = json.dumps(document(revision, incident, self._labels, **more)).encode()
             self._producer.send(Partition(self._topics.incidents, 0), value, incident.id.encode())
         self._producer.flush()

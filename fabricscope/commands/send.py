@@ -1,4 +1,5 @@
 import time
+from collections import deque
 from contextlib import closing
 from itertools import chain
 from pathlib import Path
@@ -33,7 +34,7 @@ def command(
     from fabricmodel.tables import LINKS, REJECTS
     from fabricscope.config import load_config
     from ingest.readers import open_inputs
-    from ingest.recabling import Recabling, published_links
+    from ingest.recabling import Recabling, published_links, refuse_second_peers
     from ingest.transport.connect import connect
     from ingest.wire import Publisher, Topics
 
@@ -42,10 +43,13 @@ def command(
     static, change = opened.static, None
     if replace_links:
         _require_whole_topology(opened)
+    _require_agreement(opened)
     with (
         closing(connect(kafka, settings.kafka)) as transport,
         closing(Publisher(transport, settings.kafka)) as publisher,
     ):
+        if LINKS.name in static and not replace_links:
+            refuse_second_peers(published_links(transport, Topics(settings.kafka)), static[LINKS.name])
         if replace_links:
             published = published_links(transport, Topics(settings.kafka))
             change = Recabling.between(published, static[LINKS.name], time.time_ns())
@@ -62,6 +66,17 @@ def command(
     say(f"Sent {sum(sent.values()):,} rows to {kafka}{': ' if sent else ''}{tables}.")
     if change:
         say(f"Added {plural(change.added, 'link')} and removed {change.removed:,}.")
+
+
+def _require_agreement(opened: "Inputs") -> None:
+    """What has been published cannot be taken back, so the inputs are held against each other first."""
+    from fabricmodel.tables import LINKS
+    from ingest.conflicts import cabling_conflict
+
+    if conflict := cabling_conflict({"the input": opened.static.get(LINKS.name, LINKS.empty())}, within_one=True):
+        raise InputError(f"{conflict}, so nothing was sent. Take out the wrong link, or give it a valid_to_ns")
+    if sum(any(name not in opened.static for name in report.rows) for report in opened.reports) > 1:
+        deque(opened.batches(), maxlen=0)
 
 
 def _require_whole_topology(opened: "Inputs") -> None:

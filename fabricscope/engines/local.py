@@ -27,6 +27,7 @@ class LocalEngine:
     def finish(self) -> Verdict:
         self._describe()
         self._recorder.write(last=True)
+        self._recorder.sum_up()
         self._running.result()
         verdict = self._diagnosis.finish()
         self._recorder.wait()

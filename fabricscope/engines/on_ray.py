@@ -46,6 +46,7 @@ class _Worker:
 
     def finish(self) -> Tally:
         self._recorder.write(last=True)
+        self._recorder.sum_up()
         self._recorder.wait()
         return self._recorder.tally
 

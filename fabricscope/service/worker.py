@@ -1,5 +1,6 @@
 """Stores some shares of the telemetry, and sends their digests to the correlator."""
 
+import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -11,6 +12,7 @@ from fabricmodel.derived_tables import TAILS
 from fabricmodel.errors import UnavailableError
 from fabricmodel.schema import Batch, Table
 from fabricmodel.tables import REJECTS, TABLES
+from fabricmodel.text import plural
 from fabricmodel.units import SECOND
 from fabricscope.config import Config
 from fabricscope.recorder import Recorder
@@ -24,6 +26,8 @@ from ingest.stream import Tally
 from ingest.transport.base import Transport
 from ingest.wire.publisher import partition_numbers
 from ingest.wire.topics import Layout
+
+log = logging.getLogger(__name__)
 
 _MARK_EVERY_NS = 60 * SECOND
 
@@ -48,7 +52,7 @@ class Worker(Shift):
         self.current_ns: int | None = None
         self.drained = False
         self.clocks_ahead: dict[str, int] = {}
-        self._described, self._promised_ns = 0, BEFORE_ALL
+        self._described, self._promised_ns, self._told_overwritten = 0, BEFORE_ALL, 0
         self._written_ns = time.monotonic_ns()
 
     def begin(self, stack: ExitStack) -> None:
@@ -76,6 +80,7 @@ class Worker(Shift):
         intake, recorder = self._intake, self._recorder
         self._pass_on(partial(intake.poll, POLL_S, self._relayed_ns()))
         recorder.wait(only_if_done=True)
+        self._tell_overwritten()
         due = time.monotonic_ns() - self._written_ns >= self._config.pipeline.commit_every
         # Waiting for a slow write would hold up digests, and so alerts.
         if recorder.full or (due and not recorder.busy):
@@ -90,6 +95,17 @@ class Worker(Shift):
             self._pass_on(self._intake.finish)
         self._commit(last=True)
         self._recorder.wait()
+        self._tell_overwritten()
+
+    def _tell_overwritten(self) -> None:
+        """At the first, and at each tenfold."""
+        if (count := self._recorder.overwritten) > 10 * self._told_overwritten:
+            self._told_overwritten = count
+            log.warning(
+                "%s came again with other values of their counters, and the later ones stand. "
+                "Two collectors, or two captures, use the same device names",
+                plural(count, "sample"),
+            )
 
     def _pass_on(self, read: Callable[[], Batch]) -> None:
         intake, resuming = self._intake, self._intake.current_ns is None

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import polars as pl
@@ -9,10 +10,11 @@ import polars as pl
 from fabricmodel.errors import InputError
 from fabricmodel.schema import Batch, Table, concat
 from fabricmodel.tables import DEVICES, LINKS, REJECTS, TABLES
+from ingest.conflicts import COUNTED, SOURCE, CounterCheck, cabling_conflict
 from ingest.readers import registry
 from ingest.readers.folders import details_given, details_in, size_of, table_named, walk
 from ingest.readers.formats import delimited, history, ib_sysfs, parquet
-from ingest.readers.merge import TimeMerge
+from ingest.readers.merge import Load, TimeMerge
 from ingest.readers.names import Names
 from ingest.readers.reading import Reading, Session, safe_text
 from ingest.readers.report import Report, notes_on, nothing_read, place_of_reject
@@ -22,6 +24,7 @@ from ingest.readers.time_range import period_of, within
 from ingest.recorded_clocks import RecordedClocks
 
 _MOST_REJECTS = 200_000
+_APART = "Analyse or send each capture by itself"
 
 Progress = Callable[[int, int | None], None]
 
@@ -50,10 +53,15 @@ class Inputs:
         self._n_rejects = 0
         self._deferred: list[Report] = []
         self._required: list[Report] = []
-        self._has_text = False
+        self.has_text = False
         self._period = period_of(settings)
         self._progress = progress or (lambda done, total: None)
         self._bytes_done = self._bytes_found = 0
+        self._source = 0
+        """The place in `reports` of the file whose rows are coming."""
+        self._links: dict[str, list[pl.DataFrame]] = {}
+        """By capture: a file with a table's name, or else a folder."""
+        self._capture, self._counters = "", CounterCheck(_APART)
 
     @property
     def notes(self) -> list[str]:
@@ -63,7 +71,7 @@ class Inputs:
     @property
     def general_notes(self) -> list[str]:
         """Those that are about no one file."""
-        notes = list(self._session.notes)
+        notes = [*self._session.notes, *self._counters.notes]
         if matched := self._names.matched:
             name, known = min(matched.items())
             notes.append(
@@ -80,11 +88,11 @@ class Inputs:
             report.rejected = 0
         if self._rejects:
             yield {REJECTS.name: pl.concat(self._rejects)}
-        timed = False
+        timed, self._counters = False, CounterCheck(_APART)
         for batch in self._merge.batches():
             if batch := within(batch, *self._period):
                 timed |= list(batch) != [REJECTS.name]
-                yield self._names.apply(batch)
+                yield self._compared(self._names.apply(batch))
         if self._period != (None, None) and not timed:
             raise InputError("no sample lies in the time range of --from and --to")
         for report in self._deferred:
@@ -97,6 +105,7 @@ class Inputs:
         self._session.finish()
         static = self._take_static()
         if topology is not None:
+            self._links = {}
             self._read_path(topology, details_given(self._settings, None, len(paths)), LINKS)
             self._session.finish()
             given = self._take_static()
@@ -107,15 +116,33 @@ class Inputs:
         self._end_recording()
         self._check()
         links = self._names.among_themselves(static.pop(LINKS.name, LINKS.empty()))
+        self._check_cabling()
         self._names.know(links)
         self.static = ({LINKS.name: links} if links.height else {}) | self._names.apply(static)
-        if not self._has_text:
+        if not self.has_text:
             # Parquet was written by a program, and looking its names up would slow the largest inputs.
             self._names.know(LINKS.empty())
 
+    def match_names(self, links: pl.DataFrame) -> None:
+        """For inputs that have no links of their own, and will be used with these."""
+        if self.has_text and links.height and LINKS.name not in self.static:
+            self._names.know(links)
+            self.static = self._names.apply(self.static)
+
+    def _check_cabling(self) -> None:
+        if len(self._links) > 1 and not self._session.assume:
+            captures = {name: self._names.among_themselves(pl.concat(rows)) for name, rows in self._links.items()}
+            if conflict := cabling_conflict(captures):
+                raise InputError(f"{conflict}. {_APART}, or name the links that hold with --topology")
+
+    def _compared(self, batch: Batch) -> Batch:
+        for name in () if self._session.assume else sorted(batch.keys() & COUNTED):
+            self._counters.among(TABLES[name], batch[name], [report.source for report in self.reports])
+        return {name: rows.drop(SOURCE, strict=False) for name, rows in batch.items()}
+
     def _end_recording(self) -> None:
         if self._clocks:
-            self._merge.add(self._clocks.end())
+            self._merge.add(_numbered(self._source, self._clocks.end()))
 
     def _take_static(self) -> Batch:
         static, self._static = concat(self._static), []
@@ -132,10 +159,12 @@ class Inputs:
                 timed[name] = frame
             else:
                 self._static.append({name: frame})
+                if name == LINKS.name:
+                    self._links.setdefault(self._capture, []).append(frame)
         if timed:
-            self._has_text = True
+            self.has_text = True
             self.total_rows = (self.total_rows or 0) + sum(frame.height for frame in timed.values())
-            self._merge.add(self._clocks.mark(timed) if self._clocks else timed)
+            self._merge.add(_numbered(self._source, self._clocks.mark(timed) if self._clocks else timed))
 
     def _read_path(self, path: Path, given: dict[str, str], table: Table | None) -> None:
         if store := history.location_of(path):
@@ -159,7 +188,8 @@ class Inputs:
     def _read_store(self, location: str, untimed_only: bool) -> None:
         reading = Reading(self._session, location)
         self.reports.append(reading.report)
-        counts = history.read(location, reading, None if untimed_only else self._merge, self._period)
+        self._capture, number = location, partial(_with_source, len(self.reports) - 1)
+        counts = history.read(location, reading, None if untimed_only else self._merge, self._period, number)
         reading.report.rows.update(counts)
         self.total_rows = (self.total_rows or 0) + sum(counts.values())
         if self._period == (None, None):
@@ -172,6 +202,9 @@ class Inputs:
         reading = Reading(self._session, safe_text(str(path)), path, given | details_in(path, self._settings))
         reading.table, report, kept = table, reading.report, len(self._rejects)
         self.reports.append(report)
+        self._end_recording()
+        self._source = len(self.reports) - 1
+        self._capture = safe_text(str(path if table_named(path) else path.parent))
         try:
             self._dispatch(path, reading)
         except (InputError, OSError) as error:
@@ -201,7 +234,7 @@ class Inputs:
         if parquet.recognises(source):
             pieces = parquet.read(source, reading)
             for first_ns, count, load in pieces:
-                self._merge.defer(first_ns, load)
+                self._merge.defer(first_ns, partial(_loaded, self._source, load))
                 self.total_rows = (self.total_rows or 0) + count
                 reading.report.rows["(unread)"] += count
             self._deferred += [reading.report] if pieces else []
@@ -209,7 +242,6 @@ class Inputs:
         if not source.head.strip():
             reading.note("Passed over: it is empty.")
             return
-        self._end_recording()
         registry.read_file(source, reading)
         reading.flush()
         if source.cut_short:
@@ -227,6 +259,18 @@ class Inputs:
             empty = sorted(self.reports, key=lambda report: not report.formats)
         if empty:
             raise nothing_read(empty[0])
+
+
+def _with_source(source: int, rows: pl.DataFrame) -> pl.DataFrame:
+    return rows.with_columns(pl.lit(source, pl.UInt32).alias(SOURCE))
+
+
+def _numbered(source: int, batch: Batch) -> Batch:
+    return {name: _with_source(source, rows) if name in COUNTED else rows for name, rows in batch.items()}
+
+
+def _loaded(source: int, load: Load) -> Batch:
+    return _numbered(source, load())
 
 
 def open_inputs(

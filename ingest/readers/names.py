@@ -44,6 +44,9 @@ class Names:
             return batch
         return {name: self._rename(frame) if name in TABLES else frame for name, frame in batch.items()}
 
+    def device(self, name: str) -> str:
+        return self._resolve((name, None))[0]
+
     def among_themselves(self, links: pl.DataFrame) -> pl.DataFrame:
         """LLDP has each switch under its short name at its own ports, and under its full name at its neighbours'."""
         links = self.apply({LINKS.name: links})[LINKS.name]

@@ -52,13 +52,15 @@ def field(name: str) -> ds.Expression:
 
 @dataclass(frozen=True)
 class Change:
-    """Adds `rows`. At most one of the other fields says what makes way for them."""
+    """Adds `rows`. At most one of `replaces` and `supersedes` says what makes way for them."""
 
     rows: pl.DataFrame
     replaces: str | None = None
     """A SQL condition; "true" for the whole table."""
     supersedes: pl.DataFrame | None = None
     """The keys of stored rows. Only their files are rewritten, so other writers' appends do not get in the way."""
+    progress: Mapping[str, int] | None = None
+    """Marks that depend on what the plan read."""
 
     @property
     def is_empty(self) -> bool:
@@ -185,7 +187,7 @@ class DeltaFolder:
             change = plan(lambda where: self._read(base.matching(where), where))
             if change and not change.is_empty:
                 owned = marks.claims and change.supersedes is not None
-                self._apply(base, change, stated if owned else stated | _PLANNED)
+                self._apply(base, change, {**stated, **(change.progress or {}), **({} if owned else _PLANNED)})
             elif marks.progress:
                 self._writing.commit(base, [], stated)
 

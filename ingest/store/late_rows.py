@@ -6,7 +6,7 @@ every write safe to repeat, whatever was committed before a crash.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -18,6 +18,7 @@ from fabricmodel.schema import Table
 from fabricmodel.tables import COLLECTIVES, REJECTS
 from fabricmodel.topology import Topology
 from fabricmodel.units import MINUTE
+from ingest.conflicts import contradicted
 from ingest.rates import Rates
 from ingest.series import SeriesIndex
 from ingest.store.delta import Change, DeltaFolder, Marks, Reader, field
@@ -31,14 +32,34 @@ SAME_START_NS = MINUTE
 
 def merge_late_rows(
     folder: DeltaFolder, table: Table, rows: pl.DataFrame, topology: Topology, reach_ns: int, marks: Marks
-) -> None:
-    """`reach_ns` is how far from a sample its neighbours in the series are looked for."""
+) -> int:
+    """`reach_ns` is how far from a sample its neighbours in the series are looked for.
+
+    Returns how many stored samples were given another value of a counter.
+    """
+    overwritten = 0
     for part in _close_together(table, rows.select(table.schema.names()), reach_ns):
         if table is COLLECTIVES:
             untimed = folder.listing().nulls("start_ns") > 0
             folder.commit(partial(_plan_collectives, table.merge_duplicates(part), untimed), marks)
         else:
-            folder.commit(partial(_plan, table, table.merge_duplicates(part), topology, reach_ns), marks)
+            counts: list[int] = []
+            folder.commit(partial(_plan, table, table.merge_duplicates(part), topology, reach_ns, counts.append), marks)
+            overwritten += counts[-1] if counts else 0
+    return overwritten
+
+
+def replace_rates(folder: DeltaFolder, rates: pl.DataFrame) -> None:
+    """Gives stored samples these rates. `rates` has their keys."""
+    table = folder.table
+
+    def plan(read: Reader) -> Change:
+        stored = _stored_near(table, rates, 0, read)
+        rows = stored.drop(set(rates.columns) - set(table.keys)).join(rates, on=table.keys, maintain_order="left")
+        return Change(table.complete(rows), supersedes=rows.select(table.keys))
+
+    if rates.height:
+        folder.commit(plan)
 
 
 def add_rejects(folder: DeltaFolder, rejects: pl.DataFrame, marks: Marks | None = None) -> None:
@@ -62,12 +83,15 @@ def _close_together(table: Table, rows: pl.DataFrame, reach_ns: int) -> Iterator
     yield from ordered.partition_by("stretch", include_key=False)
 
 
-def _plan(table: Table, rows: pl.DataFrame, topology: Topology, reach_ns: int, read: Reader) -> Change | None:
+def _plan(
+    table: Table, rows: pl.DataFrame, topology: Topology, reach_ns: int, count: Callable[[int], None], read: Reader
+) -> Change | None:
     stored = _stored_near(table, rows, 0, read)
     known = stored.join(rows, on=table.keys, how="semi", nulls_equal=True).select(rows.columns)
     changed = _not_in(table.merge_duplicates(pl.concat([known, rows])), known, rows.columns)
     if changed.is_empty():
         return None
+    count(contradicted(table, pl.concat([known, rows])))
     if table.name in RATES_OF:
         stored = _stored_near(table, changed, reach_ns, read)
         changed = _with_new_rates(table, changed, stored, topology)

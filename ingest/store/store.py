@@ -144,6 +144,10 @@ class Store:
         except ValidationError:
             raise InputError(f"{self.location}/{file}: damaged; delete it to start that state afresh") from None
 
+    def load_all(self, prefix: str, model: type[Model]) -> list[Model]:
+        files = [file for file in self._place.names("state") if file.startswith(prefix) and file.endswith(".json")]
+        return [state for file in files if (state := self.load(unquote(file.removesuffix(".json")), model))]
+
     def save_status(self, status: ServiceStatus) -> None:
         self.save(_STATUS + status.worker_id, status)
 
@@ -153,9 +157,7 @@ class Store:
 
     def statuses(self) -> list[ServiceStatus]:
         """What each service that has written here last said of itself."""
-        files = [file for file in self._place.names("state") if file.startswith(_STATUS) and file.endswith(".json")]
-        names = [unquote(file.removesuffix(".json")) for file in files]
-        return [status for name in names if (status := self.load(name, ServiceStatus))]
+        return self.load_all(_STATUS, ServiceStatus)
 
 
 def _state_file(name: str) -> str:

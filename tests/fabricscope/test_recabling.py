@@ -1,6 +1,7 @@
 import gzip
 import json
 import time
+from contextlib import closing
 
 import polars as pl
 import pytest
@@ -9,6 +10,8 @@ from fabricmodel.tables import LINKS
 from fabricmodel.topology import Topology
 from ingest.recabling import Recabling
 from ingest.store import Store
+from ingest.transport.connect import connect
+from ingest.wire import Publisher
 from tests.analytics.made_up import links, queues
 from tests.environment import cli
 
@@ -103,9 +106,9 @@ def test_inputs_without_links_remove_none(tmp_path):
 
 
 def test_the_service_says_once_that_two_links_claim_a_port(tmp_path):
-    pl.concat([links(), cables("host0:p1-leaf1:p9")]).write_csv(tmp_path / "links.csv")
-    queues().write_csv(tmp_path / "queues.csv")
     log = "--kafka", f"file:{tmp_path / 'log'}"
-    cli("send", tmp_path / "links.csv", tmp_path / "queues.csv", *log)
+    with closing(connect(log[1])) as transport, closing(Publisher(transport)) as publisher:
+        publisher.publish({"links": pl.concat([links(), cables("host0:p1-leaf1:p9")]), "queues": queues()})
+        publisher.flush()
     done = cli("run", *log, "--store", tmp_path / "store", "--until-idle", "200ms", "--metrics", "off")
     assert done.stderr.count("More than one link claims host0:p1") == 1

@@ -12,7 +12,7 @@ import polars as pl
 from fabricmodel.errors import UnavailableError
 from fabricmodel.schema import Batch, Table
 from fabricmodel.tables import TABLES
-from ingest.readers.merge import TimeMerge
+from ingest.readers.merge import Load, TimeMerge
 from ingest.readers.reading import Reading
 
 if TYPE_CHECKING:
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 # A `Path` keeps only one of the two slashes.
 _URL = re.compile(r"s3:/+")
+
+Prepare = Callable[[pl.DataFrame], pl.DataFrame]
 
 
 def location_of(path: Path) -> str | None:
@@ -30,7 +32,7 @@ def location_of(path: Path) -> str | None:
 
 
 def read(
-    location: str, reading: Reading, merge: TimeMerge | None, period: tuple[int | None, int | None]
+    location: str, reading: Reading, merge: TimeMerge | None, period: tuple[int | None, int | None], prepare: Prepare
 ) -> dict[str, int]:
     """Emits the untimed tables, and leaves the others to `merge`. Returns at most how many rows each will have.
 
@@ -47,25 +49,31 @@ def read(
             reading.add(table, folder.read(), 1)
         elif merge is not None:
             files = overlapping(folder.files(), table.time, *period)
-            for file in files.iter_slices(1):
-                about = file.row(0, named=True)
-                merge.defer_parts(about.get(f"min.{table.time}") or 0, partial(_row_groups, folder, file))
-                counts[name] = counts.get(name, 0) + about["num_records"]
+            defer_files(folder, files, table, merge, prepare)
+            counts |= {name: int(files["num_records"].sum())} if files.height else {}
     return counts
 
 
-def _row_groups(folder: "DeltaFolder", file: pl.DataFrame) -> Iterator[tuple[int, Callable[[], Batch]]]:
-    table, dataset = TABLES[folder.table.name], folder.dataset_of(file)
-    with _reading(folder):
-        for fragment in dataset.get_fragments():
-            for group in fragment.split_by_row_group():
-                lowest = group.row_groups[0].statistics.get(table.time, {}).get("min")
-                yield lowest or 0, partial(_load, folder, table, group, dataset.schema)
+def defer_files(
+    folder: "DeltaFolder", files: pl.DataFrame, table: Table, merge: TimeMerge, prepare: Prepare, early_ns: int = 0
+) -> None:
+    """Leaves the columns of `table` to `merge`. `prepare` may move rows back in time by up to `early_ns`."""
 
+    def row_groups(file: pl.DataFrame) -> Iterator[tuple[int, Load]]:
+        dataset = folder.dataset_of(file)
+        with _reading(folder):
+            for fragment in dataset.get_fragments():
+                for group in fragment.split_by_row_group():
+                    lowest = group.row_groups[0].statistics.get(table.time, {}).get("min")
+                    yield (lowest or 0) - early_ns, partial(load, group, dataset.schema)
 
-def _load(folder: "DeltaFolder", table: Table, group: Any, schema: Any) -> Batch:
-    with _reading(folder):
-        return {table.name: pl.DataFrame(group.to_table(schema, list(table.schema)))}
+    def load(group: Any, schema: Any) -> Batch:
+        with _reading(folder):
+            rows = prepare(pl.DataFrame(group.to_table(schema, list(table.schema))))
+        return {table.name: rows} if rows.height else {}
+
+    for file in files.iter_slices(1):
+        merge.defer_parts((file[f"min.{table.time}"].item() or 0) - early_ns, partial(row_groups, file))
 
 
 @contextmanager

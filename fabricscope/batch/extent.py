@@ -1,0 +1,44 @@
+"""Notes, as an input's batches pass, which times and names it covers."""
+
+import numpy as np
+import polars as pl
+
+from fabricmodel.schema import Batch
+from fabricmodel.tables import COLLECTIVES, PROBES, TABLES
+from ingest.event_time import AHEAD
+from ingest.store.analyses import LONGEST_SILENCE_NS, Analysed, Span, WrongClock, joined
+
+
+def extend(analysed: Analysed, batch: Batch) -> None:
+    """All but the devices and their interval, which the recorder knows already."""
+    for name, rows in batch.items():
+        if name in TABLES and (time := TABLES[name].time) and rows.height:
+            analysed.spans = joined([*analysed.spans, *_spans(rows[time].drop_nulls())])
+            if AHEAD in rows.columns:
+                _note_clocks(analysed, name, rows)
+    if (rows := batch.get(COLLECTIVES.name, COLLECTIVES.empty())).height:
+        analysed.jobs.update(rows["job"].unique())
+        analysed.hosts.update(rows["host"].unique().drop_nulls())
+        analysed.untimed |= rows["start_ns"].has_nulls()
+    if PROBES.name in batch:
+        analysed.probers.update(batch[PROBES.name]["src"].unique())
+
+
+def _spans(times: pl.Series) -> list[Span]:
+    if times.is_empty():
+        return []
+    if (last_ns := int((values := times.to_numpy()).max())) - (first_ns := int(values.min())) <= LONGEST_SILENCE_NS:
+        return [(first_ns, last_ns)]
+    values = np.unique(values)
+    stretches = np.split(values, np.flatnonzero(np.diff(values) > LONGEST_SILENCE_NS) + 1)
+    return [(int(one[0]), int(one[-1])) for one in stretches]
+
+
+def _note_clocks(analysed: Analysed, table: str, rows: pl.DataFrame) -> None:
+    marked = rows.drop_nulls(AHEAD).group_by(TABLES[table].partition_key, AHEAD)
+    known = {(one.table, one.device, one.ahead_ns): one for one in analysed.clocks}
+    for device, ahead_ns, first_ns, last_ns in marked.agg(first=pl.min("ts_ns"), last=pl.max("ts_ns")).iter_rows():
+        if clock := known.get((table, device, ahead_ns)):
+            clock.span = min(clock.span[0], first_ns), max(clock.span[1], last_ns)
+        else:
+            analysed.clocks.append(WrongClock(table=table, device=device, ahead_ns=ahead_ns, span=(first_ns, last_ns)))

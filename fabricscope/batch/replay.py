@@ -1,0 +1,95 @@
+"""Works out a recording's rates and incidents afresh, from the rows that the store has of it."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from functools import partial
+
+import polars as pl
+
+from fabricmodel.derived_tables import RATES_OF, STORED
+from fabricmodel.schema import Batch, Table
+from fabricmodel.tables import COLLECTIVES, TABLES
+from fabricmodel.topology import Topology
+from fabricscope.batch.recordings import Recording
+from fabricscope.config import Config
+from fabricscope.engines.base import Verdict
+from fabricscope.engines.local import LocalEngine
+from fabricscope.recorder import Recorder
+from ingest.event_time import AFTER_ALL, AHEAD
+from ingest.rates import Rates
+from ingest.readers.formats.history import defer_files
+from ingest.readers.merge import TimeMerge
+from ingest.series import SeriesIndex
+from ingest.store import Store
+from ingest.store.analyses import WrongClock
+from ingest.store.late_rows import replace_rates
+
+
+def rework_rates(store: Store, recording: Recording, topology: Topology) -> None:
+    """Only the files in which a rate changes are written again."""
+    for name, rates in RATES_OF.items():
+        table, first_ns = TABLES[name], AFTER_ALL
+        index = SeriesIndex(table)
+        worker = Rates(index, topology)
+        for stored in stored_rows(store, recording, STORED[name]):
+            first_ns = min(first_ns, stored["ts_ns"][0])
+            worked = worker.add_to(index.admit(stored.select(table.schema.names()))[0]).select(rates.schema.names())
+            # A rate that was taken from a sample which is not among these, or has expired, stays.
+            inherited = stored.filter(pl.col("ts_ns") - pl.col("interval_ns") < first_ns)
+            changed = worked.join(stored, on=worked.columns, how="anti", nulls_equal=True)
+            replace_rates(store.tables[name], changed.join(inherited, on=table.keys, how="anti"))
+
+
+def diagnose(store: Store, recording: Recording, static: Batch, config: Config) -> Verdict:
+    with closing(Recorder(config, None)) as recorder, closing(LocalEngine(config, recorder)) as engine:
+        engine.push({name: rows for name, rows in static.items() if rows.height})
+        for batch in _samples(store, recording):
+            engine.push(batch)
+        return engine.finish()
+
+
+def expired_until(store: Store, recording: Recording) -> int:
+    """The time of its first row that is still stored, if retention has taken earlier ones; otherwise 0."""
+    spans, firsts = recording.spans, list[int]()
+    for name, table in TABLES.items():
+        for first_ns, last_ns in spans if table.time else ():
+            firsts += store.tables[name].listing().near(first_ns, last_ns)[f"min.{table.time}"].drop_nulls().to_list()
+    first_ns = min(firsts, default=AFTER_ALL)
+    return first_ns if spans and first_ns > spans[0][0] else 0
+
+
+def stored_rows(store: Store, recording: Recording, table: Table) -> Iterator[pl.DataFrame]:
+    """The columns of `table`, in the order of their stored times."""
+    _defer(store, recording, table, merge := TimeMerge(), [])
+    return (batch[table.name] for batch in merge.batches() if table.name in batch)
+
+
+def _samples(store: Store, recording: Recording) -> Iterator[Batch]:
+    merge, clocks = TimeMerge(), [clock for one in recording.members for clock in one.clocks]
+    for table in (table for table in TABLES.values() if table.time):
+        _defer(store, recording, table, merge, [clock for clock in clocks if clock.table == table.name])
+    return merge.batches()
+
+
+def _defer(store: Store, recording: Recording, table: Table, merge: TimeMerge, clocks: list[WrongClock]) -> None:
+    folder, time = store.tables[table.name], pl.col(str(table.time))
+    listing, spans = folder.listing(), recording.spans
+    files, wanted = [listing.near(*span) for span in spans], [time.is_between(*span) for span in spans]
+    if table is COLLECTIVES and any(one.untimed for one in recording.members):
+        files.append(listing.files.filter(pl.col(f"null_count.{table.time}") > 0))
+        wanted.append(time.is_null())
+    if files:
+        ours = pl.any_horizontal(wanted) & ~pl.col(str(table.partition_key)).is_in(list(recording.strangers))
+        early_ns = max([0, *(clock.ahead_ns for clock in clocks)])
+        chosen = pl.concat(files).unique("path", maintain_order=True)
+        defer_files(folder, chosen, table, merge, partial(_prepared, table, ours, clocks), early_ns)
+
+
+def _prepared(table: Table, ours: pl.Expr, clocks: list[WrongClock], rows: pl.DataFrame) -> pl.DataFrame:
+    marks = [
+        pl.when(pl.col(str(table.partition_key)) == one.device, pl.col("ts_ns").is_between(*one.span)).then(
+            pl.lit(one.ahead_ns, pl.Int64)
+        )
+        for one in clocks
+    ]
+    return rows.filter(ours).with_columns(pl.coalesce(marks).alias(AHEAD)) if marks else rows.filter(ours)
