@@ -5,13 +5,16 @@ from typing import Any
 
 import polars as pl
 
-from analytics.capacity import Load, Study
+from analytics.capacity import Load, Ranking, Study
+from analytics.capacity.bounds import Bounds
+from analytics.capacity.placed import some_jobs
+from analytics.capacity.ranking import HARM
 from fabricmodel.errors import InputError
 from fabricscope.output import Format, note, print_json, print_rows, say
 
 _SHOWN, _LISTED_OUTCOMES, _LISTED_LINKS = 15, 1_000, 200_000
 _LONGEST_TABLE = 20_000
-_ORDER = {"load": "utilization", "lost": "unreachable_gbps", "slowdown": "slowdown"}
+_ORDER = {"harm": HARM, "load": "utilization", "lost": "unreachable_gbps", "slowdown": "slowdown"}
 _SPELL: dict[str, Any] = {
     **dict.fromkeys(("utilization", "max_utilization", "before"), "{:.1%}".format),
     **dict.fromkeys(("gbps", "unreachable_gbps"), "{:,.1f}".format),
@@ -30,33 +33,39 @@ def print_load(
     )
     if study.routing.split == "hashed":
         notes.append("The busiest link is an expected value over hashes; the figure of each link is its mean.")
-    links = load.links if every else load.links.head(_SHOWN if output is Format.TABLE else _LISTED_LINKS)
+    links, bounds = load.links_by_harm if output is Format.TABLE else load.links, study.bounds_after(load)
+    links = links if every else links.head(_SHOWN if output is Format.TABLE else _LISTED_LINKS)
     if links.height < load.links.height:
-        notes.append(
-            f"These are the {links.height:,} busiest of {load.links.height:,} link directions; --all lists all."
-        )
+        notes.append(f"These are the first {links.height:,} of {load.links.height:,} link directions; --all lists all.")
     if output is Format.JSON:
         summary = {"failed": failed, **_figures(load), "slowdown": load.slowdown, "before": _figures(study.now)}
+        summary |= {"utilization_bounds": bounds.to_json(), "stopped_jobs": load.stopped_jobs}
         print_json(summary | {"jobs": load.jobs.to_dicts(), "links": links.to_dicts(), "notes": notes})
     elif output is Format.CSV:
         print_rows(links.to_dicts(), output, load.links.columns)
     else:
         say(f"After losing {', '.join(failed)}:", "bold")
+        if load.stopped_jobs:
+            say(f"  jobs that stop: {some_jobs(load.stopped_jobs)}", "bold red")
         say(f"  traffic with no path: {load.unreachable_gbps:,.1f} Gb/s", "bold red" if load.unreachable_gbps else "")
         say(f"  busiest link: {load.max_utilization:.1%}, from {study.now.max_utilization:.1%}")
         if load.fabric_utilization is not None:
             say(f"  between switches: {load.fabric_utilization:.1%}, from {study.now.fabric_utilization:.1%}")
+        if bounds.reason:
+            say(f"  the peak is not known: {bounds.span}, as {bounds.reason}")
         if load.jobs.is_empty():
             say(f"  transfers: {_transfers(load.slowdown)}")
         else:
             _table(load.jobs if every else load.jobs.head(_SHOWN))
         _table(links)
     _print_notes(notes, output)
-    if limit is not None and load.utilization > limit:
-        return f"a link would be at {load.utilization:.1%}, above --max-utilization {limit:g}"
-    if limit is not None and (load.newly_unreachable_gbps or load.severed_gbps):
+    if limit is None:
+        return None
+    if load.stopped_jobs:
+        return f"{some_jobs(load.stopped_jobs)} would stop"
+    if load.newly_unreachable_gbps or load.severed_gbps:
         return f"{load.unreachable_gbps:,.1f} Gb/s would have no path"
-    return None
+    return _breach(bounds, limit)
 
 
 def print_ranking(study: Study, order: str, limit: float | None, every: bool, output: Format) -> str | None:
@@ -66,14 +75,21 @@ def print_ranking(study: Study, order: str, limit: float | None, every: bool, ou
     if study.now.unreachable_gbps:
         notes.append(f"{study.now.unreachable_gbps:,.1f} Gb/s has no path even before any failure.")
     most = _SHOWN if output is Format.TABLE else _LISTED_OUTCOMES
-    rows = ranking.each(_ORDER[order]) if every else ranking.distinct(_ORDER[order], most)
+    if every:
+        rows = ranking.each(_ORDER[order])
+    elif output is Format.TABLE and order == "harm":
+        rows = ranking.most_harmful(most)
+    else:
+        rows = ranking.distinct(_ORDER[order], most)
     if not every and output is not Format.TABLE and rows["alike"].sum() < ranking.n_failures:
         notes.append(f"Only the worst {most:,} outcomes are listed; --all lists every failure.")
     safe_load = None if ranking.safe_scale is None else round(study.host_load * ranking.safe_scale, 6)
     if output is Format.JSON:
         summary = {
             "verdict": ranking.verdict,
+            "safe": ranking.safe,
             "n1_utilization": ranking.n1_utilization,
+            "n1_utilization_bounds": ranking.bounds.to_json(),
             "worst_failure": ranking.worst_failure,
             "severing_failure": ranking.severing_failure,
             "safe_scale": ranking.safe_scale,
@@ -88,10 +104,10 @@ def print_ranking(study: Study, order: str, limit: float | None, every: bool, ou
         if safe_load is not None and not (ranking.severing_failure or study.now.severed_gbps):
             enough = ", more than hosts can send" if safe_load > 1 else ""
             say(f"Highest N+1 safe load: {safe_load:.1%} of the busiest host's line rate{enough}.")
-        if stopping := ranking.outcomes.filter(pl.col("slowdown").is_null())["alike"].sum():
-            say(f"At any load, {stopping:,} single failures cut hosts off and stop their jobs; --sort lost ranks them.")
+        if ranking.stopping:
+            say(f"At any load, {ranking.stopping:,} single failures cut ranks off and stop their jobs.")
         hidden = ["device", "port", "plane", "severed_gbps", *["max_utilization"] * (not study.fabric_only)]
-        _table(rows.drop(hidden))
+        _table(rows.drop(*hidden, *["jobs_stopped"] * (study.fabric.placed is None)))
         if not every:
             say(
                 f"These stand for {rows['alike'].sum():,} of {ranking.n_failures:,} single failures: `alike` counts "
@@ -99,16 +115,22 @@ def print_ranking(study: Study, order: str, limit: float | None, every: bool, ou
                 "dim",
             )
     _print_notes(notes, output)
-    if limit is not None and ranking.n1_utilization > limit:
-        return (
-            f"after losing {ranking.worst_failure} a link would be at {ranking.n1_utilization:.1%}, "
-            f"above --max-utilization {limit:g}"
-        )
-    if limit is not None and ranking.severing_failure:
+    return None if limit is None else _ranking_breach(ranking, limit)
+
+
+def _ranking_breach(ranking: Ranking, limit: float) -> str | None:
+    if ranking.severing_failure:
         return f"losing {ranking.severing_failure} cuts off hosts whose own links are up"
-    if limit is not None and study.now.severed_gbps:
-        return f"{study.now.severed_gbps:,.1f} Gb/s already has no path between hosts whose own links are up"
-    return None
+    if ranking.now.severed_gbps:
+        return f"{ranking.now.severed_gbps:,.1f} Gb/s already has no path between hosts whose own links are up"
+    return _breach(ranking.bounds, limit, f"after losing {ranking.worst_failure} ")
+
+
+def _breach(bounds: Bounds, limit: float, when: str = "") -> str | None:
+    if (within := bounds.within(limit)) is None:
+        return f"unknown against --max-utilization {limit:g}: {when}a link would be at {bounds.explained}"
+    load = bounds.span if bounds.reason else f"{bounds.least:.1%}"
+    return None if within else f"{when}a link would be at {load}, above --max-utilization {limit:g}"
 
 
 def _figures(load: Load) -> dict[str, float | None]:
@@ -121,7 +143,7 @@ def _figures(load: Load) -> dict[str, float | None]:
 
 def _transfers(slowdown: float | None) -> str:
     if slowdown is None:
-        return "those with no path stop"
+        return "those that are cut off stop"
     return f"take up to {slowdown:.2f} times as long" if slowdown > 1 else "no slower"
 
 

@@ -33,6 +33,12 @@ class Cases:
     outcomes: Floats
     """Of each case, in the columns that `sweep` names."""
 
+    def after(self, failure: int) -> Fabric:
+        fabric, kind, element = self.traffic.folded.fabric, self.kind[failure], self.element[failure]
+        if kind == PLANE:
+            return fabric.without(planes=[self.planes[element]])
+        return fabric.without_ports(fabric.topology.ports_of(element) if kind == SWITCH else np.array([element]))
+
 
 _Part = tuple[Ints, Ints, Ints, Floats]
 """The `element`, `case`, `example` and `outcomes` of one kind of failure."""

@@ -8,13 +8,17 @@ from collections.abc import Callable
 from itertools import islice
 
 import numpy as np
+import polars as pl
 
+from analytics.capacity.placed import Placed, running_at, some_jobs
 from fabricmodel.errors import InputError
 from fabricmodel.islands import hosts_joined, hosts_only_in, islands
 from fabricmodel.text import plural
 from fabricmodel.topology import Floats, Ints, Mask, Topology
 
 _DETOURS_TRIED = 4
+# A port below this share of its line rate is in no job.
+_IDLE = 1e-3
 
 
 def drain_verdict(topology: Topology, port_gbps: Floats, down: Mask, device: str, port: str | None = None) -> str:
@@ -28,6 +32,7 @@ class Drains:
     def __init__(self, topology: Topology) -> None:
         self.topology = topology
         self._broken: Ints | None = None
+        self._placed: tuple[pl.DataFrame, range, Placed] | None = None
 
     def prepare(self) -> None:
         """Loads the compiled code that a verdict may need."""
@@ -36,16 +41,32 @@ class Drains:
         hosts_joined(island, *fabric)
         hosts_only_in(np.empty(0, np.int64), down, island, *fabric)
 
-    def verdict(self, gbps: Callable[[Ints], Floats], down: Mask, device: str, port: str | None = None) -> str:
+    def verdict(
+        self,
+        gbps: Callable[[Ints], Floats],
+        down: Mask,
+        device: str,
+        port: str | None = None,
+        averaged: bool = False,
+        placed: Callable[[], Placed | None] = lambda: None,
+    ) -> str:
+        """It says "is safe", "is not safe" or "may not be safe".
+
+        If `gbps` is `averaged` over whole steps, the load while jobs communicate can only be bounded.
+        """
         topology, subject = self.topology, f"{device}:{port}" if port else device
         try:
             owner = topology.device_id(device)
             drained = np.array([topology.port_id(device, port)]) if port else topology.ports_of(owner)
         except InputError:
-            return f"Whether draining {subject} is safe is unknown: it is not in the topology."
-        if topology.is_host[owner] and not port:
-            return f"Draining {subject} is safe for the fabric, but it stops the ranks on that host."
+            return f"Draining {subject} may not be safe: it is not in the topology, so the effect is unknown."
         drain = _Drain(topology, gbps, down, drained)
+        at_hosts = drain.ports[topology.is_host[topology.port_device[drain.ports]]]
+        if len(at_hosts) and (ranks := placed()) and (lost := ranks.ranks_lost(at_hosts, down)):
+            jobs, (job, rank) = some_jobs(list(dict.fromkeys(job for job, _ in lost))), lost[0]
+            return f"Draining {subject} is not safe: it stops {jobs}, as rank {rank} of {job} has no other link."
+        if topology.is_host[owner] and not port:
+            return f"Draining {subject} stops the ranks on that host, and adds no load elsewhere."
         if not len(drain.ports):
             return f"Draining {subject} changes no load, as it is already down."
         takers = {lower: drain.remaining(lower) for lower in drain.devices_below(owner if port is None else None)}
@@ -62,7 +83,17 @@ class Drains:
             drain.move(drain.ports[topology.port_device[drain.ports] == lower], left)
         if port is None:
             drain.follow_hosts(owner, list(takers))
-        return drain.verdict(subject)
+        return drain.verdict(subject, max(map(drain.most_burst, takers), default=1.0) if averaged else None)
+
+    def placed(self, placement: pl.DataFrame, now_ns: int) -> Placed | None:
+        """Worked out again only when the table is another, or one of its ranks has come or gone."""
+        if placement.is_empty():
+            return None
+        if self._placed is None or self._placed[0] is not placement or now_ns not in self._placed[1]:
+            times = pl.concat([placement["start_ns"], placement["end_ns"]])
+            lasts = range(now_ns, int(times.filter(times > now_ns).to_numpy().min(initial=2**63 - 1)))
+            self._placed = placement, lasts, Placed.of(self.topology, running_at(placement, now_ns))
+        return self._placed[2]
 
     def islands(self, down: Mask) -> Ints:
         topology, ports = self.topology, np.flatnonzero(down)
@@ -75,10 +106,7 @@ class Drains:
 def _cut_off(topology: Topology, subject: str, stranded: list[int], single_link: bool) -> str:
     first = topology.names[stranded[0]]
     if single_link and topology.is_host[stranded[0]]:
-        return (
-            f"Draining {subject} is safe for the rest of the fabric, but it is the only live link of {first}, "
-            "so the ranks there stop."
-        )
+        return f"Draining {subject} takes the only live link of {first}, so the ranks there stop, if it has any."
     others = f" and {len(stranded) - 1} more" if len(stranded) > 1 else ""
     return f"Draining {subject} is not safe: {first}{others} would be left with no way into the fabric."
 
@@ -169,7 +197,30 @@ class _Drain:
         for flip in (0, 1):
             self._spread(own[self._rise(own) > 0] ^ flip, uplinks[self._rise(uplinks) > 0] ^ flip)
 
-    def verdict(self, subject: str) -> str:
+    def most_burst(self, device: int) -> float:
+        """The most by which the traffic on a device's links upwards can exceed its average.
+
+        That traffic crosses the links below it, or a host's own, and none of those can exceed its line rate.
+        """
+        topology = self._topology
+        own = self._live(topology.ports_of(device))
+        rise, bursts = self._rise(own), [1.0]
+        up, below = own[rise >= 0], own if topology.is_host[device] else own[rise < 0]
+        for flip in (0, 1):
+            carried = float(np.nansum(self._gbps(up ^ flip)))
+            mean, line = self._gbps(below ^ flip ^ (not topology.is_host[device])), topology.speed_gbps[below]
+            from_elsewhere = carried > 2 * mean.sum() + _IDLE * line.sum()
+            if from_elsewhere or np.isnan(line).any():
+                return np.inf
+            # At worst it comes from those that are idle for most of the time, and from all that do not report.
+            mean, line = np.nan_to_num(mean), np.where(mean < _IDLE * line, mean, line)
+            order = np.argsort(mean / np.maximum(line, 1e-30))
+            peak = np.interp(carried, np.cumsum([0, *mean[order]]), np.cumsum([0, *line[order]]))
+            bursts += [float(peak) / carried] if carried else []
+        return max(bursts)
+
+    def verdict(self, subject: str, burst: float | None) -> str:
+        """`burst` is the most by which the peak exceeds the rates; None if they are the peak."""
         topology = self._topology
         ports = np.array(list(self._added), np.int64)
         if not len(ports):
@@ -178,12 +229,21 @@ class _Drain:
         after = before + np.array(list(self._added.values())) / topology.speed_gbps[ports]
         worst = int(np.argmax(np.fmax(after, -1)))
         if np.isnan(after).any() and not after[worst] > 1:
-            return f"Whether draining {subject} is safe is unknown: other links remain, but not all report their load."
-        change = f"from {before[worst]:.0%} to {after[worst]:.0%} of line rate while jobs communicate"
+            return f"Draining {subject} may not be safe: other links remain, but the load of some is unknown."
+        when = "while jobs communicate" if burst is None else "on average"
+        change = f"from {before[worst]:.0%} to {after[worst]:.0%} of line rate {when}"
         where = ":".join(topology.port_name(ports[worst]))
-        if round(after[worst], 6) <= 1:
-            return f"Draining {subject} is safe: the busiest link that takes over, {where}, goes {change}."
-        return f"Draining {subject} is not safe at this load: {where} would go {change}, so transfers would slow."
+        if round(after[worst], 6) > 1:
+            return f"Draining {subject} is not safe at this load: {where} would go {change}, so transfers would slow."
+        peak = after[worst] and after[worst] * (burst or 1)
+        if round(peak, 6) <= 1:
+            bound = "" if burst is None else f", and to at most {peak:.0%} while jobs communicate"
+            return f"Draining {subject} is safe: the busiest link that takes over, {where}, goes {change}{bound}."
+        return (
+            f"Draining {subject} may not be safe: {where} would go {change}, and its peak is unknown"
+            f"{f', but could be {peak:.0%}' if np.isfinite(peak) else ''}. `fabricscope whatif --fail` works that out "
+            "from job timings, or from --demand or --load."
+        )
 
     def _live(self, ports: Ints) -> Ints:
         return ports[~(self._down[ports] | self._down[ports ^ 1])]

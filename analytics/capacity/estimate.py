@@ -3,7 +3,7 @@
 Counters say how much each host sent and each link carried, but not between whom. If rings in the order of the ranks
 reproduce the counters between switches, they are the answer. Otherwise start from the guess that the hosts of a job
 all talk to each other, and correct it until it does. Averages add up across jobs, so this is done on them; each job
-is then raised to its rate while it communicates.
+is then raised to its rate while it communicates, which without timings is taken to be the line rate.
 """
 
 from collections.abc import Iterator
@@ -13,6 +13,7 @@ import numpy as np
 from scipy import sparse
 
 from analytics.capacity.balancing import as_matrix
+from analytics.capacity.bounds import Doubt
 from analytics.capacity.demand import MOST_CLUSTERS, Demand, Job
 from analytics.capacity.fabric import Fabric, some_ports
 from analytics.capacity.folded import Folded
@@ -32,7 +33,7 @@ _MOST_ROUNDS = 400
 _RINGS_MISS, _UNEXPLAINED = 0.05, 0.1
 
 
-def estimate(fabric: Fabric, measured: Measured, routing: Routing) -> tuple[Demand, list[str]]:
+def estimate(fabric: Fabric, measured: Measured, routing: Routing) -> tuple[Demand, Doubt | None, list[str]]:
     """The demand of the communication phase, as if all jobs were in it at once, and what to know about it."""
     then = replace(fabric, up=~measured.always_down & (fabric.gbps > 0))
     hosts, folded = host_rates(then, measured), Folded.of(then)
@@ -45,19 +46,27 @@ def estimate(fabric: Fabric, measured: Measured, routing: Routing) -> tuple[Dema
 
     flows, size = traffic.flows, traffic.flows.cell_size
     src, dst = traffic.cell_cluster[flows.src], traffic.cell_cluster[flows.dst]
-    rates = gbps * guess.boost[src] / (size[flows.src] * (size[flows.dst] - (src == dst)))
-    matrix = sparse.csr_array((rates, (src, dst)), shape=traffic.demand.rates.shape)
+    mean = gbps / (size[flows.src] * (size[flows.dst] - (src == dst)))
     jobs = tuple(Job(name, measured.shares.get(name)) for name in measured.jobs)
 
-    notes = hosts.notes + _hidden_demand(then, measured, float(guess.boost.min()) if len(guess.boost) else 1.0)
+    def raised_to(rate: Floats) -> Demand:
+        matrix = sparse.csr_array((mean * guess.boost(rate)[src], (src, dst)), shape=traffic.demand.rates.shape)
+        return Demand(guess.demand.cluster, matrix, jobs=jobs, job=guess.job)
+
+    hidden = _hidden_demand(then, measured, float(guess.boost(hosts.least).min()) if len(hosts.least) else 1.0)
+    notes = hosts.notes + [f"Demand is hidden, so it may be higher than these figures: {why}." for why in hidden]
+    demand, unbounded = raised_to(hosts.phase), None
+    least = raised_to(hosts.least) if hosts.doubts else demand
     if unexplained is None and folded.n_inner_arcs:
+        unbounded = "no link between switches has a byte rate"
         notes.append("No link between switches has a byte rate, so the hosts of a job are taken to talk all to all.")
     elif unexplained and unexplained > _UNEXPLAINED:
-        notes.append(
-            f"The estimate misses {unexplained:.0%} of the traffic measured between switches: "
-            "check the placement, the cabling and --routing."
-        )
-    return Demand(guess.demand.cluster, matrix, jobs=jobs, job=guess.job), notes
+        unbounded = f"the estimate misses {unexplained:.0%} of the traffic measured between switches"
+        notes.append(f"T{unbounded[1:]}: check the placement, the cabling and --routing.")
+    if unbounded:
+        return demand, Doubt(unbounded, least, None), notes
+    most = raised_to(np.maximum(hosts.line_rate, hosts.phase)) if hidden else demand
+    return demand, Doubt(" and ".join(reasons), least, most) if (reasons := hosts.doubts + hidden) else None, notes
 
 
 def _hypotheses(fabric: Fabric, measured: Measured, hosts: HostRates) -> Iterator[Ints]:
@@ -83,10 +92,8 @@ class _Guess:
     def __init__(self, folded: Folded, hosts: HostRates, successor: Ints) -> None:
         cluster, first = _clusters(folded, hosts, successor)
         self.size, self.job, self.counted = np.bincount(cluster), hosts.job[first], hosts.counted[:, first]
-        self.sent, self.received, phase = (
-            np.bincount(cluster, rate) / self.size for rate in (hosts.sent, hosts.received, hosts.phase)
-        )
-        self.boost = np.divide(phase, self.sent, out=np.ones(len(phase)), where=self.sent > 0)
+        self.sent, self.received = (np.bincount(cluster, rate) / self.size for rate in (hosts.sent, hosts.received))
+        self._cluster = cluster
         self.in_ring = successor[first] >= 0
 
         ring, n = np.flatnonzero(self.in_ring), len(first)
@@ -100,6 +107,11 @@ class _Guess:
         of_device = np.full(len(folded.place), -1)
         of_device[hosts.device] = cluster
         self.demand = Demand(of_device, rates.tocsr())
+
+    def boost(self, rate: Floats) -> Floats:
+        """For each cluster, the factor that takes its hosts from their mean to these rates."""
+        raised: Floats = np.bincount(self._cluster, rate) / self.size
+        return np.divide(raised, self.sent, out=np.ones(len(raised)), where=self.sent > 0)
 
 
 def _clusters(folded: Folded, hosts: HostRates, successor: Ints) -> tuple[Ints, Ints]:
@@ -165,7 +177,7 @@ def _hidden_demand(fabric: Fabric, measured: Measured, least_boost: float) -> li
     full = np.flatnonzero(between & (phase >= SATURATED * np.repeat(fabric.gbps, 2)))
     held = np.flatnonzero(measured.paused >= HELD_BACK)
     return [
-        f"Demand is hidden, so these figures are a lower bound: {some_ports(topology, ports)} {what}."
+        f"{some_ports(topology, ports)} {what}"
         for ports, what in (
             (full, "ran full while jobs communicated"),
             (held, f"spent over {HELD_BACK:.0%} of the time paused"),

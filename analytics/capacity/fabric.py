@@ -1,4 +1,4 @@
-"""A topology as it stands: how fast each link runs and which links are up."""
+"""A topology as it stands: how fast each link runs, which links are up, and where ranks run."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -9,6 +9,7 @@ import polars as pl
 from scipy import sparse
 from scipy.sparse import csgraph
 
+from analytics.capacity.placed import Placed
 from fabricmodel.errors import InputError
 from fabricmodel.topology import Floats, Ints, Mask, Topology, natural_key
 
@@ -20,6 +21,7 @@ class Fabric:
     """Speed of each link."""
     up: Mask
     """Of each link."""
+    placed: Placed | None = None
 
     @classmethod
     def of(cls, topology: Topology, gbps: Floats | None = None, down: Mask | None = None) -> "Fabric":
@@ -41,6 +43,11 @@ class Fabric:
         """The live links that can carry traffic through the fabric: not loops, nor cables between two hosts."""
         a, b = self.topology.port_device[::2], self.topology.port_device[1::2]
         return self.up & (a != b) & ~(self.topology.is_host[a] & self.topology.is_host[b])
+
+    def running(self, ranks: pl.DataFrame) -> "Fabric":
+        """With these rows of `placement` on it."""
+        placed = Placed.of(self.topology, ranks) if ranks.height else None
+        return replace(self, placed=placed if placed and placed.jobs else None)
 
     def without(self, names: Iterable[str] = (), planes: Iterable[str] = ()) -> "Fabric":
         """After the failure of these devices, `device:port` links and planes."""

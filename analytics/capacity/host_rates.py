@@ -24,7 +24,11 @@ class HostRates:
     counted: Mask
     """Two rows: whether `sent` and `received` were measured, and not filled in."""
     phase: Floats
-    """Sent while the job communicates."""
+    """Sent while the job communicates. Where nothing says how long that takes, it is the line rate."""
+    least: Floats
+    """The least that `phase` can be."""
+    doubts: list[str]
+    """Why the two differ."""
     notes: list[str]
 
 
@@ -51,9 +55,11 @@ def host_rates(fabric: Fabric, measured: Measured) -> HostRates:
     for rate in (sent, received, burst):
         rate[blind] = _typical(rate, job, blind)
     share = np.array([*(measured.shares.get(name, 1.0) for name in measured.jobs), 1.0])[job]
-    phase = np.maximum(np.minimum(np.maximum(sent / share, burst), line_rate), sent)
+    least = np.maximum(np.minimum(np.maximum(sent / share, burst), line_rate), sent)
+    timed = np.array([*(name in measured.shares for name in measured.jobs), False])[job]
+    phase = np.where(timed, least, np.maximum(line_rate, sent))
     active = np.maximum(sent, received) > IDLE * line_rate
-    notes = _caveats(fabric, measured, ports[blind[owner]], job[active])
+    notes, doubts = _caveats(fabric, measured, ports[blind[owner]], job[active])
     return HostRates(
         device[active],
         job[active],
@@ -62,6 +68,8 @@ def host_rates(fabric: Fabric, measured: Measured) -> HostRates:
         received[active],
         counted[:, active],
         phase[active],
+        least[active],
+        doubts,
         notes,
     )
 
@@ -73,8 +81,8 @@ def _typical(values: Floats, job: Ints, blind: Mask) -> Floats:
     return np.where(known > 0, means, values[~blind].mean())[job[blind] + 1]
 
 
-def _caveats(fabric: Fabric, measured: Measured, blind_ports: Ints, job: Ints) -> list[str]:
-    notes = []
+def _caveats(fabric: Fabric, measured: Measured, blind_ports: Ints, job: Ints) -> tuple[list[str], list[str]]:
+    notes, doubts = [], []
     if len(blind_ports):
         notes.append(
             f"No byte rate for {some_ports(fabric.topology, blind_ports)}: "
@@ -84,9 +92,10 @@ def _caveats(fabric: Fabric, measured: Measured, blind_ports: Ints, job: Ints) -
         notes.append(f"Busy hosts that are in no job's placement ({unplaced:,}) are taken as one job.")
     untimed = [measured.jobs[at] for at in np.unique(job[job >= 0]) if measured.jobs[at] not in measured.shares]
     if untimed or unplaced:
-        whose = ", ".join(untimed[:4]) + ", ..." * (len(untimed) > 4) if untimed else "them"
+        whose = ", ".join(untimed[:4]) + ", ..." * (len(untimed) > 4) if untimed else "the hosts of no known job"
+        doubts.append(f"there are no collective timings for {whose}")
         notes.append(
-            f"There are no collective timings for {whose}, so the communication phase is read from the busy samples. "
-            "If a sample is longer than the phase, the true demand is higher."
+            f"There are no collective timings for {whose}, and averages hide the communication phase. So those hosts "
+            "are taken to send at line rate while they communicate, and the figures are an upper bound."
         )
-    return notes
+    return notes, doubts

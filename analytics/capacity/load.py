@@ -17,6 +17,8 @@ from fabricmodel.topology import Floats, Mask
 # Sums of floats differ in their last digits, which must not decide a gate or an order.
 DIGITS = 9
 TRACE_GBPS = 1e-6
+# Less than this does not show in a percentage with one decimal.
+RISE = 0.0005
 
 JOB_SCHEMA = pl.Schema(
     {"job": pl.String, "max_utilization": pl.Float64, "unreachable_gbps": pl.Float64, "slowdown": pl.Float64}
@@ -64,6 +66,10 @@ class Load:
         return cls(traffic, gbps, lost, round(float(worst), DIGITS), between, fabric_only, earlier)
 
     @property
+    def fabric(self) -> Fabric:
+        return self.traffic.folded.fabric
+
+    @property
     def utilization(self) -> float:
         """The figure to judge by: between switches if only they count, else over all links."""
         if self.fabric_only and self.fabric_utilization is not None:
@@ -87,10 +93,22 @@ class Load:
         lost = self.unreachable_gbps - (self.earlier or self).unreachable_gbps
         return lost if lost > 10 * TRACE_GBPS else 0.0
 
+    @cached_property
+    def stopped_jobs(self) -> list[str]:
+        """Those that the failures cost a rank or a path."""
+        if self.earlier is None:
+            return []
+        placed, jobs = self.fabric.placed, self.traffic.demand.jobs
+        stopped = set(placed.stopped(self.earlier.fabric.up, self.fabric.up) if placed else ())
+        if self.newly_unreachable_gbps:
+            cut = self._by_job[1] > self.earlier._by_job[1] + 10 * TRACE_GBPS
+            stopped.update(jobs[at].name for at in np.flatnonzero(cut))
+        return sorted(stopped)
+
     @property
     def slowdown(self) -> float | None:
-        """Step time over what it was, by the fabric's busiest link; None if lost traffic stops a job."""
-        if self.newly_unreachable_gbps:
+        """Step time over what it was, by the fabric's busiest link; None if a job stops."""
+        if self.newly_unreachable_gbps or self.stopped_jobs:
             return None
         before, share = (self.earlier or self).max_utilization, communication_share(self.traffic.demand)
         return float(slowdown_of(np.array(self.max_utilization), before, share))
@@ -111,10 +129,11 @@ class Load:
 
     @cached_property
     def links(self) -> pl.DataFrame:
-        """Each direction of each live link, busiest first."""
-        fabric = self.traffic.folded.fabric
+        """Each direction of each live link: those that are judged first, and the busiest of them first."""
+        fabric, topology = self.fabric, self.fabric.topology
         live = np.flatnonzero(~np.isnan(self.port_gbps))
-        ports = live[np.argsort(-self.port_utilization[live], kind="stable")]
+        at_host = topology.is_host[topology.port_device[live]] | topology.is_host[topology.peer_device[live]]
+        ports = live[np.lexsort((-self.port_utilization[live], at_host & self.fabric_only))]
         far = fabric.topology.ports[ports ^ 1]
         return fabric.topology.ports[ports].with_columns(
             peer_device=far["device"],
@@ -126,15 +145,25 @@ class Load:
         )
 
     @cached_property
+    def links_by_harm(self) -> pl.DataFrame:
+        """The same, but led by those that the failures add load to, the busiest first."""
+        risen = pl.col("utilization") > pl.col("before") + RISE
+        ordered = self.links.filter(risen).sort("utilization", descending=True, maintain_order=True)
+        return pl.concat([ordered, self.links.filter(~risen)])
+
+    @cached_property
     def jobs(self) -> pl.DataFrame:
         """For each job of the placement: its busiest link, its lost traffic and its slowdown (empty if it stops)."""
         jobs = self.traffic.demand.jobs
-        (worst, lost), (worst_before, lost_before) = self._by_job, (self.earlier or self)._by_job
+        (worst, lost), (worst_before, _) = self._by_job, (self.earlier or self)._by_job
         slowdown = slowdown_of(worst, worst_before, np.array([job.communication_share or 1.0 for job in jobs]))
-        slowdown[lost > lost_before + 10 * TRACE_GBPS] = np.nan
         columns = [[job.name for job in jobs], np.round(worst, DIGITS), np.round(lost, 6), slowdown]
-        frame = pl.DataFrame(dict(zip(JOB_SCHEMA, columns, strict=True)), JOB_SCHEMA).fill_nan(None)
-        return frame.sort("slowdown", "max_utilization", descending=True, nulls_last=False, maintain_order=True)
+        frame = pl.DataFrame(dict(zip(JOB_SCHEMA, columns, strict=True)), JOB_SCHEMA)
+        stopped = pl.DataFrame({"job": self.stopped_jobs}, {"job": pl.String})
+        frame = pl.concat([frame, stopped.join(frame, on="job", how="anti")], how="diagonal")
+        frame = frame.with_columns(slowdown=pl.when(~pl.col("job").is_in(stopped["job"].implode())).then("slowdown"))
+        keys = pl.col("slowdown").fill_null(np.inf), "unreachable_gbps", "max_utilization"
+        return frame.sort(keys, descending=True, nulls_last=True, maintain_order=True)
 
     @cached_property
     def _by_job(self) -> tuple[Floats, Floats]:

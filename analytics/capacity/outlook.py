@@ -11,7 +11,7 @@ from analytics.capacity.ranking import Ranking
 from analytics.capacity.settings import CapacitySettings
 from analytics.capacity.study import Study
 from analytics.capacity.telemetry import time_window
-from analytics.capacity.watch import ECN_DRIFT, N1_HEADROOM, Answer, Outlook, Request
+from analytics.capacity.watch import ECN_DRIFT, N1_HEADROOM, N1_UNKNOWN, Answer, Outlook, Request
 from fabricmodel.errors import InputError
 from fabricmodel.tables import PORTS, QUEUES
 from fabricmodel.units import SECOND
@@ -35,8 +35,13 @@ def look(store: Store, settings: CapacitySettings, before: Outlook) -> Answer:
             factor = settings.drift_factor * (_CLEARS_AT if ECN_DRIFT in before.advisories else 1)
             advisories[ECN_DRIFT] = drift(tuning, bursts, factor)
         ranking = Study.from_store(store, *window, settings.routing, topology).rank()
-        utilization, worst = ranking.n1_utilization, ranking.worst_failure
-        advisories[N1_HEADROOM] = _headroom(ranking, settings.max_utilization, N1_HEADROOM in before.advisories)
+        limit, worst = settings.max_utilization, ranking.worst_failure
+        utilization = ranking.bounds.figure(limit)
+        advisories[N1_HEADROOM] = _headroom(ranking, utilization, limit, N1_HEADROOM in before.advisories)
+        if utilization is None:
+            advisories[N1_UNKNOWN] = (
+                f"N+1 headroom is unknown: after one failure a link would be at {ranking.bounds.explained}"
+            )
     except InputError as error:
         problems.append(f"N+1 headroom is unknown: {error}")
     outlook = Outlook(utilization, worst, {name: text for name, text in advisories.items() if text})
@@ -59,15 +64,15 @@ def affordable_window(store: Store, settings: CapacitySettings) -> tuple[int, in
     return max(start, end - int(max((end - start) * settings.max_rows / rows, _FEWEST_POLLS * poll_ns))), end
 
 
-def _headroom(ranking: Ranking, limit: float, standing: bool) -> str | None:
+def _headroom(ranking: Ranking, utilization: float | None, limit: float, standing: bool) -> str | None:
     if ranking.severing_failure or ranking.now.severed_gbps:
         return ranking.verdict
     # Whole percents, as a link that is exactly full measures a little above or below.
-    if round(ranking.n1_utilization, 2) <= limit * (_CLEARS_AT if standing else 1):
+    if utilization is None or round(utilization, 2) <= limit * (_CLEARS_AT if standing else 1):
         return None
     return (
-        f"N+1 headroom is {'gone' if ranking.n1_utilization > limit else 'barely back'}: after losing "
-        f"{ranking.worst_failure} a link would be at {ranking.n1_utilization:.0%}, and the limit is {limit:.0%}. "
+        f"N+1 headroom is {'gone' if utilization > limit else 'barely back'}: after losing "
+        f"{ranking.worst_failure} a link would be at {ranking.bounds.span}, and the limit is {limit:.0%}. "
         "`fabricscope whatif` ranks every failure."
     )
 

@@ -1,22 +1,23 @@
 """Every single failure, worst first."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 import polars as pl
 
-from analytics.capacity.balancing import ADAPTIVE_ROUNDS
+from analytics.capacity.bounds import Bounds
 from analytics.capacity.cases import KINDS, PLANE, SWITCH, Cases, single_failures
-from analytics.capacity.load import DIGITS, TRACE_GBPS, Load, communication_share, slowdown_of
+from analytics.capacity.load import DIGITS, RISE, TRACE_GBPS, Load, communication_share, slowdown_of
+from analytics.capacity.rebalanced import rebalanced
+from analytics.capacity.stoppages import jobs_stopped
 from analytics.capacity.sweep import EDGE, EDGE_SLOT, INNER, INNER_SLOT, LOST, OWN_LINK, SEVERED
 from analytics.capacity.trunks import mix, numbered
-from fabricmodel.topology import Floats, Ints
+from fabricmodel.topology import Ints
 
-# Adaptive and hashed routing need the whole fabric worked out for each case. This much work is some tens of seconds.
-_MOST_WORK = 600_000_000
-_FEWEST_CASES = 6
-_OUTCOME = ("utilization", "max_utilization", "unreachable_gbps", "severed_gbps", "slowdown")
+_OUTCOME = ("utilization", "max_utilization", "unreachable_gbps", "severed_gbps", "slowdown", "jobs_stopped")
+HARM = "jobs_stopped"
+"""The order by jobs stopped, then traffic lost, then load."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,12 +28,14 @@ class Ranking:
     outcomes: pl.DataFrame
     """One row a case."""
     notes: tuple[str, ...]
+    doubted: Bounds | None = None
+    """Of `n1_utilization`, as the study knows them."""
 
     @classmethod
     def of(cls, now: Load) -> "Ranking":
-        fabric, demand, routing = now.traffic.folded.fabric, now.traffic.demand, now.traffic.routing
-        cases = single_failures(fabric, demand, routing.plain)
-        found, notes = (cases.outcomes, ()) if routing.plain == routing else _rebalanced(cases, now)
+        cases, notes = _worked_out(now)
+        cases, stopped = _split_by_jobs(cases, jobs_stopped(cases, now))
+        found, demand = cases.outcomes, now.traffic.demand
         inner, worst = np.round(found[:, INNER], DIGITS), np.round(np.maximum(found[:, INNER], found[:, EDGE]), DIGITS)
         fabric_only = now.fabric_only and now.fabric_utilization is not None
         slowdown = slowdown_of(worst.astype(np.float64), now.max_utilization, communication_share(demand))
@@ -42,7 +45,8 @@ class Ranking:
                 "max_utilization": worst,
                 "unreachable_gbps": np.round(now.unreachable_gbps + found[:, LOST], 6),
                 "severed_gbps": np.round(found[:, SEVERED], 6),
-                "slowdown": pl.Series(np.where(found[:, LOST] > TRACE_GBPS, np.nan, slowdown), nan_to_null=True),
+                "slowdown": pl.Series(np.where(stopped > 0, np.nan, slowdown), nan_to_null=True),
+                "jobs_stopped": pl.Series(stopped if now.fabric.placed else [None] * len(stopped), dtype=pl.Int64),
                 "slot": np.where(fabric_only | (inner >= worst), found[:, INNER_SLOT], found[:, EDGE_SLOT]),
                 "alike": np.bincount(cases.case, minlength=len(worst)),
                 "failure": cases.example,
@@ -71,38 +75,71 @@ class Ranking:
         return next(iter(self._named(severing)["failure"]), None)
 
     @property
+    def bounds(self) -> Bounds:
+        return self.doubted or Bounds(self.n1_utilization, self.n1_utilization)
+
+    @property
+    def safe(self) -> bool | None:
+        """Whether no single failure overloads a link or cuts the fabric; None if the demand leaves that open."""
+        return False if self.severing_failure or self.now.severed_gbps else self.bounds.within(1)
+
+    @property
+    def stopping(self) -> int:
+        """How many single failures stop a job."""
+        return int(self.outcomes.filter(pl.col("slowdown").is_null())["alike"].sum())
+
+    @property
     def safe_scale(self) -> float | None:
-        """The factor by which all demand can change before a single failure fills a link; None without any load."""
+        """The factor by which all demand can change before a single failure fills a link; None if not known."""
         if self.severing_failure or self.now.severed_gbps:
             return 0.0
-        return 1 / self.n1_utilization if self.n1_utilization > 0 else None
+        after = self.bounds.most if self.safe else self.n1_utilization
+        return 1 / after if after > 0 and self.safe is not None else None
 
     @property
     def verdict(self) -> str:
-        """One sentence."""
+        """A headline, a colon and its grounds."""
         between = self.now.fabric_only and self.now.fabric_utilization is not None
-        link = "link between switches" if between else "link"
+        link, bounds = "link between switches" if between else "link", self.bounds
         if self.now.severed_gbps:
             return f"Not N+1 safe: {self.now.severed_gbps:,.0f} Gb/s already has no path between hosts that are up."
         if self.severing_failure:
             return f"Not N+1 safe: losing {self.severing_failure} cuts the fabric in two, whatever the load."
+        now, after = self.now.utilization, self.n1_utilization
+        cause = f"losing {self.worst_failure}" if after > now else "any single failure"
+        if self.safe is None:
+            return f"N+1 headroom is unknown: after {cause} the busiest {link} would be at {bounds.explained}"
         if self.worst_failure is None or self.safe_scale is None:
             return f"No {link} carries any traffic, so no failure overloads one."
-        now, after = self.now.utilization, self.n1_utilization
-        if after > now:
-            effect = f"losing {self.worst_failure} takes the busiest {link} from {now:.0%} to {after:.0%}"
+        if bounds.reason:
+            effect = f"after {cause} the busiest {link} would be at {bounds.span}"
+        elif after > now:
+            effect = f"{cause} takes the busiest {link} from {now:.0%} to {after:.0%}"
         else:
             effect = f"the busiest {link} is at {now:.0%}, and no single failure adds to it"
-        if after > 1:
-            return f"Not N+1 safe: {effect}; demand would have to fall by {1 - self.safe_scale:.0%}."
-        return f"N+1 safe: {effect}; demand can grow by {self.safe_scale - 1:.0%}."
+        if self.safe:
+            return (
+                f"N+1 safe: {effect}; demand can grow by {self.safe_scale - 1:.0%}{' or more' * bool(bounds.reason)}."
+            )
+        fall = "" if bounds.reason else f"; demand would have to fall by {1 - self.safe_scale:.0%}"
+        return f"Not N+1 safe: {effect}{fall}."
+
+    def most_harmful(self, limit: int) -> pl.DataFrame:
+        """As `distinct`, without the failures that do nothing. Each kind has its share of the rows."""
+        raises = [pl.col(name) > getattr(self.now, name) + RISE for name in ("utilization", "max_utilization")]
+        rows = _worst_first(self._alike().filter(pl.any_horizontal(pl.col("slowdown").is_null(), *raises)), HARM)
+        # The thousands of host links that each stop a job would otherwise hide every failure that overloads a link.
+        turn = pl.int_range(pl.len()).over("kind", pl.col("slowdown").is_null())
+        return self._named(_worst_first(rows.sort(turn, maintain_order=True).head(limit), HARM))
 
     def distinct(self, by: str = "utilization", limit: int | None = None) -> pl.DataFrame:
         """Failures of one kind and outcome as one row: an example, and in `alike` how many it stands for."""
-        rows = self.outcomes.group_by("kind", *_OUTCOME, maintain_order=True).agg(
+        return self._named(_worst_first(self._alike(), by).slice(0, limit))
+
+    def _alike(self) -> pl.DataFrame:
+        return self.outcomes.group_by("kind", *_OUTCOME, maintain_order=True).agg(
             pl.col("failure", "slot").get(pl.col("failure").arg_min()), pl.col("alike").sum()
         )
-        return self._named(_worst_first(rows, by).slice(0, limit))
 
     def each(self, by: str = "utilization", limit: int | None = None) -> pl.DataFrame:
         """One row a failure. Only the one that was worked out for its case names its busiest link."""
@@ -132,13 +169,14 @@ class Ranking:
             pl.coalesce(pl.format("plane {}", "plane"), pl.format("{}:{}", "device", "port"), "device").alias(
                 "failure"
             ),
-            *("kind", "device", "port", "plane", *_OUTCOME),
+            *("kind", "device", "port", "plane", *_OUTCOME[:-1]),
             pl.when(pl.col("slot") == OWN_LINK)
             .then(pl.format("the other links of {}", "device"))
             .when(pl.col("utilization") > 0)
             .then("busiest")
             .alias("busiest"),
             "alike",
+            "jobs_stopped",
         )
 
     def _link_names(self, slots: Ints) -> pl.Series:
@@ -157,37 +195,30 @@ def _pick(names: pl.Series, index: Ints) -> pl.Series:
 
 def _worst_first(rows: pl.DataFrame, by: str) -> pl.DataFrame:
     """Among equals, the failure of the most hardware leads. An empty slowdown is a job that stops."""
-    keys = list(dict.fromkeys([by, "utilization", "unreachable_gbps", "max_utilization", "kind", "failure"]))
+    first = [by, "unreachable_gbps"] if by == HARM else [by]
+    keys = list(dict.fromkeys([*first, "utilization", "unreachable_gbps", "max_utilization", "kind", "failure"]))
     return rows.sort(keys, descending=[key != "failure" for key in keys], nulls_last=False)
 
 
-def _rebalanced(cases: Cases, now: Load) -> tuple[Floats, tuple[str, ...]]:
-    """The outcomes under adaptive or hashed routing, of as many cases as can be afforded, the worst first."""
-    traffic, found = now.traffic, cases.outcomes.copy()
-    fabric = traffic.folded.fabric
-    rounds = ADAPTIVE_ROUNDS if traffic.routing.split == "adaptive" else 6
-    work = rounds * (cases.route_entries + traffic.n_slots + 5_000) + 20 * fabric.topology.n_ports
-    judged = found[:, INNER] if now.fabric_only else np.maximum(found[:, INNER], found[:, EDGE])
-    outcome = np.ascontiguousarray(np.round(found[:, [INNER, EDGE, LOST]], 6).T).view(np.uint64)
-    lookalike, first = numbered(mix(cases.kind[cases.example], *outcome))
-    repeat = first[lookalike] != np.arange(len(found))
-    chosen = np.lexsort((-found[:, INNER], -judged, repeat))[: max(_FEWEST_CASES, _MOST_WORK // work)]
-    for case in chosen:
-        kind, element = cases.kind[cases.example[case]], cases.element[cases.example[case]]
-        if kind == PLANE:
-            broken = fabric.without(planes=[cases.planes[element]])
-        else:
-            broken = fabric.without_ports(fabric.topology.ports_of(element) if kind == SWITCH else np.array([element]))
-        load = Load.of(broken, traffic.demand, traffic.routing)
-        found[case, [INNER, EDGE]] = load.fabric_utilization or 0.0, load.max_utilization
-    found[:, [INNER_SLOT, EDGE_SLOT]] = -1
-    rest = np.setdiff1d(np.arange(len(found)), chosen)
-    found[rest] = found[first[lookalike[rest]]]
-    if not len(rest):
-        return found, ()
-    plain = "weighted split, an upper bound" if traffic.routing.by_capacity else "equal split, a lower bound"
-    note = (
-        f"Only the {len(chosen):,} worst of {len(found):,} cases were worked out with {traffic.routing.split} routing. "
-        f"The others take the figure of one that looks alike, or that of the {plain}. --fail works out any one in full."
-    )
-    return found, (note,)
+def n1_utilization(now: Load) -> float:
+    """That one figure of a ranking, at less cost."""
+    found = _worked_out(now)[0].outcomes
+    judged = found[:, INNER if now.fabric_only and now.fabric_utilization is not None else [INNER, EDGE]]
+    return max(now.utilization, round(float(judged.max(initial=0.0)), DIGITS))
+
+
+def _worked_out(now: Load) -> tuple[Cases, tuple[str, ...]]:
+    routing = now.traffic.routing
+    cases = single_failures(now.fabric, now.traffic.demand, routing.plain)
+    return (cases, ()) if routing.plain == routing else rebalanced(cases, now)
+
+
+def _split_by_jobs(cases: Cases, stopped: Ints) -> tuple[Cases, Ints]:
+    """Failures that are alike for the traffic may stop different jobs. Also returns how many each new case stops."""
+    others = np.flatnonzero(stopped != stopped[cases.example][cases.case])
+    number, first = numbered(mix(cases.case[others], stopped[others]))
+    case, example = cases.case.copy(), np.concatenate([cases.example, others[first]])
+    case[others] = len(cases.example) + number
+    outcomes = cases.outcomes[cases.case[example]]
+    outcomes[len(cases.example) :, [INNER_SLOT, EDGE_SLOT]] = -1
+    return replace(cases, case=case, example=example, outcomes=outcomes), stopped[example]

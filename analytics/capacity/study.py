@@ -1,20 +1,24 @@
 """A fabric, its demand and its routing: what `whatif`, the dashboard and the service ask their questions of."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+import math
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
+from analytics.capacity.bounds import Bounds, Doubt
 from analytics.capacity.demand import Demand
 from analytics.capacity.estimate import estimate
 from analytics.capacity.fabric import Fabric, planes_of, some_ports
 from analytics.capacity.load import Load
-from analytics.capacity.ranking import Ranking
+from analytics.capacity.placed import running_at
+from analytics.capacity.ranking import Ranking, n1_utilization
 from analytics.capacity.settings import DEFAULT_WINDOW_NS, Routing
 from analytics.capacity.telemetry import Measured, measure, time_window
 from fabricmodel.errors import InputError
-from fabricmodel.tables import PORTS, QUEUES
+from fabricmodel.tables import PLACEMENT, PORTS, QUEUES
 from fabricmodel.topology import Topology
 from ingest.store import Store
 
@@ -29,6 +33,8 @@ class Study:
     fabric_only: bool = False
     """Judge by the links between switches. Measured demand needs this: a training NIC runs at line rate by design."""
     demand_notes: tuple[str, ...] = ()
+    doubt: Doubt | None = None
+    """What else the demand may be."""
 
     @classmethod
     def from_store(
@@ -41,8 +47,8 @@ class Study:
     ) -> "Study":
         """The fabric as it stood at the end of that time, by default the last five minutes, with the demand then."""
         fabric, measured = _observe(store, start_ns, end_ns, topology)
-        demand, notes = estimate(fabric, measured, routing)
-        return cls(fabric, demand, routing, True, tuple(notes))
+        demand, doubt, notes = estimate(fabric, measured, routing)
+        return cls(fabric, demand, routing, True, tuple(notes), doubt)
 
     @property
     def topology(self) -> Topology:
@@ -64,6 +70,11 @@ class Study:
         links = [
             f"{what}: {some_ports(topology, 2 * np.flatnonzero(mask))}." for what, mask in odd.items() if mask.any()
         ]
+        if fabric.placed and (unmatched := fabric.placed.unmatched):
+            links.append(
+                f"Ranks are placed on ports that the topology lacks ({len(unmatched):,}), such as {unmatched[0]}, "
+                "so losing any link of such a host is taken to stop its job."
+            )
         return [*topology.notes, *links, *self.demand_notes]
 
     @cached_property
@@ -86,8 +97,24 @@ class Study:
             return self.now
         return Load.of(broken, self.demand, self.routing, self.fabric_only, self.now)
 
+    def bounds_after(self, load: Load) -> Bounds:
+        """Of the utilisation of a load that `after` gave."""
+        return self._bounds(
+            load.utilization,
+            lambda one: Load.of(load.fabric, one.demand, one.routing, one.fabric_only, self.now).utilization,
+        )
+
     def rank(self) -> Ranking:
-        return Ranking.of(self.now)
+        ranking = Ranking.of(self.now)
+        return replace(ranking, doubted=self._bounds(ranking.n1_utilization, lambda one: n1_utilization(one.now)))
+
+    def _bounds(self, estimated: float, figure: Callable[["Study"], float]) -> Bounds:
+        def under(demand: Demand) -> float:
+            return estimated if demand is self.demand else figure(replace(self, demand=demand))
+
+        if (doubt := self.doubt) is None:
+            return Bounds(estimated, estimated)
+        return Bounds(under(doubt.least), math.inf if doubt.most is None else under(doubt.most), doubt.reason)
 
 
 def current_fabric(
@@ -96,7 +123,8 @@ def current_fabric(
     """The fabric with the speeds and states that its ports last reported, or as cabled if none reports."""
     if any(store.time_range(table.name) for table in (PORTS, QUEUES)):
         return _observe(store, start_ns, end_ns, topology)[0]
-    return Fabric.of(topology or store.topology(end_ns))
+    ranks = running_at(store.read(PLACEMENT.name), time.time_ns() if end_ns is None else end_ns)
+    return Fabric.of(topology or store.topology(end_ns)).running(ranks)
 
 
 def _observe(
@@ -107,4 +135,4 @@ def _observe(
     if not topology.n_ports:
         raise InputError(f"{store.location}: the store has no links; load them with --topology")
     measured = measure(store, topology, *window)
-    return Fabric.of(topology, measured.speed_gbps, measured.down), measured
+    return Fabric.of(topology, measured.speed_gbps, measured.down).running(measured.ranks), measured

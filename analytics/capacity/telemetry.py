@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 import pyarrow.dataset as ds
 
+from analytics.capacity.placed import running_at
 from analytics.capacity.settings import DEFAULT_WINDOW_NS
 from fabricmodel.errors import InputError
 from fabricmodel.tables import COLLECTIVES, COMPUTE, PLACEMENT, PORTS, QUEUES, SYNCHRONISING_OPS
@@ -85,6 +86,8 @@ class Measured:
     host_job: Ints
     """By device: its index in `jobs`, or -1."""
     host_rank: Ints
+    ranks: pl.DataFrame
+    """The `job`, `rank`, `host` and `port` of each rank that runs at the end."""
     shares: dict[str, float]
     """The part of the time that each job spends in transfers."""
     exchanging: set[str]
@@ -165,16 +168,23 @@ def query_window(store: Store, table: str, time: str, start_ns: int, end_ns: int
         return connection.sql(query).pl()
 
 
-def _placement(store: Store, topology: Topology, start_ns: int, end_ns: int) -> tuple[list[str], Ints, Ints]:
+def _placement(
+    store: Store, topology: Topology, start_ns: int, end_ns: int
+) -> tuple[list[str], Ints, Ints, pl.DataFrame]:
     """A host that served several jobs counts for the last. Ranks may name a server, which stands for all its NICs."""
-    running = (pl.col("start_ns") <= end_ns).fill_null(True) & (pl.col("end_ns") > start_ns).fill_null(True)
-    placed = store.read(PLACEMENT.name).filter(running).sort("start_ns", "job", "rank").select("job", "rank", "host")
-    if placed.is_empty():
-        query = "SELECT job, rank, host FROM samples GROUP BY ALL ORDER BY max(start_ns), job, rank"
-        placed = query_window(store, COLLECTIVES.name, "start_ns", start_ns, end_ns, query)
-    placed = placed.drop_nulls().unique("host", keep="last")
+    during = (pl.col("start_ns") <= end_ns).fill_null(True) & (pl.col("end_ns") > start_ns).fill_null(True)
+    placement = store.read(PLACEMENT.name).drop_nulls("host")
+    query = """SELECT job, rank, arg_max(host, start_ns) AS host, NULL::VARCHAR AS port FROM samples
+               WHERE host IS NOT NULL GROUP BY job, rank ORDER BY max(start_ns), job, rank"""
+    listed = placement.filter(during).sort("start_ns", "job", "rank")
+    # The timings place the jobs that `placement` leaves out.
+    timed = query_window(store, COLLECTIVES.name, "start_ns", start_ns, end_ns, query)
+    timed = timed.join(listed, on="job", how="anti", maintain_order="left")
+    ranks = pl.concat([timed, running_at(placement, end_ns).select(timed.columns)])
+    placed = pl.concat([timed, listed.select(timed.columns)]).unique("host", keep="last")
     named = pl.when(pl.col("device").is_in(placed["host"].implode())).then("device").otherwise("node")
     hosts = topology.devices.select(host=pl.when(pl.col("role") == "host").then(named))
     hosts = hosts.join(placed, on="host", how="left", maintain_order="left")
     index = (hosts["job"].rank("dense").cast(pl.Int64) - 1).fill_null(-1)
-    return hosts["job"].drop_nulls().unique().sort().to_list(), index.to_numpy(), hosts["rank"].fill_null(-1).to_numpy()
+    jobs = hosts["job"].drop_nulls().unique().sort().to_list()
+    return jobs, index.to_numpy(), hosts["rank"].fill_null(-1).to_numpy(), ranks

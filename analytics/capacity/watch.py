@@ -21,7 +21,7 @@ from ingest.store import Store
 
 log = logging.getLogger(__name__)
 
-N1_HEADROOM, ECN_DRIFT = "n1_headroom", "ecn_drift"
+N1_HEADROOM, N1_UNKNOWN, ECN_DRIFT = "n1_headroom", "n1_unknown", "ecn_drift"
 # The watch rests this many times as long as it worked, so that a large fabric does not starve the pipeline.
 _REST = 9
 # The first result may have had to compile, which says nothing about how long the next will take.
@@ -157,7 +157,7 @@ class CapacityWatch:
             self._outlook, self._versions = answer.outlook, versions
         finally:
             worked = self._clock() - self._started
-            if self._outlook.n1_utilization is not None:
+            if self._outlook.n1_worst_failure is not None:
                 worked, self._excused_s = worked - self._excused_s, 0
             self._due = self._clock() + max(self._settings.interval / SECOND, _REST * worked)
         # A store without links or counters yet is no news.

@@ -1,5 +1,7 @@
 """Whether the drain that an incident advises is safe, given what else has failed."""
 
+from functools import partial
+
 import numpy as np
 
 from analytics.diagnosis.finding import Moment
@@ -18,6 +20,10 @@ def drain_advice(moment: Moment, drain: PortName | None, faulty: list[PortName])
     def gbps(ports: Ints) -> Floats:
         return np.fmax(normal[ports] * fabric.speed_gbps[ports], fabric.gbps[ports])
 
-    gone = fabric.down.copy()
-    gone[wiring.with_peers(wiring.names.known_ids(faulty))] = True
-    return wiring.drains.verdict(gbps, gone[: wiring.topology.n_ports], *drain) + (OTHERS_COUNTED if faulty else "")
+    gone = fabric.down
+    if faulty:
+        gone = gone.copy()
+        gone[wiring.with_peers(wiring.names.known_ids(faulty))] = True
+    placed = partial(wiring.drains.placed, moment.jobs._placement, fabric.now_ns)
+    verdict = wiring.drains.verdict(gbps, gone[: wiring.topology.n_ports], *drain, averaged=True, placed=placed)
+    return verdict + (OTHERS_COUNTED if faulty else "")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import polars as pl
 
+from analytics.capacity.placed import some_jobs
 from analytics.sql.freshness import Freshness
 from analytics.sql.health import Reading, Status, link_speeds
 from analytics.sql.period import Period
@@ -17,6 +18,7 @@ from ingest.store import Store
 
 if TYPE_CHECKING:
     from analytics.capacity import Load, Ranking, Study
+    from analytics.capacity.bounds import Bounds
 
 _HEADROOM = "N+1 headroom"
 _THIN_ABOVE = 0.9
@@ -58,6 +60,11 @@ def headroom_reading(period: Period, fresh: Freshness, current: bool) -> Reading
     if current:
         known = [(one.n1_utilization, one.updated_ns, one) for one in fresh.services if one.n1_utilization is not None]
         if not known:
+            standing = {name for one in fresh.services for name in one.advisories}
+            if "n1_headroom" in standing:
+                return Reading(_HEADROOM, "warning", "none", "One failure cuts the fabric; see below")
+            if "n1_unknown" in standing:
+                return Reading(_HEADROOM, "unknown", "unknown", "The peak demand is not known; see below")
             return Reading(_HEADROOM, "unknown", "no data", "The service has no figure yet")
         utilization, _, service = max(known, key=lambda one: one[1])
         reading = _judge(utilization, service.n1_worst_failure)
@@ -75,20 +82,24 @@ def headroom_reading(period: Period, fresh: Freshness, current: bool) -> Reading
 def headroom_of(ranking: "Ranking") -> Reading:
     if ranking.severing_failure:
         return Reading(_HEADROOM, "warning", "none", f"Losing {ranking.severing_failure} cuts the fabric")
-    return _judge(ranking.n1_utilization, ranking.worst_failure)
+    if ranking.now.severed_gbps:
+        return Reading(_HEADROOM, "warning", "none", "The fabric is already cut in two")
+    if (utilization := ranking.bounds.figure(1)) is None:
+        return Reading(_HEADROOM, "unknown", "unknown", f"Busiest link {ranking.bounds.span}; see Capacity")
+    return _judge(utilization, ranking.worst_failure, ranking.bounds.span)
 
 
-def _judge(utilization: float, failure: str | None) -> Reading:
+def _judge(utilization: float, failure: str | None, span: str | None = None) -> Reading:
     if not utilization:
         return Reading(_HEADROOM, "unknown", "no load", "No traffic between switches")
     load = round(utilization, 2)
-    detail = f"Busiest link {load:.0%}" + (f" without {failure}" if failure else "")
+    detail = f"Busiest link {span or f'{load:.0%}'}" + (f" without {failure}" if failure else "")
     return Reading(_HEADROOM, _status(load), "none" if load >= 1 else f"{1 - load:.0%}", detail)
 
 
 def candidates(plan: Plan) -> list[str]:
     """Failures to offer: the worst of each outcome, as many more as a list can hold, and every switch."""
-    worst = plan.ranking.distinct(limit=50)["failure"]
+    worst = [*plan.ranking.most_harmful(25)["failure"], *plan.ranking.distinct(limit=25)["failure"]]
     return list(dict.fromkeys([*worst, *plan.ranking.each(limit=_MOST_CANDIDATES)["failure"], *_switches(plan)]))
 
 
@@ -104,19 +115,26 @@ def after(plan: Plan, failures: Sequence[str]) -> "Load":
     )
 
 
-def load_reading(load: "Load") -> Reading:
+def load_reading(load: "Load", bounds: "Bounds") -> Reading:
     was = f"From {load.earlier.utilization:.0%}" if load.earlier else "As it is now"
     name = "Busiest link between switches" if load.fabric_utilization is not None else "Busiest link"
+    was = f"{bounds.span}: the peak demand is not known" if bounds.reason else was
     if load.newly_unreachable_gbps:
         return Reading(name, "warning", f"{load.utilization:.0%}", f"{was}, but some traffic has no path")
-    return Reading(name, _status(load.utilization), f"{load.utilization:.0%}", was)
+    if (utilization := bounds.figure(1)) is None:
+        return Reading(name, "unknown", "unknown", was)
+    return Reading(name, _status(utilization), f"{utilization:.0%}", was)
 
 
-def busiest_links(plan: Plan, load: "Load") -> pl.DataFrame:
-    """Those that the load is judged by."""
-    switches = _switches(plan)
-    between = load.links.filter(pl.col("device").is_in(switches), pl.col("peer_device").is_in(switches))
-    return load.links if between.is_empty() else between
+def jobs_reading(load: "Load") -> Reading:
+    lost = f"{load.unreachable_gbps:,.0f} Gb/s has no path" if load.unreachable_gbps else "All traffic has a path"
+    if stopped := load.stopped_jobs:
+        return Reading("Jobs stopped", "warning", f"{len(stopped):,}", f"{some_jobs(stopped)}. {lost}")
+    if load.slowdown is None:
+        return Reading("Jobs stopped", "warning", "some", f"{lost}, and no placement says whose")
+    if load.fabric.placed is None:
+        return Reading("Jobs stopped", "unknown", "no data", f"No placement. {lost}")
+    return Reading("Jobs stopped", "healthy", "0", f"Step time up to {load.slowdown:.2f}x. {lost}")
 
 
 def _status(utilization: float) -> Status:

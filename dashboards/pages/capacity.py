@@ -48,7 +48,9 @@ def _plan(visit: Visit) -> Plan:
 def _failures(plan: Plan) -> None:
     ranking = plan.ranking
     headline, _, detail = ranking.verdict.partition(": ")
-    detail = f"{detail[:1].upper()}{detail[1:]} Demand is that of {span(plan.measured)}."
+    detail = f"{detail[:1].upper()}{detail[1:].replace('`', '')} Demand is that of {span(plan.measured)}."
+    if ranking.stopping:
+        detail += f" At any load, {count(ranking.stopping, 'single failure')} would stop a job."
     st.html(markup.banner(Verdict(planning.headroom_of(ranking).status, headline.rstrip(".") + ".", detail)))
     left, right = split("capacity", 1, 1)
     with left:
@@ -60,14 +62,17 @@ def _failures(plan: Plan) -> None:
                         markup.tag("span", f" and {row['alike'] - 1:,} alike" * (row["alike"] > 1), style="detail"),
                     ]
                 ),
-                _load(row["utilization"]),
+                _effect(row["slowdown"], row["jobs_stopped"]),
                 spell(row["unreachable_gbps"], "Gb/s"),
-                _slowdown(row["slowdown"]),
+                _load(row["utilization"]),
             )
-            for row in ranking.distinct(limit=_RANKED).iter_rows(named=True)
+            for row in ranking.most_harmful(_RANKED).iter_rows(named=True)
         ]
-        st.html(markup.heading("Single failures", f"the worst outcomes of {ranking.n_failures:,}"))
-        st.html(markup.table(["Failure", "Busiest link", "No path for", "Step time"], rows, (1, 2, 3)))
+        st.html(markup.heading("Single failures", f"the most harmful of {ranking.n_failures:,}"))
+        if rows:
+            st.html(markup.table(["Failure", "Jobs", "No path for", "Busiest link"], rows, (2, 3)))
+        else:
+            st.html(markup.empty("No single failure stops a job or adds to the busiest link.", ""))
         st.html(markup.tag("div", markup.notes([*plan.study.notes, *ranking.notes]), style="detail"))
     with right:
         _what_if(plan)
@@ -78,8 +83,10 @@ def _load(utilization: float) -> markup.Html:
     return markup.status("warning", shown) if round(utilization, 2) > 1 else markup.join([shown])
 
 
-def _slowdown(factor: float | None) -> str:
-    return "stops" if factor is None else spell(factor, "x")
+def _effect(slowdown: float | None, stopped: int | None) -> markup.Html:
+    if slowdown is None:
+        return markup.status("warning", f"stops {count(stopped, 'job')}" if stopped else "stops")
+    return markup.join([f"{spell(slowdown, 'x')} step time" if slowdown > 1 else "no slower"])
 
 
 def _what_if(plan: Plan) -> None:
@@ -105,19 +112,8 @@ def _what_if(plan: Plan) -> None:
     except InputError as error:
         st.html(markup.empty("That failure cannot be worked out.", str(error)))
         return
-    st.html(
-        markup.tiles(
-            [
-                planning.load_reading(load),
-                (
-                    "Traffic with no path",
-                    spell(load.unreachable_gbps, "Gb/s"),
-                    f"Step time: {_slowdown(load.slowdown)}",
-                ),
-            ]
-        )
-    )
-    chart("loads", _bars(planning.busiest_links(plan, load).head(_BARS), load))
+    st.html(markup.tiles([planning.jobs_reading(load), planning.load_reading(load, plan.study.bounds_after(load))]))
+    chart("loads", _bars(load.links_by_harm.head(_BARS), load))
 
 
 def _bars(links: pl.DataFrame, load: "Load") -> Figure:

@@ -1,6 +1,7 @@
 """`fabricscope whatif`: load after failures, and the ranking of all single ones."""
 
 import math
+import time
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 _DEMAND, _ROUTING, _REPORT = "Demand", "Routing", "Report"
 Split = StrEnum("Split", ["equal", "weighted", "adaptive", "hashed"])
 Links = StrEnum("Links", ["all", "fabric"])
-Order = StrEnum("Order", ["load", "lost", "slowdown"])
+Order = StrEnum("Order", ["harm", "load", "lost", "slowdown"])
 
 
 def command(
@@ -58,7 +59,10 @@ def command(
     ] = None,
     max_utilization: Annotated[
         float | None,
-        typer.Option(help="Exit with 1 if a link would exceed this, or traffic be cut off.", rich_help_panel=_REPORT),
+        typer.Option(
+            help="Exit with 1 unless links are known to stay within this, and no job or traffic is cut off.",
+            rich_help_panel=_REPORT,
+        ),
     ] = None,
     links: Annotated[
         Links | None,
@@ -67,7 +71,12 @@ def command(
             rich_help_panel=_REPORT,
         ),
     ] = None,
-    sort: Annotated[Order, typer.Option(help="What a ranking is ordered by.", rich_help_panel=_REPORT)] = Order.load,
+    sort: Annotated[
+        Order,
+        typer.Option(
+            help="What a ranking is ordered by. Harm is jobs stopped, traffic lost, then load.", rich_help_panel=_REPORT
+        ),
+    ] = Order.harm,
     every: Annotated[
         bool, typer.Option("--all", help="List every link or failure, not only the worst.", rich_help_panel=_REPORT)
     ] = False,
@@ -108,8 +117,9 @@ def _study(
     from analytics.capacity import Study
     from analytics.capacity.demand import from_table, uniform
     from analytics.capacity.fabric import Fabric
+    from analytics.capacity.placed import running_at
     from analytics.capacity.study import current_fabric
-    from fabricmodel.tables import DEMAND
+    from fabricmodel.tables import DEMAND, PLACEMENT
     from fabricscope.designs import load_design, recent_period, topology_of
     from ingest.readers import read_table
     from ingest.store import Store
@@ -120,7 +130,8 @@ def _study(
         raise InputError("say where demand comes from: --demand FILE, --load 0.7 or --store DIR")
     if any(period) and store is None:
         raise InputError("--last, --from and --to go with --store")
-    topology = None if design is None else topology_of(load_design(design))
+    tables = {} if design is None else load_design(design)
+    topology = None if design is None else topology_of(tables)
     if store is not None:
         opened = Store.open(store)
         start_ns, end_ns = recent_period(opened, *period)
@@ -130,7 +141,8 @@ def _study(
     elif topology is None:
         raise InputError("say which fabric: --topology FILE or --store DIR")
     else:
-        fabric = Fabric.of(topology)
+        placement = PLACEMENT.complete(tables.get(PLACEMENT.name, PLACEMENT.empty()))
+        fabric = Fabric.of(topology).running(running_at(placement, time.time_ns()))
     if demand is None:
         return Study(fabric, uniform(fabric, load or 0.0), routing)
     return Study(

@@ -5,7 +5,7 @@ import polars as pl
 import pytest
 from scipy.optimize import linprog
 
-from analytics.capacity import ranking as ranking_module
+from analytics.capacity import rebalanced
 from fabricmodel.errors import InputError
 from tests.capacity.fabrics import clos, study_of
 
@@ -133,7 +133,7 @@ def test_a_ranking_under_load_aware_routing_equals_naming_each_failure(split):
 
 
 def test_a_ranking_says_so_when_it_could_not_afford_every_case(monkeypatch):
-    monkeypatch.setattr(ranking_module, "_MOST_WORK", 0)
+    monkeypatch.setattr(rebalanced, "_MOST_WORK", 0)
     study = study_of(clos(), [(f"host{n}", f"host{(n + 5) % 16}", 100 + n) for n in range(16)], split="hashed")
     ranking = study.rank()
     assert ranking.notes[0].startswith("Only the 6 worst of 25 cases")

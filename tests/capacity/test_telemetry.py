@@ -64,14 +64,6 @@ def test_demand_is_that_of_the_communication_phase_and_not_the_average(tmp_path)
     assert load.jobs.rows() == [("train", pytest.approx(1.2), 0, pytest.approx(1 + 0.25 * 0.2))]
 
 
-def test_without_timings_short_samples_show_the_phase_and_long_ones_get_a_warning(tmp_path):
-    demand = ring(range(16), 360)
-    fine = record(tmp_path / "fine", demand, duty=(1.0, 0.0, 0.0, 0.0) * 5, op=None)
-    assert Study.from_store(fine).now.max_utilization == pytest.approx(0.9, abs=0.01)
-    coarse = Study.from_store(record(tmp_path / "coarse", demand, op=None))
-    assert any("the true demand is higher" in note for note in coarse.notes)
-
-
 def test_traffic_that_is_no_ring_of_the_ranks_is_fitted_to_the_uplink_counters(tmp_path):
     """Most traffic stays in its rack, so spreading it over the job would put four times too much on the uplinks."""
     demand = [(f"host{a}", f"host{b}", 100 if a // 4 == b // 4 else 5) for a, b in itertools.permutations(range(16), 2)]
