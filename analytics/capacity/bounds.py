@@ -38,7 +38,7 @@ class Bounds:
     @property
     def span(self) -> str:
         if math.isinf(self.most):
-            return f"{self.least:.0%} or more"
+            return f"{self.least:.0%} or more" if round(self.least, 2) else "an unknown load"
         least, most = f"{self.least:.0%}", f"{self.most:.0%}"
         return most if least == most else f"{least} to {most}"
 

@@ -85,7 +85,7 @@ def headroom_of(ranking: "Ranking") -> Reading:
     if ranking.now.severed_gbps:
         return Reading(_HEADROOM, "warning", "none", "The fabric is already cut in two")
     if (utilization := ranking.bounds.figure(1)) is None:
-        return Reading(_HEADROOM, "unknown", "unknown", f"Busiest link {ranking.bounds.span}; see Capacity")
+        return Reading(_HEADROOM, "unknown", "unknown", f"Busiest link at {ranking.bounds.span}; see Capacity")
     return _judge(utilization, ranking.worst_failure, ranking.bounds.span)
 
 
@@ -118,7 +118,7 @@ def after(plan: Plan, failures: Sequence[str]) -> "Load":
 def load_reading(load: "Load", bounds: "Bounds") -> Reading:
     was = f"From {load.earlier.utilization:.0%}" if load.earlier else "As it is now"
     name = "Busiest link between switches" if load.fabric_utilization is not None else "Busiest link"
-    was = f"{bounds.span}: the peak demand is not known" if bounds.reason else was
+    was = f"At {bounds.span}: the peak demand is not known" if bounds.reason else was
     if load.newly_unreachable_gbps:
         return Reading(name, "warning", f"{load.utilization:.0%}", f"{was}, but some traffic has no path")
     if (utilization := bounds.figure(1)) is None:
@@ -129,12 +129,13 @@ def load_reading(load: "Load", bounds: "Bounds") -> Reading:
 def jobs_reading(load: "Load") -> Reading:
     lost = f"{load.unreachable_gbps:,.0f} Gb/s has no path" if load.unreachable_gbps else "All traffic has a path"
     if stopped := load.stopped_jobs:
-        return Reading("Jobs stopped", "warning", f"{len(stopped):,}", f"{some_jobs(stopped)}. {lost}")
+        return Reading("Jobs stopped", "warning", f"{len(stopped):,}", f"Stops {some_jobs(stopped)}. {lost}")
     if load.slowdown is None:
         return Reading("Jobs stopped", "warning", "some", f"{lost}, and no placement says whose")
     if load.fabric.placed is None:
         return Reading("Jobs stopped", "unknown", "no data", f"No placement. {lost}")
-    return Reading("Jobs stopped", "healthy", "0", f"Step time up to {load.slowdown:.2f}x. {lost}")
+    status: Status = "degraded" if round(load.slowdown, 2) > 1 else "healthy"
+    return Reading("Jobs stopped", status, "0", f"Step time up to {load.slowdown:.2f}x. {lost}")
 
 
 def _status(utilization: float) -> Status:

@@ -2,12 +2,14 @@
 
 import re
 
+import pytest
 from playwright.sync_api import expect
 
 from dashboards.server import DashboardServer
 from tests.capacity.test_telemetry import record, ring
 
 
+@pytest.mark.slow
 def test_failures_are_ranked_by_harm_and_averages_are_not_called_safe(tab, tmp_path):
     """Twelve hosts run a job without timings. The four under leaf3 are idle."""
     order = [0, 4, 8, 1, 5, 9, 2, 6, 10, 3, 7, 11]
