@@ -2,6 +2,8 @@
 #
 # Name each target as the topology names that switch, and keep the subscriptions of its vendor. A switch refuses a
 # whole subscription for one path that it lacks, which is why they are separate. See docs/connect.md.
+#
+# For SONiC, first fill in each {port}:  python gnmic_sonic.py gnmic.yaml */config_db.json > site.yaml
 
 username: ${GNMI_USERNAME}
 password: ${GNMI_PASSWORD}
@@ -10,26 +12,32 @@ tls-ca: ca.pem
 targets:
   leaf1:
     address: 192.0.2.1:6030
-    subscriptions: [ports, queues, lldp, arista-pfc]
+    subscriptions: [ports, ethernet, queues, lldp, arista-pfc, arista-fec]
   leaf2:
     address: 192.0.2.2:9339
-    subscriptions: [ports, queues, lldp, cumulus-pfc]
+    subscriptions: [ports, ethernet, queues, lldp, cumulus-pfc, cumulus-fec]
   leaf3:
     address: 192.0.2.3:32767
-    subscriptions: [ports, queues, lldp, juniper-pfc]
+    subscriptions: [ports, ethernet, queues, lldp]
   leaf4:
     address: 192.0.2.4:57400
-    subscriptions: [srlinux]
+    subscriptions: [srlinux, srlinux-speed]
   leaf5:
     address: 192.0.2.5:8080
-    subscriptions: [sonic-ports, sonic-queues]
+    subscriptions: [sonic-ports, sonic-state, sonic-queues]
 
 subscriptions:
   ports:
     paths:
       - /interfaces/interface/state/counters
       - /interfaces/interface/state/oper-status
-      - /interfaces/interface/ethernet/state/port-speed
+    stream-mode: sample
+    sample-interval: 5s
+    encoding: proto
+  # Speed, FEC, CRC errors and link-level pause; on Juniper also PFC.
+  ethernet:
+    paths:
+      - /interfaces/interface/ethernet/state
     stream-mode: sample
     sample-interval: 5s
     encoding: proto
@@ -51,15 +59,21 @@ subscriptions:
     stream-mode: sample
     sample-interval: 5s
     encoding: proto
+  arista-fec:
+    paths:
+      - /interfaces/interface/ethernet/phys/phy/ingress/fec/state
+    stream-mode: sample
+    sample-interval: 5s
+    encoding: proto
   cumulus-pfc:
     paths:
       - /qos/interfaces/interface/switch-priority/state
     stream-mode: sample
     sample-interval: 5s
     encoding: proto
-  juniper-pfc:
+  cumulus-fec:
     paths:
-      - /interfaces/interface/ethernet/state/counters
+      - /interfaces/interface/phy/fec/state
     stream-mode: sample
     sample-interval: 5s
     encoding: proto
@@ -72,10 +86,25 @@ subscriptions:
     stream-mode: sample
     sample-interval: 5s
     encoding: json_ietf
+  srlinux-speed:
+    paths:
+      - /interface/ethernet/port-speed
+    stream-mode: sample
+    sample-interval: 5s
+    encoding: json_ietf
+  # A path for each port. The reply to Ethernet* is one event, which gnmic drops without a word once it passes 1 MiB,
+  # at about 128 ports. It also names ports by their vendor aliases, which the topology lacks.
   sonic-ports:
     target: COUNTERS_DB
     paths:
-      - COUNTERS/Ethernet*
+      - COUNTERS/{port}
+    stream-mode: sample
+    sample-interval: 5s
+    encoding: json_ietf
+  sonic-state:
+    target: APPL_DB
+    paths:
+      - PORT_TABLE/{port}
     stream-mode: sample
     sample-interval: 5s
     encoding: json_ietf
@@ -83,7 +112,7 @@ subscriptions:
   sonic-queues:
     target: COUNTERS_DB
     paths:
-      - COUNTERS/Ethernet*/Queues
+      - COUNTERS/{port}/Queues
     stream-mode: sample
     sample-interval: 10s
     encoding: json_ietf

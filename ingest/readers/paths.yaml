@@ -93,6 +93,7 @@ juniper:
 sonic:
   - under: sonic
     oper_status: ports.up
+    speed: {column: ports.speed_gbps, scale: 0.001}
     SAI_PORT_STAT_IF_IN_OCTETS: ports.rx_bytes
     SAI_PORT_STAT_IF_OUT_OCTETS: ports.tx_bytes
     SAI_PORT_STAT_IF_IN_ERRORS: ports.rx_errors

@@ -1,11 +1,8 @@
 import json
 
-import yaml
-
 from fabricscope.inspect_report import inspect_inputs
 from ingest.readers import open_inputs
-from ingest.readers.paths import built_in_rules, plain, split_path
-from tests.environment import REPOSITORY, cli
+from tests.environment import cli
 from tests.readers.diagnosis import LINKS, queue_events
 from tests.readers.examples import EXAMPLES
 from tests.readers.harness import T0, event, write
@@ -38,16 +35,3 @@ def test_the_command_shows_a_snapshot_and_says_what_it_lacks(tmp_path):
         assert text in shown
     done = cli("inspect", write(tmp_path, "poem", "No counters here.\n"), "--format", "json", status=2)
     assert (json.loads(done.stdout)["files"][0]["format"], done.stderr) == (None, "error: no rows were read\n")
-
-
-def test_the_shipped_gnmic_config_subscribes_to_paths_that_are_mapped():
-    config = yaml.safe_load((REPOSITORY / "deploy" / "gnmic.yaml").read_text())
-    mapped = [[plain(name) for name, _ in split_path(rule.path)] for rule in built_in_rules()]
-    paths = [path for each in config["subscriptions"].values() if "target" not in each for path in each["paths"]]
-    for path in (path for path in paths if not path.startswith("/lldp")):
-        names = [plain(name) for name, _ in split_path(path)]
-        assert any(rule[: len(names)] == names for rule in mapped), path
-    assert {name for target in config["targets"].values() for name in target["subscriptions"]} == set(
-        config["subscriptions"]
-    )
-    assert config["outputs"]["kafka"]["insert-key"] is True

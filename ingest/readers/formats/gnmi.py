@@ -65,7 +65,7 @@ def _host(source: str) -> str:
 @lru_cache(maxsize=65536)
 def _kind(path: str) -> int:
     lower = plain(path)
-    if sonic_counters.FIELD.match(path.rpartition("/")[2]):
+    if sonic_counters.FIELD.match(path.rpartition("/")[2]) or sonic_counters.PORT_STATE.match(path):
         return _SONIC
     if "congestionrecord" in lower or "configrecord/segmentsize" in lower:
         return _LANZ

@@ -1,4 +1,4 @@
-"""SONiC's COUNTERS_DB: dumps of the database, and replies of its gNMI server."""
+"""SONiC's COUNTERS_DB and port states: dumps of the database, and replies of its gNMI server."""
 
 import re
 from collections.abc import Mapping
@@ -8,11 +8,12 @@ from ingest.readers import scalars
 from ingest.readers.reading import Reading
 
 FIELD = re.compile(r"(SAI|EST_PORT_STAT|PFC_WD)_")
+PORT_STATE = re.compile(r"/?PORT_TABLE/")
 
 _NAME_MAPS = ("COUNTERS_PORT_NAME_MAP", "COUNTERS_QUEUE_NAME_MAP", "COUNTERS_PG_NAME_MAP")
 _WATERMARKS = ("PERIODIC_WATERMARKS", "USER_WATERMARKS", "PERSISTENT_WATERMARKS")
 # From the right, since an alias can hold slashes: COUNTERS/Ethernet*/Queues/Ethernet68/1:3/SAI_QUEUE_STAT_BYTES.
-_ABOVE_PORT = re.compile(r".*(?:\*|(?:^|/)(?:COUNTERS|Queues|Pfcwd|PriorityGroups|\w+_WATERMARKS))(?:/|$)")
+_ABOVE_PORT = re.compile(r".*(?:\*|(?:^|/)(?:COUNTERS|PORT_TABLE|Queues|Pfcwd|PriorityGroups|\w+_WATERMARKS))(?:/|$)")
 _PORT_AND_QUEUE = re.compile(r"(.*?)(?::(\d+))?(:periodic)?")
 
 
