@@ -40,13 +40,16 @@ def print_load(
     if output is Format.JSON:
         summary = {"failed": failed, **_figures(load), "slowdown": load.slowdown, "before": _figures(study.now)}
         summary |= {"utilization_bounds": bounds.to_json(), "stopped_jobs": load.stopped_jobs}
-        print_json(summary | {"jobs": load.jobs.to_dicts(), "links": links.to_dicts(), "notes": notes})
+        rows = {"jobs": load.jobs.to_dicts(), "links": links.to_dicts()}
+        print_json(summary | {"may_stop": load.may_stop, **rows, "notes": notes})
     elif output is Format.CSV:
         print_rows(links.to_dicts(), output, load.links.columns)
     else:
         say(f"After losing {', '.join(failed)}:", "bold")
         if load.stopped_jobs:
             say(f"  jobs that stop: {some_jobs(load.stopped_jobs)}", "bold red")
+        if load.may_stop:
+            say(f"  jobs may stop: {load.may_stop}", "bold")
         say(f"  traffic with no path: {load.unreachable_gbps:,.1f} Gb/s", "bold red" if load.unreachable_gbps else "")
         say(f"  busiest link: {load.max_utilization:.1%}, from {study.now.max_utilization:.1%}")
         if load.fabric_utilization is not None:
@@ -59,12 +62,16 @@ def print_load(
             _table(load.jobs if every else load.jobs.head(_SHOWN))
         _table(links)
     _print_notes(notes, output)
-    if limit is None:
-        return None
+    return None if limit is None else _load_breach(load, bounds, limit)
+
+
+def _load_breach(load: Load, bounds: Bounds, limit: float) -> str | None:
     if load.stopped_jobs:
         return f"{some_jobs(load.stopped_jobs)} would stop"
     if load.newly_unreachable_gbps or load.severed_gbps:
         return f"{load.unreachable_gbps:,.1f} Gb/s would have no path"
+    if load.may_stop and bounds.within(limit) is not False:
+        return f"unknown whether a job would stop: {load.may_stop}. Load a `placement` table into the store."
     return _breach(bounds, limit)
 
 

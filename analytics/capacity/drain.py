@@ -52,7 +52,8 @@ class Drains:
     ) -> str:
         """It says "is safe", "is not safe" or "may not be safe".
 
-        If `gbps` is `averaged` over whole steps, the load while jobs communicate can only be bounded.
+        If `gbps` is `averaged` over whole steps, the load while jobs communicate can only be bounded, and a
+        host's link that is in use may hold a rank unless its host's ranks are `placed`.
         """
         topology, subject = self.topology, f"{device}:{port}" if port else device
         try:
@@ -62,7 +63,8 @@ class Drains:
             return f"Draining {subject} may not be safe: it is not in the topology, so the effect is unknown."
         drain = _Drain(topology, gbps, down, drained)
         at_hosts = drain.ports[topology.is_host[topology.port_device[drain.ports]]]
-        if len(at_hosts) and (ranks := placed()) and (lost := ranks.ranks_lost(at_hosts, down)):
+        ranks = placed() if len(at_hosts) else None
+        if ranks and (lost := ranks.ranks_lost(at_hosts, down)):
             jobs, (job, rank) = some_jobs(list(dict.fromkeys(job for job, _ in lost))), lost[0]
             return f"Draining {subject} is not safe: it stops {jobs}, as rank {rank} of {job} has no other link."
         if topology.is_host[owner] and not port:
@@ -83,7 +85,11 @@ class Drains:
             drain.move(drain.ports[topology.port_device[drain.ports] == lower], left)
         if port is None:
             drain.follow_hosts(owner, list(takers))
-        return drain.verdict(subject, max(map(drain.most_burst, takers), default=1.0) if averaged else None)
+        if not averaged:
+            return drain.verdict(subject, None)
+        unplaced = at_hosts[~ranks.hosts[topology.port_device[at_hosts]]] if ranks else at_hosts
+        idle = np.maximum(gbps(unplaced), gbps(unplaced ^ 1)) <= _IDLE * topology.speed_gbps[unplaced]
+        return drain.verdict(subject, max(map(drain.most_burst, takers), default=1.0), unplaced[~idle])
 
     def placed(self, placement: pl.DataFrame, now_ns: int) -> Placed | None:
         """Worked out again only when the table is another, or one of its ranks has come or gone."""
@@ -219,8 +225,11 @@ class _Drain:
             bursts += [float(peak) / carried] if carried else []
         return max(bursts)
 
-    def verdict(self, subject: str, burst: float | None) -> str:
-        """`burst` is the most by which the peak exceeds the rates; None if they are the peak."""
+    def verdict(self, subject: str, burst: float | None, unplaced: Ints | None = None) -> str:
+        """`burst` is the most by which the peak exceeds the rates; None if they are the peak.
+
+        A rank may depend on any of the `unplaced` ports.
+        """
         topology = self._topology
         ports = np.array(list(self._added), np.int64)
         if not len(ports):
@@ -235,6 +244,11 @@ class _Drain:
         where = ":".join(topology.port_name(ports[worst]))
         if round(after[worst], 6) > 1:
             return f"Draining {subject} is not safe at this load: {where} would go {change}, so transfers would slow."
+        if unplaced is not None and len(unplaced):
+            return (
+                f"Draining {subject} may not be safe: no placement says whether a rank depends on "
+                f"{':'.join(topology.port_name(unplaced[0]))}. If none does, {where} goes {change}."
+            )
         peak = after[worst] and after[worst] * (burst or 1)
         if round(peak, 6) <= 1:
             bound = "" if burst is None else f", and to at most {peak:.0%} while jobs communicate"

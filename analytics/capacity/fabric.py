@@ -22,6 +22,8 @@ class Fabric:
     up: Mask
     """Of each link."""
     placed: Placed | None = None
+    unplaced: Mask | None = None
+    """By port: those of hosts that are in use while no placement says whether a rank depends on them."""
 
     @classmethod
     def of(cls, topology: Topology, gbps: Floats | None = None, down: Mask | None = None) -> "Fabric":

@@ -8,7 +8,7 @@ import polars as pl
 
 from analytics.capacity.balancing import adapt, expected_worst
 from analytics.capacity.demand import Demand
-from analytics.capacity.fabric import Fabric
+from analytics.capacity.fabric import Fabric, some_ports
 from analytics.capacity.folded import Folded
 from analytics.capacity.settings import Routing
 from analytics.capacity.traffic import Traffic
@@ -104,6 +104,17 @@ class Load:
             cut = self._by_job[1] > self.earlier._by_job[1] + 10 * TRACE_GBPS
             stopped.update(jobs[at].name for at in np.flatnonzero(cut))
         return sorted(stopped)
+
+    @property
+    def may_stop(self) -> str | None:
+        """Why it is unknown whether the failures stop a job, if it is."""
+        unplaced = self.fabric.unplaced
+        if self.earlier is None or unplaced is None or self.slowdown is None:
+            return None
+        lost = np.flatnonzero(unplaced & np.repeat(self.earlier.fabric.up & ~self.fabric.up, 2))
+        if not len(lost):
+            return None
+        return f"no placement says whether a rank depends on {some_ports(self.fabric.topology, lost)}"
 
     @property
     def slowdown(self) -> float | None:

@@ -93,6 +93,11 @@ class Placed:
         return sorted(lost)
 
     @cached_property
+    def hosts(self) -> Mask:
+        """By device: whether a rank is placed on it."""
+        return np.bincount(self.topology.port_device[self.port], minlength=self.topology.n_devices) > 0
+
+    @cached_property
     def _by_port(self) -> Ints:
         return np.argsort(self.port, kind="stable")
 

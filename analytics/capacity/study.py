@@ -12,6 +12,7 @@ from analytics.capacity.bounds import Bounds, Doubt
 from analytics.capacity.demand import Demand
 from analytics.capacity.estimate import estimate
 from analytics.capacity.fabric import Fabric, planes_of, some_ports
+from analytics.capacity.host_rates import IDLE
 from analytics.capacity.load import Load
 from analytics.capacity.placed import running_at
 from analytics.capacity.ranking import Ranking, n1_utilization
@@ -135,4 +136,7 @@ def _observe(
     if not topology.n_ports:
         raise InputError(f"{store.location}: the store has no links; load them with --topology")
     measured = measure(store, topology, *window)
-    return Fabric.of(topology, measured.speed_gbps, measured.down).running(measured.ranks), measured
+    fabric = Fabric.of(topology, measured.speed_gbps, measured.down).running(measured.ranks)
+    idle = np.repeat(measured.mean_gbps.reshape(-1, 2).max(axis=1) <= IDLE * measured.speed_gbps, 2)
+    unplaced = (topology.is_host & ~measured.in_placement)[topology.port_device] & ~idle
+    return replace(fabric, unplaced=unplaced), measured

@@ -88,6 +88,8 @@ class Measured:
     host_rank: Ints
     ranks: pl.DataFrame
     """The `job`, `rank`, `host` and `port` of each rank that runs at the end."""
+    in_placement: Mask
+    """By device: whether `placement` says which of its ports its ranks use. Timings name only the host."""
     shares: dict[str, float]
     """The part of the time that each job spends in transfers."""
     exchanging: set[str]
@@ -170,7 +172,7 @@ def query_window(store: Store, table: str, time: str, start_ns: int, end_ns: int
 
 def _placement(
     store: Store, topology: Topology, start_ns: int, end_ns: int
-) -> tuple[list[str], Ints, Ints, pl.DataFrame]:
+) -> tuple[list[str], Ints, Ints, pl.DataFrame, Mask]:
     """A host that served several jobs counts for the last. Ranks may name a server, which stands for all its NICs."""
     during = (pl.col("start_ns") <= end_ns).fill_null(True) & (pl.col("end_ns") > start_ns).fill_null(True)
     placement = store.read(PLACEMENT.name).drop_nulls("host")
@@ -180,11 +182,20 @@ def _placement(
     # The timings place the jobs that `placement` leaves out.
     timed = query_window(store, COLLECTIVES.name, "start_ns", start_ns, end_ns, query)
     timed = timed.join(listed, on="job", how="anti", maintain_order="left")
-    ranks = pl.concat([timed, running_at(placement, end_ns).select(timed.columns)])
+    running = running_at(placement, end_ns).select(timed.columns)
+    ranks = pl.concat([timed, running])
     placed = pl.concat([timed, listed.select(timed.columns)]).unique("host", keep="last")
     named = pl.when(pl.col("device").is_in(placed["host"].implode())).then("device").otherwise("node")
     hosts = topology.devices.select(host=pl.when(pl.col("role") == "host").then(named))
     hosts = hosts.join(placed, on="host", how="left", maintain_order="left")
     index = (hosts["job"].rank("dense").cast(pl.Int64) - 1).fill_null(-1)
     jobs = hosts["job"].drop_nulls().unique().sort().to_list()
-    return jobs, index.to_numpy(), hosts["rank"].fill_null(-1).to_numpy(), ranks
+    known = running.join(timed, on="host", how="anti")["host"].implode()
+    in_placement = topology.devices.select(pl.any_horizontal(pl.col("device", "node").is_in(known)).fill_null(False))
+    return (
+        jobs,
+        index.to_numpy(),
+        hosts["rank"].fill_null(-1).to_numpy(),
+        ranks,
+        in_placement.to_series().to_numpy(),
+    )

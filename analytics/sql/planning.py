@@ -132,6 +132,8 @@ def jobs_reading(load: "Load") -> Reading:
         return Reading("Jobs stopped", "warning", f"{len(stopped):,}", f"Stops {some_jobs(stopped)}. {lost}")
     if load.slowdown is None:
         return Reading("Jobs stopped", "warning", "some", f"{lost}, and no placement says whose")
+    if load.may_stop:
+        return Reading("Jobs stopped", "unknown", "unknown", f"{lost}, but {load.may_stop}")
     if load.fabric.placed is None:
         return Reading("Jobs stopped", "unknown", "no data", f"No placement. {lost}")
     status: Status = "degraded" if round(load.slowdown, 2) > 1 else "healthy"

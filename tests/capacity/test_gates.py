@@ -11,9 +11,11 @@ from analytics.sql import planning
 from analytics.sql.freshness import freshness
 from analytics.sql.period import Period
 from analytics.sql.window import extent
+from fabricmodel.derived_tables import STORED
 from fabricmodel.status import ServiceStatus
 from fabricmodel.tables import PLACEMENT
 from fabricmodel.units import SECOND
+from ingest.store import Store
 from tests.analytics import made_up
 from tests.capacity.commands import report, run
 from tests.capacity.fabrics import clos, links_of, study_of, uneven
@@ -152,6 +154,27 @@ def test_advice_names_the_job_that_a_drain_would_stop():
     said = advice(0.2, "host1:p1", placement=placement(("train", "host0", None), ("train", "host1", "p1")))
     assert "is not safe: it stops train, as rank 1 of train has no other link" in said
     assert "is safe" not in advice(0.2, "host1:p1")
+
+
+@pytest.mark.parametrize("placed", [False, True])
+def test_only_a_placement_says_that_a_rank_can_do_without_a_busy_link(tmp_path, placed):
+    """The hosts have a second link, and even at line rate no uplink fills."""
+    store, study = Store.create(tmp_path), study_of(clos(planes=2), ring([0, 4], 20))
+    store.upsert("links", study.topology.links)
+    ports = study.topology.ports.with_columns(tx_gbps=study.now.port_gbps, up=True, interval_ns=SECOND)
+    rows = pl.DataFrame({"ts_ns": EPOCH + SECOND * np.arange(10)}).join(ports, how="cross")
+    store.tables["ports"].append(STORED["ports"].complete(rows))
+    ranks = placement(("train", "host0", None), ("train", "host4", None)).head(2 * placed)
+    store.upsert("placement", ranks)
+
+    gate = ("whatif", "--store", tmp_path, "--max-utilization", 0.9, "--fail")
+    assert ("unknown whether a job would stop" in run(*gate, "host0:p1", status=int(not placed)).stderr) != placed
+    assert report(*gate, "host1:p1")["may_stop"] is None
+    tile = planning.jobs_reading(Study.from_store(store).after(["host0:p1"]))
+    assert tile.value == ("0" if placed else "unknown")
+    drains, down = Drains(study.topology), np.zeros(study.topology.n_ports, np.bool_)
+    said = drains.verdict(study.now.port_gbps.take, down, "host0", "p1", True, lambda: drains.placed(ranks, EPOCH))
+    assert ("may not be safe: no placement says whether a rank depends on host0:p1" in said) != placed
 
 
 def test_advice_follows_a_pinned_rank_as_it_comes_and_goes():
