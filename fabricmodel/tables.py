@@ -5,10 +5,11 @@ from fabricmodel.schema import BOOLEAN, FLOAT, INTEGER, TEXT, Column, Table
 EPOCH = "ns since the epoch"
 ROLES = ("host", "leaf", "spine", "core")
 COMPUTE = "compute"
-# Ranks leave these together, so an instance's shortest duration is its transfer time and the rest is waiting.
 DUMP = "dump"
 """No collective: the moment at which a rank of a hung job wrote its Flight Recorder dump."""
-SYNCHRONISING_OPS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
+ALL_TO_ALL = "all_to_all"
+# Ranks leave these together, so an instance's shortest duration is its transfer time and the rest is waiting.
+SYNCHRONISING_OPS = ("all_reduce", "all_gather", "reduce_scatter", ALL_TO_ALL)
 OPS = (*SYNCHRONISING_OPS, "broadcast", "reduce", "send", "recv", COMPUTE, DUMP)
 
 _TS = Column("ts_ns", INTEGER, "When the sample was taken", "key", EPOCH)

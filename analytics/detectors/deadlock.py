@@ -35,7 +35,8 @@ def detect(moment: Moment, _: Settings) -> Iterator[Finding]:
             layer="fabric",
             severity="page",
             root=Root(device=wiring.names[root][0], port=wiring.names[root][1]),
-            key=("deadlock",) if len(moment.pauses.deadlocks) == 1 else ("deadlock", switches[0]),
+            key=("deadlock", *min(wiring.names.of(cycle))),
+            members=frozenset(map(wiring.label, members)),
             sample=pause_sample(fabric, root),
             summary=f"{listed(switches)} pause each other in a cycle; {plural(len(victims), 'port')} send nothing.",
             action=f"Break the cycle by flushing or shutting down {wiring.label(root)}; restarting hosts will not "

@@ -1,16 +1,14 @@
 """`hang`: ranks sit in a collective that does not end. The root has not entered it, and waits in no other."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 from pydantic import Field
 
 from analytics.diagnosis.fabric import Sample
 from analytics.diagnosis.finding import Detector, Finding, Moment
-from analytics.diagnosis.instances import Instances, ranks_in
 from analytics.diagnosis.job_findings import job_query, root_of_ranks
 from analytics.diagnosis.jobs import Job
+from analytics.diagnosis.waits import Wait
 from fabricmodel.incident import Evidence
 from fabricmodel.settings import Duration, Settings
 from fabricmodel.tables import COMPUTE, DUMP
@@ -25,71 +23,46 @@ class Limits(Settings):
     """A hang must also have lasted this many normal steps."""
     after_without_baseline: Duration = 2 * MINUTE
     """The limit for a job whose step time is not known yet."""
+    first_rank_factor: float = Field(2.5, ge=1)
+    """Rank 0 saves checkpoints while the others wait, so a wait for it alone may take this many times as long."""
 
 
 def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
     now_ns = moment.fabric.now_ns
     for job in moment.jobs.by_name.values():
-        if not job.waiting or (job.ended_ns is not None and job.ended_ns <= now_ns):
+        if job.ended_ns is not None and job.ended_ns <= now_ns:
             continue
-        limit = (
-            max(limits.after, limits.after_steps * job.baseline_ns)
-            if job.baseline_ns
-            else limits.after_without_baseline
-        )
+        usual_ns, silence_ns = job.baseline_ns, now_ns - job.last_ns
+        limit_ns = max(limits.after, limits.after_steps * usual_ns) if usual_ns else limits.after_without_baseline
         # A dump taken during a hang is all there is: no clock runs on after it to show the wait.
-        dumped = (moment.last and job.baseline_ns is None) or _ends_in_a_dump(job)
-        if now_ns - job.last_ns > limit or dumped:
-            yield _finding(moment, job)
+        dumped = job.dumped or (moment.last and not job.measured)
+        if job.waiting and (dumped or silence_ns > limit_ns):
+            stalls = [*job.stalls, (job.steps.count, silence_ns)]
+            if dumped or not _may_be_a_checkpoint(job.wait, stalls, limit_ns, limits):
+                yield _finding(moment, job, job.wait)
+        elif (wait := job.ended_wait) and job.stalls[-1][1] > limit_ns:
+            yield from (
+                [] if _may_be_a_checkpoint(wait, list(job.stalls), limit_ns, limits) else [_finding(moment, job, wait)]
+            )
 
 
-def _ends_in_a_dump(job: Job) -> bool:
-    """The row that dates a dump is no progress."""
-    return any(one.event_ns >= job.last_ns for one in job.instances.streams.get(None, {}).get(DUMP, ()))
+def _may_be_a_checkpoint(wait: Wait, stalls: list[tuple[int, int]], limit_ns: float, limits: Limits) -> bool:
+    """`stalls` has the step and length of each, and ends with this one. The third at a fixed period is routine."""
+    steps, lengths = zip(*stalls[-3:], strict=True)
+    if len(steps) == 3 and steps[2] - steps[1] == steps[1] - steps[0] and lengths[2] < 2 * max(lengths[:2]):
+        return bool(wait.absent)
+    return wait.absent == [0] and lengths[-1] <= limits.first_rank_factor * limit_ns
 
 
-class _Stuck(NamedTuple):
-    since_ns: int
-    what: str
-    """The collective that was entered first."""
-    waiting: int
-    absent: list[int]
-    """Members of a stuck collective that have not entered it and are not stuck elsewhere."""
-
-
-# Nothing changes while a job hangs, and a large one has thousands of communicators to go through.
-_STUCK: WeakKeyDictionary[Instances, tuple[object, _Stuck]] = WeakKeyDictionary()
-
-
-def _stuck(job: Job) -> _Stuck:
-    state = job.instances.moment, job.ranks, job.placed_ranks
-    if job.instances not in _STUCK or _STUCK[job.instances][0] != state:
-        _STUCK[job.instances] = state, _find_stuck(job)
-    return _STUCK[job.instances][1]
-
-
-def _find_stuck(job: Job) -> _Stuck:
-    everyone = set(job.placed_ranks) or set(range(job.ranks))
-    unheard, absent, waiting, entries = everyone.difference(job.compute.ranks.tolist()), set[int](), set[int](), []
-    for stream in job.instances.waiting:
-        members = ranks_in(one for other in job.instances.streams[stream.communicator].values() for one in other)
-        for seq, instances in stream.unfinished.items():
-            size = max(one.n_ranks for one in instances)
-            unseen = set() if len(members) >= size else everyone if size == len(everyone) else unheard
-            absent |= (members | unseen) - ranks_in(one for one in stream if one.seq >= seq)
-            for inside in (one.inside or {} for one in instances):
-                waiting.update(inside)
-                entries.append((min(inside.values()), seq, stream.op, stream.communicator or ""))
-    since_ns, seq, op, communicator = min(entries)
-    what = f"{op} {seq}" + (f" of {communicator}" if communicator else "")
-    return _Stuck(since_ns, what, len(waiting), sorted(absent - waiting))
-
-
-def _finding(moment: Moment, job: Job) -> Finding:
-    since_ns, what, waiting, absent = _stuck(job)
-    root, waited = root_of_ranks(job, absent), moment.fabric.now_ns - since_ns
+def _finding(moment: Moment, job: Job, wait: Wait) -> Finding:
+    since_ns, what, waiting, absent, until_ns = wait
+    root, waited = root_of_ranks(job, absent), (until_ns or moment.fabric.now_ns) - since_ns
     who = f"{plural(waiting, 'rank')} {'is' if waiting == 1 else 'are'}"
-    if absent:
+    if until_ns:
+        late = f" for {root}" if absent else ""
+        summary = f"{job.name} hung: {plural(waiting, 'rank')} waited {format_duration(waited)} in {what}{late}."
+        action = f"It has moved on. Look at the logs of {root} for that time."
+    elif absent:
         summary = f"{job.name} hangs: {who} waiting in {what} for {root}, which never entered it."
         action = f"Take a stack trace of {root}: look for a crash, a stuck GPU or a blocked data loader."
     else:
@@ -101,7 +74,7 @@ def _finding(moment: Moment, job: Job) -> Finding:
         severity="page",
         root=root,
         key=("job", job.name),
-        sample=Sample(moment.fabric.now_ns, moment.beat_ns),
+        sample=Sample(until_ns or moment.fabric.now_ns, moment.beat_ns),
         summary=summary,
         action=action,
         evidence=(
@@ -119,6 +92,7 @@ def _finding(moment: Moment, job: Job) -> Finding:
         samples_to_open=1,
         onset_ns=since_ns,
         lost_share=1,
+        in_transfers=not absent,
     )
 
 

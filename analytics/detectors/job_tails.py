@@ -8,12 +8,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import median, quantiles
 
+import numpy as np
 from pydantic import Field
 
 from analytics.diagnosis.finding import Detector, Finding, Moment
 from analytics.diagnosis.instances import KEPT_INSTANCES
 from analytics.diagnosis.job_findings import job_query, job_sample
-from analytics.diagnosis.jobs import RECENT, Job
+from analytics.diagnosis.jobs import Job
+from analytics.diagnosis.steps import RECENT
 from analytics.tails import status_of
 from fabricmodel.incident import Evidence, Root
 from fabricmodel.settings import Settings
@@ -30,8 +32,7 @@ class Limits(Settings):
 
 @dataclass(frozen=True)
 class _Tail:
-    what: str
-    transfer: bool
+    in_transfers: bool | None
     slowdown: float
     long: bool
     """Only some instances are slow, so there are quiet spells between them."""
@@ -46,30 +47,47 @@ def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
         suspects = sorted(
             (-max(median(one.transfer_ns[-RECENT:]) / one.baseline_ns, 1), one.name, one)
             for one in job.transfers
-            if one.baseline_ns and max(one.transfer_ns[-one.new :]) >= limits.slower_by * one.baseline_ns
+            if one.baseline_ns
+            and max(one.transfer_ns[-one.new :]) >= limits.slower_by * max(one.baseline_ns, job.least_transfer_ns)
         )
         tails = (
             _judge(f"{one.op} transfer time", True, one.transfer_ns, one.new, one.baseline_ns, limits)
             for *_, one in suspects
         )
-        tail = next(filter(None, tails), None)
-        if tail is None and job.new_steps:
-            tail = _judge("step time", False, list(job.steps_ns), job.new_steps, job.baseline_ns, limits)
-        if tail:
+        if tail := next(filter(None, tails), None) or _slow_steps(job, limits):
             yield _finding(moment, job, tail)
 
 
-def _judge(
-    what: str, transfer: bool, times: Sequence[int], new: int, baseline: float | None, limits: Limits
-) -> _Tail | None:
-    if not baseline or (worst_new := max(times[-new:])) < limits.slower_by * baseline:
+def _slow_steps(job: Job, limits: Limits) -> _Tail | None:
+    """Jobs change pace by design: they return from evaluation, and stop for a checkpoint every so many steps."""
+    steps, baseline = job.steps, job.steps.baseline
+    if (
+        baseline is None
+        or not steps.new
+        or max(one.ns for one in steps.latest(steps.new)) < limits.slower_by * baseline.ns
+    ):
         return None
+    times, in_transfers = [step.ns for step in steps.done], job.slow_transfers_in(RECENT + 1)
+    own_pace = steps.is_own_pace(RECENT)
+    tail = _judge("step time", False if own_pace else in_transfers, times, steps.new, baseline.ns, limits)
+    if tail is None or tail.in_transfers:
+        return tail
+    if tail.slowdown >= limits.slower_by:
+        return None if own_pace is not False and baseline.may_be_a_phase(tail.slowdown * baseline.ns) else tail
+    apart = np.diff(np.flatnonzero(np.array(times) > 2 * max(median(times), baseline.ns)))
+    return None if np.ptp(apart) <= 1 + apart.min() // 10 and apart.min() > 1 else tail
+
+
+def _judge(
+    what: str, in_transfers: bool | None, times: Sequence[int], new: int, baseline: float, limits: Limits
+) -> _Tail | None:
     recent, p50 = float(median(times[-RECENT:])), float(median(times))
-    outliers = worst_new > 2 * p50 and sum(one > 2 * p50 for one in times) >= limits.outliers
+    usual = max(p50, baseline)
+    outliers = max(times[-new:]) > 2 * usual and sum(one > 2 * usual for one in times) >= max(2, limits.outliers)
     if recent < limits.slower_by * baseline and not outliers:
         return None
     p99 = quantiles(times, n=100, method="inclusive")[-1] if len(times) > 1 else p50
-    status = status_of(p99 / p50 if p50 else None, len(times))
+    status = status_of(p99 / usual, len(times))
     long_tail = outliers and status in ("degraded", "warning")
     if recent >= limits.slower_by * baseline:
         summary = f"{what} is {format_duration(recent)}, {recent / baseline:.1f}x its baseline"
@@ -82,29 +100,32 @@ def _judge(
         Evidence(what=f"P99/P50 of {what}, n = {len(times)}", value=p99 / max(p50, 1), unit="x", normal=1),
         Evidence(what=f"longest {what}", value=max(times), unit="ns", normal=baseline),
     )
-    return _Tail(what, transfer, max(recent / baseline, 1), long_tail, status, summary, evidence)
+    return _Tail(in_transfers, max(recent / baseline, 1), long_tail, status, summary, evidence)
 
 
 def _finding(moment: Moment, job: Job, tail: _Tail) -> Finding:
     seen = moment.fabric.has("gbps") or moment.fabric.has("tx_gbps")
-    if tail.transfer:
+    if tail.in_transfers is False:
+        action = (
+            "The time goes to compute, input or waiting, and not to the network. "
+            "Unless the job meant to change its pace, compare ranks and look at its data loading."
+        )
+    elif seen:
         action = (
             "No port explains it. Look at retransmissions, NIC and PCIe health, and recent changes to NCCL or routes."
         )
     else:
-        action = "Transfers are as quick as ever, so the time goes to compute, input or waiting. Compare ranks."
+        action = "Supply switch counters, to see whether the fabric is the cause."
     uniform = tail.slowdown > 1.25
     return Finding(
         kind="tail_latency",
-        layer="unknown" if tail.transfer or not job.transfers else "compute",
+        layer="compute" if tail.in_transfers is False else "unknown",
         severity="warn" if uniform or tail.status == "warning" else "info",
         root=Root(job=job.name),
         key=("job", job.name),
         sample=job_sample(moment, job),
         summary=f"{job.name}: {tail.summary}.",
-        action=action
-        if seen or not tail.transfer
-        else "Supply switch counters, to see whether the fabric is the cause.",
+        action=action,
         evidence=tail.evidence,
         query=job_query(
             job.name,
@@ -114,6 +135,7 @@ def _finding(moment: Moment, job: Job, tail: _Tail) -> Finding:
         ),
         missing=() if seen else ("No switch counters, so the fabric could be neither blamed nor cleared.",),
         weight=0,
+        in_transfers=tail.in_transfers,
         samples_to_open=None if uniform else 1,
         least_clear_ns=int(KEPT_INSTANCES * (job.baseline_ns or 0)) if tail.long else 0,
     )

@@ -12,7 +12,7 @@ from fabricmodel.units import SECOND
 
 class Limits(Settings):
     changes_above: float = Field(2.5, gt=0)
-    """A link flaps after more recent changes of state than this. One outage and its repair are two."""
+    """A link flaps after more changes of state than this, each fading by half in 20 minutes. An outage is two."""
     steady_for: Duration = 15 * SECOND
     """How long a link must hold its state for the flapping to be over."""
 
@@ -37,6 +37,7 @@ def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
             evidence=measured(wiring, port, ("recent changes of state", round(memory.changes[port]), "count", 0)),
             query=port_query("port_rates", "transitions, errors, uncorrected", ends),
             weight=2,
+            is_a_change=True,
             samples_to_open=1,
             least_clear_ns=limits.steady_for,
             drain=ends[0] if wiring.cabled[port] else None,

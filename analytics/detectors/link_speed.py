@@ -32,6 +32,7 @@ def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
             action="Check its lanes, optics and cable. It still gets a full share of traffic: drain it if jobs suffer.",
             evidence=measured(wiring, port, ("link speed", reported, "Gb/s", nominal)),
             query=port_query("ports", "up, speed_gbps", ends),
+            level=float(nominal / reported),
             drain=ends[0],
         )
 

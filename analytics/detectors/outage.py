@@ -71,7 +71,8 @@ def _mostly_down(moment: Moment, devices: Ints, lost: int, limits: Limits) -> bo
     if lost <= 1 or lost < _SEEN_DOWN * wiring.names.count_on(devices).sum():
         return False
     last, every = fabric.heard
-    live, ports = fabric.now_ns - last < every, wiring.ports_on(devices)
+    live = (last >= 0) & (fabric.now_ns - last < np.where(every > 0, every, fabric.interval_ns))
+    ports = wiring.ports_on(devices)
     # A device that has told of one link would have told of another, even if it sends only changes.
     ends = wiring.with_peers(ports)
     live &= wiring.devices_with(ends[~np.isnan(fabric.port("last_up")[ends])])
@@ -97,6 +98,12 @@ def _cut_off(moment: Moment, ports: Ints) -> tuple[Victim, ...]:
         return ()
     connected = wiring.over_device(np.logical_or, ends, lambda own: wiring.cabled[own] & ~moment.fabric.down[own])
     return tuple(Victim(device=wiring.devices[host]) for host in np.unique(wiring.device[ends[~connected]]))
+
+
+def _never_worked(moment: Moment, ports: Ints) -> bool:
+    """A source that sends only changes of state may have said long ago that they were up, but traffic shows it too."""
+    ends = moment.wiring.with_peers(ports)
+    return not (moment.memory.was_up[ends].any() or (moment.memory.normal("utilization")[ends] > 0).any())
 
 
 def _query(moment: Moment, ports: list[int]) -> Query:
@@ -127,6 +134,7 @@ def _whole(moment: Moment, ports: Ints, root: Root, devices: Ints) -> Finding:
         devices=frozenset(wiring.devices[device] for device in devices),
         weight=links + 2 * len(victims),
         samples_to_open=2,
+        standing=_never_worked(moment, ports),
     )
 
 
@@ -152,6 +160,7 @@ def _link(moment: Moment, port: int, _: int) -> Finding:
         victims=victims,
         weight=1 + 2 * len(victims),
         samples_to_open=3,
+        standing=_never_worked(moment, np.array([port])),
     )
 
 

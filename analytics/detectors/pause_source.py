@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 from pydantic import Field
 
-from analytics.diagnosis.finding import Detector, Finding, Moment, measured, on_link, plain, worth_following
+from analytics.diagnosis.finding import UNTRACED, Detector, Finding, Moment, measured, on_link, plain, worth_following
 from analytics.diagnosis.pause_trees import Tree
 from analytics.diagnosis.wording import PAUSE_SIGNALS, pause_caveats, pause_query, pause_sample, spread
 from fabricmodel.incident import Root, Victim
@@ -27,7 +27,7 @@ def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
         shares = moment.fabric.pausing[sources]
         for source in sources[worth_following(shares, hints=shares < pauses.settings.held_above)].tolist():
             yield moment.finding(_source, source, pauses.tree(source), limits.page_above)
-    elif len(pauses.untraced):
+    if len(pauses.untraced):
         yield from _untraced(moment)
 
 
@@ -43,7 +43,10 @@ def _source(moment: Moment, port: int, tree: Tree, page_above: float) -> Finding
     victims = tree.victims
     held = wiring.label(peer) if cabled else "the port that faces it"
     missing = pause_caveats(moment, port)
-    if not on_host and np.isnan(fabric.gbps[wiring.ports_of(wiring.device[port])]).any():
+    beside = wiring.ports_of(wiring.device[port])
+    beside = beside[~fabric.down[beside]]
+    unseen = not on_host and np.isnan(np.fmax(fabric.queue("gbps")[beside], fabric.port("tx_gbps")[beside])).any()
+    if unseen:
         missing += (f"{wiring.names[port][0]} does not report all its queues, so the cause may lie beyond it.",)
     if np.isnan(taken):
         missing += (f"No byte counters show what {name} takes in.",)
@@ -51,6 +54,8 @@ def _source(moment: Moment, port: int, tree: Tree, page_above: float) -> Finding
         intake = "" if np.isnan(taken) else " and takes in nothing"
         summary = f"{name} pauses {held} {share:.0%} of the time{intake}{spread(victims)}."
         action = f"Isolate {name} by shutting down {held}, then reset {'its NIC' if on_host else 'it'}."
+        if unseen or not (cabled or on_host):
+            action = f"Look at the other queues of {wiring.names[port][0]}: {name} may only be passing a pause on."
     else:
         intake = "" if np.isnan(taken) else f" and takes in only {taken:.0f} Gb/s"
         summary = f"{name} pauses {held} {share:.0%} of the time{intake}{spread(victims)}."
@@ -81,7 +86,8 @@ def _source(moment: Moment, port: int, tree: Tree, page_above: float) -> Finding
         missing=missing,
         weight=share + tree.pause_caused,
         proof="direct" if share >= pauses.settings.held_above else "hint",
-        drain=wiring.names[port] if storm and cabled else None,
+        may_be_partial=not (storm and on_host),
+        drain=wiring.names[port] if storm and cabled and not unseen else None,
     )
 
 
@@ -103,7 +109,7 @@ def _untraced(moment: Moment) -> Iterator[Finding]:
         layer="unknown",
         severity="page" if stopped else "warn",
         root=Root(),
-        key=("untraced",),
+        key=UNTRACED,
         sample=pause_sample(fabric, worst),
         summary=f"Pause {'stops' if stopped else 'holds'} {plural(len(stopped or held), 'port')}, "
         "and the root could not be traced.",

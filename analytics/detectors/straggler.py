@@ -167,6 +167,7 @@ def _finding(moment: Moment, job: Job, place: str, ranks: list[_Slow], measured:
         samples_to_open=1,
         onset_ns=None if start_ns == AFTER_ALL else start_ns,
         lost_share=min(1, (took - normal) / step_ns) if step_ns else None,
+        in_transfers=False if measured else None,
     )
 
 

@@ -15,21 +15,30 @@ from fabricmodel.incident import Evidence, Root, Victim
 from fabricmodel.settings import Settings
 from fabricmodel.text import plural, sql_literal
 from fabricmodel.topology import natural_key
-from fabricmodel.units import format_duration
+from fabricmodel.units import MINUTE, format_duration
+
+# A device that has reported only a few times may be polled as seldom as this.
+_SLOWEST_USUAL_POLL_NS = MINUTE
 
 
 class Limits(Settings):
-    silent_samples: float = Field(3.5, gt=1)
+    silent_samples: float = Field(4.5, gt=1)
     """A device is silent after this many of its own intervals without a row."""
 
 
 def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
     fabric, wiring = moment.fabric, moment.wiring
     last, every = fabric.heard
-    quiet_ns = fabric.now_ns - last
-    devices = np.flatnonzero(quiet_ns > every)
+    # A collective that ends late, or is cut off by the end of the input, does not show that others carried on.
+    ended_ns = max((job.last_ns for job in moment.jobs.by_name.values()), default=0)
+    others_ns = max(int(last.max(initial=0)), moment.jobs.begun_ns) if ended_ns >= fabric.now_ns else fabric.now_ns
+    quiet_ns = others_ns - last
+    devices = np.flatnonzero((quiet_ns > np.maximum(every, fabric.interval_ns * (every == 0))) & (last >= 0))
+    if not len(devices) or not every.any():
+        return
+    every = np.where(every > 0, every, max(every.max(), _SLOWEST_USUAL_POLL_NS))
     quiet_ns, own = quiet_ns[devices], every[devices]
-    silent = (last[devices] >= 0) & (own > 0) & (quiet_ns > limits.silent_samples * own)
+    silent = quiet_ns > limits.silent_samples * own
     devices = devices[silent & ~wiring.retired[devices] & (quiet_ns > 2 * own + fabric.skew_ns)]
     devices = devices[np.argsort(last[devices], kind="stable")]
     apart = np.diff(last[devices]) > 2 * every[devices][1:]
@@ -59,6 +68,7 @@ def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
             ),
             victims=tuple(Victim(device=name) for name in names) if many else (),
             devices=frozenset(names),
+            members=frozenset(names),
             weight=0.1 * len(names),
             samples_to_open=1,
             onset_ns=since,

@@ -7,24 +7,28 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from fabricmodel.tables import COMPUTE
+from fabricmodel.tables import ALL_TO_ALL, COMPUTE
 from fabricmodel.topology import Floats, Ints, Mask
 from ingest.event_time import AFTER_ALL
 
 UNKNOWN = -(2**63)
 _RANK_BITS = 22
-_INSTANCE = ("job", "attempt", "communicator", "op", "bytes", "seq")
+# In an all-to-all, each rank may send another amount.
+_INSTANCE = ("job", "attempt", "communicator", "op", pl.when(pl.col("op") != ALL_TO_ALL).then("bytes"), "seq")
 _NUMBERS = (
     pl.col("job").hash().reinterpret(signed=True),
-    pl.struct(_INSTANCE).hash().reinterpret(signed=True).alias("instance"),
+    pl.struct(*_INSTANCE).hash().reinterpret(signed=True).alias("instance"),
     pl.col("attempt").fill_null(-1),
     pl.col("seq", "rank", "event_ns"),
     pl.col("duration_ns").fill_null(UNKNOWN),
     pl.col("start_ns").fill_null(AFTER_ALL),
-    pl.col("n_ranks").fill_null(0),
+    pl.col("n_ranks", "bytes").fill_null(0),
     pl.coalesce("step", pl.when(pl.col("op") == COMPUTE).then("seq"), UNKNOWN),
     pl.col("host").is_not_null(),
 )
+
+Starts = dict[tuple[int, int], int]
+"""When each step began, by attempt and step, earliest first."""
 
 
 class Part(NamedTuple):
@@ -33,6 +37,7 @@ class Part(NamedTuple):
     communicator: str | None
     op: str
     size: int | None
+    """Of an all-to-all, the most that a rank sends, rounded so that like instances can be compared."""
     attempt: int
     seq: int
     left: bool
@@ -64,6 +69,7 @@ class Arrivals:
         self._order = order = order[np.arange(len(order)) + np.repeat(starts[ranked] - self._starts, sizes)]
         self._rows, self._job, self._step = rows, job[order], columns["step"][order]
         self._n_ranks, self._seq = columns["n_ranks"][order], columns["seq"][order]
+        self._bytes = columns["bytes"][order]
         self.attempt: Ints = columns["attempt"][order]
         self.rank: Ints = rank[order]
         self.duration_ns: Ints = columns["duration_ns"][order]
@@ -72,7 +78,7 @@ class Arrivals:
         self.event_ns: Ints = columns["event_ns"][order]
         self.has_host: Mask = columns["host"][order]
 
-    def by_job(self) -> Iterator[tuple[str, list[Part], dict[int, int]]]:
+    def by_job(self) -> Iterator[tuple[str, list[Part], Starts]]:
         """Each job's parts in order of `seq`, and when each of their steps began, earliest first."""
         starts, parts = self._starts, self._parts()
         bounds = np.flatnonzero(_changes(self._job[starts]))
@@ -95,16 +101,21 @@ class Arrivals:
             *(starts, stops, self.rank[starts], self.rank[stops - 1]),
         )
         firsts = pl.Series(self._order[starts])
-        names = (self._rows[name].gather(firsts).to_list() for name in ("communicator", "op", "bytes"))
+        communicators, ops, sizes = (self._rows[name].gather(firsts) for name in ("communicator", "op", "bytes"))
+        if (uneven := ops == ALL_TO_ALL).any():
+            most = np.maximum.reduceat(self._bytes, starts).clip(1)
+            sizes = pl.Series(2 ** (np.round(2 * np.log2(most)) / 2)).cast(pl.Int64).zip_with(uneven, sizes)
+        names = communicators.to_list(), ops.to_list(), sizes.to_list()
         return list(map(Part._make, zip(*names, *(column.tolist() for column in numbers), strict=True)))
 
-    def _steps(self, job_starts: Ints) -> list[dict[int, int]]:
-        runs = np.flatnonzero(_changes(self._job, self._step))
+    def _steps(self, job_starts: Ints) -> list[Starts]:
+        runs = np.flatnonzero(_changes(self._job, self.attempt, self._step))
         job, starts = job_starts.searchsorted(runs, "right") - 1, np.minimum.reduceat(self.start_ns, runs)
-        begun: list[dict[int, int]] = [{} for _ in job_starts]
-        for start_ns, step, nth in sorted(zip(starts.tolist(), self._step[runs].tolist(), job.tolist(), strict=True)):
+        begun: list[Starts] = [{} for _ in job_starts]
+        columns = starts, self.attempt[runs], self._step[runs], job
+        for start_ns, attempt, step, nth in sorted(zip(*(one.tolist() for one in columns), strict=True)):
             if step != UNKNOWN and start_ns != AFTER_ALL:
-                begun[nth].setdefault(step, start_ns)
+                begun[nth].setdefault((attempt, step), start_ns)
         return begun
 
 

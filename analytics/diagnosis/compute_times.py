@@ -85,6 +85,17 @@ class ComputeTimes:
         for seq in old:
             del self.steps[seq]
 
+    def typical_ns(self, start_ns: int, end_ns: int) -> float | None:
+        """How long the median rank computed, in the phases that began within this time."""
+        total = 0.0
+        for step in reversed(self.steps.values()):
+            if step.event_ns < start_ns:
+                break
+            if start_ns <= step.start_ns.min() < end_ns:
+                took = np.sort(step.duration_ns)
+                total += took[(int(took.searchsorted(np.inf)) - 1) // 2]
+        return float(total) if total > 0 else None
+
     def normal_ns(self, step: Step) -> Floats:
         """For each rank, the lower median among its peers. NaN if it has no time in this step, or none of them has."""
         peers = self._peer_groups()

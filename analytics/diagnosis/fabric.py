@@ -133,6 +133,15 @@ class Fabric:
         return np.flatnonzero(self.flags.troubled)
 
     @cached_property
+    def damaged_ports(self) -> Ints:
+        """Those that have just received damaged frames, other than the ones cut short as a link goes down or up."""
+        ports = self.troubled
+        return ports[(self.damage(ports) > 0) & ~self.down[ports] & ~(self.port("transitions")[ports] > 0)]
+
+    def damage(self, ports: Ints) -> Reals:
+        return np.fmax(self.port("errors")[ports], self.port("uncorrected")[ports])
+
+    @cached_property
     def down_ports(self) -> Ints:
         return np.flatnonzero(self.down)
 

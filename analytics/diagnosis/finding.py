@@ -26,6 +26,8 @@ Key = tuple[str, ...]
 Proof = Literal["direct", "pattern", "hint"]
 # A fabric of millions of ports always has many that might be something. A detector follows this many at a time.
 MOST_HINTS = 64
+UNTRACED = ("untraced",)
+"""The key of pause that leads to no root."""
 LINKS_DOWN = "links down"
 """The evidence of an outage that says how large it is."""
 
@@ -131,8 +133,20 @@ class Finding:
     """It is often the first sign of something larger, which gets this many samples, or seconds, to show itself."""
     lost_share: float | None = None
     """The share of its job's time that is lost, where the job's own baseline cannot tell."""
+    in_transfers: bool | None = None
+    """Whether a job's time goes to transfers, which the fabric can slow. None if that is unknown."""
     drain: PortName | None = None
     """The link that the action would take out of service."""
+    standing: bool = False
+    """The part has never been seen to work."""
+    level: float | None = None
+    """How bad it is, to tell when it grows worse. By default, its weight."""
+    is_a_change: bool = False
+    """Each such finding is a new event, and not a state that goes on."""
+    may_be_partial: bool = False
+    """A sample that covers only the start of another fault looks the same, so one is never enough."""
+    members: frozenset[str] = frozenset()
+    """Of a group that can grow and shrink. Findings that share one are the same fault, and keep its first key."""
 
 
 @dataclass(frozen=True)

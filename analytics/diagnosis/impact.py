@@ -1,18 +1,22 @@
-"""Joins a fault to the jobs that it can touch, through placement and the topology."""
+"""What a fault can touch: which jobs and paths cross it, by placement and topology, and whether it is in use."""
 
+from collections.abc import Set
 from functools import cached_property
 
 import numpy as np
 
 from analytics.diagnosis.finding import Moment
 from analytics.diagnosis.jobs import Job
+from analytics.diagnosis.kinds import FABRIC, OF_CABLES, OUTAGES, STOPPAGES
 from analytics.diagnosis.places import Places
+from analytics.diagnosis.steps import PACE_STEPS
 from analytics.diagnosis.track import Track
+from fabricmodel.topology import Ints
 
 # Crowding that begins within this many samples of a bottleneck, or of the end of a pause, belongs to it.
 _TOGETHER_SAMPLES = 10
-# A port whose normal load is below this has no traffic to lose.
-_IDLE = 0.01
+# A port whose normal load is below the first has no traffic to lose. Below the second, it has only protocols' chatter.
+_IDLE, _UNUSED = 0.01, 1e-4
 # Traffic that leaves a plane adds to another, and both ends of a flow move, so a lost link counts this many times.
 _IMBALANCE_A_LOSS = 4
 
@@ -21,55 +25,88 @@ class Reach:
     """Answers for one moment."""
 
     def __init__(self, moment: Moment, places: Places, suffer_above: float) -> None:
-        self._moment, self._wiring, self._suffer_above = moment, moment.wiring, suffer_above
-        self._places = places
-        self._jobs: dict[int, set[str]] = {}
+        self._moment, self._wiring, self.suffer_above = moment, moment.wiring, suffer_above
+        self.now_ns, self._places = moment.fabric.now_ns, places
+        self._jobs: dict[Track, set[str]] = {}
 
-    @cached_property
-    def watches_jobs(self) -> bool:
-        return any(job.baseline_ns for job in self._moment.jobs.by_name.values())
+    def job(self, name: str | None) -> Job | None:
+        return self._moment.jobs.by_name.get(name) if name is not None else None
 
     def jobs(self, track: Track) -> set[str]:
-        """The jobs whose traffic may cross the fault or its victims. A job that cannot be placed may be any."""
-        if id(track) not in self._jobs:
-            self._jobs[id(track)] = self._find_jobs(track)
-        return self._jobs[id(track)]
+        """Those whose traffic may cross the fault, its victims or its symptoms. One that cannot be placed may."""
+        if track not in self._jobs:
+            self._jobs[track] = self._find_jobs(track)
+        return self._jobs[track]
 
-    def suffering(self, track: Track) -> set[str]:
-        """Those of its jobs that are losing time."""
-        known = self._moment.jobs.by_name
-        # Usually no job is slow, and then it does not matter where the fault is.
-        losing = self._losing if track.latest.lost_share is None else known.keys()
-        return {
-            name
-            for name in (losing & self.jobs(track) if losing else ())
-            if known[name].ran_at(track.start_ns) and self.lost_share(track, known[name])
-        }
+    def untimed_jobs(self, track: Track) -> list[Job]:
+        """The jobs that it can hurt unseen, since they are known only from their placement."""
+        untimed = self._moment.jobs.untimed
+        if not untimed or track.kind not in FABRIC:
+            return []
+        names = self.jobs(track) if self.carries_traffic(track) else self._places.jobs_on(self.unreachable(track))
+        return [untimed[name] for name in sorted(names & untimed.keys())]
 
-    def lost_share(self, track: Track, job: Job) -> float:
-        if track.latest.lost_share is not None:
-            return track.latest.lost_share
-        if job.stalled(self._moment.fabric.now_ns):
-            # A job that is silent and waits for nothing may simply have ended.
-            return float(job.waiting or (track.latest.proof == "direct" and bool(track.victims)))
-        slowdown = job.slowdown() or 1
-        return 1 - 1 / slowdown if slowdown >= self._suffer_above else 0
+    def is_watched(self, track: Track) -> bool:
+        """Whether harm from it would show in the timings of jobs."""
+        return self._watches_jobs and not self.untimed_jobs(track)
 
-    def is_harmful(self, track: Track) -> bool:
-        """Whether a job's transfers suffer; without jobs to ask, whether the port carries less than it used to."""
-        known = self._moment.jobs.by_name
-        if self.watches_jobs:
-            return any(known[name].transfer_slowdown >= self._suffer_above for name in self.suffering(track))
+    @cached_property
+    def losing(self) -> dict[str, Job]:
+        """The jobs that are stalled, or slower than their own work accounts for. Usually there are none."""
+        jobs = self._moment.jobs.by_name.items()
+        return {name: job for name, job in jobs if job.slowdown >= self.suffer_above or job.stalled(self.now_ns)}
+
+    def slowed_by(self, track: Track) -> list[Job]:
+        """The jobs that cross it and are losing time in their transfers."""
+        near = [self.losing[name] for name in sorted(self.losing.keys() & self.jobs(track))] if self.losing else []
+        return [job for job in near if (job.transfer_slowdown or 1) >= self.suffer_above and self.may_slow(track, job)]
+
+    def may_slow(self, track: Track, job: Job) -> bool:
+        """Whether the job is losing time in a way that this fault of the fabric can cause, and crosses it."""
+        if track.kind not in FABRIC or job.name not in self.jobs(track) or not job.ran_at(track.start_ns):
+            return False
+        if not job.stalled(self.now_ns):
+            able = job.slow_transfers_in(PACE_STEPS) is not False
+        elif job.waiting:
+            able = not job.wait.absent or {job.hosts.get(rank) for rank in job.wait.absent} <= self.unreachable(track)
+        else:  # it may simply have ended, or be saving a checkpoint
+            able = track.latest.proof == "direct" and bool(track.victims) and track.kind != "slow_receiver"
+        return able and self.carries_traffic(track)
+
+    def is_recent(self, track: Track, job: Job) -> bool:
+        """Whether it began or changed so lately that a slowdown of this job may only now be showing."""
+        return self.now_ns <= track.explains_until(track.interval_ns, job.baseline_ns or 0)
+
+    def carries_traffic(self, track: Track) -> bool:
+        """Whether anything was using the part. If no counter can tell, it was."""
+        track.in_use = track.in_use or self._is_in_use(track)
+        return track.in_use
+
+    def carries_less(self, track: Track) -> bool:
+        """Whether its ports carry less than they used to."""
         ports = self._wiring.names.known_ids(track.latest.ports)
         load, normal = self._moment.fabric.utilization[ports], self._moment.memory.normal("utilization")[ports]
-        return bool(((load * self._suffer_above < normal) & (normal >= _IDLE)).any())
+        return bool(((load * self.suffer_above < normal) & (normal >= _IDLE)).any())
 
     def unreachable(self, track: Track) -> set[str]:
         """Devices that the fault has taken down or cut off."""
+        if track.kind not in OUTAGES:
+            return set()
         return {*track.devices, *(device for device, port in track.victims if port is None)}
 
     def shares_a_device(self, one: Track, other: Track) -> bool:
         return not one.port_devices.isdisjoint(other.port_devices)
+
+    def shares_a_job(self, one: Track, other: Track) -> bool:
+        """If no known job crosses one of them, its traffic may be anybody's."""
+        ours, theirs = self.jobs(one), self.jobs(other)
+        return not (ours and theirs and ours.isdisjoint(theirs))
+
+    def lies_between(self, track: Track, hosts: Set[str]) -> bool:
+        """Whether paths between these hosts may cross it."""
+        if track.latest.standing:
+            return not self.unreachable(track).isdisjoint(hosts)
+        return self._places.on_paths(track, hosts, self._wiring, self.carries_traffic(track))
 
     def feeds(self, crowded: Track, bottleneck: Track) -> bool:
         """Whether traffic for the bottleneck could cross the crowded link, and the two began together."""
@@ -106,17 +143,29 @@ class Reach:
                 return True
         return False
 
+    @cached_property
+    def _watches_jobs(self) -> bool:
+        return any(job.measured for job in self._moment.jobs.by_name.values())
+
     def _find_jobs(self, track: Track) -> set[str]:
-        known = self._moment.jobs.by_name
+        jobs = self._moment.jobs
         if track.latest.root.job is not None:
-            return {track.latest.root.job} & known.keys()
-        if track.kind in ("telemetry_gap", "rule") or not known:
+            return {track.latest.root.job} & jobs.by_name.keys()
+        if track.kind not in FABRIC or not (jobs.by_name or jobs.untimed):
             return set()
         return self._places.touched_by(track, self._wiring)
 
-    @cached_property
-    def _losing(self) -> set[str]:
-        now_ns, known = self._moment.fabric.now_ns, self._moment.jobs.by_name
-        return {
-            name for name, job in known.items() if job.stalled(now_ns) or (job.slowdown() or 1) >= self._suffer_above
-        }
+    def _is_in_use(self, track: Track) -> bool:
+        finding = track.latest
+        if finding.standing:
+            return False
+        if finding.proof != "direct" or track.kind not in OUTAGES | OF_CABLES | STOPPAGES:
+            return True
+        ports: Ints = self._wiring.names.known_ids(finding.ports)
+        fabric, usual = self._moment.fabric, self._moment.memory.normal("utilization")
+        load = np.fmax(usual[ports], fabric.utilization[ports])
+        if np.isnan(load).all() or (load >= _UNUSED).any():
+            return True
+        if track.kind in STOPPAGES:
+            return len(track.victims) > 1 or not (fabric.peak[ports] == 0).any() or bool((fabric.peak[ports] > 0).any())
+        return bool(self._places.jobs_on(self.unreachable(track)))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from analytics.diagnosis.arrivals import Arrivals, Part
-from fabricmodel.tables import SYNCHRONISING_OPS
+from fabricmodel.tables import ALL_TO_ALL, SYNCHRONISING_OPS
 from fabricmodel.topology import Ints
 from fabricmodel.units import HOUR, MINUTE
 from ingest.event_time import AFTER_ALL
@@ -143,7 +143,10 @@ class Instances:
 
     def _group(self, part: Part) -> Group:
         try:
-            return self.streams[part.communicator][part.op].groups[part.size]
+            groups = self.streams[part.communicator][part.op].groups
+            # Its other ranks may have reported before, with other sizes.
+            begun = (one for one in groups.values() if part.seq in one.instances) if part.op == ALL_TO_ALL else iter(())
+            return next(begun, None) or groups[part.size]
         except KeyError:
             stream = self.streams.setdefault(part.communicator, {}).setdefault(part.op, Stream(*part[:2]))
             self._new_groups += 1

@@ -3,38 +3,23 @@
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import islice, pairwise
 from statistics import median
 from typing import NamedTuple
 
 import polars as pl
-from pydantic import BaseModel
 
-from analytics.diagnosis.arrivals import Arrivals, Part
+from analytics.diagnosis.arrivals import Arrivals, Part, Starts
+from analytics.diagnosis.baselines import Baseline, Baselines
 from analytics.diagnosis.compute_times import ComputeTimes
-from analytics.diagnosis.instances import KEPT_INSTANCES, KEPT_NS, Instance, Instances, Progress
-from fabricmodel.tables import COLLECTIVES, COMPUTE, PLACEMENT
+from analytics.diagnosis.instances import KEPT_NS, Instance, Instances, Progress
+from analytics.diagnosis.steps import PACE_STEPS, RECENT, Steps
+from analytics.diagnosis.waits import Wait, ended_wait, present_wait
+from fabricmodel.tables import COLLECTIVES, COMPUTE, DUMP, PLACEMENT
+from ingest.event_time import AFTER_ALL, BEFORE_ALL
 
-RECENT = 5
-_PACE_STEPS = 3
 _STALLED_AFTER_STEPS = 3
-
-
-class Baselines(BaseModel):
-    """What each job's steps and transfers take when all is well. Kept across restarts, so a fault is not relearnt."""
-
-    ns: dict[str, dict[str, float]] = {}
-
-    def follow(self, job: str, measure: str, recent_ns: float) -> float:
-        """Drifts with small changes, drops at once to a faster pace, and holds during a slowdown."""
-        known = self.ns.setdefault(job, {})
-        base = known.get(measure, recent_ns)
-        if recent_ns < base / 1.5:
-            base = recent_ns
-        elif recent_ns < base * 1.08:
-            base += 0.1 * (recent_ns - base)
-        known[measure] = base
-        return base
+_SLOW_TRANSFERS = 1.1
+_TELLING_SHARE = 0.01  # of a step
 
 
 class Transfers(NamedTuple):
@@ -60,41 +45,72 @@ class Job:
     """When its placement ends, if it does."""
     waiting: bool = False
     """Some rank is inside a collective."""
-    step_starts: dict[int, int] = field(default_factory=dict)
-    steps_ns: deque[int] = field(default_factory=lambda: deque(maxlen=KEPT_INSTANCES))
-    new_steps: int = 0
-    baseline_ns: float | None = None
+    dumped: bool = False
+    """Its newest rows say that its ranks wrote their dumps."""
+    ended_wait: Wait | None = None
+    """One that stalled it, and ended since the previous moment."""
+    stalls: deque[tuple[int, int]] = field(default_factory=lambda: deque(maxlen=3))
+    """Of the last such waits: how many steps had ended before it, and its length."""
     transfers: list[Transfers] = field(default_factory=list)
     """Of the groups that completed an instance since the previous moment."""
-    transfer_slowdown: float = 1.0
+    transfer_slowdown: float | None = None
     """Its latest transfers over their baselines, in the group where that is worst."""
+    slow_transfer_ns: int = BEFORE_ALL
+    """When a transfer that was slower than its baseline last ended."""
+    measured: bool = False
+    """It has had a baseline, in this attempt or an earlier one."""
     moments: int = 0
     """At how many moments it has shown progress."""
     usual_silence_ns: int = 0
-    attempt: int = -1
+    attempt: int | None = None
     instances: Instances = field(default_factory=Instances)
     compute: ComputeTimes = field(init=False)
-    """Of its latest attempt, as are `instances`."""
+    steps: Steps = field(default_factory=lambda: Steps({}))
+    """Of its latest attempt, as are `instances` and `compute`."""
     changed: bool = False
     """It has had rows since the previous moment."""
     placed_ranks: list[int] = field(default_factory=list)
     step_ns: float | None = None
     """The mean of its latest steps."""
+    slowdown: float = 1.0
+    """Those steps over what was expected of them."""
+    _wait: Wait | None = None
 
     def __post_init__(self) -> None:
         self.compute = ComputeTimes(self.instances)
 
+    @property
+    def baseline_ns(self) -> float | None:
+        return self.steps.baseline.ns if self.steps.baseline else None
+
+    @property
+    def least_transfer_ns(self) -> float:
+        """A shorter one is all latency, and its jitter costs nothing."""
+        return _TELLING_SHARE * (self.baseline_ns or 0)
+
+    @property
+    def wait(self) -> Wait:
+        """Of a job that is `waiting`. Nothing changes while it hangs, and it may have thousands of communicators."""
+        if self._wait is None:
+            everyone = set(self.placed_ranks) or set(range(self.ranks))
+            self._wait = present_wait(self.instances, everyone, self.compute.ranks.tolist())
+        return self._wait
+
+    def revise(self) -> None:
+        """After its rows or its placement have changed."""
+        self._wait, self.step_ns, self.slowdown = None, self.steps.pace_ns, self.steps.slowdown()
+
     def stalled(self, now_ns: int) -> bool:
-        running = self.ended_ns is None or self.ended_ns > now_ns
-        return (
-            running and self.baseline_ns is not None and now_ns - self.last_ns > _STALLED_AFTER_STEPS * self.baseline_ns
-        )
+        running, usual_ns = self.ended_ns is None or self.ended_ns > now_ns, self.baseline_ns
+        return running and usual_ns is not None and now_ns - self.last_ns > _STALLED_AFTER_STEPS * usual_ns
 
     def ran_at(self, time_ns: int) -> bool:
         return self.waiting or time_ns - self.last_ns <= _STALLED_AFTER_STEPS * (self.step_ns or self.usual_silence_ns)
 
-    def slowdown(self) -> float | None:
-        return self.step_ns / self.baseline_ns if self.step_ns and self.baseline_ns else None
+    def slow_transfers_in(self, steps: int) -> bool | None:
+        """Whether one was slow in so many of its latest steps, or since. None if transfers are not measured."""
+        latest = self.steps.latest(steps)
+        return None if self.transfer_slowdown is None or not latest else self.slow_transfer_ns >= latest[0].start_ns
 
 
 class Jobs:
@@ -102,14 +118,20 @@ class Jobs:
 
     def __init__(self) -> None:
         self.by_name: dict[str, Job] = {}
+        self.untimed: dict[str, Job] = {}
+        """Those that are running by their placement, and report no timings."""
         self.baselines = Baselines()
+        self.begun_ns = BEFORE_ALL
+        """The latest time at which any rank began anything."""
         self._placement = PLACEMENT.empty()
         self._arrived: list[pl.DataFrame] = []
         self._unplaced: set[str] = set()
+        self._moves_ns = AFTER_ALL
+        """When a placement next begins or ends."""
 
     def place(self, placement: pl.DataFrame) -> None:
         if placement is not self._placement:
-            self._placement, self._unplaced = placement, set(self.by_name)
+            self._placement, self._moves_ns = placement, BEFORE_ALL
 
     def add(self, rows: pl.DataFrame) -> None:
         """Rows of `collectives` with their `event_ns`."""
@@ -117,47 +139,97 @@ class Jobs:
             self._arrived.append(pl.DataFrame([rows[name] for name in (*COLLECTIVES.schema, "event_ns")]))
 
     def update(self, now_ns: int) -> None:
-        for job in self.by_name.values():
-            many, job.new_steps, job.transfers, job.changed = job.new_steps > _PACE_STEPS, 0, [], False
-            job.step_ns = _pace(job) if many else job.step_ns
+        for job in [job for job in self.by_name.values() if job.changed]:
+            many, job.steps.new, job.transfers = job.steps.new > PACE_STEPS, 0, []
+            job.changed, job.ended_wait = False, None
+            if many:
+                job.revise()
         if self._arrived:
             rows, self._arrived = Arrivals(pl.concat(self._arrived)), []
-            for name, parts, steps in sorted(rows.by_job(), key=lambda arrived: arrived[0]):
+            self.begun_ns = int(rows.start_ns.max(where=rows.start_ns != AFTER_ALL, initial=self.begun_ns))
+            for name, parts, starts in sorted(rows.by_job(), key=lambda arrived: arrived[0]):
                 job = self.by_name.get(name) or self.by_name.setdefault(name, Job(name))
-                self._follow(job, parts, rows, now_ns)
-                self._follow_steps(job, steps)
+                self.untimed.pop(name, None)
+                self._follow(job, parts, starts, rows, now_ns)
         # A job that is killed while it hangs never says so.
         for name in [name for name, job in self.by_name.items() if now_ns - job.last_ns > KEPT_NS]:
             del self.by_name[name]
-            self.baselines.ns.pop(name, None)
+            self.baselines.forget(name)
+        if now_ns >= self._moves_ns:
+            self._list_untimed(now_ns)
+            self._unplaced = set(self.by_name)
         if self._unplaced:
             self._locate([self.by_name[name] for name in self._unplaced & self.by_name.keys()], now_ns)
             self._unplaced = set()
 
-    def _follow(self, job: Job, parts: list[Part], rows: Arrivals, now_ns: int) -> None:
-        last_ns, attempt = max([part.event_ns for part in parts]), max([part.attempt for part in parts])
-        job.usual_silence_ns = max(job.usual_silence_ns // 2, last_ns - job.last_ns if job.moments else 0)
-        job.moments, job.last_ns, job.changed = job.moments + 1, max(job.last_ns, last_ns), True
-        job.ranks = max(job.ranks, *[part.n_ranks for part in parts])
-        if attempt > job.attempt:
-            job.attempt, job.instances = attempt, Instances()
-            job.compute = ComputeTimes(job.instances)
+    def _follow(self, job: Job, parts: list[Part], begun: Starts, rows: Arrivals, now_ns: int) -> None:
+        attempt = max([part.attempt for part in parts])
+        if job.attempt is None or attempt > job.attempt:
+            self._restart(job, attempt)
         parts = [part for part in parts if part.attempt == job.attempt]
+        if not parts:
+            return
         if job.compute.meet(parts, rows):
             self._unplaced.add(job.name)
+        job.ranks, job.dumped = max(job.ranks, *[part.n_ranks for part in parts]), any(one.op == DUMP for one in parts)
+        collectives = [part for part in parts if part.op not in (COMPUTE, DUMP)]
+        self._follow_progress(job, [part for part in parts if part.op != DUMP], collectives, rows)
         job.compute.add([part for part in parts if part.op == COMPUTE], rows, now_ns)
-        self._follow_transfers(job, job.instances.add([part for part in parts if part.op != COMPUTE], rows, now_ns))
-        job.waiting = bool(job.instances.waiting)
+        self._follow_transfers(job, job.instances.add(collectives, rows, now_ns), now_ns)
+        starts = {step: start_ns for (attempt, step), start_ns in begun.items() if attempt == job.attempt}
+        job.steps.add(starts, job.compute, bool(job.slow_transfers_in(RECENT)), now_ns)
+        job.changed, job.waiting = True, bool(job.instances.waiting)
+        job.measured |= job.steps.baseline is not None
+        job.revise()
 
-    def _follow_transfers(self, job: Job, progress: list[Progress]) -> None:
-        slowdowns = []
+    def _restart(self, job: Job, attempt: int) -> None:
+        job.attempt, job.instances, job.steps = attempt, Instances(), Steps(self.baselines.of(job.name, attempt))
+        job.compute, job.ranks, job.transfer_slowdown = ComputeTimes(job.instances), 0, None
+        job.stalls.clear()
+
+    def _follow_progress(self, job: Job, parts: list[Part], collectives: list[Part], rows: Arrivals) -> None:
+        last_ns = max([part.event_ns for part in parts], default=job.last_ns)
+        silence_ns = last_ns - job.last_ns if job.moments else 0
+        if job.baseline_ns and (long := [part for part in collectives if part.longest_ns > 2 * job.baseline_ns]):
+            # The late rank's own compute may have been reported a moment before.
+            silence_ns = max(silence_ns, job.usual_silence_ns)
+            if silence_ns > 2 * job.baseline_ns and (wait := ended_wait(long, rows, silence_ns)):
+                job.ended_wait = wait
+                job.stalls.append((job.steps.count, min(silence_ns, last_ns - wait.since_ns)))
+        job.usual_silence_ns = max(job.usual_silence_ns // 2, last_ns - job.last_ns if job.moments else 0)
+        job.moments, job.last_ns = job.moments + 1, max(job.last_ns, last_ns)
+
+    def _follow_transfers(self, job: Job, progress: list[Progress], now_ns: int) -> None:
+        slowdowns, known = [], job.steps.baselines
         for group, times, new in progress:
-            if len(times) >= RECENT:
-                name = f"{group.stream.communicator}/{group.stream.op}/{group.size}"
-                baseline = self.baselines.follow(job.name, name, median(times[-2 * RECENT :]))
-                job.transfers.append(Transfers(name, group.stream.op, times, group.complete, new, baseline))
-                slowdowns += [sorted(times[-3:])[1] / baseline] if baseline else []
+            if len(times) < RECENT:
+                continue
+            name, recent_ns = (
+                f"{group.stream.communicator}/{group.stream.op}/{group.size}",
+                median(times[-2 * RECENT :]),
+            )
+            if name not in known:
+                known[name] = Baseline(ns=recent_ns, settled_ns=recent_ns, since_ns=now_ns)
+            known[name].follow(recent_ns, None, new, now_ns)
+            baseline_ns = known[name].ns
+            job.transfers.append(Transfers(name, group.stream.op, times, group.complete, new, baseline_ns))
+            if baseline_ns := max(baseline_ns, job.least_transfer_ns):
+                slowdowns.append(sorted(times[-3:])[1] / baseline_ns)
+                if max(times[-new:]) > _SLOW_TRANSFERS * baseline_ns:
+                    job.slow_transfer_ns = job.last_ns
         job.transfer_slowdown = max(slowdowns, default=job.transfer_slowdown)
+
+    def _list_untimed(self, now_ns: int) -> None:
+        placement, before = self._placement, self.untimed
+        moves = pl.concat([placement["start_ns"], placement["end_ns"]])
+        self._moves_ns = min(moves.filter(moves > now_ns).unique(), default=AFTER_ALL)
+        running = (pl.col("start_ns").fill_null(0) <= now_ns) & (pl.col("end_ns").fill_null(AFTER_ALL) > now_ns)
+        untimed = placement.filter(running, pl.col("host").is_not_null(), ~pl.col("job").is_in(list(self.by_name)))
+        self.untimed = {}
+        for name, ranks, names in untimed.sort("start_ns").group_by("job").agg("rank", "host").iter_rows():
+            hosts = dict(zip(ranks, names, strict=True))
+            same = name in before and before[name].hosts == hosts
+            self.untimed[name] = before[name] if same else Job(name, len(hosts), hosts)
 
     def _locate(self, jobs: list[Job], now_ns: int) -> None:
         for job in jobs:
@@ -165,34 +237,17 @@ class Jobs:
         hosts: dict[str, dict[int, str | None]] = {}
         if not self._placement.is_empty():
             listed = self._placement.filter(pl.col("job").is_in([job.name for job in jobs]))
-            for name, ranks in listed.group_by("job").agg("rank").iter_rows():
-                self.by_name[name].placed_ranks = ranks
             begun = listed.filter(pl.col("start_ns").fill_null(0) <= now_ns).sort("start_ns", maintain_order=True)
             ended = pl.when(pl.col("end_ns").null_count() == 0).then(pl.max("end_ns"))
-            current = begun.unique(["job", "rank"], keep="last").group_by("job").agg("rank", "host", ended)
-            for name, ranks, names, ended_ns in current.iter_rows():
-                hosts[name], self.by_name[name].ended_ns = dict(zip(ranks, names, strict=True)), ended_ns
+            # Ranks that had left before the last were placed belong to an earlier, larger attempt.
+            stayed = (pl.col("end_ns") > pl.col("start_ns").max().over("job")).fill_null(True)
+            current = begun.filter(stayed).unique(["job", "rank"], keep="last")
+            for name, ranks, names, ended_ns in current.group_by("job").agg("rank", "host", ended).iter_rows():
+                hosts[name], job = dict(zip(ranks, names, strict=True)), self.by_name[name]
+                job.placed_ranks, job.ended_ns = ranks, ended_ns
         for job in jobs:
             placed = hosts.get(job.name, {})
             now = job.compute.hosts | {rank: host for rank, host in placed.items() if host is not None}
             job.hosts = job.hosts if now == job.hosts else now
             job.ranks = max(job.ranks, len(placed), len(job.compute.ranks), len(now))
-
-    def _follow_steps(self, job: Job, starts: dict[int, int]) -> None:
-        known = list(islice(reversed(job.step_starts.values()), 1))
-        new = {step: start for step, start in starts.items() if step not in job.step_starts}
-        begun = [start for start in new.values() if [start] > known]
-        job.step_starts |= new
-        for step in list(islice(job.step_starts, max(0, len(job.step_starts) - KEPT_INSTANCES))):
-            del job.step_starts[step]
-        lengths = [later - earlier for earlier, later in pairwise(known + begun)]
-        job.steps_ns.extend(lengths)
-        job.new_steps = len(lengths)
-        job.step_ns = _pace(job)
-        if lengths and len(job.steps_ns) >= RECENT:
-            job.baseline_ns = self.baselines.follow(job.name, "step", median(list(job.steps_ns)[-2 * RECENT :]))
-
-
-def _pace(job: Job) -> float | None:
-    latest = list(islice(reversed(job.steps_ns), max(_PACE_STEPS, job.new_steps)))
-    return sum(latest) / len(latest) if latest else None
+            job.revise()

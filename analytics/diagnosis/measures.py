@@ -136,9 +136,10 @@ def _measure(out: Any, own: Any, state: Any, peer: Any, peer_state: Any, outdate
     speed = out.speed_gbps = _first(out.nominal_gbps, reported)
     load = _measure_load(out, own, _first(_first(state.tx_gbps, own.gbps), peer_state.rx_gbps), deep_ns)
     down = _says_down(state, peer_state, outdated_ns) or _says_down(peer_state, state, outdated_ns)
+    was_held = out.paused > 0
     out.paused = out.timed_pause = _timed_pause(own, peer, out.lossless_gbps / speed)
     if np.isnan(out.paused):
-        out.paused = _estimated_pause(own, peer, state.xmit_wait_per_s, out.lossless_gbps, speed, down)
+        out.paused = _estimated_pause(own, peer, state.xmit_wait_per_s, out.lossless_gbps, speed, was_held and not down)
     damaged = (own.drops > 0) | (state.errors > 0) | (state.uncorrected > 0) | (state.transitions > 0)
     return int(load | _DOWN * down | _TROUBLED * (damaged | (reported < out.nominal_gbps)) | _SAID_UP * (state.up == 1))
 
@@ -185,14 +186,14 @@ def _timed_pause(own: np.record, peer: np.record, load: float) -> float:
 
 
 @compiled
-def _estimated_pause(own: np.record, peer: np.record, waits: float, gbps: float, speed: float, down: bool) -> float:
+def _estimated_pause(own: np.record, peer: np.record, waits: float, gbps: float, speed: float, was_held: bool) -> float:
     """The most that the frames counted could have held it."""
     frames, idle = np.fmax(own["pfc_rx_per_s"], peer["pfc_tx_per_s"]), 1 - min(max(_first(gbps / speed, 0), 0), 1)
     if np.isnan(frames):
         # InfiniBand has no pause. The length of a wait tick varies by chip; it is taken as the time of 8 bytes.
         return np.minimum(waits * 64 / (speed * 1e9), idle)
-    # One frame can hold a port until it is released, so a full queue that sends nothing is held too.
-    stuck = gbps == 0 and own["depth_bytes"] > 0 and own["previous_depth"] > 0 and not down
+    # One frame can hold a port until it is released, so a full queue that has sent nothing since is held too.
+    stuck = gbps == 0 and own["depth_bytes"] > 0 and own["previous_depth"] > 0 and was_held
     return 1.0 if stuck else min(_held_by(frames, speed), idle)
 
 

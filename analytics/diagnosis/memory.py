@@ -9,11 +9,14 @@ from analytics.diagnosis.arrays import Reals, Records, extended
 from analytics.diagnosis.fabric import Fabric
 from fabricmodel.jit import compiled
 from fabricmodel.topology import Ints, Mask
+from fabricmodel.units import MINUTE
 
 NORMAL_OVER_SAMPLES = 60
 # Long enough to span the swings of DCQCN at the finest sampling.
 RECENT_SAMPLES = 16
-_FLAP_HALF_LIFE_SAMPLES = 20
+_FLAP_HALF_LIFE_NS = 20 * MINUTE
+DAMAGE_OVER_NS = 10 * MINUTE
+"""Damaged frames fade from memory over this long."""
 
 _MEASURES = ("utilization", "ecn_fraction", "peak", "paused", "congested")
 _SETTLED_SAMPLES = 5
@@ -23,10 +26,10 @@ PORTS_A_BEAT = 65_536
 _FADED = np.float32(1e-20)
 _AT_FIRST: dict[str, np.generic] = {
     **dict.fromkeys((*_MEASURES, "ceiling"), np.float32(np.nan)),
-    **dict.fromkeys(("ceiling_ns", "changed_ns"), np.int64(-1)),
+    **dict.fromkeys(("ceiling_ns", "changed_ns", "damaged_ns"), np.int64(-1)),
     **dict.fromkeys(("was_down", "was_up"), np.False_),
     **dict.fromkeys(("samples", "version"), np.uint8(0)),
-    "changes": np.float32(0),
+    **dict.fromkeys(("changes", "damage"), np.float32(0)),
 }
 
 Made = TypeVar("Made")
@@ -83,6 +86,11 @@ class Memory:
         return self._arrays["changes"]
 
     @property
+    def damage(self) -> Reals:
+        """Damaged frames or uncorrectable codewords as of the latest, the older ones fading."""
+        return self._arrays["damage"]
+
+    @property
     def was_up(self) -> Mask:
         return self._arrays["was_up"]
 
@@ -91,6 +99,8 @@ class Memory:
         self._made_before, self._made = self._made, {}
         if fabric.has("up") or fabric.has("transitions"):
             self._count_changes(fabric)
+        if len(ports := fabric.damaged_ports):
+            self._count_damage(fabric, ports)
 
     def learn(self, fabric: Fabric, congested: Mask, abnormal: Mask) -> None:
         """After detection, so that a fault never becomes the normal."""
@@ -112,6 +122,14 @@ class Memory:
     def _ceiling_state(self, fabric: Fabric) -> tuple[Reals, Ints, int, int]:
         return self._arrays["ceiling"], self._arrays["ceiling_ns"], fabric.now_ns, RECENT_SAMPLES * fabric.interval_ns
 
+    def _count_damage(self, fabric: Fabric, ports: Ints) -> None:
+        at_ns = fabric.samples(ports, "errors", "uncorrected")[:, 0]
+        new = at_ns > self._arrays["damaged_ns"][ports]
+        ports, at_ns = ports[new], at_ns[new]
+        left = np.exp((self._arrays["damaged_ns"][ports] - at_ns) / DAMAGE_OVER_NS)
+        self.damage[ports] = self.damage[ports] * left + fabric.damage(ports)
+        self._arrays["damaged_ns"][ports] = at_ns
+
     def _count_changes(self, fabric: Fabric) -> None:
         """By the port's own count of them, or else as its state is seen to change."""
         counted, changes, was_down = fabric.port("transitions"), self.changes, self._arrays["was_down"]
@@ -121,7 +139,7 @@ class Memory:
         seen = seen[self.was_up[seen] & np.isnan(counted[seen])]
         self.just_changed = changed = np.union1d(told, seen)
         age_ns = fabric.now_ns - self._arrays["changed_ns"][changed]
-        changes[changed] *= 0.5 ** (age_ns.clip(0) / (_FLAP_HALF_LIFE_SAMPLES * fabric.interval_ns))
+        changes[changed] *= 0.5 ** (age_ns.clip(0) / _FLAP_HALF_LIFE_NS)
         changes[told] += counted[told]
         changes[seen] += 1
         self._arrays["changed_ns"][changed] = fabric.now_ns

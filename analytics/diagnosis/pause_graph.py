@@ -34,6 +34,8 @@ class PauseSettings(Settings):
 # Below these shares of line rate and of the switch's deepest queue, a port counts as sending and holding nothing.
 _NOTHING = 0.01
 _SHARE_OF_DEEPEST = 0.25
+# A sample that is stamped half an interval late shows this much of its paused time. No traffic is none at any stamp.
+_STAMPED_LATE = 2 / 3
 
 
 class PauseGraph:
@@ -52,12 +54,18 @@ class PauseGraph:
     @cached_property
     def stopped(self) -> Mask:
         fabric, held = self.fabric, self._held
-        sending = fabric.lossless_gbps[held] > _NOTHING * np.where(
-            fabric.speed_gbps[held] >= 0, fabric.speed_gbps[held], 100
-        )
+        sent, speed = fabric.lossless_gbps[held], fabric.speed_gbps[held]
+        sending = sent > _NOTHING * np.where(speed >= 0, speed, 100)
         # A pause with no break in it lets nothing through, whatever an older byte count says.
-        sending &= ~(fabric.timed_pause[held] >= 1 - _NOTHING)
-        return self.wiring.mask(held[(fabric.paused[held] >= self.settings.stopped_above) & ~sending])
+        if (doubted := sending & (fabric.timed_pause[held] >= 1 - _NOTHING)).any():
+            ports = held[doubted]
+            counted_ns, every_ns = fabric.samples(ports, "gbps", "tx_gbps").T
+            far = np.where(self.wiring.cabled[ports], ports ^ 1, ports)
+            timed = fabric.samples(ports, "paused_fraction"), fabric.samples(far, "pausing_fraction")
+            timed_ns, timed_every_ns = np.maximum(timed[0][:, 0], timed[1][:, 0]), np.minimum(timed[0][:, 1], timed[1][:, 1])
+            sending[doubted] = (timed_ns - counted_ns < np.minimum(every_ns, timed_every_ns) // 2) & (every_ns < 3 * timed_every_ns)
+        least = self.settings.stopped_above * np.where(sent == 0, _STAMPED_LATE, 1)
+        return self.wiring.mask(held[(fabric.paused[held] >= least) & ~sending])
 
     @cached_property
     def pausing_devices(self) -> Mask:
@@ -188,8 +196,9 @@ class PauseGraph:
         ports = ports[~wiring.cabled[ports] | self.stopped[peers] | ~np.isnan(fabric.timed_pause[peers])]
         # A switch is judged on its own samples alone, which may be older than its neighbours'.
         was_held = wiring.over_device(np.fmax, ports, fabric.queue("paused_fraction").__getitem__)
-        # A switch that shows no queues may well be waiting on something else.
-        shown = wiring.over_device(np.fmax, ports, lambda own: np.fmax(fabric.gbps[own], fabric.peak[own]))
+        # A switch that shows no queues of its own may well be waiting on something else.
+        own_signs = fabric.queue("gbps"), fabric.peak, fabric.port("xmit_wait_per_s")
+        shown = wiring.over_device(np.fmax, ports, lambda own: np.fmax.reduce([sign[own] for sign in own_signs]))
         return ports[~(was_held >= self.settings.held_above) & ~np.isnan(shown)]
 
     @cached_property

@@ -9,7 +9,7 @@ from analytics.diagnosis.arrays import extended
 from analytics.diagnosis.fabric import SIGNALS, Fabric, Gauges
 from analytics.diagnosis.finding import Moment
 from analytics.diagnosis.memory import Memory
-from analytics.diagnosis.readings import PFC_SIGNALS
+from analytics.diagnosis.readings import PFC_SIGNALS, REMEMBERED, still_ports, still_queues
 from analytics.diagnosis.signals import Chains, Signals
 from analytics.diagnosis.wiring import PortName, Wiring
 from analytics.lossless import configured_lossless
@@ -26,7 +26,7 @@ _ROWS_A_BLOCK = 8192  # whose values stay in the processor's cache
 class PortWatch:
     def __init__(self, lossless_queues: tuple[int, ...], deep_queue_ns: int) -> None:
         self._lossless_queues, self._deep_ns = lossless_queues, deep_queue_ns
-        self._signals = {t: Signals(names, "depth_bytes" if t == QUEUES.name else None) for t, names in SIGNALS.items()}
+        self._signals = {t: Signals(shapes, REMEMBERED if t == QUEUES.name else ()) for t, shapes in SIGNALS.items()}
         self._series = {table: TABLES[table].empty().select(TABLES[table].series_keys) for table in SIGNALS}
         self._intervals: dict[str, int] = {}
         self._seen_pfc, self._lossless, self._training = (np.empty(0, np.bool_) for _ in range(3))
@@ -54,18 +54,14 @@ class PortWatch:
         self._links, self._devices, self._settings = links, devices, settings
 
     def expect(self, batch: Batch, series: Mapping[str, pl.DataFrame]) -> None:
-        """Before a batch is added: its series, and the sampling interval that it shows."""
+        """Before a batch is added: its series, and a first guess at the sampling interval."""
         for table in SIGNALS.keys() & batch.keys():
             self._series[table] = series[table]
             self._signals[table].grow(series[table].height, expected=2 * self._links.height)
             intervals = batch[table]["interval_ns"]
-            usual = intervals.gather_every(1 + len(intervals) // 4096).median()
-            known = self._intervals.get(table, 0)
-            # Jitter must not move the grid of ticks, and neither must the first samples after an outage.
-            if isinstance(usual, float) and not known / 1.5 < usual < known * 1.5:
-                times = batch[table]["ts_ns"]
-                repeated = not known or times[-1] - times[0] >= 0.9 * usual
-                self._intervals[table] = int(float(f"{usual if repeated else min(usual, 2 * known):.1e}"))
+            if table not in self._intervals:
+                usual = intervals.gather_every(1 + len(intervals) // 4096).median()
+                self._intervals |= {table: _rounded(usual)} if isinstance(usual, float) else {}
         self._seen_pfc, self._lossless, self._training = (
             extended(one, self._series[QUEUES.name].height, False)
             for one in (self._seen_pfc, self._lossless, self._training)
@@ -81,7 +77,8 @@ class PortWatch:
             values = np.empty((len(columns), len(series)), np.float32)
             for signal, column in enumerate(columns):
                 values[signal] = np.nan if column is None else column[block]
-            self._signals[table].apply(series, times, gaps, values, now_ns)
+            still = still_queues(values) if table == QUEUES.name else still_ports(values)
+            self._signals[table].apply(series, times, gaps, values, still, now_ns)
             if table == QUEUES.name:
                 paused = series[(values[PFC_SIGNALS] > 0).any(axis=0)]
                 self._seen_pfc[paused] = self._lossless[paused] = True
@@ -99,6 +96,7 @@ class PortWatch:
             )
             self._wire(new, np.split(ports, [len(new[QUEUES.name])]))
             self._classify(new[QUEUES.name])
+        self._follow_intervals()
         self._gauges.renew(now_ns, self.interval_ns, self._lossless, self._training)
         return Fabric(self._gauges, self._classes_differ, now_ns, since_ns, self.interval_ns)
 
@@ -111,6 +109,12 @@ class PortWatch:
         for ports in faulty:
             abnormal[self._wiring.names.known_ids(ports)] = True
         self.memory.learn(moment.fabric, moment.pauses.congested, abnormal)
+
+    def _follow_intervals(self) -> None:
+        """Jitter must not move the grid of ticks."""
+        for table, known in self._intervals.items():
+            if (usual := self._signals[table].usual_interval_ns()) and not known / 1.3 < usual < known * 1.3:
+                self._intervals[table] = _rounded(usual)
 
     def _wire(self, series: Mapping[str, Ints], ports: list[Ints]) -> None:
         wiring = self._wiring
@@ -152,6 +156,10 @@ class PortWatch:
         """The class that `switch_settings` says carries training, or the first lossless one."""
         named = self._settings.filter(pl.col("traffic").str.to_lowercase() == "training")["queue"].drop_nulls()
         return queues["queue"].is_in(named.unique().to_list() or self._lossless_queues[:1]).to_numpy()
+
+
+def _rounded(interval_ns: float) -> int:
+    return int(float(f"{interval_ns:.1e}"))
 
 
 def _same(one: pl.DataFrame, other: pl.DataFrame) -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from analytics.diagnosis.arrays import Reals, Records
+from analytics.diagnosis.polling import COUNT, LEVEL, PEAK, RATE, SETTLED_GAPS
 from analytics.diagnosis.prefetch import AHEAD, prefetch
 from analytics.diagnosis.signals import END
 from fabricmodel.jit import compiled
@@ -16,14 +17,38 @@ from ingest.series import NEVER
 FRESH_INTERVALS = 2.5
 _FRESH_HALVES = int(2 * FRESH_INTERVALS)
 
-QUEUE_SIGNALS = (
-    *("gbps", "paused_fraction", "pausing_fraction", "pfc_rx_per_s", "pfc_tx_per_s"),
-    *("ecn_fraction", "ecn_marked_per_s", "drops", "depth_bytes", "peak_bytes"),
-)
-_GBPS, _PAUSED, _PAUSING, _PFC_RX, _PFC_TX, _ECN, _MARKS, _DROPS, _DEPTH, _PEAK, _PREVIOUS_DEPTH = range(11)
+QUEUE_SIGNALS = {
+    **dict.fromkeys(("gbps", "paused_fraction", "pausing_fraction", "pfc_rx_per_s", "pfc_tx_per_s"), RATE),
+    "ecn_fraction": LEVEL,
+    "ecn_marked_per_s": RATE,
+    "drops": COUNT,
+    "depth_bytes": LEVEL,
+    "peak_bytes": PEAK,
+}
+REMEMBERED = ("depth_bytes", "peak_bytes")
+_GBPS, _PAUSED, _PAUSING, _PFC_RX, _PFC_TX, _ECN, _MARKS, _DROPS, _DEPTH, _PEAK = range(10)
+_PREVIOUS_DEPTH, _PREVIOUS_PEAK = 10, 11
 PFC_SIGNALS = slice(_PAUSED, _PFC_TX + 1)
-PORT_SIGNALS = ("up", "speed_gbps", "rx_gbps", "tx_gbps", "errors", "uncorrected", "transitions", "xmit_wait_per_s")
+PORT_SIGNALS = {
+    "up": LEVEL,
+    "speed_gbps": LEVEL,
+    "rx_gbps": RATE,
+    "tx_gbps": RATE,
+    "errors": COUNT,
+    "uncorrected": COUNT,
+    "transitions": COUNT,
+    "xmit_wait_per_s": RATE,
+}
 _UP, _SPEED, _RX, _TX, _ERRORS, _UNCORRECTED, _TRANSITIONS, _WAIT = range(8)
+
+
+def still_queues(values: Reals) -> Mask:
+    """The rows that sent nothing, though nothing held them."""
+    return (values[_GBPS] == 0) & ~(np.fmax(values[_PAUSED], values[_PFC_RX]) > 0)
+
+
+def still_ports(values: Reals) -> Mask:
+    return (np.fmax(values[_RX], values[_TX]) == 0) & ~(values[_WAIT] > 0) & (values[_UP] != 0)
 
 
 def _unknown(times: tuple[str, ...], reals: tuple[str, ...]) -> Records:
@@ -86,6 +111,10 @@ def read_queues(
             for signal in range(_PREVIOUS_DEPTH):
                 fresh[signal] = values[series, signal] if live >> signal & 1 else nan
             stands_until[series], gbps = soonest, fresh[_GBPS]
+            # Some watermarks are never cleared. One that has not moved is old news, unless the queue shows it too.
+            moved = abs(fresh[_PEAK] - values[series, _PREVIOUS_PEAK]) > 0
+            if not (moved | (fresh[_MARKS] > 0) | (fresh[_PAUSED] > 0) | (fresh[_PFC_RX] > 0) | (fresh[_PEAK] == 0)):
+                fresh[_PEAK] = nan
             deepest = _peak(fresh[_DEPTH], fresh[_PEAK], clocks[spot, series], clocks[mark, series])
             total = _plus(total, gbps)
             if training[series]:
@@ -167,18 +196,23 @@ def read_devices(
         device, start, heard, interval = np.uint32(device_of[due[nth]]), nth, NEVER, AFTER_ALL
         while nth < len(due) and device_of[np.uint64(due[nth])] == device:
             its, nth = rows[np.uint64(due[nth])], nth + 1
-            heard, interval = max(heard, its.heard), min(interval, its.interval or AFTER_ALL)
+            heard, interval = max(heard, its.heard), min(interval, _cadence(its))
         if done[device]:
             continue
         # Usually a device is polled whole, and that run was all of its series.
         link = END if nth - start == count[device] else first[device]
         while link != END:
             its, link = rows[np.uint32(link)], after[np.uint32(link)]
-            heard, interval = max(heard, its.heard), min(interval, its.interval or AFTER_ALL)
+            heard, interval = max(heard, its.heard), min(interval, _cadence(its))
         done[device], by_table[device, table, 0], by_table[device, table, 1] = True, heard, interval
         for other in range(by_table.shape[1]):
             heard, interval = max(heard, by_table[device, other, 0]), min(interval, by_table[device, other, 1])
         last[device], every[device] = heard, 0 if interval == AFTER_ALL else interval
+
+
+@compiled
+def _cadence(clock: np.record) -> int:
+    return clock["interval"] if clock["gaps"] >= SETTLED_GAPS else AFTER_ALL
 
 
 @compiled

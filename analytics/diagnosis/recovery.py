@@ -18,7 +18,9 @@ def still_unseen(track: Track, moment: Moment) -> bool:
         devices = np.array([wiring.device_ids[name] for name in names if name in wiring.device_ids], np.int64)
         return len(devices) < len(names) or bool(((moment.fabric.heard[0] < 0) & ~wiring.retired)[devices].any())
     if not track.unheard_links:
-        return False
+        # While its whole switch is down, a link is not found by itself.
+        port = wiring.names.id(root.device, root.port) if track.kind == "link_down" else None
+        return port is not None and bool(wiring.cabled[port] and moment.fabric.down[port])
     ports = _ports_at_root(track, moment)
     if not len(ports := ports[wiring.cabled[ports]]):
         return False

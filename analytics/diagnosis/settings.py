@@ -22,6 +22,8 @@ class DiagnosisSettings(Settings):
     """How many samples in a row must be free of it before it is resolved."""
     give_up_after: Duration = HOUR
     """An incident whose root has stopped reporting stays open for this long."""
+    relapse_within: Duration = HOUR
+    """A part that fails again within this long reopens its incident, with another episode."""
     jobs_suffer_above: float = Field(1.15, gt=1)
     """A job suffers when its steps take this many times their baseline."""
     harmless_samples: int = Field(60, ge=1)

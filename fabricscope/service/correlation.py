@@ -7,10 +7,10 @@ from contextlib import ExitStack, closing
 from typing import Any
 
 from analytics.alerts import Delivery, Dispatcher
+from analytics.diagnosis.baselines import Baselines
 from analytics.diagnosis.correlator import Correlator
 from analytics.diagnosis.digest import Digester
 from analytics.diagnosis.expiry import expiry_incident
-from analytics.diagnosis.jobs import Baselines
 from fabricmodel.derived_tables import INCIDENT_LOG
 from fabricmodel.incident import Incident
 from fabricmodel.schema import Batch

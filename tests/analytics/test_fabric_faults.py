@@ -81,7 +81,13 @@ def test_a_storm_has_its_times_victims_and_evidence():
 
 def test_a_short_lull_does_not_split_an_incident():
     assert len(analysis(queues=queues(STORM, during=[*range(5, 10), *range(13, 20)])).incidents) == 1
-    assert len(analysis(queues=queues(STORM, during=[*range(5, 10), *range(25, 30)])).incidents) == 2
+
+
+def test_a_relapse_is_another_episode_of_the_same_incident():
+    rows = queues(STORM, during=[*range(5, 10), *range(25, 30)])
+    (storm,) = analysis(queues=rows).incidents
+    assert [((one.start_ns - EPOCH) // SECOND, (one.end_ns - EPOCH) // SECOND) for one in storm.episodes] == [(4, 9), (24, 29)]
+    assert len(analysis({"diagnosis": {"relapse_within": "10s"}}, queues=rows).incidents) == 2
 
 
 def test_blips_after_a_storm_do_not_keep_it_open():
