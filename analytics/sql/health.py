@@ -145,7 +145,7 @@ def oversubscription_rule(period: Period) -> Reading:
     if status:
         return Reading(name, status, ratio, f"Worst at {device}" + f". {lacking}" * bool(unknown))
     if unknown:
-        return Reading(name, "unknown", ratio, lacking)
+        return Reading(name, "unknown", "unknown", lacking)
     return Reading(name, "healthy", ratio, "Non-blocking, as cabled")
 
 

@@ -208,6 +208,7 @@ def test_the_demo_injects_once_for_a_click_and_is_stopped_by_ctrl_c(tab, tmp_pat
                 expect(tab.get_by_text(f"You asked for: {kind}")).to_be_visible()
             eventually(lambda: "corruption" in log.read_text().partition("njected")[2], _PATIENCE_S)
             eventually(lambda: "RESOLVED  pause_storm" in log.read_text(), _PATIENCE_S)
+            expect(tab.get_by_role("heading", name="Recently resolved")).to_be_visible()
             screenshot(tab, "injected")
             tab.goto("data:,")
         finally:

@@ -309,6 +309,7 @@ def test_a_flapping_port_of_a_real_router(tab, tmp_path):
     with DashboardServer(tmp_path, 0) as server:
         visit(tab, server.url, "Overview")
         expect(tile(tab, "Oversubscription")).to_contain_text("speed is missing at")
+        expect(tile(tab, "Oversubscription").locator(".fs-value")).to_have_text("unknown")
         expect(tile(tab, "N+1 headroom")).to_contain_text("No speed for 44 of 205 links")
         screenshot(tab, "the tiles of real routers")
         visit(tab, server.url + "/fabric?device=leaf8&port=HundredGigE0/0/0/18", "Fabric")
