@@ -24,7 +24,7 @@ from ingest.digest_intake import DigestIntake
 from ingest.event_time import BEFORE_ALL
 from ingest.store import Store
 from ingest.store.delta import Marks
-from ingest.store.incident_log import diagnosed_through, record_incidents
+from ingest.store.incident_log import CORRELATOR, cut_off_analysed, diagnosed_through, record_incidents, standing
 from ingest.transport.base import Transport
 from ingest.wire.topics import Layout
 
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 # Further behind the log than this, what is being diagnosed is history.
 CATCHING_UP_NS = 30 * SECOND
-_CLAIM, _BASELINES = "correlator", "job-baselines"
+_BASELINES = "job-baselines"
 
 
 def is_behind(current_ns: int | None) -> bool:
@@ -79,9 +79,10 @@ class Correlation(Shift):
         return self._dispatcher.deliveries()
 
     def begin(self, stack: ExitStack) -> None:
-        self._claims = self._store.tables[INCIDENT_LOG.name].claim([_CLAIM])
+        self._claims = self._store.tables[INCIDENT_LOG.name].claim([CORRELATOR])
         self.recorded_ns = diagnosed_through(self._store)
-        stored = self._store.incidents()
+        cut_off_analysed(self._store)
+        stored = [entry.incident for entry in standing(self._store) if entry.analysis is None]
         self.open, self._known = [one for one in stored if one.state == "open"], {one.id for one in stored}
         self._dispatcher.set_catching_up(True)
         self._dispatcher.start()

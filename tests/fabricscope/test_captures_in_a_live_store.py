@@ -35,6 +35,15 @@ def test_an_old_capture_pages_nobody_and_the_live_storm_at_its_root_does(tmp_pat
         assert hook.events() == [("firing", one.id) for one in store.incidents() if one.state == "open"]
 
 
+def test_a_service_that_starts_later_adopts_nothing(tmp_path):
+    assert states(load(tmp_path / "store", *OLD_SLICES)) == [(False, "open")]
+    with closing(Hook()) as hook:
+        alerts = {"receivers": {"hook": {"type": "webhook", "url": hook.url}}}
+        store = stream(f"file:{tmp_path / 'log'}", tmp_path / "store", {"queues": queues()}, alerts=alerts)
+    ((old,), events) = store.incidents(), hook.events()
+    assert (old.state, old.end_ns, events) == ("resolved", old.last_seen_ns, [])
+
+
 def test_a_capture_of_what_the_service_saw_leaves_its_incident_alone(tmp_path):
     early = queues(STORM).filter(pl.col("ts_ns") < EPOCH + 17 * SECOND)
     before = stream(f"file:{tmp_path / 'log'}", tmp_path / "store", {"links": links()}, {"queues": early}).incidents()
