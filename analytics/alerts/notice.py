@@ -114,6 +114,7 @@ def _status(notice: Notice) -> str:
     if notice.silence:
         return f"Still open, but silenced until {format_time(notice.silence.end_ns)}: {notice.silence.reason}"
     if notice.event != "resolved":
-        return "Open"
+        return f"Open, and back since {format_time(incident.episodes[-1].start_ns)}" if incident.relapses else "Open"
     lasted = format_duration((incident.end_ns or incident.last_seen_ns) - incident.start_ns)
+    lasted = f"{incident.relapses + 1:,} episodes in {lasted}" if incident.relapses else lasted
     return f"Resolved after {lasted}" + (", before this alert could be delivered" if notice.missed else "")

@@ -2,11 +2,19 @@
 
 import pytest
 
-from tests.alerts.harness import alertmanager, incident
+from fabricmodel.incident import Episode
+from fabricmodel.units import MINUTE, SECOND
+from tests.alerts.harness import T0, alertmanager, incident
 from tests.alerts.test_alertmanager import firing, statuses
 from tests.waiting import eventually
 
-EPISODES = [incident(), incident(resolved=True)] * 2
+FIRST, BACK_NS, OVER_NS = Episode(start_ns=T0, end_ns=T0 + 5 * SECOND), T0 + 9 * MINUTE, T0 + 10 * MINUTE
+EPISODES = [
+    incident(),
+    incident(resolved=True),
+    incident(relapses=1, episodes=(FIRST, Episode(start_ns=BACK_NS))),
+    incident(resolved=True, end_ns=OVER_NS, relapses=1, episodes=(FIRST, Episode(start_ns=BACK_NS, end_ns=OVER_NS))),
+]
 
 
 @pytest.mark.parametrize("restarts", [False, True])
@@ -37,8 +45,12 @@ def test_a_receiver_that_was_down_is_never_told_that_an_incident_which_has_reope
 def test_alertmanager_pages_again(service, hook, tmp_path):
     with alertmanager(tmp_path / "am", hook) as url:
         service.start({"am": {"type": "alertmanager", "url": url}})
-        for count, revision in enumerate(EPISODES[:3], 1):
+        for count, revision in enumerate(EPISODES, 1):
             service.record(revision)
             eventually(lambda count=count: len(statuses(hook, "pager")) == count)
-        assert (statuses(hook, "pager"), len(firing(url))) == (["firing", "resolved", "firing"], 1)
+        assert (statuses(hook, "pager"), firing(url)) == (["firing", "resolved"] * 2, [])
         service.stop()
+    assert [alert["annotations"]["status"] for _, alert in hook.notifications("pager")[2:]] == [
+        "Open, and back since 2020-09-13 12:35:40 UTC",
+        "Resolved after 2 episodes in 10 min",
+    ]
