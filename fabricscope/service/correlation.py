@@ -84,6 +84,8 @@ class Correlation(Shift):
         cut_off_analysed(self._store)
         stored = [entry.incident for entry in standing(self._store) if entry.analysis is None]
         self.open, self._known = [one for one in stored if one.state == "open"], {one.id for one in stored}
+        since_ns = (self.recorded_ns or 0) - self._config.diagnosis.relapse_within
+        self._may_relapse = [one for one in stored if one.state == "resolved" and one.last_seen_ns >= since_ns]
         self._dispatcher.set_catching_up(True)
         self._dispatcher.start()
         stack.callback(self._dispatcher.close)
@@ -133,6 +135,7 @@ class Correlation(Shift):
         if not intake.replaying and not intake.backlogged:
             correlator.settle()
             correlator.tracker.resume(self.open or [], correlator.ports.interval_ns)
+            correlator.tracker.remember(self._may_relapse)
             # What comes next is history only if the predecessor stopped long ago, or was itself behind.
             self._resumed, self._current_ns = True, intake.inherited_ns
 

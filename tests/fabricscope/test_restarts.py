@@ -1,11 +1,14 @@
 """What a new correlator makes of faults that began before it."""
 
+from contextlib import closing
+
 import polars as pl
 
 from analytics.alerts.log import IncidentLog
 from fabricmodel.tables import PORTS
 from fabricmodel.units import SECOND
-from tests.analytics.made_up import EPOCH, STORM, job, links, queues
+from tests.alerts.harness import Hook
+from tests.analytics.made_up import EPOCH, STORM, analysis, job, links, queues
 from tests.fabricscope.test_service import stream
 
 SECONDS = (pl.col("ts_ns") - EPOCH) // SECOND
@@ -51,3 +54,14 @@ def test_a_fault_that_comes_and_goes_during_a_short_stop_is_not_history(tmp_path
     store = stream(log, tmp_path / "store", {"queues": rows.filter(SECONDS >= 5)})
     assert [(one.kind, one.state) for one in store.incidents()] == [("pause_storm", "resolved")]
     assert not any(IncidentLog(store).is_history(revision) for revision, _ in store.incident_log())
+
+
+def test_a_relapse_after_a_restart_reopens_its_incident_and_alerts_again(tmp_path):
+    rows = queues(STORM, during=[*range(10, 20), *range(130, 140)], samples=400)
+    with closing(Hook()) as hook:
+        alerts = {"receivers": {"hook": {"type": "webhook", "url": hook.url}}}
+        states = in_parts(tmp_path, [18, 120, 138, 400], rows, alerts=alerts)
+    assert states == [[("pause_storm", "open")], [("pause_storm", "resolved")]] * 2
+    (whole,) = analysis(queues=rows).incidents
+    assert hook.events() == [("firing", whole.id), ("resolved", whole.id)] * 2
+    assert hook.bodies[-1]["incident"]["episodes"] == [one.model_dump() for one in whole.episodes]

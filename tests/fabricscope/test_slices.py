@@ -10,7 +10,7 @@ from polars.testing import assert_frame_equal
 from fabricmodel.derived_tables import STORED
 from fabricmodel.tables import TABLES
 from fabricmodel.units import DAY, HOUR, MINUTE, SECOND
-from fabricscope.analysis import analyze_batches
+from fabricscope.analysis import analyze_batches, analyze_files
 from fabricscope.batch import replay
 from fabricscope.config import Config
 from ingest.store import Store
@@ -163,3 +163,33 @@ def test_a_slice_that_an_earlier_release_stored_is_completed(tmp_path, whole):
         record.unlink()
     store.tables["incident_log"].commit(lambda read: Change(read(None).drop("analysis"), replaces="true"))
     assert_same(load(tmp_path, seconds(15.001, 99)), whole)
+
+
+def test_collectives_that_end_after_the_last_time_asked_for_show_no_gap(tmp_path):
+    tables = CABLES | {
+        "queues": queues(STORM),
+        "collectives": job(transfer_ms=lambda step: 10_000 if step == 20 else 100),
+    }
+    for name, rows in tables.items():
+        rows.write_parquet(tmp_path / f"{name}.parquet")
+    found = analyze_files([tmp_path], None, None, Config(readers={"to_time": EPOCH + 14 * SECOND})).incidents
+    assert [(one.kind, one.state) for one in found] == [("pause_storm", "open")]
+
+
+def test_a_hang_that_has_ended_is_found_again_in_the_store(tmp_path):
+    ranks = job(lambda step, rank: 200_000 if (step, rank) == (30, 2) else 400)
+    late = (pl.col("rank") == 2) | (pl.col("step") > 30)
+    before = ranks.filter((pl.col("step") < 30) | ~late)
+    waiting = before.with_columns(duration_ns=pl.when(pl.col("duration_ns") < MINUTE).then("duration_ns"))
+    rows, cut = queues(samples=240), pl.col("ts_ns") < EPOCH + 210 * SECOND
+    batches = (
+        CABLES,
+        {"collectives": waiting, "queues": rows.filter(cut)},
+        {"collectives": ranks.filter(pl.col("step") >= 30), "queues": rows.remove(cut)},
+    )
+    first = analyze_batches(batches, Config(), Store.create(tmp_path)).incidents
+    again = analyze_files([tmp_path], None, None, Config()).incidents
+    assert [(one.kind, one.root.ranks, one.state) for one in first] == [("hang", (2,), "resolved")]
+    assert [(one.id, one.kind, one.root, one.state) for one in again] == [
+        (one.id, one.kind, one.root, one.state) for one in first
+    ]
