@@ -29,10 +29,7 @@ class Limits(Settings):
 def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
     fabric, wiring = moment.fabric, moment.wiring
     last, every = fabric.heard
-    # A collective that ends late, or is cut off by the end of the input, does not show that others carried on.
-    ended_ns = max((job.last_ns for job in moment.jobs.by_name.values()), default=0)
-    others_ns = max(int(last.max(initial=0)), moment.jobs.begun_ns) if ended_ns >= fabric.now_ns else fabric.now_ns
-    quiet_ns = others_ns - last
+    quiet_ns = moment.recorded_ns - last
     devices = np.flatnonzero((quiet_ns > np.maximum(every, fabric.interval_ns * (every == 0))) & (last >= 0))
     if not len(devices) or not every.any():
         return

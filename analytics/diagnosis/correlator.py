@@ -24,7 +24,7 @@ from fabricmodel.tables import COLLECTIVES, PLACEMENT, PROBES, TABLES
 from fabricmodel.units import SECOND
 from ingest.event_time import BEFORE_ALL, event_times
 from ingest.rates import slow_interval
-from ingest.series import SeriesIndex
+from ingest.series import SeriesIndex, filled
 from ingest.wire.digest import Digest
 
 log = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ class Correlator:
         self._slow_ns: dict[str, int] = {}
         self._static: Batch = {}
         self._signals: set[str] = set()
-        self._now_ns = BEFORE_ALL
+        self._now_ns = self._recorded_ns = BEFORE_ALL
         self._due_ns: int | None = None
         """The end of the tick whose rows have not been looked at yet."""
 
@@ -101,6 +101,7 @@ class Correlator:
                 end_ns = self._due_ns or (self.diagnosed_ns // self.tick_ns + 1) * self.tick_ns
             if self._due_ns is not None and end_ns != self._due_ns:
                 changed += self.look()
+            self._recorded_ns = max(self._recorded_ns, _recorded_until(rows))
             if self._now_ns > BEFORE_ALL and first_ns - self._now_ns > _GAP_TICKS * self.ports.interval_ns:
                 self._now_ns = first_ns - 1
                 changed += self.look()
@@ -119,7 +120,8 @@ class Correlator:
         fabric = self.ports.fabric(self._now_ns, self.diagnosed_ns)
         self.jobs.update(self._now_ns)
         self.ports.memory.observe(fabric)
-        moment = Moment(fabric, self.ports.memory, self.jobs, self.probes, self._settings.pauses, self.tick_ns, last)
+        pauses, recorded_ns = self._settings.pauses, min(self._recorded_ns, self._now_ns)
+        moment = Moment(fabric, self.ports.memory, self.jobs, self.probes, pauses, self.tick_ns, recorded_ns, last)
         findings: list[Finding] = []
         for detector in DETECTORS:
             if detector.can_run(self._signals):
@@ -188,6 +190,11 @@ class Correlator:
             rows = {name: timed[name][done[name] : stop] for name, stop in stops.items() if stop > done[name]}
             yield end_ns, min(waiting), max(int(times[name][stops[name] - 1]) for name in rows), rows
             done = stops
+
+
+def _recorded_until(rows: Batch) -> int:
+    times = (frame["start_ns" if name == COLLECTIVES.name else "event_ns"] for name, frame in rows.items())
+    return max(int(filled(one, BEFORE_ALL).max()) for one in times)
 
 
 def _in_order(rows: pl.DataFrame, time: str) -> pl.DataFrame:

@@ -43,6 +43,8 @@ class Moment:
     pause_settings: PauseSettings
     tick_ns: int
     """The time between moments."""
+    recorded_ns: int
+    """Up to when anything is known to have been recorded. A collective's end may lie beyond a recording's."""
     last: bool = False
     """The input has ended, so nothing that is waiting will be completed."""
 

@@ -121,8 +121,6 @@ class Jobs:
         self.untimed: dict[str, Job] = {}
         """Those that are running by their placement, and report no timings."""
         self.baselines = Baselines()
-        self.begun_ns = BEFORE_ALL
-        """The latest time at which any rank began anything."""
         self._placement = PLACEMENT.empty()
         self._arrived: list[pl.DataFrame] = []
         self._unplaced: set[str] = set()
@@ -146,7 +144,6 @@ class Jobs:
                 job.revise()
         if self._arrived:
             rows, self._arrived = Arrivals(pl.concat(self._arrived)), []
-            self.begun_ns = int(rows.start_ns.max(where=rows.start_ns != AFTER_ALL, initial=self.begun_ns))
             for name, parts, starts in sorted(rows.by_job(), key=lambda arrived: arrived[0]):
                 job = self.by_name.get(name) or self.by_name.setdefault(name, Job(name))
                 self.untimed.pop(name, None)
