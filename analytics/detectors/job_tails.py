@@ -74,7 +74,10 @@ def _slow_steps(job: Job, limits: Limits) -> _Tail | None:
         return tail
     if tail.slowdown >= limits.slower_by:
         return None if own_pace is not False and baseline.may_be_a_phase(tail.slowdown * baseline.ns) else tail
-    apart = np.diff(np.flatnonzero(np.array(times) > 2 * max(median(times), baseline.ns)))
+    slow = np.flatnonzero(np.array(times) > 2 * max(median(times), baseline.ns, baseline.former_ns or 0))
+    if not baseline.is_settled or len(slow) < max(2, limits.outliers):
+        return None
+    apart = np.diff(slow)
     return None if np.ptp(apart) <= 1 + apart.min() // 10 and apart.min() > 1 else tail
 
 

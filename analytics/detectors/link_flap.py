@@ -25,12 +25,14 @@ def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
         peer = int(wiring.peer[port])
         if peer in flapping and (wiring.port_tier[peer], port) > (wiring.port_tier[port], peer):
             continue
-        ends = [wiring.names[end] for end in wiring.ends(port)]
+        # Either end may be the first to tell of a change, and the root must stay where it is.
+        root = max(wiring.ends(port), key=lambda end: (wiring.port_tier[end], -end))
+        ends = [wiring.names[end] for end in wiring.ends(root)]
         yield Finding(
             kind="link_flap",
             layer="fabric",
             severity="warn",
-            **on_link(wiring, port),
+            **on_link(wiring, root),
             sample=Sample(fabric.now_ns, fabric.sample(port, "transitions", "up").interval_ns),
             summary=f"The link {' to '.join(map(':'.join, ends))} keeps going down and up.",
             action="Shut the link down, so that traffic stops moving back onto it; then replace its optics or cable.",

@@ -16,6 +16,7 @@ from fabricmodel.topology import Ints
 
 # However few of its links can be seen, at least this share of them all must be seen to be down.
 _SEEN_DOWN = 0.1
+_TOGETHER_POLLS = 2.5
 
 
 class Limits(Settings):
@@ -52,10 +53,20 @@ def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
     switch_end = (tier > peer_tier) | ((tier == peer_tier) & (left < wiring.peer[left]))
     # What a link's finding says of its neighbours holds while the same links are down.
     others = hash(down.tobytes())
-    for port in left[switch_end | ~wiring.cabled[left]].tolist():
-        found = moment.finding(_link, port, others)
+    for port, *more in _together(moment, left[switch_end | ~wiring.cabled[left]]):
+        found = moment.finding(_host if more else _link, port, others, *more)
         wait = max(waits.of(int(wiring.device[end])) for end in wiring.ends(port))
         yield replace(found, sample=Sample(moment.fabric.now_ns, found.sample.interval_ns), grace_samples=wait)
+
+
+def _together(moment: Moment, ports: Ints) -> Iterator[list[int]]:
+    """Links of one host that failed at the same time are one fault. Any other stands alone."""
+    wiring, changed_ns = moment.wiring, moment.memory.changed_ns
+    hosts = np.where(wiring.faces_host[ports], wiring.peer_device[ports], -1 - ports)
+    order = np.lexsort((changed_ns[ports], hosts))
+    apart = (np.diff(hosts[order]) != 0) | (np.diff(changed_ns[ports[order]]) > _TOGETHER_POLLS * moment.fabric.interval_ns)
+    for group in np.split(ports[order], np.flatnonzero(apart) + 1) if len(ports) else ():
+        yield sorted(group.tolist())
 
 
 def _plane(moment: Moment, ports: Ints) -> Ints:
@@ -161,6 +172,25 @@ def _link(moment: Moment, port: int, _: int) -> Finding:
         weight=1 + 2 * len(victims),
         samples_to_open=3,
         standing=_never_worked(moment, np.array([port])),
+        members=frozenset([":".join(min(wiring.names[end] for end in wiring.ends(port)))]),
+    )
+
+
+def _host(moment: Moment, port: int, others: int, *more: int) -> Finding:
+    wiring, links = moment.wiring, [_link(moment, one, others) for one in (port, *more)]
+    host, first = wiring.devices[wiring.peer_device[port]], links[0]
+    return replace(
+        first,
+        layer="host",
+        root=Root(device=host),
+        summary=f"{len(links)} links of {host} are down{', which cuts it off' if first.victims else ''}.",
+        action=f"Check that {host} has power and has booted, and then its NICs. If this is planned work, add a silence.",
+        evidence=(Evidence(what=LINKS_DOWN, value=len(links), unit="count", normal=0, device=host),),
+        query=_query(moment, [port, *more][:10]),
+        ports=frozenset().union(*(link.ports for link in links)),
+        weight=first.weight + len(more),
+        standing=all(link.standing for link in links),
+        members=frozenset().union(*(link.members for link in links)),
     )
 
 

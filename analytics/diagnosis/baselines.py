@@ -53,8 +53,12 @@ class Baseline(BaseModel):
 
     def may_be_a_phase(self, slower_ns: float) -> bool:
         """Whether a slower pace may be the job's usual one: it has had it before, or has hardly had any other."""
-        brief = self.count < _WARM_UP and self.count * self.ns < _LEAST_TO_ADOPT * slower_ns
+        brief = not self.is_settled or self.count * self.ns < _LEAST_TO_ADOPT * slower_ns
         return brief or slower_ns < (self.former_ns or 0) * _SAME_PACE
+
+    @property
+    def is_settled(self) -> bool:
+        return self.count >= _WARM_UP
 
 
 class Baselines(BaseModel):

@@ -43,7 +43,8 @@ def explains(cause: Track, symptom: Track, reach: Reach, ledger: Ledger) -> bool
     harmed = reach.slowed_by(symptom) if symptom.latest.proof == "hint" else []
     if harmed and all(reach.may_slow(cause, job) and reach.is_recent(cause, job) for job in harmed):
         return True
-    return cause.shortly_before(symptom) and _explains_signs(cause, symptom, reach)
+    in_time = cause.shortly_before(symptom) or (cause.kind in OUTAGES | STOPPAGES and cause.ended_with(symptom))
+    return in_time and _explains_signs(cause, symptom, reach)
 
 
 def _comes_first(cause: Track, symptom: Track) -> bool:
@@ -58,7 +59,7 @@ def _contains(cause: Track, outage: Track, now_ns: int) -> bool:
     if not all(map(cause.covers, outage.latest.ports)):
         return False
     if outage.incident:
-        return cause.shortly_before(outage) and cause.latest.standing >= outage.latest.standing
+        return outage.kind != "link_flap" and cause.shortly_before(outage) and cause.latest.standing >= outage.latest.standing
     return cause.shortly_before(outage) or (cause.is_present(now_ns) and cause.start_ns <= outage.start_ns)
 
 

@@ -86,6 +86,11 @@ class Memory:
         return self._arrays["changes"]
 
     @property
+    def changed_ns(self) -> Ints:
+        """When each last went down or came up; -1 if it never has."""
+        return self._arrays["changed_ns"]
+
+    @property
     def damage(self) -> Reals:
         """Damaged frames or uncorrectable codewords as of the latest, the older ones fading."""
         return self._arrays["damage"]

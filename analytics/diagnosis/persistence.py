@@ -40,6 +40,8 @@ def leader(track: Track, settings: DiagnosisSettings) -> Finding:
     lately_ns = hold_ns(track, settings)
     kinds = [one for one in track.newest.values() if track.last_ns - one.sample.at_ns <= lately_ns]
     persistent = [finding for finding in kinds if has_persisted(track, finding, settings)]
+    if track.incident and track.latest.proof != "hint":
+        persistent = [finding for finding in persistent if finding.proof != "hint"]
     if not persistent:
         if track.incident:
             return track.latest

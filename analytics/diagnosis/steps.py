@@ -12,6 +12,7 @@ from analytics.diagnosis.instances import KEPT_INSTANCES
 RECENT = 5
 PACE_STEPS = 3
 _MEASURE = "step"
+_OTHER_PACE = 1.15
 
 
 class Step(NamedTuple):
@@ -73,11 +74,11 @@ class Steps:
         return sum([step.ns for step in latest]) / sum(map(self.expected_ns, latest)) if latest else 1
 
     def is_own_pace(self, count: int) -> bool | None:
-        """Whether the latest steps' extra time is mostly more compute on all ranks; None if unknown."""
-        latest = self.latest(count)
-        if self.baseline is None or self.baseline.compute_ns is None or latest[-1].compute_ns is None:
+        """Whether all ranks compute for longer in the latest steps, as in another phase of the job; None if unknown."""
+        computes = [step.compute_ns for step in self.latest(count) if step.compute_ns is not None]
+        if self.baseline is None or self.baseline.compute_ns is None or not computes:
             return None
-        return 2 * sum(map(self.expected_ns, latest)) > sum(step.ns for step in latest) + len(latest) * self.baseline.ns
+        return median(computes) > _OTHER_PACE * self.baseline.compute_ns
 
     def _follow(self, transfers_slow: bool, now_ns: int) -> None:
         latest = self.latest(2 * RECENT)
@@ -87,7 +88,7 @@ class Steps:
             first = Baseline(ns=recent_ns, settled_ns=recent_ns, compute_ns=compute_ns, since_ns=latest[0].start_ns)
             self.baselines[_MEASURE] = first
         baseline = self.baseline = self.baselines[_MEASURE]
-        slower = min(step.ns for step in latest) > 1.15 * baseline.ns and not transfers_slow
+        slower = min(step.ns for step in latest) > _OTHER_PACE * baseline.ns and not transfers_slow
         if slower and baseline.may_be_a_phase(recent_ns) and self.is_own_pace(2 * RECENT) is not False:
             baseline.adopt(recent_ns, compute_ns, latest[0].start_ns)
         baseline.follow(recent_ns, compute_ns, self.new, now_ns)

@@ -172,6 +172,12 @@ class Track:
             return True
         return since_ns <= self.explains_until(interval_ns, step_ns) + slack_ns
 
+    def ended_with(self, symptom: "Track") -> bool:
+        """Its end is a change too: stuck queues are flushed, and traffic takes a while to move back."""
+        slack_ns = HEAD_START_SAMPLES * max(self.interval_ns, symptom.interval_ns)
+        has_ended = symptom.last_ns > self.last_ns or self.quiet
+        return has_ended and abs(symptom.start_ns - self.last_ns) <= slack_ns and symptom.last_ns - self.last_ns <= 4 * slack_ns
+
     def explain(self, symptom: "Track", now_ns: int) -> None:
         self.explained_ns[symptom.key, symptom.kind] = symptom.unexplained_ns = now_ns
         symptom.cause, root = self, symptom.latest.root
@@ -273,6 +279,8 @@ def members_of(incident: Incident) -> frozenset[str]:
     """As `Finding.members`."""
     if incident.kind == "pause_deadlock":
         return frozenset([str(incident.root)])
+    if incident.kind == "link_down":
+        return frozenset([":".join(incident.key[1:])])
     silent = [incident.root.device, *(one.device for one in incident.victims)]
     return frozenset(filter(None, silent)) if incident.kind == "telemetry_gap" else frozenset()
 

@@ -225,7 +225,7 @@ class Tracker:
             not one.incident
             and one.cause is None
             and one.is_present(now_ns)
-            and now_ns - one.start_ns < wait_ns
+            and now_ns - one.start_ns < 2 * wait_ns
             and explains(one, track, this.reach, self._ledger)
             for one in this.neighbours.causes_of(track)
         )
@@ -256,14 +256,16 @@ class Tracker:
                 lost.model_copy(update={"gpu_hours_lost": (lost.gpu_hours_lost or 0) + hours}) if hours else lost
             )
         del self._tracks[symptom.key]
-        symptom.is_over, told, symptom.incident = True, symptom.incident, None
+        closed = []
         if cause.incident is None:
-            cause.incident, cause.severity = told, symptom.severity
+            cause.incident, cause.severity = symptom.incident, symptom.severity
             cause.start_ns = min(cause.start_ns, symptom.start_ns)
-            return []
-        symptom.end_episode()
-        ended = {"id": told and told.id, "action": f"Part of incident {cause.incident.id}; follow that.", "jobs": ()}
-        return [symptom.describe(now_ns, resolved=True).model_copy(update=ended)]
+        else:
+            symptom.end_episode()
+            ended = {"action": f"Part of incident {cause.incident.id}; follow that.", "jobs": ()}
+            closed = [symptom.describe(now_ns, resolved=True).model_copy(update=ended)]
+        symptom.is_over, symptom.incident = True, None
+        return closed
 
     def _publish(self, track: Track, this: _Round) -> Incident | None:
         now_ns, before = this.now_ns, track.incident
