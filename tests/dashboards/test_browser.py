@@ -18,6 +18,8 @@ from tests.dashboards.browsing import centre, go, headline, selection, settled
 from tests.environment import cli
 from tests.sql.stores import ODD, append, at, queue_row, record, storm
 
+pytestmark = pytest.mark.slow
+
 PAGES = ["Overview", "Incident", "Fabric", "Jobs", "Capacity", "SQL", "Pipeline"]
 
 
@@ -113,7 +115,7 @@ def test_a_what_if(tab, demo):
     before = busiest.inner_text()
     tab.get_by_role("combobox").fill("spine1")
     tab.get_by_role("option", name="spine1", exact=True).click()
-    expect(tab.get_by_text(f"From {before}", exact=True)).to_be_visible()
+    expect(busiest).not_to_have_text(before)
     # Three spines now carry what four did.
     assert int(busiest.inner_text()[:-1]) == pytest.approx(int(before[:-1]) * 4 / 3, abs=2)
     assert selection(tab)["fail"] == "spine1"

@@ -117,7 +117,10 @@ def test_drops_count_only_in_lossless_queues(empty):
     assert health.loss_rule(Period(empty, extent(empty))).status == "unknown"
     row = {"ts_ns": at(1), "device": "leaf0", "port": "p1"}
     lossy, paused = {"queue": 0, "drops": 500, "pfc_rx_frames": 0}, {"queue": 6, "drops": 2, "pfc_rx_frames": 9}
-    append(empty, "queues", [row | lossy, row | paused, row | {"queue": 3, "drops": 1}])
+    rows = [row | lossy, row | paused, row | {"queue": 3, "drops": 1}]
+    # Analysing works the drops out again, from their counter.
+    append(empty, "queues", [row | {"ts_ns": at(0), "queue": one["queue"], "dropped_packets": 0} for one in rows])
+    append(empty, "queues", [one | {"dropped_packets": one["drops"]} for one in rows])
     assert health.loss_rule(Period(empty, extent(empty))).value == "3"
     analysis({"diagnosis": {"lossless_queues": [0]}}, empty)
     assert health.loss_rule(Period(empty, extent(empty))).value == "502"
