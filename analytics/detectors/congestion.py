@@ -66,7 +66,9 @@ def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
     cases = context.cases(ports)
     ports, cases = ports[cases != _FINE], cases[cases != _FINE]
     if len(ports):
-        pressures = pauses.pressures(ports)
+        # A hint's load is mostly noise, and of the links on a flow's way the bottleneck has the deepest queue.
+        depth = np.nan_to_num(moment.fabric.peak[ports])
+        pressures = pauses.pressures(ports) + (cases >= _BUSIER) * depth / max(1, depth.max())
         followed = worth_following(pressures, hints=cases >= _BUSIER)
         columns = ports[followed].tolist(), cases[followed].tolist(), pressures[followed].tolist()
         for port, case, pressure in zip(*columns, strict=True):

@@ -1,6 +1,7 @@
 """`hang`: ranks sit in a collective that does not end. The root has not entered it, and waits in no other."""
 
 from collections.abc import Iterator
+from statistics import median
 
 from pydantic import Field
 
@@ -8,6 +9,7 @@ from analytics.diagnosis.fabric import Sample
 from analytics.diagnosis.finding import Detector, Finding, Moment
 from analytics.diagnosis.job_findings import job_query, root_of_ranks
 from analytics.diagnosis.jobs import Job
+from analytics.diagnosis.steps import PACE_STEPS
 from analytics.diagnosis.waits import Wait
 from fabricmodel.incident import Evidence
 from fabricmodel.settings import Duration, Settings
@@ -33,6 +35,7 @@ def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
         if job.ended_ns is not None and job.ended_ns <= now_ns:
             continue
         usual_ns, silence_ns = job.baseline_ns, now_ns - job.last_ns
+        usual_ns = usual_ns and max(usual_ns, median(step.ns for step in job.steps.latest(PACE_STEPS)))
         limit_ns = max(limits.after, limits.after_steps * usual_ns) if usual_ns else limits.after_without_baseline
         # A dump taken during a hang is all there is: no clock runs on after it to show the wait.
         dumped = job.dumped or (moment.last and not job.measured)

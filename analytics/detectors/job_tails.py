@@ -15,7 +15,7 @@ from analytics.diagnosis.finding import Detector, Finding, Moment
 from analytics.diagnosis.instances import KEPT_INSTANCES
 from analytics.diagnosis.job_findings import job_query, job_sample
 from analytics.diagnosis.jobs import Job
-from analytics.diagnosis.steps import RECENT
+from analytics.diagnosis.steps import PACE_STEPS, RECENT
 from analytics.tails import status_of
 from fabricmodel.incident import Evidence, Root
 from fabricmodel.settings import Settings
@@ -140,6 +140,8 @@ def _finding(moment: Moment, job: Job, tail: _Tail) -> Finding:
         weight=0,
         in_transfers=tail.in_transfers,
         samples_to_open=None if uniform else 1,
+        # A straggler takes a few steps more to name.
+        grace_ns=0 if tail.in_transfers else int(PACE_STEPS * (job.step_ns or 0)),
         least_clear_ns=int(KEPT_INSTANCES * (job.baseline_ns or 0)) if tail.long else 0,
     )
 

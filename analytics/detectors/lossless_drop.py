@@ -24,12 +24,13 @@ def detect(moment: Moment, _: Settings) -> Iterator[Finding]:
             action = "Check the PFC watchdog's counters, the headroom, and that PFC is on for this class at every hop."
         names = [wiring.names[end] for one in dropping for end in wiring.ends(int(one))]
         others = f", as did {plural(len(dropping) - 1, 'other port')} of that device" if len(dropping) > 1 else ""
+        sample = fabric.sample(port, "drops")
         yield Finding(
             kind="lossless_drop",
             layer="host" if wiring.on_host[port] else "fabric",
             severity="warn",
             **on_link(wiring, port, key=("drops", wiring.devices[device]), ports=frozenset(names)),
-            sample=fabric.sample(port, "drops"),
+            sample=sample,
             summary=f"{wiring.label(port)} dropped {plural(int(drops[port]), 'packet')} {cause}{others}.",
             action=action,
             evidence=measured(
@@ -42,7 +43,7 @@ def detect(moment: Moment, _: Settings) -> Iterator[Finding]:
             query=port_query("queue_rates", "queue, drops, paused_fraction, pausing_fraction", names[:20]),
             weight=2 * len(dropping),
             samples_to_open=1,
-            grace_samples=2,
+            grace_ns=2 * sample.interval_ns,
         )
 
 

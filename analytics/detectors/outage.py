@@ -8,7 +8,7 @@ from pydantic import Field
 
 from analytics.diagnosis.fabric import Sample
 from analytics.diagnosis.finding import LINKS_DOWN, Detector, Finding, Moment, Query, measured, on_link, port_query
-from analytics.diagnosis.spreading import beats_to_wait
+from analytics.diagnosis.spreading import time_to_wait
 from fabricmodel.incident import Evidence, Root, Victim
 from fabricmodel.settings import Settings
 from fabricmodel.text import plural
@@ -16,7 +16,7 @@ from fabricmodel.topology import Ints
 
 # However few of its links can be seen, at least this share of them all must be seen to be down.
 _SEEN_DOWN = 0.1
-_TOGETHER_POLLS = 2.5
+_TOGETHER_POLLS, _NEXT_POLL = 2.5, 1.75
 
 
 class Limits(Settings):
@@ -25,6 +25,11 @@ class Limits(Settings):
 
 
 def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
+    """Until every device has had its say, a switch with two dead links looks dead itself."""
+    return (one for one in _outages(moment, limits) if moment.last or moment.fabric.all_heard or not one.standing)
+
+
+def _outages(moment: Moment, limits: Limits) -> Iterator[Finding]:
     wiring, down = moment.wiring, moment.fabric.down_ports
     if not len(down):
         return
@@ -39,7 +44,7 @@ def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
             ports = left[_plane(moment, left) == plane]
             yield _whole(moment, ports, Root(plane=names[plane]), devices)
             left = _without(moment, left, ports)
-    waits = beats_to_wait(moment, left)
+    waits = time_to_wait(moment, left)
     devices, counts = np.unique(wiring.device[failed[~wiring.on_host[failed]]], return_counts=True)
     suspect = (counts > 1) & (counts >= _SEEN_DOWN * wiring.names.count_on(devices))
     suspect &= np.isin(devices, wiring.device[left])
@@ -47,7 +52,7 @@ def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
         ports = left[wiring.device[left] == device]
         if len(ports) > 1 and _mostly_down(moment, np.array([device]), lost, limits):
             found = _whole(moment, ports, Root(device=wiring.devices[device]), np.array([device]))
-            yield replace(found, grace_samples=waits.planes.get(device, 0))
+            yield replace(found, grace_ns=waits.planes.get(device, 0))
             left = _without(moment, left, ports)
     tier, peer_tier = wiring.port_tier[left], wiring.peer_tier[left]
     switch_end = (tier > peer_tier) | ((tier == peer_tier) & (left < wiring.peer[left]))
@@ -56,7 +61,18 @@ def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
     for port, *more in _together(moment, left[switch_end | ~wiring.cabled[left]]):
         found = moment.finding(_host if more else _link, port, others, *more)
         wait = max(waits.of(int(wiring.device[end])) for end in wiring.ends(port))
-        yield replace(found, sample=Sample(moment.fabric.now_ns, found.sample.interval_ns), grace_samples=wait)
+        severity = "info" if not found.victims and _may_be_a_flap(moment, port) else found.severity
+        sample = Sample(moment.fabric.now_ns, found.sample.interval_ns)
+        yield replace(found, sample=sample, grace_ns=wait, severity=severity)
+
+
+def _may_be_a_flap(moment: Moment, port: int) -> bool:
+    """State is a spot reading. However long the poll, one of them cannot tell an outage from a flap."""
+    fabric, changed_ns = moment.fabric, int(moment.memory.changed_ns[moment.wiring.ends(port)].max())
+    if moment.last or fabric.interval_ns <= moment.beat_ns:
+        return False
+    seen_again = fabric.sample(port, "up").at_ns - changed_ns > fabric.interval_ns // 2
+    return not seen_again and fabric.now_ns - changed_ns < _NEXT_POLL * fabric.interval_ns
 
 
 def _together(moment: Moment, ports: Ints) -> Iterator[list[int]]:
@@ -64,7 +80,9 @@ def _together(moment: Moment, ports: Ints) -> Iterator[list[int]]:
     wiring, changed_ns = moment.wiring, moment.memory.changed_ns
     hosts = np.where(wiring.faces_host[ports], wiring.peer_device[ports], -1 - ports)
     order = np.lexsort((changed_ns[ports], hosts))
-    apart = (np.diff(hosts[order]) != 0) | (np.diff(changed_ns[ports[order]]) > _TOGETHER_POLLS * moment.fabric.interval_ns)
+    apart = (np.diff(hosts[order]) != 0) | (
+        np.diff(changed_ns[ports[order]]) > _TOGETHER_POLLS * moment.fabric.interval_ns
+    )
     for group in np.split(ports[order], np.flatnonzero(apart) + 1) if len(ports) else ():
         yield sorted(group.tolist())
 
@@ -84,6 +102,7 @@ def _mostly_down(moment: Moment, devices: Ints, lost: int, limits: Limits) -> bo
     last, every = fabric.heard
     live = (last >= 0) & (fabric.now_ns - last < np.where(every > 0, every, fabric.interval_ns))
     ports = wiring.ports_on(devices)
+    live |= last >= max(0, moment.memory.changed_ns[ports[fabric.down[ports]]].max(initial=0))
     # A device that has told of one link would have told of another, even if it sends only changes.
     ends = wiring.with_peers(ports)
     live &= wiring.devices_with(ends[~np.isnan(fabric.port("last_up")[ends])])
@@ -184,7 +203,7 @@ def _host(moment: Moment, port: int, others: int, *more: int) -> Finding:
         layer="host",
         root=Root(device=host),
         summary=f"{len(links)} links of {host} are down{', which cuts it off' if first.victims else ''}.",
-        action=f"Check that {host} has power and has booted, and then its NICs. If this is planned work, add a silence.",
+        action=f"Check that {host} has power and has booted, then its NICs. If this is planned work, add a silence.",
         evidence=(Evidence(what=LINKS_DOWN, value=len(links), unit="count", normal=0, device=host),),
         query=_query(moment, [port, *more][:10]),
         ports=frozenset().union(*(link.ports for link in links)),

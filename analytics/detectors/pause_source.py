@@ -86,7 +86,7 @@ def _source(moment: Moment, port: int, tree: Tree, page_above: float) -> Finding
         missing=missing,
         weight=share + tree.pause_caused,
         proof="direct" if share >= pauses.settings.held_above else "hint",
-        may_be_partial=not (storm and on_host),
+        least_samples=3 if not storm else 1 if on_host else 2,
         drain=wiring.names[port] if storm and cabled and not unseen else None,
     )
 

@@ -8,7 +8,7 @@ from fabricmodel.units import HOUR
 
 # Within this factor either way, a measurement is the same pace.
 _SAME_PACE = 1.08
-_WARM_UP = 25
+_WARM_UP = 30
 _LEAST_TO_ADOPT = 10
 
 

@@ -13,7 +13,7 @@ from analytics.diagnosis.finding import UNTRACED
 from analytics.diagnosis.impact import Reach
 from analytics.diagnosis.kinds import FABRIC, OF_JOBS, OUTAGES, STOPPAGES
 from analytics.diagnosis.losses import Ledger
-from analytics.diagnosis.track import Track
+from analytics.diagnosis.track import HEAD_START_SAMPLES, Track
 from fabricmodel.incident import PRECEDENCE, Kind
 
 _CROWDING = FABRIC - {"corruption", "lossless_drop"}
@@ -39,6 +39,8 @@ def explains(cause: Track, symptom: Track, reach: Reach, ledger: Ledger) -> bool
         return _explains_job(cause, symptom, reach, ledger)
     if symptom.kind in OUTAGES:
         return _contains(cause, symptom, reach.now_ns)
+    if symptom.key == UNTRACED and cause.kind in STOPPAGES and not cause.victims.keys().isdisjoint(symptom.victims):
+        return symptom.last_ns - cause.last_ns <= 2 * HEAD_START_SAMPLES * cause.interval_ns
     # A hint rests on harm to jobs, which may have a better explanation.
     harmed = reach.slowed_by(symptom) if symptom.latest.proof == "hint" else []
     if harmed and all(reach.may_slow(cause, job) and reach.is_recent(cause, job) for job in harmed):
@@ -59,7 +61,11 @@ def _contains(cause: Track, outage: Track, now_ns: int) -> bool:
     if not all(map(cause.covers, outage.latest.ports)):
         return False
     if outage.incident:
-        return outage.kind != "link_flap" and cause.shortly_before(outage) and cause.latest.standing >= outage.latest.standing
+        return (
+            outage.kind != "link_flap"
+            and cause.shortly_before(outage)
+            and cause.latest.standing >= outage.latest.standing
+        )
     return cause.shortly_before(outage) or (cause.is_present(now_ns) and cause.start_ns <= outage.start_ns)
 
 

@@ -22,7 +22,7 @@ from analytics.diagnosis.signals import SAMPLE, Signals
 from analytics.diagnosis.wiring import Wiring
 from fabricmodel.tables import PORTS, QUEUES
 from fabricmodel.topology import Ints, Mask
-from fabricmodel.units import SECOND
+from fabricmodel.units import MINUTE, SECOND
 from ingest.event_time import AFTER_ALL
 from ingest.series import NEVER
 
@@ -182,6 +182,14 @@ class Fabric:
     def sampled_ns(self, port: int) -> int:
         """When either end of the link was last sampled; -1 if never."""
         return max(one.last_sampled_ns(end) for one in self._gauges.signals.values() for end in self.wiring.ends(port))
+
+    @cached_property
+    def all_heard(self) -> bool:
+        """Whether the data has gone on for long enough for each device to have been polled."""
+        tables = self._gauges.signals.values()
+        polled = any(signals.usual_interval_ns() for signals in tables)
+        began_ns = min(signals.first_times[0] for signals in tables)
+        return self.now_ns - began_ns >= (1.5 * self.interval_ns if polled else MINUTE)
 
     @cached_property
     def skew_ns(self) -> int:

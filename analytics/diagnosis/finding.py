@@ -131,8 +131,8 @@ class Finding:
     onset_ns: int | None = None
     """By default, the start of the first sample's interval."""
     proof: Proof = "direct"
-    grace_samples: int = 0
-    """It is often the first sign of something larger, which gets this many samples, or seconds, to show itself."""
+    grace_ns: int = 0
+    """It is often the first sign of something else, which gets this long to show itself."""
     lost_share: float | None = None
     """The share of its job's time that is lost, where the job's own baseline cannot tell."""
     in_transfers: bool | None = None
@@ -145,8 +145,8 @@ class Finding:
     """How bad it is, to tell when it grows worse. By default, its weight."""
     is_a_change: bool = False
     """Each such finding is a new event, and not a state that goes on."""
-    may_be_partial: bool = False
-    """A sample that covers only the start of another fault looks the same, so one is never enough."""
+    least_samples: int = 1
+    """However long they are. A sample that covers only the start of another fault may look the same."""
     members: frozenset[str] = frozenset()
     """Of a group that can grow and shrink. Findings that share one are the same fault, and keep its first key."""
 

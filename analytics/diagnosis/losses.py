@@ -57,7 +57,14 @@ class Ledger:
     def is_worse(self, job: Job) -> bool:
         """Whether it has known faults, and loses much more than they have cost it."""
         account = self._accounts.get(job.name)
-        return bool(account and account.claimed and _WORSE * (1 - self._lost(job, account)) < 1 - account.claimed)
+        if account is None or not account.claimed:
+            return False
+        # One long step is a checkpoint.
+        least = min((step.ns / job.steps.expected_ns(step) for step in job.steps.latest(PACE_STEPS)), default=1)
+        return (
+            job.stalled(self._now_ns) > (account.claimed >= 1)
+            or _WORSE * (1 - account.built_in) / least < 1 - account.claimed
+        )
 
     def has_new_loss(self, track: Track, job: Job, reach: Reach) -> bool:
         """Whether the job loses time that no fault accounts for, and that it did not lose before this one began."""

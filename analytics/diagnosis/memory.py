@@ -14,7 +14,7 @@ from fabricmodel.units import MINUTE
 NORMAL_OVER_SAMPLES = 60
 # Long enough to span the swings of DCQCN at the finest sampling.
 RECENT_SAMPLES = 16
-_FLAP_HALF_LIFE_NS = 20 * MINUTE
+FLAP_HALF_LIFE_NS = 20 * MINUTE
 DAMAGE_OVER_NS = 10 * MINUTE
 """Damaged frames fade from memory over this long."""
 
@@ -144,7 +144,7 @@ class Memory:
         seen = seen[self.was_up[seen] & np.isnan(counted[seen])]
         self.just_changed = changed = np.union1d(told, seen)
         age_ns = fabric.now_ns - self._arrays["changed_ns"][changed]
-        changes[changed] *= 0.5 ** (age_ns.clip(0) / _FLAP_HALF_LIFE_NS)
+        changes[changed] *= 0.5 ** (age_ns.clip(0) / FLAP_HALF_LIFE_NS)
         changes[told] += counted[told]
         changes[seen] += 1
         self._arrays["changed_ns"][changed] = fabric.now_ns

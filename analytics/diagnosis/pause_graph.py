@@ -62,8 +62,13 @@ class PauseGraph:
             counted_ns, every_ns = fabric.samples(ports, "gbps", "tx_gbps").T
             far = np.where(self.wiring.cabled[ports], ports ^ 1, ports)
             timed = fabric.samples(ports, "paused_fraction"), fabric.samples(far, "pausing_fraction")
-            timed_ns, timed_every_ns = np.maximum(timed[0][:, 0], timed[1][:, 0]), np.minimum(timed[0][:, 1], timed[1][:, 1])
-            sending[doubted] = (timed_ns - counted_ns < np.minimum(every_ns, timed_every_ns) // 2) & (every_ns < 3 * timed_every_ns)
+            timed_ns, timed_every_ns = (
+                np.maximum(timed[0][:, 0], timed[1][:, 0]),
+                np.minimum(timed[0][:, 1], timed[1][:, 1]),
+            )
+            sending[doubted] = (timed_ns - counted_ns < np.minimum(every_ns, timed_every_ns) // 2) & (
+                every_ns < 3 * timed_every_ns
+            )
         least = self.settings.stopped_above * np.where(sent == 0, _STAMPED_LATE, 1)
         return self.wiring.mask(held[(fabric.paused[held] >= least) & ~sending])
 

@@ -1,6 +1,7 @@
 """When a fault has shown for long enough to count, which of its kinds leads, and how long it must be gone."""
 
 from analytics.diagnosis.finding import Finding
+from analytics.diagnosis.memory import FLAP_HALF_LIFE_NS
 from analytics.diagnosis.settings import DiagnosisSettings
 from analytics.diagnosis.track import Track
 from fabricmodel.incident import PRECEDENCE
@@ -18,7 +19,7 @@ def has_persisted(track: Track, finding: Finding, settings: DiagnosisSettings) -
     if votes >= (finding.samples_to_open or settings.samples_to_open):
         return True
     # A fault's first sample may cover only a part of it.
-    telling = votes > 1 or (finding.proof == "direct" and not finding.may_be_partial)
+    telling = votes >= max(finding.least_samples, 1 if finding.proof == "direct" else 2)
     return finding.kind != "rule" and telling and votes * finding.sample.interval_ns >= _PERSISTENT_NS
 
 
@@ -38,7 +39,11 @@ def leader(track: Track, settings: DiagnosisSettings) -> Finding:
     if len(track.newest) == 1 and not track.incident:
         return next(iter(track.newest.values()))
     lately_ns = hold_ns(track, settings)
-    kinds = [one for one in track.newest.values() if track.last_ns - one.sample.at_ns <= lately_ns]
+    # Stale samples outlast a fault's end, and must not rename it.
+    spans = {track.kind: 2 * lately_ns} if track.incident else {}
+    kinds = [one for one in track.newest.values() if track.last_ns - one.sample.at_ns <= spans.get(one.kind, lately_ns)]
+    if (flap := track.newest.get("link_flap")) and track.last_ns - flap.sample.at_ns <= FLAP_HALF_LIFE_NS:
+        kinds = [one for one in kinds if one.kind not in ("link_down", "link_flap")] + [flap]
     persistent = [finding for finding in kinds if has_persisted(track, finding, settings)]
     if track.incident and track.latest.proof != "hint":
         persistent = [finding for finding in persistent if finding.proof != "hint"]

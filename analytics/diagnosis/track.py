@@ -176,7 +176,11 @@ class Track:
         """Its end is a change too: stuck queues are flushed, and traffic takes a while to move back."""
         slack_ns = HEAD_START_SAMPLES * max(self.interval_ns, symptom.interval_ns)
         has_ended = symptom.last_ns > self.last_ns or self.quiet
-        return has_ended and abs(symptom.start_ns - self.last_ns) <= slack_ns and symptom.last_ns - self.last_ns <= 4 * slack_ns
+        return (
+            has_ended
+            and abs(symptom.start_ns - self.last_ns) <= slack_ns
+            and symptom.last_ns - self.last_ns <= 4 * slack_ns
+        )
 
     def explain(self, symptom: "Track", now_ns: int) -> None:
         self.explained_ns[symptom.key, symptom.kind] = symptom.unexplained_ns = now_ns

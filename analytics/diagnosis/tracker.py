@@ -184,11 +184,11 @@ class Tracker:
             track.ready_ns = None
             return False
         track.ready_ns = now_ns if track.ready_ns is None else track.ready_ns
-        in_grace = now_ns - track.ready_ns < finding.grace_samples * moment.beat_ns
-        if finding.proof == "hint" and not this.reach.is_watched(track):
-            # A port's load is noisy, so the harm has to persist as well.
-            if now_ns - track.ready_ns < (self._settings.samples_to_open - 1) * track.interval_ns:
-                return False
+        in_grace = now_ns - track.ready_ns < min(finding.grace_ns, _LONGEST_WAIT_NS)
+        # Without jobs' timings the harm is a port's lower load, which is noisy and has to persist as well.
+        fleeting = now_ns - track.ready_ns < (self._settings.samples_to_open - 1) * track.interval_ns
+        if fleeting and finding.proof == "hint" and not this.reach.is_watched(track):
+            return False
         return moment.last or not (in_grace or self._awaits_a_cause(track, this))
 
     def _matters(self, track: Track, reach: Reach) -> bool:

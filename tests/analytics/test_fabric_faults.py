@@ -86,7 +86,10 @@ def test_a_short_lull_does_not_split_an_incident():
 def test_a_relapse_is_another_episode_of_the_same_incident():
     rows = queues(STORM, during=[*range(5, 10), *range(25, 30)])
     (storm,) = analysis(queues=rows).incidents
-    assert [((one.start_ns - EPOCH) // SECOND, (one.end_ns - EPOCH) // SECOND) for one in storm.episodes] == [(4, 9), (24, 29)]
+    assert [((one.start_ns - EPOCH) // SECOND, (one.end_ns - EPOCH) // SECOND) for one in storm.episodes] == [
+        (4, 9),
+        (24, 29),
+    ]
     assert len(analysis({"diagnosis": {"relapse_within": "10s"}}, queues=rows).incidents) == 2
 
 
