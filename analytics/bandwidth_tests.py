@@ -5,7 +5,7 @@ from collections import Counter
 import polars as pl
 from pydantic import BaseModel
 
-from fabricmodel.topology import natural_key
+from fabricscope.model.topology import natural_key
 
 SLOW_BELOW = 0.8
 # A median of fewer says nothing about what is normal.

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import polars as pl
 from pydantic import BaseModel
 
-from fabricmodel.topology import Mask
-from ingest.store import Store
+from fabricscope.ingest.store import Store
+from fabricscope.model.topology import Mask
 
 USUAL_LOSSLESS_QUEUES = (3, 4)
 SEEN_PFC = "(pfc_rx_frames > 0 OR pfc_tx_frames > 0 OR pfc_rx_pause_ns > 0 OR pfc_tx_pause_ns > 0)"

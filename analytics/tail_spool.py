@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 import polars as pl
 
-from analytics.tails import JUDGED_SQL, QUANTILES, instances_sql, tails_of
-from fabricmodel.derived_tables import TAILS
-from fabricmodel.errors import UnavailableError
-from fabricmodel.tables import COLLECTIVES, COMPUTE, DUMP
+from fabricscope.analytics.tails import JUDGED_SQL, QUANTILES, instances_sql, tails_of
+from fabricscope.model.derived_tables import TAILS
+from fabricscope.model.errors import UnavailableError
+from fabricscope.model.tables import COLLECTIVES, COMPUTE, DUMP
 
 if TYPE_CHECKING:
     import duckdb

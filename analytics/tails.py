@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 import polars as pl
 import pyarrow as pa
 
-from fabricmodel.derived_tables import TAILS
-from fabricmodel.tables import COLLECTIVES, COMPUTE, SYNCHRONISING_OPS
-from fabricmodel.text import sql_literal
-from ingest.store import Store
-from ingest.store.delta import Change, Reader, field
-from ingest.store.table_files import EXPIRED
+from fabricscope.ingest.store import Store
+from fabricscope.ingest.store.delta.table import Change, Reader, field
+from fabricscope.ingest.store.maintenance.table_files import EXPIRED
+from fabricscope.model.derived_tables import TAILS
+from fabricscope.model.tables import COLLECTIVES, COMPUTE, SYNCHRONISING_OPS
+from fabricscope.model.text import sql_literal
 
 if TYPE_CHECKING:
     import pyarrow.dataset as ds

@@ -28,17 +28,17 @@ from multiprocessing import get_context
 import numpy as np
 import polars as pl
 
-from analytics.diagnosis.correlator import Correlator
-from analytics.diagnosis.fabric import SIGNALS
-from analytics.diagnosis.settings import DiagnosisSettings
 from benchmarks.tiles import FAULTS, Tiles
-from fabricmodel.schema import Batch, concat
-from fabricmodel.tables import COLLECTIVES, LINKS, PORTS, QUEUES, TABLES
-from fabricmodel.units import MS, SECOND
+from fabricscope.analytics.correlator import Correlator
+from fabricscope.analytics.settings import DiagnosisSettings
+from fabricscope.analytics.state.ports.fabric import SIGNALS
 from fabricscope.config import Config
+from fabricscope.ingest.event_time.times import event_times
+from fabricscope.ingest.wire.digest import Digest
+from fabricscope.model.schema import Batch, concat
+from fabricscope.model.tables import COLLECTIVES, LINKS, PORTS, QUEUES, TABLES
+from fabricscope.model.units import MS, SECOND
 from fabricscope.recorder import Recorder
-from ingest.event_time import event_times
-from ingest.wire.digest import Digest
 
 EPOCH = 1_767_225_600 * SECOND
 PLANES, RADIX = 8, 256

@@ -4,7 +4,7 @@ python -m benchmarks.floor ADDRESS FOLDER
 """
 
 # ruff: noqa: E402
-from fabricscope.allocators import keep_freed_memory
+from fabricscope.cli.allocators import keep_freed_memory
 
 keep_freed_memory()  # as the service does, and before Polars is imported
 
@@ -19,11 +19,11 @@ from pathlib import Path
 import polars as pl
 import pyarrow as pa
 
-from fabricmodel.tables import QUEUES
-from ingest.transport.connect import connect
-from ingest.transport.settings import KafkaSettings
-from ingest.wire import Topics
-from ingest.wire.message import unpack
+from fabricscope.ingest.kafka.connect import connect
+from fabricscope.ingest.kafka.settings import KafkaSettings
+from fabricscope.ingest.wire import Topics
+from fabricscope.ingest.wire.message import unpack
+from fabricscope.model.tables import QUEUES
 
 ROWS_A_FILE = 500_000
 

@@ -15,11 +15,11 @@ from kafka import KafkaProducer
 from benchmarks.processes import run
 from benchmarks.rig import Ledger, Rig, against, arguments, commits, conclude, rig, store_problems
 from benchmarks.tiles import FAULTS, LABEL, Tiles
-from fabricmodel.tables import PLACEMENT, TABLES
-from fabricmodel.units import US
-from ingest.gnmic_events import SUBSCRIPTIONS, encode_notifications
-from ingest.store import Store
-from ingest.wire.publisher import key_hash
+from fabricscope.ingest.collectors.gnmic_events import SUBSCRIPTIONS, encode_notifications
+from fabricscope.ingest.store import Store
+from fabricscope.ingest.wire.publisher import key_hash
+from fabricscope.model.tables import PLACEMENT, TABLES
+from fabricscope.model.units import US
 
 TOPIC, PARTITIONS, TARGET = "telemetry", 4, 100_000
 

@@ -30,13 +30,13 @@ import polars as pl
 from deltalake import DeltaTable
 
 import fabricscope
-from analytics.sql.freshness import freshness
-from analytics.sql.period import Period, forget_answers
-from analytics.sql.window import choose, extent
-from fabricmodel.units import SECOND
-from ingest.store import Store
-from ingest.store.delta import Marks
-from ingest.store.upkeep import MERGED_ROWS_A_ROUND, Upkeep, UpkeepSettings
+from fabricscope.analytics.sql.window import choose, extent
+from fabricscope.analytics.views.freshness import freshness
+from fabricscope.analytics.views.period import Period, forget_answers
+from fabricscope.ingest.store import Store
+from fabricscope.ingest.store.delta.table import Marks
+from fabricscope.ingest.store.maintenance.schedule import MERGED_ROWS_A_ROUND, Upkeep, UpkeepSettings
+from fabricscope.model.units import SECOND
 
 EPOCH, INTERVAL_NS = 1_767_225_600 * SECOND, 10 * SECOND
 POLLS_AT_1X, SCALES = 60, (1, 10, 100)

@@ -24,13 +24,13 @@ import polars as pl
 from benchmarks.processes import Running, launched
 from benchmarks.rig import Ledger, Rig, against, arguments, conclude, rig, store_problems
 from benchmarks.tiles import FAULTS, LABEL, Tiles, names_fault
-from fabricmodel.incident import Incident
-from fabricmodel.tables import COLLECTIVES, QUEUES, TABLES
-from fabricmodel.units import MS, SECOND
-from ingest.event_time import event_time
-from ingest.store import Store
-from ingest.transport.base import Partition
-from ingest.wire import Publisher
+from fabricscope.ingest.event_time.times import event_time
+from fabricscope.ingest.kafka.base import Partition
+from fabricscope.ingest.store import Store
+from fabricscope.ingest.wire import Publisher
+from fabricscope.model.incident import Incident
+from fabricscope.model.tables import COLLECTIVES, QUEUES, TABLES
+from fabricscope.model.units import MS, SECOND
 
 STEP_NS, TARGET_P99_S = 100 * MS, 2
 _SETTLE_S = 5

@@ -20,9 +20,9 @@ import pyarrow.parquet as pq
 from benchmarks.processes import FABRICSCOPE, Usage, run
 from benchmarks.rig import Ledger, Rig, against, arguments, conclude, rig, scratch, store_problems
 from benchmarks.tiles import Tiles, misdiagnoses
-from fabricmodel.incident import Incident
-from fabricmodel.tables import QUEUES
-from ingest.transport.settings import KafkaSettings
+from fabricscope.ingest.kafka.settings import KafkaSettings
+from fabricscope.model.incident import Incident
+from fabricscope.model.tables import QUEUES
 
 PARTS = ("series", "length", "analyze")
 TARGET_GB, FLAT_BELOW = 4, 1.25

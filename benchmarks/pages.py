@@ -16,14 +16,14 @@ import numpy as np
 import polars as pl
 from streamlit.testing.v1 import AppTest
 
-from analytics.sql.period import forget_answers
-from analytics.sql.planning import forget_plans
-from analytics.tails import refresh_tails
-from dashboards.visit import Site
-from fabricmodel.derived_tables import INCIDENT_LOG
-from fabricmodel.incident import Incident, JobImpact, Root, Victim
-from fabricmodel.units import HOUR, MS, SECOND
-from ingest.store import Store
+from fabricscope.analytics.tails import refresh_tails
+from fabricscope.analytics.views.period import forget_answers
+from fabricscope.analytics.views.planning import forget_plans
+from fabricscope.dashboards.visit import Site
+from fabricscope.ingest.store import Store
+from fabricscope.model.derived_tables import INCIDENT_LOG
+from fabricscope.model.incident import Incident, JobImpact, Root, Victim
+from fabricscope.model.units import HOUR, MS, SECOND
 
 EPOCH = 1_767_225_600 * SECOND
 GPUS, PER_LEAF = 1024, 32
@@ -121,7 +121,7 @@ def fill(store: Store, first: int, last: int) -> None:
 
 
 def script(site: object, page: str) -> None:
-    from dashboards.app import show
+    from fabricscope.dashboards.app import show
 
     show(site, page)
 

@@ -13,15 +13,15 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from analytics.capacity import Routing, Study
-from fabricmodel.schema import Batch
-from fabricmodel.tables import TABLES
-from fabricmodel.topology import Topology
-from fabricmodel.units import SECOND
-from ingest.store import Store
-from ingest.stream import TableStream
-from synth.scenario import build_scenario
-from synth.simulation import Simulation
+from fabricscope.analytics.capacity import Routing, Study
+from fabricscope.ingest.counters.stream import TableStream
+from fabricscope.ingest.store import Store
+from fabricscope.model.schema import Batch
+from fabricscope.model.tables import TABLES
+from fabricscope.model.topology import Topology
+from fabricscope.model.units import SECOND
+from fabricscope.synth.scenario import build_scenario
+from fabricscope.synth.simulation import Simulation
 
 FAILS_AT_S, ENDS_AT_S = 3, 5
 

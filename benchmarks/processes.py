@@ -12,7 +12,7 @@ from subprocess import Popen
 
 import numpy as np
 
-from ingest.broker.tether import tethered
+from fabricscope.ingest.kafka.broker.tether import tethered
 
 FABRICSCOPE = (sys.executable, "-m", "fabricscope")
 _SAMPLE_S = 0.1

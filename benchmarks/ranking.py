@@ -15,10 +15,10 @@ from multiprocessing import get_context
 import numpy as np
 import polars as pl
 
-from analytics.capacity import Study
-from analytics.capacity.demand import from_table, uniform
-from analytics.capacity.fabric import Fabric
-from fabricscope.designs import load_design, topology_of
+from fabricscope.analytics.capacity import Study
+from fabricscope.analytics.capacity.fabric import Fabric
+from fabricscope.analytics.capacity.workload.demand import from_table, uniform
+from fabricscope.cli.designs import load_design, topology_of
 
 PRESETS = ("dual-plane", "flat-planar")
 WORKLOADS = ("uniform", "uniform, 8 links down", "scattered ring")

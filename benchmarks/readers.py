@@ -8,10 +8,10 @@ from pathlib import Path
 
 import polars as pl
 
-from fabricmodel.tables import QUEUES
-from ingest.gnmic_events import SUBSCRIPTIONS, encode_events, encode_notifications
-from ingest.readers import ReaderSettings, open_inputs, registry
-from ingest.readers.reading import Reading, Session
+from fabricscope.ingest.collectors.gnmic_events import SUBSCRIPTIONS, encode_events, encode_notifications
+from fabricscope.ingest.readers import ReaderSettings, open_inputs, registry
+from fabricscope.ingest.readers.reading import Reading, Session
+from fabricscope.model.tables import QUEUES
 
 SERIES = 8192
 

@@ -5,12 +5,12 @@ from functools import cache
 import numpy as np
 import polars as pl
 
-from fabricmodel.schema import Table
-from fabricmodel.tables import COLLECTIVES, PORTS, PROBES, QUEUES
-from fabricmodel.topology import Floats, Ints
-from ingest.event_time import event_time
-from synth.scenario import build_scenario
-from synth.simulation import Simulation
+from fabricscope.ingest.event_time.times import event_time
+from fabricscope.model.schema import Table
+from fabricscope.model.tables import COLLECTIVES, PORTS, PROBES, QUEUES
+from fabricscope.model.topology import Floats, Ints
+from fabricscope.synth.scenario import build_scenario
+from fabricscope.synth.simulation import Simulation
 
 TILE_PORTS, TILE_RANKS = 512, 12
 TICKS_A_POLL = 10

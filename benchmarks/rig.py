@@ -14,14 +14,14 @@ import polars as pl
 
 from benchmarks.processes import FABRICSCOPE, Progress, machine, run
 from benchmarks.tiles import TIMED, Tiles, misdiagnoses
-from fabricmodel.schema import Batch
-from fabricmodel.tables import REJECTS, TABLES
-from ingest.broker import LocalBroker
-from ingest.store import Store
-from ingest.transport.base import Transport
-from ingest.transport.connect import connect
-from ingest.transport.settings import KafkaSettings
-from ingest.wire import Publisher
+from fabricscope.ingest.kafka.base import Transport
+from fabricscope.ingest.kafka.broker import LocalBroker
+from fabricscope.ingest.kafka.connect import connect
+from fabricscope.ingest.kafka.settings import KafkaSettings
+from fabricscope.ingest.store import Store
+from fabricscope.ingest.wire import Publisher
+from fabricscope.model.schema import Batch
+from fabricscope.model.tables import REJECTS, TABLES
 
 
 def arguments(description: str | None, ports: int, polls: int, roles: bool = False) -> argparse.ArgumentParser:

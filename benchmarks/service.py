@@ -13,9 +13,9 @@ from sys import executable
 from benchmarks.processes import Progress, Running, Usage, launched, run
 from benchmarks.rig import Ledger, Rig, against, arguments, commits, conclude, rig, store_problems
 from benchmarks.tiles import LABEL, TIMED, Tiles
-from fabricmodel.tables import QUEUES
-from ingest.store import Store
-from ingest.wire import Topics
+from fabricscope.ingest.store import Store
+from fabricscope.ingest.wire import Topics
+from fabricscope.model.tables import QUEUES
 
 TARGET_ROWS_A_SECOND, TARGET_OF_QUIX, TARGET_OF_FLOOR = 420_000, 10, 1 / 3
 HEADINGS = "                queue rows  seconds       rows/s       steady   CPU s     a CPU s  peak GB"

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from fabricmodel.units import MS, SECOND
+from fabricscope.model.units import MS, SECOND
 from fabricscope.studies.compare import evaluate, load_design
-from synth.engine import state
-from synth.outcome import outcome_of
-from synth.scenario import build_scenario, load_scenario
-from synth.simulation import Simulation
+from fabricscope.synth.engine import state
+from fabricscope.synth.outcome import outcome_of
+from fabricscope.synth.scenario import build_scenario, load_scenario
+from fabricscope.synth.simulation import Simulation
 
 SEEDS = range(2)
 SCATTERED = {"placement": "scattered"}

@@ -8,9 +8,9 @@ import time
 
 import numpy as np
 
-from fabricmodel.units import MS, SECOND
-from synth.scenario import load_scenario
-from synth.simulation import Simulation
+from fabricscope.model.units import MS, SECOND
+from fabricscope.synth.scenario import load_scenario
+from fabricscope.synth.simulation import Simulation
 
 TOLERANCE = 0.05
 DURATION_NS = 4 * SECOND

@@ -10,11 +10,11 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-from fabricmodel.units import MINUTE, SECOND
-from synth.capture import CaptureWriter
-from synth.presets import PRESETS
-from synth.scenario import load_scenario, preset_tables
-from synth.simulation import Simulation
+from fabricscope.model.units import MINUTE, SECOND
+from fabricscope.synth.capture import CaptureWriter
+from fabricscope.synth.presets import PRESETS
+from fabricscope.synth.scenario import load_scenario, preset_tables
+from fabricscope.synth.simulation import Simulation
 
 # GPUs: the shape of the fabric, and the most seconds that a minute may take.
 SIZES = {

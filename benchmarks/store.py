@@ -14,10 +14,10 @@ import numpy as np
 import polars as pl
 from deltalake import write_deltalake
 
-from fabricmodel.derived_tables import STORED
-from fabricmodel.units import SECOND
-from ingest.names import NAME
-from ingest.store import Store
+from fabricscope.ingest.counters.names import NAME
+from fabricscope.ingest.store import Store
+from fabricscope.model.derived_tables import STORED
+from fabricscope.model.units import SECOND
 
 QUEUES = STORED["queues"]
 

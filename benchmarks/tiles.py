@@ -12,13 +12,13 @@ import numpy as np
 import polars as pl
 
 from benchmarks.recording import FAULT_TICKS, TICKS, TICKS_A_POLL, TILE_PORTS, TILE_RANKS, Recording, record
-from fabricmodel.incident import Incident
-from fabricmodel.schema import Batch, Table
-from fabricmodel.tables import COLLECTIVES, PLACEMENT, PORTS, PROBES, QUEUES, TABLES
-from fabricmodel.topology import Ints
-from fabricmodel.units import MS, SECOND, format_duration
-from ingest.event_time import event_time
-from synth.faults.stage import TrueFault
+from fabricscope.ingest.event_time.times import event_time
+from fabricscope.model.incident import Incident
+from fabricscope.model.schema import Batch, Table
+from fabricscope.model.tables import COLLECTIVES, PLACEMENT, PORTS, PROBES, QUEUES, TABLES
+from fabricscope.model.topology import Ints
+from fabricscope.model.units import MS, SECOND, format_duration
+from fabricscope.synth.faults.stage import TrueFault
 
 LABEL = "tiled simulated telemetry"
 EPOCH_NS = 1_767_225_600 * SECOND

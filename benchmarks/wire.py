@@ -11,11 +11,11 @@ from contextlib import closing, contextmanager
 import numpy as np
 import polars as pl
 
-from fabricmodel.tables import QUEUES
-from fabricmodel.units import SECOND
-from ingest.broker import LocalBroker
-from ingest.transport.connect import connect
-from ingest.wire import Publisher, Topics, decode
+from fabricscope.ingest.kafka.broker import LocalBroker
+from fabricscope.ingest.kafka.connect import connect
+from fabricscope.ingest.wire import Publisher, Topics, decode
+from fabricscope.model.tables import QUEUES
+from fabricscope.model.units import SECOND
 
 SWITCHES, PORTS, SAMPLES = 4096, 64, 12
 ROWS = SWITCHES * PORTS * SAMPLES

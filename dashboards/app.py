@@ -9,20 +9,20 @@ from typing import Any
 
 import streamlit as st
 
-from analytics.sql.freshness import Freshness, freshness
-from analytics.sql.health import Verdict
-from analytics.sql.period import Period
-from analytics.sql.window import Window, choose, extent
-from dashboards import markup
-from dashboards.pages import capacity, fabric, incident, inject, jobs, overview, pipeline, sql
-from dashboards.spelling import moment, span
-from dashboards.visit import Site, Visit, range_in_url, set_range
-from fabricmodel.errors import FabricscopeError, InputError
-from fabricmodel.units import format_duration, parse_duration
+from fabricscope.analytics.sql.window import Window, choose, extent
+from fabricscope.analytics.views.freshness import Freshness, freshness
+from fabricscope.analytics.views.health import Verdict
+from fabricscope.analytics.views.period import Period
+from fabricscope.dashboards import markup
+from fabricscope.dashboards.pages import capacity, fabric, incident, inject, jobs, overview, pipeline, sql
+from fabricscope.dashboards.spelling import moment, span
+from fabricscope.dashboards.visit import Site, Visit, range_in_url, set_range
+from fabricscope.model.errors import FabricscopeError, InputError
+from fabricscope.model.units import format_duration, parse_duration
 
-_FRAME_STYLE = (files("dashboards") / "frame.css").read_text(encoding="utf-8")
-_HISTORY = (files("dashboards") / "history.js").read_text(encoding="utf-8")
-_LOGO = (files("dashboards") / "logo.svg").read_text(encoding="utf-8")
+_FRAME_STYLE = (files("fabricscope.dashboards") / "frame.css").read_text(encoding="utf-8")
+_HISTORY = (files("fabricscope.dashboards") / "history.js").read_text(encoding="utf-8")
+_LOGO = (files("fabricscope.dashboards") / "logo.svg").read_text(encoding="utf-8")
 LIVE_RANGE = "15m"
 _PRESETS = ("1m", "5m", "15m", "1h", "6h", "1d")
 _IDLE_REFRESH_S = 15

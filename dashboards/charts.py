@@ -9,13 +9,13 @@ from typing import Any
 
 import polars as pl
 
-from analytics.sql.health import status_of
-from analytics.sql.incidents import episodes_of
-from analytics.sql.window import Window
-from analytics.tails import HEALTHY_BELOW, WARNING_ABOVE
-from dashboards.spelling import TIMES, spell
-from fabricmodel.incident import Incident
-from fabricmodel.units import MS, SECOND, US, format_time, parse_time
+from fabricscope.analytics.sql.window import Window
+from fabricscope.analytics.tails import HEALTHY_BELOW, WARNING_ABOVE
+from fabricscope.analytics.views.health import status_of
+from fabricscope.analytics.views.incidents import episodes_of
+from fabricscope.dashboards.spelling import TIMES, spell
+from fabricscope.model.incident import Incident
+from fabricscope.model.units import MS, SECOND, US, format_time, parse_time
 
 Figure = dict[str, Any]
 

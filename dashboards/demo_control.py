@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Iterable
 from pathlib import Path
 
-from fabricmodel.errors import InputError
+from fabricscope.model.errors import InputError
 
 
 class DemoControl:

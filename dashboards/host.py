@@ -7,7 +7,7 @@ import sys
 import threading
 from typing import Any
 
-from dashboards.server import Launch, is_loopback
+from fabricscope.dashboards.server import Launch, is_loopback
 
 _THEME = {
     "theme.baseFontSize": 15,
@@ -65,11 +65,11 @@ def main() -> None:
     import streamlit as st
     from starlette.middleware import Middleware
 
-    from dashboards.app import show
-    from dashboards.demo_control import DemoControl
-    from dashboards.guard import Guard
-    from dashboards.visit import Site
-    from ingest.store import Store
+    from fabricscope.dashboards.app import show
+    from fabricscope.dashboards.demo_control import DemoControl
+    from fabricscope.dashboards.guard import Guard
+    from fabricscope.dashboards.visit import Site
+    from fabricscope.ingest.store import Store
 
     forbid_address_lookups()
     site = Site(Store.open(launch.store), DemoControl(launch.control) if launch.control else None)

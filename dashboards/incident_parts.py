@@ -1,14 +1,14 @@
 """An incident in words and tables, for its page, its report and its card."""
 
-from analytics.sql import health
-from analytics.sql.health import Verdict
-from analytics.sql.incidents import FACING, REST, ROOT, VICTIMS, PauseTree, Timeline
-from dashboards import markup
-from dashboards.charts import AMBER, GREY, PURPLE, VERMILLION, Panel
-from dashboards.markup import Html, tag
-from dashboards.spelling import clock, count, moment, sentence, spell
-from fabricmodel.incident import Incident, JobImpact
-from fabricmodel.units import format_duration
+from fabricscope.analytics.views import health
+from fabricscope.analytics.views.health import Verdict
+from fabricscope.analytics.views.incidents import FACING, REST, ROOT, VICTIMS, PauseTree, Timeline
+from fabricscope.dashboards import markup
+from fabricscope.dashboards.charts import AMBER, GREY, PURPLE, VERMILLION, Panel
+from fabricscope.dashboards.markup import Html, tag
+from fabricscope.dashboards.spelling import clock, count, moment, sentence, spell
+from fabricscope.model.incident import Incident, JobImpact
+from fabricscope.model.units import format_duration
 
 _MOST_VICTIMS = 200
 

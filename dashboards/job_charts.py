@@ -5,10 +5,10 @@ from collections.abc import Mapping
 
 import polars as pl
 
-from analytics.sql.jobs import RankHeat
-from dashboards import maps
-from dashboards.charts import AMBER, BLUE, Figure, axis, figure, text
-from dashboards.spelling import spell
+from fabricscope.analytics.views.jobs import RankHeat
+from fabricscope.dashboards import maps
+from fabricscope.dashboards.charts import AMBER, BLUE, Figure, axis, figure, text
+from fabricscope.dashboards.spelling import spell
 
 
 def distribution(histograms: Mapping[str, pl.DataFrame], marks: Mapping[str, float]) -> Figure:

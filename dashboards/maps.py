@@ -6,10 +6,10 @@ from typing import Any
 
 import polars as pl
 
-from analytics.sql.fabric_map import FabricMap
-from analytics.sql.incidents import PauseTree
-from dashboards.charts import CLEAR, GREY, LEAST_TOP, VERMILLION, Figure, axis, figure, scale_for, text
-from dashboards.spelling import count, spell
+from fabricscope.analytics.views.fabric_map import FabricMap
+from fabricscope.analytics.views.incidents import PauseTree
+from fabricscope.dashboards.charts import CLEAR, GREY, LEAST_TOP, VERMILLION, Figure, axis, figure, scale_for, text
+from fabricscope.dashboards.spelling import count, spell
 
 _QUIET = "rgba(128,138,154,0.2)"
 TROUBLE = [[0, _QUIET], [0.02, "rgba(230,159,0,0.25)"], [0.45, "rgba(230,140,0,0.75)"], [1, "rgba(213,70,0,1)"]]

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterable, Sequence
 from importlib.resources import files
 
-from analytics.sql.health import Reading, Verdict
+from fabricscope.analytics.views.health import Reading, Verdict
 
-STYLE = (files("dashboards") / "style.css").read_text(encoding="utf-8")
+STYLE = (files("fabricscope.dashboards") / "style.css").read_text(encoding="utf-8")
 # Status is told by a shape and a word as well as by colour.
 _MARKS = {"healthy": "✓", "degraded": "!", "warning": "✕", "unknown": "?", "resolved": "\N{BLACK SQUARE}"}
 

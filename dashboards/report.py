@@ -5,15 +5,15 @@ import time
 import plotly.io
 import plotly.offline
 
-from analytics.sql import incidents
-from analytics.sql.period import Period
-from analytics.sql.window import extent
-from dashboards import charts, incident_parts, maps, markup
-from dashboards.markup import Html, tag
-from dashboards.spelling import span
-from fabricmodel.incident import Incident
-from fabricmodel.units import SECOND, format_time
-from ingest.store import Store
+from fabricscope.analytics.sql.window import extent
+from fabricscope.analytics.views import incidents
+from fabricscope.analytics.views.period import Period
+from fabricscope.dashboards import charts, incident_parts, maps, markup
+from fabricscope.dashboards.markup import Html, tag
+from fabricscope.dashboards.spelling import span
+from fabricscope.ingest.store import Store
+from fabricscope.model.incident import Incident
+from fabricscope.model.units import SECOND, format_time
 
 _POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"
 _PAGE_STYLE = """

@@ -2,8 +2,8 @@
 
 import polars as pl
 
-from analytics.sql.window import Window
-from dashboards.charts import COLOURS, Figure, TimeAxis, axis, figure, text
+from fabricscope.analytics.sql.window import Window
+from fabricscope.dashboards.charts import COLOURS, Figure, TimeAxis, axis, figure, text
 
 MOST_LINES, MOST_BARS = 12, 60
 _MOST_PARTS = 3

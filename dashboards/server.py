@@ -12,8 +12,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Self
 
-from dashboards.demo_control import DemoControl
-from fabricmodel.errors import InputError, UnavailableError
+from fabricscope.dashboards.demo_control import DemoControl
+from fabricscope.model.errors import InputError, UnavailableError
 
 LOOPBACK = "127.0.0.1"
 USUAL_PORTS = range(8501, 8521)
@@ -70,7 +70,7 @@ class DashboardServer:
         # The child leaves when its standard input closes, which also happens if this process is killed. Its own session
         # keeps Ctrl-C from it, and its own folder and environment keep out settings meant for other Streamlit apps.
         self._child = subprocess.Popen(
-            [sys.executable, "-P", "-m", "dashboards.host"],
+            [sys.executable, "-P", "-m", "fabricscope.dashboards.host"],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             bufsize=0,

@@ -1,7 +1,7 @@
 """Measurements as people read them."""
 
-from analytics.sql.window import Window
-from fabricmodel.units import SECOND, format_bytes, format_duration, format_time
+from fabricscope.analytics.sql.window import Window
+from fabricscope.model.units import SECOND, format_bytes, format_duration, format_time
 
 TIMES = "\N{MULTIPLICATION SIGN}"
 

@@ -13,16 +13,16 @@ from typing import Any
 
 import streamlit as st
 
-from analytics.sql import incidents
-from analytics.sql.freshness import Freshness
-from analytics.sql.period import Period
-from analytics.sql.window import LATEST_NS, Window
-from dashboards import incident_parts, markup
-from dashboards.charts import Figure, Panel, TimeAxis, over_time
-from dashboards.demo_control import DemoControl
-from dashboards.spelling import count
-from fabricmodel.incident import Incident
-from ingest.store import Store
+from fabricscope.analytics.sql.window import LATEST_NS, Window
+from fabricscope.analytics.views import incidents
+from fabricscope.analytics.views.freshness import Freshness
+from fabricscope.analytics.views.period import Period
+from fabricscope.dashboards import incident_parts, markup
+from fabricscope.dashboards.charts import Figure, Panel, TimeAxis, over_time
+from fabricscope.dashboards.demo_control import DemoControl
+from fabricscope.dashboards.spelling import count
+from fabricscope.ingest.store import Store
+from fabricscope.model.incident import Incident
 
 RANGE_KEYS = ("last", "from", "to")
 _MOST_LISTED = 3

@@ -6,12 +6,12 @@ The names in `__all__` are the public Python API. The modules beneath it may cha
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from fabricmodel.errors import FabricscopeError, InputError, UnavailableError
+from fabricscope.model.errors import FabricscopeError, InputError, UnavailableError
 
 if TYPE_CHECKING:
-    from analytics.sql import Connection, connect
-    from fabricmodel.incident import Incident
-    from fabricscope.analysis import Analysis, analyze
+    from fabricscope.analytics.sql import Connection, connect
+    from fabricscope.batch.analysis import Analysis, analyze
+    from fabricscope.model.incident import Incident
 
 __all__ = [
     "Analysis",
@@ -26,11 +26,11 @@ __all__ = [
 
 # Imported on first use, so that a command pays only for what it needs.
 _HOMES = {
-    "Analysis": "fabricscope.analysis",
-    "analyze": "fabricscope.analysis",
-    "Connection": "analytics.sql",
-    "connect": "analytics.sql",
-    "Incident": "fabricmodel.incident",
+    "Analysis": "fabricscope.batch.analysis",
+    "analyze": "fabricscope.batch.analysis",
+    "Connection": "fabricscope.analytics.sql",
+    "connect": "fabricscope.analytics.sql",
+    "Incident": "fabricscope.model.incident",
 }
 
 

@@ -1,3 +1,3 @@
-from fabricscope.cli import main
+from fabricscope.cli.main import main
 
 main()

@@ -4,15 +4,15 @@ from pathlib import Path
 
 from pydantic import Field
 
-from analytics.alerts import AlertSettings
-from analytics.capacity import CapacitySettings
-from analytics.diagnosis.settings import DiagnosisSettings
-from fabricmodel.errors import InputError
-from fabricmodel.settings import Duration, Settings, parse_yaml, validate
-from fabricmodel.units import SECOND
-from ingest.readers import ReaderSettings
-from ingest.store.upkeep import UpkeepSettings
-from ingest.transport.connect import KafkaSettings
+from fabricscope.analytics.alerts import AlertSettings
+from fabricscope.analytics.capacity import CapacitySettings
+from fabricscope.analytics.settings import DiagnosisSettings
+from fabricscope.ingest.kafka.connect import KafkaSettings
+from fabricscope.ingest.readers import ReaderSettings
+from fabricscope.ingest.store.maintenance.schedule import UpkeepSettings
+from fabricscope.model.errors import InputError
+from fabricscope.model.settings import Duration, Settings, parse_yaml, validate
+from fabricscope.model.units import SECOND
 
 
 class PipelineSettings(UpkeepSettings):

@@ -6,21 +6,21 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import polars as pl
 
-from analytics.diagnosis.digest import Digester
-from analytics.tails import refresh_tails
-from fabricmodel.derived_tables import TAILS
-from fabricmodel.schema import Batch
-from fabricmodel.tables import COLLECTIVES, DEVICES, LINKS, REJECTS, TABLES
-from fabricmodel.topology import Topology
-from fabricmodel.units import MINUTE
+from fabricscope.analytics.state.ports.digest import Digester
+from fabricscope.analytics.tails import refresh_tails
 from fabricscope.background import give_way
 from fabricscope.config import Config
-from ingest.clock_offsets import Retimer
-from ingest.store import Store
-from ingest.store.delta import Marks
-from ingest.store.late_rows import add_rejects
-from ingest.stream import TableStream, Tally, Unwritten
-from ingest.wire.digest import Digest
+from fabricscope.ingest.counters.stream import TableStream, Tally, Unwritten
+from fabricscope.ingest.event_time.clock_offsets import Retimer
+from fabricscope.ingest.store import Store
+from fabricscope.ingest.store.delta.table import Marks
+from fabricscope.ingest.store.late_rows import add_rejects
+from fabricscope.ingest.wire.digest import Digest
+from fabricscope.model.derived_tables import TAILS
+from fabricscope.model.schema import Batch
+from fabricscope.model.tables import COLLECTIVES, DEVICES, LINKS, REJECTS, TABLES
+from fabricscope.model.topology import Topology
+from fabricscope.model.units import MINUTE
 
 ROWS_A_COMMIT = 1_000_000
 _WRITER_NICENESS = 7

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 
-from fabricmodel.errors import InputError
-from fabricmodel.schema import Batch
-from fabricmodel.tables import TABLES
-from synth.simulation import Simulation
+from fabricscope.model.errors import InputError
+from fabricscope.model.schema import Batch
+from fabricscope.model.tables import TABLES
+from fabricscope.synth.simulation import Simulation
 
 TRUTH = "truth.json"
 FLOWS = "flows.parquet"

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from fabricmodel.errors import InputError
-from fabricmodel.tables import SWITCH_SETTINGS
-from fabricmodel.topology import Floats, Ints, Mask, Topology
-from fabricmodel.units import US, format_bytes
-from synth.engine import state
-from synth.engine.network import Network, sum_by
-from synth.presets import FABRIC_CABLE_M, FIBRE_M_PER_NS
-from synth.spec import Spec
+from fabricscope.model.errors import InputError
+from fabricscope.model.tables import SWITCH_SETTINGS
+from fabricscope.model.topology import Floats, Ints, Mask, Topology
+from fabricscope.model.units import US, format_bytes
+from fabricscope.synth.engine import state
+from fabricscope.synth.engine.network import Network, sum_by
+from fabricscope.synth.presets import FABRIC_CABLE_M, FIBRE_M_PER_NS
+from fabricscope.synth.spec import Spec
 
 # Defaults that scale with speed, in nanoseconds of line rate. The buffer is a Tomahawk 5's share.
 KMIN_NS, KMAX_NS, BUFFER_NS, NIC_BUFFER_NS = 4 * US, 16 * US, 26 * US, 10 * US

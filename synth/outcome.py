@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from synth.engine import state
-from synth.simulation import Simulation
+from fabricscope.synth.engine import state
+from fabricscope.synth.simulation import Simulation
 
 
 @dataclass(frozen=True)

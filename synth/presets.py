@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from fabricmodel.errors import InputError
-from fabricmodel.schema import Batch
-from fabricmodel.tables import DEVICES, LINKS
-from fabricmodel.topology import Ints
+from fabricscope.model.errors import InputError
+from fabricscope.model.schema import Batch
+from fabricscope.model.tables import DEVICES, LINKS
+from fabricscope.model.topology import Ints
 
 FIBRE_M_PER_NS = 0.198
 HOST_CABLE_M, FABRIC_CABLE_M = 5.0, 100.0

@@ -3,11 +3,11 @@
 import numpy as np
 import polars as pl
 
-from fabricmodel.tables import PROBES
-from fabricmodel.topology import Floats
-from synth.engine import state
-from synth.routes import Flow
-from synth.world import World
+from fabricscope.model.tables import PROBES
+from fabricscope.model.topology import Floats
+from fabricscope.synth.engine import state
+from fabricscope.synth.routes import Flow
+from fabricscope.synth.world import World
 
 HOST_STACK_NS = 4000
 

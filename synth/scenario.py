@@ -8,21 +8,21 @@ from typing import Any
 
 import polars as pl
 
-from fabricmodel.errors import InputError
-from fabricmodel.schema import Batch
-from fabricmodel.settings import parse_yaml, validate
-from fabricmodel.tables import DEVICES, LINKS, SWITCH_SETTINGS
-from fabricmodel.topology import Topology
-from synth.flow_file import read_flows
-from synth.hardware import Hardware
-from synth.presets import PRESETS, preset_named, wire_preset
-from synth.spec import TELEMETRY_PROFILES, WEAR_PROFILES, Shape, Spec
-from synth.time_scale import scaled
+from fabricscope.model.errors import InputError
+from fabricscope.model.schema import Batch
+from fabricscope.model.settings import parse_yaml, validate
+from fabricscope.model.tables import DEVICES, LINKS, SWITCH_SETTINGS
+from fabricscope.model.topology import Topology
+from fabricscope.synth.hardware import Hardware
+from fabricscope.synth.presets import PRESETS, preset_named, wire_preset
+from fabricscope.synth.spec import TELEMETRY_PROFILES, WEAR_PROFILES, Shape, Spec
+from fabricscope.synth.time_scale import scaled
+from fabricscope.synth.workload.flow_file import read_flows
 
 Document = dict[str, Any]
 TableReader = Callable[[Path, str], Batch]
 
-_LIBRARY = files("synth") / "scenarios"
+_LIBRARY = files("fabricscope.synth") / "scenarios"
 _MOST_EXTENDS = 8
 # The first profile of each section is its default.
 _PROFILES = {"telemetry": TELEMETRY_PROFILES, "wear": WEAR_PROFILES}

@@ -6,24 +6,24 @@ from functools import cached_property, partial
 import numpy as np
 import polars as pl
 
-from fabricmodel.errors import InputError
-from fabricmodel.schema import Batch
-from fabricmodel.tables import COLLECTIVES, PLACEMENT, PROBES
-from fabricmodel.units import SECOND
-from synth.faults import INCIDENT_KINDS, PLANNERS
-from synth.faults.stage import Stage, TrueFault
-from synth.hardware import Hardware
-from synth.jobs import Job
-from synth.placement import domains_of, place
-from synth.probes import Prober
-from synth.scenario import Scenario, fabric_tables
-from synth.spec import Fault
-from synth.telemetry import Collector
-from synth.traffic import Replay, Stream
-from synth.watchdog import Watchdog
-from synth.wear.part import WornPart
-from synth.wear.routine import Routine
-from synth.world import World
+from fabricscope.model.errors import InputError
+from fabricscope.model.schema import Batch
+from fabricscope.model.tables import COLLECTIVES, PLACEMENT, PROBES
+from fabricscope.model.units import SECOND
+from fabricscope.synth.faults import INCIDENT_KINDS, PLANNERS
+from fabricscope.synth.faults.stage import Stage, TrueFault
+from fabricscope.synth.hardware import Hardware
+from fabricscope.synth.probes import Prober
+from fabricscope.synth.scenario import Scenario, fabric_tables
+from fabricscope.synth.spec import Fault
+from fabricscope.synth.telemetry import Collector
+from fabricscope.synth.watchdog import Watchdog
+from fabricscope.synth.wear.part import WornPart
+from fabricscope.synth.wear.routine import Routine
+from fabricscope.synth.workload.jobs import Job
+from fabricscope.synth.workload.placement import domains_of, place
+from fabricscope.synth.workload.traffic import Replay, Stream
+from fabricscope.synth.world import World
 
 FOREVER = 2**61
 INJECTED_NS = 15 * SECOND

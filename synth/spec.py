@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from fabricmodel.incident import Kind
-from fabricmodel.settings import Duration, Settings
-from fabricmodel.units import MS, SECOND, US
+from fabricscope.model.incident import Kind
+from fabricscope.model.settings import Duration, Settings
+from fabricscope.model.units import MS, SECOND, US
 
 Count = Annotated[int, Field(gt=0)]
 Positive = Annotated[float, Field(gt=0)]

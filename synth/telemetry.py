@@ -6,14 +6,14 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from fabricmodel.schema import Batch, Table
-from fabricmodel.tables import PORTS, QUEUES
-from fabricmodel.topology import Floats, Ints, Mask
-from synth.engine import state
-from synth.wear.errors import Errors
-from synth.wear.links import WornLinks
-from synth.wear.polls import Polls
-from synth.world import World
+from fabricscope.model.schema import Batch, Table
+from fabricscope.model.tables import PORTS, QUEUES
+from fabricscope.model.topology import Floats, Ints, Mask
+from fabricscope.synth.engine import state
+from fabricscope.synth.wear.errors import Errors
+from fabricscope.synth.wear.links import WornLinks
+from fabricscope.synth.wear.polls import Polls
+from fabricscope.synth.world import World
 
 CODEWORD_BYTES = 680  # RS(544, 514), in 10-bit symbols
 HEALTHY_CORRECTED = 1e-9  # share of codewords on a good link, before its own factor

@@ -2,9 +2,9 @@
 
 from typing import TypeVar
 
-from fabricmodel.settings import Settings
-from synth.spec import Spec, Traffic
-from synth.traffic import HABITS
+from fabricscope.model.settings import Settings
+from fabricscope.synth.spec import Spec, Traffic
+from fabricscope.synth.workload.traffic import HABITS
 
 Section = TypeVar("Section", bound=Settings)
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from synth.engine import state
-from synth.world import World
+from fabricscope.synth.engine import state
+from fabricscope.synth.world import World
 
 
 class Watchdog:

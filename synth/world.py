@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from fabricmodel.topology import Floats, Ints, Mask
-from synth.engine import state
-from synth.engine.clock import Clock
-from synth.engine.network import Route
-from synth.hardware import Hardware
-from synth.routes import Flow, Router
+from fabricscope.model.topology import Floats, Ints, Mask
+from fabricscope.synth.engine import state
+from fabricscope.synth.engine.clock import Clock
+from fabricscope.synth.engine.network import Route
+from fabricscope.synth.hardware import Hardware
+from fabricscope.synth.routes import Flow, Router
 
 Action = Callable[[], None]
 ENDLESS = 1e18  # the size of a flow that runs until it is wound down

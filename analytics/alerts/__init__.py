@@ -1,6 +1,6 @@
 """Alerts, sent from the store's incident log to Kafka, Alertmanager and webhooks."""
 
-from analytics.alerts.dispatcher import Delivery, Dispatcher
-from analytics.alerts.settings import AlertSettings
+from fabricscope.analytics.alerts.dispatcher import Delivery, Dispatcher
+from fabricscope.analytics.alerts.settings import AlertSettings
 
 __all__ = ["AlertSettings", "Delivery", "Dispatcher"]

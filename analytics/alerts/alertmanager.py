@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
-from analytics.alerts.endpoint import Endpoint
-from analytics.alerts.notice import Notice, describe
-from analytics.alerts.settings import AlertSettings
-from fabricmodel.units import MINUTE, SECOND
+from fabricscope.analytics.alerts.endpoint import Endpoint
+from fabricscope.analytics.alerts.notice import Notice, describe
+from fabricscope.analytics.alerts.settings import AlertSettings
+from fabricscope.model.units import MINUTE, SECOND
 
 # Long enough that a restart of the service resolves nothing. It is the heartbeat that reports a dead one.
 _FIRING_NS = 15 * MINUTE

@@ -8,21 +8,21 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from analytics.alerts.alertmanager import Alertmanager
-from analytics.alerts.log import IncidentLog
-from analytics.alerts.notice import DeliveryError, Receiver
-from analytics.alerts.outbox import Outbox
-from analytics.alerts.settings import TOPIC, AlertSettings
-from analytics.alerts.topic import TopicOutbox
-from analytics.alerts.webhook import Slack, Webhook
-from analytics.silences import Silences
-from fabricmodel.errors import FabricscopeError
-from fabricmodel.units import SECOND
-from ingest.store import Store
-from ingest.store.incident_log import Entry
-from ingest.transport.base import Transport
-from ingest.transport.settings import KafkaSettings
-from ingest.wire import Topics
+from fabricscope.analytics.alerts.alertmanager import Alertmanager
+from fabricscope.analytics.alerts.log import IncidentLog
+from fabricscope.analytics.alerts.notice import DeliveryError, Receiver
+from fabricscope.analytics.alerts.outbox import Outbox
+from fabricscope.analytics.alerts.settings import TOPIC, AlertSettings
+from fabricscope.analytics.alerts.silences import Silences
+from fabricscope.analytics.alerts.topic import TopicOutbox
+from fabricscope.analytics.alerts.webhook import Slack, Webhook
+from fabricscope.ingest.kafka.base import Transport
+from fabricscope.ingest.kafka.settings import KafkaSettings
+from fabricscope.ingest.store import Store
+from fabricscope.ingest.store.incident_log import Entry
+from fabricscope.ingest.wire import Topics
+from fabricscope.model.errors import FabricscopeError
+from fabricscope.model.units import SECOND
 
 logger = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ from http.client import HTTPException, responses
 from typing import Any
 from urllib.parse import urlsplit
 
-from analytics.alerts.notice import DeliveryError
-from analytics.alerts.settings import ReceiverSettings, checked_url
-from fabricmodel.errors import InputError
+from fabricscope.analytics.alerts.notice import DeliveryError
+from fabricscope.analytics.alerts.settings import ReceiverSettings, checked_url
+from fabricscope.model.errors import InputError
 
 _TIMEOUT_S = 10
 _BAD_CONTENT = (400, 413, 422)

@@ -7,9 +7,9 @@ import polars as pl
 import pyarrow.dataset as ds
 from pydantic import BaseModel
 
-from fabricmodel.derived_tables import INCIDENT_LOG
-from ingest.store import Store
-from ingest.store.incident_log import Entry, entries_of, last_revision
+from fabricscope.ingest.store import Store
+from fabricscope.ingest.store.incident_log import Entry, entries_of, last_revision
+from fabricscope.model.derived_tables import INCIDENT_LOG
 
 _PAGE = 500
 _STATE = "alerts-catching-up"

@@ -6,10 +6,10 @@ from typing import Any, Literal, Protocol
 
 from pydantic import BaseModel
 
-from analytics.silences import Silence
-from fabricmodel.errors import UnavailableError
-from fabricmodel.incident import Incident, JobImpact, Severity
-from fabricmodel.units import format_duration, format_time
+from fabricscope.analytics.alerts.silences import Silence
+from fabricscope.model.errors import UnavailableError
+from fabricscope.model.incident import Incident, JobImpact, Severity
+from fabricscope.model.units import format_duration, format_time
 
 FORMAT_VERSION = 1
 _LIST_LIMIT = 500

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 from pydantic import BaseModel
 
-from analytics.alerts.log import IncidentLog
-from analytics.alerts.notice import DeliveryError, Event, Notice, Receiver, Stage
-from analytics.alerts.settings import AlertSettings
-from analytics.silences import Silence, Silences
-from fabricmodel.incident import PRECEDENCE, SEVERITY_RANK, Incident
-from fabricmodel.units import SECOND
-from ingest.store import Store
-from ingest.store.incident_log import Entry
+from fabricscope.analytics.alerts.log import IncidentLog
+from fabricscope.analytics.alerts.notice import DeliveryError, Event, Notice, Receiver, Stage
+from fabricscope.analytics.alerts.settings import AlertSettings
+from fabricscope.analytics.alerts.silences import Silence, Silences
+from fabricscope.ingest.store import Store
+from fabricscope.ingest.store.incident_log import Entry
+from fabricscope.model.incident import PRECEDENCE, SEVERITY_RANK, Incident
+from fabricscope.model.units import SECOND
 
 # A service that never catches up must still page, so an incident is held back for no longer than this.
 HOLD_S = 120.0

@@ -6,11 +6,11 @@ from urllib.parse import urlsplit
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from analytics.silences import PlannedSilence
-from fabricmodel.incident import Severity
-from fabricmodel.settings import Duration, Settings
-from fabricmodel.units import MINUTE, MS
-from ingest.secret import Secret
+from fabricscope.analytics.alerts.silences import PlannedSilence
+from fabricscope.model.incident import Severity
+from fabricscope.model.secret import Secret
+from fabricscope.model.settings import Duration, Settings
+from fabricscope.model.units import MINUTE, MS
 
 TOPIC = "kafka"
 OWN_LABELS = ("alertname", "incident", "severity", "kind", "layer")

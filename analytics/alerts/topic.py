@@ -4,13 +4,13 @@ import json
 
 from pydantic import BaseModel
 
-from analytics.alerts.log import IncidentLog
-from analytics.alerts.notice import document
-from analytics.alerts.settings import TOPIC, AlertSettings
-from analytics.silences import Silences
-from ingest.store import Store
-from ingest.transport.base import Partition, Producer, Transport
-from ingest.wire import Topics
+from fabricscope.analytics.alerts.log import IncidentLog
+from fabricscope.analytics.alerts.notice import document
+from fabricscope.analytics.alerts.settings import TOPIC, AlertSettings
+from fabricscope.analytics.alerts.silences import Silences
+from fabricscope.ingest.kafka.base import Partition, Producer, Transport
+from fabricscope.ingest.store import Store
+from fabricscope.ingest.wire import Topics
 
 _KEY = f"alerts-receiver-{TOPIC}"
 

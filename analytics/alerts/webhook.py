@@ -4,9 +4,9 @@ import html
 import time
 from collections.abc import Sequence
 
-from analytics.alerts.endpoint import Endpoint
-from analytics.alerts.notice import FORMAT_VERSION, Notice, describe, document
-from analytics.alerts.settings import AlertSettings
+from fabricscope.analytics.alerts.endpoint import Endpoint
+from fabricscope.analytics.alerts.notice import FORMAT_VERSION, Notice, describe, document
+from fabricscope.analytics.alerts.settings import AlertSettings
 
 _DETAILS = {
     "onset": "Onset",

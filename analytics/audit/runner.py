@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from analytics.audit.finding import Finding, Outcome, Report, RuleResult, Verdict
-from analytics.audit.rules import (
+from fabricscope.analytics.audit.finding import Finding, Outcome, Report, RuleResult, Verdict
+from fabricscope.analytics.audit.rules import (
     cabling,
     cycles,
     drift,
@@ -16,11 +16,11 @@ from analytics.audit.rules import (
     thresholds,
     uplinks,
 )
-from analytics.audit.subject import NO_LINKS, NO_SETTINGS, Subject
-from analytics.capacity.telemetry import link_states
-from fabricmodel.errors import InputError
-from fabricmodel.tables import SWITCH_SETTINGS
-from ingest.store import Store
+from fabricscope.analytics.audit.subject import NO_LINKS, NO_SETTINGS, Subject
+from fabricscope.analytics.capacity.workload.telemetry import link_states
+from fabricscope.ingest.store import Store
+from fabricscope.model.errors import InputError
+from fabricscope.model.tables import SWITCH_SETTINGS
 
 Rule = Callable[[Subject], Verdict]
 

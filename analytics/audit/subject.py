@@ -6,10 +6,10 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
-from analytics.capacity.fabric import planes_of
-from analytics.capacity.settings import Routing
-from fabricmodel.tables import SWITCH_SETTINGS
-from fabricmodel.topology import CORE, HOST, Floats, Ints, Mask, Topology
+from fabricscope.analytics.capacity.fabric import planes_of
+from fabricscope.analytics.capacity.settings import Routing
+from fabricscope.model.tables import SWITCH_SETTINGS
+from fabricscope.model.topology import CORE, HOST, Floats, Ints, Mask, Topology
 
 NO_LINKS = "there is no links table"
 NO_SETTINGS = "there is no switch_settings table"

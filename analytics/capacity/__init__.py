@@ -3,14 +3,14 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from analytics.capacity.settings import CapacitySettings, Routing
+from fabricscope.analytics.capacity.settings import CapacitySettings, Routing
 
 if TYPE_CHECKING:
-    from analytics.capacity.drain import drain_verdict
-    from analytics.capacity.load import Load
-    from analytics.capacity.ranking import Ranking
-    from analytics.capacity.study import Study
-    from analytics.capacity.watch import CapacityWatch, Outlook
+    from fabricscope.analytics.capacity.drain import drain_verdict
+    from fabricscope.analytics.capacity.load import Load
+    from fabricscope.analytics.capacity.ranking import Ranking
+    from fabricscope.analytics.capacity.study import Study
+    from fabricscope.analytics.capacity.watch import CapacityWatch, Outlook
 
 __all__ = ["CapacitySettings", "CapacityWatch", "Load", "Outlook", "Ranking", "Routing", "Study", "drain_verdict"]
 

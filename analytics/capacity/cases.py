@@ -4,15 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from analytics.capacity.demand import Demand
-from analytics.capacity.fabric import Fabric, planes_of
-from analytics.capacity.folded import Folded
-from analytics.capacity.settings import Routing
-from analytics.capacity.sweep import Sweep
-from analytics.capacity.symmetry import Symmetry
-from analytics.capacity.traffic import Traffic
-from analytics.capacity.trunks import Colours, Trunks, mix, numbered
-from fabricmodel.topology import Floats, Ints, group_members
+from fabricscope.analytics.capacity.fabric import Fabric, planes_of
+from fabricscope.analytics.capacity.routing.folded import Folded
+from fabricscope.analytics.capacity.routing.sweep import Sweep
+from fabricscope.analytics.capacity.routing.symmetry import Symmetry
+from fabricscope.analytics.capacity.routing.trunks import Colours, Trunks, mix, numbered
+from fabricscope.analytics.capacity.settings import Routing
+from fabricscope.analytics.capacity.workload.demand import Demand
+from fabricscope.analytics.capacity.workload.traffic import Traffic
+from fabricscope.model.topology import Floats, Ints, group_members
 
 KINDS = ("link", "host_link", "switch", "plane")
 LINK, HOST_LINK, SWITCH, PLANE = range(4)

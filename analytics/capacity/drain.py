@@ -10,11 +10,11 @@ from itertools import islice
 import numpy as np
 import polars as pl
 
-from analytics.capacity.placed import Placed, running_at, some_jobs
-from fabricmodel.errors import InputError
-from fabricmodel.islands import hosts_joined, hosts_only_in, islands
-from fabricmodel.text import plural
-from fabricmodel.topology import Floats, Ints, Mask, Topology
+from fabricscope.analytics.capacity.workload.placed import Placed, running_at, some_jobs
+from fabricscope.model.errors import InputError
+from fabricscope.model.islands import hosts_joined, hosts_only_in, islands
+from fabricscope.model.text import plural
+from fabricscope.model.topology import Floats, Ints, Mask, Topology
 
 _DETOURS_TRIED = 4
 # A port below this share of its line rate is in no job.

@@ -9,9 +9,9 @@ import polars as pl
 from scipy import sparse
 from scipy.sparse import csgraph
 
-from analytics.capacity.placed import Placed
-from fabricmodel.errors import InputError
-from fabricmodel.topology import Floats, Ints, Mask, Topology, natural_key
+from fabricscope.analytics.capacity.workload.placed import Placed
+from fabricscope.model.errors import InputError
+from fabricscope.model.topology import Floats, Ints, Mask, Topology, natural_key
 
 
 @dataclass(frozen=True, eq=False)

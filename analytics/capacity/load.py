@@ -6,13 +6,13 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
-from analytics.capacity.balancing import adapt, expected_worst
-from analytics.capacity.demand import Demand
-from analytics.capacity.fabric import Fabric, some_ports
-from analytics.capacity.folded import Folded
-from analytics.capacity.settings import Routing
-from analytics.capacity.traffic import Traffic
-from fabricmodel.topology import Floats, Mask
+from fabricscope.analytics.capacity.fabric import Fabric, some_ports
+from fabricscope.analytics.capacity.routing.balancing import adapt, expected_worst
+from fabricscope.analytics.capacity.routing.folded import Folded
+from fabricscope.analytics.capacity.settings import Routing
+from fabricscope.analytics.capacity.workload.demand import Demand
+from fabricscope.analytics.capacity.workload.traffic import Traffic
+from fabricscope.model.topology import Floats, Mask
 
 # Sums of floats differ in their last digits, which must not decide a gate or an order.
 DIGITS = 9

@@ -6,16 +6,16 @@ import sys
 
 import polars as pl
 
-from analytics.capacity.burstiness import TUNING_STATE, Tuning, drift, measure_burstiness
-from analytics.capacity.ranking import Ranking
-from analytics.capacity.settings import CapacitySettings
-from analytics.capacity.study import Study
-from analytics.capacity.telemetry import time_window
-from analytics.capacity.watch import ECN_DRIFT, N1_HEADROOM, N1_UNKNOWN, Answer, Outlook, Request
-from fabricmodel.errors import InputError
-from fabricmodel.tables import PORTS, QUEUES
-from fabricmodel.units import SECOND
-from ingest.store import Store
+from fabricscope.analytics.capacity.ranking import Ranking
+from fabricscope.analytics.capacity.settings import CapacitySettings
+from fabricscope.analytics.capacity.study import Study
+from fabricscope.analytics.capacity.watch import ECN_DRIFT, N1_HEADROOM, N1_UNKNOWN, Answer, Outlook, Request
+from fabricscope.analytics.capacity.workload.burstiness import TUNING_STATE, Tuning, drift, measure_burstiness
+from fabricscope.analytics.capacity.workload.telemetry import time_window
+from fabricscope.ingest.store import Store
+from fabricscope.model.errors import InputError
+from fabricscope.model.tables import PORTS, QUEUES
+from fabricscope.model.units import SECOND
 
 # An advisory stands until its measure is this far back inside the limit, so that noise does not make it flap.
 _CLEARS_AT = 0.95

@@ -6,14 +6,14 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
-from analytics.capacity.bounds import Bounds
-from analytics.capacity.cases import KINDS, PLANE, SWITCH, Cases, single_failures
-from analytics.capacity.load import DIGITS, RISE, TRACE_GBPS, Load, communication_share, slowdown_of
-from analytics.capacity.rebalanced import rebalanced
-from analytics.capacity.stoppages import jobs_stopped
-from analytics.capacity.sweep import EDGE, EDGE_SLOT, INNER, INNER_SLOT, LOST, OWN_LINK, SEVERED
-from analytics.capacity.trunks import mix, numbered
-from fabricmodel.topology import Ints
+from fabricscope.analytics.capacity.cases import KINDS, PLANE, SWITCH, Cases, single_failures
+from fabricscope.analytics.capacity.load import DIGITS, RISE, TRACE_GBPS, Load, communication_share, slowdown_of
+from fabricscope.analytics.capacity.routing.rebalanced import rebalanced
+from fabricscope.analytics.capacity.routing.sweep import EDGE, EDGE_SLOT, INNER, INNER_SLOT, LOST, OWN_LINK, SEVERED
+from fabricscope.analytics.capacity.routing.trunks import mix, numbered
+from fabricscope.analytics.capacity.stoppages import jobs_stopped
+from fabricscope.analytics.capacity.workload.bounds import Bounds
+from fabricscope.model.topology import Ints
 
 _OUTCOME = ("utilization", "max_utilization", "unreachable_gbps", "severed_gbps", "slowdown", "jobs_stopped")
 HARM = "jobs_stopped"

@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from fabricmodel.settings import Duration, Settings
-from fabricmodel.units import MINUTE, SECOND
+from fabricscope.model.settings import Duration, Settings
+from fabricscope.model.units import MINUTE, SECOND
 
 DEFAULT_WINDOW_NS = 5 * MINUTE
 

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from analytics.capacity.cases import HOST_LINK, LINK, PLANE, SWITCH, Cases
-from analytics.capacity.fabric import Fabric, planes_of
-from analytics.capacity.load import TRACE_GBPS, Load
-from analytics.capacity.sweep import LOST, SEVERED
-from fabricmodel.topology import Ints
+from fabricscope.analytics.capacity.cases import HOST_LINK, LINK, PLANE, SWITCH, Cases
+from fabricscope.analytics.capacity.fabric import Fabric, planes_of
+from fabricscope.analytics.capacity.load import TRACE_GBPS, Load
+from fabricscope.analytics.capacity.routing.sweep import LOST, SEVERED
+from fabricscope.model.topology import Ints
 
 # Failures that cut the fabric are rare, and each needs a whole calculation to tell whose traffic is lost.
 _MOST_CUTS = 16

@@ -8,20 +8,20 @@ from functools import cached_property
 
 import numpy as np
 
-from analytics.capacity.bounds import Bounds, Doubt
-from analytics.capacity.demand import Demand
-from analytics.capacity.estimate import estimate
-from analytics.capacity.fabric import Fabric, planes_of, some_ports
-from analytics.capacity.host_rates import IDLE
-from analytics.capacity.load import Load
-from analytics.capacity.placed import running_at
-from analytics.capacity.ranking import Ranking, n1_utilization
-from analytics.capacity.settings import DEFAULT_WINDOW_NS, Routing
-from analytics.capacity.telemetry import Measured, measure, time_window
-from fabricmodel.errors import InputError
-from fabricmodel.tables import PLACEMENT, PORTS, QUEUES
-from fabricmodel.topology import Topology
-from ingest.store import Store
+from fabricscope.analytics.capacity.fabric import Fabric, planes_of, some_ports
+from fabricscope.analytics.capacity.load import Load
+from fabricscope.analytics.capacity.ranking import Ranking, n1_utilization
+from fabricscope.analytics.capacity.settings import DEFAULT_WINDOW_NS, Routing
+from fabricscope.analytics.capacity.workload.bounds import Bounds, Doubt
+from fabricscope.analytics.capacity.workload.demand import Demand
+from fabricscope.analytics.capacity.workload.estimate import estimate
+from fabricscope.analytics.capacity.workload.host_rates import IDLE
+from fabricscope.analytics.capacity.workload.placed import running_at
+from fabricscope.analytics.capacity.workload.telemetry import Measured, measure, time_window
+from fabricscope.ingest.store import Store
+from fabricscope.model.errors import InputError
+from fabricscope.model.tables import PLACEMENT, PORTS, QUEUES
+from fabricscope.model.topology import Topology
 
 _DEFAULT_ROUTING = Routing()
 

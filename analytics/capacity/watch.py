@@ -13,11 +13,11 @@ from dataclasses import dataclass, field
 
 from pydantic import BaseModel
 
-from analytics.capacity.settings import CapacitySettings
-from fabricmodel.errors import FabricscopeError
-from fabricmodel.tables import DEVICES, LINKS, PORTS, QUEUES
-from fabricmodel.units import SECOND, format_duration
-from ingest.store import Store
+from fabricscope.analytics.capacity.settings import CapacitySettings
+from fabricscope.ingest.store import Store
+from fabricscope.model.errors import FabricscopeError
+from fabricscope.model.tables import DEVICES, LINKS, PORTS, QUEUES
+from fabricscope.model.units import SECOND, format_duration
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ class _Apart:
         with tempfile.TemporaryFile() as question:
             question.write(request.model_dump_json().encode())
             question.seek(0)
-            command = sys.executable, "-P", "-m", "analytics.capacity.outlook"
+            command = sys.executable, "-P", "-m", "fabricscope.analytics.capacity.outlook"
             self.process = subprocess.Popen(
                 command, stdin=question, stdout=self._answer, stderr=self._errors, env=os.environ | _FREE_AT_ONCE
             )
@@ -145,7 +145,7 @@ class CapacityWatch:
                 self._room.release()
                 raise
         else:
-            from analytics.capacity.outlook import look
+            from fabricscope.analytics.capacity.outlook import look
 
             self._conclude(lambda: look(self._store, settings, before))
 

@@ -1,5 +1,5 @@
 """DuckDB over a store: the connection, the named queries, and the queries behind the pages."""
 
-from analytics.sql.connection import Connection, connect
+from fabricscope.analytics.sql.connection import Connection, connect
 
 __all__ = ["Connection", "connect"]

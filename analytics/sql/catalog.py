@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import polars as pl
 from duckdb import DuckDBPyRelation
 
-from fabricmodel.derived_tables import INCIDENT_LOG, INCIDENTS, RATES_OF, ROLLUPS, SILENCES, TAILS
-from fabricmodel.schema import BOOLEAN, FLOAT, INTEGER, TEXT, Column, Table
-from fabricmodel.tables import REJECTS, TABLES
+from fabricscope.model.derived_tables import INCIDENT_LOG, INCIDENTS, RATES_OF, ROLLUPS, SILENCES, TAILS
+from fabricscope.model.schema import BOOLEAN, FLOAT, INTEGER, TEXT, Column, Table
+from fabricscope.model.tables import REJECTS, TABLES
 
 
 @dataclass(frozen=True)

@@ -14,15 +14,15 @@ import polars
 from duckdb.func import ARROW
 from duckdb.sqltypes import BIGINT, BOOLEAN, VARCHAR
 
-from analytics.lossless import configured_lossless, recorded_lossless_queues
-from analytics.sql.catalog import VIEWS, View, mentioned
-from analytics.sql.time_bounds import TimeBounds
-from analytics.sql.window import extent
-from fabricmodel.tables import SWITCH_SETTINGS
-from ingest.store import Store
+from fabricscope.analytics.lossless import configured_lossless, recorded_lossless_queues
+from fabricscope.analytics.sql.catalog import VIEWS, View, mentioned
+from fabricscope.analytics.sql.time_bounds import TimeBounds
+from fabricscope.analytics.sql.window import extent
+from fabricscope.ingest.store import Store
+from fabricscope.model.tables import SWITCH_SETTINGS
 
 if TYPE_CHECKING:
-    from analytics.sql.pruning import PrunedDataset
+    from fabricscope.analytics.sql.pruning import PrunedDataset
 
 Parameters = Sequence[Any] | Mapping[str, Any] | None
 
@@ -163,7 +163,7 @@ class Connection:
         self._has_lossless = True
 
     def _open(self, stored: str) -> None:
-        from analytics.sql.pruning import PrunedDataset  # only now, as it imports pandas
+        from fabricscope.analytics.sql.pruning import PrunedDataset  # only now, as it imports pandas
 
         folder = self._store.tables[stored]
         listing = folder.listing()

@@ -20,10 +20,10 @@ import duckdb
 import polars as pl
 from duckdb.sqltypes import DuckDBPyType
 
-from analytics.sql.connection import connect
-from analytics.sql.results import converted, explain_error
-from fabricmodel.errors import FabricscopeError, InputError
-from fabricmodel.units import format_bytes
+from fabricscope.analytics.sql.connection import connect
+from fabricscope.analytics.sql.results import converted, explain_error
+from fabricscope.model.errors import FabricscopeError, InputError
+from fabricscope.model.units import format_bytes
 
 _INTEGERS = ("tinyint", "smallint", "integer", "bigint")
 _PLAIN = {

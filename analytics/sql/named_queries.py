@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
 
-from analytics.lossless import SEEN_PFC
-from analytics.sql.window import Window
-from fabricmodel.errors import InputError
+from fabricscope.analytics.lossless import SEEN_PFC
+from fabricscope.analytics.sql.window import Window
+from fabricscope.model.errors import InputError
 
 # Strings, quoted names and comments are matched only so that what is inside them is left alone.
 _RANGE = re.compile(
@@ -47,7 +47,7 @@ def for_range(query: str, window: Window) -> str:
 def named_queries() -> dict[str, NamedQuery]:
     """In the order of their files' numbers, which is the order in which they get asked."""
     found = {}
-    for file in sorted((files("analytics.sql") / "named").iterdir(), key=lambda one: one.name):
+    for file in sorted((files("fabricscope.analytics.sql") / "named").iterdir(), key=lambda one: one.name):
         if match := re.fullmatch(r"\d+_(\w+)\.sql", file.name):
             text = file.read_text(encoding="utf-8").replace("$seen_pfc", SEEN_PFC)
             found[match[1]] = NamedQuery(match[1], text.splitlines()[0].removeprefix("-- "), text)

@@ -5,8 +5,8 @@ from typing import Any
 import polars as pl
 import pyarrow.dataset as ds
 
-from ingest.store.delta import DeltaFolder
-from ingest.store.listing import Listing
+from fabricscope.ingest.store.delta.listing import Listing
+from fabricscope.ingest.store.delta.table import DeltaFolder
 
 _DATASETS_KEPT = 4
 

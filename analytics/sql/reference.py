@@ -1,7 +1,7 @@
-"""The reference page of the SQL tables. `python -m analytics.sql.reference > docs/tables.md` renews it."""
+"""The reference page of the SQL tables. `python -m fabricscope.analytics.sql.reference > docs/tables.md` renews it."""
 
-from analytics.sql.catalog import VIEWS, type_name
-from fabricmodel.schema import Table
+from fabricscope.analytics.sql.catalog import VIEWS, type_name
+from fabricscope.model.schema import Table
 
 _INTRODUCTION = """\
 # Tables
@@ -9,7 +9,8 @@ _INTRODUCTION = """\
 Every table that [SQL](sql.md) sees. Key columns are bold: a table has one row a key, and empty keys compare equal.
 An empty value means unknown, never zero. A table that nothing has been written to is empty.
 
-This page is generated from the tables' declarations, by `python -m analytics.sql.reference > docs/tables.md`.
+This page is generated from the tables' declarations, by
+`python -m fabricscope.analytics.sql.reference > docs/tables.md`.
 """
 
 

@@ -11,11 +11,11 @@ from typing import Any
 import duckdb
 from duckdb.sqltypes import DuckDBPyType
 
-from analytics.sql.catalog import VIEWS
-from analytics.sql.connection import Connection
-from fabricmodel.errors import InputError
-from fabricmodel.text import to_csv
-from ingest.store.s3_access import find_access
+from fabricscope.analytics.sql.catalog import VIEWS
+from fabricscope.analytics.sql.connection import Connection
+from fabricscope.ingest.store.backends.s3_access import find_access
+from fabricscope.model.errors import InputError
+from fabricscope.model.text import to_csv
 
 _CHUNK_ROWS = 10_000
 

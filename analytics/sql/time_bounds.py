@@ -13,7 +13,7 @@ from typing import Any
 
 import duckdb
 
-from analytics.sql.catalog import VIEWS, View
+from fabricscope.analytics.sql.catalog import VIEWS, View
 
 Node = dict[str, Any]
 

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from fabricmodel.errors import InputError
-from fabricmodel.tables import TABLES
-from fabricmodel.units import DAY, HOUR, MINUTE, SECOND, format_time, parse_duration, parse_time
-from ingest.store import Store
+from fabricscope.ingest.store import Store
+from fabricscope.model.errors import InputError
+from fabricscope.model.tables import TABLES
+from fabricscope.model.units import DAY, HOUR, MINUTE, SECOND, format_time, parse_duration, parse_time
 
 TIMED = tuple(table for table in TABLES.values() if table.time)
 

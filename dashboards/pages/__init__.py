@@ -1,1 +1,1 @@
-"""One module a page. They lay out what `analytics.sql` answers, and work nothing out themselves."""
+"""One module a page. They lay out what `fabricscope.analytics.sql` answers, and work nothing out themselves."""

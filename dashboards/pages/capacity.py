@@ -6,17 +6,17 @@ from typing import TYPE_CHECKING
 import polars as pl
 import streamlit as st
 
-from analytics.sql import planning
-from analytics.sql.health import Verdict
-from analytics.sql.planning import Plan
-from dashboards import markup
-from dashboards.charts import BLUE, GREY, VERMILLION, Figure, axis, figure, text
-from dashboards.spelling import count, span, spell
-from dashboards.visit import Visit, chart, range_in_url, split, switch
-from fabricmodel.errors import InputError
+from fabricscope.analytics.views import planning
+from fabricscope.analytics.views.health import Verdict
+from fabricscope.analytics.views.planning import Plan
+from fabricscope.dashboards import markup
+from fabricscope.dashboards.charts import BLUE, GREY, VERMILLION, Figure, axis, figure, text
+from fabricscope.dashboards.spelling import count, span, spell
+from fabricscope.dashboards.visit import Visit, chart, range_in_url, split, switch
+from fabricscope.model.errors import InputError
 
 if TYPE_CHECKING:
-    from analytics.capacity import Load
+    from fabricscope.analytics.capacity import Load
 
 _RANKED, _BARS, _MOST_FINDINGS = 12, 12, 200
 _KEPT_S = 60
@@ -159,7 +159,7 @@ def _bars(links: pl.DataFrame, load: "Load") -> Figure:
 
 
 def _audit(visit: Visit) -> None:
-    from analytics.audit import audit_store
+    from fabricscope.analytics.audit import audit_store
 
     with st.spinner("Checking the design"):
         report = audit_store(visit.site.store)

@@ -5,15 +5,15 @@ from typing import Any
 import polars as pl
 import streamlit as st
 
-from analytics.sql import fabric_map, incidents, signals
-from analytics.sql.fabric_map import FabricMap
-from analytics.sql.signals import SIGNALS, Place, Signal
-from dashboards import maps, markup
-from dashboards.charts import AMBER, BLUE, Panel, TimeAxis
-from dashboards.spelling import spell
-from dashboards.visit import Visit, chart, pick, select, switch
-from fabricmodel.tables import ROLES
-from fabricmodel.topology import natural_key
+from fabricscope.analytics.views import fabric_map, incidents, signals
+from fabricscope.analytics.views.fabric_map import FabricMap
+from fabricscope.analytics.views.signals import SIGNALS, Place, Signal
+from fabricscope.dashboards import maps, markup
+from fabricscope.dashboards.charts import AMBER, BLUE, Panel, TimeAxis
+from fabricscope.dashboards.spelling import spell
+from fabricscope.dashboards.visit import Visit, chart, pick, select, switch
+from fabricscope.model.tables import ROLES
+from fabricscope.model.topology import natural_key
 
 _AMOUNTS = ("load", "throughput", "port_throughput", "ecn", "ecn_rate", "buffer")
 _BELOW_DEVICE = ("port", "queue")

@@ -6,18 +6,18 @@ from functools import partial
 
 import streamlit as st
 
-from analytics.silences import Scope, Silences
-from analytics.sql import incidents
-from analytics.sql.fabric_map import peers_of
-from analytics.sql.period import Period
-from analytics.sql.window import Window
-from dashboards import charts, incident_parts, maps, markup
-from dashboards.report import incident_report
-from dashboards.spelling import count, moment, span
-from dashboards.visit import Visit, chart, fixed_range, once, pick, range_in_url, select, split, time_figure
-from fabricmodel.errors import FabricscopeError
-from fabricmodel.incident import Incident
-from fabricmodel.units import HOUR, parse_duration
+from fabricscope.analytics.alerts.silences import Scope, Silences
+from fabricscope.analytics.sql.window import Window
+from fabricscope.analytics.views import incidents
+from fabricscope.analytics.views.fabric_map import peers_of
+from fabricscope.analytics.views.period import Period
+from fabricscope.dashboards import charts, incident_parts, maps, markup
+from fabricscope.dashboards.report import incident_report
+from fabricscope.dashboards.spelling import count, moment, span
+from fabricscope.dashboards.visit import Visit, chart, fixed_range, once, pick, range_in_url, select, split, time_figure
+from fabricscope.model.errors import FabricscopeError
+from fabricscope.model.incident import Incident
+from fabricscope.model.units import HOUR, parse_duration
 
 _PANEL_HEIGHT = 125
 

@@ -4,12 +4,12 @@ import time
 
 import streamlit as st
 
-from analytics.sql import health
-from dashboards import markup
-from dashboards.pages import overview
-from dashboards.spelling import clock, sentence
-from dashboards.visit import Visit, once
-from fabricmodel.units import HOUR
+from fabricscope.analytics.views import health
+from fabricscope.dashboards import markup
+from fabricscope.dashboards.pages import overview
+from fabricscope.dashboards.spelling import clock, sentence
+from fabricscope.dashboards.visit import Visit, once
+from fabricscope.model.units import HOUR
 
 
 def show(visit: Visit) -> None:

@@ -2,15 +2,15 @@
 
 import streamlit as st
 
-from analytics.sql import incidents, jobs
-from analytics.sql.jobs import Collective
-from analytics.sql.period import Period
-from analytics.sql.window import Window, instant
-from dashboards import job_charts, markup
-from dashboards.spelling import moment, span, spell
-from dashboards.visit import Visit, chart, pick, split, typed
-from fabricmodel.errors import InputError
-from fabricmodel.units import HOUR, format_duration, parse_duration
+from fabricscope.analytics.sql.window import Window, instant
+from fabricscope.analytics.views import incidents, jobs
+from fabricscope.analytics.views.jobs import Collective
+from fabricscope.analytics.views.period import Period
+from fabricscope.dashboards import job_charts, markup
+from fabricscope.dashboards.spelling import moment, span, spell
+from fabricscope.dashboards.visit import Visit, chart, pick, split, typed
+from fabricscope.model.errors import InputError
+from fabricscope.model.units import HOUR, format_duration, parse_duration
 
 MEASURES = {
     "p50_ns": "P50",

@@ -5,17 +5,17 @@ from typing import Any
 import polars as pl
 import streamlit as st
 
-from analytics.sql import incidents, jobs
-from analytics.sql.health import Reading, Status
-from analytics.sql.jobs import Collective
-from dashboards import job_charts, markup
-from dashboards.charts import AMBER, BLUE, GREEN, GREY, PURPLE, Panel
-from dashboards.pages import job_comparison
-from dashboards.pages.job_comparison import MEASURES
-from dashboards.spelling import count, spell
-from dashboards.visit import Visit, chart, pick, split, switch
-from fabricmodel.tables import COMPUTE, SYNCHRONISING_OPS
-from fabricmodel.units import format_bytes
+from fabricscope.analytics.views import incidents, jobs
+from fabricscope.analytics.views.health import Reading, Status
+from fabricscope.analytics.views.jobs import Collective
+from fabricscope.dashboards import job_charts, markup
+from fabricscope.dashboards.charts import AMBER, BLUE, GREEN, GREY, PURPLE, Panel
+from fabricscope.dashboards.pages import job_comparison
+from fabricscope.dashboards.pages.job_comparison import MEASURES
+from fabricscope.dashboards.spelling import count, spell
+from fabricscope.dashboards.visit import Visit, chart, pick, split, switch
+from fabricscope.model.tables import COMPUTE, SYNCHRONISING_OPS
+from fabricscope.model.units import format_bytes
 
 _VIEWS = {"time": "Over time", "ranks": "Ranks", "compare": "Compare periods", "all": "All collectives"}
 _SOURCES = "They come from the collectives table: NCCL Inspector, PyTorch profiler traces, or rows of your own."

@@ -4,18 +4,18 @@ from concurrent.futures import ThreadPoolExecutor
 
 import streamlit as st
 
-from analytics.silences import Silences
-from analytics.sql import health, jobs, signals
-from analytics.sql.incidents import pause_tree
-from analytics.sql.period import Period
-from analytics.sql.planning import headroom_reading
-from dashboards import maps, markup
-from dashboards.charts import Panel
-from dashboards.incident_parts import banner_of, card
-from dashboards.markup import tag
-from dashboards.spelling import count
-from dashboards.visit import Visit, chart, split
-from fabricmodel.incident import Incident
+from fabricscope.analytics.alerts.silences import Silences
+from fabricscope.analytics.views import health, jobs, signals
+from fabricscope.analytics.views.incidents import pause_tree
+from fabricscope.analytics.views.period import Period
+from fabricscope.analytics.views.planning import headroom_reading
+from fabricscope.dashboards import maps, markup
+from fabricscope.dashboards.charts import Panel
+from fabricscope.dashboards.incident_parts import banner_of, card
+from fabricscope.dashboards.markup import tag
+from fabricscope.dashboards.spelling import count
+from fabricscope.dashboards.visit import Visit, chart, split
+from fabricscope.model.incident import Incident
 
 _CARDS = 4
 _CHART_HEIGHT = 155

@@ -5,16 +5,16 @@ import time
 import polars as pl
 import streamlit as st
 
-from analytics.sql import health, pipeline
-from analytics.sql.freshness import service_state
-from analytics.sql.health import Reading
-from dashboards import markup
-from dashboards.markup import Html, tag
-from dashboards.spelling import count, moment, spell
-from dashboards.visit import Visit, typed
-from fabricmodel.status import ServiceStatus
-from fabricmodel.topology import natural_key
-from fabricmodel.units import HOUR
+from fabricscope.analytics.views import health, pipeline
+from fabricscope.analytics.views.freshness import service_state
+from fabricscope.analytics.views.health import Reading
+from fabricscope.dashboards import markup
+from fabricscope.dashboards.markup import Html, tag
+from fabricscope.dashboards.spelling import count, moment, spell
+from fabricscope.dashboards.visit import Visit, typed
+from fabricscope.model.status import ServiceStatus
+from fabricscope.model.topology import natural_key
+from fabricscope.model.units import HOUR
 
 _MOST_DEVICES, _MOST_REJECTS, _MOST_SILENCES, _MOST_NAMES, _MOST_PAYLOAD = 100, 30, 20, 40, 300
 _TONES = {"running": "healthy", "catching up": "degraded", "reporting": "healthy", "healthy": "healthy"}

@@ -7,17 +7,17 @@ from dataclasses import dataclass, replace
 import polars as pl
 import streamlit as st
 
-from analytics.sql.catalog import VIEWS, type_name
-from analytics.sql.limited import Limits, Result, run_limited
-from analytics.sql.named_queries import for_range, named_queries, uses_range
-from analytics.sql.window import Window
-from dashboards import markup, result_chart
-from dashboards.markup import tag
-from dashboards.spelling import count, span
-from dashboards.visit import Visit, chart, pick, range_in_url, select, split, switch
-from fabricmodel.errors import InputError
-from fabricmodel.text import to_csv
-from fabricmodel.units import format_bytes
+from fabricscope.analytics.sql.catalog import VIEWS, type_name
+from fabricscope.analytics.sql.limited import Limits, Result, run_limited
+from fabricscope.analytics.sql.named_queries import for_range, named_queries, uses_range
+from fabricscope.analytics.sql.window import Window
+from fabricscope.dashboards import markup, result_chart
+from fabricscope.dashboards.markup import tag
+from fabricscope.dashboards.spelling import count, span
+from fabricscope.dashboards.visit import Visit, chart, pick, range_in_url, select, split, switch
+from fabricscope.model.errors import InputError
+from fabricscope.model.text import to_csv
+from fabricscope.model.units import format_bytes
 
 LIMITS = Limits()
 _FIRST_QUERY = "SELECT *\nFROM queue_rates\nWHERE $in_range(ts_ns)\nLIMIT 100"

@@ -2,15 +2,15 @@
 
 import polars as pl
 
-from fabricmodel.errors import InputError
-from fabricmodel.tables import LINKS, TABLES
-from fabricmodel.units import MINUTE
-from ingest.conflicts import COUNTED, SOURCE, CounterCheck, cabling_conflict
-from ingest.event_time import AHEAD
-from ingest.readers import Inputs
-from ingest.store import Store
-from ingest.store.delta import field
-from ingest.store.late_rows import among
+from fabricscope.ingest.event_time.times import AHEAD
+from fabricscope.ingest.readers import Inputs
+from fabricscope.ingest.store import Store
+from fabricscope.ingest.store.delta.table import field
+from fabricscope.ingest.store.late_rows import among
+from fabricscope.ingest.validation.conflicts import COUNTED, SOURCE, CounterCheck, cabling_conflict
+from fabricscope.model.errors import InputError
+from fabricscope.model.tables import LINKS, TABLES
+from fabricscope.model.units import MINUTE
 
 _NAMES = ["the store", "the input"]
 _POLLS_AROUND, _LONGEST_POLL_NS = 3, 2 * MINUTE

@@ -3,10 +3,10 @@
 import numpy as np
 import polars as pl
 
-from fabricmodel.schema import Batch
-from fabricmodel.tables import COLLECTIVES, PROBES, TABLES
-from ingest.event_time import AHEAD
-from ingest.store.analyses import LONGEST_SILENCE_NS, Analysed, Span, WrongClock, joined
+from fabricscope.ingest.event_time.times import AHEAD
+from fabricscope.ingest.store.analyses import LONGEST_SILENCE_NS, Analysed, Span, WrongClock, joined
+from fabricscope.model.schema import Batch
+from fabricscope.model.tables import COLLECTIVES, PROBES, TABLES
 
 
 def extend(analysed: Analysed, batch: Batch) -> None:

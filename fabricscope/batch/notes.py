@@ -2,10 +2,10 @@
 
 import polars as pl
 
-from fabricmodel.text import plural
-from fabricmodel.topology import Topology, natural_key
-from fabricscope.engines.base import Verdict
-from ingest.stream import Tally
+from fabricscope.batch.engines.base import Verdict
+from fabricscope.ingest.counters.stream import Tally
+from fabricscope.model.text import plural
+from fabricscope.model.topology import Topology, natural_key
 
 _NAMES_SHOWN = 4
 

@@ -6,20 +6,20 @@ from functools import partial
 
 import polars as pl
 
-from fabricmodel.incident import Incident
-from fabricmodel.schema import Batch
-from fabricmodel.tables import DEVICES, LINKS, PLACEMENT, SWITCH_SETTINGS
-from fabricmodel.topology import Topology
 from fabricscope.batch import replay
+from fabricscope.batch.engines.base import Verdict
 from fabricscope.batch.recordings import Recording, Recordings
 from fabricscope.batch.renaming import match_stored_names
 from fabricscope.config import Config
-from fabricscope.engines.base import Verdict
+from fabricscope.ingest.event_time.times import AFTER_ALL
+from fabricscope.ingest.store import Store
+from fabricscope.ingest.store.analyses import Analysed, analyses, record_analysis
+from fabricscope.ingest.store.incident_log import Entry, cut_off, is_served, revise_incidents
+from fabricscope.model.incident import Incident
+from fabricscope.model.schema import Batch
+from fabricscope.model.tables import DEVICES, LINKS, PLACEMENT, SWITCH_SETTINGS
+from fabricscope.model.topology import Topology
 from fabricscope.recorder import STATIC
-from ingest.event_time import AFTER_ALL
-from ingest.store import Store
-from ingest.store.analyses import Analysed, analyses, record_analysis
-from ingest.store.incident_log import Entry, cut_off, is_served, revise_incidents
 
 _NAMING = ("a_device", "b_device", "device", "host")
 

@@ -7,14 +7,14 @@ from functools import cache
 import numpy as np
 import polars as pl
 
-from fabricmodel.derived_tables import RATES_OF
-from fabricmodel.schema import Batch
-from fabricmodel.tables import DEVICES, LINKS, PLACEMENT, TABLES
-from fabricmodel.topology import numbered_names
-from fabricmodel.units import MINUTE
-from ingest.store import Store
-from ingest.store.analyses import LONGEST_SILENCE_NS, Analysed, Span, joined
-from ingest.store.delta import field
+from fabricscope.ingest.store import Store
+from fabricscope.ingest.store.analyses import LONGEST_SILENCE_NS, Analysed, Span, joined
+from fabricscope.ingest.store.delta.table import field
+from fabricscope.model.derived_tables import RATES_OF
+from fabricscope.model.schema import Batch
+from fabricscope.model.tables import DEVICES, LINKS, PLACEMENT, TABLES
+from fabricscope.model.topology import numbered_names
+from fabricscope.model.units import MINUTE
 
 # A silence of up to this many polls is no break at all.
 _MISSED_POLLS = 5

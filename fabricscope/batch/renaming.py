@@ -2,18 +2,18 @@
 
 import polars as pl
 
-from fabricmodel.schema import Table
-from fabricmodel.tables import COLLECTIVES, PLACEMENT, TABLES
-from fabricmodel.topology import Topology
-from fabricmodel.units import MINUTE
 from fabricscope.batch.recordings import Recording
 from fabricscope.batch.replay import stored_rows
-from ingest.readers.names import Names
-from ingest.readers.settings import Aliases
-from ingest.store import Store
-from ingest.store.analyses import Analysed, analyses, record_analysis
-from ingest.store.delta import Change, Marks
-from ingest.store.late_rows import merge_late_rows
+from fabricscope.ingest.readers.names import Names
+from fabricscope.ingest.readers.settings import Aliases
+from fabricscope.ingest.store import Store
+from fabricscope.ingest.store.analyses import Analysed, analyses, record_analysis
+from fabricscope.ingest.store.delta.table import Change, Marks
+from fabricscope.ingest.store.late_rows import merge_late_rows
+from fabricscope.model.schema import Table
+from fabricscope.model.tables import COLLECTIVES, PLACEMENT, TABLES
+from fabricscope.model.topology import Topology
+from fabricscope.model.units import MINUTE
 
 
 def match_stored_names(store: Store, links: pl.DataFrame, but: Analysed) -> None:

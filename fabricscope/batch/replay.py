@@ -6,23 +6,23 @@ from functools import partial
 
 import polars as pl
 
-from fabricmodel.derived_tables import RATES_OF, STORED
-from fabricmodel.schema import Batch, Table
-from fabricmodel.tables import COLLECTIVES, TABLES
-from fabricmodel.topology import Topology
+from fabricscope.batch.engines.base import Verdict
+from fabricscope.batch.engines.local import LocalEngine
 from fabricscope.batch.recordings import Recording
 from fabricscope.config import Config
-from fabricscope.engines.base import Verdict
-from fabricscope.engines.local import LocalEngine
+from fabricscope.ingest.counters.rates import Rates
+from fabricscope.ingest.counters.series import SeriesIndex
+from fabricscope.ingest.event_time.times import AFTER_ALL, AHEAD
+from fabricscope.ingest.readers.formats.history import defer_files
+from fabricscope.ingest.readers.merge import TimeMerge
+from fabricscope.ingest.store import Store
+from fabricscope.ingest.store.analyses import WrongClock
+from fabricscope.ingest.store.late_rows import replace_rates
+from fabricscope.model.derived_tables import RATES_OF, STORED
+from fabricscope.model.schema import Batch, Table
+from fabricscope.model.tables import COLLECTIVES, TABLES
+from fabricscope.model.topology import Topology
 from fabricscope.recorder import Recorder
-from ingest.event_time import AFTER_ALL, AHEAD
-from ingest.rates import Rates
-from ingest.readers.formats.history import defer_files
-from ingest.readers.merge import TimeMerge
-from ingest.series import SeriesIndex
-from ingest.store import Store
-from ingest.store.analyses import WrongClock
-from ingest.store.late_rows import replace_rates
 
 
 def rework_rates(store: Store, recording: Recording, topology: Topology) -> None:

@@ -6,27 +6,33 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from typing import Any
 
-from analytics.alerts import Delivery, Dispatcher
-from analytics.diagnosis.baselines import Baselines
-from analytics.diagnosis.correlator import Correlator
-from analytics.diagnosis.digest import Digester
-from analytics.diagnosis.expiry import expiry_incident
-from fabricmodel.derived_tables import INCIDENT_LOG
-from fabricmodel.incident import Incident
-from fabricmodel.schema import Batch
-from fabricmodel.units import SECOND
-from fabricscope.chores import Chores
+from fabricscope.analytics.alerts import Delivery, Dispatcher
+from fabricscope.analytics.correlator import Correlator
+from fabricscope.analytics.incidents.expiry import expiry_incident
+from fabricscope.analytics.state.jobs.baselines import Baselines
+from fabricscope.analytics.state.ports.digest import Digester
 from fabricscope.config import Config
-from fabricscope.output import printable
+from fabricscope.ingest.event_time.times import BEFORE_ALL
+from fabricscope.ingest.kafka.base import Transport
+from fabricscope.ingest.store import Store
+from fabricscope.ingest.store.delta.table import Marks
+from fabricscope.ingest.store.incident_log import (
+    CORRELATOR,
+    cut_off_analysed,
+    diagnosed_through,
+    record_incidents,
+    standing,
+)
+from fabricscope.ingest.wire.digest_intake import DigestIntake
+from fabricscope.ingest.wire.topics import Layout
+from fabricscope.model.derived_tables import INCIDENT_LOG
+from fabricscope.model.incident import Incident
+from fabricscope.model.schema import Batch
+from fabricscope.model.text import printable
+from fabricscope.model.units import SECOND
 from fabricscope.recorder import STATIC
-from fabricscope.service.shift import POLL_S, Shift
-from ingest.digest_intake import DigestIntake
-from ingest.event_time import BEFORE_ALL
-from ingest.store import Store
-from ingest.store.delta import Marks
-from ingest.store.incident_log import CORRELATOR, cut_off_analysed, diagnosed_through, record_incidents, standing
-from ingest.transport.base import Transport
-from ingest.wire.topics import Layout
+from fabricscope.service.assignment import POLL_S, Shift
+from fabricscope.service.maintenance import Chores
 
 log = logging.getLogger(__name__)
 

@@ -9,23 +9,23 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from typing import TypeVar
 
-from analytics.metrics import MetricsServer
-from fabricmodel.derived_tables import INCIDENT_LOG
-from fabricmodel.errors import UnavailableError
-from fabricmodel.incident import Incident
-from fabricmodel.status import Role, ServiceStatus
-from fabricmodel.units import SECOND
 from fabricscope.config import Config
+from fabricscope.ingest.collectors.relay import Relay
+from fabricscope.ingest.counters.stream import Tally
+from fabricscope.ingest.event_time.times import AFTER_ALL
+from fabricscope.ingest.kafka.base import Membership, Partition, Transport
+from fabricscope.ingest.store import Store
+from fabricscope.ingest.store.delta.commits import FencedError, InDoubtError
+from fabricscope.ingest.wire import Topics
+from fabricscope.model.derived_tables import INCIDENT_LOG
+from fabricscope.model.errors import UnavailableError
+from fabricscope.model.incident import Incident
+from fabricscope.model.status import Role, ServiceStatus
+from fabricscope.model.units import SECOND
+from fabricscope.service.assignment import POLL_S, InterruptedShiftError, Shift
 from fabricscope.service.correlation import Correlation, is_behind
-from fabricscope.service.shift import POLL_S, InterruptedShiftError, Shift
+from fabricscope.service.metrics import MetricsServer
 from fabricscope.service.worker import Worker
-from ingest.event_time import AFTER_ALL
-from ingest.relay import Relay
-from ingest.store import Store
-from ingest.store.commits import FencedError, InDoubtError
-from ingest.stream import Tally
-from ingest.transport.base import Membership, Partition, Transport
-from ingest.wire import Topics
 
 log = logging.getLogger(__name__)
 

@@ -8,24 +8,24 @@ from functools import partial
 
 import polars as pl
 
-from fabricmodel.derived_tables import TAILS
-from fabricmodel.errors import UnavailableError
-from fabricmodel.schema import Batch, Table
-from fabricmodel.tables import REJECTS, TABLES
-from fabricmodel.text import plural
-from fabricmodel.units import SECOND
 from fabricscope.config import Config
+from fabricscope.ingest.counters.stream import Tally
+from fabricscope.ingest.event_time.times import BEFORE_ALL
+from fabricscope.ingest.kafka.base import Transport
+from fabricscope.ingest.store import Store
+from fabricscope.ingest.store.delta.table import Marks
+from fabricscope.ingest.wire.digest_publisher import DigestPublisher
+from fabricscope.ingest.wire.intake import TOPOLOGY, Intake
+from fabricscope.ingest.wire.publisher import partition_numbers
+from fabricscope.ingest.wire.topics import Layout
+from fabricscope.model.derived_tables import TAILS
+from fabricscope.model.errors import UnavailableError
+from fabricscope.model.schema import Batch, Table
+from fabricscope.model.tables import REJECTS, TABLES
+from fabricscope.model.text import plural
+from fabricscope.model.units import SECOND
 from fabricscope.recorder import Recorder
-from fabricscope.service.shift import POLL_S, InterruptedShiftError, Shift
-from ingest.digest_publisher import DigestPublisher
-from ingest.event_time import BEFORE_ALL
-from ingest.intake import TOPOLOGY, Intake
-from ingest.store import Store
-from ingest.store.delta import Marks
-from ingest.stream import Tally
-from ingest.transport.base import Transport
-from ingest.wire.publisher import partition_numbers
-from ingest.wire.topics import Layout
+from fabricscope.service.assignment import POLL_S, InterruptedShiftError, Shift
 
 log = logging.getLogger(__name__)
 

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from fabricmodel.errors import InputError
-from fabricmodel.settings import Settings
-from fabricmodel.topology import Topology
-from ingest.readers import read_table
-from synth.outcome import outcome_of
-from synth.presets import PRESETS, preset_named
-from synth.scenario import Scenario, build_scenario, load_scenario, parse_overrides
-from synth.simulation import Simulation
-from synth.spec import Fault, Routing, Shape, Transport
+from fabricscope.ingest.readers import read_table
+from fabricscope.model.errors import InputError
+from fabricscope.model.settings import Settings
+from fabricscope.model.topology import Topology
+from fabricscope.synth.outcome import outcome_of
+from fabricscope.synth.presets import PRESETS, preset_named
+from fabricscope.synth.scenario import Scenario, build_scenario, load_scenario, parse_overrides
+from fabricscope.synth.simulation import Simulation
+from fabricscope.synth.spec import Fault, Routing, Shape, Transport
 
 COPPER_REACH_M = 3
 MODULE_GBPS = 800

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from fabricmodel.units import MS
+from fabricscope.model.units import MS
 from fabricscope.studies.compare import Result
 
 BLUE, SKY, ORANGE, GREY = "#0072B2", "#56B4E9", "#E69F00", "#777777"  # told apart with any colour vision

@@ -6,17 +6,23 @@ from dataclasses import dataclass, replace
 
 import polars as pl
 
-from analytics.audit import Subject
-from analytics.capacity.burstiness import FEWEST_SAMPLES, TUNING_STATE, Burstiness, Tuning, measure_burstiness
-from analytics.capacity.settings import DEFAULT_WINDOW_NS
-from analytics.capacity.telemetry import time_window
-from fabricmodel.errors import InputError
-from fabricmodel.tables import QUEUES, SWITCH_SETTINGS
-from fabricmodel.units import US, format_bytes, format_duration
+from fabricscope.analytics.audit import Subject
+from fabricscope.analytics.capacity.settings import DEFAULT_WINDOW_NS
+from fabricscope.analytics.capacity.workload.burstiness import (
+    FEWEST_SAMPLES,
+    TUNING_STATE,
+    Burstiness,
+    Tuning,
+    measure_burstiness,
+)
+from fabricscope.analytics.capacity.workload.telemetry import time_window
+from fabricscope.ingest.store import Store
+from fabricscope.model.errors import InputError
+from fabricscope.model.tables import QUEUES, SWITCH_SETTINGS
+from fabricscope.model.units import US, format_bytes, format_duration
 from fabricscope.studies.tune_search import Advice, search
 from fabricscope.studies.tune_trials import ScenarioWorkload, Thresholds, pause_ceiling, replica_of
-from ingest.store import Store
-from synth.scenario import Scenario
+from fabricscope.synth.scenario import Scenario
 
 # Where the buffer is unknown: about a port's share of a current chip's, in time at line rate.
 _ASSUMED_CEILING_NS = 24 * US

@@ -8,15 +8,15 @@ from typing import Protocol
 import numpy as np
 import polars as pl
 
-from analytics.audit import Subject
-from analytics.audit.rules.thresholds import pause_bytes
-from analytics.capacity.burstiness import Burstiness
-from fabricmodel.errors import InputError
-from fabricmodel.tables import COLLECTIVES, COMPUTE, SWITCH_SETTINGS
-from fabricmodel.units import MS, US
-from synth.outcome import outcome_of
-from synth.scenario import Scenario, build_scenario
-from synth.simulation import Simulation
+from fabricscope.analytics.audit import Subject
+from fabricscope.analytics.audit.rules.thresholds import pause_bytes
+from fabricscope.analytics.capacity.workload.burstiness import Burstiness
+from fabricscope.model.errors import InputError
+from fabricscope.model.tables import COLLECTIVES, COMPUTE, SWITCH_SETTINGS
+from fabricscope.model.units import MS, US
+from fabricscope.synth.outcome import outcome_of
+from fabricscope.synth.scenario import Scenario, build_scenario
+from fabricscope.synth.simulation import Simulation
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from fabricmodel.errors import InputError
-from fabricmodel.schema import Table
-from fabricmodel.tables import TABLES
-from fabricmodel.topology import natural_key
-from ingest.readers.formats import ib_sysfs
-from ingest.readers.settings import ReaderSettings
+from fabricscope.ingest.readers.formats import ib_sysfs
+from fabricscope.ingest.readers.settings import ReaderSettings
+from fabricscope.model.errors import InputError
+from fabricscope.model.schema import Table
+from fabricscope.model.tables import TABLES
+from fabricscope.model.topology import natural_key
 
 _NOT_TELEMETRY = re.compile(r"(?i)truth\.json|case\.json|flows\..*")
 _TABLE_FILE = re.compile(r"(?i)(\w+)\.(?:csv|tsv|jsonl|ndjson|parquet)(?:\.(?:gz|zst|bz2|xz))?")

@@ -7,21 +7,21 @@ from pathlib import Path
 
 import polars as pl
 
-from fabricmodel.errors import InputError
-from fabricmodel.schema import Batch, Table, concat
-from fabricmodel.tables import DEVICES, LINKS, REJECTS, TABLES
-from ingest.conflicts import COUNTED, SOURCE, CounterCheck, cabling_conflict
-from ingest.readers import registry
-from ingest.readers.folders import details_given, details_in, size_of, table_named, walk
-from ingest.readers.formats import delimited, history, ib_sysfs, parquet
-from ingest.readers.merge import Load, TimeMerge
-from ingest.readers.names import Names
-from ingest.readers.reading import Reading, Session, safe_text
-from ingest.readers.report import Report, notes_on, nothing_read, place_of_reject
-from ingest.readers.settings import ReaderSettings
-from ingest.readers.source import Source
-from ingest.readers.time_range import period_of, within
-from ingest.recorded_clocks import RecordedClocks
+from fabricscope.ingest.event_time.recorded_clocks import RecordedClocks
+from fabricscope.ingest.readers import registry
+from fabricscope.ingest.readers.folders import details_given, details_in, size_of, table_named, walk
+from fabricscope.ingest.readers.formats import delimited, history, ib_sysfs, parquet
+from fabricscope.ingest.readers.merge import Load, TimeMerge
+from fabricscope.ingest.readers.names import Names
+from fabricscope.ingest.readers.reading import Reading, Session, safe_text
+from fabricscope.ingest.readers.report import Report, notes_on, nothing_read, place_of_reject
+from fabricscope.ingest.readers.settings import ReaderSettings
+from fabricscope.ingest.readers.source import Source
+from fabricscope.ingest.readers.time_range import period_of, within
+from fabricscope.ingest.validation.conflicts import COUNTED, SOURCE, CounterCheck, cabling_conflict
+from fabricscope.model.errors import InputError
+from fabricscope.model.schema import Batch, Table, concat
+from fabricscope.model.tables import DEVICES, LINKS, REJECTS, TABLES
 
 _MOST_REJECTS = 200_000
 _APART = "Analyse or send each capture by itself"

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from fabricmodel.units import format_bytes
-from ingest.readers.reading import Reading
-from ingest.readers.source import LimitError, Source
+from fabricscope.ingest.readers.reading import Reading
+from fabricscope.ingest.readers.source import LimitError, Source
+from fabricscope.model.units import format_bytes
 
 # Fractions stay text, so that no timestamp or counter passes through a float. Profilers leave tabs in strings.
 DECODER = json.JSONDecoder(parse_float=str, parse_constant=str, strict=False)

@@ -13,10 +13,10 @@ from typing import IO
 import numpy as np
 import polars as pl
 
-from fabricmodel.errors import UnavailableError
-from fabricmodel.schema import Batch, concat
-from fabricmodel.tables import REJECTS, TABLES
-from ingest.event_time import AFTER_ALL, AHEAD, event_time
+from fabricscope.ingest.event_time.times import AFTER_ALL, AHEAD, event_time
+from fabricscope.model.errors import UnavailableError
+from fabricscope.model.schema import Batch, concat
+from fabricscope.model.tables import REJECTS, TABLES
 
 BATCH_ROWS = 500_000
 

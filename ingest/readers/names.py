@@ -7,9 +7,9 @@ from itertools import filterfalse, repeat
 
 import polars as pl
 
-from fabricmodel.schema import Batch
-from fabricmodel.tables import LINKS, TABLES
-from ingest.readers.settings import Aliases
+from fabricscope.ingest.readers.settings import Aliases
+from fabricscope.model.schema import Batch
+from fabricscope.model.tables import LINKS, TABLES
 
 # The columns that name a device, each with the one that names its port.
 _ENDS = {"device": "port", "host": "port", "a_device": "a_port", "b_device": "b_port", "src": None, "dst": None}

@@ -11,16 +11,16 @@ from typing import Any, Protocol, TypeVar
 
 import polars as pl
 
-from fabricmodel.errors import InputError
-from fabricmodel.schema import Batch, Table
-from fabricmodel.tables import EPOCH, REJECTS, TABLES
-from ingest.cells import Spelling, TimeUnit, tidied, unit_of_times
-from ingest.readers import scalars
-from ingest.readers.report import Report
-from ingest.readers.samples import Samples
-from ingest.readers.series_state import Routed
-from ingest.readers.settings import ReaderSettings
-from ingest.validate import PAYLOAD_CHARS, Positions, conform, rejects_frame
+from fabricscope.ingest.readers import scalars
+from fabricscope.ingest.readers.metrics.samples import Samples
+from fabricscope.ingest.readers.metrics.series_state import Routed
+from fabricscope.ingest.readers.report import Report
+from fabricscope.ingest.readers.settings import ReaderSettings
+from fabricscope.ingest.validation.cells import Spelling, TimeUnit, tidied, unit_of_times
+from fabricscope.ingest.validation.rows import PAYLOAD_CHARS, Positions, conform, rejects_frame
+from fabricscope.model.errors import InputError
+from fabricscope.model.schema import Batch, Table
+from fabricscope.model.tables import EPOCH, REJECTS, TABLES
 
 # What data of the wrong shape raises inside a reader.
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError)

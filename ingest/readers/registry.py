@@ -4,10 +4,9 @@ from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
-from fabricmodel.errors import InputError
-from fabricmodel.units import format_bytes
-from ingest.readers import json_text
-from ingest.readers.formats import (
+from fabricscope.ingest.kafka.messages import Messages
+from fabricscope.ingest.readers import json_text
+from fabricscope.ingest.readers.formats import (
     containerlab,
     delimited,
     ethtool,
@@ -28,9 +27,10 @@ from ingest.readers.formats import (
     sonic_counters,
     telegraf,
 )
-from ingest.readers.reading import MALFORMED, Reading, explain
-from ingest.readers.source import LimitError, Source
-from ingest.transport.messages import Messages
+from fabricscope.ingest.readers.reading import MALFORMED, Reading, explain
+from fabricscope.ingest.readers.source import LimitError, Source
+from fabricscope.model.errors import InputError
+from fabricscope.model.units import format_bytes
 
 
 class TextFormat(NamedTuple):

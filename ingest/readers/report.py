@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fabricmodel.errors import InputError
-from fabricmodel.schema import Batch
-from fabricmodel.tables import REJECTS, TABLES
+from fabricscope.model.errors import InputError
+from fabricscope.model.schema import Batch
+from fabricscope.model.tables import REJECTS, TABLES
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Single values as switches and tools print them. `ingest.cells` does the same for whole columns."""
+"""Single values as switches and tools print them. `validation/cells.py` does the same for whole columns."""
 
 import re
 from decimal import Decimal
@@ -6,9 +6,9 @@ from functools import cache, lru_cache
 
 import polars as pl
 
-from fabricmodel.units import MS, SECOND, US
-from ingest import cells
-from ingest.cells import EARLIEST_DATE_NS, MISSING, NS_PER, Spelling, TimeUnit
+from fabricscope.ingest.validation import cells
+from fabricscope.ingest.validation.cells import EARLIEST_DATE_NS, MISSING, NS_PER, Spelling, TimeUnit
+from fabricscope.model.units import MS, SECOND, US
 
 _NUMBER = re.compile(r"[+-]?(\d{1,3}(,\d{3})+|\d*)(\.\d*)?(?<=[\d.])([eE][+-]?\d{1,2})?", re.ASCII)
 _SPEED = re.compile(r"(?:[\w-]+:)?(?:speed_)?(\d+(?:\.\d+)?) ?([mgt])(?:b|$).*")

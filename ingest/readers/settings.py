@@ -4,10 +4,10 @@ from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
 
-from fabricmodel.settings import Duration, Settings
-from fabricmodel.tables import TABLES
-from fabricmodel.units import SECOND
-from ingest.cells import TimeUnit
+from fabricscope.ingest.validation.cells import TimeUnit
+from fabricscope.model.settings import Duration, Settings
+from fabricscope.model.tables import TABLES
+from fabricscope.model.units import SECOND
 
 MB = 1_000_000
 SAMPLED = [table for table in TABLES.values() if table.partition_key == "device"]

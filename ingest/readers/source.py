@@ -11,9 +11,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO
 
-from fabricmodel.errors import InputError
-from fabricmodel.units import format_bytes
-from ingest.readers.settings import MB, Limits
+from fabricscope.ingest.readers.settings import MB, Limits
+from fabricscope.model.errors import InputError
+from fabricscope.model.units import format_bytes
 
 _HEAD_BYTES = 256 * 1024
 _BLOCK_BYTES = 8 * MB

@@ -2,12 +2,12 @@
 
 import polars as pl
 
-from fabricmodel.errors import InputError
-from fabricmodel.schema import Batch
-from fabricmodel.tables import TABLES
-from ingest.event_time import AFTER_ALL
-from ingest.readers import scalars
-from ingest.readers.settings import ReaderSettings
+from fabricscope.ingest.event_time.times import AFTER_ALL
+from fabricscope.ingest.readers import scalars
+from fabricscope.ingest.readers.settings import ReaderSettings
+from fabricscope.model.errors import InputError
+from fabricscope.model.schema import Batch
+from fabricscope.model.tables import TABLES
 
 
 def period_of(settings: ReaderSettings) -> tuple[int | None, int | None]:

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from fabricmodel.tables import COLLECTIVES, TABLES
-from fabricmodel.units import HOUR
-from ingest.store.incident_log import is_served
-from ingest.store.store import Store
+from fabricscope.ingest.store.incident_log import is_served
+from fabricscope.ingest.store.store import Store
+from fabricscope.model.tables import COLLECTIVES, TABLES
+from fabricscope.model.units import HOUR
 
 Span = tuple[int, int]
 """The first and last time of some rows."""

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import polars as pl
 
-from fabricmodel.derived_tables import INCIDENT_LOG
-from fabricmodel.incident import Incident
-from ingest.store.delta import Change, Marks, Reader
-from ingest.store.store import Store
+from fabricscope.ingest.store.delta.table import Change, Marks, Reader
+from fabricscope.ingest.store.store import Store
+from fabricscope.model.derived_tables import INCIDENT_LOG
+from fabricscope.model.incident import Incident
 
 CORRELATOR = "correlator"
 """The claim of the service that diagnoses."""

@@ -13,15 +13,15 @@ from typing import TYPE_CHECKING
 import polars as pl
 import pyarrow as pa
 
-from fabricmodel.derived_tables import RATES_OF, STORED
-from fabricmodel.schema import Table
-from fabricmodel.tables import COLLECTIVES, REJECTS
-from fabricmodel.topology import Topology
-from fabricmodel.units import MINUTE
-from ingest.conflicts import contradicted
-from ingest.rates import Rates
-from ingest.series import SeriesIndex
-from ingest.store.delta import Change, DeltaFolder, Marks, Reader, field
+from fabricscope.ingest.counters.rates import Rates
+from fabricscope.ingest.counters.series import SeriesIndex
+from fabricscope.ingest.store.delta.table import Change, DeltaFolder, Marks, Reader, field
+from fabricscope.ingest.validation.conflicts import contradicted
+from fabricscope.model.derived_tables import RATES_OF, STORED
+from fabricscope.model.schema import Table
+from fabricscope.model.tables import COLLECTIVES, REJECTS
+from fabricscope.model.topology import Topology
+from fabricscope.model.units import MINUTE
 
 if TYPE_CHECKING:
     import pyarrow.dataset as ds

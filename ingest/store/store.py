@@ -12,16 +12,16 @@ from urllib.parse import quote, unquote
 import polars as pl
 from pydantic import BaseModel, ValidationError
 
-from fabricmodel.derived_tables import INCIDENT_LOG, STORED
-from fabricmodel.errors import FabricscopeError, InputError, UnavailableError
-from fabricmodel.incident import Incident
-from fabricmodel.settings import Model
-from fabricmodel.status import ServiceStatus
-from fabricmodel.tables import DEVICES, LINKS
-from fabricmodel.topology import Topology
-from ingest.store.checkpoints import Checkpoints
-from ingest.store.delta import Change, DeltaFolder, Marks, Reader, field
-from ingest.store.location import Folder, Location, locate
+from fabricscope.ingest.store.backends.location import Folder, Location, locate
+from fabricscope.ingest.store.delta.checkpoints import Checkpoints
+from fabricscope.ingest.store.delta.table import Change, DeltaFolder, Marks, Reader, field
+from fabricscope.model.derived_tables import INCIDENT_LOG, STORED
+from fabricscope.model.errors import FabricscopeError, InputError, UnavailableError
+from fabricscope.model.incident import Incident
+from fabricscope.model.settings import Model
+from fabricscope.model.status import ServiceStatus
+from fabricscope.model.tables import DEVICES, LINKS
+from fabricscope.model.topology import Topology
 
 if TYPE_CHECKING:
     import pyarrow.dataset as ds

@@ -7,12 +7,12 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from fabricmodel.errors import InputError
-from fabricmodel.schema import Batch, Table, concat
-from fabricmodel.tables import REJECTS
-from ingest.transport.base import Message, Partition
-from ingest.validate import conform, rejects_frame
-from ingest.wire.message import unpack
+from fabricscope.ingest.kafka.base import Message, Partition
+from fabricscope.ingest.validation.rows import conform, rejects_frame
+from fabricscope.ingest.wire.message import unpack
+from fabricscope.model.errors import InputError
+from fabricscope.model.schema import Batch, Table, concat
+from fabricscope.model.tables import REJECTS
 
 _SHOWN_BYTES = 200
 

@@ -16,10 +16,10 @@ import polars as pl
 import pyarrow as pa
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
-from fabricmodel.errors import InputError
-from fabricmodel.schema import Batch, Table
-from ingest.names import NAME, dictionaries_of, names_of
-from ingest.wire.message import pack, unpack
+from fabricscope.ingest.counters.names import NAME, dictionaries_of, names_of
+from fabricscope.ingest.wire.message import pack, unpack
+from fabricscope.model.errors import InputError
+from fabricscope.model.schema import Batch, Table
 
 SHARE = "share"
 """The column that says which share a row came from."""

@@ -8,9 +8,9 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from fabricmodel.errors import InputError
-from fabricmodel.schema import Table
-from ingest.cells import text_sizes
+from fabricscope.ingest.validation.cells import text_sizes
+from fabricscope.model.errors import InputError
+from fabricscope.model.schema import Table
 
 VERSION = 1
 MAX_MESSAGE_BYTES = 900_000  # Kafka's default limit is about 1 MB, record headers included.

@@ -8,15 +8,15 @@ import polars as pl
 import pyarrow as pa
 from kafka.partitioner.default import murmur2
 
-from fabricmodel.schema import Batch, Table
-from fabricmodel.tables import REJECTS, TABLES
-from fabricmodel.topology import Ints
-from ingest.event_time import event_time
-from ingest.transport.base import Partition, Transport
-from ingest.transport.settings import KafkaSettings
-from ingest.validate import rejects_frame
-from ingest.wire.message import pack
-from ingest.wire.topics import Topics
+from fabricscope.ingest.event_time.times import event_time
+from fabricscope.ingest.kafka.base import Partition, Transport
+from fabricscope.ingest.kafka.settings import KafkaSettings
+from fabricscope.ingest.validation.rows import rejects_frame
+from fabricscope.ingest.wire.message import pack
+from fabricscope.ingest.wire.topics import Topics
+from fabricscope.model.schema import Batch, Table
+from fabricscope.model.tables import REJECTS, TABLES
+from fabricscope.model.topology import Ints
 
 MESSAGE_ROWS = 8192
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from fabricmodel.schema import Table
-from fabricmodel.tables import COLLECTIVES, PORTS, QUEUES, REJECTS, TABLES
-from ingest.transport.base import Partition, Transport
-from ingest.transport.settings import KafkaSettings
+from fabricscope.ingest.kafka.base import Partition, Transport
+from fabricscope.ingest.kafka.settings import KafkaSettings
+from fabricscope.model.schema import Table
+from fabricscope.model.tables import COLLECTIVES, PORTS, QUEUES, REJECTS, TABLES
 
 
 class Topics:

@@ -11,12 +11,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from fabricmodel.topology import Floats
-from fabricmodel.units import MS, US
-from synth.engine import state
-from synth.engine.drift import drift
-from synth.engine.network import Network
-from synth.engine.stretch import Mark, Stretch, measure
+from fabricscope.model.topology import Floats
+from fabricscope.model.units import MS, US
+from fabricscope.synth.engine import state
+from fabricscope.synth.engine.drift import drift
+from fabricscope.synth.engine.network import Network
+from fabricscope.synth.engine.stretch import Mark, Stretch, measure
 
 FIRST_WINDOW_NS = 32 * US
 LONGEST_WINDOW_NS = 4 * MS

@@ -4,9 +4,9 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from fabricmodel.topology import Floats, Ints, Mask
-from synth.engine import state
-from synth.engine.state import Records
+from fabricscope.model.topology import Floats, Ints, Mask
+from fabricscope.synth.engine import state
+from fabricscope.synth.engine.state import Records
 
 
 def contended(flows: Records, cells: Records, flow_of: Ints, ports: Records, queues: Records, ack_share: float) -> Mask:

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from fabricmodel.topology import Floats, Ints, Mask
-from fabricmodel.units import MS
-from synth.engine import state
-from synth.engine.network import Network, sum_by
-from synth.engine.stretch import Mark
+from fabricscope.model.topology import Floats, Ints, Mask
+from fabricscope.model.units import MS
+from fabricscope.synth.engine import state
+from fabricscope.synth.engine.network import Network, sum_by
+from fabricscope.synth.engine.stretch import Mark
 
 CLIMBING_AFTER_NS = 3 * MS  # without a cut for this long, a sender is climbing and not hunting
 CLIMB_PER_STRIDE = 0.04

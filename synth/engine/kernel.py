@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from fabricmodel.jit import compiled
-from fabricmodel.topology import Floats, Ints
-from synth.engine.state import (
+from fabricscope.model.jit import compiled
+from fabricscope.model.topology import Floats, Ints
+from fabricscope.synth.engine.state import (
     CNP_HANDLED,
     CNP_SENT,
     CORRUPTED,

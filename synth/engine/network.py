@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fabricmodel.topology import Floats, Ints, Mask
-from synth.engine import state
-from synth.engine.contention import contended, spread
-from synth.engine.kernel import run_ticks
-from synth.engine.state import Records
+from fabricscope.model.topology import Floats, Ints, Mask
+from fabricscope.synth.engine import state
+from fabricscope.synth.engine.contention import contended, spread
+from fabricscope.synth.engine.kernel import run_ticks
+from fabricscope.synth.engine.state import Records
 
 _TRANSIENT_QUEUE_FIELDS = ("depth", "nic_level", "signal", "pausing", "held")
 _TRANSIENT_FLOW_FIELDS = ("sent", "delivered", "lost", "resend_in", "stage", "feedback", "notified", "cut_due")

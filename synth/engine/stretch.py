@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fabricmodel.topology import Floats, Ints
-from synth.engine import state
-from synth.engine.contention import spread
-from synth.engine.network import Network, sum_by
-from synth.engine.state import Records
+from fabricscope.model.topology import Floats, Ints
+from fabricscope.synth.engine import state
+from fabricscope.synth.engine.contention import spread
+from fabricscope.synth.engine.network import Network, sum_by
+from fabricscope.synth.engine.state import Records
 
 _HOPELESS = 0.01  # a flow that delivers less than this share of what it sends is only retrying
 

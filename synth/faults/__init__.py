@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import get_args
 
-from fabricmodel.incident import Kind
-from synth.faults import congestion, hosts, links
-from synth.faults.stage import Effect, Stage
-from synth.spec import Fault
+from fabricscope.model.incident import Kind
+from fabricscope.synth.faults import congestion, hosts, links
+from fabricscope.synth.faults.stage import Effect, Stage
+from fabricscope.synth.spec import Fault
 
 PLANNERS: dict[str, Callable[[Stage, Fault], Effect]] = {
     "pause_storm": hosts.pause_storm,

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from fabricmodel.errors import InputError
-from fabricmodel.units import SECOND
-from synth.engine import state
-from synth.faults.stage import Effect, Stage
-from synth.routes import Flow
-from synth.spec import Fault
-from synth.traffic import STREAM_WINDOW_BYTES, class_index
-from synth.world import ENDLESS
+from fabricscope.model.errors import InputError
+from fabricscope.model.units import SECOND
+from fabricscope.synth.engine import state
+from fabricscope.synth.faults.stage import Effect, Stage
+from fabricscope.synth.routes import Flow
+from fabricscope.synth.spec import Fault
+from fabricscope.synth.workload.traffic import STREAM_WINDOW_BYTES, class_index
+from fabricscope.synth.world import ENDLESS
 
 LOOP_LASTS_NS = 2 * SECOND
 

@@ -4,11 +4,11 @@ from functools import partial
 
 import numpy as np
 
-from fabricmodel.errors import InputError
-from fabricmodel.topology import Floats, Ints
-from synth.faults.stage import Effect, Stage
-from synth.jobs import Job
-from synth.spec import Fault
+from fabricscope.model.errors import InputError
+from fabricscope.model.topology import Floats, Ints
+from fabricscope.synth.faults.stage import Effect, Stage
+from fabricscope.synth.spec import Fault
+from fabricscope.synth.workload.jobs import Job
 
 
 def _receiving_nic(stage: Stage, fault: Fault) -> tuple[int, Floats]:

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from fabricmodel.topology import Ints, Mask
-from fabricmodel.units import SECOND
-from synth.faults.stage import Effect, Stage
-from synth.spec import Fault
+from fabricscope.model.topology import Ints, Mask
+from fabricscope.model.units import SECOND
+from fabricscope.synth.faults.stage import Effect, Stage
+from fabricscope.synth.spec import Fault
 
 
 def _survivable(stage: Stage, fault: Fault) -> Mask:

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from fabricmodel.errors import InputError
-from fabricmodel.tables import ROLES
-from fabricmodel.topology import Floats, Ints, Mask
-from synth.jobs import Job
-from synth.spec import Fault
-from synth.telemetry import Collector
-from synth.world import Action, World
+from fabricscope.model.errors import InputError
+from fabricscope.model.tables import ROLES
+from fabricscope.model.topology import Floats, Ints, Mask
+from fabricscope.synth.spec import Fault
+from fabricscope.synth.telemetry import Collector
+from fabricscope.synth.workload.jobs import Job
+from fabricscope.synth.world import Action, World
 
 Option = TypeVar("Option")
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from fabricmodel.topology import Floats
-from synth.wear.part import WornPart
-from synth.world import World
+from fabricscope.model.topology import Floats
+from fabricscope.synth.wear.part import WornPart
+from fabricscope.synth.world import World
 
 CODEWORD_BITS = 5440
 BIT_ERROR_EXPONENTS = (-8, -5)  # before FEC, which copes with up to about 2e-4

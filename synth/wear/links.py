@@ -10,12 +10,12 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from fabricmodel.schema import Batch
-from fabricmodel.tables import DEVICES, LINKS
-from fabricmodel.topology import Floats, Ints, Mask
-from fabricmodel.units import MS, SECOND
-from synth.wear.part import WornPart
-from synth.world import World
+from fabricscope.model.schema import Batch
+from fabricscope.model.tables import DEVICES, LINKS
+from fabricscope.model.topology import Floats, Ints, Mask
+from fabricscope.model.units import MS, SECOND
+from fabricscope.synth.wear.part import WornPart
+from fabricscope.synth.world import World
 
 FLAP_NS = (300 * MS, 3 * SECOND)  # an optic takes about this long to train again
 MOST_EARLIER_FLAPS = 200

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fabricmodel.topology import Floats, Ints, Mask
-from synth.wear.part import WornPart
-from synth.world import World
+from fabricscope.model.topology import Floats, Ints, Mask
+from fabricscope.synth.wear.part import WornPart
+from fabricscope.synth.world import World
 
 SECOND_COLLECTOR_BEHIND = (0.05, 0.5)  # like the next, in intervals
 LATEST_STAMP = 0.5

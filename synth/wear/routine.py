@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from fabricmodel.topology import Floats
-from synth.jobs import Job, Step
-from synth.wear.part import WornPart
-from synth.world import World
+from fabricscope.model.topology import Floats
+from fabricscope.synth.wear.part import WornPart
+from fabricscope.synth.workload.jobs import Job, Step
+from fabricscope.synth.world import World
 
 EVALUATION_STEPS = (6, 20)
 FORWARD_SHARE = 1 / 3  # of a step's compute

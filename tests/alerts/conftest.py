@@ -2,7 +2,7 @@ from contextlib import closing
 
 import pytest
 
-from analytics.alerts import dispatcher
+from fabricscope.analytics.alerts import dispatcher
 from tests.alerts.harness import Hook, Service
 
 

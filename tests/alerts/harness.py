@@ -10,12 +10,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import polars as pl
 import yaml
 
-from analytics.alerts import AlertSettings, Dispatcher
-from fabricmodel.derived_tables import INCIDENT_LOG
-from fabricmodel.incident import Incident, Root
-from fabricmodel.units import SECOND
-from ingest.broker.tether import tethered
-from ingest.store import Store
+from fabricscope.analytics.alerts import AlertSettings, Dispatcher
+from fabricscope.ingest.kafka.broker.tether import tethered
+from fabricscope.ingest.store import Store
+from fabricscope.model.derived_tables import INCIDENT_LOG
+from fabricscope.model.incident import Incident, Root
+from fabricscope.model.units import SECOND
 from tests.environment import REPOSITORY, free_port, require
 from tests.waiting import eventually
 

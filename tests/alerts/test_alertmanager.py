@@ -5,8 +5,8 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from fabricmodel.incident import Root
-from fabricmodel.units import DAY
+from fabricscope.model.incident import Root
+from fabricscope.model.units import DAY
 from tests.alerts.harness import T0, alertmanager, get, incident
 from tests.environment import free_port
 from tests.waiting import eventually

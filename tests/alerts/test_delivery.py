@@ -6,16 +6,16 @@ from contextlib import closing
 
 import pytest
 
-from analytics.alerts import AlertSettings, Dispatcher, dispatcher, outbox
-from analytics.silences import Scope, Silences
-from fabricmodel.errors import InputError
-from fabricmodel.incident import Evidence, JobImpact, Root, Victim
-from fabricmodel.settings import validate
-from fabricmodel.units import HOUR, MINUTE
-from ingest.store import Store
-from ingest.transport.base import Partition
-from ingest.transport.connect import connect
-from ingest.wire import Topics
+from fabricscope.analytics.alerts import AlertSettings, Dispatcher, dispatcher, outbox
+from fabricscope.analytics.alerts.silences import Scope, Silences
+from fabricscope.ingest.kafka.base import Partition
+from fabricscope.ingest.kafka.connect import connect
+from fabricscope.ingest.store import Store
+from fabricscope.ingest.wire import Topics
+from fabricscope.model.errors import InputError
+from fabricscope.model.incident import Evidence, JobImpact, Root, Victim
+from fabricscope.model.settings import validate
+from fabricscope.model.units import HOUR, MINUTE
 from tests.alerts.harness import Hook, incident
 from tests.environment import free_port
 from tests.waiting import eventually

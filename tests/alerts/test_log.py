@@ -1,7 +1,7 @@
-from analytics.alerts import log as alert_log
-from analytics.alerts.log import IncidentLog
-from ingest.store import Store
-from ingest.store.incident_log import record_incidents
+from fabricscope.analytics.alerts import log as alert_log
+from fabricscope.analytics.alerts.log import IncidentLog
+from fabricscope.ingest.store import Store
+from fabricscope.ingest.store.incident_log import record_incidents
 from tests.alerts.harness import incident
 
 

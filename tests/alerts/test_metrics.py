@@ -10,15 +10,15 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from analytics import metrics
-from analytics.alerts import Delivery
-from analytics.metrics import MetricsServer
-from fabricmodel.derived_tables import TAILS
-from fabricmodel.errors import UnavailableError
-from fabricmodel.incident import Root
-from fabricmodel.status import PartitionStatus, ServiceStatus
-from fabricmodel.units import MINUTE
-from ingest.broker.tether import tethered
+from fabricscope.analytics.alerts import Delivery
+from fabricscope.ingest.kafka.broker.tether import tethered
+from fabricscope.model.derived_tables import TAILS
+from fabricscope.model.errors import UnavailableError
+from fabricscope.model.incident import Root
+from fabricscope.model.status import PartitionStatus, ServiceStatus
+from fabricscope.model.units import MINUTE
+from fabricscope.service import metrics
+from fabricscope.service.metrics import MetricsServer
 from tests.alerts.harness import CONFIGS, get, incident
 from tests.environment import REPOSITORY, free_port, require
 from tests.waiting import eventually

@@ -1,7 +1,7 @@
 import pytest
 
-from analytics.alerts.notice import Notice, describe
-from fabricmodel.incident import JobImpact
+from fabricscope.analytics.alerts.notice import Notice, describe
+from fabricscope.model.incident import JobImpact
 from tests.alerts.harness import incident
 
 PLACED, STUCK = JobImpact(job="placed", gpus=16), JobImpact(job="stuck", gpus=8, gpu_hours_lost=0.5)

@@ -2,8 +2,8 @@
 
 import pytest
 
-from fabricmodel.incident import Episode
-from fabricmodel.units import MINUTE, SECOND
+from fabricscope.model.incident import Episode
+from fabricscope.model.units import MINUTE, SECOND
 from tests.alerts.harness import T0, alertmanager, incident
 from tests.alerts.test_alertmanager import firing, statuses
 from tests.waiting import eventually

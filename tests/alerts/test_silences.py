@@ -5,14 +5,14 @@ import polars as pl
 import pytest
 from typer.testing import CliRunner
 
-from analytics.alerts import AlertSettings
-from analytics.silences import Scope, Silences
-from fabricmodel.errors import InputError
-from fabricmodel.incident import Root
-from fabricmodel.settings import parse_yaml, validate
-from fabricmodel.units import HOUR, parse_time
-from fabricscope.cli import build_app
-from ingest.store import Store
+from fabricscope.analytics.alerts import AlertSettings
+from fabricscope.analytics.alerts.silences import Scope, Silences
+from fabricscope.cli.main import build_app
+from fabricscope.ingest.store import Store
+from fabricscope.model.errors import InputError
+from fabricscope.model.incident import Root
+from fabricscope.model.settings import parse_yaml, validate
+from fabricscope.model.units import HOUR, parse_time
 from tests.alerts.harness import incident
 
 LINKS = ["host0 p1 leaf1 p1", "host1 p1 leaf10 p1", "leaf1 p9 spine0 p1", "leaf10 p9 spine0 p2"]

@@ -2,10 +2,10 @@
 
 import polars as pl
 
-from fabricmodel.tables import COLLECTIVES, LINKS, PORTS, QUEUES
-from fabricmodel.units import MS, SECOND
-from fabricscope.analysis import analyze_batches
+from fabricscope.batch.analysis import analyze_batches
 from fabricscope.config import Config
+from fabricscope.model.tables import COLLECTIVES, LINKS, PORTS, QUEUES
+from fabricscope.model.units import MS, SECOND
 
 EPOCH = 1_767_225_600 * SECOND
 CABLES = [(f"host{h}", "p1", f"leaf{h // 2}", f"p{h % 2 + 1}") for h in range(6)] + [

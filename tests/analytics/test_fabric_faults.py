@@ -1,10 +1,10 @@
 import polars as pl
 import pytest
 
-from analytics.diagnosis.correlator import Correlator
-from fabricmodel.units import MINUTE, SECOND, US
-from fabricscope.analysis import analyze_batches
+from fabricscope.analytics.correlator import Correlator
+from fabricscope.batch.analysis import analyze_batches
 from fabricscope.config import Config
+from fabricscope.model.units import MINUTE, SECOND, US
 from fabricscope.recorder import Recorder
 from tests.analytics.made_up import EPOCH, FULL, PEERS, STOPPED, STORM, analysis, links, ports, queues, raised
 

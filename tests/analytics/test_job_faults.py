@@ -3,11 +3,11 @@ import polars as pl
 import pyarrow.dataset as ds
 import pytest
 
-from analytics.tails import tails_of
-from fabricmodel.tables import PLACEMENT, PROBES
-from fabricmodel.units import MINUTE, MS, SECOND, US
-from fabricscope.analysis import analyze_batches
+from fabricscope.analytics.tails import tails_of
+from fabricscope.batch.analysis import analyze_batches
 from fabricscope.config import Config
+from fabricscope.model.tables import PLACEMENT, PROBES
+from fabricscope.model.units import MINUTE, MS, SECOND, US
 from tests.analytics.made_up import EPOCH, FULL, analysis, job, queues, raised
 from tests.environment import samples
 

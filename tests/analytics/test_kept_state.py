@@ -4,18 +4,18 @@ import numpy as np
 import polars as pl
 import pytest
 
-from analytics.diagnosis.correlator import Correlator
-from analytics.diagnosis.finding import MOST_HINTS, worth_following
-from analytics.diagnosis.jobs import Jobs
-from analytics.diagnosis.layout import Layout
-from analytics.diagnosis.ports import PortWatch
-from analytics.diagnosis.settings import DiagnosisSettings
 from benchmarks.correlator import links_of, polls
-from fabricmodel.tables import COLLECTIVES, LINKS
-from fabricmodel.topology import Topology
-from fabricmodel.units import MINUTE, SECOND
-from fabricscope.analysis import analyze_batches
+from fabricscope.analytics.correlator import Correlator
+from fabricscope.analytics.detectors.finding import MOST_HINTS, worth_following
+from fabricscope.analytics.settings import DiagnosisSettings
+from fabricscope.analytics.state.jobs.jobs import Jobs
+from fabricscope.analytics.state.ports.ports import PortWatch
+from fabricscope.analytics.state.topology.layout import Layout
+from fabricscope.batch.analysis import analyze_batches
 from fabricscope.config import Config
+from fabricscope.model.tables import COLLECTIVES, LINKS
+from fabricscope.model.topology import Topology
+from fabricscope.model.units import MINUTE, SECOND
 from tests.analytics.made_up import EPOCH, FULL, STORM, analysis, job, links, queues, raised
 from tests.analytics.test_job_faults import hung_job, slow_rank
 

@@ -5,10 +5,10 @@ import random
 import polars as pl
 import pytest
 
-from fabricmodel.tables import LINKS, PORTS
-from fabricmodel.units import SECOND
-from fabricscope.analysis import analyze_batches
+from fabricscope.batch.analysis import analyze_batches
 from fabricscope.config import Config
+from fabricscope.model.tables import LINKS, PORTS
+from fabricscope.model.units import SECOND
 from tests.analytics.made_up import EPOCH
 
 POLL = 10 * SECOND

@@ -3,11 +3,11 @@
 import polars as pl
 import pytest
 
-from analytics.diagnosis.correlator import Correlator
-from analytics.diagnosis.settings import DiagnosisSettings
-from fabricmodel.tables import DEVICES, LINKS
-from fabricmodel.units import SECOND
-from ingest.wire.digest import Digest
+from fabricscope.analytics.correlator import Correlator
+from fabricscope.analytics.settings import DiagnosisSettings
+from fabricscope.ingest.wire.digest import Digest
+from fabricscope.model.tables import DEVICES, LINKS
+from fabricscope.model.units import SECOND
 from tests.analytics.made_up import EPOCH
 from tests.capacity.fabrics import clos, links_of
 

@@ -4,17 +4,19 @@ import numpy as np
 import polars as pl
 import pytest
 
-from analytics.detectors import congestion, plane_imbalance
-from analytics.diagnosis import correlator, fabric, layout, memory, wiring
-from analytics.diagnosis.arrivals import Arrivals
-from analytics.diagnosis.fabric import SIGNALS
-from analytics.diagnosis.jobs import Jobs
-from analytics.diagnosis.ports import PortWatch
-from analytics.diagnosis.settings import DiagnosisSettings
 from benchmarks.correlator import links_of, polls
-from fabricmodel.topology import numbered_names
-from fabricmodel.units import MS, SECOND
+from fabricscope.analytics import correlator
+from fabricscope.analytics.detectors.fabric import congestion, plane_imbalance
+from fabricscope.analytics.settings import DiagnosisSettings
+from fabricscope.analytics.state.jobs.arrivals import Arrivals
+from fabricscope.analytics.state.jobs.jobs import Jobs
+from fabricscope.analytics.state.ports import fabric, memory
+from fabricscope.analytics.state.ports.fabric import SIGNALS
+from fabricscope.analytics.state.ports.ports import PortWatch
+from fabricscope.analytics.state.topology import layout, wiring
 from fabricscope.config import Config
+from fabricscope.model.topology import numbered_names
+from fabricscope.model.units import MS, SECOND
 from fabricscope.recorder import Recorder
 from tests.analytics.made_up import EPOCH, FULL, PEERS, STORM, analysis, job, links, queues
 from tests.analytics.test_job_faults import slow_rank

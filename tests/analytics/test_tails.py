@@ -6,13 +6,13 @@ import pyarrow.dataset as ds
 import pytest
 from polars.testing import assert_frame_equal
 
-from analytics import tails
-from analytics.tail_spool import TailSpool
-from analytics.tails import refresh_tails, tails_of
-from fabricmodel.tables import COLLECTIVES
-from fabricmodel.units import DAY, MINUTE, SECOND
-from ingest.store import Store
-from ingest.store.upkeep import Upkeep, UpkeepSettings
+from fabricscope.analytics import tails
+from fabricscope.analytics.tail_spool import TailSpool
+from fabricscope.analytics.tails import refresh_tails, tails_of
+from fabricscope.ingest.store import Store
+from fabricscope.ingest.store.maintenance.schedule import Upkeep, UpkeepSettings
+from fabricscope.model.tables import COLLECTIVES
+from fabricscope.model.units import DAY, MINUTE, SECOND
 from tests.analytics.made_up import EPOCH, job
 
 WINDOW = 10 * SECOND

@@ -1,10 +1,10 @@
 import polars as pl
 import pytest
 
-from analytics.audit import audit_store
-from fabricmodel.errors import InputError
-from ingest.store import Store
-from synth.scenario import preset_tables
+from fabricscope.analytics.audit import audit_store
+from fabricscope.ingest.store import Store
+from fabricscope.model.errors import InputError
+from fabricscope.synth.scenario import preset_tables
 from tests.capacity.commands import report, run
 from tests.capacity.test_telemetry import record, ring
 from tests.environment import samples

@@ -7,15 +7,15 @@ import numpy as np
 import polars as pl
 import pytest
 
-from analytics.audit import RULES, Subject, audit
-from analytics.audit.rules.headroom import floor_bytes
-from analytics.audit.rules.thresholds import pause_bytes
-from analytics.capacity import Routing
-from analytics.capacity.fabric import ports_named
-from fabricmodel.tables import SWITCH_SETTINGS
-from fabricmodel.topology import Topology
-from synth.presets import PRESETS
-from synth.scenario import preset_tables
+from fabricscope.analytics.audit import RULES, Subject, audit
+from fabricscope.analytics.audit.rules.headroom import floor_bytes
+from fabricscope.analytics.audit.rules.thresholds import pause_bytes
+from fabricscope.analytics.capacity import Routing
+from fabricscope.analytics.capacity.fabric import ports_named
+from fabricscope.model.tables import SWITCH_SETTINGS
+from fabricscope.model.topology import Topology
+from fabricscope.synth.presets import PRESETS
+from fabricscope.synth.scenario import preset_tables
 from tests.capacity.fabrics import clos, links_of
 
 preset = cache(preset_tables)

@@ -4,10 +4,10 @@ import polars as pl
 
 import fabricscope
 from benchmarks.tiles import Tiles, misdiagnoses
-from fabricmodel.schema import concat
-from fabricmodel.tables import PORTS, QUEUES, TABLES
-from fabricmodel.units import SECOND
-from ingest.validate import conform
+from fabricscope.ingest.validation.rows import conform
+from fabricscope.model.schema import concat
+from fabricscope.model.tables import PORTS, QUEUES, TABLES
+from fabricscope.model.units import SECOND
 
 
 def test_tiles_are_valid_telemetry_in_which_the_faults_are_found(tmp_path):

@@ -4,7 +4,7 @@ import json
 
 from typer.testing import CliRunner
 
-from fabricscope.cli import build_app
+from fabricscope.cli.main import build_app
 
 
 def run(*args, status=0):

@@ -8,10 +8,10 @@ from collections import defaultdict, deque
 import numpy as np
 import polars as pl
 
-from analytics.capacity import Routing, Study
-from analytics.capacity.demand import from_table, uniform
-from analytics.capacity.fabric import Fabric
-from fabricmodel.topology import Topology
+from fabricscope.analytics.capacity import Routing, Study
+from fabricscope.analytics.capacity.fabric import Fabric
+from fabricscope.analytics.capacity.workload.demand import from_table, uniform
+from fabricscope.model.topology import Topology
 
 
 def links_of(cables):

@@ -2,7 +2,7 @@ import csv
 
 import pytest
 
-from fabricmodel.errors import InputError
+from fabricscope.model.errors import InputError
 from tests.capacity.commands import report, run
 from tests.capacity.fabrics import clos, links_of
 from tests.capacity.test_telemetry import record, ring

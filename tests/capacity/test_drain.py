@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from analytics.capacity import drain_verdict
+from fabricscope.analytics.capacity import drain_verdict
 from tests.capacity.fabrics import clos, study_of
 
 DOUBLED = clos(4, 4, 2, uplink_gbps=400) + [(f"leaf{a}", f"spine{b}", 400) for a in range(4) for b in range(2)]

@@ -4,18 +4,18 @@ import numpy as np
 import polars as pl
 import pytest
 
-from analytics.capacity import CapacitySettings, CapacityWatch, Study
-from analytics.capacity.drain import Drains
-from analytics.capacity.ranking import HARM
-from analytics.sql import planning
-from analytics.sql.freshness import freshness
-from analytics.sql.period import Period
-from analytics.sql.window import extent
-from fabricmodel.derived_tables import STORED
-from fabricmodel.status import ServiceStatus
-from fabricmodel.tables import PLACEMENT
-from fabricmodel.units import SECOND
-from ingest.store import Store
+from fabricscope.analytics.capacity import CapacitySettings, CapacityWatch, Study
+from fabricscope.analytics.capacity.drain import Drains
+from fabricscope.analytics.capacity.ranking import HARM
+from fabricscope.analytics.sql.window import extent
+from fabricscope.analytics.views import planning
+from fabricscope.analytics.views.freshness import freshness
+from fabricscope.analytics.views.period import Period
+from fabricscope.ingest.store import Store
+from fabricscope.model.derived_tables import STORED
+from fabricscope.model.status import ServiceStatus
+from fabricscope.model.tables import PLACEMENT
+from fabricscope.model.units import SECOND
 from tests.analytics import made_up
 from tests.capacity.commands import report, run
 from tests.capacity.fabrics import clos, links_of, study_of, uneven

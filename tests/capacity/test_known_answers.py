@@ -5,8 +5,8 @@ import polars as pl
 import pytest
 from scipy.optimize import linprog
 
-from analytics.capacity import rebalanced
-from fabricmodel.errors import InputError
+from fabricscope.analytics.capacity.routing import rebalanced
+from fabricscope.model.errors import InputError
 from tests.capacity.fabrics import clos, study_of
 
 

@@ -9,14 +9,14 @@ import numpy as np
 import polars as pl
 import pytest
 
-from analytics.capacity import CapacitySettings, CapacityWatch, Study
-from analytics.capacity.burstiness import TUNING_STATE, Tuning, measure_burstiness
-from analytics.capacity.outlook import affordable_window
 from benchmarks.prediction import CASES, compare
-from fabricmodel.derived_tables import STORED
-from fabricmodel.errors import InputError
-from fabricmodel.units import MS, SECOND
-from ingest.store import Store
+from fabricscope.analytics.capacity import CapacitySettings, CapacityWatch, Study
+from fabricscope.analytics.capacity.outlook import affordable_window
+from fabricscope.analytics.capacity.workload.burstiness import TUNING_STATE, Tuning, measure_burstiness
+from fabricscope.ingest.store import Store
+from fabricscope.model.derived_tables import STORED
+from fabricscope.model.errors import InputError
+from fabricscope.model.units import MS, SECOND
 from tests.capacity.fabrics import clos, study_of
 
 EPOCH = 1_767_225_600 * SECOND
@@ -136,7 +136,7 @@ def test_a_large_fabric_is_checked_in_another_process_with_the_same_result(tmp_p
     store, clock = record(tmp_path, ring(range(16), 330)), Clock()
     settings = CapacitySettings(window="5s", max_utilization=0.1)
     expected = CapacityWatch(store, settings).check()
-    monkeypatch.setattr("analytics.capacity.watch.APART_FROM_PORTS", 1)
+    monkeypatch.setattr("fabricscope.analytics.capacity.watch.APART_FROM_PORTS", 1)
     watch = CapacityWatch(store, settings, clock)
     clock.now += 1
     assert watch.check().n1_utilization is None
@@ -145,7 +145,7 @@ def test_a_large_fabric_is_checked_in_another_process_with_the_same_result(tmp_p
 
 
 def test_a_check_in_another_process_waits_for_room_and_gives_it_back(tmp_path, monkeypatch):
-    monkeypatch.setattr("analytics.capacity.watch.APART_FROM_PORTS", 1)
+    monkeypatch.setattr("fabricscope.analytics.capacity.watch.APART_FROM_PORTS", 1)
     clock, room = Clock(), threading.Semaphore(0)
     watch = CapacityWatch(record(tmp_path, ring(range(16), 330)), CapacitySettings(), clock, room)
     clock.now += 1
@@ -166,7 +166,7 @@ def test_a_fabric_beyond_the_limit_is_not_checked_and_the_log_says_why(tmp_path,
 
 
 def test_a_check_that_takes_too_long_is_given_up_and_the_log_says_why(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("analytics.capacity.watch.APART_FROM_PORTS", 1)
+    monkeypatch.setattr("fabricscope.analytics.capacity.watch.APART_FROM_PORTS", 1)
     store, clock, deadline = record(tmp_path, ring(range(16), 330)), Clock(), time.monotonic() + 120
     watch = CapacityWatch(store, CapacitySettings(max_cpu="1ms"), clock)
     clock.now += 1
@@ -194,7 +194,7 @@ def test_the_watch_rests_after_a_slow_check_that_found_nothing(tmp_path, monkeyp
         raise MemoryError
 
     clock, looks = Clock(), []
-    monkeypatch.setattr("analytics.capacity.outlook.look", slow_look)
+    monkeypatch.setattr("fabricscope.analytics.capacity.outlook.look", slow_look)
     watch = CapacityWatch(Store.create(tmp_path), CapacitySettings(), clock)
     for _ in range(100):
         with suppress(MemoryError):

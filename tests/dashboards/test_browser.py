@@ -7,13 +7,13 @@ import time
 import pytest
 from playwright.sync_api import expect
 
-from analytics.silences import Silences
-from dashboards.demo_control import DemoControl
-from dashboards.server import DashboardServer
-from fabricmodel.incident import Root
-from fabricmodel.status import ServiceStatus
-from fabricmodel.units import SECOND
-from ingest.store import Store
+from fabricscope.analytics.alerts.silences import Silences
+from fabricscope.dashboards.demo_control import DemoControl
+from fabricscope.dashboards.server import DashboardServer
+from fabricscope.ingest.store import Store
+from fabricscope.model.incident import Root
+from fabricscope.model.status import ServiceStatus
+from fabricscope.model.units import SECOND
 from tests.dashboards.browsing import centre, go, headline, selection, settled
 from tests.environment import cli
 from tests.sql.stores import ODD, append, at, queue_row, record, storm

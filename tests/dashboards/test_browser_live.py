@@ -11,14 +11,14 @@ import polars as pl
 import pytest
 from playwright.sync_api import expect
 
-from dashboards.server import DashboardServer
-from fabricmodel.tables import QUEUES
-from fabricmodel.units import SECOND
 from fabricscope.config import Config
+from fabricscope.dashboards.server import DashboardServer
+from fabricscope.ingest.kafka.connect import connect
+from fabricscope.ingest.store import Store
+from fabricscope.ingest.wire import Publisher
+from fabricscope.model.tables import QUEUES
+from fabricscope.model.units import SECOND
 from fabricscope.service import Service
-from ingest.store import Store
-from ingest.transport.connect import connect
-from ingest.wire import Publisher
 from tests.alerts.harness import Hook
 from tests.analytics.made_up import STORM, links, queues
 from tests.dashboards.browsing import go, headline, screenshot, tile, visit

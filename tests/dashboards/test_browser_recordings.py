@@ -7,11 +7,11 @@ import pytest
 from playwright.sync_api import expect
 
 import fabricscope
-from analytics.silences import Silences
-from dashboards.server import DashboardServer
-from fabricmodel.incident import Episode, JobImpact, Root
-from fabricmodel.units import MINUTE, MS
-from ingest.store import Store
+from fabricscope.analytics.alerts.silences import Silences
+from fabricscope.dashboards.server import DashboardServer
+from fabricscope.ingest.store import Store
+from fabricscope.model.incident import Episode, JobImpact, Root
+from fabricscope.model.units import MINUTE, MS
 from tests.dashboards.browsing import (
     choose,
     go,

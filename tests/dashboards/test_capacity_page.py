@@ -5,7 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from dashboards.server import DashboardServer
+from fabricscope.dashboards.server import DashboardServer
 from tests.capacity.test_telemetry import record, ring
 
 

@@ -6,17 +6,17 @@ import polars as pl
 import pytest
 from streamlit.testing.v1 import AppTest
 
-from analytics.sql.window import Window
-from dashboards import charts, result_chart
-from dashboards.report import incident_report
-from dashboards.spelling import spell
-from dashboards.visit import Site
-from fabricmodel.errors import InputError
-from fabricmodel.incident import JobImpact, Root, Victim
-from fabricmodel.status import ServiceStatus
-from fabricmodel.units import MS, US
-from fabricscope.commands.report import command as report
-from ingest.store import Store
+from fabricscope.analytics.sql.window import Window
+from fabricscope.cli.commands.report import command as report
+from fabricscope.dashboards import charts, result_chart
+from fabricscope.dashboards.report import incident_report
+from fabricscope.dashboards.spelling import spell
+from fabricscope.dashboards.visit import Site
+from fabricscope.ingest.store import Store
+from fabricscope.model.errors import InputError
+from fabricscope.model.incident import JobImpact, Root, Victim
+from fabricscope.model.status import ServiceStatus
+from fabricscope.model.units import MS, US
 from tests.sql import stores
 from tests.sql.stores import ODD, append, at, collective_rows, record, storm
 
@@ -72,7 +72,7 @@ def one_sample(path):
 
 
 def script(site, page):
-    from dashboards.app import show
+    from fabricscope.dashboards.app import show
 
     show(site, page)
 

@@ -10,11 +10,11 @@ from streamlit.web.server.server_util import is_url_from_allowed_origins
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
-from dashboards.guard import Guard
-from dashboards.host import forbid_address_lookups, options
-from dashboards.server import DashboardServer, Launch
-from fabricmodel.errors import InputError, UnavailableError
-from fabricscope.commands.dashboard import command
+from fabricscope.cli.commands.dashboard import command
+from fabricscope.dashboards.guard import Guard
+from fabricscope.dashboards.host import forbid_address_lookups, options
+from fabricscope.dashboards.server import DashboardServer, Launch
+from fabricscope.model.errors import InputError, UnavailableError
 from tests.environment import CLI
 from tests.waiting import eventually
 
@@ -46,7 +46,7 @@ def test_it_answers_only_to_its_own_name_and_leaves_when_its_parent_is_killed(em
 
 
 def test_listening_beyond_loopback_needs_a_login(empty, monkeypatch):
-    monkeypatch.setattr("dashboards.server._free_port", lambda host, port: 1)  # so that nothing is bound
+    monkeypatch.setattr("fabricscope.dashboards.server._free_port", lambda host, port: 1)  # so that nothing is bound
     with pytest.raises(InputError, match="--password-file"):
         DashboardServer(empty.path, host="0.0.0.0")
     assert DashboardServer(empty.path, host="0.0.0.0", password="secret").url == "http://127.0.0.1:1"

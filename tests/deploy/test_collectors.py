@@ -7,7 +7,7 @@ import sys
 import pytest
 import yaml
 
-from ingest.readers.paths import built_in_rules, plain, split_path
+from fabricscope.ingest.readers.metrics.paths import built_in_rules, plain, split_path
 from tests.environment import REPOSITORY
 from tests.readers.harness import event, read, write
 

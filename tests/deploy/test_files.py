@@ -11,11 +11,11 @@ import pytest
 import typer
 import yaml
 
-from fabricmodel.tables import QUEUES
-from fabricscope.cli import build_app
+from fabricscope.cli.main import build_app
 from fabricscope.config import load_config
-from ingest.transport.base import Message, Partition
-from ingest.wire import decode
+from fabricscope.ingest.kafka.base import Message, Partition
+from fabricscope.ingest.wire import decode
+from fabricscope.model.tables import QUEUES
 from tests.environment import REPOSITORY
 
 DEPLOY = REPOSITORY / "deploy"

@@ -2,8 +2,8 @@
 
 from pydantic import BaseModel
 
-from fabricmodel.units import format_duration
 from fabricscope.config import Config
+from fabricscope.model.units import format_duration
 from tests.environment import REPOSITORY
 
 PAGE = REPOSITORY / "docs" / "configuration.md"

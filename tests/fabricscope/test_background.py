@@ -10,13 +10,13 @@ from polars.testing import assert_frame_equal
 
 from fabricscope.background import give_way
 from fabricscope.config import Config
+from fabricscope.ingest.counters.stream import Tally, Unwritten
+from fabricscope.ingest.event_time.times import AFTER_ALL
+from fabricscope.ingest.kafka.connect import connect
+from fabricscope.ingest.store import Store
+from fabricscope.ingest.wire import Publisher, Topics
 from fabricscope.recorder import Recorder
 from fabricscope.service.worker import Worker
-from ingest.event_time import AFTER_ALL
-from ingest.store import Store
-from ingest.stream import Tally, Unwritten
-from ingest.transport.connect import connect
-from ingest.wire import Publisher, Topics
 from tests.analytics.made_up import job, queues
 
 

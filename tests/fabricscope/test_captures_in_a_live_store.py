@@ -4,10 +4,10 @@ from contextlib import closing
 
 import polars as pl
 
-from fabricmodel.status import Role
-from fabricmodel.units import DAY, SECOND
-from ingest.store.incident_log import diagnosed_through, last_revision, record_incidents, revise_incidents
-from ingest.store.store import Store
+from fabricscope.ingest.store.incident_log import diagnosed_through, last_revision, record_incidents, revise_incidents
+from fabricscope.ingest.store.store import Store
+from fabricscope.model.status import Role
+from fabricscope.model.units import DAY, SECOND
 from tests.alerts.harness import Hook, incident
 from tests.analytics.made_up import EPOCH, STORM, links, queues
 from tests.fabricscope.test_service import serving, stream

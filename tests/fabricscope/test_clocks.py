@@ -4,10 +4,10 @@ import polars as pl
 import pytest
 
 import fabricscope
-from fabricmodel.status import Role
-from fabricmodel.units import MINUTE
-from fabricscope.analysis import analyze_batches
+from fabricscope.batch.analysis import analyze_batches
 from fabricscope.config import Config
+from fabricscope.model.status import Role
+from fabricscope.model.units import MINUTE
 from tests.analytics.made_up import STORM, analysis, links, queues
 from tests.fabricscope.test_service import serving, stream
 

@@ -8,8 +8,8 @@ import urllib.request
 import pytest
 
 import fabricscope
-from fabricmodel.errors import InputError
 from fabricscope.config import load_config
+from fabricscope.model.errors import InputError
 from tests.environment import CLI, REPOSITORY, cli
 from tests.fabricscope import settings_reference
 

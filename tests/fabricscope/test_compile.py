@@ -24,7 +24,7 @@ def compiled(tmp_path_factory):
 def test_it_leaves_no_kernel_out(compiled):
     written = {
         f"{path.stem}.{name}"
-        for package in ("analytics", "fabricmodel", "fabricscope", "ingest", "synth")
+        for package in ("analytics", "fabricscope", "ingest", "synth")
         for path in (REPOSITORY / package).rglob("*.py")
         for name in re.findall(r"@compiled\ndef (\w+)", path.read_text(encoding="utf-8"))
     }

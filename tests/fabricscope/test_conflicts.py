@@ -6,13 +6,13 @@ import polars as pl
 import pytest
 
 import fabricscope
-from fabricmodel.errors import InputError
-from fabricmodel.units import MS, SECOND
-from ingest.conflicts import cabling_conflict
-from ingest.recabling import published_links
-from ingest.store import Store
-from ingest.transport.connect import connect
-from ingest.wire import Topics
+from fabricscope.ingest.kafka.connect import connect
+from fabricscope.ingest.store import Store
+from fabricscope.ingest.validation.conflicts import cabling_conflict
+from fabricscope.ingest.validation.recabling import published_links
+from fabricscope.ingest.wire import Topics
+from fabricscope.model.errors import InputError
+from fabricscope.model.units import MS, SECOND
 from tests.analytics.made_up import STORM, analysis, job, links, queues
 from tests.environment import cli
 from tests.fabricscope.test_recabling import cables

@@ -2,8 +2,8 @@
 
 import pytest
 
-from fabricmodel.incident import Episode, JobImpact
-from fabricscope.incident_report import Announcer, print_incident
+from fabricscope.cli.incident_report import Announcer, print_incident
+from fabricscope.model.incident import Episode, JobImpact
 from tests.sql.stores import at, storm
 
 

@@ -6,7 +6,7 @@ import shlex
 import pytest
 import typer
 
-from fabricscope.cli import build_app
+from fabricscope.cli.main import build_app
 from fabricscope.config import load_config
 from tests.environment import REPOSITORY
 

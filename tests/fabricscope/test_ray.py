@@ -6,7 +6,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import fabricscope
-from ingest.store import Store
+from fabricscope.ingest.store import Store
 from tests.analytics.made_up import STORM, analysis, job, queues
 from tests.environment import CLI
 

@@ -6,12 +6,12 @@ from contextlib import closing
 import polars as pl
 import pytest
 
-from fabricmodel.tables import LINKS
-from fabricmodel.topology import Topology
-from ingest.recabling import Recabling
-from ingest.store import Store
-from ingest.transport.connect import connect
-from ingest.wire import Publisher
+from fabricscope.ingest.kafka.connect import connect
+from fabricscope.ingest.store import Store
+from fabricscope.ingest.validation.recabling import Recabling
+from fabricscope.ingest.wire import Publisher
+from fabricscope.model.tables import LINKS
+from fabricscope.model.topology import Topology
 from tests.analytics.made_up import links, queues
 from tests.environment import cli
 

@@ -6,8 +6,8 @@ import polars as pl
 import pytest
 
 import fabricscope
-from fabricmodel.units import SECOND
-from ingest.store import FORMAT_VERSION
+from fabricscope.ingest.store import FORMAT_VERSION
+from fabricscope.model.units import SECOND
 from tests.analytics.made_up import EPOCH, STORM, queues
 from tests.environment import REPOSITORY
 from tests.fabricscope.test_service import stream

@@ -4,9 +4,9 @@ from contextlib import closing
 
 import polars as pl
 
-from analytics.alerts.log import IncidentLog
-from fabricmodel.tables import PORTS
-from fabricmodel.units import SECOND
+from fabricscope.analytics.alerts.log import IncidentLog
+from fabricscope.model.tables import PORTS
+from fabricscope.model.units import SECOND
 from tests.alerts.harness import Hook
 from tests.analytics.made_up import EPOCH, STORM, analysis, job, links, queues
 from tests.fabricscope.test_service import stream

@@ -4,14 +4,14 @@ import pickle
 import pytest
 from typer.testing import CliRunner
 
-from fabricmodel.incident import Incident, JobImpact, Root
-from fabricmodel.units import DAY, MINUTE, SECOND
-from fabricscope.cli import build_app
+from fabricscope.cli.main import build_app
 from fabricscope.config import Config
+from fabricscope.model.incident import Incident, JobImpact, Root
+from fabricscope.model.units import DAY, MINUTE, SECOND
 from fabricscope.studies.evaluation.runs import Run, diagnose, plan, simulate
 from fabricscope.studies.evaluation.scoring import Alert, Truth, alerts_of, score
-from synth.faults.stage import TrueFault
-from synth.wear.part import WornPart
+from fabricscope.synth.faults.stage import TrueFault
+from fabricscope.synth.wear.part import WornPart
 
 RIGHT, WRONG = Root(device="leaf0", port="p1"), Root(device="leaf1", port="p1")
 DEAD, DEAD_PEER, ERRING = Root(device="leaf0", port="p9"), Root(device="spine0", port="p9"), Root(device="a", port="p1")

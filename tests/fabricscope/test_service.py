@@ -7,14 +7,14 @@ import pytest
 from kafka import KafkaAdminClient, TopicPartition
 
 import fabricscope
-from fabricmodel.status import Role
-from fabricmodel.units import DAY, MS, SECOND
 from fabricscope.config import Config
+from fabricscope.ingest.kafka.connect import connect
+from fabricscope.ingest.readers import open_inputs
+from fabricscope.ingest.store import Store
+from fabricscope.ingest.wire import Publisher
+from fabricscope.model.status import Role
+from fabricscope.model.units import DAY, MS, SECOND
 from fabricscope.service import Service
-from ingest.readers import open_inputs
-from ingest.store import Store
-from ingest.transport.connect import connect
-from ingest.wire import Publisher
 from tests.analytics.made_up import EPOCH, STORM, analysis, job, links, queues
 from tests.environment import REPOSITORY
 from tests.waiting import eventually

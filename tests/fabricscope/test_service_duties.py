@@ -7,18 +7,18 @@ from contextlib import closing
 import polars as pl
 from kafka import KafkaProducer
 
-from analytics.metrics import MetricsServer
-from fabricmodel.status import Role
-from fabricmodel.tables import PLACEMENT
-from fabricmodel.units import SECOND
 from fabricscope.config import Config
+from fabricscope.ingest.counters.stream import Unwritten
+from fabricscope.ingest.kafka.connect import connect
+from fabricscope.ingest.store import Store
+from fabricscope.ingest.wire import Topics
+from fabricscope.ingest.wire.message import pack
+from fabricscope.model.status import Role
+from fabricscope.model.tables import PLACEMENT
+from fabricscope.model.units import SECOND
 from fabricscope.service import Service
 from fabricscope.service.correlation import Correlation
-from ingest.store import Store
-from ingest.stream import Unwritten
-from ingest.transport.connect import connect
-from ingest.wire import Topics
-from ingest.wire.message import pack
+from fabricscope.service.metrics import MetricsServer
 from tests.alerts.harness import get
 from tests.analytics.made_up import EPOCH, STORM, links, queues
 from tests.fabricscope.test_service import serving, stream

@@ -7,16 +7,16 @@ import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
-from fabricmodel.derived_tables import STORED
-from fabricmodel.tables import TABLES
-from fabricmodel.units import DAY, HOUR, MINUTE, SECOND
-from fabricscope.analysis import analyze_batches, analyze_files
 from fabricscope.batch import replay
+from fabricscope.batch.analysis import analyze_batches, analyze_files
 from fabricscope.config import Config
-from ingest.store import Store
-from ingest.store.delta import Change
-from ingest.store.incident_log import last_revision
-from ingest.store.upkeep import Upkeep, UpkeepSettings
+from fabricscope.ingest.store import Store
+from fabricscope.ingest.store.delta.table import Change
+from fabricscope.ingest.store.incident_log import last_revision
+from fabricscope.ingest.store.maintenance.schedule import Upkeep, UpkeepSettings
+from fabricscope.model.derived_tables import STORED
+from fabricscope.model.tables import TABLES
+from fabricscope.model.units import DAY, HOUR, MINUTE, SECOND
 from tests.analytics.made_up import EPOCH, STORM, job, links, queues
 from tests.fabricscope.test_clocks import WRONG, polls
 

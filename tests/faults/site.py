@@ -6,16 +6,16 @@ from contextlib import closing
 import yaml
 from polars.testing import assert_frame_equal
 
-from fabricmodel.schema import concat
-from fabricmodel.tables import COLLECTIVES, PORTS, QUEUES
-from fabricmodel.units import SECOND
-from fabricscope.analysis import analyze_batches
+from fabricscope.batch.analysis import analyze_batches
 from fabricscope.config import Config
-from ingest.store import Store
-from ingest.transport.connect import connect
-from ingest.wire import Publisher
-from synth.scenario import load_scenario
-from synth.simulation import Simulation
+from fabricscope.ingest.kafka.connect import connect
+from fabricscope.ingest.store import Store
+from fabricscope.ingest.wire import Publisher
+from fabricscope.model.schema import concat
+from fabricscope.model.tables import COLLECTIVES, PORTS, QUEUES
+from fabricscope.model.units import SECOND
+from fabricscope.synth.scenario import load_scenario
+from fabricscope.synth.simulation import Simulation
 from tests.alerts.harness import get
 from tests.environment import CLI, free_port
 from tests.waiting import eventually

@@ -9,10 +9,10 @@ from contextlib import closing
 import polars as pl
 import pytest
 
-from fabricmodel.tables import QUEUES
-from ingest.broker import LocalBroker
-from ingest.transport.base import Partition
-from ingest.wire import Topics
+from fabricscope.ingest.kafka.base import Partition
+from fabricscope.ingest.kafka.broker import LocalBroker
+from fabricscope.ingest.wire import Topics
+from fabricscope.model.tables import QUEUES
 from tests.alerts.harness import Hook, alertmanager, get
 from tests.environment import require
 from tests.faults.site import Site

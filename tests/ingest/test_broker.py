@@ -8,11 +8,11 @@ from contextlib import closing, suppress
 
 import pytest
 
-from fabricmodel.errors import InputError, UnavailableError
-from ingest.broker import LocalBroker
-from ingest.broker.java import kafka_jars
-from ingest.transport.base import Partition
-from ingest.transport.connect import connect
+from fabricscope.ingest.kafka.base import Partition
+from fabricscope.ingest.kafka.broker import LocalBroker
+from fabricscope.ingest.kafka.broker.java import kafka_jars
+from fabricscope.ingest.kafka.connect import connect
+from fabricscope.model.errors import InputError, UnavailableError
 from tests.environment import CLI, free_port, require
 from tests.waiting import eventually
 
@@ -80,7 +80,7 @@ def test_a_tethered_child_dies_with_its_parent(tmp_path, kill, number):
     port = free_port()
     child = f"import socket, time; server = socket.create_server(('127.0.0.1', {port})); time.sleep(100)"
     script = (
-        "import pathlib, signal, sys, time; from ingest.broker.tether import tethered\n"
+        "import pathlib, signal, sys, time; from fabricscope.ingest.kafka.broker.tether import tethered\n"
         "signal.signal(signal.SIGINT, signal.default_int_handler); signal.signal(signal.SIGHUP, signal.SIG_DFL)\n"
         "with tethered([sys.executable, '-c', sys.argv[1]], pathlib.Path('log')): print(flush=True); time.sleep(100)"
     )

@@ -4,12 +4,12 @@ import numpy as np
 import polars as pl
 import pytest
 
-from fabricmodel.tables import QUEUES
-from fabricmodel.units import MINUTE, MS, SECOND
-from ingest.clock_offsets import Offsets
-from ingest.clocks import Clocks
-from ingest.event_time import AHEAD
-from ingest.store import Store
+from fabricscope.ingest.event_time.clock_offsets import Offsets
+from fabricscope.ingest.event_time.clocks import Clocks
+from fabricscope.ingest.event_time.times import AHEAD
+from fabricscope.ingest.store import Store
+from fabricscope.model.tables import QUEUES
+from fabricscope.model.units import MINUTE, MS, SECOND
 from tests.analytics.made_up import EPOCH
 
 T, DEVICE = pl.col("t"), pl.col("d")

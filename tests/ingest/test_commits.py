@@ -7,13 +7,14 @@ from contextlib import ExitStack
 import pytest
 from deltalake import DeltaTable
 
-from fabricmodel.errors import InputError
-from fabricmodel.units import SECOND
-from ingest.store import Store, compaction
-from ingest.store.commits import Committer, InDoubtError
-from ingest.store.delta import Change, FencedError, Marks
-from ingest.store.location import Folder
-from ingest.store.upkeep import Upkeep, UpkeepSettings
+from fabricscope.ingest.store import Store
+from fabricscope.ingest.store.backends.location import Folder
+from fabricscope.ingest.store.delta.commits import Committer, InDoubtError
+from fabricscope.ingest.store.delta.table import Change, FencedError, Marks
+from fabricscope.ingest.store.maintenance import compaction
+from fabricscope.ingest.store.maintenance.schedule import Upkeep, UpkeepSettings
+from fabricscope.model.errors import InputError
+from fabricscope.model.units import SECOND
 from tests.analytics.made_up import links
 from tests.environment import REPOSITORY
 from tests.ingest.writers import EPOCH, FENCED, merge, samples
@@ -162,8 +163,8 @@ def test_a_full_disk_leaves_the_table_as_it_was(tmp_path):
     # The limit on a file's size stands for the disk: first no room for the data, then none for the commit.
     script = """
 import resource, sys
-from ingest.store import Store
-from ingest.store.delta import Marks, UnavailableError
+from fabricscope.ingest.store import Store
+from fabricscope.ingest.store.delta.table import Marks, UnavailableError
 from tests.ingest.writers import samples
 folder = Store.create(sys.argv[1]).tables["queues"]
 folder.append(samples("a", 0))

@@ -6,10 +6,11 @@ import pytest
 from deltalake import DeltaTable, QueryBuilder
 from polars.testing import assert_frame_equal
 
-from fabricmodel.derived_tables import STORED
-from ingest.names import NAME
-from ingest.store import Store, data_files
-from ingest.store.delta import Marks, field
+from fabricscope.ingest.counters.names import NAME
+from fabricscope.ingest.store import Store
+from fabricscope.ingest.store.delta import data_files
+from fabricscope.ingest.store.delta.table import Marks, field
+from fabricscope.model.derived_tables import STORED
 from tests.sql import stores
 
 QUEUES = STORED["queues"]

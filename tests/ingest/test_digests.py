@@ -7,26 +7,25 @@ import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
-from analytics.diagnosis.correlator import Correlator
-from analytics.diagnosis.digest import Digester
-from analytics.diagnosis.settings import DiagnosisSettings
-from fabricmodel.tables import QUEUES
-from fabricmodel.topology import Topology
-from fabricmodel.units import SECOND
-from ingest import digest_intake
-from ingest.digest_intake import DigestIntake
-from ingest.digest_publisher import DigestPublisher
-from ingest.names import NAME
-from ingest.store import Store
-from ingest.store.delta import Marks
-from ingest.store.incident_log import record_incidents
-from ingest.stream import TableStream
-from ingest.transport.base import Partition
-from ingest.transport.connect import KafkaSettings, connect
-from ingest.wire import Topics
-from ingest.wire import digest as digest_format
-from ingest.wire.digest import Digest, DigestFormat, Rows, pack_rows, unpack_rows
-from ingest.wire.message import pack
+from fabricscope.analytics.correlator import Correlator
+from fabricscope.analytics.settings import DiagnosisSettings
+from fabricscope.analytics.state.ports.digest import Digester
+from fabricscope.ingest.counters.names import NAME
+from fabricscope.ingest.counters.stream import TableStream
+from fabricscope.ingest.kafka.base import Partition
+from fabricscope.ingest.kafka.connect import KafkaSettings, connect
+from fabricscope.ingest.store import Store
+from fabricscope.ingest.store.delta.table import Marks
+from fabricscope.ingest.store.incident_log import record_incidents
+from fabricscope.ingest.wire import Topics, digest_intake
+from fabricscope.ingest.wire import digest as digest_format
+from fabricscope.ingest.wire.digest import Digest, DigestFormat, Rows, pack_rows, unpack_rows
+from fabricscope.ingest.wire.digest_intake import DigestIntake
+from fabricscope.ingest.wire.digest_publisher import DigestPublisher
+from fabricscope.ingest.wire.message import pack
+from fabricscope.model.tables import QUEUES
+from fabricscope.model.topology import Topology
+from fabricscope.model.units import SECOND
 from tests.analytics.made_up import EPOCH, STORM, links, queues
 
 DIGESTER = Digester(())

@@ -4,11 +4,11 @@ from contextlib import closing
 
 import polars as pl
 
-from fabricmodel.units import MS, SECOND
-from ingest.intake import Intake
-from ingest.store import Store
-from ingest.transport.connect import KafkaSettings, connect
-from ingest.wire import Publisher, Topics
+from fabricscope.ingest.kafka.connect import KafkaSettings, connect
+from fabricscope.ingest.store import Store
+from fabricscope.ingest.wire import Publisher, Topics
+from fabricscope.ingest.wire.intake import Intake
+from fabricscope.model.units import MS, SECOND
 from tests.analytics.made_up import EPOCH, queues
 
 

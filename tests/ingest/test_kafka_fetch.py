@@ -14,10 +14,11 @@ from kafka.record import MemoryRecords
 from kafka.record.default_records import DefaultRecordBatch, DefaultRecordBatchBuilder
 from kafka.record.legacy_records import LegacyRecordBatchBuilder
 
-from ingest.transport import kafka_fetch, record_batches
-from ingest.transport.base import Partition
-from ingest.transport.connect import connect
-from ingest.transport.record_batches import split
+from fabricscope.ingest.kafka import fetch as kafka_fetch
+from fabricscope.ingest.kafka import record_batches
+from fabricscope.ingest.kafka.base import Partition
+from fabricscope.ingest.kafka.connect import connect
+from fabricscope.ingest.kafka.record_batches import split
 from tests.waiting import eventually
 
 # Value, key and headers. The lengths take one, two and three bytes to write.

@@ -5,9 +5,9 @@ import logging
 import pytest
 from kafka.errors import KafkaTimeoutError
 
-from fabricmodel.errors import UnavailableError
-from ingest.transport.kafka_client import Cluster
-from ingest.transport.settings import KafkaSettings
+from fabricscope.ingest.kafka.client import Cluster
+from fabricscope.ingest.kafka.settings import KafkaSettings
+from fabricscope.model.errors import UnavailableError
 
 REFUSED = "KafkaConnectionError: 111 ECONNREFUSED"
 HUNG_UP = "KafkaConnectionError: socket disconnected"

@@ -8,10 +8,10 @@ import pytest
 from kafka import KafkaAdminClient
 from kafka.admin import ScramMechanism, UserScramCredentialUpsertion
 
-from fabricmodel.errors import FabricscopeError
-from ingest.broker import LocalBroker
-from ingest.transport.base import Partition
-from ingest.transport.connect import KafkaSettings, connect
+from fabricscope.ingest.kafka.base import Partition
+from fabricscope.ingest.kafka.broker import LocalBroker
+from fabricscope.ingest.kafka.connect import KafkaSettings, connect
+from fabricscope.model.errors import FabricscopeError
 from tests.environment import free_port, require
 from tests.waiting import eventually
 

@@ -12,12 +12,15 @@ from deltalake import DeltaTable
 from deltalake.transaction import AddAction
 from polars.testing import assert_frame_equal
 
-from fabricmodel.errors import UnavailableError
-from ingest.store import Store, checkpoints, compaction, delta, expiry, listing, properties
-from ingest.store.delta import Change, Marks
-from ingest.store.fragments import files_of
-from ingest.store.location import Folder
-from ingest.store.upkeep import Upkeep, UpkeepSettings
+from fabricscope.ingest.store import Store
+from fabricscope.ingest.store.backends.location import Folder
+from fabricscope.ingest.store.delta import checkpoints, listing, properties
+from fabricscope.ingest.store.delta import table as delta
+from fabricscope.ingest.store.delta.fragments import files_of
+from fabricscope.ingest.store.delta.table import Change, Marks
+from fabricscope.ingest.store.maintenance import compaction, expiry
+from fabricscope.ingest.store.maintenance.schedule import Upkeep, UpkeepSettings
+from fabricscope.model.errors import UnavailableError
 from tests.ingest.writers import EPOCH, merge, samples
 
 

@@ -6,9 +6,9 @@ import pyarrow.fs
 import pytest
 from deltalake import DeltaTable, TableFeatures
 
-from fabricmodel.errors import UnavailableError
-from ingest.store import Store
-from ingest.store.upkeep import Upkeep, UpkeepSettings
+from fabricscope.ingest.store import Store
+from fabricscope.ingest.store.maintenance.schedule import Upkeep, UpkeepSettings
+from fabricscope.model.errors import UnavailableError
 from tests.analytics.made_up import STORM, analysis, job, links, queues
 from tests.environment import REPOSITORY
 

@@ -7,11 +7,12 @@ import polars as pl
 import pytest
 from deltalake import DeltaTable
 
-from fabricmodel.derived_tables import STORED
-from ingest.store import Store, expiry
-from ingest.store.checkpoints import CHECKPOINT_COMMITS
-from ingest.store.delta import Change, Marks
-from ingest.store.upkeep import Upkeep, UpkeepSettings
+from fabricscope.ingest.store import Store
+from fabricscope.ingest.store.delta.checkpoints import CHECKPOINT_COMMITS
+from fabricscope.ingest.store.delta.table import Change, Marks
+from fabricscope.ingest.store.maintenance import expiry
+from fabricscope.ingest.store.maintenance.schedule import Upkeep, UpkeepSettings
+from fabricscope.model.derived_tables import STORED
 from tests.ingest.writers import merge, samples
 
 

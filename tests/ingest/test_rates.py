@@ -5,12 +5,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fabricmodel.tables import QUEUES
-from fabricmodel.topology import Topology
-from fabricmodel.units import DAY, SECOND
-from ingest.event_time import StrayFilter, Watermark
-from ingest.store import Store
-from ingest.stream import TableStream
+from fabricscope.ingest.counters.stream import TableStream
+from fabricscope.ingest.event_time.times import StrayFilter, Watermark
+from fabricscope.ingest.store import Store
+from fabricscope.model.tables import QUEUES
+from fabricscope.model.topology import Topology
+from fabricscope.model.units import DAY, SECOND
 from tests.analytics.made_up import EPOCH, links, queues
 
 GB = 10**9

@@ -7,16 +7,17 @@ import pytest
 from typer.testing import CliRunner
 
 import fabricscope
-from analytics.capacity.telemetry import query_window
-from analytics.sql.limited import Limits, run_limited
-from analytics.sql.period import Period
-from analytics.sql.window import extent
-from fabricmodel.errors import FabricscopeError, InputError
-from fabricmodel.status import ServiceStatus
-from fabricscope.cli import build_app
-from ingest.store import Store, compaction, expiry
-from ingest.store.s3_access import find_access
-from ingest.store.upkeep import Upkeep, UpkeepSettings
+from fabricscope.analytics.capacity.workload.telemetry import query_window
+from fabricscope.analytics.sql.limited import Limits, run_limited
+from fabricscope.analytics.sql.window import extent
+from fabricscope.analytics.views.period import Period
+from fabricscope.cli.main import build_app
+from fabricscope.ingest.store import Store
+from fabricscope.ingest.store.backends.s3_access import find_access
+from fabricscope.ingest.store.maintenance import compaction, expiry
+from fabricscope.ingest.store.maintenance.schedule import Upkeep, UpkeepSettings
+from fabricscope.model.errors import FabricscopeError, InputError
+from fabricscope.model.status import ServiceStatus
 from tests.analytics.made_up import STORM, links, queues
 from tests.dashboards.test_pages import shown
 from tests.environment import free_port

@@ -4,14 +4,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fabricmodel.tables import COLLECTIVES, PROBES, QUEUES
-from fabricmodel.topology import Topology
-from fabricmodel.units import HOUR
-from ingest import job_floors
-from ingest.names import NAME, dictionaries_of
-from ingest.series import SeriesIndex
-from ingest.store import Store
-from ingest.stream import TableStream, Tally
+from fabricscope.ingest.counters import job_floors
+from fabricscope.ingest.counters.names import NAME, dictionaries_of
+from fabricscope.ingest.counters.series import SeriesIndex
+from fabricscope.ingest.counters.stream import TableStream, Tally
+from fabricscope.ingest.store import Store
+from fabricscope.model.tables import COLLECTIVES, PROBES, QUEUES
+from fabricscope.model.topology import Topology
+from fabricscope.model.units import HOUR
 from tests.analytics.made_up import EPOCH, links, queues
 
 ROW = st.tuples(

@@ -7,10 +7,11 @@ import pytest
 from deltalake import write_deltalake
 
 import fabricscope
-from fabricmodel.errors import InputError
-from fabricmodel.tables import LINKS
-from ingest.store import Store, delta
-from ingest.store.delta import FencedError, Marks
+from fabricscope.ingest.store import Store
+from fabricscope.ingest.store.delta import table as delta
+from fabricscope.ingest.store.delta.table import FencedError, Marks
+from fabricscope.model.errors import InputError
+from fabricscope.model.tables import LINKS
 from tests.analytics.made_up import EPOCH, STORM, analysis, job, links, queues
 
 

@@ -15,12 +15,13 @@ from kafka import KafkaAdminClient, KafkaConsumer, KafkaProducer, TopicPartition
 from kafka.admin import ConfigResource
 from kafka.coordinator.assignors.range import RangePartitionAssignor
 
-from fabricmodel.errors import InputError, UnavailableError
-from fabricmodel.units import DAY
-from ingest.transport import embedded, kafka_consumer
-from ingest.transport.base import Message, Partition, ReplacedError
-from ingest.transport.connect import connect
-from ingest.wire import Topics
+from fabricscope.ingest.kafka import consumer as kafka_consumer
+from fabricscope.ingest.kafka import embedded
+from fabricscope.ingest.kafka.base import Message, Partition, ReplacedError
+from fabricscope.ingest.kafka.connect import connect
+from fabricscope.ingest.wire import Topics
+from fabricscope.model.errors import InputError, UnavailableError
+from fabricscope.model.units import DAY
 from tests.environment import free_port
 from tests.waiting import eventually
 
@@ -161,8 +162,8 @@ def test_members_share_the_partitions_and_take_over_from_one_that_leaves(log):
 def test_a_killed_member_gets_its_partitions_back_without_waiting_out_its_session(log):
     # A session that outlasts the test, so that only the name can bring the partitions back.
     script = (
-        "import os, sys, time; from ingest.transport import base; base.SESSION_TIMEOUT_S = 600\n"
-        "from ingest.transport.connect import connect\n"
+        "import os, sys, time; from fabricscope.ingest.kafka import base; base.SESSION_TIMEOUT_S = 600\n"
+        "from fabricscope.ingest.kafka.connect import connect\n"
         "consumer = connect(sys.argv[1]).consumer([sys.argv[2]], sys.argv[2], 'worker é')\n"
         "while not consumer.assignment()[1]: time.sleep(0.02)\n"
         "os.kill(os.getpid(), 9)"

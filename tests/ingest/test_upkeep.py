@@ -10,15 +10,17 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import fabricscope
-from fabricmodel.derived_tables import STORED
-from fabricmodel.errors import InputError, UnavailableError
-from fabricmodel.settings import validate
-from fabricmodel.units import DAY, HOUR, MINUTE, SECOND
-from ingest.store import Store, compaction, upkeep
-from ingest.store.incident_log import record_incidents
-from ingest.store.table_files import TableFiles
-from ingest.store.totals import Totals
-from ingest.store.upkeep import Upkeep, UpkeepSettings
+from fabricscope.ingest.store import Store
+from fabricscope.ingest.store.incident_log import record_incidents
+from fabricscope.ingest.store.maintenance import compaction
+from fabricscope.ingest.store.maintenance import schedule as upkeep
+from fabricscope.ingest.store.maintenance.schedule import Upkeep, UpkeepSettings
+from fabricscope.ingest.store.maintenance.table_files import TableFiles
+from fabricscope.ingest.store.maintenance.totals import Totals
+from fabricscope.model.derived_tables import STORED
+from fabricscope.model.errors import InputError, UnavailableError
+from fabricscope.model.settings import validate
+from fabricscope.model.units import DAY, HOUR, MINUTE, SECOND
 from tests.analytics.made_up import EPOCH, STORM, analysis, job, ports, queues
 from tests.environment import cli
 from tests.sql.stores import storm

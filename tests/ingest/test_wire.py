@@ -10,14 +10,14 @@ import pyarrow as pa
 import pytest
 from polars.testing import assert_frame_equal
 
-from fabricmodel.tables import COLLECTIVES, LINKS, PROBES, QUEUES, REJECTS, SWITCH_SETTINGS
-from fabricmodel.units import SECOND
-from ingest.transport.base import Message, Partition
-from ingest.transport.connect import connect
-from ingest.validate import rejects_frame
-from ingest.wire import Publisher, Topics, decode
-from ingest.wire.message import MAX_EXPANSION, pack
-from ingest.wire.publisher import key_hash
+from fabricscope.ingest.kafka.base import Message, Partition
+from fabricscope.ingest.kafka.connect import connect
+from fabricscope.ingest.validation.rows import rejects_frame
+from fabricscope.ingest.wire import Publisher, Topics, decode
+from fabricscope.ingest.wire.message import MAX_EXPANSION, pack
+from fabricscope.ingest.wire.publisher import key_hash
+from fabricscope.model.tables import COLLECTIVES, LINKS, PROBES, QUEUES, REJECTS, SWITCH_SETTINGS
+from fabricscope.model.units import SECOND
 from tests.environment import REPOSITORY, cli
 from tests.waiting import eventually
 

@@ -4,12 +4,12 @@ import sys
 
 import polars as pl
 
-from fabricmodel.tables import LINKS, QUEUES
-from fabricmodel.topology import Topology
-from fabricmodel.units import SECOND
-from ingest.store import Store
-from ingest.store.delta import FencedError, Marks
-from ingest.store.late_rows import merge_late_rows
+from fabricscope.ingest.store import Store
+from fabricscope.ingest.store.delta.table import FencedError, Marks
+from fabricscope.ingest.store.late_rows import merge_late_rows
+from fabricscope.model.tables import LINKS, QUEUES
+from fabricscope.model.topology import Topology
+from fabricscope.model.units import SECOND
 
 EPOCH = 1_767_225_600 * SECOND
 FENCED = 3

@@ -4,12 +4,12 @@ import json
 
 import polars as pl
 
-from fabricmodel.tables import QUEUES
-from fabricscope.analysis import analyze_files
+from fabricscope.batch.analysis import analyze_files
 from fabricscope.config import Config
-from ingest.gnmic_events import encode_events
-from ingest.readers import ReaderSettings
-from ingest.store import Store
+from fabricscope.ingest.collectors.gnmic_events import encode_events
+from fabricscope.ingest.readers import ReaderSettings
+from fabricscope.ingest.store import Store
+from fabricscope.model.tables import QUEUES
 from tests.readers.harness import SECOND, T0
 
 LINKS = "a_device,a_port,b_device,b_port,speed_gbps\nhost0,p1,leaf0,p1,400\nhost1,p1,leaf0,p2,400\n"

@@ -6,11 +6,11 @@ from unittest import mock
 
 import polars as pl
 
-from fabricmodel.derived_tables import STORED
-from fabricmodel.schema import concat
-from ingest.readers import Inputs, ReaderSettings, open_inputs
-from ingest.readers.reading import Reading, Session
-from ingest.readers.source import Source
+from fabricscope.ingest.readers import Inputs, ReaderSettings, open_inputs
+from fabricscope.ingest.readers.reading import Reading, Session
+from fabricscope.ingest.readers.source import Source
+from fabricscope.model.derived_tables import STORED
+from fabricscope.model.schema import concat
 
 T0 = 1_767_225_600 * 10**9
 SECOND = 10**9

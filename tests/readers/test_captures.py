@@ -12,10 +12,10 @@ import polars as pl
 import pytest
 import zstandard
 
-from fabricmodel.errors import InputError
-from fabricmodel.tables import COLLECTIVES, QUEUES
-from ingest.readers import open_inputs, read_table, source
-from ingest.readers.merge import TimeMerge
+from fabricscope.ingest.readers import open_inputs, read_table, source
+from fabricscope.ingest.readers.merge import TimeMerge
+from fabricscope.model.errors import InputError
+from fabricscope.model.tables import COLLECTIVES, QUEUES
 from tests.readers import examples
 from tests.readers.harness import SECOND, T0, read, write
 

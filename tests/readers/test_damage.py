@@ -9,10 +9,10 @@ import random
 import polars as pl
 import pytest
 
-from fabricmodel.derived_tables import STORED
-from fabricmodel.errors import InputError
-from ingest.readers import ReaderSettings, registry
-from ingest.readers.reading import Reading, Session
+from fabricscope.ingest.readers import ReaderSettings, registry
+from fabricscope.ingest.readers.reading import Reading, Session
+from fabricscope.model.derived_tables import STORED
+from fabricscope.model.errors import InputError
 from tests.readers.examples import EXAMPLES, QUEUES
 from tests.readers.harness import SNAPSHOT, T0, octets, read, write
 

@@ -6,9 +6,9 @@ import pickle
 
 import pytest
 
-from fabricmodel.errors import InputError
-from ingest.readers import ReaderSettings
-from ingest.readers.paths import PathMap, built_in_rules, split_path
+from fabricscope.ingest.readers import ReaderSettings
+from fabricscope.ingest.readers.metrics.paths import PathMap, built_in_rules, split_path
+from fabricscope.model.errors import InputError
 from tests.readers import examples
 from tests.readers.examples import EXAMPLES, inspector, kineto, recorder, recorder_entry
 from tests.readers.harness import SECOND, SNAPSHOT, T0, event, octets, read, ruled, write

@@ -5,9 +5,9 @@ import random
 
 import pytest
 
-from fabricmodel.schema import concat
-from ingest.readers import ReaderSettings, registry
-from ingest.readers.reading import Reading, Session
+from fabricscope.ingest.readers import ReaderSettings, registry
+from fabricscope.ingest.readers.reading import Reading, Session
+from fabricscope.model.schema import concat
 from tests.readers.harness import SECOND, T0, event
 
 COUNTERS = "/interfaces/interface/state/counters"

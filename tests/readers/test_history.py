@@ -5,12 +5,12 @@ import pytest
 from typer.testing import CliRunner
 
 import fabricscope
-from fabricmodel.errors import InputError, UnavailableError
-from fabricmodel.tables import COLLECTIVES, QUEUES
-from fabricscope.cli import build_app
-from ingest.readers import open_inputs
-from ingest.readers.merge import TimeMerge
-from ingest.store import Store
+from fabricscope.cli.main import build_app
+from fabricscope.ingest.readers import open_inputs
+from fabricscope.ingest.readers.merge import TimeMerge
+from fabricscope.ingest.store import Store
+from fabricscope.model.errors import InputError, UnavailableError
+from fabricscope.model.tables import COLLECTIVES, QUEUES
 from tests.readers.harness import SECOND, T0, read
 
 
@@ -34,7 +34,7 @@ def store(tmp_path):
 
 
 def test_history_comes_once_and_in_time_order(store, monkeypatch):
-    monkeypatch.setattr("ingest.readers.inputs.TimeMerge", lambda: TimeMerge(batch_rows=16))
+    monkeypatch.setattr("fabricscope.ingest.readers.inputs.TimeMerge", lambda: TimeMerge(batch_rows=16))
     inputs = open_inputs([store.location])
     batches = list(inputs.batches())
     rows = pl.concat(batch["queues"] for batch in batches if "queues" in batch)

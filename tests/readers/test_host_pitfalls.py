@@ -3,8 +3,8 @@
 import polars as pl
 import pytest
 
-from analytics.bandwidth_tests import review_bandwidth_tests
-from fabricmodel.errors import InputError
+from fabricscope.analytics.bandwidth_tests import review_bandwidth_tests
+from fabricscope.model.errors import InputError
 from tests.environment import samples
 from tests.readers.diagnosis import LINKS, diagnose, raised, stored
 from tests.readers.examples import inspector, nccl_test, recorder, recorder_entry

@@ -7,9 +7,9 @@ import numpy as np
 import polars as pl
 import pytest
 
-from analytics.bandwidth_tests import review_bandwidth_tests
-from fabricmodel.errors import InputError
-from ingest.readers.formats import nccl_tests, prometheus
+from fabricscope.analytics.bandwidth_tests import review_bandwidth_tests
+from fabricscope.ingest.readers.formats import nccl_tests, prometheus
+from fabricscope.model.errors import InputError
 from tests.environment import samples
 from tests.readers.harness import SNAPSHOT, leaf, leaves, opened, read
 

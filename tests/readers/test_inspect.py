@@ -1,7 +1,7 @@
 import json
 
-from fabricscope.inspect_report import inspect_inputs
-from ingest.readers import open_inputs
+from fabricscope.cli.inspect_report import inspect_inputs
+from fabricscope.ingest.readers import open_inputs
 from tests.environment import cli
 from tests.readers.diagnosis import LINKS, queue_events
 from tests.readers.examples import EXAMPLES

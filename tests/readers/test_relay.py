@@ -9,22 +9,22 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import polars as pl
 import pytest
 
-from fabricmodel.errors import InputError
-from fabricmodel.schema import concat
-from fabricmodel.tables import TABLES
 from fabricscope.config import Config
+from fabricscope.ingest.collectors.gnmic_events import encode_events
+from fabricscope.ingest.collectors.relay import Relay
+from fabricscope.ingest.collectors.relay_partitions import Cursor, cursor_name
+from fabricscope.ingest.event_time.times import AFTER_ALL
+from fabricscope.ingest.kafka.base import Consumer, Partition
+from fabricscope.ingest.kafka.connect import KafkaSettings, connect
+from fabricscope.ingest.readers import ReaderSettings
+from fabricscope.ingest.store import Store
+from fabricscope.ingest.wire import Publisher
+from fabricscope.model.errors import InputError
+from fabricscope.model.schema import concat
+from fabricscope.model.tables import TABLES
 from fabricscope.service import Service
-from ingest.event_time import AFTER_ALL
-from ingest.gnmic_events import encode_events
-from ingest.readers import ReaderSettings
-from ingest.relay import Relay
-from ingest.relay_lanes import Cursor, cursor_name
-from ingest.store import Store
-from ingest.transport.base import Consumer, Partition
-from ingest.transport.connect import KafkaSettings, connect
-from ingest.wire import Publisher
-from synth.scenario import load_scenario
-from synth.simulation import Simulation
+from fabricscope.synth.scenario import load_scenario
+from fabricscope.synth.simulation import Simulation
 from tests.readers.examples import inspector
 from tests.readers.harness import SECOND, T0, octets, write
 from tests.waiting import eventually

@@ -6,8 +6,8 @@ import shutil
 import polars as pl
 import pytest
 
-from fabricmodel.tables import PORTS, QUEUES
-from ingest.gnmic_events import SUBSCRIPTIONS, encode_events, encode_notifications
+from fabricscope.ingest.collectors.gnmic_events import SUBSCRIPTIONS, encode_events, encode_notifications
+from fabricscope.model.tables import PORTS, QUEUES
 from tests.environment import samples
 from tests.readers.diagnosis import diagnose, raised
 from tests.readers.harness import T0, read, write

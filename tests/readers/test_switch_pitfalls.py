@@ -5,7 +5,7 @@ import random
 import polars as pl
 import pytest
 
-from fabricmodel.errors import InputError
+from fabricscope.model.errors import InputError
 from tests.readers.diagnosis import LINKS, diagnose, queue_events, raised, stored
 from tests.readers.examples import counters_db
 from tests.readers.harness import SECOND, SNAPSHOT, T0, event, octets, read, ruled, write

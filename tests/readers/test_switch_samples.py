@@ -6,10 +6,10 @@ from unittest import mock
 import polars as pl
 import pytest
 
-from fabricmodel.errors import InputError
-from ingest.readers import registry
-from ingest.readers.formats import ibnetdiscover, sonic_config, telegraf
-from ingest.readers.formats.terminal import Transcript, ruled_tables
+from fabricscope.ingest.readers import registry
+from fabricscope.ingest.readers.formats import ibnetdiscover, sonic_config, telegraf
+from fabricscope.ingest.readers.formats.terminal import Transcript, ruled_tables
+from fabricscope.model.errors import InputError
 from tests.environment import samples
 from tests.readers.harness import SNAPSHOT, leaf, leaves, opened, read
 

@@ -3,9 +3,9 @@ from datetime import UTC, datetime
 import polars as pl
 import pytest
 
-from fabricmodel.tables import COLLECTIVES, DEMAND, DEVICES, LINKS, PORTS, QUEUES, REJECTS
-from ingest.cells import Spelling
-from ingest.validate import conform, op_name, rejects_frame
+from fabricscope.ingest.validation.cells import Spelling
+from fabricscope.ingest.validation.rows import conform, op_name, rejects_frame
+from fabricscope.model.tables import COLLECTIVES, DEMAND, DEVICES, LINKS, PORTS, QUEUES, REJECTS
 from tests.readers.harness import T0
 
 GOOD = {

@@ -1,6 +1,6 @@
 import pytest
 
-from ingest.store import Store
+from fabricscope.ingest.store import Store
 from tests.sql import stores
 
 

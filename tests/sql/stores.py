@@ -2,10 +2,10 @@
 
 import polars as pl
 
-from fabricmodel.derived_tables import STORED
-from fabricmodel.incident import Evidence, Incident, JobImpact, Root, Victim
-from fabricmodel.units import MS, SECOND
-from ingest.store import Store
+from fabricscope.ingest.store import Store
+from fabricscope.model.derived_tables import STORED
+from fabricscope.model.incident import Evidence, Incident, JobImpact, Root, Victim
+from fabricscope.model.units import MS, SECOND
 
 EPOCH = 1_767_225_600 * SECOND
 # Markup of every kind that a name passes through.

@@ -10,11 +10,11 @@ from prompt_toolkit.application import create_app_session
 from prompt_toolkit.input import create_pipe_input
 from prompt_toolkit.output import DummyOutput
 
-from analytics.sql import connect
-from fabricmodel.errors import InputError
-from fabricscope.commands.sql import command
-from fabricscope.output import Format
-from fabricscope.sql_shell import Shell, completions, is_complete, print_result
+from fabricscope.analytics.sql import connect
+from fabricscope.cli.commands.sql import command
+from fabricscope.cli.output import Format
+from fabricscope.cli.sql_shell import Shell, completions, is_complete, print_result
+from fabricscope.model.errors import InputError
 from tests.environment import cli
 from tests.sql.stores import ODD, at
 

@@ -4,11 +4,11 @@ import duckdb
 import polars as pl
 import pytest
 
-from analytics.sql import connect
-from analytics.sql.catalog import VIEWS
-from fabricmodel.errors import InputError
-from fabricmodel.tables import TABLES
-from ingest.store.delta import DeltaFolder
+from fabricscope.analytics.sql import connect
+from fabricscope.analytics.sql.catalog import VIEWS
+from fabricscope.ingest.store.delta.table import DeltaFolder
+from fabricscope.model.errors import InputError
+from fabricscope.model.tables import TABLES
 from tests.sql.stores import ODD, append, at, queue_row, record, storm
 
 

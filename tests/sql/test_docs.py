@@ -3,11 +3,11 @@ import re
 import pytest
 import yaml
 
-from analytics.sql import connect
-from analytics.sql.named_queries import named_queries
-from analytics.sql.reference import reference_page
+from fabricscope.analytics.sql import connect
+from fabricscope.analytics.sql.named_queries import named_queries
+from fabricscope.analytics.sql.reference import reference_page
 from fabricscope.config import Config
-from ingest.store.upkeep import Upkeep
+from fabricscope.ingest.store.maintenance.schedule import Upkeep
 from tests.environment import REPOSITORY
 from tests.sql import stores
 
@@ -15,7 +15,7 @@ DOCS = REPOSITORY / "docs"
 
 
 def test_the_table_reference_is_current():
-    renew = "run: python -m analytics.sql.reference > docs/tables.md"
+    renew = "run: python -m fabricscope.analytics.sql.reference > docs/tables.md"
     assert (DOCS / "tables.md").read_text(encoding="utf-8") == reference_page(), renew
 
 

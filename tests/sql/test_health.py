@@ -3,14 +3,14 @@
 import polars as pl
 import pytest
 
-from analytics.sql import health, incidents
-from analytics.sql.freshness import freshness
-from analytics.sql.period import Period
-from analytics.sql.planning import headroom_reading
-from analytics.sql.window import Window, extent
-from fabricmodel.incident import JobImpact, Root
-from fabricmodel.status import ServiceStatus
-from fabricmodel.units import MINUTE
+from fabricscope.analytics.sql.window import Window, extent
+from fabricscope.analytics.views import health, incidents
+from fabricscope.analytics.views.freshness import freshness
+from fabricscope.analytics.views.period import Period
+from fabricscope.analytics.views.planning import headroom_reading
+from fabricscope.model.incident import JobImpact, Root
+from fabricscope.model.status import ServiceStatus
+from fabricscope.model.units import MINUTE
 from tests.analytics.made_up import analysis
 from tests.sql.stores import append, at, collective_rows, queue_row, storm
 

@@ -2,8 +2,8 @@ import sys
 
 import pytest
 
-from analytics.sql.limited import Limits, run_limited
-from fabricmodel.errors import InputError
+from fabricscope.analytics.sql.limited import Limits, run_limited
+from fabricscope.model.errors import InputError
 
 
 def test_rows_are_limited_and_exact(known):

@@ -1,12 +1,13 @@
 import pytest
 
-from analytics.sql import connect, health
-from analytics.sql.named_queries import named_queries, named_query
-from analytics.sql.period import Period
-from analytics.sql.window import Window, choose, extent
-from fabricmodel.errors import InputError
-from fabricmodel.units import MINUTE, MS, SECOND, US
-from ingest.store import Store
+from fabricscope.analytics.sql import connect
+from fabricscope.analytics.sql.named_queries import named_queries, named_query
+from fabricscope.analytics.sql.window import Window, choose, extent
+from fabricscope.analytics.views import health
+from fabricscope.analytics.views.period import Period
+from fabricscope.ingest.store import Store
+from fabricscope.model.errors import InputError
+from fabricscope.model.units import MINUTE, MS, SECOND, US
 from tests.analytics import made_up
 from tests.sql.stores import append, at
 

@@ -1,15 +1,15 @@
 import polars as pl
 import pytest
 
-from analytics.sql import fabric_map, incidents, jobs, pipeline, signals
-from analytics.sql.jobs import Collective
-from analytics.sql.period import Period
-from analytics.sql.signals import SIGNALS, Place
-from analytics.sql.window import Window, extent
-from analytics.tails import refresh_tails
-from fabricmodel.topology import Topology
-from fabricmodel.units import MS, SECOND
-from ingest.store import Store
+from fabricscope.analytics.sql.window import Window, extent
+from fabricscope.analytics.tails import refresh_tails
+from fabricscope.analytics.views import fabric_map, incidents, jobs, pipeline, signals
+from fabricscope.analytics.views.jobs import Collective
+from fabricscope.analytics.views.period import Period
+from fabricscope.analytics.views.signals import SIGNALS, Place
+from fabricscope.ingest.store import Store
+from fabricscope.model.topology import Topology
+from fabricscope.model.units import MS, SECOND
 from tests.sql.stores import ODD, append, at, collective_rows, queue_row, storm
 
 ALL_REDUCE = Collective("train", "dp", "all_reduce", 10**9)

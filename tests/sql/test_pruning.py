@@ -9,11 +9,12 @@ import pyarrow as pa
 import pyarrow.dataset as ds
 import pytest
 
-from analytics.sql import connect
-from analytics.sql.pruning import PrunedDataset
-from fabricmodel.units import SECOND
-from ingest.store import Store, listing
-from ingest.store.delta import DeltaFolder
+from fabricscope.analytics.sql import connect
+from fabricscope.analytics.sql.pruning import PrunedDataset
+from fabricscope.ingest.store import Store
+from fabricscope.ingest.store.delta import listing
+from fabricscope.ingest.store.delta.table import DeltaFolder
+from fabricscope.model.units import SECOND
 from tests.sql.stores import at
 
 CONDITIONS = [

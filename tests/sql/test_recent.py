@@ -3,8 +3,8 @@
 import duckdb
 import pytest
 
-from analytics.sql import connect
-from ingest.store import Store
+from fabricscope.analytics.sql import connect
+from fabricscope.ingest.store import Store
 from tests.sql.stores import append, at, queue_row
 
 NEWEST = "(SELECT max(ts_ns) FROM queue_rates)"

@@ -2,9 +2,9 @@
 
 import polars as pl
 
-from fabricmodel.units import SECOND
-from synth.scenario import build_scenario, load_scenario
-from synth.simulation import Simulation
+from fabricscope.model.units import SECOND
+from fabricscope.synth.scenario import build_scenario, load_scenario
+from fabricscope.synth.simulation import Simulation
 
 
 def run(source, seed=0, preset=None, duration_ns=None, **overrides):

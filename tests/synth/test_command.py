@@ -7,11 +7,11 @@ import pytest
 import yaml
 from typer.testing import CliRunner
 
-from fabricmodel.errors import InputError
-from fabricmodel.topology import Topology
-from fabricscope.cli import build_app
-from ingest.readers import open_inputs
-from synth.presets import PRESETS, wire_preset
+from fabricscope.cli.main import build_app
+from fabricscope.ingest.readers import open_inputs
+from fabricscope.model.errors import InputError
+from fabricscope.model.topology import Topology
+from fabricscope.synth.presets import PRESETS, wire_preset
 from tests.environment import REPOSITORY, cli, samples
 
 LINKS = "a_device,a_port,b_device,b_port,speed_gbps,delay_ns\n" + "".join(

@@ -4,8 +4,8 @@ import numpy as np
 import polars as pl
 import pytest
 
-from fabricmodel.units import MS, SECOND
-from synth.outcome import outcome_of
+from fabricscope.model.units import MS, SECOND
+from fabricscope.synth.outcome import outcome_of
 from tests.synth.runs import growth, incast, run
 
 PFC_ALONE = {"congestion_control": "none"}

@@ -4,7 +4,7 @@ import polars as pl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from synth.presets import PRESETS
+from fabricscope.synth.presets import PRESETS
 from tests.synth.runs import facing, run
 
 TRANSPORTS = [

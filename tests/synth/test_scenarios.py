@@ -7,12 +7,12 @@ import numpy as np
 import polars as pl
 import pytest
 
-from fabricmodel.incident import Kind
-from fabricmodel.schema import concat
-from fabricmodel.tables import TABLES
-from fabricmodel.units import SECOND
-from synth.scenario import describe, load_scenario, scenario_names
-from synth.simulation import FOREVER, Simulation
+from fabricscope.model.incident import Kind
+from fabricscope.model.schema import concat
+from fabricscope.model.tables import TABLES
+from fabricscope.model.units import SECOND
+from fabricscope.synth.scenario import describe, load_scenario, scenario_names
+from fabricscope.synth.simulation import FOREVER, Simulation
 from tests.synth.runs import growth, run
 
 KINDS = [kind for kind in get_args(Kind) if kind != "rule"]

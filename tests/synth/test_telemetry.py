@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from fabricmodel.units import MS, SECOND
+from fabricscope.model.units import MS, SECOND
 from tests.synth.runs import run
 
 KEYS = ["ts_ns", "device", "port", "queue"]

@@ -8,14 +8,14 @@ import numpy as np
 import polars as pl
 import pytest
 
-from fabricmodel.errors import InputError
-from fabricmodel.schema import concat
-from fabricmodel.tables import TABLES
-from fabricmodel.topology import Topology
-from fabricmodel.units import SECOND
-from synth.presets import PRESETS
-from synth.scenario import describe, load_scenario, scenario_names
-from synth.simulation import Simulation
+from fabricscope.model.errors import InputError
+from fabricscope.model.schema import concat
+from fabricscope.model.tables import TABLES
+from fabricscope.model.topology import Topology
+from fabricscope.model.units import SECOND
+from fabricscope.synth.presets import PRESETS
+from fabricscope.synth.scenario import describe, load_scenario, scenario_names
+from fabricscope.synth.simulation import Simulation
 from tests.synth.runs import growth, run
 from tests.synth.test_command import invoke
 

@@ -3,8 +3,8 @@ import math
 import polars as pl
 import pytest
 
-from analytics.capacity.burstiness import TUNING_STATE, Tuning
-from fabricmodel.errors import InputError
+from fabricscope.analytics.capacity.workload.burstiness import TUNING_STATE, Tuning
+from fabricscope.model.errors import InputError
 from fabricscope.studies.tune_search import search
 from fabricscope.studies.tune_trials import Result, Thresholds
 from tests.capacity.commands import report, run

@@ -3,9 +3,9 @@
 import numpy as np
 import polars as pl
 
-from analytics.audit.finding import Fault, Verdict
-from analytics.audit.subject import Subject
-from fabricmodel.topology import Topology
+from fabricscope.analytics.audit.finding import Fault, Verdict
+from fabricscope.analytics.audit.subject import Subject
+from fabricscope.model.topology import Topology
 
 
 def check(subject: Subject) -> Verdict:

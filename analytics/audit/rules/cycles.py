@@ -8,13 +8,13 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph
 
-from analytics.audit.finding import Fault, Verdict
-from analytics.audit.subject import Subject
-from analytics.capacity.fabric import Fabric
-from analytics.capacity.folded import Folded
-from analytics.capacity.paths import route
-from analytics.capacity.settings import Routing
-from fabricmodel.topology import Ints
+from fabricscope.analytics.audit.finding import Fault, Verdict
+from fabricscope.analytics.audit.subject import Subject
+from fabricscope.analytics.capacity.fabric import Fabric
+from fabricscope.analytics.capacity.routing.folded import Folded
+from fabricscope.analytics.capacity.routing.paths import route
+from fabricscope.analytics.capacity.settings import Routing
+from fabricscope.model.topology import Ints
 
 _PAIRS_AT_ONCE = 50_000
 

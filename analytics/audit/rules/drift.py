@@ -4,8 +4,8 @@ from typing import Any
 
 import polars as pl
 
-from analytics.audit.finding import Fault, Verdict, place_of
-from analytics.audit.subject import Subject, usual
+from fabricscope.analytics.audit.finding import Fault, Verdict, place_of
+from fabricscope.analytics.audit.subject import Subject, usual
 
 # What else must be equal for two queues of one tier to be peers in a setting.
 _PORT_KIND = ("gbps_cabled", "peer_height")

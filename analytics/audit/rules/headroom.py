@@ -2,9 +2,9 @@
 
 import polars as pl
 
-from analytics.audit.finding import Fault, Verdict, place_of
-from analytics.audit.rules.lossless import lossless_queues, unchecked
-from analytics.audit.subject import Subject
+from fabricscope.analytics.audit.finding import Fault, Verdict, place_of
+from fabricscope.analytics.audit.rules.lossless import lossless_queues, unchecked
+from fabricscope.analytics.audit.subject import Subject
 
 SIGNAL_M_PER_NS = 0.198
 ASSUMED_MTU_BYTES = 4200

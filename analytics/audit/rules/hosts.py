@@ -2,9 +2,9 @@
 
 import polars as pl
 
-from analytics.audit.finding import Fault, Verdict
-from analytics.audit.rules.uplinks import down_or_slow, unknown_speeds
-from analytics.audit.subject import Subject, usual
+from fabricscope.analytics.audit.finding import Fault, Verdict
+from fabricscope.analytics.audit.rules.uplinks import down_or_slow, unknown_speeds
+from fabricscope.analytics.audit.subject import Subject, usual
 
 _NO_HOSTS = "no link to a host is known"
 

@@ -2,8 +2,8 @@
 
 import polars as pl
 
-from analytics.audit.finding import Verdict, place_of
-from analytics.audit.subject import Subject
+from fabricscope.analytics.audit.finding import Verdict, place_of
+from fabricscope.analytics.audit.subject import Subject
 
 
 def lossless_queues(subject: Subject) -> tuple[pl.DataFrame, Verdict | None]:

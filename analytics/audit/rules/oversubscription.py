@@ -4,9 +4,9 @@ from typing import Literal
 
 import polars as pl
 
-from analytics.audit.finding import Fault, Verdict
-from analytics.audit.rules.uplinks import without_uplinks
-from analytics.audit.subject import Subject
+from fabricscope.analytics.audit.finding import Fault, Verdict
+from fabricscope.analytics.audit.rules.uplinks import without_uplinks
+from fabricscope.analytics.audit.subject import Subject
 
 WARNING_ABOVE = 3.0
 _ROUNDING = 1 + 1e-6

@@ -2,9 +2,9 @@
 
 import polars as pl
 
-from analytics.audit.finding import Fault, Verdict, some
-from analytics.audit.rules.uplinks import unknown_speeds
-from analytics.audit.subject import Subject
+from fabricscope.analytics.audit.finding import Fault, Verdict, some
+from fabricscope.analytics.audit.rules.uplinks import unknown_speeds
+from fabricscope.analytics.audit.subject import Subject
 
 WARNING_BELOW = 0.75
 

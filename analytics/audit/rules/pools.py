@@ -2,8 +2,8 @@
 
 import polars as pl
 
-from analytics.audit.finding import Fault, Verdict, some
-from analytics.audit.subject import Subject
+from fabricscope.analytics.audit.finding import Fault, Verdict, some
+from fabricscope.analytics.audit.subject import Subject
 
 _TRAINING = "(?i)train|gradient|collective"
 # Congestion notifications are part of the training traffic's own control loop, and tiny.

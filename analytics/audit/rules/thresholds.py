@@ -4,10 +4,10 @@ from typing import TypeVar
 
 import polars as pl
 
-from analytics.audit.finding import Fault, Severity, Verdict, place_of
-from analytics.audit.rules.lossless import lossless_queues, unchecked
-from analytics.audit.subject import Subject
-from fabricmodel.units import format_bytes
+from fabricscope.analytics.audit.finding import Fault, Severity, Verdict, place_of
+from fabricscope.analytics.audit.rules.lossless import lossless_queues, unchecked
+from fabricscope.analytics.audit.subject import Subject
+from fabricscope.model.units import format_bytes
 
 Number = TypeVar("Number", float, pl.Expr)
 _NEEDS = ("kmin_bytes", "kmax_bytes", "alpha", "buffer_bytes")

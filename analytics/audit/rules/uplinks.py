@@ -4,9 +4,9 @@ from collections import Counter
 
 import polars as pl
 
-from analytics.audit.finding import Fault, Verdict, some
-from analytics.audit.subject import Subject, usual
-from analytics.capacity.fabric import components
+from fabricscope.analytics.audit.finding import Fault, Verdict, some
+from fabricscope.analytics.audit.subject import Subject, usual
+from fabricscope.analytics.capacity.fabric import components
 
 _PEERS = ("height", "plane", "site")
 

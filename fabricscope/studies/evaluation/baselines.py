@@ -5,10 +5,10 @@ from collections.abc import Callable
 import polars as pl
 import pyarrow.dataset as ds
 
-from analytics.tails import WARNING_ABOVE, tails_of
-from fabricmodel.incident import Root
-from fabricmodel.schema import Batch
-from fabricmodel.tables import COLLECTIVES, QUEUES
+from fabricscope.analytics.tails import WARNING_ABOVE, tails_of
+from fabricscope.model.incident import Root
+from fabricscope.model.schema import Batch
+from fabricscope.model.tables import COLLECTIVES, QUEUES
 from fabricscope.studies.evaluation.scoring import Alert
 
 PAUSE_FRAMES_PER_S = 1000

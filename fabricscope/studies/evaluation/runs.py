@@ -9,23 +9,23 @@ from typing import Any
 
 import polars as pl
 
-from analytics.diagnosis.correlator import Correlator
-from fabricmodel.errors import InputError
-from fabricmodel.incident import Incident
-from fabricmodel.schema import Batch
-from fabricmodel.tables import COLLECTIVES, DEVICES, LINKS, QUEUES
-from fabricmodel.topology import Topology
-from fabricmodel.units import MINUTE, SECOND, format_duration
+from fabricscope.analytics.correlator import Correlator
 from fabricscope.config import Config
+from fabricscope.ingest.counters.stream import TableStream
+from fabricscope.ingest.event_time.times import BEFORE_ALL
+from fabricscope.model.errors import InputError
+from fabricscope.model.incident import Incident
+from fabricscope.model.schema import Batch
+from fabricscope.model.tables import COLLECTIVES, DEVICES, LINKS, QUEUES
+from fabricscope.model.topology import Topology
+from fabricscope.model.units import MINUTE, SECOND, format_duration
 from fabricscope.recorder import Recorder
 from fabricscope.studies.evaluation.baselines import BASELINES
 from fabricscope.studies.evaluation.scoring import Score, Truth, alerts_of, score
-from ingest.event_time import BEFORE_ALL
-from ingest.stream import TableStream
-from synth.presets import PRESETS
-from synth.scenario import describe, load_scenario, scenario_names
-from synth.simulation import Simulation
-from synth.spec import Wear
+from fabricscope.synth.presets import PRESETS
+from fabricscope.synth.scenario import describe, load_scenario, scenario_names
+from fabricscope.synth.simulation import Simulation
+from fabricscope.synth.spec import Wear
 
 OURS = "fabricscope"
 # Long enough for the slowest signal, or a window of tails, to report on a fault that has just ended.

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from fabricmodel.incident import Incident, Root
-from fabricmodel.units import DAY, SECOND
-from synth.faults.stage import TrueFault
-from synth.wear.part import WornPart
+from fabricscope.model.incident import Incident, Root
+from fabricscope.model.units import DAY, SECOND
+from fabricscope.synth.faults.stage import TrueFault
+from fabricscope.synth.wear.part import WornPart
 
 PROMPT_NS = 5 * SECOND
 

@@ -1,1 +1,1 @@
-"""One small reader for each format. `ingest.readers.registry` lists them."""
+"""One small reader for each format. `fabricscope.ingest.readers.registry` lists them."""

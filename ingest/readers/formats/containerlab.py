@@ -5,10 +5,10 @@ from typing import Any
 
 import yaml
 
-from fabricmodel.errors import InputError
-from fabricmodel.tables import DEVICES, LINKS, ROLES
-from ingest.readers.reading import Reading
-from ingest.readers.source import Source
+from fabricscope.ingest.readers.reading import Reading
+from fabricscope.ingest.readers.source import Source
+from fabricscope.model.errors import InputError
+from fabricscope.model.tables import DEVICES, LINKS, ROLES
 
 _NOT_NODES = ("host", "mgmt-net", "macvlan")
 

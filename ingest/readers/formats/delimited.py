@@ -8,13 +8,13 @@ from typing import Literal
 
 import polars as pl
 
-from fabricmodel.errors import InputError
-from fabricmodel.schema import Table
-from fabricmodel.tables import EPOCH
-from ingest.cells import tidied
-from ingest.readers.formats import rows
-from ingest.readers.reading import Reading
-from ingest.readers.source import Source
+from fabricscope.ingest.readers.formats import rows
+from fabricscope.ingest.readers.reading import Reading
+from fabricscope.ingest.readers.source import Source
+from fabricscope.ingest.validation.cells import tidied
+from fabricscope.model.errors import InputError
+from fabricscope.model.schema import Table
+from fabricscope.model.tables import EPOCH
 
 LINE = "line number"
 

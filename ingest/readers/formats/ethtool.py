@@ -2,9 +2,9 @@
 
 import re
 
-from ingest.readers.formats.terminal import Transcript
-from ingest.readers.reading import Reading
-from ingest.readers.source import Source
+from fabricscope.ingest.readers.formats.terminal import Transcript
+from fabricscope.ingest.readers.reading import Reading
+from fabricscope.ingest.readers.source import Source
 
 # Ring counters read `[0]: rx_ucast_packets: 1`, so the value follows the last colon.
 _COUNTER = re.compile(r"\s*(\S.{0,120}): +(-?[\d,.e+]+|N/A)")

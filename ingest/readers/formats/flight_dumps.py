@@ -3,9 +3,9 @@
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
-from fabricmodel.tables import COLLECTIVES, DUMP, PLACEMENT, SYNCHRONISING_OPS
-from fabricmodel.units import MINUTE, SECOND, format_duration
-from ingest.readers.reading import Reading
+from fabricscope.ingest.readers.reading import Reading
+from fabricscope.model.tables import COLLECTIVES, DUMP, PLACEMENT, SYNCHRONISING_OPS
+from fabricscope.model.units import MINUTE, SECOND, format_duration
 
 # A dump that is known to have been taken this soon after an enqueue shows work in flight, and no hang.
 _IN_FLIGHT_NS = 5 * SECOND

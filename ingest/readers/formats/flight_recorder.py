@@ -5,13 +5,13 @@ from decimal import Decimal
 from itertools import groupby
 from typing import Any
 
-from fabricmodel.errors import InputError
-from fabricmodel.units import MS
-from ingest.readers.formats import plain_pickle, tensors
-from ingest.readers.formats.flight_dumps import Dump, Dumps, Entry
-from ingest.readers.reading import Reading
-from ingest.readers.source import Source
-from ingest.validate import op_name
+from fabricscope.ingest.readers.formats import plain_pickle, tensors
+from fabricscope.ingest.readers.formats.flight_dumps import Dump, Dumps, Entry
+from fabricscope.ingest.readers.reading import Reading
+from fabricscope.ingest.readers.source import Source
+from fabricscope.ingest.validation.rows import op_name
+from fabricscope.model.errors import InputError
+from fabricscope.model.units import MS
 
 _RANK = re.compile(r"(?i).*rank[-_ ]?(\d{1,7})(?!\d).*|.*?(?<!\d)(\d{1,7})(?:\.[a-z]+)*")
 _PEER = re.compile(r"\d(?:->|<-)(\d{1,9})$")

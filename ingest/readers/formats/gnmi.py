@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
-from ingest.readers import scalars
-from ingest.readers.formats import lldp, sonic_counters
-from ingest.readers.json_text import too_deep
-from ingest.readers.paths import plain, split_path
-from ingest.readers.reading import Reading
+from fabricscope.ingest.readers import scalars
+from fabricscope.ingest.readers.formats import lldp, sonic_counters
+from fabricscope.ingest.readers.json_text import too_deep
+from fabricscope.ingest.readers.metrics.paths import plain, split_path
+from fabricscope.ingest.readers.reading import Reading
 
 # gnmic writes `queue.0/name`, and Telegraf `queue/0/name`.
 _POSITION = re.compile(r"([\w:-]+)[./]\d+(?=/)")

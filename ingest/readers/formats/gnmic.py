@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ingest.readers.formats import gnmi
-from ingest.readers.paths import split_path
-from ingest.readers.reading import Reading
+from fabricscope.ingest.readers.formats import gnmi
+from fabricscope.ingest.readers.metrics.paths import split_path
+from fabricscope.ingest.readers.reading import Reading
 
 
 def is_event(record: dict[str, Any]) -> bool:

@@ -16,17 +16,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fabricmodel.topology import Ints
-from ingest.cells import EARLIEST_DATE_NS, latest_ns
-from ingest.readers import json_text
-from ingest.readers.conversion import LARGEST, SATURATED, converted, whole_factor
-from ingest.readers.formats import gnmi
-from ingest.readers.paths import Target
-from ingest.readers.reading import MALFORMED, Reading
-from ingest.readers.sample_rows import as_integer
-from ingest.readers.samples import Samples
-from ingest.readers.series_state import NO_SERIES, Routed
-from ingest.transport.messages import Messages
+from fabricscope.ingest.kafka.messages import Messages
+from fabricscope.ingest.readers import json_text
+from fabricscope.ingest.readers.formats import gnmi
+from fabricscope.ingest.readers.metrics.conversion import LARGEST, SATURATED, converted, whole_factor
+from fabricscope.ingest.readers.metrics.paths import Target
+from fabricscope.ingest.readers.metrics.sample_rows import as_integer
+from fabricscope.ingest.readers.metrics.samples import Samples
+from fabricscope.ingest.readers.metrics.series_state import NO_SERIES, Routed
+from fabricscope.ingest.readers.reading import MALFORMED, Reading
+from fabricscope.ingest.validation.cells import EARLIEST_DATE_NS, latest_ns
+from fabricscope.model.topology import Ints
 
 # Printable ASCII without quotes, escapes, commas or braces, so that each separator below means what it seems to.
 _TEXT = r'"[ !#-+\--\[\]-z|~]*"'
@@ -156,7 +156,7 @@ class Routes:
 
     def _convert(self, cut: _Cut, odd: Ints, kinds: Ints) -> tuple[Ints, Ints]:
         """Values and outcomes. Each spelling, such as `"UP"`, is converted once."""
-        from ingest.readers.formats.gnmic_scan import hash_values
+        from fabricscope.ingest.readers.formats.gnmic_scan import hash_values
 
         leaves = cut.leaves[odd]
         hashes = hash_values(np.frombuffer(cut.data, np.uint8), leaves, kinds, self._seed)
@@ -195,7 +195,7 @@ class Routes:
 
 def _cut_up(messages: Messages, limit_bytes: int, seed: np.uint64) -> _Cut:
     # Numba takes a moment to load, which readers of files need not wait for.
-    from ingest.readers.formats.gnmic_scan import LEAST_LEAF_BYTES, scan
+    from fabricscope.ingest.readers.formats.gnmic_scan import LEAST_LEAF_BYTES, scan
 
     data, starts = messages.data, messages.starts
     stops = np.where(messages.stops - starts <= limit_bytes, messages.stops, starts)

@@ -6,8 +6,8 @@ It checks only what it does not hash. A hash stands for text that was once parse
 import numpy as np
 from numpy.typing import NDArray
 
-from fabricmodel.jit import compiled
-from fabricmodel.topology import Ints
+from fabricscope.model.jit import compiled
+from fabricscope.model.topology import Ints
 
 Bytes = NDArray[np.uint8]
 

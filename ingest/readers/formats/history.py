@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
-from fabricmodel.errors import UnavailableError
-from fabricmodel.schema import Batch, Table
-from fabricmodel.tables import TABLES
-from ingest.readers.merge import Load, TimeMerge
-from ingest.readers.reading import Reading
+from fabricscope.ingest.readers.merge import Load, TimeMerge
+from fabricscope.ingest.readers.reading import Reading
+from fabricscope.model.errors import UnavailableError
+from fabricscope.model.schema import Batch, Table
+from fabricscope.model.tables import TABLES
 
 if TYPE_CHECKING:
-    from ingest.store.delta import DeltaFolder
+    from fabricscope.ingest.store.delta.table import DeltaFolder
 
 # A `Path` keeps only one of the two slashes.
 _URL = re.compile(r"s3:/+")
@@ -38,8 +38,8 @@ def read(
 
     The files are those of this moment, so a running service does not disturb it. None is opened before its turn.
     """
-    from ingest.store import Store
-    from ingest.store.fragments import overlapping
+    from fabricscope.ingest.store import Store
+    from fabricscope.ingest.store.delta.fragments import overlapping
 
     store, counts = Store.open(location), dict[str, int]()
     reading.recognised("store")

@@ -3,7 +3,7 @@
 import time
 from pathlib import Path
 
-from ingest.readers.reading import Reading
+from fabricscope.ingest.readers.reading import Reading
 
 
 def ports_in(folder: Path) -> list[Path]:

@@ -4,9 +4,9 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field
 
-from fabricmodel.tables import DEVICES, LINKS
-from ingest.readers.reading import Reading
-from ingest.readers.source import Source
+from fabricscope.ingest.readers.reading import Reading
+from fabricscope.ingest.readers.source import Source
+from fabricscope.model.tables import DEVICES, LINKS
 
 _NODE = re.compile(r'(Switch|Ca|Rt)\s+\d+\s+"\w-(\w+)"(?:\s+#\s*"(.*)")?')
 _PORT = re.compile(r'\[(\d+)\]\S*(?: \d+\])?\s+"(\w)-(\w+)"\[(\d+)\][^#]*(?:#[^"]*(?:"(.*)")?(.*))?')

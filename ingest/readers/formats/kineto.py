@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
-from fabricmodel.errors import InputError
-from fabricmodel.tables import COLLECTIVES, SYNCHRONISING_OPS
-from fabricmodel.units import MS
-from ingest.cells import EARLIEST_DATE_NS
-from ingest.readers.formats import tensors
-from ingest.readers.reading import Reading
-from ingest.validate import op_name
+from fabricscope.ingest.readers.formats import tensors
+from fabricscope.ingest.readers.reading import Reading
+from fabricscope.ingest.validation.cells import EARLIEST_DATE_NS
+from fabricscope.ingest.validation.rows import op_name
+from fabricscope.model.errors import InputError
+from fabricscope.model.tables import COLLECTIVES, SYNCHRONISING_OPS
+from fabricscope.model.units import MS
 
 _KERNEL = re.compile(r"(?i)(?:void )?[nr]ccl\w*?Kernel_?([a-z]*)")
 _RANK_IN_NAME = re.compile(r"(?i)(?:rank|worker)[-_ ]?(\d{1,7})(?!\d)")

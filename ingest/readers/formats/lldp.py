@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from fabricmodel.tables import LINKS
-from ingest.readers.formats.terminal import Transcript, ruled_tables, titles_in
-from ingest.readers.paths import plain
-from ingest.readers.reading import Reading
-from ingest.readers.source import LimitError, Source
+from fabricscope.ingest.readers.formats.terminal import Transcript, ruled_tables, titles_in
+from fabricscope.ingest.readers.metrics.paths import plain
+from fabricscope.ingest.readers.reading import Reading
+from fabricscope.ingest.readers.source import LimitError, Source
+from fabricscope.model.tables import LINKS
 
 MANAGEMENT_PORT = re.compile(r"(?i)(mgmt|management|ma|fxp|em|re\d:mgmt)[-\d/]*")
 

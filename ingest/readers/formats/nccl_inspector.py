@@ -3,11 +3,11 @@
 from collections import defaultdict
 from typing import Any, NamedTuple
 
-from fabricmodel.tables import COLLECTIVES
-from fabricmodel.topology import natural_key
-from fabricmodel.units import US
-from ingest.readers.reading import Reading
-from ingest.validate import op_name
+from fabricscope.ingest.readers.reading import Reading
+from fabricscope.ingest.validation.rows import op_name
+from fabricscope.model.tables import COLLECTIVES
+from fabricscope.model.topology import natural_key
+from fabricscope.model.units import US
 
 _PARTS = ("coll_perf", "p2p_perf", "proxy_trace", "dump_stats")
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from fabricmodel.tables import BANDWIDTH_TESTS, OPS
-from fabricmodel.topology import natural_key
-from ingest.readers.reading import Reading
-from ingest.readers.source import Source
-from ingest.validate import op_name
+from fabricscope.ingest.readers.reading import Reading
+from fabricscope.ingest.readers.source import Source
+from fabricscope.ingest.validation.rows import op_name
+from fabricscope.model.tables import BANDWIDTH_TESTS, OPS
+from fabricscope.model.topology import natural_key
 
 # Nothing is anchored to the start of a line, since launchers put tags and times there.
 _START = re.compile(r"# Collective test starting: (\S+)")

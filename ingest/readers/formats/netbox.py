@@ -1,14 +1,14 @@
 """NetBox cables as CSV: its export with all data, and its import form."""
 
-from fabricmodel.errors import InputError
-from fabricmodel.tables import LINKS
-from ingest.cells import tidied
-from ingest.readers import scalars
-from ingest.readers.formats import delimited
-from ingest.readers.formats.lldp import MANAGEMENT_PORT
-from ingest.readers.formats.rows import squeezed
-from ingest.readers.reading import Reading
-from ingest.readers.source import Source
+from fabricscope.ingest.readers import scalars
+from fabricscope.ingest.readers.formats import delimited
+from fabricscope.ingest.readers.formats.lldp import MANAGEMENT_PORT
+from fabricscope.ingest.readers.formats.rows import squeezed
+from fabricscope.ingest.readers.reading import Reading
+from fabricscope.ingest.readers.source import Source
+from fabricscope.ingest.validation.cells import tidied
+from fabricscope.model.errors import InputError
+from fabricscope.model.tables import LINKS
 
 _ENDS = {
     "a_device": ("devicea", "sideadevice"),

@@ -6,14 +6,14 @@ from typing import Any
 
 import polars as pl
 
-from fabricmodel.errors import InputError
-from fabricmodel.schema import Batch, Table
-from ingest.cells import NS_PER, Spelling, times
-from ingest.readers.formats import rows
-from ingest.readers.merge import BATCH_ROWS
-from ingest.readers.reading import Reading
-from ingest.readers.source import Source
-from ingest.validate import conform
+from fabricscope.ingest.readers.formats import rows
+from fabricscope.ingest.readers.merge import BATCH_ROWS
+from fabricscope.ingest.readers.reading import Reading
+from fabricscope.ingest.readers.source import Source
+from fabricscope.ingest.validation.cells import NS_PER, Spelling, times
+from fabricscope.ingest.validation.rows import conform
+from fabricscope.model.errors import InputError
+from fabricscope.model.schema import Batch, Table
 
 Deferred = tuple[int, int, Callable[[], Batch]]
 """A time that no row is before, the number of rows, and how to read them."""

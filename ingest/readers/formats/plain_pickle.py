@@ -3,7 +3,7 @@
 import pickletools
 from typing import Any
 
-from fabricmodel.errors import InputError
+from fabricscope.model.errors import InputError
 
 _SCALARS = {"BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINUNICODE", "SHORT_BINUNICODE", "BINUNICODE8"}
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}

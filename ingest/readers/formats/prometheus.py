@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterable
 
-from ingest.readers import scalars
-from ingest.readers.reading import Reading
-from ingest.readers.source import Source
+from fabricscope.ingest.readers import scalars
+from fabricscope.ingest.readers.reading import Reading
+from fabricscope.ingest.readers.source import Source
 
 _LABEL = r'\s*([a-zA-Z_]\w*+)\s*=\s*"((?:[^"\\]|\\.)*+)"\s*,?'
 _SAMPLE = re.compile(

@@ -2,10 +2,10 @@
 
 import re
 
-from fabricmodel.tables import DEVICES, LINKS, ROLES
-from ingest.readers.formats.lldp import MANAGEMENT_PORT
-from ingest.readers.reading import Reading
-from ingest.readers.source import Source
+from fabricscope.ingest.readers.formats.lldp import MANAGEMENT_PORT
+from fabricscope.ingest.readers.reading import Reading
+from fabricscope.ingest.readers.source import Source
+from fabricscope.model.tables import DEVICES, LINKS, ROLES
 
 _ID = r'("[^"\n]*+"|(?:[\w./]|-(?![->]))++)'
 _CABLE = re.compile(rf"(?<![\w./-]){_ID} *: *{_ID}\s*-[->]\s*{_ID} *: *{_ID}")

@@ -7,11 +7,11 @@ from typing import Any
 
 import polars as pl
 
-from fabricmodel.errors import InputError
-from fabricmodel.schema import Table
-from fabricmodel.tables import LINKS, TABLES
-from ingest.cells import tidied
-from ingest.readers.reading import Reading
+from fabricscope.ingest.readers.reading import Reading
+from fabricscope.ingest.validation.cells import tidied
+from fabricscope.model.errors import InputError
+from fabricscope.model.schema import Table
+from fabricscope.model.tables import LINKS, TABLES
 
 _COLUMNS = {name.replace("_", ""): name for table in TABLES.values() for name in table.schema}
 _COLUMNS |= dict.fromkeys(("ts", "time", "timestamp", "timestampns"), "ts_ns")

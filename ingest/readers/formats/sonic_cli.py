@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from fabricmodel.tables import SWITCH_SETTINGS
-from ingest.readers.formats.terminal import RuledTable, Transcript, ruled_tables, titles_in
-from ingest.readers.reading import Reading
-from ingest.readers.source import Source
+from fabricscope.ingest.readers.formats.terminal import RuledTable, Transcript, ruled_tables, titles_in
+from fabricscope.ingest.readers.reading import Reading
+from fabricscope.ingest.readers.source import Source
+from fabricscope.model.tables import SWITCH_SETTINGS
 
 _HEADERS = re.compile(
     r"port (rx|tx) pfc|port txq |port (uc|mc|all|pg)\d|port priority |queue status |iface state |port action "

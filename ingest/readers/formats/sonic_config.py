@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from fabricmodel.tables import DEVICES, LINKS, SWITCH_SETTINGS
-from ingest.readers import scalars
-from ingest.readers.formats.sonic_counters import hashes
-from ingest.readers.reading import MALFORMED, Reading, explain
+from fabricscope.ingest.readers import scalars
+from fabricscope.ingest.readers.formats.sonic_counters import hashes
+from fabricscope.ingest.readers.reading import MALFORMED, Reading, explain
+from fabricscope.model.tables import DEVICES, LINKS, SWITCH_SETTINGS
 
 TABLES_READ = (
     *("DEVICE_METADATA", "PORT", "DEVICE_NEIGHBOR", "DEVICE_NEIGHBOR_METADATA", "CABLE_LENGTH", "PORT_QOS_MAP"),

@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ingest.readers import scalars
-from ingest.readers.reading import Reading
+from fabricscope.ingest.readers import scalars
+from fabricscope.ingest.readers.reading import Reading
 
 FIELD = re.compile(r"(SAI|EST_PORT_STAT|PFC_WD)_")
 PORT_STATE = re.compile(r"/?PORT_TABLE/")

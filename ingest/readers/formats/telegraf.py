@@ -4,10 +4,10 @@ import re
 from functools import lru_cache
 from typing import Any
 
-from ingest.readers.formats import gnmi
-from ingest.readers.paths import plain, split_path
-from ingest.readers.reading import Reading
-from ingest.readers.source import Source
+from fabricscope.ingest.readers.formats import gnmi
+from fabricscope.ingest.readers.metrics.paths import plain, split_path
+from fabricscope.ingest.readers.reading import Reading
+from fabricscope.ingest.readers.source import Source
 
 _NAME = r"(?:[^\\, =]|\\.)++"
 _VALUE = r'(?:"(?:[^"\\]|\\.)*+"|[^", ]++)'

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from itertools import pairwise
 
-from ingest.readers import scalars
-from ingest.readers.reading import Reading
-from ingest.readers.source import Source
+from fabricscope.ingest.readers import scalars
+from fabricscope.ingest.readers.reading import Reading
+from fabricscope.ingest.readers.source import Source
 
 RULE = re.compile(r"^ *-{2,}( +-{2,})+ *$", re.MULTILINE)
 

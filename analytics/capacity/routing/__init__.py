@@ -1,0 +1,1 @@
+"""Where traffic goes, with and without a failure."""

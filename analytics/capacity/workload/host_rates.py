@@ -1,0 +1,101 @@
+"""What each host sends and receives, on average and while its job communicates."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fabricscope.analytics.capacity.fabric import Fabric, some_ports
+from fabricscope.analytics.capacity.workload.telemetry import Measured
+from fabricscope.model.errors import InputError
+from fabricscope.model.topology import Floats, Ints, Mask
+
+IDLE = 1e-3
+
+
+@dataclass(frozen=True, eq=False)
+class HostRates:
+    """Of each host that is not idle. Rates are in Gb/s."""
+
+    device: Ints
+    job: Ints
+    line_rate: Floats
+    sent: Floats
+    received: Floats
+    counted: Mask
+    """Two rows: whether `sent` and `received` were measured, and not filled in."""
+    phase: Floats
+    """Sent while the job communicates. Where nothing says how long that takes, it is the line rate."""
+    least: Floats
+    """The least that `phase` can be."""
+    doubts: list[str]
+    """Why the two differ."""
+    notes: list[str]
+
+
+def host_rates(fabric: Fabric, measured: Measured) -> HostRates:
+    topology = fabric.topology
+    ports = np.flatnonzero(np.repeat(fabric.routable, 2) & topology.is_host[topology.port_device])
+    device, owner = np.unique(topology.port_device[ports], return_inverse=True)
+
+    def total(values: Floats) -> Floats:
+        return np.bincount(owner, values, len(device)).astype(np.float64)
+
+    line_rate, job = total(fabric.gbps[ports // 2]), measured.host_job[device]
+    mean, busy = (
+        np.stack([total(rate[ports]), total(rate[ports ^ 1])]) for rate in (measured.mean_gbps, measured.busy_gbps)
+    )
+    counted = ~np.isnan(mean)
+    blind = ~(counted[0] | counted[1])
+    if blind.all():
+        raise InputError(
+            "no link to a host has a byte rate in that time: choose a longer time, or give --demand or --load"
+        )
+    # Collectives send about as much as they receive, which stands in for a direction that nobody counts.
+    (sent, received), (burst, _) = (np.where(counted, rate, rate[::-1]) for rate in (mean, busy))
+    for rate in (sent, received, burst):
+        rate[blind] = _typical(rate, job, blind)
+    share = np.array([*(measured.shares.get(name, 1.0) for name in measured.jobs), 1.0])[job]
+    least = np.maximum(np.minimum(np.maximum(sent / share, burst), line_rate), sent)
+    timed = np.array([*(name in measured.shares for name in measured.jobs), False])[job]
+    phase = np.where(timed, least, np.maximum(line_rate, sent))
+    active = np.maximum(sent, received) > IDLE * line_rate
+    notes, doubts = _caveats(fabric, measured, ports[blind[owner]], job[active])
+    return HostRates(
+        device[active],
+        job[active],
+        line_rate[active],
+        sent[active],
+        received[active],
+        counted[:, active],
+        phase[active],
+        least[active],
+        doubts,
+        notes,
+    )
+
+
+def _typical(values: Floats, job: Ints, blind: Mask) -> Floats:
+    """For each blind host: the mean of the others in its job, else of all others."""
+    known = np.bincount(job + 1, ~blind)
+    means = np.bincount(job + 1, np.where(blind, 0.0, values)) / np.maximum(known, 1)
+    return np.where(known > 0, means, values[~blind].mean())[job[blind] + 1]
+
+
+def _caveats(fabric: Fabric, measured: Measured, blind_ports: Ints, job: Ints) -> tuple[list[str], list[str]]:
+    notes, doubts = [], []
+    if len(blind_ports):
+        notes.append(
+            f"No byte rate for {some_ports(fabric.topology, blind_ports)}: "
+            "such a host is taken to be as busy as the others of its job."
+        )
+    if unplaced := int((job < 0).sum()):
+        notes.append(f"Busy hosts that are in no job's placement ({unplaced:,}) are taken as one job.")
+    untimed = [measured.jobs[at] for at in np.unique(job[job >= 0]) if measured.jobs[at] not in measured.shares]
+    if untimed or unplaced:
+        whose = ", ".join(untimed[:4]) + ", ..." * (len(untimed) > 4) if untimed else "the hosts of no known job"
+        doubts.append(f"there are no collective timings for {whose}")
+        notes.append(
+            f"There are no collective timings for {whose}, and averages hide the communication phase. So those hosts "
+            "are taken to send at line rate while they communicate, and the figures are an upper bound."
+        )
+    return notes, doubts

@@ -1,0 +1,116 @@
+"""Which links the ranks of running jobs cannot do without."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+
+from fabricscope.model.islands import islands
+from fabricscope.model.topology import Ints, Mask, Topology
+
+
+@dataclass(frozen=True, eq=False)
+class Placed:
+    """A need is the links of which a rank must keep one: the port that it is placed on, or else all of its host's."""
+
+    topology: Topology
+    jobs: list[str]
+    job: Ints
+    rank: Ints
+    """Of each need: its index in `jobs`, and the lowest rank that has it."""
+    pinned: Mask
+    """Of each need: whether it is one port."""
+    need: Ints
+    port: Ints
+    """Pairs of a need and one of its ports, at the host's end, in order of need."""
+    unmatched: tuple[str, ...]
+    """Ports that ranks are placed on and the topology lacks. Any link of such a host may be the one."""
+
+    @classmethod
+    def of(cls, topology: Topology, ranks: pl.DataFrame) -> "Placed":
+        """From rows of `job`, `rank`, `host` and `port`. A host may be a server, which stands for all its NICs."""
+        ranks = ranks.drop_nulls(["job", "host"]).group_by("job", "host", "port").agg(pl.min("rank"))
+        devices = topology.devices.with_row_index("id").filter(pl.col("role") == "host")
+        servers = devices.filter(~pl.col("node").is_in(devices["device"].implode())).select("id", host="node")
+        hosts = pl.concat([devices.select("id", host="device"), servers]).cast({"id": pl.Int64})
+        ids = np.flatnonzero(topology.is_host[topology.port_device])
+        names = topology.port_names.gather(topology.port_code[ids])
+        ports = pl.DataFrame({"id": topology.port_device[ids].astype(np.int64), "port_id": ids, "name": names})
+        pairs = ranks.join(hosts, on="host").join(ports, on="id")
+        named, own = pl.col("port").is_not_null(), pl.col("port").eq_missing(pl.col("name"))
+        pairs = pairs.with_columns(unmatched=named & ~own.any().over("job", "host", "port"))
+        pairs = pairs.filter(own | ~named | pl.col("unmatched")).with_columns(pin=pl.when(named).then("port_id"))
+        pairs = pairs.sort("job", "id", "pin", "rank", "port_id")
+        pairs = pairs.with_columns(need=pl.struct("job", "id", "pin").rle_id().cast(pl.Int64))
+        needs = pairs.unique("need", keep="first", maintain_order=True)
+        unmatched = pairs.filter("unmatched").select(pl.format("{}:{}", "host", "port").unique().sort()).to_series()
+        return cls(
+            topology,
+            needs["job"].unique(maintain_order=True).to_list(),
+            needs["job"].rle_id().cast(pl.Int64).to_numpy(),
+            needs["rank"].to_numpy(),
+            needs["pin"].is_not_null().to_numpy(),
+            pairs["need"].to_numpy(),
+            pairs["port_id"].to_numpy(),
+            tuple(unmatched),
+        )
+
+    def stopped(self, up_before: Mask, up_after: Mask) -> list[str]:
+        """The jobs that lose a rank when the live links go from the one to the other."""
+        before, after = (np.bincount(self.need, up[self.port >> 1], len(self.job)) > 0 for up in (up_before, up_after))
+        stopped = set(self.job[before & ~after].tolist())
+        # A rank that is pinned to a port cannot go round a break in its rail by another of its host's ports.
+        if len(pins := np.flatnonzero((self.pinned & after)[self.need])):
+            topology, job = self.topology, self.job[self.need[pins]]
+            was, now = (
+                islands(topology.port_device, topology.is_host, np.repeat(~up, 2))[
+                    topology.peer_device[self.port[pins]]
+                ]
+                for up in (up_before, up_after)
+            )
+            parts = pl.DataFrame({"job": job, "was": was, "now": now}).group_by("job", "was").agg(pl.n_unique("now"))
+            stopped.update(parts.filter(pl.col("now") > 1)["job"])
+        return [self.jobs[job] for job in sorted(stopped)]
+
+    def stopped_by_each(self, up: Mask, part_of: Ints, n_parts: int) -> Ints:
+        """How many jobs lose a rank with each part, given the part that each port depends on, or -1."""
+        live = up[self.port >> 1]
+        pairs = pl.DataFrame({"need": self.need[live], "part": part_of[self.port[live]]})
+        sole = pairs.group_by("need").agg(pl.min("part"), last=pl.max("part"))
+        sole = sole.filter(pl.col("part") == pl.col("last"), pl.col("part") >= 0)
+        hit = np.unique(sole["part"].to_numpy() * len(self.jobs) + self.job[sole["need"].to_numpy()])
+        return np.bincount(hit // max(1, len(self.jobs)), minlength=n_parts)
+
+    def ranks_lost(self, drained: Ints, down: Mask) -> list[tuple[str, int]]:
+        """Each job and rank whose last live port is among those drained. The cost is that of their needs alone."""
+        order, ports, lost = self._by_port, set(drained.tolist()), set()
+        for port in ports:
+            for need in self.need[order[slice(*self._ports_in_order.searchsorted([port, port + 1]))]].tolist():
+                own = self.port[slice(*self.need.searchsorted([need, need + 1]))]
+                if ports.issuperset(own[~(down[own] | down[own ^ 1])].tolist()):
+                    lost.add((self.jobs[self.job[need]], int(self.rank[need])))
+        return sorted(lost)
+
+    @cached_property
+    def hosts(self) -> Mask:
+        """By device: whether a rank is placed on it."""
+        return np.bincount(self.topology.port_device[self.port], minlength=self.topology.n_devices) > 0
+
+    @cached_property
+    def _by_port(self) -> Ints:
+        return np.argsort(self.port, kind="stable")
+
+    @cached_property
+    def _ports_in_order(self) -> Ints:
+        return self.port[self._by_port]
+
+
+def running_at(placement: pl.DataFrame, time_ns: int) -> pl.DataFrame:
+    """The latest row of each rank that has been placed by then, unless it has left."""
+    begun = placement.filter(pl.col("start_ns").fill_null(0) <= time_ns).sort("start_ns", maintain_order=True)
+    return begun.unique(["job", "rank"], keep="last").filter((pl.col("end_ns") > time_ns).fill_null(True))
+
+
+def some_jobs(names: list[str], most: int = 3) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")

@@ -1,0 +1,201 @@
+"""What a store says about a stretch of time: the rate and state of each port, and when each job was communicating."""
+
+from dataclasses import dataclass
+from tempfile import TemporaryDirectory
+
+import duckdb
+import numpy as np
+import polars as pl
+import pyarrow.dataset as ds
+
+from fabricscope.analytics.capacity.settings import DEFAULT_WINDOW_NS
+from fabricscope.analytics.capacity.workload.placed import running_at
+from fabricscope.ingest.store import Store
+from fabricscope.model.errors import InputError
+from fabricscope.model.tables import COLLECTIVES, COMPUTE, PLACEMENT, PORTS, QUEUES, SYNCHRONISING_OPS
+from fabricscope.model.topology import Floats, Ints, Mask, Topology
+from fabricscope.model.units import format_time
+
+_FEWEST_INSTANCES = 3
+
+
+def _rates(column: str, name: str) -> str:
+    """The mean over time, and the mean over bytes: the rate at which the typical byte was sent."""
+    return f"""
+        sum({column} * interval_ns) / nullif(sum(interval_ns) FILTER ({column} IS NOT NULL), 0) AS {name}_mean,
+        coalesce(sum({column} * {column} * interval_ns) / nullif(sum({column} * interval_ns), 0), max({column}))
+            AS {name}_busy"""
+
+
+_STATE = "arg_max(up, ts_ns) AS up, arg_max(speed_gbps, ts_ns) FILTER (speed_gbps > 0) AS speed"
+_STATES_SQL = f"SELECT device, port, {_STATE} FROM samples GROUP BY ALL"
+_PORTS_SQL = f"""
+    SELECT device, port, {_rates("tx_gbps", "tx")}, {_rates("rx_gbps", "rx")}, {_STATE}, bool_or(up) AS ever_up
+    FROM samples GROUP BY ALL"""
+
+_QUEUES_SQL = f"""
+    SELECT device, port, sum(queue_mean) AS queue_mean, greatest(max(queue_busy), sum(queue_mean)) AS queue_busy,
+           max(paused) AS paused
+    FROM (SELECT device, port, queue, {_rates("gbps", "queue")}, avg(paused_fraction) AS paused
+          FROM samples GROUP BY ALL)
+    GROUP BY ALL"""
+
+# A rank transfers during the last stretch of an instance, as long as the instance's shortest duration: before that it
+# waits. An instance that a fault stalled counts for little more than a usual one, or the fault would pass for lower
+# demand. Collectives that overlap on one rank count once.
+_SHARE_SQL = f"""
+    WITH instances AS (
+        SELECT job, communicator, op, bytes, rank, start_ns + duration_ns AS stop,
+               CASE WHEN op IN {SYNCHRONISING_OPS}
+                    THEN min(duration_ns) OVER (PARTITION BY job, attempt, communicator, op, seq)
+                    ELSE duration_ns END AS took
+        FROM samples WHERE op <> '{COMPUTE}' AND duration_ns > 0),
+    transfers AS (
+        SELECT job, rank, op, stop,
+               stop - least(took, 1.5 * median(took) OVER (PARTITION BY job, communicator, op, bytes))::BIGINT AS start
+        FROM instances),
+    stretches AS (
+        SELECT *, max(stop) OVER earlier AS covered, min(stop) OVER (PARTITION BY job, rank) AS first_stop
+        FROM transfers WINDOW earlier AS (PARTITION BY job, rank ORDER BY start, stop
+                                          ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING)),
+    ranks AS (
+        SELECT job, sum(greatest(stop - greatest(start, covered, first_stop), 0))
+                    / nullif(max(stop) - min(stop), 0) AS share, bool_or(op = 'all_to_all') AS exchanging
+        FROM stretches GROUP BY job, rank HAVING count(*) >= {_FEWEST_INSTANCES})
+    SELECT job, least(median(share), 1) AS share, bool_or(exchanging) AS exchanging
+    FROM ranks WHERE share > 0 GROUP BY job"""
+
+
+@dataclass(frozen=True, eq=False)
+class Measured:
+    """Arrays are by port, with NaN where nothing is known, unless they say otherwise."""
+
+    start_ns: int
+    end_ns: int
+    mean_gbps: Floats
+    """Sent, over the whole time."""
+    busy_gbps: Floats
+    """Sent, weighted by bytes. With samples shorter than a phase, this is the rate during it."""
+    paused: Floats
+    speed_gbps: Floats
+    """By link: the slower of what its ends report, else nominal."""
+    down: Mask
+    """By link, at the end."""
+    always_down: Mask
+    jobs: list[str]
+    host_job: Ints
+    """By device: its index in `jobs`, or -1."""
+    host_rank: Ints
+    ranks: pl.DataFrame
+    """The `job`, `rank`, `host` and `port` of each rank that runs at the end."""
+    in_placement: Mask
+    """By device: whether `placement` says which of its ports its ranks use. Timings name only the host."""
+    shares: dict[str, float]
+    """The part of the time that each job spends in transfers."""
+    exchanging: set[str]
+    """The jobs that run all-to-all."""
+
+
+def time_window(store: Store, start_ns: int | None, end_ns: int | None, length_ns: int) -> tuple[int, int]:
+    """The range asked for, by default the last `length_ns` of the counters."""
+    ranges = [found for table in (PORTS, QUEUES) if (found := store.time_range(table.name))]
+    if not ranges:
+        raise InputError(f"{store.location}: no port or queue counters to take demand from; give --demand or --load")
+    first, last = min(start for start, _ in ranges), max(end for _, end in ranges)
+    end = last if end_ns is None else min(end_ns, last)
+    start = max(first, end - length_ns if start_ns is None else start_ns)
+    if start > end:
+        raise InputError(
+            f"{store.location}: no counters in that time; it has {format_time(first)} to {format_time(last)}"
+        )
+    return start, end
+
+
+def measure(store: Store, topology: Topology, start_ns: int, end_ns: int) -> Measured:
+    ports = topology.ports
+    for table, query in ((PORTS, _PORTS_SQL), (QUEUES, _QUEUES_SQL)):
+        found = query_window(store, table.name, "ts_ns", start_ns, end_ns, query)
+        ports = ports.join(found, on=["device", "port"], how="left", maintain_order="left")
+    far = ports[np.arange(topology.n_ports) ^ 1]
+
+    def sent(figure: str) -> Floats:
+        """From the port's own count, else its peer's, else its queues', which may leave some classes out."""
+        sources = (ports[f"tx_{figure}"], far[f"rx_{figure}"], ports[f"queue_{figure}"])
+        return pl.select(pl.coalesce(*sources).cast(pl.Float64)).to_series().to_numpy()
+
+    shares = query_window(store, COLLECTIVES.name, "start_ns", start_ns, end_ns, _SHARE_SQL)
+    return Measured(
+        start_ns,
+        end_ns,
+        sent("mean"),
+        sent("busy"),
+        ports["paused"].to_numpy(),
+        _link_speed(ports, topology),
+        _false_at_either_end(ports["up"]),
+        _false_at_either_end(ports["ever_up"]),
+        *_placement(store, topology, start_ns, end_ns),
+        dict(shares.select("job", "share").iter_rows()),
+        set(shares.filter("exchanging")["job"]),
+    )
+
+
+def link_states(store: Store, topology: Topology) -> tuple[Floats, Mask]:
+    """The speed of each link and whether it is down, as its ports last reported."""
+    _, end_ns = store.time_range(PORTS.name) or (0, 0)
+    found = query_window(store, PORTS.name, "ts_ns", end_ns - DEFAULT_WINDOW_NS, end_ns, _STATES_SQL)
+    ports = topology.ports.join(found, on=["device", "port"], how="left", maintain_order="left")
+    return _link_speed(ports, topology), _false_at_either_end(ports["up"])
+
+
+def _link_speed(ports: pl.DataFrame, topology: Topology) -> Floats:
+    reported = ports["speed"].to_numpy()
+    return np.fmin(np.fmin(reported[::2], reported[1::2]), topology.speed_gbps[::2])
+
+
+def _false_at_either_end(flags: pl.Series) -> Mask:
+    false = flags.eq_missing(False).to_numpy()
+    return false[::2] | false[1::2]
+
+
+def query_window(store: Store, table: str, time: str, start_ns: int, end_ns: int, query: str) -> pl.DataFrame:
+    """The result of `query` over `samples`: the rows of a table in that time."""
+    folder = store.tables[table]
+    window = folder.dataset(start_ns, end_ns).filter((ds.field(time) >= start_ns) & (ds.field(time) <= end_ns))
+    with (
+        folder.explained(),
+        TemporaryDirectory() as spill,
+        duckdb.connect(config={"threads": 1, "memory_limit": "1GB", "temp_directory": spill}) as connection,
+    ):
+        connection.register("samples", window)
+        return connection.sql(query).pl()
+
+
+def _placement(
+    store: Store, topology: Topology, start_ns: int, end_ns: int
+) -> tuple[list[str], Ints, Ints, pl.DataFrame, Mask]:
+    """A host that served several jobs counts for the last. Ranks may name a server, which stands for all its NICs."""
+    during = (pl.col("start_ns") <= end_ns).fill_null(True) & (pl.col("end_ns") > start_ns).fill_null(True)
+    placement = store.read(PLACEMENT.name).drop_nulls("host")
+    query = """SELECT job, rank, arg_max(host, start_ns) AS host, NULL::VARCHAR AS port FROM samples
+               WHERE host IS NOT NULL GROUP BY job, rank ORDER BY max(start_ns), job, rank"""
+    listed = placement.filter(during).sort("start_ns", "job", "rank")
+    # The timings place the jobs that `placement` leaves out.
+    timed = query_window(store, COLLECTIVES.name, "start_ns", start_ns, end_ns, query)
+    timed = timed.join(listed, on="job", how="anti", maintain_order="left")
+    running = running_at(placement, end_ns).select(timed.columns)
+    ranks = pl.concat([timed, running])
+    placed = pl.concat([timed, listed.select(timed.columns)]).unique("host", keep="last")
+    named = pl.when(pl.col("device").is_in(placed["host"].implode())).then("device").otherwise("node")
+    hosts = topology.devices.select(host=pl.when(pl.col("role") == "host").then(named))
+    hosts = hosts.join(placed, on="host", how="left", maintain_order="left")
+    index = (hosts["job"].rank("dense").cast(pl.Int64) - 1).fill_null(-1)
+    jobs = hosts["job"].drop_nulls().unique().sort().to_list()
+    known = running.join(timed, on="host", how="anti")["host"].implode()
+    in_placement = topology.devices.select(pl.any_horizontal(pl.col("device", "node").is_in(known)).fill_null(False))
+    return (
+        jobs,
+        index.to_numpy(),
+        hosts["rank"].fill_null(-1).to_numpy(),
+        ranks,
+        in_placement.to_series().to_numpy(),
+    )

@@ -1,0 +1,1 @@
+"""Detectors that judge ports, links, switches and probes."""

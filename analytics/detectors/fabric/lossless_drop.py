@@ -1,0 +1,50 @@
+"""`lossless_drop`: any packet dropped from a lossless queue. Port discards prove nothing, as ACLs count there too."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from fabricscope.analytics.detectors.finding import Detector, Finding, Moment, measured, on_link, port_query
+from fabricscope.model.settings import Settings
+from fabricscope.model.text import plural
+
+
+def detect(moment: Moment, _: Settings) -> Iterator[Finding]:
+    fabric, wiring = moment.fabric, moment.wiring
+    drops = fabric.queue("drops")
+    ports = fabric.troubled[drops[fabric.troubled] > 0]
+    for device in sorted(set(wiring.device[ports].tolist())):
+        dropping = ports[wiring.device[ports] == device]
+        port = int(dropping[np.argmax(drops[dropping])])
+        if fabric.pausing[port] > 0:
+            cause = "while it was pausing its neighbour, so its headroom is too small for the cable"
+            action = f"Raise the headroom of {wiring.label(port)}; `fabricscope audit` gives the size that it needs."
+        else:
+            cause = "from a lossless queue"
+            action = "Check the PFC watchdog's counters, the headroom, and that PFC is on for this class at every hop."
+        names = [wiring.names[end] for one in dropping for end in wiring.ends(int(one))]
+        others = f", as did {plural(len(dropping) - 1, 'other port')} of that device" if len(dropping) > 1 else ""
+        sample = fabric.sample(port, "drops")
+        yield Finding(
+            kind="lossless_drop",
+            layer="host" if wiring.on_host[port] else "fabric",
+            severity="warn",
+            **on_link(wiring, port, key=("drops", wiring.devices[device]), ports=frozenset(names)),
+            sample=sample,
+            summary=f"{wiring.label(port)} dropped {plural(int(drops[port]), 'packet')} {cause}{others}.",
+            action=action,
+            evidence=measured(
+                wiring,
+                port,
+                ("packets dropped in one sample", drops[port], "count", 0),
+                ("time spent pausing", fabric.pausing[port], "fraction", np.nan),
+                ("queue", fabric.peak[port], "B", moment.memory.normal("peak")[port]),
+            ),
+            query=port_query("queue_rates", "queue, drops, paused_fraction, pausing_fraction", names[:20]),
+            weight=2 * len(dropping),
+            samples_to_open=1,
+            grace_ns=2 * sample.interval_ns,
+        )
+
+
+DETECTOR = Detector("lossless_drop", Settings, ("queues.dropped_packets",), detect)

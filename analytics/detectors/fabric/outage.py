@@ -1,0 +1,226 @@
+"""`link_down`, `switch_down` and `plane_down`: links that are down, reported as the largest thing that has failed."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+from pydantic import Field
+
+from fabricscope.analytics.detectors.fabric.spreading import time_to_wait
+from fabricscope.analytics.detectors.finding import (
+    LINKS_DOWN,
+    Detector,
+    Finding,
+    Moment,
+    Query,
+    measured,
+    on_link,
+    port_query,
+)
+from fabricscope.analytics.state.ports.fabric import Sample
+from fabricscope.model.incident import Evidence, Root, Victim
+from fabricscope.model.settings import Settings
+from fabricscope.model.text import plural
+from fabricscope.model.topology import Ints
+
+# However few of its links can be seen, at least this share of them all must be seen to be down.
+_SEEN_DOWN = 0.1
+_TOGETHER_POLLS, _NEXT_POLL = 2.5, 1.75
+
+
+class Limits(Settings):
+    whole_above: float = Field(0.9, gt=0.5, le=1)
+    """A switch or plane is down when at least this share of its links are."""
+
+
+def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
+    """Until every device has had its say, a switch with two dead links looks dead itself."""
+    return (one for one in _outages(moment, limits) if moment.last or moment.fabric.all_heard or not one.standing)
+
+
+def _outages(moment: Moment, limits: Limits) -> Iterator[Finding]:
+    wiring, down = moment.wiring, moment.fabric.down_ports
+    if not len(down):
+        return
+    # An unused port is down too; only one that is cabled, or that worked, has failed.
+    left = failed = down[wiring.cabled[down] | moment.memory.was_up[down]]
+    names, plane_of = wiring.layout.planes
+    planes, counts = np.unique(_plane(moment, failed), return_counts=True)
+    for plane, lost in zip(planes.tolist(), counts.tolist(), strict=True):
+        if len(names) < 2 or plane < 0 or lost < _SEEN_DOWN * wiring.layout.plane_ports[plane]:
+            continue
+        if _mostly_down(moment, devices := np.flatnonzero(plane_of == plane), lost, limits):
+            ports = left[_plane(moment, left) == plane]
+            yield _whole(moment, ports, Root(plane=names[plane]), devices)
+            left = _without(moment, left, ports)
+    waits = time_to_wait(moment, left)
+    devices, counts = np.unique(wiring.device[failed[~wiring.on_host[failed]]], return_counts=True)
+    suspect = (counts > 1) & (counts >= _SEEN_DOWN * wiring.names.count_on(devices))
+    suspect &= np.isin(devices, wiring.device[left])
+    for device, lost in zip(devices[suspect].tolist(), counts[suspect].tolist(), strict=True):
+        ports = left[wiring.device[left] == device]
+        if len(ports) > 1 and _mostly_down(moment, np.array([device]), lost, limits):
+            found = _whole(moment, ports, Root(device=wiring.devices[device]), np.array([device]))
+            yield replace(found, grace_ns=waits.planes.get(device, 0))
+            left = _without(moment, left, ports)
+    tier, peer_tier = wiring.port_tier[left], wiring.peer_tier[left]
+    switch_end = (tier > peer_tier) | ((tier == peer_tier) & (left < wiring.peer[left]))
+    # What a link's finding says of its neighbours holds while the same links are down.
+    others = hash(down.tobytes())
+    for port, *more in _together(moment, left[switch_end | ~wiring.cabled[left]]):
+        found = moment.finding(_host if more else _link, port, others, *more)
+        wait = max(waits.of(int(wiring.device[end])) for end in wiring.ends(port))
+        severity = "info" if not found.victims and _may_be_a_flap(moment, port) else found.severity
+        sample = Sample(moment.fabric.now_ns, found.sample.interval_ns)
+        yield replace(found, sample=sample, grace_ns=wait, severity=severity)
+
+
+def _may_be_a_flap(moment: Moment, port: int) -> bool:
+    """State is a spot reading. However long the poll, one of them cannot tell an outage from a flap."""
+    fabric, changed_ns = moment.fabric, int(moment.memory.changed_ns[moment.wiring.ends(port)].max())
+    if moment.last or fabric.interval_ns <= moment.beat_ns:
+        return False
+    seen_again = fabric.sample(port, "up").at_ns - changed_ns > fabric.interval_ns // 2
+    return not seen_again and fabric.now_ns - changed_ns < _NEXT_POLL * fabric.interval_ns
+
+
+def _together(moment: Moment, ports: Ints) -> Iterator[list[int]]:
+    """Links of one host that failed at the same time are one fault. Any other stands alone."""
+    wiring, changed_ns = moment.wiring, moment.memory.changed_ns
+    hosts = np.where(wiring.faces_host[ports], wiring.peer_device[ports], -1 - ports)
+    order = np.lexsort((changed_ns[ports], hosts))
+    apart = (np.diff(hosts[order]) != 0) | (
+        np.diff(changed_ns[ports[order]]) > _TOGETHER_POLLS * moment.fabric.interval_ns
+    )
+    for group in np.split(ports[order], np.flatnonzero(apart) + 1) if len(ports) else ():
+        yield sorted(group.tolist())
+
+
+def _plane(moment: Moment, ports: Ints) -> Ints:
+    plane_of, devices = moment.wiring.layout.planes[1], moment.wiring.device[ports]
+    planes, placed = np.full(len(ports), -1), devices < len(plane_of)
+    planes[placed] = plane_of[devices[placed]]
+    return planes
+
+
+def _mostly_down(moment: Moment, devices: Ints, lost: int, limits: Limits) -> bool:
+    """Of a dead switch's links, only those whose far end reports can be seen to be down."""
+    fabric, wiring = moment.fabric, moment.wiring
+    if lost <= 1 or lost < _SEEN_DOWN * wiring.names.count_on(devices).sum():
+        return False
+    last, every = fabric.heard
+    live = (last >= 0) & (fabric.now_ns - last < np.where(every > 0, every, fabric.interval_ns))
+    ports = wiring.ports_on(devices)
+    failed_ns = moment.memory.changed_ns[wiring.with_peers(ports[fabric.down[ports]])].max(initial=0)
+    live |= last > failed_ns + fabric.interval_ns // 2
+    # A device that has told of one link would have told of another, even if it sends only changes.
+    ends = wiring.with_peers(ports)
+    live &= wiring.devices_with(ends[~np.isnan(fabric.port("last_up")[ends])])
+    ports = ports[wiring.cabled[ports] & ~fabric.down[ports]]
+    near, far = live[wiring.device[ports]], live[wiring.peer_device[ports]]
+    return bool(lost >= limits.whole_above * (lost + (near | far).sum()))
+
+
+def _without(moment: Moment, left: Ints, ports: Ints) -> Ints:
+    return left[~moment.wiring.mask(moment.wiring.with_peers(ports))[left]]
+
+
+def _sample(moment: Moment, port: int) -> Sample:
+    """State may be sent only when it changes, so it persists by the clock and not by its samples."""
+    return Sample(moment.fabric.now_ns, min(moment.fabric.sample(port, "up").interval_ns, moment.fabric.interval_ns))
+
+
+def _cut_off(moment: Moment, ports: Ints) -> tuple[Victim, ...]:
+    """The hosts on these links that have no other link up."""
+    wiring = moment.wiring
+    ends = ports[wiring.faces_host[ports]] ^ 1
+    if not len(ends):
+        return ()
+    connected = wiring.over_device(np.logical_or, ends, lambda own: wiring.cabled[own] & ~moment.fabric.down[own])
+    return tuple(Victim(device=wiring.devices[host]) for host in np.unique(wiring.device[ends[~connected]]))
+
+
+def _never_worked(moment: Moment, ports: Ints) -> bool:
+    """A source that sends only changes of state may have said long ago that they were up, but traffic shows it too."""
+    ends = moment.wiring.with_peers(ports)
+    return not (moment.memory.was_up[ends].any() or (moment.memory.normal("utilization")[ends] > 0).any())
+
+
+def _query(moment: Moment, ports: list[int]) -> Query:
+    names = [moment.wiring.names[end] for port in ports for end in moment.wiring.ends(port)]
+    return port_query("ports", "up, speed_gbps, link_transitions", names)
+
+
+def _whole(moment: Moment, ports: Ints, root: Root, devices: Ints) -> Finding:
+    wiring, victims = moment.wiring, _cut_off(moment, ports)
+    ends = wiring.links_of(tuple(devices.tolist()))
+    links = len(ports) - int(wiring.mask(ports)[ports[wiring.cabled[ports]] ^ 1].sum()) // 2
+    cut = f", which cuts off {plural(len(victims), 'host')}" if victims else ""
+    return Finding(
+        kind="plane_down" if root.plane else "switch_down",
+        layer="fabric",
+        severity="page",
+        root=root,
+        key=("plane", root.plane) if root.plane else ("device", str(root.device)),
+        sample=_sample(moment, int(ports[0])),
+        summary=f"{'Plane ' + root.plane if root.plane else root.device} is down with {plural(links, 'link')}{cut}.",
+        action="Check what its switches share: power, control plane and the last change."
+        if root.plane
+        else f"Check the power and console of {root.device}. `fabricscope whatif` shows what else is at risk.",
+        evidence=(Evidence(what=LINKS_DOWN, value=links, unit="count", normal=0, device=root.device),),
+        query=_query(moment, ports[:10].tolist()),
+        victims=victims,
+        ports=ends,
+        devices=frozenset(wiring.devices[device] for device in devices),
+        weight=links + 2 * len(victims),
+        samples_to_open=2,
+        standing=_never_worked(moment, ports),
+    )
+
+
+def _link(moment: Moment, port: int, _: int) -> Finding:
+    fabric, wiring = moment.fabric, moment.wiring
+    victims = _cut_off(moment, np.array([port]))
+    ends = " to ".join(wiring.label(end) for end in wiring.ends(port))
+    siblings = wiring.siblings(port) if wiring.cabled[port] and not wiring.faces_host[port] else np.empty(0, np.int64)
+    up = int((~fabric.down[siblings]).sum())
+    rest = f", which cuts off {victims[0].device}" if victims else f"; {up} of {len(siblings) + 1} like it are up"
+    return Finding(
+        kind="link_down",
+        layer="fabric",
+        severity="page" if victims else "warn",
+        **on_link(wiring, port),
+        sample=_sample(moment, port),
+        summary=f"The link {ends} is down{rest if victims or len(siblings) else ''}.",
+        action="Check its optics and cable. If this is planned work, add a silence.",
+        evidence=measured(
+            wiring, port, ("link up", 0, "count", 1), ("load", 0, "fraction", moment.memory.normal("utilization")[port])
+        ),
+        query=_query(moment, [port]),
+        victims=victims,
+        weight=1 + 2 * len(victims),
+        samples_to_open=3,
+        standing=_never_worked(moment, np.array([port])),
+        members=frozenset([":".join(min(wiring.names[end] for end in wiring.ends(port)))]),
+    )
+
+
+def _host(moment: Moment, port: int, others: int, *more: int) -> Finding:
+    wiring, links = moment.wiring, [_link(moment, one, others) for one in (port, *more)]
+    host, first = wiring.devices[wiring.peer_device[port]], links[0]
+    return replace(
+        first,
+        layer="host",
+        root=Root(device=host),
+        summary=f"{len(links)} links of {host} are down{', which cuts it off' if first.victims else ''}.",
+        action=f"Check that {host} has power and has booted, then its NICs. If this is planned work, add a silence.",
+        evidence=(Evidence(what=LINKS_DOWN, value=len(links), unit="count", normal=0, device=host),),
+        query=_query(moment, [port, *more][:10]),
+        ports=frozenset().union(*(link.ports for link in links)),
+        weight=first.weight + len(more),
+        standing=all(link.standing for link in links),
+        members=frozenset().union(*(link.members for link in links)),
+    )
+
+
+DETECTOR = Detector("outage", Limits, ("ports.up",), detect)

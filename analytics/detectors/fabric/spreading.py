@@ -1,0 +1,62 @@
+"""Switches and planes that may have failed whole. Their neighbours are polled in turn, so it shows a link at a time."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from fabricscope.analytics.detectors.finding import Moment
+from fabricscope.model.topology import Ints
+
+# By then every neighbour has had its say.
+_WAIT_POLLS = 1.5
+
+
+class Waits(NamedTuple):
+    """In nanoseconds, by switch."""
+
+    switches: dict[int, int]
+    """For those that may be down themselves."""
+    planes: dict[int, int]
+    """For those whose plane may be."""
+
+    def of(self, device: int) -> int:
+        return max(self.switches.get(device, 0), self.planes.get(device, 0))
+
+
+def time_to_wait(moment: Moment, failed: Ints) -> Waits:
+    """How long an outage should wait, to be told as part of a larger one.
+
+    A lone link never waits, and none waits once a link beside it has been seen up since.
+    """
+    fabric, wiring = moment.fabric, moment.wiring
+    failed = failed[wiring.cabled[failed] & ~wiring.on_host[failed]]
+    waits = Waits({}, {})
+    names, plane_of = wiring.layout.planes
+    to_hosts = failed[wiring.faces_host[failed]]
+    for plane in np.unique(plane_of[wiring.device[to_hosts]]).tolist() if len(names) > 1 else ():
+        lost = to_hosts[plane_of[wiring.device[to_hosts]] == plane]
+        if plane >= 0 and len(lost) > 1 and len(panel := wiring.layout.plane_panel[plane]):
+            news, wait_ns = _down_since_any_was_up(moment, lost, panel)
+            if len(np.unique(wiring.device[news])) > 1:
+                waits.planes.update(dict.fromkeys(np.flatnonzero(plane_of == plane).tolist(), wait_ns))
+    # A switch that has told of a link itself outlived that link.
+    untold = failed[fabric.port("last_up")[failed] != 0]
+    (devices, counts), is_untold = np.unique(wiring.device[untold], return_counts=True), wiring.mask(untold)
+    for device in set(devices[counts > 1].tolist()) - waits.planes.keys():
+        ports = wiring.ports_of(device)
+        news, wait_ns = _down_since_any_was_up(moment, ports[is_untold[ports]], ports)
+        if len(news) > 1:
+            waits.switches[device] = wait_ns
+    return waits
+
+
+def _down_since_any_was_up(moment: Moment, lost: Ints, beside: Ints) -> tuple[Ints, int]:
+    """Those of `lost` that were seen down after all `beside` them were last seen up, and a wait."""
+    fabric = moment.fabric
+    up = beside[moment.wiring.cabled[beside] & ~fabric.down[beside]]
+    up = up[~np.isnan(fabric.port("last_up")[up]) | ~np.isnan(fabric.port("last_up")[up ^ 1])]
+    up_ns = fabric.samples(np.concatenate([up, up ^ 1]), "up")[:, 0].max(initial=0)
+    near, far = fabric.samples(lost, "up"), fabric.samples(lost ^ 1, "up")
+    # State that is sent only when it changes has no cadence, and the device's other rows have.
+    poll_ns = int(fabric.heard[1][moment.wiring.peer_device[lost]].max()) or fabric.interval_ns
+    return lost[np.maximum(near[:, 0], far[:, 0]) > up_ns], int(_WAIT_POLLS * poll_ns)

@@ -1,0 +1,196 @@
+"""What a detector is, what it is given, and what it returns."""
+
+from collections.abc import Callable, Hashable, Iterable, Set
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
+
+import numpy as np
+
+from fabricscope.analytics.state.arrays import Reals
+from fabricscope.analytics.state.jobs.jobs import Jobs
+from fabricscope.analytics.state.ports.fabric import Fabric, Sample
+from fabricscope.analytics.state.ports.memory import Memory
+from fabricscope.analytics.state.ports.pause_graph import PauseGraph, PauseSettings
+from fabricscope.analytics.state.probes import Probes
+from fabricscope.analytics.state.topology.wiring import PortName, Wiring
+from fabricscope.model.incident import Evidence, Kind, Layer, Root, Severity, Victim
+from fabricscope.model.settings import Settings
+from fabricscope.model.text import sql_literal
+from fabricscope.model.topology import Floats, Mask
+
+Limits = TypeVar("Limits", bound=Settings)
+Key = tuple[str, ...]
+# direct: a fault in itself. pattern: healthy fabrics do it too, so it is only information while no job suffers.
+# hint: it might be nothing, so it is no incident at all until harm is seen.
+Proof = Literal["direct", "pattern", "hint"]
+# A fabric of millions of ports always has many that might be something. A detector follows this many at a time.
+MOST_HINTS = 64
+UNTRACED = ("untraced",)
+"""The key of pause that leads to no root."""
+LINKS_DOWN = "links down"
+"""The evidence of an outage that says how large it is."""
+
+
+@dataclass(frozen=True, eq=False)
+class Moment:
+    """All that a detector may look at."""
+
+    fabric: Fabric
+    memory: Memory
+    jobs: Jobs
+    probes: Probes
+    pause_settings: PauseSettings
+    tick_ns: int
+    """The time between moments."""
+    recorded_ns: int
+    """Up to when anything is known to have been recorded. A collective's end may lie beyond a recording's."""
+    last: bool = False
+    """The input has ended, so nothing that is waiting will be completed."""
+
+    @property
+    def wiring(self) -> Wiring:
+        return self.fabric.wiring
+
+    @property
+    def beat_ns(self) -> int:
+        """What a wait is counted in, however often moments come."""
+        return self.fabric.beat_ns
+
+    @cached_property
+    def pauses(self) -> PauseGraph:
+        return PauseGraph(self.fabric, self.pause_settings, self.memory)
+
+    def finding(self, make: Callable[..., "Finding"], port: int, *given: Hashable) -> "Finding":
+        """`make(self, port, *given)`, or what that gave a moment ago if nothing on the port's link has changed."""
+        versions = [(int(self.fabric.version[end]), self.memory.version(end)) for end in self.wiring.ends(port)]
+        key = make, port, *versions, *given
+        return self.memory.kept(key, partial(make, self, port, *given))
+
+
+@dataclass(frozen=True)
+class Query:
+    """SQL for the evidence, to which the incident adds its time range."""
+
+    select: str
+    where: str = ""
+    """Without a condition, `select` is the whole query."""
+    time: str = "ts_ns"
+    tail: str = "ORDER BY ALL"
+
+    def over(self, start_ns: int, end_ns: int) -> str:
+        if not self.where:
+            return self.select
+        if start_ns <= 0:  # the rows have no times
+            return f"{self.select}\nWHERE {self.where}\n{self.tail}"
+        return f"{self.select}\nWHERE ({self.where})\n  AND {self.time} BETWEEN {start_ns} AND {end_ns}\n{self.tail}"
+
+
+class Reading(NamedTuple):
+    """Evidence as it was measured. Most findings are never published, so it is validated only if one is."""
+
+    what: str
+    value: Any
+    unit: Any
+    normal: Any
+    device: str
+    port: str
+
+    def as_evidence(self) -> Evidence:
+        normal = plain(self.normal) if self.normal == self.normal else None
+        return Evidence(**self._asdict() | {"value": plain(self.value), "normal": normal})
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One sample's worth of a fault. It becomes an incident once it has persisted."""
+
+    kind: Kind
+    layer: Layer
+    severity: Severity
+    root: Root
+    key: Key
+    """Findings with the same key are the same fault, whatever their kind."""
+    sample: Sample
+    summary: str
+    action: str
+    evidence: tuple[Evidence | Reading, ...] = ()
+    query: Query | None = None
+    victims: tuple[Victim, ...] = ()
+    missing: tuple[str, ...] = ()
+    ports: Set[PortName] = field(default_factory=frozenset)
+    """Both ends of the links at the root."""
+    devices: frozenset[str] = field(default_factory=frozenset)
+    """Devices that are at fault, or silent, as a whole."""
+    weight: float = 1.0
+    """How much harm it does each second, in ports."""
+    samples_to_open: int | None = None
+    """By default, the configured persistence."""
+    least_clear_ns: int = 0
+    """It comes and goes by nature, so it is not over until it has been absent for this long."""
+    onset_ns: int | None = None
+    """By default, the start of the first sample's interval."""
+    proof: Proof = "direct"
+    grace_ns: int = 0
+    """It is often the first sign of something else, which gets this long to show itself."""
+    lost_share: float | None = None
+    """The share of its job's time that is lost, where the job's own baseline cannot tell."""
+    in_transfers: bool | None = None
+    """Whether a job's time goes to transfers, which the fabric can slow. None if that is unknown."""
+    drain: PortName | None = None
+    """The link that the action would take out of service."""
+    standing: bool = False
+    """The part has never been seen to work."""
+    level: float | None = None
+    """How bad it is, to tell when it grows worse. By default, its weight."""
+    is_a_change: bool = False
+    """Each such finding is a new event, and not a state that goes on."""
+    least_samples: int = 1
+    """However long they are. A sample that covers only the start of another fault may look the same."""
+    members: frozenset[str] = frozenset()
+    """Of a group that can grow and shrink. Findings that share one are the same fault, and keep its first key."""
+
+
+@dataclass(frozen=True)
+class Detector(Generic[Limits]):
+    name: str
+    limits: type[Limits]
+    needs: tuple[str, ...]
+    """Each entry is a `table.column`, or alternatives separated by `|`."""
+    detect: Callable[[Moment, Limits], Iterable[Finding]]
+
+    def can_run(self, signals: set[str]) -> bool:
+        return all(signals.intersection(need.split("|")) for need in self.needs)
+
+
+def on_link(wiring: Wiring, port: int, **instead: Any) -> dict[str, Any]:
+    """The fields of a finding whose root is this port."""
+    ends = [wiring.names[end] for end in wiring.ends(port)]
+    root = Root(device=ends[0][0], port=ends[0][1])
+    return {"root": root, "key": ("link", *min(ends)), "ports": frozenset(ends), **instead}
+
+
+def port_query(table: str, columns: str, ports: Iterable[PortName]) -> Query:
+    listed = " OR ".join(f"(device = {sql_literal(d)} AND port = {sql_literal(p)})" for d, p in sorted(ports))
+    return Query(f"SELECT ts_ns, device, port, {columns}\nFROM {table}", listed)
+
+
+def measured(wiring: Wiring, port: int, *readings: tuple[str, Any, Any, Any]) -> tuple[Reading, ...]:
+    """Evidence at a port from `(what, value, unit, normal)`, leaving out what is unknown."""
+    name = wiring.names[port]
+    return tuple([Reading(*reading, *name) for reading in readings if reading[1] == reading[1]])
+
+
+def plain(value: Any) -> float:
+    """A measure without the digits that widening it from single precision would make up."""
+    return float(str(value))
+
+
+def worth_following(weights: Floats | Reals, hints: Mask) -> Mask:
+    """All but the hints beyond the weightiest. Of equals, the first are kept."""
+    if np.count_nonzero(hints) <= MOST_HINTS:
+        return np.ones(len(hints), np.bool_)
+    least = np.partition(weights[hints], -MOST_HINTS)[-MOST_HINTS]
+    followed, close = ~hints, np.flatnonzero(hints & (weights >= least))
+    followed[close[np.argsort(-weights[close], kind="stable")[:MOST_HINTS]]] = True
+    return followed

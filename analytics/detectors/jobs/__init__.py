@@ -1,0 +1,1 @@
+"""Detectors that judge a job's steps and collectives."""

@@ -1,0 +1,102 @@
+"""`hang`: ranks sit in a collective that does not end. The root has not entered it, and waits in no other."""
+
+from collections.abc import Iterator
+from statistics import median
+
+from pydantic import Field
+
+from fabricscope.analytics.detectors.finding import Detector, Finding, Moment
+from fabricscope.analytics.detectors.jobs.parts import job_query, root_of_ranks
+from fabricscope.analytics.state.jobs.jobs import Job
+from fabricscope.analytics.state.jobs.steps import PACE_STEPS
+from fabricscope.analytics.state.jobs.waits import Wait
+from fabricscope.analytics.state.ports.fabric import Sample
+from fabricscope.model.incident import Evidence
+from fabricscope.model.settings import Duration, Settings
+from fabricscope.model.tables import COMPUTE, DUMP
+from fabricscope.model.text import plural
+from fabricscope.model.units import MINUTE, SECOND, format_duration
+
+
+class Limits(Settings):
+    after: Duration = 3 * SECOND
+    """The least time without progress that is a hang."""
+    after_steps: float = Field(5, gt=1)
+    """A hang must also have lasted this many normal steps."""
+    after_without_baseline: Duration = 2 * MINUTE
+    """The limit for a job whose step time is not known yet."""
+    first_rank_factor: float = Field(2.5, ge=1)
+    """Rank 0 saves checkpoints while the others wait, so a wait for it alone may take this many times as long."""
+
+
+def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
+    now_ns = moment.fabric.now_ns
+    for job in moment.jobs.by_name.values():
+        if job.ended_ns is not None and job.ended_ns <= now_ns:
+            continue
+        usual_ns, silence_ns = job.baseline_ns, now_ns - job.last_ns
+        usual_ns = usual_ns and max(usual_ns, median(step.ns for step in job.steps.latest(PACE_STEPS)))
+        limit_ns = max(limits.after, limits.after_steps * usual_ns) if usual_ns else limits.after_without_baseline
+        # A dump taken during a hang is all there is: no clock runs on after it to show the wait.
+        dumped = job.dumped or (moment.last and not job.measured)
+        if job.waiting and (dumped or silence_ns > limit_ns):
+            stalls = [*job.stalls, (job.steps.count, silence_ns)]
+            if dumped or not _may_be_a_checkpoint(job.wait, stalls, limit_ns, limits):
+                yield _finding(moment, job, job.wait)
+        elif (wait := job.ended_wait) and job.stalls[-1][1] > limit_ns:
+            yield from (
+                [] if _may_be_a_checkpoint(wait, list(job.stalls), limit_ns, limits) else [_finding(moment, job, wait)]
+            )
+
+
+def _may_be_a_checkpoint(wait: Wait, stalls: list[tuple[int, int]], limit_ns: float, limits: Limits) -> bool:
+    """`stalls` has the step and length of each, and ends with this one. The third at a fixed period is routine."""
+    steps, lengths = zip(*stalls[-3:], strict=True)
+    if len(steps) == 3 and steps[2] - steps[1] == steps[1] - steps[0] and lengths[2] < 2 * max(lengths[:2]):
+        return bool(wait.absent)
+    return wait.absent == [0] and lengths[-1] <= limits.first_rank_factor * limit_ns
+
+
+def _finding(moment: Moment, job: Job, wait: Wait) -> Finding:
+    since_ns, what, waiting, absent, until_ns = wait
+    root, waited = root_of_ranks(job, absent), (until_ns or moment.fabric.now_ns) - since_ns
+    who = f"{plural(waiting, 'rank')} {'is' if waiting == 1 else 'are'}"
+    if until_ns:
+        late = f" for {root}" if absent else ""
+        summary = f"{job.name} hung: {plural(waiting, 'rank')} waited {format_duration(waited)} in {what}{late}."
+        action = f"It has moved on. Look at the logs of {root} for that time."
+    elif absent:
+        summary = f"{job.name} hangs: {who} waiting in {what} for {root}, which never entered it."
+        action = f"Take a stack trace of {root}: look for a crash, a stuck GPU or a blocked data loader."
+    else:
+        summary = f"{job.name} hangs: {who} still in {what}{f' after {format_duration(waited)}' if waited else ''}."
+        action = "No rank is missing, so look for lost packets or a dead path, then for collectives that do not match."
+    return Finding(
+        kind="hang",
+        layer="compute" if absent else "unknown",
+        severity="page",
+        root=root,
+        key=("job", job.name),
+        sample=Sample(until_ns or moment.fabric.now_ns, moment.beat_ns),
+        summary=summary,
+        action=action,
+        evidence=(
+            Evidence(what="time in the collective", value=waited, unit="ns", normal=job.baseline_ns),
+            Evidence(what="ranks waiting", value=waiting, unit="count", normal=0),
+        ),
+        query=job_query(
+            job.name,
+            "communicator, op, seq, max(n_ranks) AS members, list(rank ORDER BY rank) AS entered, "
+            "max(duration_ns) AS ns",
+            f"op NOT IN ('{COMPUTE}', '{DUMP}')",
+            "GROUP BY ALL ORDER BY ns DESC NULLS FIRST LIMIT 20",
+        ),
+        weight=0,
+        samples_to_open=1,
+        onset_ns=since_ns,
+        lost_share=1,
+        in_transfers=not absent,
+    )
+
+
+DETECTOR = Detector("hang", Limits, ("collectives.start_ns",), detect)

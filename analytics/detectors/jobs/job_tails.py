@@ -1,0 +1,149 @@
+"""`tail_latency` of a job: its transfers or steps have a long tail, or have all slowed against its own baseline.
+
+Transfer time leaves waiting out, so it is the measure that can implicate the network. P99/P50 alone misses a uniform
+slowdown, and so does not decide alone.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from statistics import median, quantiles
+
+import numpy as np
+from pydantic import Field
+
+from fabricscope.analytics.detectors.finding import Detector, Finding, Moment
+from fabricscope.analytics.detectors.jobs.parts import job_query, job_sample
+from fabricscope.analytics.state.jobs.instances import KEPT_INSTANCES
+from fabricscope.analytics.state.jobs.jobs import Job
+from fabricscope.analytics.state.jobs.steps import PACE_STEPS, RECENT
+from fabricscope.analytics.tails import status_of
+from fabricscope.model.incident import Evidence, Root
+from fabricscope.model.settings import Settings
+from fabricscope.model.tables import COMPUTE
+from fabricscope.model.units import format_duration
+
+
+class Limits(Settings):
+    slower_by: float = Field(1.5, gt=1)
+    """A job has slowed when its recent transfers or steps take this many times their baseline."""
+    outliers: int = Field(3, ge=1)
+    """A tail needs this many slow instances among the recent ones: one is a checkpoint or a restart."""
+
+
+@dataclass(frozen=True)
+class _Tail:
+    in_transfers: bool | None
+    slowdown: float
+    long: bool
+    """Only some instances are slow, so there are quiet spells between them."""
+    status: str
+    summary: str
+    evidence: tuple[Evidence, ...]
+
+
+def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
+    for job in moment.jobs.by_name.values():
+        # Slowest first. A large job has thousands of groups, and a fault may slow them all.
+        suspects = sorted(
+            (-max(median(one.transfer_ns[-RECENT:]) / one.baseline_ns, 1), one.name, one)
+            for one in job.transfers
+            if one.baseline_ns
+            and max(one.transfer_ns[-one.new :]) >= limits.slower_by * max(one.baseline_ns, job.least_transfer_ns)
+        )
+        tails = (
+            _judge(f"{one.op} transfer time", True, one.transfer_ns, one.new, one.baseline_ns, limits)
+            for *_, one in suspects
+        )
+        if tail := next(filter(None, tails), None) or _slow_steps(job, limits):
+            yield _finding(moment, job, tail)
+
+
+def _slow_steps(job: Job, limits: Limits) -> _Tail | None:
+    """Jobs change pace by design: they return from evaluation, and stop for a checkpoint every so many steps."""
+    steps, baseline = job.steps, job.steps.baseline
+    if (
+        baseline is None
+        or not steps.new
+        or max(one.ns for one in steps.latest(steps.new)) < limits.slower_by * baseline.ns
+    ):
+        return None
+    times, in_transfers = [step.ns for step in steps.done], job.slow_transfers_in(RECENT + 1)
+    own_pace = steps.is_own_pace(RECENT)
+    tail = _judge("step time", False if own_pace else in_transfers, times, steps.new, baseline.ns, limits)
+    if tail is None or tail.in_transfers:
+        return tail
+    if tail.slowdown >= limits.slower_by:
+        return None if own_pace is not False and baseline.may_be_a_phase(tail.slowdown * baseline.ns) else tail
+    slow = np.flatnonzero(np.array(times) > 2 * max(median(times), baseline.ns, baseline.former_ns or 0))
+    if not baseline.is_settled or len(slow) < max(2, limits.outliers):
+        return None
+    apart = np.diff(slow)
+    return None if np.ptp(apart) <= 1 + apart.min() // 10 and apart.min() > 1 else tail
+
+
+def _judge(
+    what: str, in_transfers: bool | None, times: Sequence[int], new: int, baseline: float, limits: Limits
+) -> _Tail | None:
+    recent, p50 = float(median(times[-RECENT:])), float(median(times))
+    usual = max(p50, baseline)
+    outliers = max(times[-new:]) > 2 * usual and sum(one > 2 * usual for one in times) >= max(2, limits.outliers)
+    if recent < limits.slower_by * baseline and not outliers:
+        return None
+    p99 = quantiles(times, n=100, method="inclusive")[-1] if len(times) > 1 else p50
+    status = status_of(p99 / usual, len(times))
+    long_tail = outliers and status in ("degraded", "warning")
+    if recent >= limits.slower_by * baseline:
+        summary = f"{what} is {format_duration(recent)}, {recent / baseline:.1f}x its baseline"
+    elif long_tail:
+        summary = f"{what} has a P99 of {format_duration(p99)}, {p99 / p50:.1f}x its median"
+    else:
+        return None
+    evidence = (
+        Evidence(what=f"recent median {what}", value=recent, unit="ns", normal=baseline),
+        Evidence(what=f"P99/P50 of {what}, n = {len(times)}", value=p99 / max(p50, 1), unit="x", normal=1),
+        Evidence(what=f"longest {what}", value=max(times), unit="ns", normal=baseline),
+    )
+    return _Tail(in_transfers, max(recent / baseline, 1), long_tail, status, summary, evidence)
+
+
+def _finding(moment: Moment, job: Job, tail: _Tail) -> Finding:
+    seen = moment.fabric.has("gbps") or moment.fabric.has("tx_gbps")
+    if tail.in_transfers is False:
+        action = (
+            "The time goes to compute, input or waiting, and not to the network. "
+            "Unless the job meant to change its pace, compare ranks and look at its data loading."
+        )
+    elif seen:
+        action = (
+            "No port explains it. Look at retransmissions, NIC and PCIe health, and recent changes to NCCL or routes."
+        )
+    else:
+        action = "Supply switch counters, to see whether the fabric is the cause."
+    uniform = tail.slowdown > 1.25
+    return Finding(
+        kind="tail_latency",
+        layer="compute" if tail.in_transfers is False else "unknown",
+        severity="warn" if uniform or tail.status == "warning" else "info",
+        root=Root(job=job.name),
+        key=("job", job.name),
+        sample=job_sample(moment, job),
+        summary=f"{job.name}: {tail.summary}.",
+        action=action,
+        evidence=tail.evidence,
+        query=job_query(
+            job.name,
+            "communicator, op, seq, min(duration_ns) AS transfer_ns, max(duration_ns) AS longest_ns",
+            f"op <> '{COMPUTE}'",
+            "GROUP BY ALL ORDER BY transfer_ns DESC LIMIT 50",
+        ),
+        missing=() if seen else ("No switch counters, so the fabric could be neither blamed nor cleared.",),
+        weight=0,
+        in_transfers=tail.in_transfers,
+        samples_to_open=None if uniform else 1,
+        # A straggler takes a few steps more to name.
+        grace_ns=0 if tail.in_transfers else int(PACE_STEPS * (job.step_ns or 0)),
+        least_clear_ns=int(KEPT_INSTANCES * (job.baseline_ns or 0)) if tail.long else 0,
+    )
+
+
+DETECTOR = Detector("job_tails", Limits, ("collectives.duration_ns",), detect)

@@ -1,1 +1,0 @@
-"""What detectors see, and how their findings become one incident a root."""

@@ -1,0 +1,29 @@
+"""Whether the drain that an incident advises is safe, given what else has failed."""
+
+from functools import partial
+
+import numpy as np
+
+from fabricscope.analytics.detectors.finding import Moment
+from fabricscope.analytics.state.topology.wiring import PortName
+from fabricscope.model.topology import Floats, Ints
+
+OTHERS_COUNTED = " That counts the other faulty links as drained."
+
+
+def drain_advice(moment: Moment, drain: PortName | None, faulty: list[PortName]) -> str:
+    """Links that other incidents would drain cannot be relied on to take over."""
+    if drain is None:
+        return ""
+    fabric, wiring, normal = moment.fabric, moment.wiring, moment.memory.normal("utilization")
+
+    def gbps(ports: Ints) -> Floats:
+        return np.fmax(normal[ports] * fabric.speed_gbps[ports], fabric.gbps[ports])
+
+    gone = fabric.down
+    if faulty:
+        gone = gone.copy()
+        gone[wiring.with_peers(wiring.names.known_ids(faulty))] = True
+    placed = partial(wiring.drains.placed, moment.jobs._placement, fabric.now_ns)
+    verdict = wiring.drains.verdict(gbps, gone[: wiring.topology.n_ports], *drain, averaged=True, placed=placed)
+    return verdict + (OTHERS_COUNTED if faulty else "")

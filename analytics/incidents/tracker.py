@@ -1,0 +1,326 @@
+"""Turns findings into incidents that open, change, resolve and come back, each under one id."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Set
+from dataclasses import replace
+from functools import cached_property
+
+from fabricscope.analytics.detectors.finding import UNTRACED, Finding, Key, Moment
+from fabricscope.analytics.incidents.advice import drain_advice
+from fabricscope.analytics.incidents.causes import Neighbours, explains, order
+from fabricscope.analytics.incidents.impact import Reach
+from fabricscope.analytics.incidents.kinds import OF_JOBS, are_related
+from fabricscope.analytics.incidents.losses import Ledger
+from fabricscope.analytics.incidents.persistence import clear_ns, has_persisted, hold_ns, leader
+from fabricscope.analytics.incidents.places import Places
+from fabricscope.analytics.incidents.recovery import clean_ns, cover_outage, still_unseen
+from fabricscope.analytics.incidents.severity import gravest, severity_of
+from fabricscope.analytics.incidents.track import Track, members_of
+from fabricscope.analytics.settings import DiagnosisSettings
+from fabricscope.analytics.state.topology.wiring import PortName
+from fabricscope.model.incident import Incident, JobImpact
+from fabricscope.model.units import MINUTE, SECOND
+
+# Details such as cost and victims are published again this often, in event time.
+_REPUBLISH_NS = 5 * SECOND
+# A symptom waits this many polls for its cause to show, though never for longer than this.
+_POLLS_TO_SHOW, _LONGEST_WAIT_NS = 2.25, 2 * MINUTE
+_REMEMBERED_SAMPLES = 30
+
+
+class _Round:
+    """What one moment works out at most once."""
+
+    def __init__(self, moment: Moment, reach: Reach, tracks: Iterable[Track]) -> None:
+        self.moment, self.reach, self.now_ns, self._tracks = moment, reach, moment.fabric.now_ns, tracks
+        self.active: dict[Track, None] = {}
+        """Open, or opening, and showing."""
+
+    @cached_property
+    def neighbours(self) -> Neighbours:
+        return Neighbours(self._tracks)
+
+    @cached_property
+    def drains(self) -> dict[str, list[Track]]:
+        """By device, the faults that advise draining one of its links."""
+        found = defaultdict(list)
+        for track in (track for track in self.active if track.latest.drain):
+            for device in track.port_devices:
+                found[device].append(track)
+        return found
+
+
+class Tracker:
+    def __init__(self, settings: DiagnosisSettings) -> None:
+        self._settings = settings
+        self._tracks: dict[Key, Track] = {}
+        self._moments: set[int] = set()
+        """The first few beats, to know an input that is only a snapshot."""
+        self._began_ns: int | None = None
+        self._ended: list[Track] = []
+        """Resolved lately. Queues drain and tails linger, and they still explain that."""
+        self._past: dict[Key, Incident] = {}
+        """Resolved incidents that may yet come back, oldest first."""
+        self._places, self._ledger = Places(), Ledger()
+
+    @property
+    def open(self) -> list[Incident]:
+        return [track.incident for track in self._tracks.values() if track.incident]
+
+    @property
+    def abnormal_ports(self) -> list[Set[PortName]]:
+        """Those whose present must not be learnt as normal."""
+        tracks = (track for track in self._tracks.values() if track.incident or track.latest.proof != "hint")
+        return [track.latest.ports for track in tracks if track.latest.ports and not track.quiet]
+
+    def observe(self, moment: Moment, findings: Iterable[Finding]) -> list[Incident]:
+        """The incidents that changed."""
+        now_ns = moment.fabric.now_ns
+        if len(self._moments) <= self._settings.samples_to_open:
+            self._moments.add(-(-now_ns // moment.beat_ns))
+        seen = self._add(findings, now_ns)
+        self._places.follow(moment)
+        self._forget(now_ns)
+        for track in [track for track in self._tracks.values() if track.hearsay]:
+            cover_outage(track, moment)
+        reach = Reach(moment, self._places, self._settings.jobs_suffer_above)
+        this, changed = _Round(moment, reach, [*self._tracks.values(), *self._ended]), list[Incident]()
+        waiting = [track for track in self._tracks.values() if track.ready_ns is not None and not track.incident]
+        for track in sorted({*seen, *waiting}, key=order):
+            if not track.is_over and (track.incident or self._opens(track, this)):
+                changed += [] if track.incident else self._open(track, this)
+                this.active[track] = None
+        this.active = {track: None for track in this.active if not track.is_over}
+        self._ledger.settle(moment, reach, list(this.active))
+        changed += [incident for track in this.active if (incident := self._publish(track, this))]
+        return changed + self._resolve(moment, seen.union(this.active))
+
+    def refresh(self, now_ns: int) -> list[Incident]:
+        """The open incidents, with their details brought up to date."""
+        for track in self._tracks.values():
+            track.incident = track.incident and track.describe(now_ns)
+        return self.open
+
+    def resume(self, still_open: list[Incident], interval_ns: int) -> None:
+        """After a look-back: only these incidents are open, and they keep their ids."""
+        for track in self._tracks.values():
+            track.incident = track.ready_ns = None
+            track.jobs, track.episodes, track.relapses, track.quiet = {}, [], 0, False
+        groups, self._past = self._groups(), {}
+        for incident in still_open:
+            found = (groups[name] for name in _named(incident.key, members_of(incident)) if name in groups)
+            if incident.key not in self._tracks and (same := next(found, None)) and not same.incident:
+                self._tracks[incident.key] = self._tracks.pop(same.key)
+                same.latest = replace(same.latest, key=incident.key)
+            if incident.key not in self._tracks:
+                self._tracks[incident.key] = Track.stand_in(incident, interval_ns)
+            self._tracks[incident.key].carry_on(incident)
+        self._ledger.resume(self._tracks.values())
+
+    def remember(self, resolved: list[Incident]) -> None:
+        """After `resume`, so that a part that relapses keeps its incident across a restart."""
+        for incident in sorted(resolved, key=lambda incident: incident.last_seen_ns):
+            self._past.pop(incident.key, None)
+            self._past[incident.key] = incident
+
+    def _groups(self) -> dict[tuple[str, str], Track]:
+        return {name: track for track in self._tracks.values() for name in _named(track.key, track.latest.members)}
+
+    def _add(self, findings: Iterable[Finding], now_ns: int) -> set[Track]:
+        seen, groups = set(), self._groups()
+        began_ns = self._began_ns = now_ns if self._began_ns is None else self._began_ns
+        for finding in sorted(findings, key=lambda finding: finding.weight):
+            if same := next((groups[name] for name in _named(finding.key, finding.members) if name in groups), None):
+                finding = replace(finding, key=same.key)
+            at_ns, interval_ns = finding.sample.at_ns, finding.sample.interval_ns
+            onset_ns = max(at_ns - interval_ns, min(began_ns, at_ns)) if finding.onset_ns is None else finding.onset_ns
+            track = self._tracks.get(finding.key)
+            other_kind = track is not None and finding.kind != track.kind
+            if track and other_kind and finding.proof == "direct" != track.latest.proof and not track.incident:
+                track = None  # what went before was never a fault, and must not date this one
+            standing = finding.standing or 2 * (onset_ns - began_ns) < interval_ns
+            track = self._tracks[finding.key] = track or Track(finding, max(0, onset_ns), standing)
+            # The queue that drains after a storm is no reason to keep the storm open.
+            if not other_kind or finding.proof == "direct" or track.latest.proof != "direct":
+                if track.quiet:
+                    track.relapse(onset_ns)
+                track.add(finding, now_ns)
+                track.latest = leader(track, self._settings)
+                track.lapses_ns = now_ns + max(int(2.5 * track.interval_ns), track.latest.least_clear_ns)
+                seen.add(track)
+        return {track for track in seen if self._tracks[track.key] is track}
+
+    def _forget(self, now_ns: int) -> None:
+        self._ended = [
+            one for one in self._ended if now_ns - one.seen_ns <= max(_REMEMBERED_SAMPLES * one.interval_ns, MINUTE)
+        ]
+        while (
+            self._past
+            and now_ns - (old := next(iter(self._past.values()))).last_seen_ns > self._settings.relapse_within
+        ):
+            del self._past[old.key]
+
+    def _earlier(self, track: Track) -> Incident | None:
+        """The resolved incident of the same part, if this is a relapse."""
+        past, root = self._past.get(track.key), track.latest.root
+        if past is None or track.kind == "rule" or not are_related(past.kind, track.kind):
+            return None
+        same = past.root == root or (root.job is None and track.key[0] != "gap")
+        return past if same and 0 <= track.start_ns - past.last_seen_ns <= self._settings.relapse_within else None
+
+    def _opens(self, track: Track, this: _Round) -> bool:
+        """Whether it has persisted and done harm enough, and no other fault explains it or is about to."""
+        moment, now_ns, finding = this.moment, this.now_ns, track.latest
+        # A snapshot or two is all there is to go on, and cannot show persistence.
+        snapshot = moment.last and finding.proof == "direct" and len(self._moments) <= self._settings.samples_to_open
+        if not (snapshot or has_persisted(track, finding, self._settings)) or not self._matters(track, this.reach):
+            track.ready_ns = None
+            return False
+        if cause := self._cause_of(track, this):
+            cause.explain(track, now_ns)
+            if track.kind == "hang" and (job := this.reach.job(finding.root.job)) and cause.kind not in OF_JOBS:
+                self._ledger.stall(cause, job)
+            track.votes.clear()
+            track.ready_ns = None
+            return False
+        track.ready_ns = now_ns if track.ready_ns is None else track.ready_ns
+        in_grace = now_ns - track.ready_ns < min(finding.grace_ns, _LONGEST_WAIT_NS)
+        # Without jobs' timings the harm is a port's lower load, which is noisy and has to persist as well.
+        fleeting = now_ns - track.ready_ns < (self._settings.samples_to_open - 1) * track.interval_ns
+        if fleeting and finding.proof == "hint" and not this.reach.is_watched(track):
+            return False
+        return moment.last or not (in_grace or self._awaits_a_cause(track, this))
+
+    def _matters(self, track: Track, reach: Reach) -> bool:
+        """A weak sign needs harm that began with it. So does congestion, to call back an incident that alerted."""
+        if track.latest.proof == "direct":
+            return True
+        watched, earlier = reach.is_watched(track), self._earlier(track)
+        if track.latest.proof == "pattern":
+            lasting = track.votes.total() >= self._settings.harmless_samples
+            if lasting or not watched or earlier is None or earlier.severity == "info":
+                return True
+        if not watched:
+            return reach.carries_less(track)
+        return any(self._ledger.has_new_loss(track, job, reach) for job in reach.slowed_by(track))
+
+    def _cause_of(self, track: Track, this: _Round) -> Track | None:
+        def holds(cause: Track) -> bool:
+            alerted = cause.incident and (cause.severity != "info" or track.latest.proof != "direct")
+            return bool(cause in this.active or alerted) and explains(cause, track, this.reach, self._ledger)
+
+        if track.cause and holds(track.cause):
+            return track.cause
+        return next(filter(holds, this.neighbours.causes_of(track)), None)
+
+    def _awaits_a_cause(self, track: Track, this: _Round) -> bool:
+        """Counters are polled less often than jobs and probes report, and a cause needs samples to persist."""
+        now_ns, fabric, finding = this.now_ns, this.moment.fabric, track.latest
+        of_fabric = (track.kind in OF_JOBS and finding.in_transfers is not False) or track.key == UNTRACED
+        unpolled = now_ns - track.unexplained_ns < min(_POLLS_TO_SHOW * fabric.interval_ns, _LONGEST_WAIT_NS)
+        if of_fabric and unpolled and fabric.has("sample"):
+            return True
+        wait_ns = min((self._settings.samples_to_open + 1) * fabric.interval_ns, _LONGEST_WAIT_NS)
+        return now_ns - (track.ready_ns or 0) < wait_ns and any(
+            not one.incident
+            and one.cause is None
+            and one.is_present(now_ns)
+            and now_ns - one.start_ns < 2 * wait_ns
+            and explains(one, track, this.reach, self._ledger)
+            for one in this.neighbours.causes_of(track)
+        )
+
+    def _open(self, track: Track, this: _Round) -> list[Incident]:
+        """A cause that is found after its symptom takes over that incident, so nobody is alerted twice."""
+        track.start_ns, closed = track.unexplained_ns, []
+        if track.latest.proof == "hint":
+            track.changed_ns, track.standing = max(track.changed_ns, this.now_ns - 5 * track.interval_ns), False
+        if earlier := self._earlier(track):
+            onset_ns, harm = track.start_ns, track.harm
+            track.carry_on(self._past.pop(earlier.key))
+            track.relapse(onset_ns)
+            track.harm += harm
+        for symptom in this.neighbours.symptoms_of(track):
+            if not symptom.is_over and not symptom.relapses and explains(track, symptom, this.reach, self._ledger):
+                closed += self._take_over(track, symptom, this.now_ns)
+        return closed
+
+    def _take_over(self, cause: Track, symptom: Track, now_ns: int) -> list[Incident]:
+        self._ledger.hand_over(symptom, cause)
+        cause.explain(symptom, now_ns)
+        cause.symptoms |= symptom.symptoms
+        cause.explained_ns |= symptom.explained_ns
+        for name, lost in symptom.jobs.items():
+            hours = cause.jobs[name].gpu_hours_lost if name in cause.jobs else None
+            cause.jobs[name] = (
+                lost.model_copy(update={"gpu_hours_lost": (lost.gpu_hours_lost or 0) + hours}) if hours else lost
+            )
+        del self._tracks[symptom.key]
+        closed = []
+        if cause.incident is None:
+            cause.incident, cause.severity = symptom.incident, symptom.severity
+            cause.start_ns = min(cause.start_ns, symptom.start_ns)
+        else:
+            symptom.end_episode()
+            ended = {"action": f"Part of incident {cause.incident.id}; follow that.", "jobs": ()}
+            closed = [symptom.describe(now_ns, resolved=True).model_copy(update=ended)]
+        symptom.is_over, symptom.incident = True, None
+        return closed
+
+    def _publish(self, track: Track, this: _Round) -> Incident | None:
+        now_ns, before = this.now_ns, track.incident
+        track.severity = gravest(track.severity, severity_of(track, this.reach, self._settings))
+        now = track.kind, track.severity, track.key, track.relapses
+        revised = before is None or (before.kind, before.severity, before.key, before.relapses) != now
+        if not revised and now_ns - track.published_ns < _REPUBLISH_NS:
+            return None
+        measured = {name: job for name, job in track.jobs.items() if job.gpu_hours_lost is not None}
+        unmeasured = {name: job for name, job in track.jobs.items() if not this.reach.job(name)}
+        placed = {job.name: JobImpact(job=job.name, gpus=job.ranks) for job in this.reach.untimed_jobs(track)}
+        track.jobs = unmeasured | placed | measured
+        self._advise(track, this, revised)
+        track.incident, track.published_ns = track.describe(now_ns), now_ns
+        return track.incident
+
+    def _advise(self, track: Track, this: _Round, revised: bool) -> None:
+        """A drained link's traffic moves to the other links of its two devices, so only their faults count."""
+        drain = track.strongest[track.kind].drain
+        beside = (other for device in track.port_devices for other in this.drains.get(device, ())) if drain else ()
+        faulty = sorted({other.latest.drain for other in beside if other is not track and other.latest.drain})
+        if revised or faulty != track.advised_beside:
+            track.drain_advice, track.advised_beside = drain_advice(this.moment, drain, faulty), faulty
+
+    def _resolve(self, moment: Moment, seen: set[Track]) -> list[Incident]:
+        now_ns, changed = moment.fabric.now_ns, []
+        due = [(key, one) for key, one in self._tracks.items() if one.incident or now_ns > one.lapses_ns]
+        for key, track in [item for item in due if item[1] not in seen]:
+            if track.incident is None:
+                if track.ready_ns is None:
+                    del self._tracks[key]
+            elif still_unseen(track, moment):
+                track.seen_ns = now_ns
+            elif incident := self._follow_recovery(track, moment):
+                track.incident = incident
+                changed.append(incident)
+                if incident.state == "resolved":
+                    track.is_over, self._past[key] = True, incident
+                    self._ended.append(self._tracks.pop(key))
+        return changed
+
+    def _follow_recovery(self, track: Track, moment: Moment) -> Incident | None:
+        """Silence from the root is no recovery."""
+        now_ns, well_ns, settings = moment.fabric.now_ns, clean_ns(track, moment), self._settings
+        recovered, was_quiet = well_ns >= hold_ns(track, settings), track.quiet
+        given_up = now_ns - track.seen_ns - well_ns * was_quiet >= settings.give_up_after
+        if not (well_ns >= clear_ns(track, settings) or given_up) or (was_quiet and not (recovered or given_up)):
+            return None
+        track.end_episode()
+        incident = track.describe(now_ns, resolved=recovered or given_up)
+        if given_up and not recovered:
+            missing = (*incident.missing, "The root stopped reporting, so no recovery was seen.")
+            return incident.model_copy(update={"missing": missing})
+        return incident
+
+
+def _named(key: Key, members: Iterable[str]) -> list[tuple[str, str]]:
+    return [(key[0], member) for member in sorted(members)]

@@ -1,0 +1,1 @@
+"""Each job's steps, collectives and compute, against its own baseline."""

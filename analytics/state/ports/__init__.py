@@ -1,0 +1,1 @@
+"""Each port's latest samples and its normal, and who pauses whom."""

@@ -1,0 +1,63 @@
+"""The last round trips of every probed pair, against what each pair normally takes."""
+
+import numpy as np
+import polars as pl
+
+from fabricscope.analytics.state.arrays import extended, middle_of
+from fabricscope.ingest.counters.series import SERIES
+from fabricscope.model.jit import compiled
+from fabricscope.model.topology import Floats, Ints
+
+KEPT = 32
+LOST = np.inf
+_NORMAL_FROM = 5
+
+
+class Probes:
+    def __init__(self) -> None:
+        self.pairs = pl.DataFrame()
+        """`src` and `dst`; a pair's row number is its id."""
+        self.rtt_ns: Floats = np.empty((0, KEPT))
+        """A ring for each pair, with NaN where nothing has been written yet and infinity for a lost probe."""
+        self.count: Ints = np.empty(0, np.int64)
+        self.normal_ns: Floats = np.empty(0)
+        self.worst_new_ns: Floats = np.empty(0)
+        """Of each pair since the previous moment; NaN if it was not probed."""
+        self.interval_ns = 0
+        self._last_ns: Ints = np.empty(0, np.int64)
+
+    def add(self, rows: pl.DataFrame, pairs: pl.DataFrame) -> None:
+        self.pairs, size = pairs, pairs.height
+        if len(self.count) < size:
+            self.rtt_ns = extended(self.rtt_ns, size, np.nan)
+            self.count, self._last_ns = extended(self.count, size, 0), extended(self._last_ns, size, 0)
+            self.normal_ns, self.worst_new_ns = (
+                extended(one, size, np.nan) for one in (self.normal_ns, self.worst_new_ns)
+            )
+        rtt = rows["rtt_ns"].cast(pl.Float64).fill_null(LOST).to_numpy()
+        pair, times = np.array(rows[SERIES].to_numpy(), np.int64), np.array(rows["ts_ns"].to_numpy())
+        gaps = _add(pair, times, np.array(rtt), self.rtt_ns, self.count, self._last_ns, self.worst_new_ns)
+        self.interval_ns = int(middle_of(gaps)) if len(gaps) else self.interval_ns
+
+    def learn(self) -> None:
+        """After detection. The normal follows the median while that stays close, and holds through a fault."""
+        probed = np.flatnonzero(~np.isnan(self.worst_new_ns) & (self.count >= _NORMAL_FROM))
+        self.worst_new_ns[:] = np.nan
+        if len(probed):
+            ordered = np.sort(self.rtt_ns[probed], axis=1)
+            middle = ordered[np.arange(len(probed)), np.minimum(self.count[probed], KEPT) // 2]
+            follows = np.isfinite(middle) & ~(middle > 1.2 * self.normal_ns[probed])
+            normal = np.where(np.isnan(self.normal_ns[probed]), middle, self.normal_ns[probed])
+            self.normal_ns[probed[follows]] = 0.9 * normal[follows] + 0.1 * middle[follows]
+
+
+@compiled
+def _add(pairs: Ints, times: Ints, rtts: Floats, rings: Floats, count: Ints, last_ns: Ints, worst_ns: Floats) -> Ints:
+    """Returns the time since the probe before, for the first of each pair that has had one."""
+    gaps, n_gaps, met = np.empty(len(pairs), np.int64), 0, np.zeros(len(count), np.bool_)
+    for row, pair in enumerate(pairs):
+        if count[pair] and not met[pair]:
+            gaps[n_gaps], n_gaps = times[row] - last_ns[pair], n_gaps + 1
+        rings[pair, count[pair] % KEPT], worst_ns[pair] = rtts[row], np.fmax(worst_ns[pair], rtts[row])
+        count[pair], last_ns[pair], met[pair] = count[pair] + 1, times[row], True
+    return gaps[:n_gaps]

@@ -1,0 +1,1 @@
+"""The cabling as detectors ask about it."""

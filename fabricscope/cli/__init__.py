@@ -1,0 +1,1 @@
+"""The command line. It calls the layers beneath it, and prints."""

@@ -1,0 +1,107 @@
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from fabricscope.cli.input_options import InputOptions, with_input_options
+from fabricscope.cli.output import Format, FormatOption, note, print_json, print_rows, progress_bar, say
+
+if TYPE_CHECKING:
+    from fabricscope.analytics.bandwidth_tests import BandwidthReport
+    from fabricscope.batch.analysis import Analysis
+
+_COMPILING = "Compiling inner loops, which takes about 20 s. Later runs reuse them."
+_RUNS_SHOWN = 20
+_CSV_COLUMNS = ("id", "kind", "severity", "layer", "state", "start_ns", "end_ns", "summary", "action")
+
+
+@with_input_options
+def command(
+    paths: Annotated[
+        list[Path], typer.Argument(help="Captures, files and stores, recognised by content.", metavar="PATH...")
+    ],
+    inputs: InputOptions,
+    topology: Annotated[Path | None, typer.Option(help="Links, if the inputs have none.", metavar="FILE")] = None,
+    store: Annotated[str | None, typer.Option(help="Keep the rows and incidents in this store.", metavar="DIR")] = None,
+    config: Annotated[Path | None, typer.Option(help="Settings, in YAML.", metavar="FILE")] = None,
+    engine: Annotated[
+        Literal["local", "ray"], typer.Option(help="With ray: the cluster at RAY_ADDRESS, or else one on this machine.")
+    ] = "local",
+    workers: Annotated[int | None, typer.Option(min=1, help="On Ray; by default one a CPU, up to 16.")] = None,
+    output: FormatOption = Format.TABLE,
+) -> None:
+    """Diagnose captures and files: name each fault's root, and report latency tails."""
+    from fabricscope.batch.analysis import analyze_files
+    from fabricscope.config import load_config
+    from fabricscope.model.jit import on_first_compilation
+
+    settings = load_config(config)
+    settings = settings.model_copy(update={"readers": inputs.apply(settings.readers)})
+    with on_first_compilation(lambda: note(_COMPILING)), progress_bar("Reading rows") as progress:
+        analysis = analyze_files(paths, topology, store, settings, engine, workers, progress)
+    _print_notes(analysis, kept=store is not None)
+    if output is Format.JSON:
+        print_json(analysis.to_json())
+    elif output is Format.CSV:
+        rows = [
+            one.model_dump() | {f"root_{name}": value for name, value in one.root.model_dump().items()}
+            for one in analysis.incidents
+        ]
+        print_rows(rows, output, (*_CSV_COLUMNS, "root_device", "root_port", "root_job", "root_ranks", "root_plane"))
+    else:
+        _print_report(analysis)
+
+
+def _print_notes(analysis: "Analysis", kept: bool) -> None:
+    for line in analysis.notes:
+        note(line)
+    if rejected := analysis.rows.get("rejects"):
+        where = "The store's rejects table has them all" if kept else "With --store, the rejects table keeps them all"
+        note(f"Rows that could not be used: {rejected:,}. {where}.")
+        for reject in analysis.rejects.iter_rows(named=True):
+            note(f"  {reject['source']}, {reject['position']}: {reject['reason']}")
+
+
+def _print_report(analysis: "Analysis") -> None:
+    from fabricscope.cli.incident_report import print_incident
+    from fabricscope.model.units import format_bytes, format_duration
+
+    read = ", ".join(f"{count:,} {name}" for name, count in analysis.rows.items() if name != "rejects")
+    say(f"Rows read: {read}.")
+    idle = [name for name, outcome in analysis.detectors.items() if outcome == "not_enough_data"]
+    if analysis.bandwidth_tests:
+        _print_bandwidth_tests(analysis.bandwidth_tests)
+    elif len(idle) == len(analysis.detectors):
+        say(
+            "Nothing could be diagnosed: that needs collective timings, probes, or two samples of each counter.", "bold"
+        )
+    elif not analysis.incidents:
+        say("No incidents.", "bold green")
+    for incident in analysis.incidents:
+        say()
+        print_incident(incident)
+    if analysis.tails.height:
+        say()
+        columns = [name for name in analysis.tails.columns if name not in ("start_ns", "end_ns")]
+        spell = {name: format_duration for name in columns if name.endswith("_ns")}
+        rows = [{name.removesuffix("_ns"): value for name, value in row.items()} for row in analysis.tails.to_dicts()]
+        spelled = {name.removesuffix("_ns"): how for name, how in spell.items()}
+        print_rows(
+            rows,
+            Format.TABLE,
+            [name.removesuffix("_ns") for name in columns],
+            {**spelled, "bytes": format_bytes, "ratio": "{:.2f}".format},
+        )
+    if idle and len(idle) < len(analysis.detectors):
+        say()
+        say(f"Not checked, for lack of data: {', '.join(idle)}.", "dim")
+
+
+def _print_bandwidth_tests(report: "BandwidthReport") -> None:
+    say(report.summary, "bold")
+    for runs in (report.slow, report.failed):
+        if runs:
+            say()
+            print_rows([run.model_dump() for run in runs[:_RUNS_SHOWN]], Format.TABLE, spell={"hosts": ", ".join})
+        if len(runs) > _RUNS_SHOWN:
+            say(f"and {len(runs) - _RUNS_SHOWN:,} more, which --format json lists")

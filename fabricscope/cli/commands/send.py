@@ -1,0 +1,92 @@
+import time
+from collections import deque
+from contextlib import closing
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fabricscope.cli.input_options import InputOptions, with_input_options
+from fabricscope.cli.output import note, say
+from fabricscope.model.errors import InputError
+from fabricscope.model.text import plural
+
+if TYPE_CHECKING:
+    from fabricscope.ingest.readers import Inputs
+
+
+@with_input_options
+def command(
+    paths: Annotated[list[Path], typer.Argument(help="Captures and files, recognised by content.", metavar="PATH...")],
+    kafka: Annotated[
+        str, typer.Option(help="HOST:PORT of a broker, or file:DIR for the embedded log.", metavar="ADDR")
+    ],
+    inputs: InputOptions,
+    topology: Annotated[Path | None, typer.Option(help="Links, if the inputs have none.", metavar="FILE")] = None,
+    config: Annotated[Path | None, typer.Option(help="Settings, in YAML.", metavar="FILE")] = None,
+    replace_links: Annotated[
+        bool,
+        typer.Option("--replace-links", help="These links are the whole fabric: others sent before end now."),
+    ] = False,
+) -> None:
+    """Publish telemetry and topology to Kafka, creating the topics."""
+    from fabricscope.config import load_config
+    from fabricscope.ingest.kafka.connect import connect
+    from fabricscope.ingest.readers import open_inputs
+    from fabricscope.ingest.validation.recabling import Recabling, published_links, refuse_second_peers
+    from fabricscope.ingest.wire import Publisher, Topics
+    from fabricscope.model.tables import LINKS, REJECTS
+
+    settings = load_config(config)
+    opened = open_inputs(paths, topology, inputs.apply(settings.readers))
+    static, change = opened.static, None
+    if replace_links:
+        _require_whole_topology(opened)
+    _require_agreement(opened)
+    with (
+        closing(connect(kafka, settings.kafka)) as transport,
+        closing(Publisher(transport, settings.kafka)) as publisher,
+    ):
+        if LINKS.name in static and not replace_links:
+            refuse_second_peers(published_links(transport, Topics(settings.kafka)), static[LINKS.name])
+        if replace_links:
+            published = published_links(transport, Topics(settings.kafka))
+            change = Recabling.between(published, static[LINKS.name], time.time_ns())
+            static = static | {LINKS.name: change.rows}
+        for batch in chain([static], opened.batches()):
+            publisher.publish(batch)
+        publisher.flush()
+    for line in opened.notes:
+        note(line)
+    sent = dict(publisher.rows)
+    if rejected := sent.pop(REJECTS.name, 0):
+        note(f"Sent as rejects, each with its reason: {rejected:,}. The store's rejects table will have them.")
+    tables = ", ".join(f"{count:,} {name}" for name, count in sent.items())
+    say(f"Sent {sum(sent.values()):,} rows to {kafka}{': ' if sent else ''}{tables}.")
+    if change:
+        say(f"Added {plural(change.added, 'link')} and removed {change.removed:,}.")
+
+
+def _require_agreement(opened: "Inputs") -> None:
+    """What has been published cannot be taken back, so the inputs are held against each other first."""
+    from fabricscope.ingest.validation.conflicts import cabling_conflict
+    from fabricscope.model.tables import LINKS
+
+    if conflict := cabling_conflict({"the input": opened.static.get(LINKS.name, LINKS.empty())}, within_one=True):
+        raise InputError(f"{conflict}, so nothing was sent. Take out the wrong link, or give it a valid_to_ns")
+    if sum(any(name not in opened.static for name in report.rows) for report in opened.reports) > 1:
+        deque(opened.batches(), maxlen=0)
+
+
+def _require_whole_topology(opened: "Inputs") -> None:
+    """A link that could not be read would otherwise count as removed."""
+    from fabricscope.ingest.readers.report import notes_on
+    from fabricscope.model.tables import LINKS
+
+    if LINKS.name not in opened.static:
+        raise InputError("--replace-links: the inputs hold no links, so nothing was sent")
+    for report in opened.reports:
+        if report.rejected or report.broken_off or not report.rows.total():
+            why = " ".join(notes_on([report]))
+            raise InputError(f"--replace-links needs every file read whole, so nothing was sent. {why}")

@@ -1,0 +1,83 @@
+"""The demo's simulator: plays a scenario into the log, and injects the faults that the dashboard asks for."""
+
+import threading
+import time
+from contextlib import closing
+
+from fabricscope.cli.output import note
+from fabricscope.dashboards.demo_control import DemoControl
+from fabricscope.ingest.kafka.base import Transport
+from fabricscope.ingest.kafka.connect import KafkaSettings
+from fabricscope.ingest.store import Store
+from fabricscope.ingest.wire import Publisher
+from fabricscope.model.errors import InputError
+from fabricscope.model.tables import LINKS, QUEUES
+from fabricscope.model.units import SECOND
+from fabricscope.synth.scenario import load_scenario
+from fabricscope.synth.simulation import FOREVER, Simulation
+
+
+class Player(threading.Thread):
+    """Follows the wall clock if `paced`; otherwise runs flat out through a stretch of time that ends about now."""
+
+    def __init__(
+        self,
+        transport: Transport,
+        kafka: KafkaSettings,
+        store: Store,
+        *,
+        seed: int,
+        duration_ns: int | None,
+        paced: bool,
+        control: DemoControl | None,
+        stop: threading.Event,
+    ) -> None:
+        super().__init__(name="simulator", daemon=True)
+        self._transport, self._kafka, self._store = transport, kafka, store
+        self._seed, self._duration_ns, self._paced = seed, duration_ns, paced
+        self._control, self._stopping = control, stop
+        self.error: Exception | None = None
+        self.finished = False
+
+    def run(self) -> None:
+        try:
+            self._play()
+            self.finished = True
+        except Exception as error:  # noqa: BLE001  raised again by the thread that waits for this one
+            self.error = error
+            self._stopping.set()
+
+    def _play(self) -> None:
+        scenario = load_scenario("demo")
+        # Compiling takes seconds on a first start, and must not leave the stream behind the clock.
+        rehearsal = Simulation(scenario, self._seed)
+        rehearsal.advance(SECOND)
+        stored = self._store.read(LINKS.name)
+        if stored.height and not stored.equals(rehearsal.static[LINKS.name]):
+            raise InputError(f"{self._store.location} holds another fabric; give the demo a store of its own")
+        simulation = Simulation(scenario, self._seed, self._epoch_ns(), self._duration_ns or FOREVER)
+        if self._control:
+            self._control.offer(simulation.injectable)
+        with closing(Publisher(self._transport, self._kafka)) as publisher:
+            publisher.publish(simulation.static)
+            while not simulation.done and not self._stopping.wait(self._wait_s(simulation)):
+                self._inject(simulation)
+                publisher.publish(simulation.advance(SECOND))
+                publisher.flush()
+
+    def _epoch_ns(self) -> int:
+        """On a whole second, and after whatever an earlier demo left in the store."""
+        start_ns = time.time_ns() - (0 if self._paced else self._duration_ns or 0)
+        _, last_ns = self._store.time_range(QUEUES.name) or (0, 0)
+        return max(start_ns, last_ns + SECOND) // SECOND * SECOND
+
+    def _wait_s(self, simulation: Simulation) -> float:
+        return max(0, simulation.now_ns + SECOND - time.time_ns()) / SECOND if self._paced else 0
+
+    def _inject(self, simulation: Simulation) -> None:
+        for kind in self._control.take() if self._control else ():
+            try:
+                simulation.inject(kind)
+                note(f"Injected {kind} into the simulator.")
+            except InputError as error:
+                note(f"Could not inject {kind}: {error}")

@@ -1,0 +1,135 @@
+"""The report of `fabricscope inspect`."""
+
+from collections import Counter
+from typing import Any
+
+from fabricscope.analytics.detectors.registry import DETECTORS
+from fabricscope.cli.output import Format, print_json, print_rows, say
+from fabricscope.ingest.readers import Inputs
+from fabricscope.ingest.readers.report import Report
+from fabricscope.ingest.validation.survey import Survey, survey
+from fabricscope.model.tables import LINKS
+from fabricscope.model.topology import natural_key
+from fabricscope.model.units import format_duration
+
+_FILE_COLUMNS = ("file", "format", "rows", "rejected", "skipped", "unmapped")
+_MOST_LINES = 20
+
+
+def inspect_inputs(inputs: Inputs) -> dict[str, Any]:
+    found = survey(inputs.static, inputs.batches())
+    unmapped = sum((report.unmapped for report in inputs.reports), Counter[str]())
+    # A counter needs two samples to give a rate.
+    once = set(found.devices["signal"]) - set(found.devices.drop_nulls("interval_ns")["signal"])
+    return {
+        "files": [_file(report) for report in inputs.reports],
+        "unmapped": [{"field": name, "values": count} for name, count in unmapped.most_common()],
+        "devices": _devices(found),
+        "links": inputs.static.get(LINKS.name, LINKS.empty()).height,
+        "ports_missing_from_topology": [{"device": device, "port": port} for device, port in found.unknown_ports],
+        "devices_without_telemetry": found.silent_devices,
+        "detectors": [_detector(detector, found.signals, once) for detector in DETECTORS],
+        "notes": inputs.notes,
+    }
+
+
+def show(report: dict[str, Any], output: Format) -> None:
+    if output is Format.JSON:
+        print_json(report)
+        return
+    if output is Format.CSV:
+        print_rows(report["files"], output, _FILE_COLUMNS)
+        return
+    print_rows(_folded(report["files"]), output, _FILE_COLUMNS)
+    skipped = sum((Counter(file["skipped_by_reason"]) for file in report["files"]), Counter[str]())
+    _section("Skipped", [f"{reason}: {count:,}" for reason, count in skipped.most_common()])
+    _section(
+        "Unmapped fields (readers.paths maps more)",
+        [f"{each['field']} ({each['values']:,})" for each in report["unmapped"]],
+    )
+    _section("Signals", _signal_lines(report["devices"]), limit=4 * _MOST_LINES)
+    if report["links"]:
+        ports = [f"{each['device']}:{each['port']}" for each in report["ports_missing_from_topology"]]
+        _section("Ports missing from the topology (readers.aliases renames them)", [_some(ports)] if ports else [])
+        silent = report["devices_without_telemetry"] if report["devices"] else []
+        _section("Devices without telemetry", [_some(silent)] if silent else [])
+    elif report["devices"]:
+        _section("Topology", ["None: pauses cannot be followed to their root. Add it with --topology."])
+    able = [each["detector"] for each in report["detectors"] if each["can_run"]]
+    _section("Detectors that can run", [", ".join(able) or "none"])
+    unable = [
+        f"{each['detector']}: needs {'; '.join(each['needs'])}" for each in report["detectors"] if not each["can_run"]
+    ]
+    _section("Detectors that cannot", unable)
+    _section("Notes", report["notes"])
+
+
+def _file(report: Report) -> dict[str, Any]:
+    return {
+        "file": report.source,
+        "format": ", ".join(report.formats) or None,
+        "rows": report.rows.total(),
+        "rejected": report.rejected if report.formats else 0,
+        "skipped": report.skipped.total(),
+        "unmapped": len(report.unmapped),
+        "rows_by_table": dict(+report.rows),
+        "skipped_by_reason": dict(report.skipped),
+    }
+
+
+def _devices(found: Survey) -> list[dict[str, Any]]:
+    signals = {device: own.drop("device").to_dicts() for (device,), own in found.devices.group_by("device")}
+    return [{"device": device, "signals": signals[device]} for device in sorted(signals, key=natural_key)]
+
+
+def _detector(detector: Any, signals: set[str], once: set[str]) -> dict[str, Any]:
+    usable = signals - once
+    needs = [
+        ("a second sample of " if once & set(choices) else "")
+        + " or ".join([c for c in choices if c in once] or choices)
+        for choices in (need.split("|") for need in detector.needs)
+        if not usable.intersection(choices)
+    ]
+    return {"detector": detector.name, "can_run": detector.can_run(usable), "needs": needs}
+
+
+def _folded(files: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Many files are shown as one row for each format."""
+    if len(files) <= _MOST_LINES:
+        return files
+    rows = []
+    for name in dict.fromkeys(file["format"] for file in files):
+        own = [file for file in files if file["format"] == name]
+        sums = {column: sum(file[column] for file in own) for column in ("rows", "rejected", "skipped")}
+        label = own[0]["file"] + (f" and {len(own) - 1} more" if len(own) > 1 else "")
+        rows.append({"file": label, "format": name, "unmapped": max(file["unmapped"] for file in own), **sums})
+    return rows
+
+
+def _signal_lines(devices: list[dict[str, Any]]) -> list[str]:
+    """Devices with the same signals at the same cadence share their lines."""
+    alike: dict[tuple[str, ...], list[str]] = {}
+    for device in devices:
+        groups: dict[str, list[str]] = {}
+        for signal in device["signals"]:
+            table, _, column = signal["signal"].partition(".")
+            interval = signal["interval_ns"]
+            cadence = "once" if interval is None else f"every {format_duration(float(f'{interval:.2g}'))}"
+            groups.setdefault(f"{table}, {cadence}", []).append(column)
+        lines = tuple(f"  {group}: {', '.join(columns)}" for group, columns in groups.items())
+        alike.setdefault(lines, []).append(device["device"])
+    return [line for lines, names in alike.items() for line in (_some(names), *lines)]
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:8]) + (f" and {len(names) - 8:,} more" if len(names) > 8 else "")
+
+
+def _section(title: str, lines: list[str], limit: int = _MOST_LINES) -> None:
+    if lines:
+        say()
+        say(title, "bold")
+        for line in lines[:limit]:
+            say(f"  {line}")
+        if len(lines) > limit:
+            say(f"  and {len(lines) - limit:,} more; --format json lists them all")

@@ -1,0 +1,181 @@
+"""An incident: one fault, with its root, its victims, its evidence and its cost."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from fabricscope.model.units import format_bytes, format_duration
+
+Kind = Literal[
+    "pause_storm",
+    "pause_deadlock",
+    "slow_receiver",
+    "incast",
+    "ecmp_collision",
+    "overload",
+    "slow_link",
+    "link_down",
+    "link_flap",
+    "switch_down",
+    "plane_down",
+    "plane_imbalance",
+    "corruption",
+    "lossless_drop",
+    "class_interference",
+    "straggler",
+    "hang",
+    "tail_latency",
+    "telemetry_gap",
+    "rule",
+]
+Severity = Literal["page", "warn", "info"]
+Layer = Literal["fabric", "host", "compute", "telemetry", "unknown"]
+SEVERITY_RANK: dict[Severity, int] = {"info": 0, "warn": 1, "page": 2}
+# The gravest first. Where two findings share a place or explain each other, the earlier kind is the cause.
+PRECEDENCE: tuple[Kind, ...] = (
+    *("plane_down", "switch_down", "link_flap", "link_down", "pause_deadlock", "pause_storm", "slow_receiver"),
+    *("corruption", "plane_imbalance", "lossless_drop", "slow_link", "class_interference", "incast", "overload"),
+    *("ecmp_collision", "straggler", "hang", "tail_latency", "telemetry_gap", "rule"),
+)
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+
+
+class Root(_Record):
+    """Where a fault started. What does not apply, or could not be traced, is empty."""
+
+    device: str | None = None
+    port: str | None = None
+    ranks: tuple[int, ...] = ()
+    job: str | None = None
+    plane: str | None = None
+
+    @property
+    def is_known(self) -> bool:
+        return bool(self.device or self.job or self.plane)
+
+    def __str__(self) -> str:
+        if self.ranks:
+            shown = ", ".join(map(str, self.ranks[:8])) + (", ..." if len(self.ranks) > 8 else "")
+            host = f" on {self.device}" if self.device else ""
+            return f"{self.job} rank{'s' * (len(self.ranks) > 1)} {shown}{host}"
+        if self.device:
+            return f"{self.device}:{self.port}" if self.port else self.device
+        return f"plane {self.plane}" if self.plane else self.job or "untraced"
+
+
+class Victim(_Record):
+    """A port that suffers from someone else's fault."""
+
+    device: str
+    port: str | None = None
+    paused_fraction: float | None = None
+    hops: int | None = None
+    """Distance from the root along the pause tree."""
+    paused_by: str | None = None
+    """The device that held this port: its parent in the pause tree."""
+
+
+class Evidence(_Record):
+    """One measurement beside what it normally is."""
+
+    what: str
+    value: float
+    unit: Literal["fraction", "Gb/s", "B", "ns", "x", "count", "per s"]
+    normal: float | None = None
+    device: str | None = None
+    port: str | None = None
+
+    def __str__(self) -> str:
+        place = f" at {self.device}:{self.port}" if self.port else ""
+        normal = "" if self.normal is None else f" (normally {self.spell(self.normal)})"
+        return f"{self.what}{place}: {self.spell(self.value)}{normal}"
+
+    def spell(self, value: float) -> str:
+        """A number in this measurement's unit, for people."""
+        if self.unit in ("B", "ns"):
+            return format_bytes(value) if self.unit == "B" else format_duration(value)
+        if self.unit == "fraction":
+            return f"{value:.0%}" if value >= 0.1 or value == 0 else f"{100 * value:.2g}%"
+        number = f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+        return number + {"x": "x", "count": ""}.get(self.unit, f" {self.unit}")
+
+
+class JobImpact(_Record):
+    job: str
+    gpus: int
+    slowdown: float | None = None
+    """Step time over the job's own baseline; empty while it completes no step, or has no baseline."""
+    gpu_hours_lost: float | None = None
+    """Empty for a job that is known only from its placement, and so was not measured."""
+
+    @property
+    def is_measured(self) -> bool:
+        return self.slowdown is not None or self.gpu_hours_lost is not None
+
+    @property
+    def is_stalled(self) -> bool:
+        return self.is_measured and self.slowdown is None
+
+
+class Episode(_Record):
+    """One stretch of time in which the fault showed."""
+
+    start_ns: int
+    end_ns: int | None = None
+
+
+class Incident(_Record):
+    id: str
+    key: tuple[str, ...] = ()
+    """What makes later findings the same fault."""
+    kind: Kind
+    severity: Severity
+    layer: Layer
+    state: Literal["open", "resolved"] = "open"
+    root: Root
+    start_ns: int
+    end_ns: int | None = None
+    detected_ns: int
+    """Event time of the sample that confirmed it."""
+    last_seen_ns: int
+    updated_ns: int = 0
+    """Event time of this revision."""
+    summary: str
+    action: str
+    episodes: tuple[Episode, ...] = ()
+    """Oldest first. Of many, only the first and the latest are listed."""
+    relapses: int = 0
+    """Episodes after the first, listed or not."""
+    victims: tuple[Victim, ...] = ()
+    evidence: tuple[Evidence, ...] = ()
+    jobs: tuple[JobImpact, ...] = ()
+    symptoms: tuple[str, ...] = ()
+    """Follow-on findings that were folded into this incident."""
+    missing: tuple[str, ...] = ()
+    """Data that the diagnosis had to do without."""
+    sql: str = ""
+    """A query that reproduces the evidence."""
+    harm: float = 0.0
+    """Orders incidents of one severity: roughly the port-seconds or GPU-seconds lost."""
+
+    @property
+    def gpu_hours_lost(self) -> float | None:
+        known = [job.gpu_hours_lost for job in self.jobs if job.gpu_hours_lost is not None]
+        return sum(known) if known else None
+
+    @property
+    def unmeasured_jobs(self) -> list[str]:
+        """While there are any, `gpu_hours_lost` is only a lower bound."""
+        return [job.job for job in self.jobs if not job.is_measured]
+
+    @property
+    def episode_count(self) -> int:
+        return max(len(self.episodes), self.relapses + 1)
+
+
+def by_harm(incidents: list[Incident]) -> list[Incident]:
+    """Most harmful first."""
+    return sorted(incidents, key=lambda one: (-SEVERITY_RANK[one.severity], -one.harm, one.start_ns, one.id))

@@ -1,0 +1,244 @@
+"""The tables that a capture or a stream can hold. Columns are only ever added."""
+
+from fabricscope.model.schema import BOOLEAN, FLOAT, INTEGER, TEXT, Column, Table
+
+EPOCH = "ns since the epoch"
+ROLES = ("host", "leaf", "spine", "core")
+COMPUTE = "compute"
+DUMP = "dump"
+"""No collective: the moment at which a rank of a hung job wrote its Flight Recorder dump."""
+ALL_TO_ALL = "all_to_all"
+# Ranks leave these together, so an instance's shortest duration is its transfer time and the rest is waiting.
+SYNCHRONISING_OPS = ("all_reduce", "all_gather", "reduce_scatter", ALL_TO_ALL)
+OPS = (*SYNCHRONISING_OPS, "broadcast", "reduce", "send", "recv", COMPUTE, DUMP)
+
+_TS = Column("ts_ns", INTEGER, "When the sample was taken", "key", EPOCH)
+_DEVICE = Column("device", TEXT, "Switch or host", "key")
+_PORT = Column("port", TEXT, "Port of that device", "key")
+_JOB = Column("job", TEXT, "Training job", "key")
+_RANK = Column("rank", INTEGER, "Rank within the job", "key")
+
+
+def _counter(name: str, description: str, unit: str) -> Column:
+    return Column(name, INTEGER, f"{description}, cumulative", "counter", unit)
+
+
+LINKS = Table(
+    "links",
+    "One row a full-duplex link.",
+    (
+        Column("a_device", TEXT, "Device at one end", "key"),
+        Column("a_port", TEXT, "Port at that end", "key"),
+        Column("b_device", TEXT, "Device at the other end", "key"),
+        Column("b_port", TEXT, "Port at the other end", "key"),
+        Column("valid_from_ns", INTEGER, "When it was cabled; empty for always", "optional_key", EPOCH),
+        Column("valid_to_ns", INTEGER, "When it was removed; empty while it is there", unit=EPOCH),
+        Column("speed_gbps", FLOAT, "Nominal speed of each direction", unit="Gb/s"),
+        Column("delay_ns", INTEGER, "One-way delay", unit="ns"),
+        Column("length_m", FLOAT, "Cable length", unit="m"),
+    ),
+)
+
+DEVICES = Table(
+    "devices",
+    "What each device is. Without it, roles come from names and then from the graph.",
+    (
+        _DEVICE,
+        Column("role", TEXT, "host (an end point that does not forward), leaf, spine or core"),
+        Column("node", TEXT, "The server that a NIC belongs to"),
+        Column("plane", TEXT, "Plane of a multi-plane fabric"),
+        Column("rail", TEXT, "Rail of a rail-optimised fabric"),
+        Column("site", TEXT, "Building or region"),
+    ),
+)
+
+QUEUES = Table(
+    "queues",
+    "One sample of one egress queue, with counters as received.",
+    (
+        _TS,
+        _DEVICE,
+        _PORT,
+        Column("queue", INTEGER, "Queue, or priority", "key"),
+        _counter("tx_bytes", "Bytes sent", "B"),
+        _counter("tx_packets", "Packets sent", "packets"),
+        _counter("ecn_marked_packets", "Packets marked with ECN", "packets"),
+        _counter("dropped_packets", "Packets dropped", "packets"),
+        _counter("pfc_rx_frames", "Pause frames received", "frames"),
+        _counter("pfc_tx_frames", "Pause frames sent", "frames"),
+        _counter("pfc_rx_pause_ns", "Time that this egress was held by pause", "ns"),
+        _counter("pfc_tx_pause_ns", "Time that this port held its neighbour", "ns"),
+        Column("depth_bytes", INTEGER, "Bytes queued at that instant", unit="B"),
+        Column("peak_bytes", INTEGER, "Most bytes queued since the previous sample", unit="B"),
+    ),
+    time="ts_ns",
+    order="ts_ns",
+    partition_key="device",
+)
+
+PORTS = Table(
+    "ports",
+    "One sample of one port, with counters as received.",
+    (
+        _TS,
+        _DEVICE,
+        _PORT,
+        Column("up", BOOLEAN, "Whether the link is up"),
+        Column("speed_gbps", FLOAT, "Speed that the port reports", unit="Gb/s"),
+        _counter("rx_bytes", "Bytes received", "B"),
+        _counter("tx_bytes", "Bytes sent", "B"),
+        _counter("rx_errors", "Frames received with errors", "frames"),
+        _counter("rx_discards", "Packets discarded on the way in", "packets"),
+        _counter("tx_discards", "Packets discarded on the way out", "packets"),
+        _counter("fec_corrected", "FEC codewords corrected", "codewords"),
+        _counter("fec_uncorrected", "FEC codewords that could not be corrected", "codewords"),
+        _counter("link_transitions", "Changes between up and down", "changes"),
+        _counter("cnp_sent", "Congestion notifications sent", "packets"),
+        _counter("cnp_handled", "Congestion notifications acted on", "packets"),
+        _counter("retransmits", "Retransmissions", "packets"),
+        _counter("xmit_wait", "InfiniBand ticks with data to send and no credit", "ticks"),
+    ),
+    time="ts_ns",
+    order="ts_ns",
+    partition_key="device",
+)
+
+PRIORITIES = Table(
+    "priorities",
+    "One sample of one priority's ingress buffer and PFC watchdog, on switches that report them.",
+    (
+        _TS,
+        _DEVICE,
+        _PORT,
+        Column("queue", INTEGER, "Priority, or priority group", "key"),
+        Column("stormed", BOOLEAN, "Whether the PFC watchdog has shut the queue"),
+        _counter("watchdog_storms", "Storms that the watchdog detected", "storms"),
+        _counter("watchdog_restores", "Times that the watchdog restored the queue", "restores"),
+        _counter("watchdog_drops", "Packets that the watchdog dropped on the way out", "packets"),
+        _counter("ingress_drops", "Packets dropped for lack of ingress buffer", "packets"),
+        _counter("pause_transitions", "Pauses received that then ended", "transitions"),
+        _counter("estimated_rx_pause_ns", "Paused time as the switch estimates it, which can be far too high", "ns"),
+        Column("ingress_peak_bytes", INTEGER, "Watermark of the shared ingress buffer", unit="B"),
+        Column("headroom_peak_bytes", INTEGER, "Watermark of the headroom", unit="B"),
+    ),
+    time="ts_ns",
+    order="ts_ns",
+    partition_key="device",
+)
+
+COLLECTIVES = Table(
+    "collectives",
+    "One rank's part in one collective, or its compute time in one step.",
+    (
+        _JOB,
+        Column("attempt", INTEGER, "Which start of the job", "optional_key"),
+        Column("communicator", TEXT, "Process group; empty for compute", "optional_key"),
+        Column("op", TEXT, ", ".join(OPS), "key"),
+        Column("seq", INTEGER, "Number of the instance within its communicator and op", "key"),
+        _RANK,
+        Column("start_ns", INTEGER, "When the rank entered", unit=EPOCH),
+        Column("duration_ns", INTEGER, "Waiting plus transfer; empty while the rank has not left", unit="ns"),
+        Column("bytes", INTEGER, "Size of the whole array", unit="B"),
+        Column("n_ranks", INTEGER, "Ranks in the communicator"),
+        Column("step", INTEGER, "Training step"),
+        Column("host", TEXT, "Where the rank ran"),
+    ),
+    time="start_ns",
+    order="seq",
+    partition_key="job",
+)
+
+PLACEMENT = Table(
+    "placement",
+    "Which host and port each rank uses.",
+    (
+        _JOB,
+        _RANK,
+        Column("start_ns", INTEGER, "When the rank was placed; empty for always", "optional_key", EPOCH),
+        Column("end_ns", INTEGER, "When it left; empty while it runs", unit=EPOCH),
+        Column("host", TEXT, "A device whose role is host"),
+        Column("port", TEXT, "Its port; empty for all of them"),
+    ),
+)
+
+PROBES = Table(
+    "probes",
+    "Measured latency, within or between sites.",
+    (
+        _TS,
+        Column("src", TEXT, "Sender", "key"),
+        Column("dst", TEXT, "Receiver", "key"),
+        Column("rtt_ns", INTEGER, "Round-trip time; empty if the probe was lost", unit="ns"),
+    ),
+    time="ts_ns",
+    order="ts_ns",
+    partition_key="src",
+)
+
+DEMAND = Table(
+    "demand",
+    "Offered traffic between end points.",
+    (
+        Column("src", TEXT, "Sender", "key"),
+        Column("dst", TEXT, "Receiver", "key"),
+        Column("gbps", FLOAT, "Offered load", unit="Gb/s"),
+    ),
+)
+
+SWITCH_SETTINGS = Table(
+    "switch_settings",
+    "ECN, PFC and buffer configuration. A row without a port or queue applies to all; the most specific value wins.",
+    (
+        _DEVICE,
+        Column("port", TEXT, "Port; empty for every port", "optional_key"),
+        Column("queue", INTEGER, "Queue, or priority; empty for every queue", "optional_key"),
+        Column("traffic", TEXT, "What the class carries, such as training or storage"),
+        Column("ecn", BOOLEAN, "Whether the queue marks ECN"),
+        Column("kmin_bytes", INTEGER, "Depth at which marking starts", unit="B"),
+        Column("kmax_bytes", INTEGER, "Depth above which every packet is marked", unit="B"),
+        Column("pmax", FLOAT, "Marking probability at kmax_bytes", unit="fraction"),
+        Column("pfc", BOOLEAN, "Whether the class is lossless"),
+        Column("watchdog", BOOLEAN, "Whether a PFC watchdog guards it"),
+        Column("headroom_bytes", INTEGER, "Room for what arrives after a pause is sent", unit="B"),
+        Column("pool", TEXT, "Name of the shared buffer that the class draws on"),
+        Column("buffer_bytes", INTEGER, "Size of that buffer", unit="B"),
+        Column("alpha", FLOAT, "Share of the free buffer that one ingress may take before it pauses"),
+        Column("mtu_bytes", INTEGER, "Largest frame", unit="B"),
+        Column("cable_m", FLOAT, "Cable length that the switch is configured for", unit="m"),
+    ),
+)
+
+BANDWIDTH_TESTS = Table(
+    "bandwidth_tests",
+    "Results of collective benchmarks such as nccl-tests: one row a run, operation and size.",
+    (
+        Column("run", TEXT, "Identifies the run", "key"),
+        Column("op", TEXT, "Collective measured", "optional_key"),
+        Column("bytes", INTEGER, "Size of the whole array; empty if the run gave no result", "optional_key", "B"),
+        Column("hosts", TEXT, "Hosts that took part, sorted and separated by commas"),
+        Column("n_ranks", INTEGER, "Ranks that took part"),
+        Column("duration_ns", INTEGER, "Mean time of one iteration", unit="ns"),
+        Column("bus_gbps", FLOAT, "Bus bandwidth", unit="Gb/s"),
+        Column("error", TEXT, "Why the run failed; empty if it did not"),
+    ),
+)
+
+REJECTS = Table(
+    "rejects",
+    "Rows and messages that could not be used, and why.",
+    (
+        Column("received_ns", INTEGER, "When it arrived, by the wall clock", unit=EPOCH),
+        Column("source", TEXT, "File, or topic and partition", "key"),
+        Column("position", TEXT, "Line, row or offset within the source", "key"),
+        Column("reason", TEXT, "What was wrong with it", "key"),
+        Column("payload", TEXT, "What was received", "optional_key"),
+    ),
+)
+
+TABLES = {
+    table.name: table
+    for table in (
+        *(LINKS, DEVICES, PLACEMENT, DEMAND, SWITCH_SETTINGS, BANDWIDTH_TESTS),
+        *(QUEUES, PORTS, PRIORITIES, COLLECTIVES, PROBES),
+    )
+}

@@ -1,0 +1,233 @@
+"""The fabric as integer arrays: devices, ports, and which port faces which."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from fabricscope.model.errors import InputError
+from fabricscope.model.tables import DEVICES, LINKS, ROLES
+
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
+
+HOST, LEAF, SPINE, CORE = range(4)
+UNKNOWN = -1
+
+# A word of a name, so that `storage1` is no top-of-rack switch. Earlier patterns win: `gpu-sw1` is no host.
+_ROLE_WORDS = {
+    CORE: "core|super-?spine|ssw",
+    SPINE: "spine|agg|fsw",
+    LEAF: "leaf|tor|rsw",
+    UNKNOWN: "sw|switch|router",
+    HOST: "host|server|srv|node|gpu|nic|dgx|hgx|hca|worker|client",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Topology:
+    """Link `i` has the ports `2i` and `2i + 1`, so the far end of port `p` is `p ^ 1`."""
+
+    links: pl.DataFrame
+    devices: pl.DataFrame
+    """A device's row number is its id. Every device has a role."""
+    port_device: Ints
+    port_names: pl.Series
+    """Each name that some port has, once."""
+    port_code: NDArray[np.int32]
+    """Of each port, the place of its name in `port_names`."""
+    tier: Ints
+    """Of each device: HOST, LEAF, SPINE or CORE."""
+    notes: tuple[str, ...] = ()
+    """What had to be assumed, for the output to say."""
+
+    @classmethod
+    def build(cls, links: pl.DataFrame, devices: pl.DataFrame | None = None, at_ns: int | None = None) -> "Topology":
+        """The links in place at `at_ns`, or by default those that have not been removed."""
+        links, notes = links_in_place(LINKS.complete(links), at_ns), list[str]()
+        (names, port_device), (port_names, port_code) = _ends(links, "device"), _ends(links, "port")
+        claimed = np.sort(port_device * len(port_names) + port_code)
+        if (claimed[1:] == claimed[:-1]).any():
+            links, notes = _one_link_a_port(links)
+            (names, port_device), (port_names, port_code) = _ends(links, "device"), _ends(links, "port")
+        given = DEVICES.empty() if devices is None else DEVICES.complete(devices)
+        given = given if given["device"].n_unique() == given.height else DEVICES.merge_duplicates(given)
+        every = pl.concat([names, given["device"]]).unique(maintain_order=True).to_frame("device")
+        known = every.join(given, on="device", how="left", maintain_order="left")
+        tier, assumed = _tiers(known, port_device)
+        roles = pl.Series("role", ROLES).gather(tier)
+        ports = port_device, port_names, port_code.astype(np.int32)
+        return cls(links, known.with_columns(roles), *ports, tier, (*notes, *assumed))
+
+    @cached_property
+    def ports(self) -> pl.DataFrame:
+        """`device` and `port`; a port's row number is its id."""
+        device, port = self.devices["device"].gather(self.port_device), self.port_names.gather(self.port_code)
+        return pl.DataFrame({"device": device, "port": port})
+
+    @property
+    def n_ports(self) -> int:
+        return len(self.port_device)
+
+    @property
+    def n_devices(self) -> int:
+        return len(self.tier)
+
+    @cached_property
+    def names(self) -> list[str]:
+        """Of each device."""
+        return self.devices["device"].to_list()
+
+    @cached_property
+    def _port_names(self) -> list[str]:
+        return self.port_names.to_list()
+
+    @cached_property
+    def device_ids(self) -> dict[str, int]:
+        return dict(zip(self.names, range(self.n_devices), strict=True))
+
+    @cached_property
+    def is_host(self) -> Mask:
+        return np.asarray(self.tier == HOST)
+
+    @cached_property
+    def peer_device(self) -> Ints:
+        """The device at the far end of each port."""
+        return self.port_device.reshape(-1, 2)[:, ::-1].flatten()
+
+    @cached_property
+    def speed_gbps(self) -> Floats:
+        """Of each port; NaN where unknown."""
+        return np.repeat(self.links["speed_gbps"].to_numpy(), 2)
+
+    @cached_property
+    def adjacency(self) -> tuple[Ints, Ints]:
+        """`starts, ports`: device `d` has `ports[starts[d] : starts[d + 1]]`."""
+        return group_members(self.port_device, self.n_devices)
+
+    def ports_of(self, device: int) -> Ints:
+        starts, ports = self.adjacency
+        return ports[starts[device] : starts[device + 1]]
+
+    def port_name(self, port: int) -> tuple[str, str]:
+        return self.names[self.port_device[port]], self._port_names[self.port_code[port]]
+
+    def device_id(self, device: str) -> int:
+        if device not in self.device_ids:
+            raise InputError(f"the topology has no device {device!r}; it has {_some(self.names)}")
+        return self.device_ids[device]
+
+    def port_id(self, device: str, port: str) -> int:
+        ports = self.ports_of(self.device_id(device))
+        names = [self._port_names[code] for code in self.port_code[ports].tolist()]
+        if port not in names:
+            raise InputError(f"{device} has no port {port!r} in the topology; it has {_some(names)}")
+        return int(ports[names.index(port)])
+
+
+def group_members(group: Ints, n_groups: int) -> tuple[Ints, Ints]:
+    """`starts, members`: the positions whose group is `g` are `members[starts[g] : starts[g + 1]]`."""
+    starts = np.concatenate([[0], np.cumsum(np.bincount(group, minlength=n_groups))]).astype(np.int64)
+    # Sorting plain integers is several times as quick as a stable argsort.
+    return starts, np.sort(group.astype(np.int64) << 32 | np.arange(len(group))) & 0xFFFFFFFF
+
+
+def numbered_names(*columns: pl.Series) -> tuple[pl.Series, Ints]:
+    """The distinct names in order of appearance, and the place of each among them. Columns are read row by row."""
+    names = pl.concat(columns)
+    codes = names.cast(pl.Categorical(pl.Categories.random())).to_physical().to_numpy()
+    codes = codes.reshape(len(columns), -1).T.ravel()
+    first = np.full(int(codes.max(initial=0)) + 1, len(codes), np.uint32)
+    np.minimum.at(first, codes, np.arange(len(codes), dtype=np.uint32))
+    firsts, place = np.sort(first[first < len(codes)]), np.empty(len(first), np.int64)
+    place[codes[firsts]] = np.arange(len(firsts))
+    row, column = np.divmod(firsts, len(columns))
+    return names.gather(column * len(columns[0]) + row), place.take(codes)
+
+
+def natural_key(name: str) -> list[str | int]:
+    """Sorts `leaf2` before `leaf10`."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))]
+
+
+def tier_by_name() -> pl.Expr:
+    """The tier that the `device` column's names suggest."""
+    named = (
+        pl.when(pl.col("device").str.contains(f"(?i)(^|[^a-z])({words})([^a-z]|$)")).then(tier)
+        for tier, words in _ROLE_WORDS.items()
+    )
+    return pl.coalesce(*named, UNKNOWN)
+
+
+def links_in_place(links: pl.DataFrame, at_ns: int | None) -> pl.DataFrame:
+    start, end = pl.col("valid_from_ns"), pl.col("valid_to_ns")
+    if at_ns is None:
+        return links.filter(end.is_null())
+    return links.filter((start <= at_ns).fill_null(True) & (end > at_ns).fill_null(True))
+
+
+def link_ends() -> pl.Expr:
+    """The same for a link whichever end it is listed from."""
+    return pl.struct(low=pl.min_horizontal(_end("a"), _end("b")), high=pl.max_horizontal(_end("a"), _end("b")))
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:6]) + (f" and {len(names) - 6} more" if len(names) > 6 else "") if names else "none"
+
+
+def _ends(links: pl.DataFrame, column: str) -> tuple[pl.Series, Ints]:
+    return numbered_names(links[f"a_{column}"], links[f"b_{column}"])
+
+
+def _end(side: str) -> pl.Expr:
+    return pl.concat_str(f"{side}_device", f"{side}_port", separator=":")
+
+
+def _one_link_a_port(links: pl.DataFrame) -> tuple[pl.DataFrame, list[str]]:
+    """A link listed from both ends counts once. Where two links claim a port, the newer one stands."""
+    named, pair = links.sort("valid_from_ns", maintain_order=True), link_ends()
+    known = pl.col("speed_gbps", "delay_ns", "length_m").forward_fill().over(pair)
+    named = named.with_columns(known).filter(pair.is_last_distinct()).with_row_index("row")
+    claims = pl.concat(named.select("row", end=_end(side)) for side in "ab")
+    losers = claims.filter(pl.col("row") < pl.col("row").max().over("end"))
+    kept = named.join(losers, on="row", how="anti", maintain_order="left").select(links.columns)
+    twice = losers["end"].unique(maintain_order=True).to_list()
+    return kept, [f"More than one link claims {_some(twice)}; the last one listed stands."] if twice else []
+
+
+def _tiers(devices: pl.DataFrame, port_device: Ints) -> tuple[Ints, list[str]]:
+    given = pl.col("role").replace_strict(ROLES, list(range(len(ROLES))), default=None, return_dtype=pl.Int64)
+    found = devices.select("device", given=given, tier=given)
+    found = found.with_columns(pl.coalesce("tier", tier_by_name())) if found["given"].has_nulls() else found
+    tier = found["tier"].to_numpy().astype(np.int64)
+    from_graph = int((tier < 0).sum())
+    from_names = found["given"].null_count() - from_graph
+    notes = [
+        f"No role was given for {count} devices, so it was taken from {source}."
+        for count, source in ((from_names, "their names"), (from_graph, "their place in the graph"))
+        if count
+    ]
+    return (_tiers_from_graph(tier, port_device) if from_graph else tier), notes
+
+
+def _tiers_from_graph(tier: Ints, port_device: Ints) -> Ints:
+    """Devices with the fewest neighbours are hosts; each step away from a host is one tier up."""
+    tier, peer = tier.copy(), port_device[np.arange(len(port_device)) ^ 1]
+    pairs = np.unique(port_device * len(tier) + peer)
+    neighbours = np.bincount(pairs // len(tier), minlength=len(tier))
+    if (tier == HOST).any():
+        most = int(neighbours[tier == HOST].max())
+        beside_leaf = np.isin(np.arange(len(tier)), peer[tier[port_device] == LEAF])
+        tier[(tier < 0) & beside_leaf & (neighbours <= most)] = HOST
+    elif neighbours.any():
+        fewest = neighbours[neighbours > 0].min()
+        tier[(tier < 0) & (neighbours <= fewest)] = HOST
+    for below in (HOST, LEAF):
+        above = peer[tier[port_device] == below]
+        tier[above[tier[above] < 0]] = below + 1
+    tier[tier < 0] = np.where(neighbours[tier < 0] > 0, CORE, HOST)
+    return tier

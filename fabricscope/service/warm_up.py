@@ -1,0 +1,68 @@
+"""Puts a little simulated telemetry through the service, so that Numba compiles each loop for the types in real use."""
+
+import threading
+from contextlib import closing
+from pathlib import Path
+
+import polars as pl
+from kafka.record.default_records import DefaultRecordBatchBuilder
+
+from fabricscope.analytics.capacity.drain import Drains
+from fabricscope.analytics.capacity.outlook import look
+from fabricscope.analytics.capacity.watch import Outlook
+from fabricscope.config import Config
+from fabricscope.ingest.collectors.gnmic_events import encode_events
+from fabricscope.ingest.event_time.clocks import Clocks
+from fabricscope.ingest.kafka.base import Partition, Transport
+from fabricscope.ingest.kafka.connect import connect
+from fabricscope.ingest.kafka.record_batches import split
+from fabricscope.ingest.readers import ReaderSettings
+from fabricscope.ingest.store import Store
+from fabricscope.ingest.store.maintenance.schedule import Upkeep
+from fabricscope.ingest.wire import Publisher
+from fabricscope.model.schema import Batch
+from fabricscope.model.tables import QUEUES
+from fabricscope.model.units import HOUR, MS, SECOND
+from fabricscope.service import Service
+from fabricscope.synth.scenario import load_scenario
+from fabricscope.synth.simulation import Simulation
+
+_EVENTS = "events"
+_NATIVE_S, _EVENTS_S = 30, 5
+
+
+def rehearse(scratch: Path) -> None:
+    config, store = Config(readers=ReaderSettings(topics=[_EVENTS])), Store.create(scratch / "store")
+    simulation = Simulation(load_scenario("demo"))
+    native = simulation.advance(_NATIVE_S * SECOND)
+    with closing(connect(f"file:{scratch / 'log'}", config.kafka)) as transport:
+        with closing(Publisher(transport, config.kafka)) as publisher:
+            publisher.publish(simulation.static)
+            publisher.publish(native)
+            publisher.flush()
+        _send_events(transport, simulation.advance(_EVENTS_S * SECOND))
+        Service(config, store, transport).run(threading.Event(), lambda: 100 * MS)
+    look(store, config.capacity, Outlook())
+    Drains(store.topology()).prepare()
+    Upkeep(store, config.pipeline, thorough=True).round()
+    _read_a_fetch()
+    _doubt_a_clock(native[QUEUES.name])
+
+
+def _send_events(transport: Transport, batch: Batch) -> None:
+    transport.ensure_topics({_EVENTS: 1})
+    with closing(transport.producer()) as producer:
+        for _, message in encode_events(batch)[0]:
+            producer.send(Partition(_EVENTS, 0), message)
+        producer.flush()
+
+
+def _read_a_fetch() -> None:
+    """The embedded log has no record batches."""
+    builder = DefaultRecordBatchBuilder(2, 0, False, -1, -1, -1, batch_size=2**10)
+    builder.append(0, 0, None, b"value", [])
+    split(bytes(builder.build()), 0)
+
+
+def _doubt_a_clock(rows: pl.DataFrame) -> None:
+    Clocks(QUEUES, live=False).mark(pl.concat([rows, rows.tail(1).with_columns(pl.col("ts_ns") + HOUR // 2)]))

@@ -1,0 +1,1 @@
+"""Other tools' topics and exporters as live sources."""

@@ -1,0 +1,254 @@
+"""Other tools' topics and exporters, normalised and published again to the native topics.
+
+Delivery is at least once: offsets are saved after Kafka has confirmed the rows, and the pipeline merges repeats.
+The relays of one store share the partitions, and a partition that moves is taken up at its saved offset.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+
+from fabricscope.ingest.collectors.relay_partitions import SAVE_EVERY_S, Cursor, Lane, Peers, cursor_name
+from fabricscope.ingest.collectors.scrape import Page, Scraper
+from fabricscope.ingest.event_time.times import AFTER_ALL, BEFORE_ALL
+from fabricscope.ingest.kafka.base import Consumer, Message, Partition, ReplacedError, Transport
+from fabricscope.ingest.kafka.settings import KafkaSettings
+from fabricscope.ingest.readers import registry
+from fabricscope.ingest.readers.formats import prometheus
+from fabricscope.ingest.readers.names import Names
+from fabricscope.ingest.readers.reading import Reading, Session
+from fabricscope.ingest.readers.settings import ReaderSettings
+from fabricscope.ingest.store import Store
+from fabricscope.ingest.validation.rows import rejects_frame
+from fabricscope.ingest.wire import Publisher, Topics
+from fabricscope.model.derived_tables import INCIDENT_LOG
+from fabricscope.model.errors import FabricscopeError, InputError, UnavailableError
+from fabricscope.model.schema import Batch, concat
+from fabricscope.model.tables import LINKS, REJECTS
+
+_POLL_S = 0.1
+# While rows wait for another relay, whose word comes through the store and so does not end a poll.
+_HOLDING_POLL_S = 0.03
+# Each publish has a fixed cost, here and in the workers.
+_GATHER_S = 0.25
+# A value takes 250 bytes of gnmic's JSON, so this is only a few thousand rows.
+_POLL_BYTES = 2**22
+_RETRY_S = 2.0
+_SPLIT_DEVICES = (
+    "readers.unchanged_after fills in a counter only while this worker hears its device, and other workers read part "
+    "of the topic. Give the topic one partition, or keep each device to one."
+)
+
+log = logging.getLogger(__name__)
+
+
+class Relay:
+    """With `relay_topics=False` it only scrapes, and joins no group."""
+
+    def __init__(
+        self,
+        transport: Transport,
+        kafka: KafkaSettings,
+        readers: ReaderSettings,
+        store: Store,
+        member: str,
+        relay_topics: bool = True,
+    ) -> None:
+        if own := set(readers.topics) & {*Topics(kafka).telemetry, Topics(kafka).incidents}:
+            raise InputError(f"readers.topics: {min(own)} is fabricscope's own topic; list only those of other tools")
+        self._transport, self._kafka, self._readers = transport, kafka, readers
+        self._store, self._member, self._topics = store, member, readers.topics if relay_topics else ()
+        self._scraper = Scraper(readers)
+        self._names, self._links_version = Names(readers.aliases), None
+        self._lanes: dict[Partition, Lane] = {}
+        self._partitions: set[Partition] = set()
+        self._peers = Peers(store)
+        self._emitted: list[Batch] = []
+        self._released: list[Batch] = []
+        self._session = self._new_session()
+        self._said: set[str] = set()
+        self._saved_at = self._published_at = self._followed_at = float("-inf")
+        self._failure: Exception | None = None
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="relay", daemon=True)
+        self.through_ns = BEFORE_ALL if self._topics else AFTER_ALL
+        """In a backlog, the event time up to which all relays have published."""
+        self.idle = not self._topics
+        """Every foreign message so far has been published and confirmed."""
+
+    def start(self) -> None:
+        self._scraper.start()
+        self._thread.start()
+
+    def scrape(self, on: bool) -> None:
+        """On at first. Of the relays of one store, only one should have it on."""
+        self._scraper.active = on
+
+    def check(self) -> None:
+        """Raises what stopped the relay, if anything has. It rides out a broker that is down."""
+        if self._failure:
+            raise self._failure
+
+    def close(self) -> None:
+        self._stop.set()
+        self._scraper.close()
+        if self._thread.is_alive():
+            self._thread.join()
+
+    def _new_session(self) -> Session:
+        return Session(self._readers, self._emitted.append, streaming=True)
+
+    def _run(self) -> None:
+        while not self._stop.is_set():
+            try:
+                self._serve()
+            except Exception as error:
+                self.idle = False
+                if isinstance(error, ReplacedError) or not isinstance(error, UnavailableError):
+                    self._failure = error
+                    log.error("the relay stopped: %s", error, exc_info=not isinstance(error, FabricscopeError))
+                    return
+                self._say(f"the relay is waiting: {error}")
+                # Whatever was not confirmed is read again.
+                self._emitted.clear()
+                self._released.clear()
+                self._lanes, self._session = {}, self._new_session()
+                self._stop.wait(_RETRY_S)
+
+    def _serve(self) -> None:
+        with ExitStack() as stack:
+            publisher, consumer = stack.enter_context(closing(Publisher(self._transport, self._kafka))), None
+            if topics := self._topics:
+                counts = self._transport.ensure_topics(dict.fromkeys(topics, 1))
+                self._partitions = {Partition(topic, number) for topic in topics for number in range(counts[topic])}
+                # Offsets are the store's, so services on two stores must each read every partition.
+                group = f"{self._kafka.consumer_group}-relay-{self._store.tables[INCIDENT_LOG.name].identity()}"
+                consumer = self._transport.consumer(topics, group, self._member, _POLL_BYTES)
+                stack.callback(consumer.close)
+            while not self._stop.is_set():
+                self._follow_topology()
+                if pages := [self._read_page(page) for page in self._scraper.pages()]:
+                    publisher.publish(self._names.apply(concat(pages)))
+                    publisher.flush()
+                if consumer:
+                    self._step(consumer, publisher)
+                else:
+                    self.idle = True
+                    self._stop.wait(_POLL_S)
+            self._save(publisher, shared=False)
+
+    def _step(self, consumer: Consumer, publisher: Publisher) -> None:
+        generation, assigned = consumer.assignment()
+        for gone in self._lanes.keys() - assigned:
+            self._session.samples.forget(self._lanes.pop(gone).reading)
+        for new in sorted(assigned - self._lanes.keys()):
+            self._lanes[new] = self._open_lane(consumer, new)
+        holding = any(lane.waiting for lane in self._lanes.values())
+        polled = consumer.poll(_HOLDING_POLL_S if holding else _POLL_S)
+        for partition, messages in polled.items():
+            if partition in self._lanes and messages:
+                self.idle = False
+                self._read_poll(consumer, partition, messages)
+        ends, busy = consumer.end_offsets() if self._lanes else {}, bool(polled)
+        for partition, lane in self._lanes.items():
+            position, end = consumer.position(partition), ends.get(partition, 0)
+            busy |= position < end or partition not in ends
+            lane.compare(position, end)
+        others = self._partitions - assigned if assigned else set()
+        if others and self._readers.unchanged_after:
+            self._say(_SPLIT_DEVICES)
+        own_ns = min((lane.limit_ns(bool(others)) for lane in self._lanes.values()), default=AFTER_ALL)
+        behind = own_ns < AFTER_ALL
+        horizon = self._peers.horizon_ns(others, own_ns, urgent=holding or behind)
+        self._released += [rows for lane in self._lanes.values() for rows in lane.release(horizon)]
+        if not busy or time.monotonic() - self._published_at > (SAVE_EVERY_S if behind else _GATHER_S):
+            self._publish(publisher)
+        consumer.hold(frozenset(each for each, lane in self._lanes.items() if lane.full))
+        # In a backlog the other relays wait for word of each step.
+        news = bool(others) and any(lane.word != lane.said for lane in self._lanes.values())
+        due = news or time.monotonic() - self._saved_at > SAVE_EVERY_S
+        if due or not busy:
+            self._saved_at = time.monotonic() if due else self._saved_at
+            self._save(publisher, shared=due and bool(others))
+            self.through_ns = self._peers.through_ns if generation else BEFORE_ALL
+        self.idle = generation > 0 and not busy and not any(lane.waiting for lane in self._lanes.values())
+
+    def _open_lane(self, consumer: Consumer, partition: Partition) -> Lane:
+        topic_id, cursor = self._transport.topic_id(partition.topic), self._store.load(cursor_name(partition), Cursor)
+        cursor = cursor if cursor and cursor.topic_id == topic_id else None
+        offset = consumer.seek(partition, cursor.offset if cursor else 0)
+        start = min(cursor.offset, offset) if cursor else offset
+        lane = Lane(Reading(self._session, str(partition)), topic_id, start, start, start)
+        self._report_gap(lane, offset)
+        return lane
+
+    def _read_poll(self, consumer: Consumer, partition: Partition, messages: Sequence[Message]) -> None:
+        lane, first = self._lanes[partition], messages[0].offset
+        if first > lane.next_offset:
+            # Transaction markers and compaction skip offsets too. Only retention takes away the way back.
+            position, oldest = consumer.position(partition), consumer.seek(partition, lane.next_offset)
+            self._report_gap(lane, min(oldest, first))
+            consumer.seek(partition, position)
+        registry.read_messages(messages, lane.reading)
+        lane.add(self._take(lane.reading), messages[-1].offset + 1)
+
+    def _report_gap(self, lane: Lane, oldest: int) -> None:
+        """It queues like any rows, so the cursor passes the gap only once its report is in Kafka."""
+        if (lost := oldest - lane.next_offset) > 0:
+            source, reason = lane.reading.report.source, f"{lost:,} messages expired before they were read"
+            log.warning("%s: %s", source, reason)
+            gap = rejects_frame(source, f"offsets {lane.next_offset} to {oldest - 1}", reason)
+            lane.add({REJECTS.name: gap}, oldest)
+
+    def _read_page(self, page: Page) -> Batch:
+        reading = Reading(self._session, page.source, given={"device": page.device, "time": str(page.ts_ns)})
+        try:
+            prometheus.read_lines(enumerate(page.text.split("\n"), 1), reading)
+        except InputError as error:
+            reading.reject(str(error))
+        rows = self._take(reading)
+        if not reading.report.rows.total():
+            self._say(f"{page.source} has no counters that fabricscope maps; save it and run fabricscope inspect")
+        return rows
+
+    def _take(self, reading: Reading) -> Batch:
+        reading.flush()
+        self._session.finish()
+        for note in reading.report.notes:
+            self._say(f"{reading.report.source}: {note}")
+        if reading.report.unmapped.total() > 1000 and not reading.report.rows.total():
+            self._say(f"{reading.report.source}: no path is mapped; save some messages and run fabricscope inspect")
+        rows = concat(self._emitted)
+        self._emitted.clear()
+        return rows
+
+    def _follow_topology(self) -> None:
+        if time.monotonic() - self._followed_at < SAVE_EVERY_S / 4:
+            return
+        self._followed_at = time.monotonic()
+        if (version := self._store.version(LINKS.name)) != self._links_version:
+            self._links_version = version  # type: ignore[assignment]
+            self._names.know(self._store.read(LINKS.name))
+
+    def _publish(self, publisher: Publisher) -> None:
+        if self._released:
+            publisher.publish(self._names.apply(concat(self._released)))
+            self._released, self._published_at = [], time.monotonic()
+
+    def _save(self, publisher: Publisher, shared: bool) -> None:
+        """Relays that share a topic also save what has not moved, as a sign of life."""
+        self._publish(publisher)
+        moved = {each: lane for each, lane in self._lanes.items() if shared or lane.published != lane.saved}
+        if moved:
+            publisher.flush()
+        for partition, lane in moved.items():
+            self._store.save(cursor_name(partition), lane.cursor())
+            lane.saved, lane.said = lane.published, lane.word
+
+    def _say(self, text: str) -> None:
+        """Once."""
+        if text not in self._said and len(self._said) < 1000:
+            self._said.add(text)
+            log.warning("%s", text)

@@ -1,0 +1,1 @@
+"""From cumulative counters to rates, series by series."""

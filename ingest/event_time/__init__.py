@@ -1,0 +1,1 @@
+"""When a row happened: watermarks, and devices' clocks."""

@@ -1,0 +1,1 @@
+"""From other tools' named counters to rows of our tables."""

@@ -1,0 +1,51 @@
+"""One counter's value, from the source's spelling and unit to its column's."""
+
+import re
+from decimal import Decimal
+from typing import Any
+
+import polars as pl
+
+from fabricscope.ingest.readers import scalars
+from fabricscope.ingest.readers.metrics.paths import Target
+
+LARGEST = 2**63 - 1
+SATURATED = 2**32 - 1
+
+
+def converted(given: Any, target: Target, previous: Any) -> Any:
+    """In the column's unit, or None if there is no reading. Raises ValueError with what is wrong with it."""
+    rule = target.rule
+    if type(given) is str and given.isdecimal() and len(given) < 19:
+        given = int(given)
+    if target.column.role == "counter" and type(given) is int and 0 <= given < 2**62 and given != SATURATED:
+        if rule.scale == 1 and (given or not rule.skip_zero):
+            return given
+    elif type(target.column.dtype) is pl.Boolean:
+        return scalars.state(given)
+    elif target.column.unit == "Gb/s" and isinstance(given, str) and re.search("(?i)[a-df-z]", given):
+        return scalars.gbps(given)
+    return _measured(scalars.number(given), target, previous)
+
+
+def whole_factor(target: Target) -> int:
+    """What `converted` multiplies an ordinary integer by, or 0 if it does more than that."""
+    rule = target.rule
+    ordinary = isinstance(target.column.dtype, pl.Int64) and not rule.skip_zero and rule.scale == int(rule.scale)
+    return int(rule.scale) if ordinary else 0
+
+
+def _measured(number: int | Decimal | None, target: Target, previous: Any) -> int | float | None:
+    scale = target.rule.scale
+    if number is None or (number == 0 and target.rule.skip_zero):
+        return None
+    if number < 0:
+        raise ValueError("is negative")
+    exact = number * (int(scale) if scale == int(scale) else Decimal(str(scale)))
+    if exact >= LARGEST:
+        raise ValueError("is 2^63 - 1 or more")
+    if type(target.column.dtype) is pl.Float64:
+        return float(exact)
+    value = round(exact)
+    # InfiniBand's narrow counters stick at their maximum, so a flat maximum is no reading.
+    return None if number == SATURATED and value == previous and target.column.role == "counter" else value

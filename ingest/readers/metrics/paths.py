@@ -1,0 +1,134 @@
+"""Finds the rule for a counter, from as much of its path as the collector kept and the tags that came with it."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+
+import yaml
+
+from fabricscope.ingest.readers.settings import PathRule
+from fabricscope.model.schema import Column, Table
+from fabricscope.model.tables import TABLES
+
+_ELEMENT = re.compile(r"(?:[^/\[]|\[(?:[^\]\\]|\\.)*\])+")
+_KEY = re.compile(r"\[([^=\]]+)=((?:[^\]\\]|\\.)*)\]")
+# With one of these, a bare `in_octets` belongs to something below the port.
+_DEEPER_KEYS = ("index", "subinterface_index", "priority", "queue_number", "queue_name", "neighbor_address")
+
+Element = tuple[str, dict[str, str]]
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """What to do with the values of one path."""
+
+    rule: PathRule
+    rank: int
+    """Lower is better, where several rules fill one column."""
+    table: Table
+    column: Column
+    port_tag: str
+    queue_tag: str | None
+    queue: int | None
+
+
+def split_path(path: str) -> list[Element]:
+    """Names and keys. Key values may hold slashes; origins and module prefixes are dropped."""
+    elements = []
+    for element in _ELEMENT.findall(path):
+        name = element.partition("[")[0].rpartition(":")[2]
+        if name:
+            elements.append((name, {key: re.sub(r"\\(.)", r"\1", value) for key, value in _KEY.findall(element)}))
+    return elements
+
+
+def plain(name: str) -> str:
+    return name.lower().replace("-", "_")
+
+
+@cache
+def built_in_rules() -> tuple[PathRule, ...]:
+    text = files(__package__).joinpath("paths.yaml").read_text(encoding="utf-8")
+    groups = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    return tuple(
+        PathRule(path=f"{group['under']}/{leaf}", **({"column": rule} if isinstance(rule, str) else rule))
+        for source in groups.values()
+        for group in source
+        for leaf, rule in group.items()
+        if leaf != "under"
+    )
+
+
+class PathMap:
+    def __init__(self, extra: Sequence[PathRule] = ()) -> None:
+        self._rules = (*extra, *built_in_rules())
+        self._by_leaf: dict[str, list[tuple[int, list[Element]]]] = {}
+        self._by_name: dict[str, int] = {}
+        for rank, rule in enumerate(self._rules):
+            if rule.path.startswith("/") and (elements := split_path(rule.path)):
+                self._by_leaf.setdefault(plain(elements[-1][0]), []).append((rank, elements))
+            else:
+                self._by_name.setdefault(plain(rule.path), rank)
+
+    def find(self, path: str, tags: Sequence[str]) -> Target | None:
+        named = {_plain_tag(tag): tag for tag in reversed(tags)}
+        return self._find_name(plain(path), named) or self._find_path(path, named)
+
+    def _find_name(self, name: str, tags: dict[str, str]) -> Target | None:
+        port = next((tags[tag] for tag in ("port", "interface_name", "interface", "name") if tag in tags), None)
+        spellings: list[tuple[str, int | None]] = [(name, None)]
+        spellings += [
+            (f"{name[: n.start()]}{{queue}}{name[n.end() :]}", int(n[0])) for n in re.finditer(r"\d{1,3}", name)
+        ]
+        for spelling, queue in spellings:
+            if port and spelling in self._by_name:
+                return self._target(self._by_name[spelling], port, tags.get("queue"), queue)
+        return None
+
+    def _find_path(self, path: str, tags: dict[str, str]) -> Target | None:
+        names = [plain(name) for name, _ in split_path(path)]
+        candidates = self._by_leaf.get(names[-1], []) if names else []
+        exact = [(rank, rule) for rank, rule in candidates if [plain(name) for name, _ in rule] == names]
+        for rank, rule in exact or [candidate for candidate in candidates if _within(names, candidate[1])]:
+            found = dict(_tags_for(rule, tags))
+            if not found:
+                found = {"{port}": next((tags[tag] for tag in ("interface_name", "name") if tag in tags), None)}
+            deeper = not exact and "{queue}" not in found and any(key in tags for key in _DEEPER_KEYS)
+            if (port := found.get("{port}")) and all(found.values()) and not deeper:
+                return self._target(rank, port, found.get("{queue}"), None)
+        return None
+
+    def _target(self, rank: int, port_tag: str, queue_tag: str | None, queue: int | None) -> Target | None:
+        rule = self._rules[rank]
+        table_name, column_name = rule.column.split(".")
+        table, queue = TABLES[table_name], rule.queue if queue is None else queue
+        column = next(column for column in table.columns if column.name == column_name)
+        if "queue" not in table.keys:
+            return Target(rule, rank, table, column, port_tag, None, None)
+        if queue is None and queue_tag is None:
+            return None
+        return Target(rule, rank, table, column, port_tag, queue_tag if queue is None else None, queue)
+
+
+def _plain_tag(tag: str) -> str:
+    """Telegraf writes a repeated key with its path in front: `/qos/.../queue/name` is `queue_name`."""
+    return plain("_".join(name for name, _ in split_path(tag)[-2:]))
+
+
+def _within(names: list[str], rule: list[Element]) -> bool:
+    """Collectors and vendors leave elements out, but never add or reorder them."""
+    remaining = (plain(name) for name, _ in rule)
+    return all(name in remaining for name in names)
+
+
+def _tags_for(rule: list[Element], tags: dict[str, str]) -> Iterator[tuple[str, str | None]]:
+    """For `{port}` and `{queue}`, the tag that holds it. A bare key name belongs to the outermost list."""
+    taken = set()
+    for name, keys in rule:
+        for key, placeholder in keys.items():
+            spellings = (plain(f"{name}_{key}"), plain(key))
+            tag = next((tags[each] for each in spellings if each in tags and each not in taken), None)
+            taken.add(plain(key))
+            yield placeholder, tag

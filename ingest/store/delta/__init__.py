@@ -1,0 +1,1 @@
+"""One Delta table: its log, its files and its commits."""

@@ -1,0 +1,337 @@
+"""One Delta table: snapshots for readers, and the changes that writers make."""
+
+from __future__ import annotations
+
+import json
+import time
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+from urllib.parse import unquote
+
+import polars as pl
+import pyarrow as pa
+import pyarrow.fs
+from deltalake import ColumnProperties, CommitProperties, DeltaTable, Schema, WriterProperties, write_deltalake
+from deltalake.exceptions import CommitFailedError
+from deltalake.transaction import AddAction
+
+from fabricscope.ingest.store.backends.location import Location
+from fabricscope.ingest.store.delta.checkpoints import Checkpoints
+from fabricscope.ingest.store.delta.commits import Committer, FencedError, InDoubtError, Marks
+from fabricscope.ingest.store.delta.data_files import ROW_GROUP_ROWS, arrow_schema, read_parquet, write_parquet
+from fabricscope.ingest.store.delta.fragments import dataset_of
+from fabricscope.ingest.store.delta.listing import Action, Listing
+from fabricscope.ingest.store.delta.log import Log
+from fabricscope.ingest.store.delta.log_view import LogView
+from fabricscope.ingest.store.delta.properties import PROTOCOL, initial_properties, missing_properties
+from fabricscope.model.errors import FabricscopeError, UnavailableError
+from fabricscope.model.schema import INTEGER, TEXT, Table
+from fabricscope.model.units import MS
+
+if TYPE_CHECKING:  # it imports pandas, which takes longer than all else that a writer needs
+    import pyarrow.dataset as ds
+
+__all__ = ["ROW_GROUP_ROWS", "Change", "DeltaFolder", "FencedError", "Marks", "Reader", "field"]
+
+# Changes that were planned on the same snapshot all set this mark, so that only the first of them is committed.
+_PLANNED = {"planned": 0}
+
+Reader = Callable[["ds.Expression | None"], pl.DataFrame]
+
+
+def field(name: str) -> ds.Expression:
+    """A column, to build a filter from."""
+    import pyarrow.dataset
+
+    return pyarrow.dataset.field(name)
+
+
+@dataclass(frozen=True)
+class Change:
+    """Adds `rows`. At most one of `replaces` and `supersedes` says what makes way for them."""
+
+    rows: pl.DataFrame
+    replaces: str | None = None
+    """A SQL condition; "true" for the whole table."""
+    supersedes: pl.DataFrame | None = None
+    """The keys of stored rows. Only their files are rewritten, so other writers' appends do not get in the way."""
+    progress: Mapping[str, int] | None = None
+    """Marks that depend on what the plan read."""
+
+    @property
+    def is_empty(self) -> bool:
+        return self.rows.is_empty() and not self.replaces and (self.supersedes is None or self.supersedes.is_empty())
+
+
+class DeltaFolder:
+    def __init__(self, location: Location, table: Table, checkpoints: Checkpoints | None = None) -> None:
+        self.location, self.table, self.uri = location, table, f"{location.uri}/{table.name}"
+        self._log = Log(location, table)
+        checkpoints = checkpoints or Checkpoints(location)
+        self._writing = Committer(location, table.name, self._log, checkpoints, self._definition)
+
+    @cached_property
+    def schema(self) -> pa.Schema:
+        return arrow_schema(self.table)
+
+    def filesystem(self) -> pyarrow.fs.FileSystem:
+        """Rooted at the table."""
+        return self.location.filesystem(self.table.name)
+
+    def explained(self) -> AbstractContextManager[None]:
+        """For work on a dataset or the filesystem: a failure of the storage becomes a message without secrets."""
+        return self.location.explained(self.table.name)
+
+    def listing(self) -> Listing:
+        """The newest version. It is the same object until there is another."""
+        return self._log.newest()
+
+    def version(self) -> int | None:
+        version = self.listing().version
+        return None if version < 0 else version
+
+    def identity(self) -> str:
+        """The table's id, which differs if it is ever made anew. Creates the table if there is none."""
+        return str(self._writing.created().metadata["id"])
+
+    def files(self) -> pl.DataFrame:
+        """Each data file's size, row count, `null_count.<column>`, and `min.` and `max.<column>` where known."""
+        return self.listing().files
+
+    def bounds(self, column: str) -> tuple[int, int] | None:
+        """The lowest and highest value of an integer column, from file statistics."""
+        return self.listing().bounds(column)
+
+    def mark(self, name: str) -> int | None:
+        return self.listing().marks.get(name)
+
+    def dataset(self, low_ns: int | None = None, high_ns: int | None = None) -> ds.Dataset:
+        """With times, only the files that may hold rows between them. Their other rows are not filtered out."""
+        return self.dataset_of(self.listing().near(low_ns, high_ns))
+
+    def dataset_of(self, files: pl.DataFrame) -> ds.Dataset:
+        """Over some rows of `files()`."""
+        return dataset_of(self.table, files, self.filesystem(), self.schema)
+
+    def read(self, where: ds.Expression | None = None, columns: list[str] | None = None) -> pl.DataFrame:
+        return self._read(self.listing().matching(where), where, columns)
+
+    def scan(self, where: ds.Expression | None = None, columns: list[str] | None = None) -> Iterator[pl.DataFrame]:
+        """One snapshot in batches of bounded size. Files come in order of their lowest time; rows are not sorted."""
+        files = self.listing().matching(where)
+        if files.is_empty():
+            return
+        if (lowest := f"min.{self.table.time}") in files.columns:
+            files = files.sort(lowest, maintain_order=True)
+        held: list[pl.DataFrame] = []
+        with self.explained():
+            for file in self.dataset_of(files).get_fragments(where):
+                for group in file.split_by_row_group(where, self.schema):
+                    held.append(pl.DataFrame(group.to_table(self.schema, columns, where)))
+                    if sum(part.height for part in held) >= ROW_GROUP_ROWS:
+                        yield pl.concat(held)
+                        held = []
+        if any(part.height for part in held):
+            yield pl.concat(held)
+
+    def upgrade(self) -> None:
+        """Gives a table from an older release the properties that other Delta readers depend on."""
+
+        def give(delta: DeltaTable) -> None:
+            if missing := missing_properties(self.listing()):
+                with self.synced(delta):
+                    delta.alter.set_table_properties(missing)
+
+        if self.version() is not None and missing_properties(self.listing()):
+            self._writing.run(lambda _: self.maintain(give), {})
+
+    def claim(self, names: Iterable[str]) -> dict[str, int]:
+        """Raises each named claim by one, which fences off whoever held it."""
+        claims = dict.fromkeys(names, 0)
+
+        def attempt(base: Listing) -> None:
+            claims.update({name: base.marks.get(name, 0) + 1 for name in claims})
+            self._writing.commit(base, [], claims)
+
+        self._writing.run(attempt, {})
+        return claims
+
+    def append(self, rows: pl.DataFrame, marks: Marks | None = None) -> None:
+        """Columns of the table that `rows` lacks are unknown. Text may come as a `NAME`, which is quicker."""
+        if rows.is_empty():
+            return self.commit(lambda _: None, marks)
+        marks = marks or Marks()
+        with self._drafts() as added:
+
+            def attempt(base: Listing) -> None:
+                self._grow(base)
+                if not added:
+                    added.append(self.write_file(rows))
+                self._writing.commit(base, _swap([], added), {**marks.claims, **marks.progress})
+
+            return self._writing.run(attempt, marks.claims)
+
+    def commit(self, plan: Callable[[Reader], Change | None], marks: Marks | None = None) -> None:
+        """`plan` reads a snapshot, and runs again if another planned change is committed first.
+
+        The exception is a change that supersedes rows under a claim: nobody else writes its series.
+        """
+        marks = marks or Marks()
+        stated = {**marks.claims, **marks.progress}
+
+        def attempt(base: Listing) -> None:
+            change = plan(lambda where: self._read(base.matching(where), where))
+            if change and not change.is_empty:
+                owned = marks.claims and change.supersedes is not None
+                self._apply(base, change, {**stated, **(change.progress or {}), **({} if owned else _PLANNED)})
+            elif marks.progress:
+                self._writing.commit(base, [], stated)
+
+        self._writing.run(attempt, marks.claims)
+
+    def maintain(self, action: Callable[[DeltaTable], object]) -> None:
+        """Runs a compaction or clean-up on a view of its own, so that writes carry on meanwhile."""
+        self._writing.check_features(self.listing())
+        with LogView(self.location, self.table.name).newest() as delta:
+            if delta:
+                action(delta)
+
+    @contextmanager
+    def synced(self, delta: DeltaTable) -> Iterator[None]:
+        """Around a commit that `delta` makes during `maintain`."""
+        before = delta.version()
+        yield
+        self._log.sync(before)
+
+    def write_file(self, rows: pl.DataFrame, name: str | None = None) -> AddAction:
+        """A data file, which is part of the table only once a commit adds it. `rows` may not be empty."""
+        name = name or f"part-{uuid.uuid4().hex}.parquet"
+        try:
+            with self.explained(), self.filesystem().open_output_stream(name) as sink:
+                statistics, size = write_parquet(self.table, rows, sink), sink.tell()
+            self.location.sync(self.table.name, [name])
+        except BaseException:
+            self._discard([name])
+            raise
+        return AddAction(name, size, {}, time.time_ns() // MS, True, statistics)
+
+    def writer_properties(self) -> WriterProperties:
+        """For the rewrites that Delta does itself."""
+
+        def column(dtype: pl.DataType) -> ColumnProperties:
+            if dtype == INTEGER:
+                return ColumnProperties(False, "CHUNK", encoding="DELTA_BINARY_PACKED")
+            return ColumnProperties(dtype == TEXT, "CHUNK")
+
+        return WriterProperties(
+            compression="ZSTD",
+            compression_level=1,
+            max_row_group_size=ROW_GROUP_ROWS,
+            column_properties={name: column(dtype) for name, dtype in self.table.schema.items()},
+        )
+
+    def _read(self, files: pl.DataFrame, where: ds.Expression | None, columns: list[str] | None = None) -> pl.DataFrame:
+        if files.is_empty():
+            return self.table.empty().select(columns or pl.all())
+        with self.explained():
+            if where is None and not self.table.time and files.height <= 8:  # topology, without importing pandas
+                return pl.concat(self._read_file(path, columns) for path in files["path"])
+            return pl.DataFrame(self.dataset_of(files).to_table(filter=where, columns=columns))
+
+    def _read_file(self, path: str, columns: list[str] | None = None) -> pl.DataFrame:
+        with self.filesystem().open_input_file(unquote(path)) as source:
+            return read_parquet(self.table, source, columns)
+
+    def _apply(self, base: Listing, change: Change, marks: Mapping[str, int]) -> None:
+        self._grow(base)
+        if change.replaces not in (None, "true"):
+            return self._overwrite(base, change, marks)
+        with self._drafts() as added:
+            gone = base.files.select("path", "size_bytes").rows() if change.replaces else []
+            for path, size, rest in self._without(base, change.supersedes):
+                gone.append((path, size))
+                added += [self.write_file(rest)] if rest.height else []
+            added += [self.write_file(change.rows)] if change.rows.height else []
+            return self._writing.commit(base, _swap(gone, added), marks)
+
+    def _without(self, base: Listing, keys: pl.DataFrame | None) -> Iterator[tuple[str, int, pl.DataFrame]]:
+        """The path and size of each file that has one of these keys, and its other rows."""
+        if keys is None or keys.is_empty():
+            return
+        order = self.table.order
+        low, high = keys.select(low=pl.min(order), high=pl.max(order)).row(0) if order else (None, None)
+        for path, size in base.near(low, high, order).select("path", "size_bytes").iter_rows():
+            if self._read_file(path, keys.columns).join(keys, keys.columns, "semi", nulls_equal=True).height:
+                rows = self._read_file(path)
+                yield path, size, rows.join(keys, keys.columns, "anti", nulls_equal=True, maintain_order="left")
+
+    def _overwrite(self, base: Listing, change: Change, marks: Mapping[str, int]) -> None:
+        rows = self.table.complete(change.rows).to_arrow(compat_level=pl.CompatLevel.oldest()).cast(self.schema)
+
+        def send(delta: DeltaTable, properties: CommitProperties) -> None:
+            write_deltalake(
+                delta,
+                rows,
+                mode="overwrite",
+                predicate=change.replaces,
+                writer_properties=self.writer_properties(),
+                commit_properties=properties,
+            )
+
+        self._writing.commit_by_delta(base, marks, send)
+
+    def _grow(self, base: Listing) -> None:
+        """Adds the columns that a table from an older release lacks. That makes a new snapshot to start from."""
+        if {one["name"] for one in json.loads(base.metadata["schemaString"])["fields"]}.issuperset(self.schema.names):
+            return
+
+        def add(delta: DeltaTable) -> None:
+            present = {one.name for one in delta.schema().fields}
+            if missing := [one for one in Schema.from_arrow(self.schema).fields if one.name not in present]:
+                delta.alter.add_columns(missing)
+
+        self.maintain(add)
+        raise CommitFailedError("the table has new columns")
+
+    def _definition(self) -> list[Action]:
+        metadata = {
+            "id": str(uuid.uuid4()),
+            "name": self.table.name,
+            "format": {"provider": "parquet", "options": {}},
+            "schemaString": Schema.from_arrow(self.schema).to_json(),
+            "partitionColumns": [],
+            "createdTime": time.time_ns() // MS,
+            "configuration": initial_properties(self.table),
+        }
+        return [{"protocol": PROTOCOL}, {"metaData": metadata}]
+
+    @contextmanager
+    def _drafts(self) -> Iterator[list[AddAction]]:
+        """Deletes the files of a commit that certainly failed, which gives a full disk its space back."""
+        added: list[AddAction] = []
+        try:
+            yield added
+        except (FabricscopeError, CommitFailedError) as error:
+            if not isinstance(error, InDoubtError):
+                self._discard([action.path for action in added])
+            raise
+
+    def _discard(self, names: list[str]) -> None:
+        with suppress(UnavailableError):
+            for name in names:
+                self.location.delete(f"{self.table.name}/{name}")
+
+
+def _swap(gone: Sequence[tuple[str, int]], added: Sequence[AddAction]) -> list[Action]:
+    """The log's actions for removing files, given by path and size, and adding others."""
+    common: Action = {"partitionValues": {}, "dataChange": True}
+    removal = common | {"deletionTimestamp": time.time_ns() // MS, "extendedFileMetadata": True}
+    new = ({"path": f.path, "size": f.size, "modificationTime": f.modification_time, "stats": f.stats} for f in added)
+    return [
+        *({"remove": {"path": path, "size": size, **removal}} for path, size in gone),
+        *({"add": file | common} for file in new),
+    ]

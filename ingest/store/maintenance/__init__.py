@@ -1,0 +1,1 @@
+"""Compaction, roll-ups and retention."""

@@ -1,0 +1,211 @@
+"""Keeps a store that is written every few seconds quick to read, rolled up, and within its retention."""
+
+import math
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Self
+
+from deltalake import DeltaTable
+from deltalake.exceptions import CommitFailedError
+from pydantic import Field, model_validator
+
+from fabricscope.ingest.store.delta.table import DeltaFolder
+from fabricscope.ingest.store.maintenance import compaction, expiry
+from fabricscope.ingest.store.maintenance.periods import Periods, Span
+from fabricscope.ingest.store.maintenance.rollups import Rolled
+from fabricscope.ingest.store.maintenance.table_files import EXPIRED, File, TableFiles
+from fabricscope.ingest.store.store import Store
+from fabricscope.model.derived_tables import ROLLUPS, TAILS
+from fabricscope.model.errors import UnavailableError
+from fabricscope.model.settings import Duration, Settings
+from fabricscope.model.tables import REJECTS, TABLES
+from fabricscope.model.units import HOUR, MINUTE
+
+# Beside a service, each table merges no more than this in a round, so that its cost is bounded at any rate.
+MERGED_ROWS_A_ROUND = 2_000_000
+# A period that nothing has been written to for this long is unlikely to change again.
+QUIET_NS = 2 * MINUTE
+# A period is rolled up again no sooner than this for each of its rows, which is several times what that takes.
+_REST_NS_A_ROW = 2_000
+_VACUUM_EVERY_NS = 10 * MINUTE
+
+
+class UpkeepSettings(Settings):
+    retention: Duration | None = Field(None, gt=0)
+    """How long samples, collectives and rejects are kept; by default for ever."""
+    rollup_period: Duration | None = Field(HOUR, gt=0)
+    """The time that one row of `queue_rollups` and `port_rollups` covers. `null` makes no roll-ups."""
+    rollup_retention: Duration | None = Field(None, gt=0)
+    """How long roll-ups, `tails` and past placements are kept; by default for ever."""
+    incident_retention: Duration | None = Field(None, gt=0)
+    """How long resolved incidents and past silences are kept; by default for ever."""
+
+    @model_validator(mode="after")
+    def _rollups_outlive_samples(self) -> Self:
+        if self.rollup_retention and self.rollup_retention < (self.retention or math.inf):
+            raise ValueError("rollup_retention needs a retention that is no longer: roll-ups outlive their samples")
+        return self
+
+
+class _StoppedError(Exception):
+    pass
+
+
+class Upkeep:
+    """Safe beside writers, readers and another upkeep: every step is one commit, and may be lost or repeated.
+
+    With `thorough`, a round does all that there is to do. Without, it waits for periods to settle and limits its work.
+    A roll-up takes much memory, so it is left for a later round while other such work holds `room`.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        settings: UpkeepSettings,
+        thorough: bool = False,
+        clock: Callable[[], int] = time.time_ns,
+        room: threading.Semaphore | None = None,
+    ) -> None:
+        self._room = room or threading.Semaphore()
+        self._store, self._settings, self._thorough, self._clock = store, settings, thorough, clock
+        self._period_ns = settings.rollup_period or HOUR
+        self._vacuumed_ns = 0
+        self._stop = threading.Event()
+        self._done: dict[str, Counter[str]] = {}
+        self._newest: dict[str, int] = {}
+        self._failures: list[UnavailableError] = []
+
+    def round(self, stop: threading.Event | None = None) -> dict[str, Counter[str]]:
+        """Returns what was done, by table. It ends early once `stop` is set."""
+        self._stop, self._failures, self._newest = stop or threading.Event(), [], {}
+        self._done = {name: Counter() for name in self._store.tables}
+        with suppress(_StoppedError):
+            # Space comes first, since on a full disk nothing else can be written.
+            self._vacuum()
+            for name, folder in self._store.tables.items():
+                with self._attempt():
+                    folder.upgrade()
+                    if name in ROLLUPS and folder.version() is not None:
+                        self._with_rollups(folder)
+                    elif name not in (rollup.name for rollup in ROLLUPS.values()):
+                        folder.maintain(partial(self._keep, folder, None))
+            self._forget()
+        if self._failures:
+            raise self._failures[0]
+        return {name: +done for name, done in self._done.items() if +done}
+
+    @contextmanager
+    def _attempt(self) -> Iterator[None]:
+        """A writer that got there first is no fault, and one damaged table must not hold up the others."""
+        self._check()
+        try:
+            yield
+        except CommitFailedError:
+            pass
+        except UnavailableError as error:
+            self._failures.append(error)
+
+    def _check(self) -> None:
+        if self._stop.is_set():
+            raise _StoppedError
+
+    def _with_rollups(self, folder: DeltaFolder) -> None:
+        rollup = ROLLUPS[folder.table.name]
+        target = self._store.tables[rollup.name]
+        target.identity()
+
+        def keep(delta: DeltaTable) -> None:
+            folder.maintain(partial(self._keep, folder, Rolled(rollup, TableFiles(target, delta))))
+
+        target.maintain(keep)
+
+    def _keep(self, folder: DeltaFolder, rolled: Rolled | None, delta: DeltaTable) -> None:
+        name, settings = folder.table.name, self._settings
+        table = TableFiles(folder, delta, "received_ns" if name == REJECTS.name else None)
+        periods = Periods(self._period_ns, rolled.files if rolled else ())
+        for file in compaction.straddlers(table, periods):
+            self._check()
+            compaction.split(table, file, periods)
+            self._done[name]["files_split"] += 1
+        newest_ns = expiry.newest_believable(table.files.values(), self._clock())
+        if name in TABLES and newest_ns is not None:
+            self._newest[name] = newest_ns
+        retention_ns = settings.rollup_retention if name == TAILS.name else settings.retention
+        # Rejects are timed by the wall clock, and may stop coming.
+        latest_ns = self._clock() if name == REJECTS.name else newest_ns
+        cutoff_ns = latest_ns - retention_ns if retention_ns and latest_ns else 0
+        making = rolled if settings.rollup_period else None
+        if making:
+            self._roll_up(table, periods, making, newest_ns or 0, cutoff_ns)
+        if table.time and retention_ns:
+            self._expire(table, periods, making, cutoff_ns, self._clock() - retention_ns)
+        if rolled and settings.rollup_retention and newest_ns:
+            self._expire_rollups(rolled, periods.group(table.files.values()), newest_ns - settings.rollup_retention)
+        self._merge(table, periods, newest_ns or 0)
+
+    def _roll_up(self, table: TableFiles, periods: Periods, rolled: Rolled, newest_ns: int, cutoff_ns: int) -> None:
+        for span, files in periods.group(table.files.values()).items():
+            if span is None or rolled.reflects(span, files):
+                continue
+            quiet_ns = self._clock() - max(file.written_ns for file in files)
+            settled = quiet_ns >= (QUIET_NS if span.end_ns <= newest_ns else max(QUIET_NS, self._period_ns))
+            rest_ns = _REST_NS_A_ROW * sum(file.rows for file in files)
+            rested = all(self._clock() - file.written_ns >= rest_ns for file in rolled.files.get(span, []))
+            last_chance = span.end_ns <= cutoff_ns and not table.has_expired(span.start_ns)
+            if (self._thorough or last_chance or (settled and rested)) and self._room.acquire(blocking=False):
+                try:
+                    rolled.roll_up(span, table, files, self._check)
+                finally:
+                    self._room.release()
+                self._done[table.folder.table.name]["periods_rolled_up"] += 1
+
+    def _expire(
+        self, table: TableFiles, periods: Periods, rolled: Rolled | None, cutoff_ns: int, written_before_ns: int
+    ) -> None:
+        """Whole periods go, so nothing is rewritten. Rows without a time go by when they were written."""
+        old: list[File] = []
+        through_ns = 0
+        for span, files in periods.group(table.files.values()).items():
+            if span is None:
+                old += [file for file in files if file.untimed == file.rows and file.written_ns < written_before_ns]
+            elif span.end_ns <= cutoff_ns and (rolled is None or rolled.reflects(span, files)):
+                old, through_ns = old + files, span.end_ns
+        if old:
+            table.swap(old, [], {EXPIRED: through_ns})
+            self._done[table.folder.table.name]["rows_expired"] += sum(file.rows for file in old)
+
+    def _expire_rollups(self, rolled: Rolled, sampled: dict[Span | None, list[File]], cutoff_ns: int) -> None:
+        spans = [span for span in rolled.files if span.end_ns <= cutoff_ns and span not in sampled]
+        if old := [file for span in spans for file in rolled.files[span]]:
+            rolled.table.swap(old, [], {EXPIRED: max(spans).end_ns})
+            self._done[rolled.table.folder.table.name]["rows_expired"] += sum(file.rows for file in old)
+
+    def _merge(self, table: TableFiles, periods: Periods, newest_ns: int) -> None:
+        allowance = math.inf if self._thorough else MERGED_ROWS_A_ROUND
+        for files in compaction.worth_merging(table, periods, newest_ns):
+            if (allowance := allowance - sum(file.rows for file in files)) < 0:
+                return
+            self._check()
+            with suppress(CommitFailedError):
+                compaction.merge(table, files)
+                self._done[table.folder.table.name]["files_merged"] += len(files)
+
+    def _forget(self) -> None:
+        settings, newest_ns = self._settings, max(self._newest.values(), default=0)
+        if settings.rollup_retention:
+            with self._attempt():
+                expiry.forget_placements(self._store, newest_ns - settings.rollup_retention)
+        if settings.incident_retention:
+            with self._attempt():
+                expiry.forget_incidents(self._store, newest_ns - settings.incident_retention)
+
+    def _vacuum(self) -> None:
+        if self._thorough or self._clock() - self._vacuumed_ns >= _VACUUM_EVERY_NS:
+            self._vacuumed_ns = self._clock()
+            for folder in self._store.tables.values():
+                with self._attempt():
+                    folder.maintain(partial(expiry.vacuum, folder, now_ns=time.time_ns()))

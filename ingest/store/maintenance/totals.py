@@ -1,0 +1,172 @@
+"""Running totals of one period, in arrays indexed by series. Memory follows the series, not the samples.
+
+A grouping engine does badly here: with millions of series, no batch holds one twice, so nothing shrinks on the way.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from fabricscope.ingest.counters.series import grown
+from fabricscope.model.derived_tables import STORED, Rollup
+from fabricscope.model.jit import compiled
+from fabricscope.model.schema import TEXT
+from fabricscope.model.topology import Floats, Ints
+
+_EARLIEST, _LATEST = np.iinfo(np.int64).min, np.iinfo(np.int64).max
+_DOWN = "down_samples"
+
+
+class _Numbers:
+    """Numbers integers from 0, in order of appearance."""
+
+    def __init__(self) -> None:
+        self._known: Ints = np.array([_LATEST])
+        self._numbers: Ints = np.array([-1])
+        self.count = 0
+
+    def of(self, values: Ints) -> Ints:
+        at = np.searchsorted(self._known, values)
+        numbers = np.where(self._known[at] == values, self._numbers[at], -1)
+        if (unknown := numbers < 0).any():
+            new, first, which = np.unique(values[unknown], return_index=True, return_inverse=True)
+            given = self.count + np.argsort(np.argsort(first))
+            numbers[unknown], places = given[which], np.searchsorted(self._known, new)
+            self._known, self._numbers = np.insert(self._known, places, new), np.insert(self._numbers, places, given)
+            self.count += len(new)
+        return numbers
+
+
+class _Series:
+    """Numbers series without a join, which would hash all the known keys again for every batch."""
+
+    def __init__(self, keys: pl.Schema) -> None:
+        self._names = {name: pl.Categorical(pl.Categories.random()) for name, dtype in keys.items() if dtype == TEXT}
+        self._values = {name: _Numbers() for name in keys if name not in self._names}
+        self._pairs = {name: _Numbers() for name in keys.names()[:-1]}
+        self.keys = pl.DataFrame(schema={**keys, **self._names})
+
+    def of(self, rows: pl.DataFrame) -> Ints:
+        keys = rows.select(pl.col(name).cast(dtype) for name, dtype in self.keys.schema.items())
+        *outer, last = keys.get_columns()
+        ids = self._codes(last)
+        for column in reversed(outer):
+            ids = self._pairs[column.name].of(self._codes(column) << 32 | ids)
+        new = np.flatnonzero(ids >= self.keys.height)
+        if len(new):
+            self.keys = pl.concat([self.keys, keys[new[np.unique(ids[new], return_index=True)[1]]]])
+        return ids
+
+    def _codes(self, column: pl.Series) -> Ints:
+        if column.name in self._names:
+            return column.to_physical().to_numpy().astype(np.int64)
+        return self._values[column.name].of(column.to_numpy())
+
+
+class Totals:
+    def __init__(self, rollup: Rollup) -> None:
+        self._rollup, self._table = rollup, rollup.stored
+        self._series = _Series(pl.Schema({key: rollup.of.schema[key] for key in rollup.of.series_keys}))
+        self._arrays: dict[str, NDArray[Any]] = {}
+        self._room = 0
+        self._counted: tuple[Ints, Ints] | None = None
+
+    @property
+    def columns(self) -> pl.Schema:
+        """What `add` needs of the stored samples."""
+        rollup = self._rollup
+        measures = ("up" if name == _DOWN else name for name in (*rollup.means, *rollup.maxima, *rollup.sums))
+        stored = {**STORED[rollup.of.name].schema, **self._series.keys.schema}
+        return pl.Schema({name: stored[name] for name in (*rollup.of.keys, "interval_ns", "reset", *measures)})
+
+    def start_from(self, rolled: Iterable[pl.DataFrame]) -> None:
+        """Takes up rolled-up rows whose samples are gone. Samples within a row's own times are then repeats."""
+        for rows in rolled:
+            ids = self._ids(rows)
+            self._count(ids, *(rows[name].to_numpy() for name in ("first_ns", "last_ns", "samples", "resets")))
+            self._measure(ids, rows.with_columns(interval_ns="covered_ns"), "max_")
+        if self._arrays:
+            self._counted = self._arrays["first_ns"].copy(), self._arrays["last_ns"].copy()
+
+    def add(self, samples: pl.DataFrame) -> None:
+        ids, times = self._ids(samples), samples["ts_ns"].to_numpy()
+        if self._counted:
+            self._counted = first, last = (
+                grown(self._counted[0], self._room, _LATEST),
+                grown(self._counted[1], self._room, _EARLIEST),
+            )
+            new = (times < first[ids]) | (times > last[ids])
+            ids, times, samples = ids[new], times[new], samples.filter(new)
+        if _DOWN in self._rollup.sums:
+            samples = samples.with_columns((~pl.col("up")).alias(_DOWN))
+        resets = samples["reset"].fill_null(False).cast(pl.Int64).to_numpy()
+        self._count(ids, times, times, np.ones(len(ids), np.int64), resets)
+        self._measure(ids, samples, "")
+
+    def rows(self, at_a_time: int, **constants: int) -> Iterator[pl.DataFrame]:
+        rollup = self._rollup
+        for start in range(0, self._series.keys.height, at_a_time):
+            keys = self._series.keys.slice(start, at_a_time)
+            part = {name: array[start : start + keys.height] for name, array in self._arrays.items()}
+            weights = {name: part[f"time_{name}"] for name in (*rollup.means, *rollup.sums) if name in part}
+            covered_ns = np.zeros(keys.height)
+            for name, weight in weights.items():
+                covered_ns = covered_ns if name == _DOWN else np.maximum(covered_ns, weight)
+                if name in rollup.means:
+                    part[name] = part[name] / np.where(weight > 0, weight, np.nan)
+            part["covered_ns"] = covered_ns
+            columns = (pl.Series(name, part[name], nan_to_null=True) for name in self._table.schema if name in part)
+            yield self._table.complete(keys.with_columns(*columns, **constants))
+
+    def _ids(self, rows: pl.DataFrame) -> Ints:
+        ids = self._series.of(rows)
+        if self._series.keys.height > self._room:
+            self._room = self._series.keys.height * 9 // 8
+        return ids
+
+    def _array(self, name: str, fill: float) -> NDArray[Any]:
+        self._arrays[name] = grown(self._arrays.get(name, np.full(0, fill)), self._room, fill)
+        return self._arrays[name]
+
+    def _count(self, ids: Ints, first_ns: Ints, last_ns: Ints, samples: Ints, resets: Ints) -> None:
+        np.minimum.at(self._array("first_ns", _LATEST), ids, first_ns)
+        np.maximum.at(self._array("last_ns", _EARLIEST), ids, last_ns)
+        np.add.at(self._array("samples", 0), ids, samples)
+        np.add.at(self._array("resets", 0), ids, resets)
+
+    def _measure(self, ids: Ints, rows: pl.DataFrame, maximum_prefix: str) -> None:
+        """A column that never has a value takes no memory."""
+
+        def values(name: str) -> Floats:
+            return rows[name].cast(pl.Float64).to_numpy()
+
+        def wanted(name: str, array: str) -> bool:
+            return rows[name].null_count() < rows.height or array in self._arrays
+
+        rollup, interval_ns = self._rollup, rows["interval_ns"].fill_null(0).cast(pl.Float64).to_numpy()
+        for name in (*rollup.means, *rollup.sums):
+            if wanted(name, name):
+                total, time_ns = self._array(name, np.nan), self._array(f"time_{name}", 0.0)
+                _accumulate(ids, values(name), interval_ns, name in rollup.means, total, time_ns)
+        for name in rollup.maxima:
+            if wanted(maximum_prefix + name, f"max_{name}"):
+                _raise_to(ids, values(maximum_prefix + name), self._array(f"max_{name}", np.nan))
+
+
+@compiled
+def _accumulate(ids: Ints, values: Floats, interval_ns: Floats, weighted: bool, total: Floats, time_ns: Floats) -> None:
+    for row in range(len(ids)):
+        if not np.isnan(values[row]):
+            one, amount = ids[row], values[row] * (interval_ns[row] if weighted else 1.0)
+            total[one] = amount if np.isnan(total[one]) else total[one] + amount
+            time_ns[one] += interval_ns[row]
+
+
+@compiled
+def _raise_to(ids: Ints, values: Floats, highest: Floats) -> None:
+    for row in range(len(ids)):
+        if values[row] > highest[ids[row]] or np.isnan(highest[ids[row]]):
+            highest[ids[row]] = values[row]

@@ -1,0 +1,1 @@
+"""What outside rows must pass before they are stored."""

@@ -1,0 +1,1 @@
+"""What the simulated hosts send: jobs, their collectives and other traffic."""
