@@ -198,5 +198,5 @@ def _recorded_until(rows: Batch) -> int:
 
 
 def _in_order(rows: pl.DataFrame, time: str) -> pl.DataFrame:
-    # Each share's rows are in order already, and NumPy's stable sort merges such runs.
+    # Each shard's rows are in order already, and NumPy's stable sort merges such runs.
     return rows if rows[time].is_sorted() else rows[np.argsort(rows[time].to_numpy(), kind="stable")]

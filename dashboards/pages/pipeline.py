@@ -110,8 +110,8 @@ def _state(state: str) -> Html:
 
 
 def _duties(status: ServiceStatus) -> str:
-    shares = [f"shares {', '.join(map(str, status.shares))}"] if status.shares else []
-    return "; ".join(["correlator"] * status.correlator + shares) or "standby"
+    shards = [f"shards {', '.join(map(str, status.shards))}"] if status.shards else []
+    return "; ".join(["correlator"] * status.correlator + shards) or "standby"
 
 
 def _services(services: tuple[ServiceStatus, ...], current: list[ServiceStatus]) -> None:

@@ -2,7 +2,7 @@
 
 from enum import StrEnum
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 
 class Role(StrEnum):
@@ -26,7 +26,7 @@ class PartitionStatus(BaseModel):
 
 
 class ServiceStatus(BaseModel):
-    model_config = ConfigDict(use_attribute_docstrings=True)
+    model_config = ConfigDict(use_attribute_docstrings=True, validate_by_name=True, serialize_by_alias=True)
 
     worker_id: str
     running: bool = True
@@ -38,19 +38,19 @@ class ServiceStatus(BaseModel):
     watermark_ns: int | None = None
     """Event time up to which the data has been diagnosed."""
     catching_up: bool = False
-    shares: list[int] = []
-    """Of the partitions: share n is partition n of each topic."""
+    shards: list[int] = Field(default=[], validation_alias="shares", serialization_alias="shares")
+    """Of the partitions: shard n is partition n of each topic."""
     correlator: bool = True
     """Whether this is the one that diagnoses and alerts. The others know nothing of detectors or headroom."""
     settled_ns: int | None = None
-    """Wall clock when no share had anything left to read, and all had been diagnosed."""
+    """Wall clock when no shard had anything left to read, and all had been diagnosed."""
     partitions: list[PartitionStatus] = []
     rows: dict[str, int] = {}
     """Rows received since this start, by table, rejects among them."""
     late_rows: int = 0
     counter_resets: int = 0
     clocks_ahead_ns: dict[str, int] = {}
-    """The devices of its shares whose rows are moved back in time for diagnosis, and by how much."""
+    """The devices of its shards whose rows are moved back in time for diagnosis, and by how much."""
     lost_messages: int = 0
     """Dropped by Kafka's retention before they were read."""
     detectors: dict[str, str] = {}

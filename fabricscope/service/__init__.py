@@ -1,4 +1,4 @@
-"""The streaming service: workers that store their shares of the telemetry, and one correlator that diagnoses it all."""
+"""The streaming service: workers that store their shards of the telemetry, and one correlator that diagnoses it all."""
 
 from fabricscope.service.service import Service
 

@@ -11,11 +11,11 @@ from fabricscope.model.status import PartitionStatus
 POLL_S = 0.05
 
 
-class InterruptedShiftError(FabricscopeError):
-    """This shift cannot go on, but a new one can, from what is stored."""
+class InterruptedAssignmentError(FabricscopeError):
+    """This assignment cannot go on, but a new one can, from what is stored."""
 
 
-class Shift(threading.Thread, ABC):
+class Assignment(threading.Thread, ABC):
     def __init__(self, name: str) -> None:
         super().__init__(name=name, daemon=True)
         self.stopping = threading.Event()
@@ -46,7 +46,7 @@ class Shift(threading.Thread, ABC):
 
     @abstractmethod
     def begin(self, stack: ExitStack) -> None:
-        """Claims come before any read, so that nothing is written behind this shift's back."""
+        """Claims come before any read, so that nothing is written behind this assignment's back."""
 
     @abstractmethod
     def turn(self) -> None: ...

@@ -31,8 +31,8 @@ from fabricscope.model.schema import Batch
 from fabricscope.model.text import printable
 from fabricscope.model.units import SECOND
 from fabricscope.recorder import STATIC
-from fabricscope.service.assignment import POLL_S, Shift
-from fabricscope.service.maintenance import Chores
+from fabricscope.service.assignment import POLL_S, Assignment
+from fabricscope.service.maintenance import Maintenance
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ def is_behind(current_ns: int | None) -> bool:
     return current_ns is None or time.time_ns() - current_ns > CATCHING_UP_NS
 
 
-class Correlation(Shift):
+class Correlation(Assignment):
     def __init__(
         self, config: Config, store: Store, transport: Transport, layout: Layout, announce: Callable[[Incident], None]
     ) -> None:
@@ -53,7 +53,7 @@ class Correlation(Shift):
         self._config, self._store, self._transport, self._announce = config, store, transport, announce
         self.layout, self._correlator = layout, Correlator(config.diagnosis)
         self._dispatcher = Dispatcher(store, config.alerts, transport, config.kafka)
-        self._chores = Chores(store, config)
+        self._maintenance = Maintenance(store, config)
         self._static: Batch = {}
         self._versions: dict[str, int | None] = {}
         self._described: object = None
@@ -78,7 +78,7 @@ class Correlation(Shift):
             "settled_ns": self.settled_ns,
             "lost_messages": self.lost_messages,
             "detectors": dict(self._correlator.outcomes),
-            **self._chores.outlook,
+            **self._maintenance.outlook,
         }
 
     def deliveries(self) -> list[Delivery]:
@@ -95,8 +95,8 @@ class Correlation(Shift):
         self._dispatcher.set_catching_up(True)
         self._dispatcher.start()
         stack.callback(self._dispatcher.close)
-        self._chores.start()
-        stack.callback(self._chores.close)
+        self._maintenance.start()
+        stack.callback(self._maintenance.close)
         tables = Digester(self._config.diagnosis.rules).tables
         intake = DigestIntake(self._transport, self.layout, tables, self._store, self.recorded_ns or 0)
         self._intake, self._resumed = stack.enter_context(closing(intake)), False
@@ -174,8 +174,8 @@ class Correlation(Shift):
         correlator = self._correlator
         diagnosed_ns = max(correlator.diagnosed_ns, self.recorded_ns or 0)
         if changed or diagnosed_ns != self.recorded_ns:
-            marks = Marks(self._claims, self._intake.progress(diagnosed_ns, correlator.look_back_ns))
-            if entries := record_incidents(self._store, changed, diagnosed_ns, marks):
+            checkpoints = Marks(self._claims, self._intake.progress(diagnosed_ns, correlator.look_back_ns))
+            if entries := record_incidents(self._store, changed, diagnosed_ns, checkpoints):
                 self._dispatcher.wake(entries)
             self._store.save(_BASELINES, correlator.jobs.baselines)
         self.recorded_ns, self.open, self._written_ns = diagnosed_ns, correlator.tracker.open, time.monotonic_ns()

@@ -18,9 +18,9 @@ _HEADROOM_EVERY_S, _TIDY_EVERY_S = 3, 60
 _UPKEEP_NICENESS = 12
 
 
-class Chores(threading.Thread):
+class Maintenance(threading.Thread):
     def __init__(self, store: Store, config: Config) -> None:
-        super().__init__(name="chores", daemon=True)
+        super().__init__(name="maintenance", daemon=True)
         room = threading.Semaphore()
         self._upkeep = Upkeep(store, config.pipeline, room=room)
         record_lossless_queues(store, config.diagnosis.lossless_queues)
@@ -57,11 +57,11 @@ class Chores(threading.Thread):
         found = self._watch.check()
         return {name: getattr(found, name) for name in ("n1_utilization", "n1_worst_failure", "advisories")}
 
-    def _attempt(self, name: str, chore: Callable[[], object]) -> None:
+    def _attempt(self, name: str, task: Callable[[], object]) -> None:
         try:
-            chore()
+            task()
             self._failing.discard(name)
-        except Exception as error:  # noqa: BLE001  a failed chore must not stop the diagnosis
+        except Exception as error:  # noqa: BLE001  a failed task must not stop the diagnosis
             if name not in self._failing:
                 log.warning("%s failed, and will be tried again: %s", name, error)
             self._failing.add(name)

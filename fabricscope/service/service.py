@@ -22,26 +22,26 @@ from fabricscope.model.errors import UnavailableError
 from fabricscope.model.incident import Incident
 from fabricscope.model.status import Role, ServiceStatus
 from fabricscope.model.units import SECOND
-from fabricscope.service.assignment import POLL_S, InterruptedShiftError, Shift
+from fabricscope.service.assignment import POLL_S, Assignment, InterruptedAssignmentError
 from fabricscope.service.correlation import Correlation, is_behind
 from fabricscope.service.metrics import MetricsServer
 from fabricscope.service.worker import Worker
 
 log = logging.getLogger(__name__)
 
-Duty = TypeVar("Duty", bound=Shift)
+Duty = TypeVar("Duty", bound=Assignment)
 
 # Long enough for the group to tell a member that was fenced off of its new assignment.
 _RETRY_S = 2
 _MOST_FENCINGS = 3
 _CHECK_TOPICS_S = 30
-# A status is a sign of life, so none is given while a shift has been stuck for this long.
+# A status is a sign of life, so none is given while an assignment has been stuck for this long.
 _STUCK_S = 20
 _PATIENCE_NS = 30 * SECOND
 
 
 class Service:
-    """Kafka assigns the shares, as partitions of `digests`, and the correlator, as the partition of `incidents`."""
+    """Kafka assigns the shards, as partitions of `digests`, and the correlator, as the partition of `incidents`."""
 
     def __init__(
         self,
@@ -71,7 +71,7 @@ class Service:
         self._generation = self._fencings = 0
         self._patient, self._ready = True, False
         self._staffed = False
-        """It has its assignment, and a shift for each duty."""
+        """It has its assignment, and an assignment for each duty."""
         self._retry_s = self._reported_s = self._looked_s = 0.0
         self._heard_ns: int | None = None
         self._started_ns = self._busy_ns = time.time_ns()
@@ -84,7 +84,7 @@ class Service:
             stack.enter_context(self._store.checkpoints.apart())
             membership = stack.enter_context(closing(self._transport.join(topics, self._group, self.worker_id)))
             stack.callback(self._report, membership, running=False)
-            stack.callback(self._stop_shifts)
+            stack.callback(self._stop_assignments)
             if self._relay:
                 self._relay.start()
                 stack.callback(self._relay.close)
@@ -94,37 +94,39 @@ class Service:
                 if time.monotonic() - self._reported_s >= 1:
                     self._report(membership)
                 if (limit_ns := idle_ns()) is not None and self._idle_for(limit_ns):
-                    self._stop_shifts(input_ended=True)
+                    self._stop_assignments(input_ended=True)
                     break
-            self._stop_shifts()
-            for shift in self._shifts:
-                self._raise_failure(shift)
+            self._stop_assignments()
+            for assignment in self._assignments:
+                self._raise_failure(assignment)
 
     @property
-    def _shifts(self) -> list[Shift]:
-        return [shift for shift in (self._worker, self._correlation) if shift]
+    def _assignments(self) -> list[Assignment]:
+        return [assignment for assignment in (self._worker, self._correlation) if assignment]
 
     def _follow(self, generation: int, assigned: frozenset[Partition]) -> None:
         if generation != self._generation:
             self._generation, self._fencings = generation, 0
-        shares = frozenset(one.number for one in assigned if one.topic == self._topics.digests)
+        shards = frozenset(one.number for one in assigned if one.topic == self._topics.digests)
         correlates = Partition(self._topics.incidents, 0) in assigned
         if self._relay:
             self._relay.scrape(on=correlates)
-        if time.monotonic() - self._looked_s >= _CHECK_TOPICS_S and any(shift.reachable for shift in self._shifts):
+        if time.monotonic() - self._looked_s >= _CHECK_TOPICS_S and any(
+            assignment.reachable for assignment in self._assignments
+        ):
             self._look_at_topics()
         worker, correlation = self._worker, self._correlation
-        self._worker = self._kept(worker, bool(worker and (worker.shares, worker.layout) == (shares, self._layout)))
+        self._worker = self._kept(worker, bool(worker and (worker.shards, worker.layout) == (shards, self._layout)))
         self._correlation = self._kept(
             correlation, bool(correlates and correlation and correlation.layout == self._layout)
         )
-        wanting = (shares and not self._worker) or (correlates and not self._correlation)
+        wanting = (shards and not self._worker) or (correlates and not self._correlation)
         self._staffed = generation > 0 and not wanting
         if not wanting or time.monotonic() < self._retry_s or not self._look_at_topics():
             return
         self._busy_ns, shared = time.time_ns(), (self._config, self._store, self._transport, self._layout)
-        if shares and not self._worker:
-            self._worker = Worker(*shared, shares, self.tally, self._store_id, self._relayed_ns)
+        if shards and not self._worker:
+            self._worker = Worker(*shared, shards, self.tally, self._store_id, self._relayed_ns)
             self._worker.start()
         if correlates and not self._correlation:
             self._correlation = Correlation(*shared, self._announce)
@@ -133,19 +135,19 @@ class Service:
     def _relayed_ns(self) -> int:
         return self._relay.through_ns if self._relay else AFTER_ALL
 
-    def _kept(self, shift: Duty | None, wanted: bool) -> Duty | None:
-        if shift is None or (wanted and shift.is_alive()):
-            return shift
-        shift.stop()
-        self._raise_failure(shift)
-        if shift.failure and wanted:
-            self._fencings += isinstance(shift.failure, FencedError)
+    def _kept(self, assignment: Duty | None, wanted: bool) -> Duty | None:
+        if assignment is None or (wanted and assignment.is_alive()):
+            return assignment
+        assignment.stop()
+        self._raise_failure(assignment)
+        if assignment.failure and wanted:
+            self._fencings += isinstance(assignment.failure, FencedError)
             if self._fencings >= _MOST_FENCINGS:
                 raise UnavailableError(
                     f"{self._store.location}: a service outside the group {self._group} keeps taking the store over. "
                     "Workers of one store need the same --store, --kafka and kafka settings"
                 )
-            log.warning("%s; starting again from what is stored", shift.failure)
+            log.warning("%s; starting again from what is stored", assignment.failure)
             self._retry_s = time.monotonic() + _RETRY_S
         return None
 
@@ -159,16 +161,22 @@ class Service:
             return False
         return True
 
-    def _raise_failure(self, shift: Shift) -> None:
-        if shift.failure and not isinstance(shift.failure, FencedError | InDoubtError | InterruptedShiftError):
-            raise shift.failure
+    def _raise_failure(self, assignment: Assignment) -> None:
+        if assignment.failure and not isinstance(
+            assignment.failure, FencedError | InDoubtError | InterruptedAssignmentError
+        ):
+            raise assignment.failure
 
-    def _stop_shifts(self, input_ended: bool = False) -> None:
-        for shift in self._shifts:
-            shift.stop(input_ended)
+    def _stop_assignments(self, input_ended: bool = False) -> None:
+        for assignment in self._assignments:
+            assignment.stop(input_ended)
 
     def _note_activity(self) -> None:
-        heard = (shift.heard_ns for shift in (self._worker, self._correlation) if shift and shift.heard_ns)
+        heard = (
+            assignment.heard_ns
+            for assignment in (self._worker, self._correlation)
+            if assignment and assignment.heard_ns
+        )
         self._heard_ns = max((self._heard_ns or 0, *heard)) or None
         self._busy_ns = max(self._busy_ns, self._heard_ns or 0)
         if self._relay:
@@ -176,7 +184,7 @@ class Service:
             self._busy_ns = self._busy_ns if self._relay.idle else time.time_ns()
 
     def _idle_for(self, limit_ns: int) -> bool:
-        """A worker is not done until the correlator, wherever it runs, has seen the end of every share."""
+        """A worker is not done until the correlator, wherever it runs, has seen the end of every shard."""
         if (
             not self._staffed
             or time.time_ns() - self._busy_ns < limit_ns
@@ -185,17 +193,17 @@ class Service:
             return False
         correlators = [self._correlation] if self._correlation else self._store.statuses()
         settled = any((one.settled_ns or 0) >= max(self._started_ns, self._heard_ns or 0) for one in correlators)
-        alone = self._correlation and self._worker and len(self._worker.shares) == self._layout.shares
+        alone = self._correlation and self._worker and len(self._worker.shards) == self._layout.shards
         if not (settled or alone) and self._patient and time.time_ns() - self._busy_ns > limit_ns + _PATIENCE_NS:
-            log.warning("nothing is left to read here; waiting for the correlator, or for workers of the other shares")
+            log.warning("nothing is left to read here; waiting for the correlator, or for workers of the other shards")
             self._patient = False
         return settled
 
     def _report(self, membership: Membership, running: bool = True) -> None:
         worker, correlation = self._worker, self._correlation
-        if running and any(time.monotonic() - shift.turned_s > _STUCK_S for shift in self._shifts):
+        if running and any(time.monotonic() - assignment.turned_s > _STUCK_S for assignment in self._assignments):
             return
-        partitions = [partition for shift in self._shifts for partition in shift.partitions]
+        partitions = [partition for assignment in self._assignments for partition in assignment.partitions]
         behind = (worker and is_behind(worker.current_ns)) or (correlation and correlation.catching_up)
         status = ServiceStatus(
             worker_id=self.worker_id,
@@ -203,7 +211,7 @@ class Service:
             updated_ns=time.time_ns(),
             last_message_ns=self._heard_ns,
             catching_up=bool(behind) or not self._staffed,
-            shares=sorted(worker.shares) if worker else [],
+            shards=sorted(worker.shards) if worker else [],
             correlator=correlation is not None,
             partitions=partitions,
             rows=dict(self.tally.rows),
@@ -216,7 +224,7 @@ class Service:
         self._reported_s = time.monotonic()
         membership.report({Partition(one.topic, one.partition): one.position for one in partitions})
         # The first report to the metrics is what makes /readyz pass.
-        self._ready |= self._staffed and all(shift.ready for shift in self._shifts)
+        self._ready |= self._staffed and all(assignment.ready for assignment in self._assignments)
         if self._metrics and self._ready:
             self._metrics.update(
                 status,

@@ -31,7 +31,7 @@ _EVENTS = "events"
 _NATIVE_S, _EVENTS_S = 30, 5
 
 
-def rehearse(scratch: Path) -> None:
+def warm_up(scratch: Path) -> None:
     config, store = Config(readers=ReaderSettings(topics=[_EVENTS])), Store.create(scratch / "store")
     simulation = Simulation(load_scenario("demo"))
     native = simulation.advance(_NATIVE_S * SECOND)

@@ -1,4 +1,4 @@
-"""Stores some shares of the telemetry, and sends their digests to the correlator."""
+"""Stores some shards of the telemetry, and sends their digests to the correlator."""
 
 import logging
 import time
@@ -25,52 +25,52 @@ from fabricscope.model.tables import REJECTS, TABLES
 from fabricscope.model.text import plural
 from fabricscope.model.units import SECOND
 from fabricscope.recorder import Recorder
-from fabricscope.service.assignment import POLL_S, InterruptedShiftError, Shift
+from fabricscope.service.assignment import POLL_S, Assignment, InterruptedAssignmentError
 
 log = logging.getLogger(__name__)
 
-_MARK_EVERY_NS = 60 * SECOND
+_CHECKPOINT_EVERY_NS = 60 * SECOND
 
 
-class Worker(Shift):
+class Worker(Assignment):
     def __init__(
         self,
         config: Config,
         store: Store,
         transport: Transport,
         layout: Layout,
-        shares: frozenset[int],
+        shards: frozenset[int],
         tally: Tally,
         store_id: str,
         relayed_ns: Callable[[], int],
     ) -> None:
         super().__init__("worker")
         self._config, self._store, self._transport, self._tally = config, store, transport, tally
-        self.layout, self.shares, self._store_id, self._relayed_ns = layout, shares, store_id, relayed_ns
+        self.layout, self.shards, self._store_id, self._relayed_ns = layout, shards, store_id, relayed_ns
         self.recent_tails = TAILS.empty()
         self.heard_ns: int | None = None
         self.current_ns: int | None = None
         self.drained = False
         self.clocks_ahead: dict[str, int] = {}
-        self._described, self._promised_ns, self._told_overwritten = 0, BEFORE_ALL, 0
+        self._described, self._reported_ns, self._told_overwritten = 0, BEFORE_ALL, 0
         self._written_ns = time.monotonic_ns()
 
     def begin(self, stack: ExitStack) -> None:
-        held: dict[str, set[int]] = {REJECTS.name: set(self.shares)}
-        for _, table, share in self.layout.partitions():
-            if share in self.shares:
-                held.setdefault(table.name, set()).add(share)
+        held: dict[str, set[int]] = {REJECTS.name: set(self.shards)}
+        for _, table, shard in self.layout.partitions():
+            if shard in self.shards:
+                held.setdefault(table.name, set()).add(shard)
         tables = self._store.tables
-        self._claims = {name: tables[name].claim([f"share/{share}" for share in held[name]]) for name in held}
+        self._claims = {name: tables[name].claim([f"share/{shard}" for shard in held[name]]) for name in held}
         self._held = held
         with self._kafka():
             self._publisher = stack.enter_context(
-                closing(DigestPublisher(self._transport, self.layout, self.shares, self._store_id))
+                closing(DigestPublisher(self._transport, self.layout, self.shards, self._store_id))
             )
         # Offsets are read before the topology that they stand for, which another worker may be adding to.
-        intake = Intake(self._transport, self.layout, self.shares, self._store, self._config.pipeline.lateness)
+        intake = Intake(self._transport, self.layout, self.shards, self._store, self._config.pipeline.lateness)
         self._intake, self._committed = stack.enter_context(closing(intake)), intake.progress()
-        recorder = Recorder(self._config, self._store, self._tally, () if 0 in self.shares else TOPOLOGY)
+        recorder = Recorder(self._config, self._store, self._tally, () if 0 in self.shards else TOPOLOGY)
         self._recorder = stack.enter_context(closing(recorder))
         self._through = {name: self._stored_through(name) for name in recorder.streams.keys() & held.keys()}
         for name, through_ns in self._through.items():
@@ -113,13 +113,13 @@ class Worker(Shift):
         with self._kafka():
             self._publisher.send(digest, resuming)
         # The correlator takes the topology from the store, so it must be there before time moves on.
-        if self._recorder.static_unwritten and (intake.drained or intake.through_ns > self._promised_ns):
+        if self._recorder.static_unwritten and (intake.drained or intake.through_ns > self._reported_ns):
             self._describe()
-        self._promised_ns = intake.through_ns
+        self._reported_ns = intake.through_ns
         if intake.reachable:
             losses, intake.losses = intake.losses, []
             with self._kafka():
-                self._publisher.promise(intake.through_ns, intake.current_ns, intake.drained, self._described, losses)
+                self._publisher.report(intake.through_ns, intake.current_ns, intake.drained, self._described, losses)
 
     def _describe(self) -> None:
         if self._recorder.static_unwritten:
@@ -130,33 +130,33 @@ class Worker(Shift):
         """Digests before rows: once their offsets are stored, nobody reads those rows again."""
         with self._kafka():
             self._publisher.flush()
-        progress, through_ns, marks = self._intake.progress(), self._intake.through_ns, {}
+        progress, through_ns, checkpoints = self._intake.progress(), self._intake.through_ns, {}
         for name, claims in self._claims.items():
             moved = dict(progress[name]) if progress.get(name) != self._committed.get(name) else {}
-            # It moves on without rows too, or a successor would read back all that other shares have added since.
-            if name in self._through and (moved or through_ns - self._through[name] > _MARK_EVERY_NS):
+            # It moves on without rows too, or a successor would read back all that other shards have added since.
+            if name in self._through and (moved or through_ns - self._through[name] > _CHECKPOINT_EVERY_NS):
                 self._through[name] = max(through_ns, self._through[name])
-                moved |= {f"through/{share}": self._through[name] for share in self._held[name]}
-            marks[name] = Marks(claims, moved)
+                moved |= {f"through/{shard}": self._through[name] for shard in self._held[name]}
+            checkpoints[name] = Marks(claims, moved)
         self._describe()
-        self._recorder.write(marks, last)
+        self._recorder.write(checkpoints, last)
         self._committed, self._written_ns = progress, time.monotonic_ns()
 
     def _stored_through(self, name: str) -> int:
         """The event time from which this table's rows may come again. Other workers may be far ahead of it."""
         folder = self._store.tables[name]
-        marks = {share: folder.mark(f"through/{share}") for share in range(self.layout.shares)}
-        if not (known := [mark for mark in marks.values() if mark is not None]):
+        checkpoints = {shard: folder.mark(f"through/{shard}") for shard in range(self.layout.shards)}
+        if not (known := [mark for mark in checkpoints.values() if mark is not None]):
             known = [(self._store.time_range(name) or (0, 0))[1]]
-            folder.commit(lambda _: None, Marks(progress={f"through/{share}": known[0] for share in marks}))
-        return min(min(known) if (mark := marks[share]) is None else mark for share in self._held[name])
+            folder.commit(lambda _: None, Marks(progress={f"through/{shard}": known[0] for shard in checkpoints}))
+        return min(min(known) if (mark := checkpoints[shard]) is None else mark for shard in self._held[name])
 
     def _own_rows(self, table: Table) -> Callable[[pl.DataFrame], pl.DataFrame]:
         layout = self.layout
         count = layout.counts[layout.topics.of(table)]
-        if len(self._held[table.name]) == min(count, layout.shares):
+        if len(self._held[table.name]) == min(count, layout.shards):
             return lambda rows: rows
-        return lambda rows: rows.filter((partition_numbers(table, rows, count) % layout.shares).is_in(self.shares))
+        return lambda rows: rows.filter((partition_numbers(table, rows, count) % layout.shards).is_in(self.shards))
 
     @contextmanager
     def _kafka(self) -> Iterator[None]:
@@ -164,4 +164,4 @@ class Worker(Shift):
         try:
             yield
         except UnavailableError as error:
-            raise InterruptedShiftError(str(error)) from error
+            raise InterruptedAssignmentError(str(error)) from error

@@ -10,7 +10,7 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 
-from fabricscope.ingest.collectors.relay_partitions import SAVE_EVERY_S, Cursor, Lane, Peers, cursor_name
+from fabricscope.ingest.collectors.relay_partitions import SAVE_EVERY_S, Cursor, Peers, Source, cursor_name
 from fabricscope.ingest.collectors.scrape import Page, Scraper
 from fabricscope.ingest.event_time.times import AFTER_ALL, BEFORE_ALL
 from fabricscope.ingest.kafka.base import Consumer, Message, Partition, ReplacedError, Transport
@@ -62,7 +62,7 @@ class Relay:
         self._store, self._member, self._topics = store, member, readers.topics if relay_topics else ()
         self._scraper = Scraper(readers)
         self._names, self._links_version = Names(readers.aliases), None
-        self._lanes: dict[Partition, Lane] = {}
+        self._sources: dict[Partition, Source] = {}
         self._partitions: set[Partition] = set()
         self._peers = Peers(store)
         self._emitted: list[Batch] = []
@@ -114,7 +114,7 @@ class Relay:
                 # Whatever was not confirmed is read again.
                 self._emitted.clear()
                 self._released.clear()
-                self._lanes, self._session = {}, self._new_session()
+                self._sources, self._session = {}, self._new_session()
                 self._stop.wait(_RETRY_S)
 
     def _serve(self) -> None:
@@ -141,66 +141,66 @@ class Relay:
 
     def _step(self, consumer: Consumer, publisher: Publisher) -> None:
         generation, assigned = consumer.assignment()
-        for gone in self._lanes.keys() - assigned:
-            self._session.samples.forget(self._lanes.pop(gone).reading)
-        for new in sorted(assigned - self._lanes.keys()):
-            self._lanes[new] = self._open_lane(consumer, new)
-        holding = any(lane.waiting for lane in self._lanes.values())
+        for gone in self._sources.keys() - assigned:
+            self._session.samples.forget(self._sources.pop(gone).reading)
+        for new in sorted(assigned - self._sources.keys()):
+            self._sources[new] = self._open_source(consumer, new)
+        holding = any(source.waiting for source in self._sources.values())
         polled = consumer.poll(_HOLDING_POLL_S if holding else _POLL_S)
         for partition, messages in polled.items():
-            if partition in self._lanes and messages:
+            if partition in self._sources and messages:
                 self.idle = False
                 self._read_poll(consumer, partition, messages)
-        ends, busy = consumer.end_offsets() if self._lanes else {}, bool(polled)
-        for partition, lane in self._lanes.items():
+        ends, busy = consumer.end_offsets() if self._sources else {}, bool(polled)
+        for partition, source in self._sources.items():
             position, end = consumer.position(partition), ends.get(partition, 0)
             busy |= position < end or partition not in ends
-            lane.compare(position, end)
+            source.compare(position, end)
         others = self._partitions - assigned if assigned else set()
         if others and self._readers.unchanged_after:
             self._say(_SPLIT_DEVICES)
-        own_ns = min((lane.limit_ns(bool(others)) for lane in self._lanes.values()), default=AFTER_ALL)
+        own_ns = min((source.limit_ns(bool(others)) for source in self._sources.values()), default=AFTER_ALL)
         behind = own_ns < AFTER_ALL
         horizon = self._peers.horizon_ns(others, own_ns, urgent=holding or behind)
-        self._released += [rows for lane in self._lanes.values() for rows in lane.release(horizon)]
+        self._released += [rows for source in self._sources.values() for rows in source.release(horizon)]
         if not busy or time.monotonic() - self._published_at > (SAVE_EVERY_S if behind else _GATHER_S):
             self._publish(publisher)
-        consumer.hold(frozenset(each for each, lane in self._lanes.items() if lane.full))
+        consumer.hold(frozenset(each for each, source in self._sources.items() if source.full))
         # In a backlog the other relays wait for word of each step.
-        news = bool(others) and any(lane.word != lane.said for lane in self._lanes.values())
+        news = bool(others) and any(source.word != source.said for source in self._sources.values())
         due = news or time.monotonic() - self._saved_at > SAVE_EVERY_S
         if due or not busy:
             self._saved_at = time.monotonic() if due else self._saved_at
             self._save(publisher, shared=due and bool(others))
             self.through_ns = self._peers.through_ns if generation else BEFORE_ALL
-        self.idle = generation > 0 and not busy and not any(lane.waiting for lane in self._lanes.values())
+        self.idle = generation > 0 and not busy and not any(source.waiting for source in self._sources.values())
 
-    def _open_lane(self, consumer: Consumer, partition: Partition) -> Lane:
+    def _open_source(self, consumer: Consumer, partition: Partition) -> Source:
         topic_id, cursor = self._transport.topic_id(partition.topic), self._store.load(cursor_name(partition), Cursor)
         cursor = cursor if cursor and cursor.topic_id == topic_id else None
         offset = consumer.seek(partition, cursor.offset if cursor else 0)
         start = min(cursor.offset, offset) if cursor else offset
-        lane = Lane(Reading(self._session, str(partition)), topic_id, start, start, start)
-        self._report_gap(lane, offset)
-        return lane
+        source = Source(Reading(self._session, str(partition)), topic_id, start, start, start)
+        self._report_gap(source, offset)
+        return source
 
     def _read_poll(self, consumer: Consumer, partition: Partition, messages: Sequence[Message]) -> None:
-        lane, first = self._lanes[partition], messages[0].offset
-        if first > lane.next_offset:
+        source, first = self._sources[partition], messages[0].offset
+        if first > source.next_offset:
             # Transaction markers and compaction skip offsets too. Only retention takes away the way back.
-            position, oldest = consumer.position(partition), consumer.seek(partition, lane.next_offset)
-            self._report_gap(lane, min(oldest, first))
+            position, oldest = consumer.position(partition), consumer.seek(partition, source.next_offset)
+            self._report_gap(source, min(oldest, first))
             consumer.seek(partition, position)
-        registry.read_messages(messages, lane.reading)
-        lane.add(self._take(lane.reading), messages[-1].offset + 1)
+        registry.read_messages(messages, source.reading)
+        source.add(self._take(source.reading), messages[-1].offset + 1)
 
-    def _report_gap(self, lane: Lane, oldest: int) -> None:
+    def _report_gap(self, source: Source, oldest: int) -> None:
         """It queues like any rows, so the cursor passes the gap only once its report is in Kafka."""
-        if (lost := oldest - lane.next_offset) > 0:
-            source, reason = lane.reading.report.source, f"{lost:,} messages expired before they were read"
-            log.warning("%s: %s", source, reason)
-            gap = rejects_frame(source, f"offsets {lane.next_offset} to {oldest - 1}", reason)
-            lane.add({REJECTS.name: gap}, oldest)
+        if (lost := oldest - source.next_offset) > 0:
+            name, reason = source.reading.report.source, f"{lost:,} messages expired before they were read"
+            log.warning("%s: %s", name, reason)
+            gap = rejects_frame(name, f"offsets {source.next_offset} to {oldest - 1}", reason)
+            source.add({REJECTS.name: gap}, oldest)
 
     def _read_page(self, page: Page) -> Batch:
         reading = Reading(self._session, page.source, given={"device": page.device, "time": str(page.ts_ns)})
@@ -240,12 +240,12 @@ class Relay:
     def _save(self, publisher: Publisher, shared: bool) -> None:
         """Relays that share a topic also save what has not moved, as a sign of life."""
         self._publish(publisher)
-        moved = {each: lane for each, lane in self._lanes.items() if shared or lane.published != lane.saved}
+        moved = {each: source for each, source in self._sources.items() if shared or source.published != source.saved}
         if moved:
             publisher.flush()
-        for partition, lane in moved.items():
-            self._store.save(cursor_name(partition), lane.cursor())
-            lane.saved, lane.said = lane.published, lane.word
+        for partition, source in moved.items():
+            self._store.save(cursor_name(partition), source.cursor())
+            source.saved, source.said = source.published, source.word
 
     def _say(self, text: str) -> None:
         """Once."""

@@ -3,7 +3,7 @@
 In a backlog one partition can be hours ahead of another, and each holds part of every device. So rows wait for the
 partitions that are behind, whoever reads those: a relay learns of the others' from the cursors in the store.
 
-Having read rows is not having published them. So a lane lets the others go only a step or two beyond what it has
+Having read rows is not having published them. So a source lets the others go only a step or two beyond what it has
 published, and no relay raises its horizon while another still holds rows from before it. That cannot deadlock: a relay
 holds only rows beyond its own horizon, so nobody blocks the one whose horizon is lowest.
 """
@@ -58,7 +58,7 @@ class _Poll:
 
 
 @dataclass
-class Lane:
+class Source:
     reading: Reading
     topic_id: str
     saved: int
@@ -70,7 +70,7 @@ class Lane:
     said: tuple[int, int] | None = None
     """Its `word` when the cursor was last saved."""
     _goal: int | None = None
-    """Where the partition ended when the lane last caught up. Under steady traffic it never is at the very end."""
+    """Where the partition ended when the source last caught up. Under steady traffic it never is at the very end."""
 
     def add(self, rows: Batch, next_offset: int) -> None:
         timed = [frame.select(event_time(TABLES[name])) for name, frame in rows.items() if _is_timed(name)]
@@ -80,7 +80,7 @@ class Lane:
         self.waiting.append(_Poll(rows, next_offset, self.time_ns, usual[0] if len(usual) else AFTER_ALL, self.behind))
 
     def limit_ns(self, shared: bool) -> int:
-        """How far other lanes may go. Those of one relay are published together, and need no small steps."""
+        """How far other sources may go. Those of one relay are published together, and need no small steps."""
         polls = list(self.waiting)
         if shared and any(poll.of_backlog for poll in polls[_POLLS_AHEAD:]):
             return min(self.time_ns, max(poll.time_ns for poll in polls[:_POLLS_AHEAD]))
@@ -143,7 +143,7 @@ class Peers:
         return min(self._horizon_ns, self._held_ns() - 1) if self._held_ns() < AFTER_ALL else self._horizon_ns
 
     def horizon_ns(self, partitions: Iterable[Partition], own_ns: int, urgent: bool) -> int:
-        """The time up to which this relay may publish, given the limit of its own lanes."""
+        """The time up to which this relay may publish, given the limit of its own sources."""
         now, wanted = time.monotonic(), set(partitions)
         if urgent or wanted != self._seen.keys() or now - self._looked_at > SAVE_EVERY_S / 2:
             self._seen, self._looked_at = {each: self._look(each, now) for each in wanted}, now

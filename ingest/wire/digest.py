@@ -1,4 +1,4 @@
-"""What workers tell the correlator: rows cut down to what diagnosis needs, and promises of how far they have come.
+"""What workers tell the correlator: rows cut down to what diagnosis needs, and reports of how far they have come.
 
 A message is `FSCD`, a version byte, 8 bytes that name the store, the size of a JSON header in four bytes, the header,
 and after a `Rows` header a message of the native format.
@@ -21,8 +21,8 @@ from fabricscope.ingest.wire.message import pack, unpack
 from fabricscope.model.errors import InputError
 from fabricscope.model.schema import Batch, Table
 
-SHARE = "share"
-"""The column that says which share a row came from."""
+SHARD = "shard"
+"""The column that says which shard a row came from."""
 
 _START, _SIZE = b"FSCD\x01", struct.Struct("<I")
 _MESSAGE_ROWS = 65_536
@@ -51,10 +51,13 @@ class Loss(BaseModel):
     """They were digests, so their rows are in the store."""
 
 
-class Rows(BaseModel):
+class _Header(BaseModel, validate_by_name=True, serialize_by_alias=True):
+    assignment: str = Field(validation_alias="shift", serialization_alias="shift")
+    """Changes whenever a shard is taken up anew."""
+
+
+class Rows(_Header):
     kind: Literal["rows"] = "rows"
-    shift: str
-    """Changes whenever a share is taken up anew."""
     table: str
     count: int
     earliest_ns: int
@@ -64,9 +67,8 @@ class Rows(BaseModel):
     """The worker is still reading what it found when it began, some of which its predecessor may have sent."""
 
 
-class Promise(BaseModel):
+class Progress(_Header):
     kind: Literal["promise"] = "promise"
-    shift: str
     through_ns: int
     """Rows up to this event time have been sent, but for late ones."""
     sent_ns: int
@@ -79,7 +81,7 @@ class Promise(BaseModel):
     losses: list[Loss] = []
 
 
-_HEADER: TypeAdapter[Rows | Promise] = TypeAdapter(Annotated[Rows | Promise, Field(discriminator="kind")])
+_HEADER: TypeAdapter[Rows | Progress] = TypeAdapter(Annotated[Rows | Progress, Field(discriminator="kind")])
 
 
 class DigestFormat:
@@ -88,11 +90,11 @@ class DigestFormat:
     def __init__(self, store_id: str) -> None:
         self._store = hashlib.sha256(store_id.encode()).digest()[:8]
 
-    def encode(self, header: Rows | Promise, payload: bytes = b"") -> bytes:
+    def encode(self, header: Rows | Progress, payload: bytes = b"") -> bytes:
         text = header.model_dump_json().encode()
         return b"".join((_START, self._store, _SIZE.pack(len(text)), text, payload))
 
-    def decode(self, message: bytes) -> tuple[Rows | Promise, bytes] | None:
+    def decode(self, message: bytes) -> tuple[Rows | Progress, bytes] | None:
         """The header and payload, or None for another store's. Raises `InputError` with the reason."""
         at = len(_START) + len(self._store)
         if not message.startswith(_START) or len(message) < at + _SIZE.size:

@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class Parcel:
+class Pending:
     source: str
     table: Table
     content: bytes | Held
@@ -26,8 +26,8 @@ class Parcel:
     replayed: bool
     """The previous correlator had received it."""
 
-    def split(self, through_ns: int) -> tuple[pl.DataFrame | None, "Parcel | None"]:
-        """The rows up to that time, and a parcel of the others."""
+    def split(self, through_ns: int) -> tuple[pl.DataFrame | None, "Pending | None"]:
+        """The rows up to that time, and a pending of the others."""
         try:
             held = self.content if isinstance(self.content, Held) else self._unpack(self.content)
         except InputError as error:
@@ -43,9 +43,9 @@ class Parcel:
         return Held(rows, event_times(self.table, rows))
 
 
-def reach_of(parcels: Sequence[Parcel], through_ns: int, rows: int) -> int:
-    """The earliest time that completes parcels of so many rows, but no later than `through_ns`."""
-    for parcel in sorted(parcels, key=lambda parcel: parcel.latest_ns):
-        if (rows := rows - parcel.count) <= 0:
-            return min(through_ns, parcel.latest_ns)
+def reach_of(messages: Sequence[Pending], through_ns: int, rows: int) -> int:
+    """The earliest time that completes messages of so many rows, but no later than `through_ns`."""
+    for pending in sorted(messages, key=lambda pending: pending.latest_ns):
+        if (rows := rows - pending.count) <= 0:
+            return min(through_ns, pending.latest_ns)
     return through_ns

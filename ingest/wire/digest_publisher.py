@@ -1,4 +1,4 @@
-"""A worker's side of the `digests` topic: each share has a partition of its own."""
+"""A worker's side of the `digests` topic: each shard has a partition of its own."""
 
 import time
 import uuid
@@ -7,32 +7,32 @@ import numpy as np
 
 from fabricscope.ingest.event_time.times import event_times
 from fabricscope.ingest.kafka.base import Partition, Transport
-from fabricscope.ingest.wire.digest import SHARE, Digest, DigestFormat, Loss, Promise, Rows, pack_rows
+from fabricscope.ingest.wire.digest import SHARD, Digest, DigestFormat, Loss, Progress, Rows, pack_rows
 from fabricscope.ingest.wire.topics import Layout
 from fabricscope.model.tables import TABLES
 from fabricscope.model.units import MS, SECOND
 
-# An idle share holds up the others until it says that it is idle. After a long silence it says so less often.
+# An idle shard holds up the others until it says that it is idle. After a long silence it says so less often.
 _SOONEST_REPEAT_NS, _LATEST_REPEAT_NS = 150 * MS, 2 * SECOND
 
 
 class DigestPublisher:
-    def __init__(self, transport: Transport, layout: Layout, shares: frozenset[int], store_id: str) -> None:
+    def __init__(self, transport: Transport, layout: Layout, shards: frozenset[int], store_id: str) -> None:
         self._topics, self._format, self._shift = layout.topics, DigestFormat(store_id), uuid.uuid4().hex[:12]
-        self._shares, self._producer = shares, transport.producer()
+        self._shards, self._producer = shards, transport.producer()
         self._said: tuple[object, ...] = ()
         self._changed_ns = self._said_ns = 0
 
     def send(self, digest: Digest, resuming: bool) -> None:
         for name, frame in digest.rows.items():
             signals = sorted(signal for signal in digest.signals if signal.startswith(f"{name}."))
-            # A share's rows are together already, unless repeats were merged.
-            rows = frame if frame[SHARE].is_sorted() else frame.sort(SHARE, maintain_order=True)
-            shares, times = rows[SHARE].to_numpy(), event_times(TABLES[name], rows)
-            cuts = (np.flatnonzero(shares[1:] != shares[:-1]) + 1).tolist()
-            for part, payload in pack_rows(rows[[column for column in rows.columns if column != SHARE]], cuts):
+            # A shard's rows are together already, unless repeats were merged.
+            rows = frame if frame[SHARD].is_sorted() else frame.sort(SHARD, maintain_order=True)
+            shards, times = rows[SHARD].to_numpy(), event_times(TABLES[name], rows)
+            cuts = (np.flatnonzero(shards[1:] != shards[:-1]) + 1).tolist()
+            for part, payload in pack_rows(rows[[column for column in rows.columns if column != SHARD]], cuts):
                 header = Rows(
-                    shift=self._shift,
+                    assignment=self._shift,
                     table=name,
                     count=part.stop - part.start,
                     earliest_ns=int(times[part].min()),
@@ -40,11 +40,11 @@ class DigestPublisher:
                     signals=signals,
                     resuming=resuming,
                 )
-                partition = Partition(self._topics.digests, int(shares[part.start]))
+                partition = Partition(self._topics.digests, int(shards[part.start]))
                 self._producer.send(partition, self._format.encode(header, payload))
             self._said = ()
 
-    def promise(self, through_ns: int, current_ns: int | None, idle: bool, described: int, losses: list[Loss]) -> None:
+    def report(self, through_ns: int, current_ns: int | None, idle: bool, described: int, losses: list[Loss]) -> None:
         """Sent if it says anything new, and now and then if not."""
         now_ns, saying = time.monotonic_ns(), (through_ns, current_ns is None, idle, described)
         if saying != self._said or losses:
@@ -52,17 +52,17 @@ class DigestPublisher:
         elif now_ns - self._said_ns < min(_SOONEST_REPEAT_NS + (now_ns - self._changed_ns) // 60, _LATEST_REPEAT_NS):
             return
         self._said, self._said_ns = saying, now_ns
-        common = Promise(
-            shift=self._shift,
+        common = Progress(
+            assignment=self._shift,
             through_ns=through_ns,
             sent_ns=time.time_ns(),
             current_ns=current_ns,
             idle=idle,
             described=described,
         )
-        for share in self._shares:
-            promise = common.model_copy(update={"losses": losses if share == min(self._shares) else []})
-            self._producer.send(Partition(self._topics.digests, share), self._format.encode(promise))
+        for shard in self._shards:
+            promise = common.model_copy(update={"losses": losses if shard == min(self._shards) else []})
+            self._producer.send(Partition(self._topics.digests, shard), self._format.encode(promise))
 
     def flush(self) -> None:
         self._producer.flush()

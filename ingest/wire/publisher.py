@@ -65,23 +65,23 @@ class Publisher:
 
     def _send_interleaved(self, timed: list[tuple[Table, pl.DataFrame]]) -> None:
         """Time is cut into slices, and every partition gets its part of one before any gets the next."""
-        lanes = [lane for table, frame in timed for lane in self._lanes(table, frame)]
-        every_time = np.sort(np.concatenate([times for *_, times in lanes]))
+        sources = [source for table, frame in timed for source in self._sources(table, frame)]
+        every_time = np.sort(np.concatenate([times for *_, times in sources]))
         cuts = np.unique(every_time[self._slice_rows :: self._slice_rows])
-        bounds = [[0, *np.searchsorted(times, cuts).tolist(), len(times)] for *_, times in lanes]
+        bounds = [[0, *np.searchsorted(times, cuts).tolist(), len(times)] for *_, times in sources]
         for index in range(len(cuts) + 1):
-            for (table, number, rows, _), bound in zip(lanes, bounds, strict=True):
+            for (table, number, rows, _), bound in zip(sources, bounds, strict=True):
                 self._send(table, number, rows[bound[index] : bound[index + 1]])
 
-    def _lanes(self, table: Table, frame: pl.DataFrame) -> Iterator[tuple[Table, int, pa.Table, Ints]]:
+    def _sources(self, table: Table, frame: pl.DataFrame) -> Iterator[tuple[Table, int, pa.Table, Ints]]:
         """Each partition's rows in time order, with their times. Rows without one come last."""
         numbers = partition_numbers(table, frame, self._partitions[self._topics.of(table)])
         times = frame.select(event_time(table)).to_series().fill_null(np.iinfo(np.int64).max)
         placed = frame.with_columns(_number=numbers, _time=times)
         if not times.is_sorted():
             placed = placed.sort("_time", maintain_order=True)
-        for (number,), lane in placed.partition_by("_number", as_dict=True, include_key=False).items():
-            yield table, number, lane.drop("_time").rechunk().to_arrow(), lane["_time"].to_numpy()
+        for (number,), source in placed.partition_by("_number", as_dict=True, include_key=False).items():
+            yield table, number, source.drop("_time").rechunk().to_arrow(), source["_time"].to_numpy()
 
     def _send(self, table: Table, number: int, rows: pa.Table) -> None:
         if not (count := rows.num_rows):

@@ -1,4 +1,4 @@
-"""A topic for each table, and how their partitions are dealt into the shares that workers take."""
+"""A topic for each table, and how their partitions are dealt into the shards that workers take."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -35,27 +35,27 @@ class Topics:
 
     def layout(self, transport: Transport) -> "Layout":
         counts = self.ensure(transport)
-        shares = transport.ensure_topics({self.digests: counts[self.of(QUEUES)]})[self.digests]
-        return Layout(self, counts, {topic: transport.topic_id(topic) for topic in (*counts, self.digests)}, shares)
+        shards = transport.ensure_topics({self.digests: counts[self.of(QUEUES)]})[self.digests]
+        return Layout(self, counts, {topic: transport.topic_id(topic) for topic in (*counts, self.digests)}, shards)
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Share n is partition n of every timed topic, so all rows of a device meet. Share 0 also has the topology."""
+    """Shard n is partition n of every timed topic, so all rows of a device meet. Shard 0 also has the topology."""
 
     topics: Topics = field(compare=False)
     counts: dict[str, int]
     ids: dict[str, str]
-    shares: int
+    shards: int
     """As many as `digests` has partitions. Further partitions of other topics wrap around."""
 
     def partitions(self) -> Iterator[tuple[Partition, Table, int]]:
-        """Each partition of telemetry, with its table and share."""
+        """Each partition of telemetry, with its table and shard."""
         for topic, count in self.counts.items():
             table = self.topics.table_of(topic)
             for number in range(count):
-                yield Partition(topic, number), table, number % self.shares if table.time else 0
+                yield Partition(topic, number), table, number % self.shards if table.time else 0
 
-    def mark(self, partition: Partition, what: str = "offset") -> str:
+    def key(self, partition: Partition, what: str = "offset") -> str:
         """The name of an offset in the store. A topic that is made again has another id, and so starts afresh."""
         return f"{what}/{partition.topic}/{self.ids[partition.topic]}/{partition.number}"

@@ -45,7 +45,7 @@ def test_a_slow_write_does_not_hold_up_the_next_rows(tmp_path, monkeypatch):
     with ExitStack() as stack:
         transport = stack.enter_context(closing(connect(f"file:{tmp_path / 'log'}")))
         publisher, layout = stack.enter_context(closing(Publisher(transport))), Topics().layout(transport)
-        worker = Worker(config, store, transport, layout, frozenset(range(layout.shares)), tally, "", lambda: AFTER_ALL)
+        worker = Worker(config, store, transport, layout, frozenset(range(layout.shards)), tally, "", lambda: AFTER_ALL)
         worker.begin(stack)
         stack.callback(released.set)
         for part in rows.partition_by("ts_ns"):

@@ -45,7 +45,7 @@ def serving(address, store, roles, **sections):
         workers = sum(role is not Role.CORRELATOR for role in roles)
 
         def shared():
-            held = [one.shares for one in opened.statuses() if one.shares and not one.catching_up]
+            held = [one.shards for one in opened.statuses() if one.shards and not one.catching_up]
             return len(held) == workers and sum(map(len, held)) == config.kafka.partitions
 
         try:

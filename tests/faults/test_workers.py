@@ -18,13 +18,13 @@ def test_workers_and_the_correlator_come_and_go_and_nothing_is_lost(stack, tmp_p
     workers = {name: site.run("--worker-id", name) for name in "abc"}
 
     def shared_by(names):
-        """Returns the correlator once exactly these are at work, and have every share between them."""
+        """Returns the correlator once exactly these are at work, and have every shard between them."""
         since_ns = time.time_ns()
 
         def settled():
             fresh = [one for one in site.statuses().values() if one.worker_id in names and one.updated_ns > since_ns]
-            ready = [one for one in fresh if one.shares and not one.catching_up]
-            whole = len(ready) == len(names) and sorted(n for one in ready for n in one.shares) == [0, 1, 2, 3]
+            ready = [one for one in fresh if one.shards and not one.catching_up]
+            whole = len(ready) == len(names) and sorted(n for one in ready for n in one.shards) == [0, 1, 2, 3]
             return whole and [one.worker_id for one in ready if one.correlator]
 
         (correlator,) = eventually(settled, 90)

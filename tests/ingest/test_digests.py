@@ -49,8 +49,8 @@ class Wire:
         record_incidents(self.store, [], diagnosed_ns, Marks(progress=self.intake.progress(diagnosed_ns, 60 * SECOND)))
         self.intake = self._correlator(diagnosed_ns)
 
-    def worker(self, share, store_id=None):
-        publisher = DigestPublisher(self.transport, self.layout, frozenset([share]), store_id or self.store_id)
+    def worker(self, shard, store_id=None):
+        publisher = DigestPublisher(self.transport, self.layout, frozenset([shard]), store_id or self.store_id)
         return self._stack.enter_context(closing(publisher))
 
     def seconds(self, only_replayed=False):
@@ -66,14 +66,14 @@ def wire(tmp_path):
         yield Wire(stack, tmp_path)
 
 
-def send(worker, share, seconds, resuming=False, current_ns=None):
-    rows = ROWS.filter(((pl.col("ts_ns") - EPOCH) // SECOND).is_in(seconds)).with_columns(share=share)
+def send(worker, shard, seconds, resuming=False, current_ns=None):
+    rows = ROWS.filter(((pl.col("ts_ns") - EPOCH) // SECOND).is_in(seconds)).with_columns(shard=shard)
     worker.send(Digest({"queues": rows}), resuming)
-    worker.promise(EPOCH + max(seconds) * SECOND, current_ns, False, 0, [])
+    worker.report(EPOCH + max(seconds) * SECOND, current_ns, False, 0, [])
 
 
 def rest(worker, at_ns):
-    worker.promise(-1, at_ns, True, at_ns, [])
+    worker.report(-1, at_ns, True, at_ns, [])
 
 
 def test_rows_wait_for_the_share_that_is_furthest_behind(wire):
@@ -91,7 +91,7 @@ def test_a_share_vouches_only_for_what_was_promised_before_it_was_last_up_to_dat
     rest(other, 200)
     assert wire.seconds() == [1, 2]
     send(other, 1, [0], current_ns=400)
-    assert wire.seconds() == [0, 3, 4], "a busy share whose devices' clocks are behind holds nothing up"
+    assert wire.seconds() == [0, 3, 4], "a busy shard whose devices' clocks are behind holds nothing up"
 
 
 def test_what_a_successor_sends_again_is_diagnosed_once_and_what_is_new_is_kept_however_late(wire):
@@ -100,7 +100,7 @@ def test_what_a_successor_sends_again_is_diagnosed_once_and_what_is_new_is_kept_
     rest(wire.worker(1), 2**62)
     first = wire.worker(0)
     send(first, 0, [1, 2, 3], resuming=True)
-    first.promise(EPOCH + 120 * SECOND, None, False, 0, [])
+    first.report(EPOCH + 120 * SECOND, None, False, 0, [])
     for worker in (None, wire.worker(0)):
         if worker:
             send(worker, 0, [2, 3, 4], resuming=True)
@@ -111,7 +111,7 @@ def test_what_a_successor_sends_again_is_diagnosed_once_and_what_is_new_is_kept_
 
 def test_rows_whose_promise_never_came_go_on_once_their_share_is_idle(wire):
     rest(wire.worker(1), 2**62)
-    wire.worker(0).send(Digest({"queues": ROWS[:24].with_columns(share=0)}), False)
+    wire.worker(0).send(Digest({"queues": ROWS[:24].with_columns(shard=0)}), False)
     assert wire.seconds() == []
     rest(wire.worker(0), 1)
     assert (wire.seconds(), wire.intake.idle) == ([0], True)
@@ -143,18 +143,18 @@ def test_digests_that_expired_unread_are_a_loss_if_the_store_has_undiagnosed_row
 
 
 def test_rows_of_mixed_shares_each_go_to_their_own_partition(wire):
-    mixed = ROWS[:48].with_columns(share=pl.int_range(48) % 2)
+    mixed = ROWS[:48].with_columns(shard=pl.int_range(48) % 2)
     wire.worker(0).send(Digest({"queues": mixed}), False)
     wire.intake.poll(0)
-    for share, lane in enumerate(wire.intake._lanes.values()):
-        ((rows, _),) = (parcel.split(2**62) for parcel in lane.waiting)
-        assert rows.equals(mixed.filter(share=share).drop("share"))
+    for shard, source in enumerate(wire.intake._sources.values()):
+        ((rows, _),) = (pending.split(2**62) for pending in source.waiting)
+        assert rows.equals(mixed.filter(shard=shard).drop("shard"))
 
 
 def test_other_stores_digests_and_damaged_ones_are_passed_over(wire, caplog):
     rest(wire.worker(1), 2**62)
     send(wire.worker(0, "another store"), 0, [0, 9])
-    header = Rows(shift="x", table="queues", count=1, earliest_ns=0, latest_ns=0, signals=[], resuming=False)
+    header = Rows(assignment="x", table="queues", count=1, earliest_ns=0, latest_ns=0, signals=[], resuming=False)
     whole = DigestFormat(wire.store_id).encode(header, b"no rows")
     plain = DigestFormat(wire.store_id).encode(header, pack(ROWS.cast({NAME: pl.String}).to_arrow()))
     with closing(wire.transport.producer()) as producer:

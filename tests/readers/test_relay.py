@@ -153,7 +153,7 @@ def test_partitions_move_between_relays_and_nothing_is_lost_or_made_up(log, tmp_
         eventually(lambda: one.idle)
         with relaying(log, tmp_path, "two", **settings) as two:
             # A poll that began before the move would still read both.
-            eventually(lambda: [len(relay._lanes) for relay in (one, two)] == [1, 1])
+            eventually(lambda: [len(relay._sources) for relay in (one, two)] == [1, 1])
             poll(range(1, 6))
         poll([6])
     rows = concat(published)["ports"].select("port", (pl.col("ts_ns") - T0) // SECOND, "tx_bytes").unique().rows()
@@ -194,7 +194,7 @@ class SharedBacklog:
             relaying(self.log, self.tmp_path, topics=["telemetry"]) as one,
             relaying(self.log, self.tmp_path, "two", topics=["telemetry"]) as two,
         ):
-            eventually(lambda: [len(relay._lanes) for relay in (one, two)] == [1, 1])
+            eventually(lambda: [len(relay._sources) for relay in (one, two)] == [1, 1])
             shared.set()
             eventually(lambda: one.check() or two.check() or (one.idle and two.idle))
             # Then nothing is held for anybody.

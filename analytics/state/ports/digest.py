@@ -12,7 +12,7 @@ from fabricscope.analytics.detectors.rules import Rule
 from fabricscope.analytics.state.arrays import Reals
 from fabricscope.analytics.state.ports.fabric import SIGNALS
 from fabricscope.ingest.counters.names import NAME
-from fabricscope.ingest.wire.digest import SHARE, Digest
+from fabricscope.ingest.wire.digest import SHARD, Digest
 from fabricscope.model.derived_tables import RATES_OF, STORED
 from fabricscope.model.schema import Batch, Table
 from fabricscope.model.tables import COLLECTIVES, PROBES, TABLES
@@ -43,7 +43,7 @@ class Digester:
             kept = [
                 (cut[one] if one in cut else frame[one]).cast(dtype) for one, dtype in self.tables[name].schema.items()
             ]
-            rows[name] = pl.DataFrame([*kept, frame[SHARE]] if SHARE in frame.columns else kept)
+            rows[name] = pl.DataFrame([*kept, frame[SHARD]] if SHARD in frame.columns else kept)
         return Digest(rows, frozenset(signal for name, frame in batch.items() for signal in signals_in(name, frame)))
 
 

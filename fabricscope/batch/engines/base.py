@@ -42,7 +42,7 @@ class Diagnosis:
         self._correlator.describe(static)
 
     def feed(self, *digests: Digest) -> None:
-        """The digests of one batch, from each of its shares."""
+        """The digests of one batch, from each of its shards."""
         whole = Digest(concat([one.rows for one in digests]), frozenset().union(*(one.signals for one in digests)))
         self._incidents |= {incident.id: incident for incident in self._correlator.feed(whole, BEFORE_ALL)}
 

@@ -13,7 +13,7 @@ from fabricscope.batch.engines.ray_cluster import ray_cluster
 from fabricscope.config import Config
 from fabricscope.ingest.counters.stream import Tally
 from fabricscope.ingest.store import Store
-from fabricscope.ingest.wire.digest import SHARE, Digest
+from fabricscope.ingest.wire.digest import SHARD, Digest
 from fabricscope.ingest.wire.intake import TOPOLOGY
 from fabricscope.model.derived_tables import INCIDENT_LOG
 from fabricscope.model.errors import FabricscopeError, InputError, UnavailableError
@@ -72,9 +72,9 @@ class RayEngine:
         self._recorder.take({name: rows for name, rows in batch.items() if name not in timed})
         parts: list[Batch] = [{name: batch[name] for name in TOPOLOGY if name in batch} for _ in self._workers]
         for name, rows in timed.items():
-            shared = rows.with_columns((pl.col(str(TABLES[name].partition_key)).hash() % len(parts)).alias(SHARE))
-            for (share,), part in shared.partition_by(SHARE, as_dict=True, include_key=False).items():
-                parts[share][name] = part
+            sharded = rows.with_columns((pl.col(str(TABLES[name].partition_key)).hash() % len(parts)).alias(SHARD))
+            for (shard,), part in sharded.partition_by(SHARD, as_dict=True, include_key=False).items():
+                parts[shard][name] = part
         if timed:
             self._describe()
         digests = [worker.take.remote(part) for worker, part in zip(self._workers, parts, strict=True)]

@@ -35,7 +35,7 @@ def command(
         typer.Option(help="Where to serve /metrics, or off. By default 127.0.0.1:9464.", metavar="HOST:PORT"),
     ] = None,
     role: Annotated[
-        Role, typer.Option(help="Only store a share of the telemetry, or only diagnose and alert.")
+        Role, typer.Option(help="Only store some shards of the telemetry, or only diagnose and alert.")
     ] = Role.ALL,
 ) -> None:
     """Run the streaming service: store the telemetry in Kafka, diagnose it and alert."""
