@@ -16,7 +16,7 @@ import numpy as np
 import polars as pl
 
 from fabricscope.analytics.capacity import Study
-from fabricscope.analytics.capacity.fabric import Fabric
+from fabricscope.analytics.capacity.fabric import FabricState
 from fabricscope.analytics.capacity.workload.demand import from_table, uniform
 from fabricscope.cli.designs import load_design, topology_of
 
@@ -25,7 +25,7 @@ WORKLOADS = ("uniform", "uniform, 8 links down", "scattered ring")
 
 
 def study_of(design: str, workload: str) -> Study:
-    fabric, rng = Fabric.of(topology_of(load_design(design))), np.random.default_rng(0)
+    fabric, rng = FabricState.of(topology_of(load_design(design))), np.random.default_rng(0)
     if workload == "scattered ring":
         # No two hosts are alike, so symmetry of demand is no help.
         hosts = fabric.topology.devices.filter(role="host")["device"].shuffle(0)

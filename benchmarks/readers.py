@@ -10,7 +10,7 @@ import polars as pl
 
 from fabricscope.ingest.collectors.gnmic_events import SUBSCRIPTIONS, encode_events, encode_notifications
 from fabricscope.ingest.readers import ReaderSettings, open_inputs, registry
-from fabricscope.ingest.readers.reading import Reading, Session
+from fabricscope.ingest.readers.reading import InputReading, Session
 from fabricscope.model.tables import QUEUES
 
 SERIES = 8192
@@ -35,7 +35,7 @@ def read_file(path: Path) -> None:
 
 def read_messages(messages: list[bytes]) -> None:
     """As the relay does, in polls of 2 MB."""
-    reading = Reading(Session(ReaderSettings(), lambda batch: None, streaming=True), "benchmark")
+    reading = InputReading(Session(ReaderSettings(), lambda batch: None, streaming=True), "benchmark")
     step = 2**21 // len(messages[0])
     for start in range(0, len(messages), step):
         registry.read_messages(list(enumerate(messages[start : start + step], start)), reading)

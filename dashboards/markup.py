@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from importlib.resources import files
 
-from fabricscope.analytics.views.health import Reading, Verdict
+from fabricscope.analytics.views.health import Indicator, Verdict
 
 STYLE = (files("fabricscope.dashboards") / "style.css").read_text(encoding="utf-8")
 # Status is told by a shape and a word as well as by colour.
@@ -52,7 +52,7 @@ def banner(verdict: Verdict, *more: Html | None) -> Html:
     return tag("div", mark(verdict.status), words, style=f"banner {verdict.status}", role="status")
 
 
-def tiles(items: Iterable[Reading | tuple[str, str, str]]) -> Html:
+def tiles(items: Iterable[Indicator | tuple[str, str, str]]) -> Html:
     """A plain name, value and detail passes no judgement."""
     made = (
         _tile(*one) if isinstance(one, tuple) else _tile(one.name, one.value, one.detail, status(one.status, one.word))

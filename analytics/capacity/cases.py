@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fabricscope.analytics.capacity.fabric import Fabric, planes_of
+from fabricscope.analytics.capacity.fabric import FabricState, planes_of
 from fabricscope.analytics.capacity.routing.folded import Folded
 from fabricscope.analytics.capacity.routing.sweep import Sweep
 from fabricscope.analytics.capacity.routing.symmetry import Symmetry
@@ -33,7 +33,7 @@ class Cases:
     outcomes: Floats
     """Of each case, in the columns that `sweep` names."""
 
-    def after(self, failure: int) -> Fabric:
+    def after(self, failure: int) -> FabricState:
         fabric, kind, element = self.traffic.folded.fabric, self.kind[failure], self.element[failure]
         if kind == PLANE:
             return fabric.without(planes=[self.planes[element]])
@@ -44,7 +44,7 @@ _Part = tuple[Ints, Ints, Ints, Floats]
 """The `element`, `case`, `example` and `outcomes` of one kind of failure."""
 
 
-def single_failures(fabric: Fabric, demand: Demand, routing: Routing) -> Cases:
+def single_failures(fabric: FabricState, demand: Demand, routing: Routing) -> Cases:
     """For routing that ignores load: an equal or weighted split."""
     trunks, (planes, plane_of) = Trunks.of(fabric), planes_of(fabric.topology)
     colours, device_class, trunk_class = Symmetry(fabric, trunks, plane_of).single_failures(demand)

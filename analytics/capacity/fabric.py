@@ -15,7 +15,7 @@ from fabricscope.model.topology import Floats, Ints, Mask, Topology, natural_key
 
 
 @dataclass(frozen=True, eq=False)
-class Fabric:
+class FabricState:
     topology: Topology
     gbps: Floats
     """Speed of each link."""
@@ -26,7 +26,7 @@ class Fabric:
     """By port: those of hosts that are in use while no placement says whether a rank depends on them."""
 
     @classmethod
-    def of(cls, topology: Topology, gbps: Floats | None = None, down: Mask | None = None) -> "Fabric":
+    def of(cls, topology: Topology, gbps: Floats | None = None, down: Mask | None = None) -> "FabricState":
         """`gbps` and `down` are by link. By default every link is up at its nominal speed."""
         if not topology.n_ports:
             raise InputError("the topology has no links: give a links table with --topology")
@@ -46,12 +46,12 @@ class Fabric:
         a, b = self.topology.port_device[::2], self.topology.port_device[1::2]
         return self.up & (a != b) & ~(self.topology.is_host[a] & self.topology.is_host[b])
 
-    def running(self, ranks: pl.DataFrame) -> "Fabric":
+    def running(self, ranks: pl.DataFrame) -> "FabricState":
         """With these rows of `placement` on it."""
         placed = Placed.of(self.topology, ranks) if ranks.height else None
         return replace(self, placed=placed if placed and placed.jobs else None)
 
-    def without(self, names: Iterable[str] = (), planes: Iterable[str] = ()) -> "Fabric":
+    def without(self, names: Iterable[str] = (), planes: Iterable[str] = ()) -> "FabricState":
         """After the failure of these devices, `device:port` links and planes."""
         ports = [np.zeros(0, np.int64), *(ports_named(self.topology, name) for name in names)]
         if wanted := list(planes):
@@ -63,7 +63,7 @@ class Fabric:
                 ports.append(np.flatnonzero(plane_of[self.topology.port_device] == labels.index(plane)))
         return self.without_ports(np.concatenate(ports))
 
-    def without_ports(self, ports: Ints) -> "Fabric":
+    def without_ports(self, ports: Ints) -> "FabricState":
         up = self.up.copy()
         up[ports // 2] = False
         return replace(self, up=up)

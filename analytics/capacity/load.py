@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
-from fabricscope.analytics.capacity.fabric import Fabric, some_ports
+from fabricscope.analytics.capacity.fabric import FabricState, some_ports
 from fabricscope.analytics.capacity.routing.balancing import adapt, expected_worst
 from fabricscope.analytics.capacity.routing.folded import Folded
 from fabricscope.analytics.capacity.settings import Routing
@@ -53,7 +53,12 @@ class Load:
 
     @classmethod
     def of(
-        cls, fabric: Fabric, demand: Demand, routing: Routing, fabric_only: bool = False, earlier: "Load | None" = None
+        cls,
+        fabric: FabricState,
+        demand: Demand,
+        routing: Routing,
+        fabric_only: bool = False,
+        earlier: "Load | None" = None,
     ) -> "Load":
         traffic = Traffic(Folded.of(fabric), demand, routing)
         gbps, lost = adapt(traffic) if routing.split == "adaptive" else traffic.carry()
@@ -66,7 +71,7 @@ class Load:
         return cls(traffic, gbps, lost, round(float(worst), DIGITS), between, fabric_only, earlier)
 
     @property
-    def fabric(self) -> Fabric:
+    def fabric(self) -> FabricState:
         return self.traffic.folded.fabric
 
     @property

@@ -3,7 +3,7 @@
 import numpy as np
 
 from fabricscope.analytics.capacity.cases import HOST_LINK, LINK, PLANE, SWITCH, Cases
-from fabricscope.analytics.capacity.fabric import Fabric, planes_of
+from fabricscope.analytics.capacity.fabric import FabricState, planes_of
 from fabricscope.analytics.capacity.load import TRACE_GBPS, Load
 from fabricscope.analytics.capacity.routing.sweep import LOST, SEVERED
 from fabricscope.model.topology import Ints
@@ -37,7 +37,7 @@ def jobs_stopped(cases: Cases, now: Load) -> Ints:
     return stopped
 
 
-def _cutting_off_pins(cases: Cases, fabric: Fabric) -> list[int]:
+def _cutting_off_pins(cases: Cases, fabric: FabricState) -> list[int]:
     """The failures of the last uplink of a leaf that ranks are pinned to, and of the last switch above it."""
     topology, placed = fabric.topology, fabric.placed
     assert placed is not None

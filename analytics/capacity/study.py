@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from fabricscope.analytics.capacity.fabric import Fabric, planes_of, some_ports
+from fabricscope.analytics.capacity.fabric import FabricState, planes_of, some_ports
 from fabricscope.analytics.capacity.load import Load
 from fabricscope.analytics.capacity.ranking import Ranking, n1_utilization
 from fabricscope.analytics.capacity.settings import DEFAULT_WINDOW_NS, Routing
@@ -28,7 +28,7 @@ _DEFAULT_ROUTING = Routing()
 
 @dataclass(frozen=True, eq=False)
 class Study:
-    fabric: Fabric
+    fabric: FabricState
     demand: Demand
     routing: Routing = _DEFAULT_ROUTING
     fabric_only: bool = False
@@ -120,23 +120,23 @@ class Study:
 
 def current_fabric(
     store: Store, start_ns: int | None = None, end_ns: int | None = None, topology: Topology | None = None
-) -> Fabric:
+) -> FabricState:
     """The fabric with the speeds and states that its ports last reported, or as cabled if none reports."""
     if any(store.time_range(table.name) for table in (PORTS, QUEUES)):
         return _observe(store, start_ns, end_ns, topology)[0]
     ranks = running_at(store.read(PLACEMENT.name), time.time_ns() if end_ns is None else end_ns)
-    return Fabric.of(topology or store.topology(end_ns)).running(ranks)
+    return FabricState.of(topology or store.topology(end_ns)).running(ranks)
 
 
 def _observe(
     store: Store, start_ns: int | None, end_ns: int | None, topology: Topology | None
-) -> tuple[Fabric, Measured]:
+) -> tuple[FabricState, Measured]:
     window = time_window(store, start_ns, end_ns, DEFAULT_WINDOW_NS)
     topology = topology or store.topology(end_ns)
     if not topology.n_ports:
         raise InputError(f"{store.location}: the store has no links; load them with --topology")
     measured = measure(store, topology, *window)
-    fabric = Fabric.of(topology, measured.speed_gbps, measured.down).running(measured.ranks)
+    fabric = FabricState.of(topology, measured.speed_gbps, measured.down).running(measured.ranks)
     idle = np.repeat(measured.mean_gbps.reshape(-1, 2).max(axis=1) <= IDLE * measured.speed_gbps, 2)
     unplaced = (topology.is_host & ~measured.in_placement)[topology.port_device] & ~idle
     return replace(fabric, unplaced=unplaced), measured

@@ -35,7 +35,7 @@ _LAYERS = {
 
 
 @dataclass(frozen=True)
-class Reading:
+class Indicator:
     name: str
     status: Status
     value: str
@@ -52,13 +52,13 @@ class Verdict:
     incident: Incident | None = None
 
 
-def tail_rule(period: Period, current: bool, incidents: Sequence[Incident] = ()) -> Reading:
+def tail_rule(period: Period, current: bool, incidents: Sequence[Incident] = ()) -> Indicator:
     """Of the worst collective: in the newest window if `current`, and otherwise in the worst window of the range."""
     # A collective that never ends has no duration, so the ratio of a stalled job would look fine.
     suspects = {job.job for one in incidents if one.state == "open" for job in one.jobs if job.is_stalled}
     if current and suspects and (stalled := sorted(suspects & jobs.waiting(period))):
         who = f"{stalled[0]} finishes" if len(stalled) == 1 else f"{len(stalled)} jobs finish"
-        return Reading(_TAILS, "warning", "stalled", f"{who} no collective")
+        return Indicator(_TAILS, "warning", "stalled", f"{who} no collective")
     reading = _worst_tail(period, current)
     # Nor do the jobs that report timings speak for one that is hit and reports none.
     unmeasured = sorted({job for one in incidents if one.state == "open" or not current for job in one.unmeasured_jobs})
@@ -68,20 +68,20 @@ def tail_rule(period: Period, current: bool, incidents: Sequence[Incident] = ())
     return reading
 
 
-def _worst_tail(period: Period, current: bool) -> Reading:
+def _worst_tail(period: Period, current: bool) -> Indicator:
     name, rows = _TAILS, jobs.tails_over_time(period)
     timed = not rows.is_empty()
     rows = rows if timed else jobs.tails(period)
     judged = rows.filter(pl.col("status") != "unknown")
     if judged.is_empty():
-        return Reading(
+        return Indicator(
             name, "unknown", "no data", f"Fewer than {MIN_DURATIONS} timings" if rows.height else "No job timings"
         )
     if current and timed:
         ago, width = period.window.end_ns - pl.col("end_ns"), pl.col("end_ns") - pl.col("start_ns")
         recent = judged.filter(ago <= pl.max_horizontal(MINUTE, 2 * width))
         if recent.is_empty():
-            return Reading(
+            return Indicator(
                 name, "unknown", "no data", f"No timings for {format_duration(judged.select(ago.min()).item())}"
             )
         judged = recent.filter(pl.col("start_ns") == pl.max("start_ns").over("job", "communicator", "op", "bytes"))
@@ -90,15 +90,15 @@ def _worst_tail(period: Period, current: bool) -> Reading:
         f", {'latest' if current else 'worst'} {format_duration(worst['end_ns'] - worst['start_ns'])}" if timed else ""
     )
     ratio = f"{worst['ratio']:.2f}" if worst["ratio"] < 10 else f"{worst['ratio']:,.0f}"
-    return Reading(name, worst["status"], f"{ratio}\N{MULTIPLICATION SIGN}", f"{worst['job']} {worst['op']}{when}")
+    return Indicator(name, worst["status"], f"{ratio}\N{MULTIPLICATION SIGN}", f"{worst['job']} {worst['op']}{when}")
 
 
-def loss_rule(period: Period) -> Reading:
+def loss_rule(period: Period) -> Indicator:
     """As for the detectors, a queue is lossless if it is configured so or has seen PFC."""
     name = _LOSS
     if not period.has("queues", "drops"):
         by_port = period.has("ports", "discards")
-        return Reading(
+        return Indicator(
             name, "unknown", "no data", "Discards are not counted by queue" if by_port else "No drop counters"
         )
     drops = period.query("SELECT device, port, queue, sum(drops)::BIGINT AS n FROM queues WHERE drops > 0 GROUP BY ALL")
@@ -111,9 +111,9 @@ def loss_rule(period: Period) -> Reading:
         drops = pl.concat([drops, others.join(seen, on=seen.columns, how="semi")])
     drops = drops.sort("n", "device", "port")
     if drops.is_empty():
-        return Reading(name, "healthy", "0", "No packet lost in this range")
+        return Indicator(name, "healthy", "0", "No packet lost in this range")
     worst = drops.row(-1, named=True)
-    return Reading(name, "warning", f"{drops['n'].sum():,}", f"Most at {worst['device']}:{worst['port']}")
+    return Indicator(name, "warning", f"{drops['n'].sum():,}", f"Most at {worst['device']}:{worst['port']}")
 
 
 def link_speeds(period: Period) -> Floats:
@@ -127,35 +127,35 @@ def link_speeds(period: Period) -> Floats:
     return np.where(np.isnan(nominal), np.fmin(ends[::2], ends[1::2]), nominal)
 
 
-def oversubscription_rule(period: Period) -> Reading:
+def oversubscription_rule(period: Period) -> Indicator:
     """Capacity down over capacity up, at the worst switch that has both."""
     name = "Oversubscription"
     if not period.topology.n_ports:
-        return Reading(name, "unknown", "no data", "No topology")
+        return Indicator(name, "unknown", "no data", "No topology")
     switches = switch_capacities(Subject(period.topology, reported_gbps=link_speeds(period)))
     judged = switches.filter(~pl.col("unknown"), pl.col("below") > 0, pl.col("above") > 0)
     unknown = switches["unknown"].sum()
     lacking = f"A link's speed is missing at {unknown:,} of {plural(switches.height, 'switch')}"
     if judged.is_empty():
-        return Reading(name, "unknown", "no data", lacking if unknown else "No switch has links both up and down")
+        return Indicator(name, "unknown", "no data", lacking if unknown else "No switch has links both up and down")
     ratios = judged["below"] / judged["above"]
     device, below, above = judged.select("device", "below", "above").row(ratios.arg_max() or 0)
     status = severity_of(below, above, allowed=1)
     ratio = f"{round(below / above, 2):g}:1"
     if status:
-        return Reading(name, status, ratio, f"Worst at {device}" + f". {lacking}" * bool(unknown))
+        return Indicator(name, status, ratio, f"Worst at {device}" + f". {lacking}" * bool(unknown))
     if unknown:
-        return Reading(name, "unknown", "unknown", lacking)
-    return Reading(name, "healthy", ratio, "Non-blocking, as cabled")
+        return Indicator(name, "unknown", "unknown", lacking)
+    return Indicator(name, "healthy", ratio, "Non-blocking, as cabled")
 
 
-def age_reading(fresh: Freshness) -> Reading:
+def age_reading(fresh: Freshness) -> Indicator:
     name, age = "Data age", "no data" if fresh.age_ns is None else format_duration(max(fresh.age_ns, 0))
     if fresh.mode == "live":
-        return Reading(name, "healthy", age, "Since the newest sample", "live")
+        return Indicator(name, "healthy", age, "Since the newest sample", "live")
     if fresh.streaming:
-        return Reading(name, "warning", age, fresh.why, fresh.mode)
-    return Reading(
+        return Indicator(name, "warning", age, fresh.why, fresh.mode)
+    return Indicator(
         name, "unknown", age, "A recording" if fresh.mode == "recording" else "Nothing has arrived", "not live"
     )
 
@@ -190,7 +190,7 @@ def verdict_on(incident: Incident, past: bool) -> Verdict:
 
 
 def verdict(
-    period: Period, fresh: Freshness, current: bool, incidents: list[Incident], rules: list[Reading]
+    period: Period, fresh: Freshness, current: bool, incidents: list[Incident], rules: list[Indicator]
 ) -> Verdict:
     """`current` is whether the range follows a stream. Its `incidents` come open ones first, and then by harm."""
     if fresh.mode == "empty":
@@ -212,7 +212,7 @@ def verdict(
 
 
 def _without_a_fault(
-    period: Period, fresh: Freshness, current: bool, past: list[Incident], rules: list[Reading]
+    period: Period, fresh: Freshness, current: bool, past: list[Incident], rules: list[Indicator]
 ) -> Verdict:
     if not any(period.has(table.name, table.keys[0]) for table in TIMED):
         return Verdict("unknown", "No samples in this range.", "Choose another range.")
@@ -246,6 +246,6 @@ def _without_a_fault(
     )
 
 
-def out_of_date(reading: Reading) -> Reading:
+def out_of_date(reading: Indicator) -> Indicator:
     """Good news from old data is no news."""
     return replace(reading, status="unknown", detail="When last seen") if reading.status == "healthy" else reading

@@ -4,7 +4,7 @@ import polars as pl
 
 from fabricscope.analytics.sql.window import Window
 from fabricscope.analytics.views.freshness import Freshness
-from fabricscope.analytics.views.health import Reading
+from fabricscope.analytics.views.health import Indicator
 from fabricscope.analytics.views.period import Period
 from fabricscope.analytics.views.silent_devices import gaps, heard_before
 from fabricscope.ingest.store import Store
@@ -107,32 +107,32 @@ def lag_of(status: ServiceStatus) -> int | None:
     return sum(known) if known else None
 
 
-def lag_reading(fresh: Freshness) -> Reading:
+def lag_reading(fresh: Freshness) -> Indicator:
     name, running = "Consumer lag", [one for one in fresh.current if one.running]
     lags = [lag for one in running if (lag := lag_of(one)) is not None]
     if not lags:
-        return Reading(
+        return Indicator(
             name, "unknown", "no data", "The broker has not answered" if running else "No service is running"
         )
     if any(one.catching_up for one in running):
-        return Reading(name, "degraded", f"{sum(lags):,}", "Messages not read yet; catching up")
-    return Reading(name, "healthy" if fresh.mode == "live" else "unknown", f"{sum(lags):,}", "Messages not read yet")
+        return Indicator(name, "degraded", f"{sum(lags):,}", "Messages not read yet; catching up")
+    return Indicator(name, "healthy" if fresh.mode == "live" else "unknown", f"{sum(lags):,}", "Messages not read yet")
 
 
-def reporting_reading(devices: pl.DataFrame, silences: pl.DataFrame) -> Reading:
+def reporting_reading(devices: pl.DataFrame, silences: pl.DataFrame) -> Indicator:
     """Many fabrics poll only their switches, so a host that has never been heard is no fault."""
     name, state = "Devices reporting", devices["state"]
     heard, silent = (state == "reporting").sum(), devices.filter(state="silent")["device"]
     unheard = devices.filter(pl.col("role") != "host", state="never reported")["device"]
     back = silences.drop_nulls("end_ns")["device"].unique(maintain_order=True)
     if not heard and silent.is_empty():
-        return Reading(name, "unknown", "no data", "No counters in this range")
+        return Indicator(name, "unknown", "no data", "No counters in this range")
     value = f"{heard:,} of {devices.height:,}"
     troubles = {"Silent": silent, "Silent for a time": back, "Never reported": unheard}
     if detail := ". ".join(f"{what}: {_some(names)}" for what, names in troubles.items() if len(names)):
-        return Reading(name, "warning" if len(silent) else "degraded", value, detail)
+        return Indicator(name, "warning" if len(silent) else "degraded", value, detail)
     rest = devices.height - int(heard)
-    return Reading(name, "healthy", value, f"{plural(rest, 'host')} never reported" if rest else "None was silent")
+    return Indicator(name, "healthy", value, f"{plural(rest, 'host')} never reported" if rest else "None was silent")
 
 
 def _some(names: pl.Series) -> str:

@@ -11,7 +11,7 @@ import polars as pl
 from fabricscope.analytics.capacity.workload.placed import some_jobs
 from fabricscope.analytics.sql.window import Window
 from fabricscope.analytics.views.freshness import Freshness
-from fabricscope.analytics.views.health import Reading, Status, link_speeds
+from fabricscope.analytics.views.health import Indicator, Status, link_speeds
 from fabricscope.analytics.views.period import Period
 from fabricscope.ingest.store import Store
 from fabricscope.model.errors import InputError
@@ -53,48 +53,48 @@ def _plan(store: Store, window: Window, _versions: tuple[int | None, ...]) -> Pl
 forget_plans = _plan.cache_clear
 
 
-def headroom_reading(period: Period, fresh: Freshness, current: bool) -> Reading:
+def headroom_reading(period: Period, fresh: Freshness, current: bool) -> Indicator:
     """For a stream this is the service's own figure, the one that it alerts on."""
     if not period.topology.n_ports:
-        return Reading(_HEADROOM, "unknown", "no data", "No topology")
+        return Indicator(_HEADROOM, "unknown", "no data", "No topology")
     if current:
         known = [(one.n1_utilization, one.updated_ns, one) for one in fresh.services if one.n1_utilization is not None]
         if not known:
             standing = {name for one in fresh.services for name in one.advisories}
             if "n1_headroom" in standing:
-                return Reading(_HEADROOM, "warning", "none", "One failure cuts the fabric; see below")
+                return Indicator(_HEADROOM, "warning", "none", "One failure cuts the fabric; see below")
             if "n1_unknown" in standing:
-                return Reading(_HEADROOM, "unknown", "unknown", "The peak demand is not known; see below")
-            return Reading(_HEADROOM, "unknown", "no data", "The service has no figure yet")
+                return Indicator(_HEADROOM, "unknown", "unknown", "The peak demand is not known; see below")
+            return Indicator(_HEADROOM, "unknown", "no data", "The service has no figure yet")
         utilization, _, service = max(known, key=lambda one: one[1])
         reading = _judge(utilization, service.n1_worst_failure)
         if "n1_headroom" in service.advisories and reading.status != "warning":
-            return Reading(_HEADROOM, "degraded", reading.value, "Outside the configured limit; see below")
+            return Indicator(_HEADROOM, "degraded", reading.value, "Outside the configured limit; see below")
         return reading
     try:
         return headroom_of(plan(period).ranking)
     except InputError:
         if unknown := np.isnan(speeds := link_speeds(period)).sum():
-            return Reading(_HEADROOM, "unknown", "no data", f"No speed for {unknown:,} of {len(speeds):,} links")
-        return Reading(_HEADROOM, "unknown", "no data", "No traffic counters in this range")
+            return Indicator(_HEADROOM, "unknown", "no data", f"No speed for {unknown:,} of {len(speeds):,} links")
+        return Indicator(_HEADROOM, "unknown", "no data", "No traffic counters in this range")
 
 
-def headroom_of(ranking: "Ranking") -> Reading:
+def headroom_of(ranking: "Ranking") -> Indicator:
     if ranking.severing_failure:
-        return Reading(_HEADROOM, "warning", "none", f"Losing {ranking.severing_failure} cuts the fabric")
+        return Indicator(_HEADROOM, "warning", "none", f"Losing {ranking.severing_failure} cuts the fabric")
     if ranking.now.severed_gbps:
-        return Reading(_HEADROOM, "warning", "none", "The fabric is already cut in two")
+        return Indicator(_HEADROOM, "warning", "none", "The fabric is already cut in two")
     if (utilization := ranking.bounds.figure(1)) is None:
-        return Reading(_HEADROOM, "unknown", "unknown", f"Busiest link at {ranking.bounds.span}; see Capacity")
+        return Indicator(_HEADROOM, "unknown", "unknown", f"Busiest link at {ranking.bounds.span}; see Capacity")
     return _judge(utilization, ranking.worst_failure, ranking.bounds.span)
 
 
-def _judge(utilization: float, failure: str | None, span: str | None = None) -> Reading:
+def _judge(utilization: float, failure: str | None, span: str | None = None) -> Indicator:
     if not utilization:
-        return Reading(_HEADROOM, "unknown", "no load", "No traffic between switches")
+        return Indicator(_HEADROOM, "unknown", "no load", "No traffic between switches")
     load = round(utilization, 2)
     detail = f"Busiest link {span or f'{load:.0%}'}" + (f" without {failure}" if failure else "")
-    return Reading(_HEADROOM, _status(load), "none" if load >= 1 else f"{1 - load:.0%}", detail)
+    return Indicator(_HEADROOM, _status(load), "none" if load >= 1 else f"{1 - load:.0%}", detail)
 
 
 def candidates(plan: Plan) -> list[str]:
@@ -115,29 +115,29 @@ def after(plan: Plan, failures: Sequence[str]) -> "Load":
     )
 
 
-def load_reading(load: "Load", bounds: "Bounds") -> Reading:
+def load_reading(load: "Load", bounds: "Bounds") -> Indicator:
     was = f"From {load.earlier.utilization:.0%}" if load.earlier else "As it is now"
     name = "Busiest link between switches" if load.fabric_utilization is not None else "Busiest link"
     was = f"At {bounds.span}: the peak demand is not known" if bounds.reason else was
     if load.newly_unreachable_gbps:
-        return Reading(name, "warning", f"{load.utilization:.0%}", f"{was}, but some traffic has no path")
+        return Indicator(name, "warning", f"{load.utilization:.0%}", f"{was}, but some traffic has no path")
     if (utilization := bounds.figure(1)) is None:
-        return Reading(name, "unknown", "unknown", was)
-    return Reading(name, _status(utilization), f"{utilization:.0%}", was)
+        return Indicator(name, "unknown", "unknown", was)
+    return Indicator(name, _status(utilization), f"{utilization:.0%}", was)
 
 
-def jobs_reading(load: "Load") -> Reading:
+def jobs_reading(load: "Load") -> Indicator:
     lost = f"{load.unreachable_gbps:,.0f} Gb/s has no path" if load.unreachable_gbps else "All traffic has a path"
     if stopped := load.stopped_jobs:
-        return Reading("Jobs stopped", "warning", f"{len(stopped):,}", f"Stops {some_jobs(stopped)}. {lost}")
+        return Indicator("Jobs stopped", "warning", f"{len(stopped):,}", f"Stops {some_jobs(stopped)}. {lost}")
     if load.slowdown is None:
-        return Reading("Jobs stopped", "warning", "some", f"{lost}, and no placement says whose")
+        return Indicator("Jobs stopped", "warning", "some", f"{lost}, and no placement says whose")
     if load.may_stop:
-        return Reading("Jobs stopped", "unknown", "unknown", f"{lost}, but {load.may_stop}")
+        return Indicator("Jobs stopped", "unknown", "unknown", f"{lost}, but {load.may_stop}")
     if load.fabric.placed is None:
-        return Reading("Jobs stopped", "unknown", "no data", f"No placement. {lost}")
+        return Indicator("Jobs stopped", "unknown", "no data", f"No placement. {lost}")
     status: Status = "degraded" if round(load.slowdown, 2) > 1 else "healthy"
-    return Reading("Jobs stopped", status, "0", f"Step time up to {load.slowdown:.2f}x. {lost}")
+    return Indicator("Jobs stopped", status, "0", f"Step time up to {load.slowdown:.2f}x. {lost}")
 
 
 def _status(utilization: float) -> Status:

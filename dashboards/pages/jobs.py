@@ -6,7 +6,7 @@ import polars as pl
 import streamlit as st
 
 from fabricscope.analytics.views import incidents, jobs
-from fabricscope.analytics.views.health import Reading, Status
+from fabricscope.analytics.views.health import Indicator, Status
 from fabricscope.analytics.views.jobs import Collective
 from fabricscope.dashboards import job_charts, markup
 from fabricscope.dashboards.charts import AMBER, BLUE, GREEN, GREY, PURPLE, Panel
@@ -92,7 +92,7 @@ def _tiles(visit: Visit, row: dict[str, Any]) -> markup.Html:
 
     return markup.tiles(
         [
-            Reading(
+            Indicator(
                 "Tail ratio, P99/P50", status, spell(row["ratio"], "x"), f"From {count(row['n'], 'duration')}", word
             ),
             ("P50", spell(row["p50_ns"], "ns"), transfer("transfer_p50_ns")),

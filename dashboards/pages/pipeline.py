@@ -7,7 +7,7 @@ import streamlit as st
 
 from fabricscope.analytics.views import health, pipeline
 from fabricscope.analytics.views.freshness import service_state
-from fabricscope.analytics.views.health import Reading
+from fabricscope.analytics.views.health import Indicator
 from fabricscope.dashboards import markup
 from fabricscope.dashboards.markup import Html, tag
 from fabricscope.dashboards.spelling import count, moment, spell
@@ -95,8 +95,8 @@ def _rejects(rejects: pl.DataFrame) -> None:
 
 
 def _counts(
-    visit: Visit, reporting: Reading, devices: pl.DataFrame, rejects: pl.DataFrame
-) -> list[Reading | tuple[str, str, str]]:
+    visit: Visit, reporting: Indicator, devices: pl.DataFrame, rejects: pl.DataFrame
+) -> list[Indicator | tuple[str, str, str]]:
     newest = rejects.select(pl.max("received_ns")).item()
     return [
         health.out_of_date(reporting) if visit.fresh.why else reporting,

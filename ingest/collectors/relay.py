@@ -18,7 +18,7 @@ from fabricscope.ingest.kafka.settings import KafkaSettings
 from fabricscope.ingest.readers import registry
 from fabricscope.ingest.readers.formats import prometheus
 from fabricscope.ingest.readers.names import Names
-from fabricscope.ingest.readers.reading import Reading, Session
+from fabricscope.ingest.readers.reading import InputReading, Session
 from fabricscope.ingest.readers.settings import ReaderSettings
 from fabricscope.ingest.store import Store
 from fabricscope.ingest.validation.rows import rejects_frame
@@ -180,7 +180,7 @@ class Relay:
         cursor = cursor if cursor and cursor.topic_id == topic_id else None
         offset = consumer.seek(partition, cursor.offset if cursor else 0)
         start = min(cursor.offset, offset) if cursor else offset
-        source = Source(Reading(self._session, str(partition)), topic_id, start, start, start)
+        source = Source(InputReading(self._session, str(partition)), topic_id, start, start, start)
         self._report_gap(source, offset)
         return source
 
@@ -203,7 +203,7 @@ class Relay:
             source.add({REJECTS.name: gap}, oldest)
 
     def _read_page(self, page: Page) -> Batch:
-        reading = Reading(self._session, page.source, given={"device": page.device, "time": str(page.ts_ns)})
+        reading = InputReading(self._session, page.source, given={"device": page.device, "time": str(page.ts_ns)})
         try:
             prometheus.read_lines(enumerate(page.text.split("\n"), 1), reading)
         except InputError as error:
@@ -213,7 +213,7 @@ class Relay:
             self._say(f"{page.source} has no counters that fabricscope maps; save it and run fabricscope inspect")
         return rows
 
-    def _take(self, reading: Reading) -> Batch:
+    def _take(self, reading: InputReading) -> Batch:
         reading.flush()
         self._session.finish()
         for note in reading.report.notes:

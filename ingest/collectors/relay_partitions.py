@@ -18,7 +18,7 @@ from pydantic import BaseModel
 
 from fabricscope.ingest.event_time.times import AFTER_ALL, BEFORE_ALL, event_time
 from fabricscope.ingest.kafka.base import Partition
-from fabricscope.ingest.readers.reading import Reading
+from fabricscope.ingest.readers.reading import InputReading
 from fabricscope.ingest.store import Store
 from fabricscope.model.schema import Batch
 from fabricscope.model.tables import TABLES
@@ -59,7 +59,7 @@ class _Poll:
 
 @dataclass
 class Source:
-    reading: Reading
+    reading: InputReading
     topic_id: str
     saved: int
     published: int

@@ -13,7 +13,7 @@ from fabricscope.ingest.readers.folders import details_given, details_in, size_o
 from fabricscope.ingest.readers.formats import delimited, history, ib_sysfs, parquet
 from fabricscope.ingest.readers.merge import Load, TimeMerge
 from fabricscope.ingest.readers.names import Names
-from fabricscope.ingest.readers.reading import Reading, Session, safe_text
+from fabricscope.ingest.readers.reading import InputReading, Session, safe_text
 from fabricscope.ingest.readers.report import Report, notes_on, nothing_read, place_of_reject
 from fabricscope.ingest.readers.settings import ReaderSettings
 from fabricscope.ingest.readers.source import Source
@@ -186,7 +186,7 @@ class Inputs:
                 self._read(each, given, named, required=each == path)
 
     def _read_store(self, location: str, untimed_only: bool) -> None:
-        reading = Reading(self._session, location)
+        reading = InputReading(self._session, location)
         self.reports.append(reading.report)
         self._capture, number = location, partial(_with_source, len(self.reports) - 1)
         counts = history.read(location, reading, None if untimed_only else self._merge, self._period, number)
@@ -199,7 +199,7 @@ class Inputs:
 
     def _read(self, path: Path, given: dict[str, str], table: Table | None, required: bool) -> None:
         """A file that was asked for, or has a table's name, must be readable. Others are passed over with a note."""
-        reading = Reading(self._session, safe_text(str(path)), path, given | details_in(path, self._settings))
+        reading = InputReading(self._session, safe_text(str(path)), path, given | details_in(path, self._settings))
         reading.table, report, kept = table, reading.report, len(self._rejects)
         self.reports.append(report)
         self._end_recording()
@@ -223,7 +223,7 @@ class Inputs:
         elif required or (table and report.rejected):
             self._required.append(report)
 
-    def _dispatch(self, path: Path, reading: Reading) -> None:
+    def _dispatch(self, path: Path, reading: InputReading) -> None:
         if path.is_dir():
             reading.recognised("InfiniBand sysfs")
             ib_sysfs.read(path, reading)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from fabricscope.ingest.readers.reading import Reading
+from fabricscope.ingest.readers.reading import InputReading
 from fabricscope.ingest.readers.source import LimitError, Source
 from fabricscope.model.units import format_bytes
 
@@ -18,14 +18,14 @@ _TELEMETRY = re.compile(r'[\[{\s]*"(name|source|timestamp|fields|metrics|header|
 _SPACE = re.compile(r"[\s,\ufeff]*")
 
 
-def too_deep(reading: Reading) -> LimitError:
+def too_deep(reading: InputReading) -> LimitError:
     return LimitError(f"it is nested more than {reading.settings.limits.nesting} deep", "nesting")
 
 
 class Documents:
     """Streams them. After a damaged one, reading goes on at the next line that starts a document."""
 
-    def __init__(self, reading: Reading, blocks: Iterator[str], line: int | None = 1) -> None:
+    def __init__(self, reading: InputReading, blocks: Iterator[str], line: int | None = 1) -> None:
         """Without a line number, as in a message, rejects keep the reading's position."""
         self._numbered = line is not None
         self._reading = reading

@@ -81,7 +81,7 @@ class Session:
             collector.finish()
 
 
-class Reading:
+class InputReading:
     def __init__(
         self, session: Session, source: str, path: Path | None = None, given: Mapping[str, str] | None = None
     ) -> None:

@@ -27,7 +27,7 @@ from fabricscope.ingest.readers.formats import (
     sonic_counters,
     telegraf,
 )
-from fabricscope.ingest.readers.reading import MALFORMED, Reading, explain
+from fabricscope.ingest.readers.reading import MALFORMED, InputReading, explain
 from fabricscope.ingest.readers.source import LimitError, Source
 from fabricscope.model.errors import InputError
 from fabricscope.model.units import format_bytes
@@ -36,13 +36,13 @@ from fabricscope.model.units import format_bytes
 class TextFormat(NamedTuple):
     name: str
     recognises: Callable[[Source], bool]
-    read: Callable[[Source, Reading], None]
+    read: Callable[[Source, InputReading], None]
 
 
 class JsonFormat(NamedTuple):
     name: str
     recognises: Callable[[dict[str, Any]], bool]
-    read: Callable[[dict[str, Any], Reading], None]
+    read: Callable[[dict[str, Any], InputReading], None]
     streamed: bool = False
     """It may come in Kafka messages."""
 
@@ -81,7 +81,7 @@ _PICKLE = TextFormat("Flight Recorder", flight_recorder.is_pickle, flight_record
 _CSV = TextFormat("CSV", lambda source: False, delimited.read)
 
 
-def read_file(source: Source, reading: Reading) -> None:
+def read_file(source: Source, reading: InputReading) -> None:
     """Leaves `reading.report.formats` empty if the file is in no known format."""
     if source.head_bytes.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")) or source.head_bytes[257:262] == b"ustar":
         reading.note("It is an archive or a workbook: unpack it, or save the sheet as CSV.")
@@ -106,13 +106,13 @@ def read_file(source: Source, reading: Reading) -> None:
         _read_json(source, reading)
 
 
-def read_messages(messages: Sequence[tuple[int, bytes]], reading: Reading) -> None:
+def read_messages(messages: Sequence[tuple[int, bytes]], reading: InputReading) -> None:
     """Offsets and values. It gives what `read_message` would for each, and is quicker with gnmic's events."""
     for value in reading.session.collector(gnmic_polls.Routes).unread(Messages.of(messages), reading):
         read_message(value, reading)
 
 
-def read_message(value: bytes, reading: Reading) -> None:
+def read_message(value: bytes, reading: InputReading) -> None:
     """One Kafka message, or several lines in one. Whatever is wrong with it goes to `rejects`."""
     limit = reading.settings.limits.message_bytes
     try:
@@ -137,7 +137,7 @@ def read_message(value: bytes, reading: Reading) -> None:
         reading.reject(str(error), value[:1000].decode(errors="replace"))
 
 
-def _read_json(source: Source, reading: Reading) -> None:
+def _read_json(source: Source, reading: InputReading) -> None:
     blocks, line = source.blocks(whole_documents=True), 1
     for block in blocks:
         if not rows.read_flat_lines(block, line, reading):
@@ -149,7 +149,7 @@ def _read_json(source: Source, reading: Reading) -> None:
         line += block.count("\n")
 
 
-def _read_document(document: Any, reading: Reading) -> None:
+def _read_document(document: Any, reading: InputReading) -> None:
     for record in gnmic.joined(document) if isinstance(document, list) else [document]:
         kind = _format_of(record, reading) if isinstance(record, dict) else None
         if kind is not None:
@@ -165,7 +165,7 @@ def _read_document(document: Any, reading: Reading) -> None:
             reading.reject("JSON of no known format", list(record) if isinstance(record, dict) else None)
 
 
-def _format_of(record: dict[str, Any], reading: Reading) -> JsonFormat | None:
+def _format_of(record: dict[str, Any], reading: InputReading) -> JsonFormat | None:
     for each in JSON_FORMATS:
         if (each.streamed or not reading.session.streaming) and each.recognises(record):
             return each

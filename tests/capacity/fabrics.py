@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from fabricscope.analytics.capacity import Routing, Study
-from fabricscope.analytics.capacity.fabric import Fabric
+from fabricscope.analytics.capacity.fabric import FabricState
 from fabricscope.analytics.capacity.workload.demand import from_table, uniform
 from fabricscope.model.topology import Topology
 
@@ -35,7 +35,7 @@ def clos(leaves=4, hosts=4, spines=4, planes=1, gbps=400, uplink_gbps=None, cros
 
 def study_of(cables, demand, fabric_only=False, devices=None, **routing):
     """`demand` is a uniform load, or rows of `(src, dst, gbps)`."""
-    fabric = Fabric.of(Topology.build(links_of(cables), devices))
+    fabric = FabricState.of(Topology.build(links_of(cables), devices))
     if isinstance(demand, float):
         offered = uniform(fabric, demand)
     else:

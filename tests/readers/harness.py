@@ -7,7 +7,7 @@ from unittest import mock
 import polars as pl
 
 from fabricscope.ingest.readers import Inputs, ReaderSettings, open_inputs
-from fabricscope.ingest.readers.reading import Reading, Session
+from fabricscope.ingest.readers.reading import InputReading, Session
 from fabricscope.ingest.readers.source import Source
 from fabricscope.model.derived_tables import STORED
 from fabricscope.model.schema import concat
@@ -53,13 +53,13 @@ def read(*paths, topology=None, assume=False, **settings):
 
 def leaves(*paths, **settings):
     """Every counter that the readers found, mapped or not: (device, ts_ns, tags, name, value)."""
-    found, counters = [], Reading.counters
+    found, counters = [], InputReading.counters
 
     def record(self, device, ts_ns, tags, values):
         found.extend((device, ts_ns, dict(tags), name, value) for name, value in values.items())
         counters(self, device, ts_ns, tags, values)
 
-    with mock.patch.object(Reading, "counters", record):
+    with mock.patch.object(InputReading, "counters", record):
         read(*paths, assume=True, **settings)
     return found
 
@@ -74,7 +74,7 @@ def leaf(found, ending, *tag_values):
 def opened(path):
     """A source and a reading, for a reader's own parsing step."""
     settings = ReaderSettings()
-    return Source(path, settings.limits), Reading(Session(settings, lambda batch: None), str(path), path)
+    return Source(path, settings.limits), InputReading(Session(settings, lambda batch: None), str(path), path)
 
 
 def write(folder, name, content):

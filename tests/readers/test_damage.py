@@ -10,7 +10,7 @@ import polars as pl
 import pytest
 
 from fabricscope.ingest.readers import ReaderSettings, registry
-from fabricscope.ingest.readers.reading import Reading, Session
+from fabricscope.ingest.readers.reading import InputReading, Session
 from fabricscope.model.derived_tables import STORED
 from fabricscope.model.errors import InputError
 from tests.readers.examples import EXAMPLES, QUEUES
@@ -106,7 +106,7 @@ def test_no_reader_crashes_on_a_garbled_file(tmp_path, name):
 def test_no_message_stops_a_stream(name):
     batches = []
     session = Session(ReaderSettings(), batches.append, streaming=True)
-    reading = Reading(session, "topic[0]")
+    reading = InputReading(session, "topic[0]")
     for reading.position in range(10 * ROUNDS):
         registry.read_message(garbled(INPUTS[name], random.Random(f"{name} {reading.position}")), reading)
     registry.read_message(json.dumps(octets(7, source="last")).encode(), reading)
@@ -153,7 +153,7 @@ def test_beyond_a_limit_is_refused_by_its_name(tmp_path, content, limits, name):
 
 def test_a_message_beyond_a_limit_is_a_reject():
     batches = []
-    reading = Reading(Session(ReaderSettings(limits={"message_bytes": 10**4}), batches.append, True), "topic[0]")
+    reading = InputReading(Session(ReaderSettings(limits={"message_bytes": 10**4}), batches.append, True), "topic[0]")
     for value in (b" " * 10**5, b"[" * 5000, b"\x0a\xff\xfe"):
         registry.read_message(value, reading)
     reading.flush()

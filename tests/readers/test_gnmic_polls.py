@@ -6,7 +6,7 @@ import random
 import pytest
 
 from fabricscope.ingest.readers import ReaderSettings, registry
-from fabricscope.ingest.readers.reading import Reading, Session
+from fabricscope.ingest.readers.reading import InputReading, Session
 from fabricscope.model.schema import concat
 from tests.readers.harness import SECOND, T0, event
 
@@ -48,7 +48,7 @@ def messages(rng, count, oddness):
 
 def outcome(read, **settings):
     batches = []
-    reading = Reading(Session(ReaderSettings(**settings), batches.append, streaming=True), "topic")
+    reading = InputReading(Session(ReaderSettings(**settings), batches.append, streaming=True), "topic")
     read(reading)
     reading.flush()
     rows = {name: frame.drop("received_ns", strict=False).rows() for name, frame in concat(batches).items()}

@@ -10,7 +10,7 @@ from scipy.sparse import csgraph
 
 from fabricscope.analytics.audit.finding import Fault, Verdict
 from fabricscope.analytics.audit.subject import Subject
-from fabricscope.analytics.capacity.fabric import Fabric
+from fabricscope.analytics.capacity.fabric import FabricState
 from fabricscope.analytics.capacity.routing.folded import Folded
 from fabricscope.analytics.capacity.routing.paths import route
 from fabricscope.analytics.capacity.settings import Routing
@@ -25,7 +25,7 @@ def check(subject: Subject) -> Verdict:
         return Verdict(exempt="no class uses PFC")
     if subject.host_ports["device"].n_unique() < 2:
         return Verdict(lacking="routes run between hosts, and fewer than two are known")
-    folded = Folded.of(Fabric(subject.topology, np.ones(len(subject.up)), subject.up))
+    folded = Folded.of(FabricState(subject.topology, np.ones(len(subject.up)), subject.up))
     lossless = queues.filter(pfc=True)["watchdog"]
     guarded = len(lossless) > 0 and not subject.unconfigured and lossless.eq_missing(True).all()
     faults = []

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fabricscope.analytics.capacity.fabric import Fabric
+from fabricscope.analytics.capacity.fabric import FabricState
 from fabricscope.analytics.capacity.routing.symmetry import Symmetry
 from fabricscope.analytics.capacity.routing.trunks import Colours, Trunks, mix, numbered
 from fabricscope.model.topology import Floats, Ints, group_members
@@ -37,7 +37,7 @@ class Graph(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Folded:
-    fabric: Fabric
+    fabric: FabricState
     trunks: Trunks
     graph: Graph
     place: Ints
@@ -53,7 +53,7 @@ class Folded:
     """Of each bundle: the slowest link in one trunk."""
 
     @classmethod
-    def of(cls, fabric: Fabric, trunks: Trunks | None = None, colours: Colours | None = None) -> "Folded":
+    def of(cls, fabric: FabricState, trunks: Trunks | None = None, colours: Colours | None = None) -> "Folded":
         trunks = trunks or Trunks.of(fabric)
         colours = Symmetry(fabric, trunks).colours if colours is None else colours
         is_host = fabric.topology.is_host

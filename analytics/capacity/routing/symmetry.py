@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fabricscope.analytics.capacity.fabric import Fabric
+from fabricscope.analytics.capacity.fabric import FabricState
 from fabricscope.analytics.capacity.routing.trunks import Colours, Trunks, mix, numbered, sum_by
 from fabricscope.analytics.capacity.workload.demand import Demand
 from fabricscope.model.islands import islands
@@ -53,7 +53,7 @@ class _Arcs(NamedTuple):
 class Symmetry:
     """Colours of the devices of one fabric. Hosts share a colour if they have the same links to the same switches."""
 
-    def __init__(self, fabric: Fabric, trunks: Trunks, apart: Ints | None = None) -> None:
+    def __init__(self, fabric: FabricState, trunks: Trunks, apart: Ints | None = None) -> None:
         """Switches with different values of `apart` never share a colour."""
         topology, n = fabric.topology, fabric.topology.n_devices
         self._trunks = trunks

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from fabricscope.analytics.capacity.fabric import Fabric
+from fabricscope.analytics.capacity.fabric import FabricState
 from fabricscope.model.topology import Floats, Ints, Mask
 
 Colours = NDArray[np.uint64]
@@ -52,7 +52,7 @@ class Trunks:
     """The trunk of each of `link_ids`."""
 
     @classmethod
-    def of(cls, fabric: Fabric) -> "Trunks":
+    def of(cls, fabric: FabricState) -> "Trunks":
         topology, link_ids = fabric.topology, np.flatnonzero(fabric.routable)
         one, other = topology.port_device[2 * link_ids], topology.port_device[2 * link_ids + 1]
         swap = topology.is_host[other] | (~topology.is_host[one] & (other < one))

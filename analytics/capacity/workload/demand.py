@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 from scipy import sparse
 
-from fabricscope.analytics.capacity.fabric import Fabric, components
+from fabricscope.analytics.capacity.fabric import FabricState, components
 from fabricscope.analytics.capacity.routing.trunks import Trunks, mix, numbered, sum_by
 from fabricscope.model.errors import InputError
 from fabricscope.model.topology import Floats, Ints, Topology
@@ -68,7 +68,7 @@ def from_table(topology: Topology, table: pl.DataFrame, source: str = "demand") 
     return Demand(cluster, sparse.csr_array((gbps, (src, dst)), shape=(len(first), len(first))), spread=False)
 
 
-def uniform(fabric: Fabric, load: float) -> Demand:
+def uniform(fabric: FabricState, load: float) -> Demand:
     """Every host sends and receives `load` of its line rate, evenly to and from the hosts of other leaves.
 
     Links that are down count towards the line rate: a failure does not lower what the jobs want.
@@ -77,7 +77,7 @@ def uniform(fabric: Fabric, load: float) -> Demand:
         raise InputError(f"--load is a share of line rate, above 0 and at most {MOST_LOAD:g}: write 70% as 0.7")
     topology, n = fabric.topology, fabric.topology.n_devices
     nominal = np.where(topology.speed_gbps[::2] > 0, topology.speed_gbps[::2], fabric.gbps)
-    trunks = Trunks.of(Fabric(topology, nominal, nominal > 0))
+    trunks = Trunks.of(FabricState(topology, nominal, nominal > 0))
     host, leaf = trunks.a[trunks.to_host], trunks.b[trunks.to_host]
     hosts = np.unique(host)
     if len(hosts) < 2:

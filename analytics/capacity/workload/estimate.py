@@ -12,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 from scipy import sparse
 
-from fabricscope.analytics.capacity.fabric import Fabric, some_ports
+from fabricscope.analytics.capacity.fabric import FabricState, some_ports
 from fabricscope.analytics.capacity.routing.balancing import as_matrix
 from fabricscope.analytics.capacity.routing.folded import Folded
 from fabricscope.analytics.capacity.routing.trunks import mix, numbered
@@ -33,7 +33,7 @@ _MOST_ROUNDS = 400
 _RINGS_MISS, _UNEXPLAINED = 0.05, 0.1
 
 
-def estimate(fabric: Fabric, measured: Measured, routing: Routing) -> tuple[Demand, Doubt | None, list[str]]:
+def estimate(fabric: FabricState, measured: Measured, routing: Routing) -> tuple[Demand, Doubt | None, list[str]]:
     """The demand of the communication phase, as if all jobs were in it at once, and what to know about it."""
     then = replace(fabric, up=~measured.always_down & (fabric.gbps > 0))
     hosts, folded = host_rates(then, measured), Folded.of(then)
@@ -69,7 +69,7 @@ def estimate(fabric: Fabric, measured: Measured, routing: Routing) -> tuple[Dema
     return demand, Doubt(" and ".join(reasons), least, most) if (reasons := hosts.doubts + hidden) else None, notes
 
 
-def _hypotheses(fabric: Fabric, measured: Measured, hosts: HostRates) -> Iterator[Ints]:
+def _hypotheses(fabric: FabricState, measured: Measured, hosts: HostRates) -> Iterator[Ints]:
     """Whom each host sends to: the next rank of its job, then the next on its rail, and lastly nobody special (-1)."""
     in_rings = [name in measured.shares and name not in measured.exchanging for name in measured.jobs]
     members = np.flatnonzero(np.array([*in_rings, False])[hosts.job])
@@ -168,7 +168,7 @@ def _carried(traffic: Traffic, measured: Measured) -> Floats:
     return np.where(count > 0, total * links / np.maximum(count, 1), np.nan)
 
 
-def _hidden_demand(fabric: Fabric, measured: Measured, least_boost: float) -> list[str]:
+def _hidden_demand(fabric: FabricState, measured: Measured, least_boost: float) -> list[str]:
     """Counters show what a link carried, not what was offered to it."""
     topology = fabric.topology
     between = ~topology.is_host[topology.port_device] & ~topology.is_host[topology.peer_device]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fabricscope.analytics.capacity.fabric import Fabric, some_ports
+from fabricscope.analytics.capacity.fabric import FabricState, some_ports
 from fabricscope.analytics.capacity.workload.telemetry import Measured
 from fabricscope.model.errors import InputError
 from fabricscope.model.topology import Floats, Ints, Mask
@@ -32,7 +32,7 @@ class HostRates:
     notes: list[str]
 
 
-def host_rates(fabric: Fabric, measured: Measured) -> HostRates:
+def host_rates(fabric: FabricState, measured: Measured) -> HostRates:
     topology = fabric.topology
     ports = np.flatnonzero(np.repeat(fabric.routable, 2) & topology.is_host[topology.port_device])
     device, owner = np.unique(topology.port_device[ports], return_inverse=True)
@@ -81,7 +81,7 @@ def _typical(values: Floats, job: Ints, blind: Mask) -> Floats:
     return np.where(known > 0, means, values[~blind].mean())[job[blind] + 1]
 
 
-def _caveats(fabric: Fabric, measured: Measured, blind_ports: Ints, job: Ints) -> tuple[list[str], list[str]]:
+def _caveats(fabric: FabricState, measured: Measured, blind_ports: Ints, job: Ints) -> tuple[list[str], list[str]]:
     notes, doubts = [], []
     if len(blind_ports):
         notes.append(

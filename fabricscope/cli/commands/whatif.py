@@ -115,7 +115,7 @@ def _study(
     routing: "Routing",
 ) -> "Study":
     from fabricscope.analytics.capacity import Study
-    from fabricscope.analytics.capacity.fabric import Fabric
+    from fabricscope.analytics.capacity.fabric import FabricState
     from fabricscope.analytics.capacity.study import current_fabric
     from fabricscope.analytics.capacity.workload.demand import from_table, uniform
     from fabricscope.analytics.capacity.workload.placed import running_at
@@ -142,7 +142,7 @@ def _study(
         raise InputError("say which fabric: --topology FILE or --store DIR")
     else:
         placement = PLACEMENT.complete(tables.get(PLACEMENT.name, PLACEMENT.empty()))
-        fabric = Fabric.of(topology).running(running_at(placement, time.time_ns()))
+        fabric = FabricState.of(topology).running(running_at(placement, time.time_ns()))
     if demand is None:
         return Study(fabric, uniform(fabric, load or 0.0), routing)
     return Study(

@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 
-from fabricscope.ingest.readers.reading import Reading
+from fabricscope.ingest.readers.reading import InputReading
 from fabricscope.ingest.readers.source import Source
 from fabricscope.model.errors import InputError
 from fabricscope.model.tables import DEVICES, LINKS, ROLES
@@ -20,7 +20,7 @@ def recognises(source: Source) -> bool:
     )
 
 
-def read(source: Source, reading: Reading) -> None:
+def read(source: Source, reading: InputReading) -> None:
     topology = _load(source.text())["topology"]
     nodes = {name: fields or {} for name, fields in (topology.get("nodes") or {}).items()}
     groups, linked = topology.get("groups") or {}, dict[str, None]()

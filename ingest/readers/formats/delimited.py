@@ -9,7 +9,7 @@ from typing import Literal
 import polars as pl
 
 from fabricscope.ingest.readers.formats import rows
-from fabricscope.ingest.readers.reading import Reading
+from fabricscope.ingest.readers.reading import InputReading
 from fabricscope.ingest.readers.source import Source
 from fabricscope.ingest.validation.cells import tidied
 from fabricscope.model.errors import InputError
@@ -53,7 +53,7 @@ def find_header(source: Source, fits: Callable[[list[str]], object]) -> Header |
     return next((header for header in headers(source) if fits(header.titles)), None)
 
 
-def frames(source: Source, header: Header, reading: Reading) -> Iterator[pl.DataFrame]:
+def frames(source: Source, header: Header, reading: InputReading) -> Iterator[pl.DataFrame]:
     """The rows below the header as text, by position, with their line numbers last."""
     line = 1
     for block in source.blocks():
@@ -70,7 +70,7 @@ def recognises(source: Source, expected: Table | None) -> bool:
     return find_header(source, lambda titles: rows.table_of(titles, expected)) is not None
 
 
-def read(source: Source, reading: Reading) -> None:
+def read(source: Source, reading: InputReading) -> None:
     header = find_header(source, lambda titles: rows.table_of(titles, reading.table))
     table = rows.table_of(header.titles, reading.table) if header else None
     assert header is not None
@@ -140,7 +140,7 @@ def _last_line_of_record(lines: list[str], start: int, header: Header) -> int:
     return start
 
 
-def _tidy(records: pl.DataFrame, header: Header, reading: Reading) -> pl.DataFrame:
+def _tidy(records: pl.DataFrame, header: Header, reading: InputReading) -> pl.DataFrame:
     width, text, count = len(header.titles), pl.col("text"), pl.col("cells").list.len()
     blank = text.str.contains(_NO_DATA) & ~text.str.contains(_ERROR_CELL)
     again = pl.col("cells").list.get(0, null_on_oob=True).str.strip_chars("\ufeff ") == header.titles[0]

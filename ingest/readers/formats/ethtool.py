@@ -3,7 +3,7 @@
 import re
 
 from fabricscope.ingest.readers.formats.terminal import Transcript
-from fabricscope.ingest.readers.reading import Reading
+from fabricscope.ingest.readers.reading import InputReading
 from fabricscope.ingest.readers.source import Source
 
 # Ring counters read `[0]: rx_ucast_packets: 1`, so the value follows the last colon.
@@ -18,7 +18,7 @@ def recognises(source: Source) -> bool:
     return traffic and ("NIC statistics:" in source.head or 2 * len(counters) > len(lines))
 
 
-def read(source: Source, reading: Reading) -> None:
+def read(source: Source, reading: InputReading) -> None:
     transcript, values = Transcript(reading), dict[str, str]()
     for line in transcript.lines(source):
         match = _COUNTER.fullmatch(line)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
-from fabricscope.ingest.readers.reading import Reading
+from fabricscope.ingest.readers.reading import InputReading
 from fabricscope.model.tables import COLLECTIVES, DUMP, PLACEMENT, SYNCHRONISING_OPS
 from fabricscope.model.units import MINUTE, SECOND, format_duration
 
@@ -56,7 +56,7 @@ class Entry:
 
 @dataclass
 class Dump:
-    reading: Reading
+    reading: InputReading
     rank: int
     groups: dict[str, list[int]]
     entries: list[Entry]

@@ -7,7 +7,7 @@ from typing import Any
 
 from fabricscope.ingest.readers.formats import plain_pickle, tensors
 from fabricscope.ingest.readers.formats.flight_dumps import Dump, Dumps, Entry
-from fabricscope.ingest.readers.reading import Reading
+from fabricscope.ingest.readers.reading import InputReading
 from fabricscope.ingest.readers.source import Source
 from fabricscope.ingest.validation.rows import op_name
 from fabricscope.model.errors import InputError
@@ -25,14 +25,14 @@ def is_pickle(source: Source) -> bool:
     return re.match(rb"\x80[\x02-\x05]", source.head_bytes) is not None
 
 
-def read_pickle(source: Source, reading: Reading) -> None:
+def read_pickle(source: Source, reading: InputReading) -> None:
     dump = plain_pickle.loads(source.data())
     if not (isinstance(dump, dict) and recognises(dump)):
         raise InputError("the pickle is not a Flight Recorder dump")
     read(dump, reading)
 
 
-def read(dump: dict[str, Any], reading: Reading) -> None:
+def read(dump: dict[str, Any], reading: InputReading) -> None:
     named = _RANK.fullmatch(reading.path.name if reading.path else "")
     if named is None:
         raise InputError("a Flight Recorder dump does not hold its rank; end its name with it, as in nccl_trace_rank_3")

@@ -9,7 +9,7 @@ from fabricscope.ingest.readers import scalars
 from fabricscope.ingest.readers.formats import lldp, sonic_counters
 from fabricscope.ingest.readers.json_text import too_deep
 from fabricscope.ingest.readers.metrics.paths import plain, split_path
-from fabricscope.ingest.readers.reading import Reading
+from fabricscope.ingest.readers.reading import InputReading
 
 # gnmic writes `queue.0/name`, and Telegraf `queue/0/name`.
 _POSITION = re.compile(r"([\w:-]+)[./]\d+(?=/)")
@@ -17,7 +17,9 @@ _LIST_KEYS = ("name", "index", "id", "interface_id", "priority", "queue_name", "
 _PLAIN, _LISTED, _SONIC, _LLDP, _LANZ = range(5)
 
 
-def notification(reading: Reading, source: object, stamp: object, tags: dict[str, Any], values: dict[str, Any]) -> None:
+def notification(
+    reading: InputReading, source: object, stamp: object, tags: dict[str, Any], values: dict[str, Any]
+) -> None:
     """Leaves by path, with the keys of their lists as tags."""
     device = reading.detail("device", _host(source) if isinstance(source, str) else None)
     ts_ns = reading.time(stamp)
@@ -42,7 +44,7 @@ def plain_device(source: object, paths: list[str]) -> str | None:
     return _host(source) if isinstance(source, str) and not any(map(_kind, paths)) else None
 
 
-def flatten(reading: Reading, path: str, value: Any, depth: int = 0) -> dict[str, Any]:
+def flatten(reading: InputReading, path: str, value: Any, depth: int = 0) -> dict[str, Any]:
     """A JSON value as leaves, spelled as gnmic's events are."""
     if depth > reading.settings.limits.nesting:
         raise too_deep(reading)
@@ -95,9 +97,9 @@ class _Lanz:
 
     def __init__(self) -> None:
         self._segment_bytes: dict[str, int] = {}
-        self._waiting: list[tuple[Reading, str, int, dict[str, Any], int]] = []
+        self._waiting: list[tuple[InputReading, str, int, dict[str, Any], int]] = []
 
-    def add(self, reading: Reading, device: str, ts_ns: int, leaves: Mapping[str, Any]) -> None:
+    def add(self, reading: InputReading, device: str, ts_ns: int, leaves: Mapping[str, Any]) -> None:
         record = {path.rpartition("/")[2].lower(): value for path, value in leaves.items()}
         if "segmentsize" in record:
             self._segment_bytes[device] = int(record["segmentsize"])

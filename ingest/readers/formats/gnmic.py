@@ -4,7 +4,7 @@ from typing import Any
 
 from fabricscope.ingest.readers.formats import gnmi
 from fabricscope.ingest.readers.metrics.paths import split_path
-from fabricscope.ingest.readers.reading import Reading
+from fabricscope.ingest.readers.reading import InputReading
 
 
 def is_event(record: dict[str, Any]) -> bool:
@@ -30,7 +30,7 @@ def joined(records: list[Any]) -> list[Any]:
     return events
 
 
-def read_event(event: dict[str, Any], reading: Reading) -> None:
+def read_event(event: dict[str, Any], reading: InputReading) -> None:
     values, tags = event.get("values"), event.get("tags") or {}
     if values:
         gnmi.notification(reading, tags.get("source"), event.get("timestamp"), tags, values)
@@ -42,7 +42,7 @@ def is_notification(record: dict[str, Any]) -> bool:
     return "updates" in record or "sync-response" in record or ("deletes" in record and "tags" not in record)
 
 
-def read_notification(notification: dict[str, Any], reading: Reading) -> None:
+def read_notification(notification: dict[str, Any], reading: InputReading) -> None:
     if not notification.get("updates"):
         reading.skip("deletes and empty notifications")
         return

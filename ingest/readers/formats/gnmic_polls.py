@@ -24,7 +24,7 @@ from fabricscope.ingest.readers.metrics.paths import Target
 from fabricscope.ingest.readers.metrics.sample_rows import as_integer
 from fabricscope.ingest.readers.metrics.samples import Samples
 from fabricscope.ingest.readers.metrics.series_state import NO_SERIES, Routed
-from fabricscope.ingest.readers.reading import MALFORMED, Reading
+from fabricscope.ingest.readers.reading import MALFORMED, InputReading
 from fabricscope.ingest.validation.cells import EARLIEST_DATE_NS, latest_ns
 from fabricscope.model.topology import Ints
 
@@ -86,7 +86,7 @@ class Routes:
         self._rules = array("q", (0, 0, 0))
         """For each kind: its rank, `whole_factor`, and the largest number that may be multiplied by that."""
 
-    def unread(self, messages: Messages, reading: Reading) -> Iterator[bytes]:
+    def unread(self, messages: Messages, reading: InputReading) -> Iterator[bytes]:
         """Reads the messages whose samples are all known. It yields the others in their turn, to be read."""
         if b'{"name":' not in messages.data:
             for reading.position, value in messages:
@@ -123,7 +123,7 @@ class Routes:
     def finish(self) -> None:
         """Nothing is held back."""
 
-    def _record(self, cut: _Cut, plan: _Plan, start: int, stop: int, reading: Reading) -> int:
+    def _record(self, cut: _Cut, plan: _Plan, start: int, stop: int, reading: InputReading) -> int:
         """Of these messages, as many as the series' state allows. Returns the next."""
         first = int(cut.first_sample[start])
         reached = reading.routed_counters(plan.routed, first, int(cut.first_sample[stop]))

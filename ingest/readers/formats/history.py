@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import polars as pl
 
 from fabricscope.ingest.readers.merge import Load, TimeMerge
-from fabricscope.ingest.readers.reading import Reading
+from fabricscope.ingest.readers.reading import InputReading
 from fabricscope.model.errors import UnavailableError
 from fabricscope.model.schema import Batch, Table
 from fabricscope.model.tables import TABLES
@@ -32,7 +32,11 @@ def location_of(path: Path) -> str | None:
 
 
 def read(
-    location: str, reading: Reading, merge: TimeMerge | None, period: tuple[int | None, int | None], prepare: Prepare
+    location: str,
+    reading: InputReading,
+    merge: TimeMerge | None,
+    period: tuple[int | None, int | None],
+    prepare: Prepare,
 ) -> dict[str, int]:
     """Emits the untimed tables, and leaves the others to `merge`. Returns at most how many rows each will have.
 

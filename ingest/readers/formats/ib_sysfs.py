@@ -3,7 +3,7 @@
 import time
 from pathlib import Path
 
-from fabricscope.ingest.readers.reading import Reading
+from fabricscope.ingest.readers.reading import InputReading
 
 
 def ports_in(folder: Path) -> list[Path]:
@@ -12,7 +12,7 @@ def ports_in(folder: Path) -> list[Path]:
     return sorted(port for port in found if (port / "counters").is_dir() or (port / "hw_counters").is_dir())
 
 
-def read(folder: Path, reading: Reading) -> None:
+def read(folder: Path, reading: InputReading) -> None:
     live = folder.resolve().is_relative_to("/sys")
     for port in ports_in(folder):
         values = {}

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field
 
-from fabricscope.ingest.readers.reading import Reading
+from fabricscope.ingest.readers.reading import InputReading
 from fabricscope.ingest.readers.source import Source
 from fabricscope.model.tables import DEVICES, LINKS
 
@@ -20,7 +20,7 @@ End = tuple[str, str]
 
 
 @dataclass
-class Fabric:
+class Subnet:
     """By GUID, since descriptions repeat."""
 
     descriptions: dict[str, str] = field(default_factory=dict)
@@ -43,8 +43,8 @@ def recognises(source: Source) -> bool:
     return any(_NODE.match(line) or _PORT_LINE.match(line) for line in source.head.split("\n", 100)[:100])
 
 
-def parse(source: Source, reading: Reading) -> Fabric:
-    fabric, guid = Fabric(), None
+def parse(source: Source, reading: InputReading) -> Subnet:
+    fabric, guid = Subnet(), None
     for reading.position, line in source.lines():
         if node := _NODE.match(line):
             guid = node[2]
@@ -65,7 +65,7 @@ def parse(source: Source, reading: Reading) -> Fabric:
     return fabric
 
 
-def read(source: Source, reading: Reading) -> None:
+def read(source: Source, reading: InputReading) -> None:
     fabric = parse(source, reading)
     inside = {guid for guid, text in fabric.descriptions.items() if "aggregation node" in text.lower()}
     names, neighbours = _names(fabric), dict[str, set[str]]()
@@ -89,7 +89,7 @@ def read(source: Source, reading: Reading) -> None:
             reading.row(DEVICES, device=names[guid], role="host", node=server and server[1])
 
 
-def _names(fabric: Fabric) -> dict[str, str]:
+def _names(fabric: Subnet) -> dict[str, str]:
     """A switch describes itself as `MF0;name:model/U1`. A name that repeats gets its GUID."""
     short = {guid: re.sub(r"^MF\d+;(.+):[^:]+/U1$", r"\1", text) for guid, text in fabric.descriptions.items()}
     uses = Counter(short.values())

@@ -9,7 +9,7 @@ from decimal import Decimal
 from typing import Any
 
 from fabricscope.ingest.readers.formats import tensors
-from fabricscope.ingest.readers.reading import Reading
+from fabricscope.ingest.readers.reading import InputReading
 from fabricscope.ingest.validation.cells import EARLIEST_DATE_NS
 from fabricscope.ingest.validation.rows import op_name
 from fabricscope.model.errors import InputError
@@ -24,7 +24,7 @@ Event = dict[str, Any]
 
 @dataclass
 class Kernel:
-    reading: Reading
+    reading: InputReading
     rank: int
     communicator: str | None
     op: str
@@ -57,7 +57,7 @@ def recognises(record: dict[str, Any]) -> bool:
     return isinstance(record.get("traceEvents"), list)
 
 
-def read(trace: dict[str, Any], reading: Reading) -> None:
+def read(trace: dict[str, Any], reading: InputReading) -> None:
     info, base_ns = trace.get("distributedInfo") or {}, int(trace.get("baseTimeNanoseconds") or 0)
     kernels, launches, calls, steps = _sort_events(trace["traceEvents"])
     if not kernels:
@@ -120,7 +120,7 @@ def _describe(kernel: Event, call: Event | None) -> tuple[str, int | None]:
     return op, None if op == "all_gather" else tensors.total_bytes(shapes.get("Input Dims"), shapes.get("Input type"))
 
 
-def _rank(info: dict[str, Any], reading: Reading) -> int:
+def _rank(info: dict[str, Any], reading: InputReading) -> int:
     named = _RANK_IN_NAME.search(reading.path.name if reading.path else "")
     if info.get("rank") is None and named is None:
         raise InputError("the trace does not say which rank it is from; put that in its name, as in rank3.json")
@@ -137,7 +137,7 @@ class Jobs:
         self._kernels: dict[str, list[Kernel]] = defaultdict(list)
         self._world: dict[str, int] = defaultdict(int)
 
-    def job(self, reading: Reading, world_size: int) -> list[Kernel]:
+    def job(self, reading: InputReading, world_size: int) -> list[Kernel]:
         name = reading.job()
         self._world[name] = max(self._world[name], world_size)
         return self._kernels[name]

@@ -6,7 +6,7 @@ from typing import Any
 
 from fabricscope.ingest.readers.formats.terminal import Transcript, ruled_tables, titles_in
 from fabricscope.ingest.readers.metrics.paths import plain
-from fabricscope.ingest.readers.reading import Reading
+from fabricscope.ingest.readers.reading import InputReading
 from fabricscope.ingest.readers.source import LimitError, Source
 from fabricscope.model.tables import LINKS
 
@@ -33,7 +33,7 @@ def recognises(source: Source) -> bool:
     return detailed or any(titles.startswith(_HEADERS) for titles in titles_in(source))
 
 
-def read(source: Source, reading: Reading) -> None:
+def read(source: Source, reading: InputReading) -> None:
     transcript = Transcript(reading)
     for table in ruled_tables(transcript, source):
         for reading.position, cells in table.rows if " ".join(table.titles).startswith(_HEADERS) else ():
@@ -54,9 +54,9 @@ class Neighbours:
 
     def __init__(self) -> None:
         self._known: dict[tuple[str, str, str], dict[str, str]] = {}
-        self._changed: dict[tuple[str, str, str], Reading] = {}
+        self._changed: dict[tuple[str, str, str], InputReading] = {}
 
-    def add(self, reading: Reading, device: str, tags: Mapping[str, Any], leaves: Mapping[str, Any]) -> None:
+    def add(self, reading: InputReading, device: str, tags: Mapping[str, Any], leaves: Mapping[str, Any]) -> None:
         key = device, str(tags.get("interface_name") or tags["name"]), str(tags.get("neighbor_id", tags.get("id")))
         if key not in self._known and len(self._known) >= reading.settings.limits.series:
             raise LimitError(f"there are more than {len(self._known):,} LLDP neighbours", "series")
@@ -88,7 +88,7 @@ def _detailed(transcript: Transcript, source: Source) -> Iterator[dict[str, str]
             )
 
 
-def _link(reading: Reading, device: str, neighbour: Mapping[str, str], switch: bool = True) -> None:
+def _link(reading: InputReading, device: str, neighbour: Mapping[str, str], switch: bool = True) -> None:
     """`eth0` is a switch's management port, but may be a server's data port."""
     local, name, port, description = (neighbour.get(key, "") for key in ("local", "name", "id", "description"))
     # A server gives its MAC as the port's id and its interface as the description. A switch's description is free text.

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import Any, NamedTuple
 
-from fabricscope.ingest.readers.reading import Reading
+from fabricscope.ingest.readers.reading import InputReading
 from fabricscope.ingest.validation.rows import op_name
 from fabricscope.model.tables import COLLECTIVES
 from fabricscope.model.topology import natural_key
@@ -26,7 +26,7 @@ def recognises(record: dict[str, Any]) -> bool:
     return any(part in record for part in _PARTS)
 
 
-def read(record: dict[str, Any], reading: Reading) -> None:
+def read(record: dict[str, Any], reading: InputReading) -> None:
     reading.session.collector(Records).add(record, reading)
 
 
@@ -34,11 +34,11 @@ class Records:
     """Held until the end, since a process's rank in the job shows only beside the other processes."""
 
     def __init__(self) -> None:
-        self._current: dict[Reading, tuple[_Member, int]] = {}
-        self._jobs: dict[str, dict[_Member, list[tuple[Reading, int, dict[str, Any]]]]] = {}
-        self._job_of: dict[Reading, str] = {}
+        self._current: dict[InputReading, tuple[_Member, int]] = {}
+        self._jobs: dict[str, dict[_Member, list[tuple[InputReading, int, dict[str, Any]]]]] = {}
+        self._job_of: dict[InputReading, str] = {}
 
-    def add(self, record: dict[str, Any], reading: Reading) -> None:
+    def add(self, record: dict[str, Any], reading: InputReading) -> None:
         member = self._member(record, reading)
         kind = next((kind for kind in ("coll", "p2p") if f"{kind}_perf" in record), None)
         if kind is None:
@@ -88,7 +88,7 @@ class Records:
                     job, {member: [row for *_, row in rows] for member, rows in members.items()}, ranks
                 )
 
-    def _member(self, record: dict[str, Any], reading: Reading) -> _Member:
+    def _member(self, record: dict[str, Any], reading: InputReading) -> _Member:
         """From version 4.3, one line opens a batch and says how many bare records follow it."""
         if "header" in record:
             self._current.pop(reading, None)

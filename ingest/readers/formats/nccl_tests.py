@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from fabricscope.ingest.readers.reading import Reading
+from fabricscope.ingest.readers.reading import InputReading
 from fabricscope.ingest.readers.source import Source
 from fabricscope.ingest.validation.rows import op_name
 from fabricscope.model.tables import BANDWIDTH_TESTS, OPS
@@ -47,12 +47,12 @@ def recognises(source: Source) -> bool:
     return any(pattern.search(source.head) for pattern in (_START, _HEADER)) or "# nThread " in source.head
 
 
-def read(source: Source, reading: Reading) -> None:
+def read(source: Source, reading: InputReading) -> None:
     for number, run in enumerate(parse(source, reading), 1):
         _store(run, number, reading)
 
 
-def parse(source: Source, reading: Reading) -> Iterator[Run]:
+def parse(source: Source, reading: InputReading) -> Iterator[Run]:
     run, titles = Run(), list[str]()
     for reading.position, line in source.lines():
         start, parameters = _START.search(line), "# nThread " in line
@@ -100,7 +100,7 @@ def is_json(record: dict[str, Any]) -> bool:
     return isinstance(record.get("results"), list) and "config" in record and "nccl_version" in record
 
 
-def read_json(record: dict[str, Any], reading: Reading) -> None:
+def read_json(record: dict[str, Any], reading: InputReading) -> None:
     # `env` is the whole environment, secrets included, and must not reach `rejects`.
     record.pop("env", None)
     program = str((record.pop("args", None) or [""])[0]).rpartition("/")[2]
@@ -119,7 +119,7 @@ def read_json(record: dict[str, Any], reading: Reading) -> None:
     _store(run, reading.position, reading)
 
 
-def _store(run: Run, number: int, reading: Reading) -> None:
+def _store(run: Run, number: int, reading: InputReading) -> None:
     # Older logs never name the collective.
     named = op_name(reading.path.name) if reading.path else None
     shared = {

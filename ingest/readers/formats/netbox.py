@@ -4,7 +4,7 @@ from fabricscope.ingest.readers import scalars
 from fabricscope.ingest.readers.formats import delimited
 from fabricscope.ingest.readers.formats.lldp import MANAGEMENT_PORT
 from fabricscope.ingest.readers.formats.rows import squeezed
-from fabricscope.ingest.readers.reading import Reading
+from fabricscope.ingest.readers.reading import InputReading
 from fabricscope.ingest.readers.source import Source
 from fabricscope.ingest.validation.cells import tidied
 from fabricscope.model.errors import InputError
@@ -22,7 +22,7 @@ def recognises(source: Source) -> bool:
     return delimited.find_header(source, _is_header) is not None
 
 
-def read(source: Source, reading: Reading) -> None:
+def read(source: Source, reading: InputReading) -> None:
     header = delimited.find_header(source, _is_header)
     assert header
     titles = [squeezed(title) for title in header.titles]
@@ -39,7 +39,7 @@ def _is_header(titles: list[str]) -> bool:
     return all(set(_ENDS[end]) & set(map(squeezed, titles)) for end in ("a_port", "b_port"))
 
 
-def _cable(cable: dict[str, str], reading: Reading) -> None:
+def _cable(cable: dict[str, str], reading: InputReading) -> None:
     ends = {column: cable.get(export) or cable.get(imported, "") for column, (export, imported) in _ENDS.items()}
     kinds = {cable.get(f"side{side}type", "dcim.interface").lower() for side in "ab"}
     ports = (ends["a_port"], ends["b_port"])

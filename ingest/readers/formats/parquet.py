@@ -8,7 +8,7 @@ import polars as pl
 
 from fabricscope.ingest.readers.formats import rows
 from fabricscope.ingest.readers.merge import BATCH_ROWS
-from fabricscope.ingest.readers.reading import Reading
+from fabricscope.ingest.readers.reading import InputReading
 from fabricscope.ingest.readers.source import Source
 from fabricscope.ingest.validation.cells import NS_PER, Spelling, times
 from fabricscope.ingest.validation.rows import conform
@@ -25,7 +25,7 @@ def recognises(source: Source) -> bool:
     return source.head_bytes.startswith(b"PAR1")
 
 
-def read(source: Source, reading: Reading) -> list[Deferred]:
+def read(source: Source, reading: InputReading) -> list[Deferred]:
     import pyarrow.parquet as pq
 
     try:
@@ -84,7 +84,7 @@ def _earliest(lows: list[Any], dtype: pl.DataType, spelling: Spelling) -> int:
     return min(low or 0 for low in times(pl.Series(lows, dtype=pl.Int64), spelling))
 
 
-def _load(reading: Reading, table: Table, scan: pl.LazyFrame, start: int, count: int, spelling: Spelling) -> Batch:
+def _load(reading: InputReading, table: Table, scan: pl.LazyFrame, start: int, count: int, spelling: Spelling) -> Batch:
     try:
         frame = scan.slice(start, count).collect()
     except _DAMAGE as error:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 from fabricscope.ingest.readers import scalars
-from fabricscope.ingest.readers.reading import Reading
+from fabricscope.ingest.readers.reading import InputReading
 from fabricscope.ingest.readers.source import Source
 
 _LABEL = r'\s*([a-zA-Z_]\w*+)\s*=\s*"((?:[^"\\]|\\.)*+)"\s*,?'
@@ -26,7 +26,7 @@ def recognises(source: Source) -> bool:
     )
 
 
-def read(source: Source, reading: Reading) -> None:
+def read(source: Source, reading: InputReading) -> None:
     read_lines(source.lines(), reading)
 
 
@@ -39,7 +39,7 @@ def parse_line(line: str) -> tuple[str, dict[str, str], str, str | None]:
     return match["name"], labels, match["value"], match["time"]
 
 
-def read_lines(lines: Iterable[tuple[int, str]], reading: Reading) -> None:
+def read_lines(lines: Iterable[tuple[int, str]], reading: InputReading) -> None:
     # A port's counters are spread over the page, and some are summed, so they are gathered first.
     ports: dict[tuple[str | None, str | None, str, str | None], dict[str, str]] = {}
     netdevs: dict[tuple[str | None, str], str] = {}

@@ -3,7 +3,7 @@
 import re
 
 from fabricscope.ingest.readers.formats.lldp import MANAGEMENT_PORT
-from fabricscope.ingest.readers.reading import Reading
+from fabricscope.ingest.readers.reading import InputReading
 from fabricscope.ingest.readers.source import Source
 from fabricscope.model.tables import DEVICES, LINKS, ROLES
 
@@ -17,7 +17,7 @@ def recognises(source: Source) -> bool:
     return re.search(r"(?im)^ *(strict +)?(di)?graph\b[^{\n]*\s*\{", source.head) is not None
 
 
-def read(source: Source, reading: Reading) -> None:
+def read(source: Source, reading: InputReading) -> None:
     text = _COMMENT.sub(lambda match: match[1] or "\n" * match[0].count("\n"), source.text())
     functions, cables = dict[str, str](), list[tuple[int, list[str]]]()
     for reading.position, line in enumerate(text.split("\n"), 1):

@@ -7,7 +7,7 @@ from typing import Any
 
 import polars as pl
 
-from fabricscope.ingest.readers.reading import Reading
+from fabricscope.ingest.readers.reading import InputReading
 from fabricscope.ingest.validation.cells import tidied
 from fabricscope.model.errors import InputError
 from fabricscope.model.schema import Table
@@ -48,7 +48,7 @@ def wrong_columns(table: Table, titles: Sequence[str]) -> InputError:
     return InputError(f"{table.name} needs a column {' and '.join(absent)}; found {found}")
 
 
-def our_columns(table: Table, titles: Sequence[str], reading: Reading) -> dict[str, int]:
+def our_columns(table: Table, titles: Sequence[str], reading: InputReading) -> dict[str, int]:
     """Where each of the table's columns is. Others are reported."""
     found: dict[str, int] = {}
     for index, title in enumerate(titles):
@@ -67,7 +67,7 @@ def is_row(record: dict[str, Any]) -> bool:
     return _table_of_keys(tuple(record), None) is not None or str(record.get("table")) in TABLES
 
 
-def read_row(record: dict[str, Any], reading: Reading) -> None:
+def read_row(record: dict[str, Any], reading: InputReading) -> None:
     named = TABLES.get(str(record.get("table"))) or reading.table
     name = _table_of_keys(tuple(record), named and named.name)
     table = TABLES[name] if name else named
@@ -83,7 +83,7 @@ def read_row(record: dict[str, Any], reading: Reading) -> None:
     reading.row(table, True, **values)
 
 
-def read_flat_lines(block: str, first_line: int, reading: Reading) -> bool:
+def read_flat_lines(block: str, first_line: int, reading: InputReading) -> bool:
     """The fast way for a named table: a block with one flat object on each line. False if it is anything else."""
     lines = block.count("\n") + (not block.endswith("\n"))
     if reading.table is None or "[" in block or block.count("{") != lines:

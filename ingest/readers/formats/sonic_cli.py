@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fabricscope.ingest.readers.formats.terminal import RuledTable, Transcript, ruled_tables, titles_in
-from fabricscope.ingest.readers.reading import Reading
+from fabricscope.ingest.readers.reading import InputReading
 from fabricscope.ingest.readers.source import Source
 from fabricscope.model.tables import SWITCH_SETTINGS
 
@@ -52,7 +52,7 @@ def recognises(source: Source) -> bool:
     return any(_HEADERS.match(titles) for titles in titles_in(source))
 
 
-def read(source: Source, reading: Reading) -> None:
+def read(source: Source, reading: InputReading) -> None:
     transcript = Transcript(reading)
     for table in ruled_tables(transcript, source):
         if not _HEADERS.match(" ".join(table.titles)):
@@ -75,14 +75,14 @@ def is_queue_json(record: dict[str, Any]) -> bool:
     return isinstance(first, dict) and any(_QUEUE.fullmatch(key) and isinstance(first[key], dict) for key in first)
 
 
-def read_queue_json(record: dict[str, Any], reading: Reading) -> None:
+def read_queue_json(record: dict[str, Any], reading: InputReading) -> None:
     for port, queues in record.items():
         for queue in filter(_QUEUE.fullmatch, queues):
             values = {f"sonic/{_FIELDS.get(name, name)}": value for name, value in queues[queue].items()}
             reading.counters(reading.detail("device"), reading.time(), {"port": port, "queue": queue}, values)
 
 
-def _samples(table: RuledTable, cells: dict[str, str], reading: Reading) -> Iterator[Sample]:
+def _samples(table: RuledTable, cells: dict[str, str], reading: InputReading) -> Iterator[Sample]:
     first, *others = table.titles
     tags = {"port": cells[first]}
     if first in ("port rx", "port tx"):
@@ -108,7 +108,7 @@ def _samples(table: RuledTable, cells: dict[str, str], reading: Reading) -> Iter
         yield tags, values
 
 
-def _titled_field(table: RuledTable, reading: Reading) -> str:
+def _titled_field(table: RuledTable, reading: InputReading) -> str:
     field = next((field for words, field in _BY_TITLE.items() if words in table.above.lower()), None)
     if field is None and table.titles[1].startswith("pg"):
         raise ValueError("only its title line tells headroom from shared buffer or drops; save that line too")

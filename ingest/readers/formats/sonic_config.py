@@ -7,7 +7,7 @@ from typing import Any
 
 from fabricscope.ingest.readers import scalars
 from fabricscope.ingest.readers.formats.sonic_counters import hashes
-from fabricscope.ingest.readers.reading import MALFORMED, Reading, explain
+from fabricscope.ingest.readers.reading import MALFORMED, InputReading, explain
 from fabricscope.model.tables import DEVICES, LINKS, SWITCH_SETTINGS
 
 TABLES_READ = (
@@ -39,7 +39,7 @@ def parse(document: dict[str, Any]) -> Config:
     return config
 
 
-def read(document: dict[str, Any], reading: Reading) -> None:
+def read(document: dict[str, Any], reading: InputReading) -> None:
     # Nothing of the document may reach `rejects`, whatever goes wrong.
     try:
         _read(parse(document), reading)
@@ -47,7 +47,7 @@ def read(document: dict[str, Any], reading: Reading) -> None:
         reading.reject(explain(error))
 
 
-def _read(config: Config, reading: Reading) -> None:
+def _read(config: Config, reading: InputReading) -> None:
     own = config.get("DEVICE_METADATA", {}).get("localhost", {})
     device = own.get("hostname") or reading.given.get("device") or _named_by_path(reading)
     ports = config.get("PORT", {})
@@ -78,7 +78,7 @@ def _read(config: Config, reading: Reading) -> None:
         reading.row(SWITCH_SETTINGS, device=device, port=port, queue=queue, **values)
 
 
-def _named_by_path(reading: Reading) -> str:
+def _named_by_path(reading: InputReading) -> str:
     if reading.path is None:
         return reading.detail("device")
     stem = reading.path.name.split(".")[0]

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fabricscope.ingest.readers import scalars
-from fabricscope.ingest.readers.reading import Reading
+from fabricscope.ingest.readers.reading import InputReading
 
 FIELD = re.compile(r"(SAI|EST_PORT_STAT|PFC_WD)_")
 PORT_STATE = re.compile(r"/?PORT_TABLE/")
@@ -30,7 +30,7 @@ def is_dump(record: dict[str, Any]) -> bool:
     return any(name in record for name in _NAME_MAPS) or any(key.startswith("COUNTERS:oid:") for key in record)
 
 
-def read_dump(dump: dict[str, Any], reading: Reading) -> None:
+def read_dump(dump: dict[str, Any], reading: InputReading) -> None:
     tables = hashes(dump)
     if not any(name in tables for name in _NAME_MAPS):
         raise ValueError("the dump has no COUNTERS_PORT_NAME_MAP to name its objects; dump the whole database")
@@ -58,7 +58,7 @@ def is_reply(record: dict[str, Any]) -> bool:
     return any(FIELD.match(key) for key in (first if isinstance(first, dict) else record))
 
 
-def read_reply(reply: dict[str, Any], reading: Reading) -> None:
+def read_reply(reply: dict[str, Any], reading: InputReading) -> None:
     """The bare value of a gNMI reply: one port's fields, or fields by port or queue."""
     leaves: dict[str, Any] = {}
     for name, value in reply.items():
@@ -68,7 +68,7 @@ def read_reply(reply: dict[str, Any], reading: Reading) -> None:
     read_leaves(reading, reading.detail("device"), reading.time(), leaves)
 
 
-def read_leaves(reading: Reading, device: str, ts_ns: int, leaves: Mapping[str, Any]) -> None:
+def read_leaves(reading: InputReading, device: str, ts_ns: int, leaves: Mapping[str, Any]) -> None:
     """Paths that end in a field, with the port and queue just before it."""
     objects: dict[str, dict[str, Any]] = {}
     for path, value in leaves.items():

@@ -6,7 +6,7 @@ from typing import Any
 
 from fabricscope.ingest.readers.formats import gnmi
 from fabricscope.ingest.readers.metrics.paths import plain, split_path
-from fabricscope.ingest.readers.reading import Reading
+from fabricscope.ingest.readers.reading import InputReading
 from fabricscope.ingest.readers.source import Source
 
 _NAME = r"(?:[^\\, =]|\\.)++"
@@ -23,7 +23,7 @@ def is_metric(record: dict[str, Any]) -> bool:
     return isinstance(record.get("fields"), dict) or isinstance(record.get("metrics"), list)
 
 
-def read_json(record: dict[str, Any], reading: Reading) -> None:
+def read_json(record: dict[str, Any], reading: InputReading) -> None:
     for metric in record.get("metrics", [record]):
         with reading.rejecting(metric):
             _metric(reading, metric.get("name"), metric.get("tags") or {}, metric["fields"], metric.get("timestamp"))
@@ -36,12 +36,12 @@ def is_line_protocol(source: Source) -> bool:
     )
 
 
-def read_lines(source: Source, reading: Reading) -> None:
+def read_lines(source: Source, reading: InputReading) -> None:
     for reading.position, line in source.lines():
         read_line(line, reading)
 
 
-def read_line(line: str, reading: Reading) -> None:
+def read_line(line: str, reading: InputReading) -> None:
     line = line.strip()
     if line and not line.startswith("#"):
         with reading.rejecting(line):
@@ -72,7 +72,7 @@ def _field(text: str) -> str | bool:
     return text[:-1] if text[-1] in "iu" else _FLAGS.get(text.lower(), text)
 
 
-def _metric(reading: Reading, name: object, tags: dict[str, Any], fields: dict[str, Any], stamp: object) -> None:
+def _metric(reading: InputReading, name: object, tags: dict[str, Any], fields: dict[str, Any], stamp: object) -> None:
     if "source" not in tags and name in ("ethtool", "infiniband"):
         # Only these inputs describe the machine that Telegraf runs on. For gNMI, `host` is the collector.
         port, space = (

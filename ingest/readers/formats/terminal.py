@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from itertools import pairwise
 
 from fabricscope.ingest.readers import scalars
-from fabricscope.ingest.readers.reading import Reading
+from fabricscope.ingest.readers.reading import InputReading
 from fabricscope.ingest.readers.source import Source
 
 RULE = re.compile(r"^ *-{2,}( +-{2,})+ *$", re.MULTILINE)
@@ -29,7 +29,7 @@ _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 class Transcript:
     """Follows the prompts and the output of `date`, so that one file can hold many devices and times."""
 
-    reading: Reading
+    reading: InputReading
     host: str | None = None
     command: str = ""
     ts_ns: int | None = None
