@@ -15,7 +15,6 @@ _DETAILS = {
     "victims": "Victims",
     "evidence": "Evidence",
     "missing": "Missing data",
-    "action": "Next",
 }
 
 
@@ -55,6 +54,8 @@ class Slack(Webhook):
         if notice.event in ("firing", "updated") or notice.missed:
             lines.append(texts.get("summary", ""))
             lines += [f"{heading}: {texts[name]}" for name, heading in _DETAILS.items() if name in texts]
+        if notice.event in ("firing", "updated") and "action" in texts:
+            lines.append(f"Next: {texts['action']}")
         lines.append(", ".join([f"Incident {notice.incident.id}", *map(" ".join, self._labels.items())]))
         # Names come from telemetry. Unescaped, <!channel> in one would notify everybody.
         return {"text": html.escape("\n".join(lines), quote=False), "mrkdwn": False}

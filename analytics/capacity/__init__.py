@@ -6,15 +6,14 @@ from typing import TYPE_CHECKING, Any
 from fabricscope.analytics.capacity.settings import CapacitySettings, Routing
 
 if TYPE_CHECKING:
-    from fabricscope.analytics.capacity.drain import drain_verdict
     from fabricscope.analytics.capacity.load import Load
     from fabricscope.analytics.capacity.ranking import Ranking
     from fabricscope.analytics.capacity.study import Study
     from fabricscope.analytics.capacity.watch import CapacityWatch, Outlook
 
-__all__ = ["CapacitySettings", "CapacityWatch", "Load", "Outlook", "Ranking", "Routing", "Study", "drain_verdict"]
+__all__ = ["CapacitySettings", "CapacityWatch", "Load", "Outlook", "Ranking", "Routing", "Study"]
 
-_HOMES = {"drain_verdict": "drain", "CapacityWatch": "watch", "Outlook": "watch"}
+_HOMES = {"CapacityWatch": "watch", "Outlook": "watch"}
 
 
 def __getattr__(name: str) -> Any:

@@ -6,6 +6,7 @@ parts to the other links of the device below it. `whatif --fail` gives the whole
 
 from collections.abc import Callable
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -21,9 +22,10 @@ _DETOURS_TRIED = 4
 _IDLE = 1e-3
 
 
-def drain_verdict(topology: Topology, port_gbps: Floats, down: Mask, device: str, port: str | None = None) -> str:
-    """One sentence. `port_gbps` is what each port sends while jobs communicate, NaN where unknown."""
-    return Drains(topology).verdict(port_gbps.take, down, device, port)
+class DrainVerdict(NamedTuple):
+    safe: bool | None
+    """False if a running job would lose a rank or a link would be overloaded. None if that is not known."""
+    sentence: str
 
 
 class Drains:
@@ -49,8 +51,8 @@ class Drains:
         port: str | None = None,
         averaged: bool = False,
         placed: Callable[[], Placed | None] = lambda: None,
-    ) -> str:
-        """It says "is safe", "is not safe" or "may not be safe".
+    ) -> DrainVerdict:
+        """`gbps` gives what ports send, NaN where that is unknown.
 
         If `gbps` is `averaged` over whole steps, the load while jobs communicate can only be bounded, and a
         host's link that is in use may hold a rank unless its host's ranks are `placed`.
@@ -60,27 +62,27 @@ class Drains:
             owner = topology.device_id(device)
             drained = np.array([topology.port_id(device, port)]) if port else topology.ports_of(owner)
         except InputError:
-            return f"Draining {subject} may not be safe: it is not in the topology, so the effect is unknown."
+            return _unknown(subject, "it is not in the topology, so the effect is unknown.")
         drain = _Drain(topology, gbps, down, drained)
         at_hosts = drain.ports[topology.is_host[topology.port_device[drain.ports]]]
         ranks = placed() if len(at_hosts) else None
         if ranks and (lost := ranks.ranks_lost(at_hosts, down)):
             jobs, (job, rank) = some_jobs(list(dict.fromkeys(job for job, _ in lost))), lost[0]
-            return f"Draining {subject} is not safe: it stops {jobs}, as rank {rank} of {job} has no other link."
+            return _unsafe(subject, f"it stops {jobs}, as rank {rank} of {job} has no other link.")
         if topology.is_host[owner] and not port:
-            return f"Draining {subject} stops the ranks on that host, and adds no load elsewhere."
+            return DrainVerdict(None, f"Draining {subject} stops the ranks on that host, and adds no load elsewhere.")
         if not len(drain.ports):
-            return f"Draining {subject} changes no load, as it is already down."
+            return DrainVerdict(True, f"Draining {subject} changes no load, as it is already down.")
         takers = {lower: drain.remaining(lower) for lower in drain.devices_below(owner if port is None else None)}
         if stranded := [lower for lower, left in takers.items() if not len(left)]:
             return _cut_off(topology, subject, stranded, single_link=port is not None)
         if port and topology.is_host[host := next(iter(takers))]:
             if parted := drain.out_of_reach(host, takers[host], self.islands(down)):
                 others = plural(parted, "other host")
-                return f"Draining {subject} is not safe: it is the only way from {topology.names[host]} to {others}."
+                return _unsafe(subject, f"it is the only way from {topology.names[host]} to {others}.")
         elif parted := drain.hosts_parted(self.islands):
             hosts = plural(parted, "host")
-            return f"Draining {subject} is not safe: it would split the fabric, parting {hosts} from the others."
+            return _unsafe(subject, f"it would split the fabric, parting {hosts} from the others.")
         for lower, left in takers.items():
             drain.move(drain.ports[topology.port_device[drain.ports] == lower], left)
         if port is None:
@@ -109,12 +111,25 @@ class Drains:
         return self._islands
 
 
-def _cut_off(topology: Topology, subject: str, stranded: list[int], single_link: bool) -> str:
+def _safe(subject: str, reason: str) -> DrainVerdict:
+    return DrainVerdict(True, f"Draining {subject} is safe: {reason}")
+
+
+def _unsafe(subject: str, reason: str) -> DrainVerdict:
+    return DrainVerdict(False, f"Draining {subject} is not safe: {reason}")
+
+
+def _unknown(subject: str, reason: str) -> DrainVerdict:
+    return DrainVerdict(None, f"Draining {subject} may not be safe: {reason}")
+
+
+def _cut_off(topology: Topology, subject: str, stranded: list[int], single_link: bool) -> DrainVerdict:
     first = topology.names[stranded[0]]
     if single_link and topology.is_host[stranded[0]]:
-        return f"Draining {subject} takes the only live link of {first}, so the ranks there stop, if it has any."
+        effect = f"takes the only live link of {first}, so the ranks there stop, if it has any"
+        return DrainVerdict(None, f"Draining {subject} {effect}.")
     others = f" and {len(stranded) - 1} more" if len(stranded) > 1 else ""
-    return f"Draining {subject} is not safe: {first}{others} would be left with no way into the fabric."
+    return _unsafe(subject, f"{first}{others} would be left with no way into the fabric.")
 
 
 class _Drain:
@@ -225,7 +240,7 @@ class _Drain:
             bursts += [float(peak) / carried] if carried else []
         return max(bursts)
 
-    def verdict(self, subject: str, burst: float | None, unplaced: Ints | None = None) -> str:
+    def verdict(self, subject: str, burst: float | None, unplaced: Ints | None = None) -> DrainVerdict:
         """`burst` is the most by which the peak exceeds the rates; None if they are the peak.
 
         A rank may depend on any of the `unplaced` ports.
@@ -233,30 +248,30 @@ class _Drain:
         topology = self._topology
         ports = np.array(list(self._added), np.int64)
         if not len(ports):
-            return f"Draining {subject} is safe: no other device depends on it."
+            return _safe(subject, "no other device depends on it.")
         before = self._gbps(ports) / topology.speed_gbps[ports]
         after = before + np.array(list(self._added.values())) / topology.speed_gbps[ports]
         worst = int(np.argmax(np.fmax(after, -1)))
         if np.isnan(after).any() and not after[worst] > 1:
-            return f"Draining {subject} may not be safe: other links remain, but the load of some is unknown."
+            return _unknown(subject, "other links remain, but the load of some is unknown.")
         when = "while jobs communicate" if burst is None else "on average"
         change = f"from {before[worst]:.0%} to {after[worst]:.0%} of line rate {when}"
         where = ":".join(topology.port_name(ports[worst]))
         if round(after[worst], 6) > 1:
-            return f"Draining {subject} is not safe at this load: {where} would go {change}, so transfers would slow."
+            overload = f"{where} would go {change}, so transfers would slow"
+            return DrainVerdict(False, f"Draining {subject} is not safe at this load: {overload}.")
         if unplaced is not None and len(unplaced):
-            return (
-                f"Draining {subject} may not be safe: no placement says whether a rank depends on "
-                f"{':'.join(topology.port_name(unplaced[0]))}. If none does, {where} goes {change}."
-            )
+            doubt = f"no placement says whether a rank depends on {':'.join(topology.port_name(unplaced[0]))}"
+            return _unknown(subject, f"{doubt}. If none does, {where} goes {change}.")
         peak = after[worst] and after[worst] * (burst or 1)
         if round(peak, 6) <= 1:
             bound = "" if burst is None else f", and to at most {peak:.0%} while jobs communicate"
-            return f"Draining {subject} is safe: the busiest link that takes over, {where}, goes {change}{bound}."
-        return (
-            f"Draining {subject} may not be safe: {where} would go {change}, and its peak is unknown"
+            return _safe(subject, f"the busiest link that takes over, {where}, goes {change}{bound}.")
+        return _unknown(
+            subject,
+            f"{where} would go {change}, and its peak is unknown"
             f"{f', but could be {peak:.0%}' if np.isfinite(peak) else ''}. `fabricscope whatif --fail` works that out "
-            "from job timings, or from --demand or --load."
+            "from job timings, or from --demand or --load.",
         )
 
     def _live(self, ports: Ints) -> Ints:

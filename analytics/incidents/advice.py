@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 
+from fabricscope.analytics.capacity.drain import DrainVerdict
 from fabricscope.analytics.detectors.finding import Moment
 from fabricscope.analytics.state.topology.wiring import PortName
 from fabricscope.model.topology import Floats, Ints
@@ -11,10 +12,10 @@ from fabricscope.model.topology import Floats, Ints
 OTHERS_COUNTED = " That counts the other faulty links as drained."
 
 
-def drain_advice(moment: Moment, drain: PortName | None, faulty: list[PortName]) -> str:
+def drain_advice(moment: Moment, drain: PortName | None, faulty: list[PortName]) -> DrainVerdict | None:
     """Links that other incidents would drain cannot be relied on to take over."""
     if drain is None:
-        return ""
+        return None
     fabric, wiring, normal = moment.fabric, moment.wiring, moment.memory.normal("utilization")
 
     def gbps(ports: Ints) -> Floats:
@@ -26,4 +27,4 @@ def drain_advice(moment: Moment, drain: PortName | None, faulty: list[PortName])
         gone[wiring.with_peers(wiring.names.known_ids(faulty))] = True
     placed = partial(wiring.drains.placed, moment.jobs._placement, fabric.now_ns)
     verdict = wiring.drains.verdict(gbps, gone[: wiring.topology.n_ports], *drain, averaged=True, placed=placed)
-    return verdict + (OTHERS_COUNTED if faulty else "")
+    return verdict._replace(sentence=verdict.sentence + OTHERS_COUNTED) if faulty else verdict

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from itertools import chain, compress, pairwise, repeat
 from operator import is_not
 
+from fabricscope.analytics.capacity.drain import DrainVerdict
 from fabricscope.analytics.detectors.finding import LINKS_DOWN, Finding, Key, Query, Reading
 from fabricscope.analytics.incidents.kinds import OUTAGES, STOPPAGES
 from fabricscope.analytics.state.ports.fabric import Sample
@@ -69,7 +70,7 @@ class Track:
     """What last explained it."""
     severity: Severity = "info"
     harm: float = 0.0
-    drain_advice: str = ""
+    drain_advice: DrainVerdict | None = None
     advised_beside: list[PortName] = field(default_factory=list)
     """The other faulty links that the advice allowed for."""
     ready_ns: int | None = None
@@ -239,9 +240,11 @@ class Track:
         )
 
     def _action(self, finding: Finding) -> str:
-        if " is not safe" in self.drain_advice:
-            return f"{self.drain_advice} Weigh that before the usual remedy: {finding.action}"
-        return f"{finding.action} {self.drain_advice}".strip()
+        if self.drain_advice is None:
+            return finding.action
+        if self.drain_advice.safe is False:
+            return f"{self.drain_advice.sentence} Weigh that before the usual remedy: {finding.action}"
+        return f"{finding.action} {self.drain_advice.sentence}".strip()
 
     def carry_on(self, incident: Incident) -> None:
         """Takes up an incident: one that was open when the service last stopped, or one that has come back."""

@@ -240,6 +240,19 @@ def test_slack_gets_words_in_which_names_stay_text(service, hook):
     ]
 
 
+def test_slack_advises_nothing_for_an_incident_that_ended_before_it_was_told(service, hook):
+    receivers, hook.answer = {"chat": {"type": "slack", "url": hook.url}}, lambda _: 503
+    service.start(receivers)
+    service.record(incident(), incident(resolved=True))
+    service.stop()
+    hook.answer = lambda _: 200
+    service.start(receivers)
+    eventually(lambda: hook.bodies)
+    text = hook.bodies[-1]["text"]
+    assert "before this alert could be delivered\nhost6 takes nothing." in text
+    assert "Next:" not in text
+
+
 def test_secrets_are_used_and_reach_neither_the_log_nor_the_store(service, hook, tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("HOOK", f"{hook.url}/s3cret")
     monkeypatch.setenv("DEAD", f"http://127.0.0.1:{free_port()}/s3cret")

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from fabricscope.analytics.capacity import drain_verdict
+from fabricscope.analytics.capacity.drain import Drains
 from tests.capacity.fabrics import clos, study_of
 
 DOUBLED = clos(4, 4, 2, uplink_gbps=400) + [(f"leaf{a}", f"spine{b}", 400) for a in range(4) for b in range(2)]
@@ -15,7 +15,10 @@ def verdict(cables, load, subject, down=(), unknown=None):
     dead = np.isnan(gbps)
     if unknown:
         gbps[study.topology.port_id(*unknown)] = np.nan
-    return drain_verdict(study.topology, gbps, dead, *subject.split(":"))
+    safe, said = Drains(study.topology).verdict(gbps.take, dead, *subject.split(":"))
+    assert (safe is False) == (" is not safe" in said)
+    assert (safe is True) == (" is safe" in said or "already down" in said)
+    return said
 
 
 @pytest.mark.parametrize(

@@ -145,8 +145,8 @@ def test_advice_does_not_call_a_drain_safe_on_averages():
 def test_advice_bounds_the_peak_by_the_line_rate_of_the_busy_hosts():
     study = study_of(clos(), ring([0, 4], 100))
     down, gbps = np.zeros(study.topology.n_ports, np.bool_), study.now.port_gbps
-    said = Drains(study.topology).verdict(gbps.take, down, "leaf0", "p5", averaged=True)
-    assert "is safe" in said
+    safe, said = Drains(study.topology).verdict(gbps.take, down, "leaf0", "p5", averaged=True)
+    assert safe
     assert "from 6% to 8% of line rate on average, and to at most 33% while jobs communicate" in said
 
 
@@ -173,8 +173,11 @@ def test_only_a_placement_says_that_a_rank_can_do_without_a_busy_link(tmp_path, 
     tile = planning.jobs_reading(Study.from_store(store).after(["host0:p1"]))
     assert tile.value == ("0" if placed else "unknown")
     drains, down = Drains(study.topology), np.zeros(study.topology.n_ports, np.bool_)
-    said = drains.verdict(study.now.port_gbps.take, down, "host0", "p1", True, lambda: drains.placed(ranks, EPOCH))
+    safe, said = drains.verdict(
+        study.now.port_gbps.take, down, "host0", "p1", True, lambda: drains.placed(ranks, EPOCH)
+    )
     assert ("may not be safe: no placement says whether a rank depends on host0:p1" in said) != placed
+    assert safe is None
 
 
 def test_advice_follows_a_pinned_rank_as_it_comes_and_goes():
@@ -183,10 +186,10 @@ def test_advice_follows_a_pinned_rank_as_it_comes_and_goes():
     ranks = placement(("train", "host0", "p1")).with_columns(start_ns=EPOCH + SECOND, end_ns=EPOCH + 3 * SECOND)
 
     def stops(second, port):
-        said = drains.verdict(
+        safe, said = drains.verdict(
             study.now.port_gbps.take, down, "host0", port, placed=lambda: drains.placed(ranks, EPOCH + second * SECOND)
         )
-        return "is not safe: it stops train" in said
+        return safe is False and "is not safe: it stops train" in said
 
     assert [stops(second, "p1") for second in range(4)] == [False, True, True, False]
     assert not stops(2, "p2")
