@@ -193,8 +193,10 @@ class Correlator:
 
 
 def _recorded_until(rows: Batch) -> int:
-    times = (frame["start_ns" if name == COLLECTIVES.name else "event_ns"] for name, frame in rows.items())
-    return max(int(filled(one, BEFORE_ALL).max()) for one in times)
+    """A log that goes on for longer than the counters shows no gap in them."""
+    paced = {name: frame for name, frame in rows.items() if TABLES[name].shape != "events"}
+    times = (frame["start_ns" if name == COLLECTIVES.name else "event_ns"] for name, frame in paced.items())
+    return max((int(filled(one, BEFORE_ALL).max()) for one in times), default=BEFORE_ALL)
 
 
 def _in_order(rows: pl.DataFrame, time: str) -> pl.DataFrame:

@@ -6,7 +6,7 @@ import polars as pl
 from fabricscope.ingest.event_time.times import AHEAD
 from fabricscope.ingest.store.analyses import LONGEST_SILENCE_NS, Analysed, Span, WrongClock, joined
 from fabricscope.model.schema import Batch
-from fabricscope.model.tables import COLLECTIVES, PROBES, TABLES
+from fabricscope.model.tables import COLLECTIVES, EVENTS, PROBES, TABLES
 
 
 def extend(analysed: Analysed, batch: Batch) -> None:
@@ -20,6 +20,9 @@ def extend(analysed: Analysed, batch: Batch) -> None:
         analysed.jobs.update(rows["job"].unique())
         analysed.hosts.update(rows["host"].unique().drop_nulls())
         analysed.untimed |= rows["start_ns"].has_nulls()
+    if (rows := batch.get(EVENTS.name, EVENTS.empty())).height:
+        analysed.jobs.update(rows["job"].unique().drop_nulls())
+        analysed.loggers.update(rows["device"].unique().fill_null(""))
     if PROBES.name in batch:
         analysed.probers.update(batch[PROBES.name]["src"].unique())
 

@@ -40,7 +40,9 @@ class Recordings:
         self._store, self._analyses, self._fabric_of = store, analyses, _fabrics(static)
         placed = dict(static[PLACEMENT.name].group_by("job").agg(pl.col("host").drop_nulls().unique()).iter_rows())
         self._places = {
-            one.id: self._places_of(one.devices, one.hosts.union(one.probers, *(placed.get(j, ()) for j in one.jobs)))
+            one.id: self._places_of(
+                one.devices, one.hosts.union(one.probers, one.loggers, *(placed.get(j, ()) for j in one.jobs))
+            )
             for one in analyses
         }
         self._restarts = cache(self._counters_restart)

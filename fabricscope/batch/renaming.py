@@ -24,7 +24,7 @@ def match_stored_names(store: Store, links: pl.DataFrame, but: Analysed) -> None
     names.know(topology.links)
     cabled = {*links["a_device"], *links["b_device"]}
     for one in earlier:
-        matched = {name: names.device(name) for name in one.devices | one.hosts | one.probers}
+        matched = {name: names.device(name) for name in one.devices | one.hosts | one.probers | one.loggers}
         if cabled.isdisjoint(matched.values()):
             continue
         for table in (table for table in TABLES.values() if table.time):
@@ -34,8 +34,8 @@ def match_stored_names(store: Store, links: pl.DataFrame, but: Analysed) -> None
         _rename(
             store, PLACEMENT, store.read(PLACEMENT.name).filter(pl.col("job").is_in(list(one.jobs))), names, topology
         )
-        one.devices, one.hosts, one.probers = (
-            {matched[n] for n in old} for old in (one.devices, one.hosts, one.probers)
+        one.devices, one.hosts, one.probers, one.loggers = (
+            {matched[n] for n in old} for old in (one.devices, one.hosts, one.probers, one.loggers)
         )
         one.clocks = [clock.model_copy(update={"device": names.device(clock.device)}) for clock in one.clocks]
         record_analysis(store, one)

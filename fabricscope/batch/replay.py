@@ -79,7 +79,9 @@ def _defer(store: Store, recording: Recording, table: Table, merge: TimeMerge, c
         files.append(listing.files.filter(pl.col(f"null_count.{table.time}") > 0))
         wanted.append(time.is_null())
     if files:
-        ours = pl.any_horizontal(wanted) & ~pl.col(str(table.partition_key)).is_in(list(recording.strangers))
+        ours = pl.any_horizontal(wanted) & ~pl.col(str(table.partition_key)).fill_null("").is_in(
+            list(recording.strangers)
+        )
         early_ns = max([0, *(clock.ahead_ns for clock in clocks)])
         chosen = pl.concat(files).unique("path", maintain_order=True)
         defer_files(folder, chosen, table, merge, partial(_prepared, table, ours, clocks), early_ns)

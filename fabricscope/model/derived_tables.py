@@ -67,7 +67,7 @@ TAILS = Table(
         Column("transfer_p50_ns", FLOAT, "Median of each instance's shortest duration: no waiting", unit="ns"),
         Column("transfer_p99_ns", FLOAT, "99th percentile of the same", unit="ns"),
     ),
-    time="start_ns",
+    shape="intervals",
 )
 
 INCIDENT_LOG = Table(
@@ -154,7 +154,7 @@ class Rollup:
             *summed_up(self.sums, "total"),
         )
         description = f"`{RATES_OF[self.of.name].name}` summed up for each period, to be kept for longer than samples."
-        return Table(self.name, description, columns, time="start_ns")
+        return Table(self.name, description, columns, shape="intervals")
 
     @property
     def stored(self) -> Table:

@@ -12,6 +12,14 @@ Batch = dict[str, pl.DataFrame]
 # A `key` is never empty. An `optional_key` may be, and empty keys compare equal. A `counter` grows until it resets.
 Role = Literal["key", "optional_key", "counter", "value"]
 
+# How a table's rows lie in time, which decides how they are ordered, merged and kept:
+# - samples: readings of series at `ts_ns`. Rows with one key are merged column by column. They expire by that time.
+# - events: things that happened at `ts_ns`, at no set pace. Only rows that agree in every column are one. They expire.
+# - intervals: things that last from `start_ns`, and may come again once they have ended. They expire by their start.
+# - static: a description. It is loaded before the others, merged by key, and never expires.
+Shape = Literal["samples", "events", "intervals", "static"]
+_TIME_COLUMNS = {"samples": "ts_ns", "events": "ts_ns", "intervals": "start_ns"}
+
 TEXT, INTEGER, FLOAT, BOOLEAN = pl.String(), pl.Int64(), pl.Float64(), pl.Boolean()
 
 
@@ -36,10 +44,7 @@ class Table:
     name: str
     description: str
     columns: tuple[Column, ...]
-    time: str | None = None
-    """The column that holds a row's event time. Tables without one describe the cluster and load first."""
-    order: str | None = None
-    """The key that grows along one series; the other keys name the series."""
+    shape: Shape = "static"
     partition_key: str | None = None
     """The column whose hash picks a Kafka partition."""
 
@@ -48,8 +53,21 @@ class Table:
         return pl.Schema({column.name: column.dtype for column in self.columns})
 
     @property
+    def time(self) -> str | None:
+        """The column that holds a row's event time."""
+        return _TIME_COLUMNS.get(self.shape)
+
+    @property
+    def order(self) -> str | None:
+        """The key that grows along one series; the other keys name the series. Intervals may be numbered by `seq`."""
+        if self.shape == "intervals":
+            return "seq" if "seq" in self.schema else None
+        return self.time
+
+    @property
     def keys(self) -> list[str]:
-        return self.names("key", "optional_key")
+        """The columns that tell one row from another."""
+        return self.schema.names() if self.shape == "events" else self.names("key", "optional_key")
 
     @property
     def series_keys(self) -> list[str]:

@@ -71,8 +71,7 @@ QUEUES = Table(
         Column("depth_bytes", INTEGER, "Bytes queued at that instant", unit="B"),
         Column("peak_bytes", INTEGER, "Most bytes queued since the previous sample", unit="B"),
     ),
-    time="ts_ns",
-    order="ts_ns",
+    shape="samples",
     partition_key="device",
 )
 
@@ -98,8 +97,7 @@ PORTS = Table(
         _counter("retransmits", "Retransmissions", "packets"),
         _counter("xmit_wait", "InfiniBand ticks with data to send and no credit", "ticks"),
     ),
-    time="ts_ns",
-    order="ts_ns",
+    shape="samples",
     partition_key="device",
 )
 
@@ -121,8 +119,7 @@ PRIORITIES = Table(
         Column("ingress_peak_bytes", INTEGER, "Watermark of the shared ingress buffer", unit="B"),
         Column("headroom_peak_bytes", INTEGER, "Watermark of the headroom", unit="B"),
     ),
-    time="ts_ns",
-    order="ts_ns",
+    shape="samples",
     partition_key="device",
 )
 
@@ -143,9 +140,41 @@ COLLECTIVES = Table(
         Column("step", INTEGER, "Training step"),
         Column("host", TEXT, "Where the rank ran"),
     ),
-    time="start_ns",
-    order="seq",
+    shape="intervals",
     partition_key="job",
+)
+
+EVENTS = Table(
+    "events",
+    "Something that a log said. Rows that agree in every column are one event.",
+    (
+        Column("ts_ns", INTEGER, "When it was logged", "key", EPOCH),
+        Column("device", TEXT, "Switch or host that it is from"),
+        Column("source", TEXT, "The program that said it, such as kernel, sonic, nccl, ras or pytorch"),
+        Column("kind", TEXT, "What happened, such as xid, link_down or timeout", "key"),
+        Column("port", TEXT, "Port of that device"),
+        Column("gpu", INTEGER, "Index of the GPU on that device"),
+        Column("job", TEXT, "Training job"),
+        Column("attempt", INTEGER, "Which start of the job"),
+        Column("rank", INTEGER, "Rank within the job"),
+        Column("peer", TEXT, "The other end: an address, a host or a rank"),
+        Column("code", INTEGER, "Xid, completion status, exit status or queue, by kind"),
+        Column("message", TEXT, "The part of the line that matched"),
+        Column("pci", TEXT, "PCI address without its function, such as 0000:3b:00"),
+        Column("pid", INTEGER, "Process"),
+        Column("communicator", TEXT, "Process group"),
+        Column("group_rank", INTEGER, "Rank within that group"),
+        Column("n_ranks", INTEGER, "Ranks in that group"),
+        Column("op", TEXT, "Collective"),
+        Column("seq", INTEGER, "Number of the collective that it is about, or of the last that was enqueued"),
+        Column("completed", INTEGER, "Number of the last collective that was completed"),
+        Column("elements", INTEGER, "Size of the collective's input"),
+        Column("step", INTEGER, "Training step"),
+        Column("duration_ns", INTEGER, "How long a wait or a step had taken by then", unit="ns"),
+        Column("repeat", INTEGER, "How many lines just like it the log had before it in that instant"),
+    ),
+    shape="events",
+    partition_key="device",
 )
 
 PLACEMENT = Table(
@@ -170,8 +199,7 @@ PROBES = Table(
         Column("dst", TEXT, "Receiver", "key"),
         Column("rtt_ns", INTEGER, "Round-trip time; empty if the probe was lost", unit="ns"),
     ),
-    time="ts_ns",
-    order="ts_ns",
+    shape="samples",
     partition_key="src",
 )
 
@@ -239,6 +267,6 @@ TABLES = {
     table.name: table
     for table in (
         *(LINKS, DEVICES, PLACEMENT, DEMAND, SWITCH_SETTINGS, BANDWIDTH_TESTS),
-        *(QUEUES, PORTS, PRIORITIES, COLLECTIVES, PROBES),
+        *(QUEUES, PORTS, PRIORITIES, COLLECTIVES, PROBES, EVENTS),
     )
 }

@@ -17,7 +17,6 @@ from fabricscope.ingest.store.late_rows import merge_late_rows
 from fabricscope.ingest.validation.conflicts import contradicted
 from fabricscope.model.derived_tables import RATES_OF, STORED
 from fabricscope.model.schema import Table
-from fabricscope.model.tables import COLLECTIVES
 from fabricscope.model.topology import Mask, Topology
 from fabricscope.model.units import MINUTE
 
@@ -82,7 +81,7 @@ class TableStream:
         self._folder = store.tables[table.name] if store else None
         self._rates = Rates(self.index, topology) if table.name in RATES_OF else None
         self._names = SeriesNames(self.index) if self._rates else None
-        self._jobs = JobFloors(self.index, self._folder) if table is COLLECTIVES else None
+        self._jobs = JobFloors(self.index, self._folder) if table.shape == "intervals" else None
         self._unwritten = Unwritten(table, self._folder, topology)
         self._interval_ns = 0
         self.overwritten = 0
@@ -102,7 +101,7 @@ class TableStream:
 
     def recall(self, from_ns: int, own: Callable[[pl.DataFrame], pl.DataFrame]) -> Iterator[pl.DataFrame]:
         """Reads back where the `own` series stood at that time and since. It works as it is iterated."""
-        if self._folder is None or self._stored is None:
+        if self._folder is None or self._stored is None or self.table.shape == "events":
             return
         time, from_ns = delta.field(str(self.table.time)), min(max(from_ns, self._stored[0]), self._stored[1])
         reach_ns = _RECALLED_NS
@@ -121,6 +120,9 @@ class TableStream:
 
         In a table with rates, devices and ports come back as a `NAME`.
         """
+        if self.table.shape == "events":  # which have no series, so only the store can tell which are new
+            self._unwritten.merged += [rows.select(self.table.schema.names())] if self._folder else []
+            return self.table.merge_duplicates(rows)
         if self._jobs:
             self._jobs.forget_ended()
         frame, newer = self.index.admit(rows)

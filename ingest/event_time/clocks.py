@@ -44,7 +44,7 @@ class Clocks:
     @classmethod
     def of(cls, table: Table, offsets: Offsets | None = None, position: int = 0, live: bool = True) -> "Clocks | None":
         """Collectives have none: ranks report in no order, and a host's offset would be taken for a straggler's lag."""
-        return cls(table, offsets, position, live) if table.time == "ts_ns" else None
+        return cls(table, offsets, position, live) if table.shape == "samples" else None
 
     @property
     def overdue(self) -> bool:

@@ -12,7 +12,7 @@ import polars as pl
 from fabricscope.ingest.counters.series import filled
 from fabricscope.ingest.validation.rows import rejects_frame
 from fabricscope.model.schema import Batch, Table
-from fabricscope.model.tables import COLLECTIVES, REJECTS
+from fabricscope.model.tables import REJECTS
 from fabricscope.model.topology import Ints
 from fabricscope.model.units import HOUR
 
@@ -29,14 +29,17 @@ _CONFIRMING_TIMES = 3
 
 def event_time(table: Table) -> pl.Expr:
     """A collective is known when it ends. Empty for a row that has no time."""
-    if table is COLLECTIVES:
+    if table.shape == "intervals":
         return (pl.col("start_ns") + pl.col("duration_ns").fill_null(0)).alias("event_ns")
     return pl.col("ts_ns").alias("event_ns")
 
 
 def event_times(table: Table, rows: pl.DataFrame) -> Ints:
     """The same as an array. A row without a time waits for nothing, so it has `BEFORE_ALL`."""
-    if table.name != COLLECTIVES.name:
+    if table.shape == "events":
+        # A log's local time may pass for UTC, and must not take the clock into the future.
+        return np.minimum(filled(rows["ts_ns"], BEFORE_ALL), time.time_ns())
+    if table.shape == "samples":
         times, ahead = filled(rows["ts_ns"], BEFORE_ALL), rows.get_column(AHEAD, default=None)
         return times if ahead is None else times - filled(ahead, 0)
     starts = filled(rows["start_ns"], BEFORE_ALL)
@@ -77,6 +80,8 @@ class StrayFilter:
 
     def split(self, frame: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
         """The rows to use now, and the strays."""
+        if self._table.shape == "events":  # which have no pace, so no gap is suspect
+            return frame, self.aside
         waiting, before = self.aside, self._recent[-1] if len(self._recent) else BEFORE_ALL
         if not waiting.is_empty():
             frame = pl.concat([waiting, frame], how="diagonal")

@@ -10,7 +10,7 @@ from fabricscope.model.tables import TABLES
 from fabricscope.model.units import SECOND
 
 MB = 1_000_000
-SAMPLED = [table for table in TABLES.values() if table.partition_key == "device"]
+SAMPLED = [table for table in TABLES.values() if table.shape == "samples" and table.partition_key == "device"]
 
 
 class PathRule(Settings):

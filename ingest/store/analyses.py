@@ -41,6 +41,8 @@ class Analysed(BaseModel):
     """Those that reported counters."""
     jobs: set[str] = set()
     probers: set[str] = set()
+    loggers: set[str] = set()
+    """The devices that its events are from. An empty name stands for events that name none."""
     hosts: set[str] = set()
     """Where its ranks ran."""
     clocks: list[WrongClock] = []
@@ -48,7 +50,7 @@ class Analysed(BaseModel):
     @property
     def senders(self) -> set[str]:
         """Empty if it is from a release that kept no such record."""
-        return self.devices | self.jobs | self.probers
+        return self.devices | self.jobs | self.probers | self.loggers
 
 
 def joined(spans: Iterable[Span]) -> list[Span]:

@@ -37,9 +37,12 @@ def merge_late_rows(
 
     Returns how many stored samples were given another value of a counter.
     """
+    if table.shape == "events":
+        folder.commit(partial(_plan_events, table.merge_duplicates(rows.select(table.schema.names()))), marks)
+        return 0
     overwritten = 0
     for part in _close_together(table, rows.select(table.schema.names()), reach_ns):
-        if table is COLLECTIVES:
+        if table.shape == "intervals":
             untimed = folder.listing().nulls("start_ns") > 0
             folder.commit(partial(_plan_collectives, table.merge_duplicates(part), untimed), marks)
         else:
@@ -75,7 +78,7 @@ def add_rejects(folder: DeltaFolder, rejects: pl.DataFrame, marks: Marks | None 
 
 def _close_together(table: Table, rows: pl.DataFrame, reach_ns: int) -> Iterator[pl.DataFrame]:
     """Groups that each touch one short stretch of the table, so that what lies between them is left alone."""
-    if table is COLLECTIVES:
+    if table.shape == "intervals":
         yield from rows.partition_by("job")
         return
     stretch = (pl.col("ts_ns").diff() > 2 * reach_ns).fill_null(False).cum_sum()
@@ -97,6 +100,12 @@ def _plan(
         changed = _with_new_rates(table, changed, stored, topology)
     replaced = stored.join(changed, on=table.keys, how="semi", nulls_equal=True)
     return Change(changed, supersedes=replaced.select(table.keys))
+
+
+def _plan_events(rows: pl.DataFrame, read: Reader) -> Change | None:
+    first_ns, last_ns = rows.select(first=pl.min("ts_ns"), last=pl.max("ts_ns")).row(0)
+    new = _not_in(rows, read(_between("ts_ns", first_ns, last_ns)), rows.columns)
+    return Change(new.sort("ts_ns", maintain_order=True)) if new.height else None
 
 
 def _plan_collectives(rows: pl.DataFrame, some_untimed: bool, read: Reader) -> Change | None:

@@ -31,7 +31,7 @@ def survey(static: Batch, batches: Iterable[Batch]) -> Survey:
     for batch in batches:
         signals |= _signals(batch)
         for name, frame in batch.items():
-            if name in TABLES and TABLES[name].partition_key == "device":
+            if name in TABLES and TABLES[name].shape == "samples" and TABLES[name].partition_key == "device":
                 seen[name] = _spans(TABLES[name], frame, seen.get(name))
     series = [part for name, spans in seen.items() for part in _by_signal(TABLES[name], spans)]
     schema = {"device": pl.String, "port": pl.String, "signal": pl.String, "interval_ns": pl.Int64}

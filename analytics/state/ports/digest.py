@@ -15,7 +15,7 @@ from fabricscope.ingest.counters.names import NAME
 from fabricscope.ingest.wire.digest import SHARD, Digest
 from fabricscope.model.derived_tables import RATES_OF, STORED
 from fabricscope.model.schema import Batch, Table
-from fabricscope.model.tables import COLLECTIVES, PROBES, TABLES
+from fabricscope.model.tables import COLLECTIVES, EVENTS, PROBES, TABLES
 
 # The significant bits that a calm port keeps: loads to 0.4%, and queues to 3%.
 _BITS = {"gbps": 8, "rx_gbps": 8, "tx_gbps": 8, "depth_bytes": 5, "peak_bytes": 5}
@@ -32,7 +32,7 @@ class Digester:
         self._whole = {name for name, table in TABLES.items() if table.time and any(r.reads(name) for r in rules)}
         self.tables: dict[str, Table] = {name: _signals_of(name) for name in SIGNALS}
         """The columns of each table in a digest. A table that a user's rule reads goes whole."""
-        self.tables |= {name: STORED[name] for name in (COLLECTIVES.name, PROBES.name, *self._whole)}
+        self.tables |= {name: STORED[name] for name in (COLLECTIVES.name, PROBES.name, EVENTS.name, *self._whole)}
 
     def digest(self, batch: Batch) -> Digest:
         """`batch` has rows with their rates."""

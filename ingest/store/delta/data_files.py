@@ -37,7 +37,7 @@ def write_parquet(table: Table, rows: pl.DataFrame, sink: pa.NativeFile) -> str:
     )
     texts = [column.name for column in columns if table.schema[column.name] == TEXT]
     # Where rows come by time, every row group holds every device, so a range of names or totals would exclude nothing.
-    unbounded = [*texts, *table.names("counter")] if table.order and table.order == table.time else []
+    unbounded = [*texts, *table.names("counter")] if table.shape == "samples" else []
     pq.write_table(
         pa.Table.from_arrays(arrays, schema=schema),
         sink,
@@ -105,11 +105,7 @@ def _statistics(table: Table, columns: list[pl.Series], height: int) -> str:
     nulls = dict.fromkeys(table.schema, height) | {column.name: column.null_count() for column in columns}
     lowest, highest = {}, {}
     # Every commit and query parses these for every file, and of samples only the times are ever used.
-    for column in (
-        one
-        for one in columns
-        if one.name in (table.time, "interval_ns") or not table.order or table.order != table.time
-    ):
+    for column in (one for one in columns if one.name in (table.time, "interval_ns") or table.shape != "samples"):
         # Python's integers keep every digit of a time in nanoseconds. JSON has no NaN and no infinity.
         if column.dtype == INTEGER or (column.dtype.is_float() and math.isfinite(column.sum())):
             lowest[column.name], highest[column.name] = column.min(), column.max()

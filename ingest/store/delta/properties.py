@@ -19,7 +19,7 @@ _NAMED_FEATURES_VERSION = 7
 
 def needed_properties(table: Table) -> dict[str, str]:
     """A table from an older release is given these."""
-    samples = table.order and table.order == table.time
+    samples = table.shape == "samples"
     ranged = [
         name
         for name, dtype in table.schema.items()
