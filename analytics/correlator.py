@@ -1,13 +1,14 @@
-"""Steps through event time, shows each moment to every detector, and hands their findings to the tracker."""
+"""Steps through event time, shows each snapshot to every detector, and hands their findings to the tracker."""
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
+from typing import Any
 
 import numpy as np
 import polars as pl
 
-from fabricscope.analytics.detectors.finding import Finding, Moment
+from fabricscope.analytics.detectors.finding import Finding, Snapshot
 from fabricscope.analytics.detectors.registry import DETECTORS
 from fabricscope.analytics.detectors.rules import RuleWindow
 from fabricscope.analytics.incidents.tracker import Tracker
@@ -23,7 +24,7 @@ from fabricscope.ingest.event_time.times import BEFORE_ALL, event_times
 from fabricscope.ingest.wire.digest import Digest
 from fabricscope.model.errors import InputError
 from fabricscope.model.incident import Incident
-from fabricscope.model.schema import Batch
+from fabricscope.model.schema import Batch, concat
 from fabricscope.model.tables import COLLECTIVES, PLACEMENT, PROBES, TABLES
 from fabricscope.model.units import SECOND
 
@@ -41,7 +42,7 @@ _LEAST_LOOK_BACK_SAMPLES, _MOST_LOOK_BACK_SAMPLES, _LOOK_BACK_ROWS = 4, 20, 5_00
 
 
 class Correlator:
-    """Moments lie on a grid of event time, so the result does not depend on how rows were batched."""
+    """Snapshots lie on a grid of event time, so the result does not depend on how rows were batched."""
 
     def __init__(self, settings: DiagnosisSettings) -> None:
         self._settings = settings
@@ -52,14 +53,16 @@ class Correlator:
         )
         self.tracker = Tracker(settings)
         self.outcomes = {detector.name: "not_enough_data" for detector in DETECTORS}
-        """Each detector's outcome at the latest moment."""
+        """Each detector's outcome at the latest snapshot."""
         self.summary = dict(self.outcomes)
         """Each one's gravest outcome so far."""
         self.diagnosed_ns = BEFORE_ALL
         self._rules = [RuleWindow(rule) for rule in settings.rules]
-        self._indexes = {name: SeriesIndex(TABLES[name], coded=name in SIGNALS) for name in (*SIGNALS, PROBES.name)}
+        self._indexes = {name: SeriesIndex(TABLES[name]) for name in (*SIGNALS, PROBES.name)}
         self._slow_ns: dict[str, int] = {}
         self._static: Batch = {}
+        self._new_rows: list[Batch] = []
+        self._states: dict[Any, Any] = {}
         self._signals: set[str] = set()
         self._now_ns = self._recorded_ns = BEFORE_ALL
         self._due_ns: int | None = None
@@ -121,18 +124,30 @@ class Correlator:
         self.jobs.update(self._now_ns)
         self.ports.memory.observe(fabric)
         pauses, recorded_ns = self._settings.pauses, min(self._recorded_ns, self._now_ns)
-        moment = Moment(fabric, self.ports.memory, self.jobs, self.probes, pauses, self.tick_ns, recorded_ns, last)
+        rows, self._new_rows = concat(self._new_rows), []
+        snapshot = Snapshot(
+            fabric,
+            self.ports.memory,
+            self.jobs,
+            self.probes,
+            pauses,
+            self.tick_ns,
+            recorded_ns,
+            rows,
+            self._states,
+            last,
+        )
         findings: list[Finding] = []
         for detector in DETECTORS:
             if detector.can_run(self._signals):
                 limits = getattr(self._settings.detectors, detector.name)
-                findings += self._run(detector.name, partial(detector.detect, moment, limits))
+                findings += self._run(detector.name, partial(detector.detect, snapshot, limits))
         for window in [window for window in self._rules if window.is_due(self._now_ns) or last]:
             findings += self._run(
                 f"rule {window.rule.name}", partial(window.findings, self._now_ns, self._static, last)
             )
-        changed = self.tracker.observe(moment, findings)
-        self.ports.learn(moment, self.tracker.abnormal_ports)
+        changed = self.tracker.observe(snapshot, findings)
+        self.ports.learn(snapshot, self.tracker.abnormal_ports)
         self.probes.learn()
         self.diagnosed_ns, self._due_ns = self._now_ns, None
         return changed
@@ -171,6 +186,8 @@ class Correlator:
                 self.probes.add(frame, series[name])
             elif name in SIGNALS:
                 self.ports.add(name, frame, self.diagnosed_ns + 1)
+            else:
+                self._new_rows.append({name: frame})
             for window in self._rules:
                 window.add(name, frame)
 

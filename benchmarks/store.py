@@ -14,9 +14,9 @@ import numpy as np
 import polars as pl
 from deltalake import write_deltalake
 
-from fabricscope.ingest.counters.names import NAME
 from fabricscope.ingest.store import Store
 from fabricscope.model.derived_tables import STORED
+from fabricscope.model.keys import NAME
 from fabricscope.model.units import SECOND
 
 QUEUES = STORED["queues"]

@@ -4,7 +4,6 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from fabricscope.model.incident import Kind
 from fabricscope.model.settings import Duration, Settings
 from fabricscope.model.units import MS, SECOND, US
 
@@ -161,7 +160,11 @@ class Probes(Settings):
     timeout: Period = 100 * MS
 
 
-FaultKind = Literal[Kind, "drain", "counter_reset", "late_batch"]
+FaultName = Literal[
+    "pause_storm", "pause_deadlock", "slow_receiver", "incast", "ecmp_collision", "overload", "slow_link", "link_down",
+    "link_flap", "switch_down", "plane_down", "plane_imbalance", "corruption", "lossless_drop", "class_interference",
+    "straggler", "hang", "tail_latency", "telemetry_gap", "drain", "counter_reset", "late_batch",
+]  # fmt: skip
 
 _ONLY_FOR = {
     "gbps": ("slow_link", "slow_receiver"),
@@ -174,7 +177,7 @@ _ONLY_FOR = {
 class Fault(Timed):
     """The seed chooses whatever is left out, among the places where the fault has an effect."""
 
-    kind: FaultKind
+    kind: FaultName
     spread: Duration = 0
     """The seed delays start and end by up to this long."""
     device: str | None = None
@@ -192,8 +195,6 @@ class Fault(Timed):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.kind == "rule":
-            raise ValueError("rule is what a user's own SQL reports, and no fault to simulate")
         for key, kinds in _ONLY_FOR.items():
             if getattr(self, key) is not None and self.kind not in kinds:
                 raise ValueError(f"{self.kind} takes no {key}; that is for {' and '.join(kinds)}")

@@ -9,9 +9,10 @@ from fabricscope.analytics.alerts.log import IncidentLog
 from fabricscope.analytics.alerts.notice import DeliveryError, Event, Notice, Receiver, Stage
 from fabricscope.analytics.alerts.settings import AlertSettings
 from fabricscope.analytics.alerts.silences import Silence, Silences
+from fabricscope.analytics.detectors.registry import precedence
 from fabricscope.ingest.store import Store
 from fabricscope.ingest.store.incident_log import Entry
-from fabricscope.model.incident import PRECEDENCE, SEVERITY_RANK, Incident
+from fabricscope.model.incident import SEVERITY_RANK, Incident
 from fabricscope.model.units import SECOND
 
 # A service that never catches up must still page, so an incident is held back for no longer than this.
@@ -106,7 +107,7 @@ class Outbox:
         """A higher severity or a graver kind is a further alert, so that it is heard and routed anew."""
         last, rank = track.stages[-1] if track.stages else None, SEVERITY_RANK[incident.severity]
         needed = SEVERITY_RANK[last.severity] if last else self._least
-        graver = last is None or last.labels["kind"] in PRECEDENCE[PRECEDENCE.index(incident.kind) + 1 :]
+        graver = last is None or precedence(incident.kind) < precedence(last.labels["kind"])
         if rank > needed or (rank == needed and graver):
             own = {
                 "incident": incident.id,

@@ -12,8 +12,9 @@ from dataclasses import asdict, dataclass
 from typing import Annotated, Any, Self
 
 import polars as pl
-from pydantic import BeforeValidator, Field, PlainSerializer, model_validator
+from pydantic import BeforeValidator, Field, PlainSerializer, field_validator, model_validator
 
+from fabricscope.analytics.detectors.registry import KINDS
 from fabricscope.ingest.store import Store
 from fabricscope.model.derived_tables import SILENCES
 from fabricscope.model.errors import InputError, UnavailableError
@@ -42,6 +43,13 @@ class Scope(Settings):
     """The id of one incident."""
     all: bool = False
     """Every incident."""
+
+    @field_validator("kind")
+    @classmethod
+    def _is_known(cls, kind: Kind | None) -> Kind | None:
+        if kind is not None and kind not in KINDS:
+            raise ValueError(f"expected one of {', '.join(KINDS)}")
+        return kind
 
     @model_validator(mode="after")
     def _says_what(self) -> Self:

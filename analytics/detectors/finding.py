@@ -15,15 +15,21 @@ from fabricscope.analytics.state.ports.pause_graph import PauseGraph, PauseSetti
 from fabricscope.analytics.state.probes import Probes
 from fabricscope.analytics.state.topology.wiring import PortName, Wiring
 from fabricscope.model.incident import Evidence, Kind, Layer, Root, Severity, Victim
+from fabricscope.model.schema import Batch
 from fabricscope.model.settings import Settings
 from fabricscope.model.text import sql_literal
 from fabricscope.model.topology import Floats, Mask
 
 Limits = TypeVar("Limits", bound=Settings)
+State = TypeVar("State")
 Key = tuple[str, ...]
 # direct: a fault in itself. pattern: healthy fabrics do it too, so it is only information while no job suffers.
 # hint: it might be nothing, so it is no incident at all until harm is seen.
 Proof = Literal["direct", "pattern", "hint"]
+# fabric: it reaches the jobs whose traffic crosses it, and can slow their transfers; any other reaches its host's jobs.
+# outage: a part is down. stoppage: it holds traffic by pause. congestion: too much traffic meets. cable: a link's
+# optics or cable is sick, which may show as any kind of that family. job: it is found in a job's own timings.
+Family = Literal["fabric", "outage", "stoppage", "congestion", "cable", "job"]
 # A fabric of millions of ports always has many that might be something. A detector follows this many at a time.
 MOST_HINTS = 64
 UNTRACED = ("untraced",)
@@ -33,7 +39,7 @@ LINKS_DOWN = "links down"
 
 
 @dataclass(frozen=True, eq=False)
-class Moment:
+class Snapshot:
     """All that a detector may look at."""
 
     fabric: Fabric
@@ -42,9 +48,12 @@ class Moment:
     probes: Probes
     pause_settings: PauseSettings
     tick_ns: int
-    """The time between moments."""
+    """The time between snapshots."""
     recorded_ns: int
     """Up to when anything is known to have been recorded. A collective's end may lie beyond a recording's."""
+    rows: Batch
+    """The rows since the previous snapshot, of each timed table but those of ports, probes and collectives."""
+    states: dict[Any, Any]
     last: bool = False
     """The input has ended, so nothing that is waiting will be completed."""
 
@@ -54,12 +63,17 @@ class Moment:
 
     @property
     def beat_ns(self) -> int:
-        """What a wait is counted in, however often moments come."""
+        """What a wait is counted in, however often snapshots come."""
         return self.fabric.beat_ns
 
     @cached_property
     def pauses(self) -> PauseGraph:
         return PauseGraph(self.fabric, self.pause_settings, self.memory)
+
+    def state(self, make: Callable[[], State]) -> State:
+        """A detector's own, which is made at its first use and kept until the service restarts."""
+        kept: State = self.states[make] if make in self.states else self.states.setdefault(make, make())
+        return kept
 
     def finding(self, make: Callable[..., "Finding"], port: int, *given: Hashable) -> "Finding":
         """`make(self, port, *given)`, or what that gave a moment ago if nothing on the port's link has changed."""
@@ -86,7 +100,7 @@ class Query:
         return f"{self.select}\nWHERE ({self.where})\n  AND {self.time} BETWEEN {start_ns} AND {end_ns}\n{self.tail}"
 
 
-class Reading(NamedTuple):
+class Measurement(NamedTuple):
     """Evidence as it was measured. Most findings are never published, so it is validated only if one is."""
 
     what: str
@@ -114,7 +128,7 @@ class Finding:
     sample: Sample
     summary: str
     action: str
-    evidence: tuple[Evidence | Reading, ...] = ()
+    evidence: tuple[Evidence | Measurement, ...] = ()
     query: Query | None = None
     victims: tuple[Victim, ...] = ()
     missing: tuple[str, ...] = ()
@@ -151,13 +165,26 @@ class Finding:
     """Of a group that can grow and shrink. Findings that share one are the same fault, and keep its first key."""
 
 
+class FaultKind(NamedTuple):
+    """What the causal model needs to know of a kind of incident."""
+
+    name: Kind
+    precedence: float
+    """Lower is graver. Where two findings share a place or could explain each other, the lower is the cause."""
+    families: tuple[Family, ...] = ()
+    explains: tuple[Kind, ...] = ()
+    """Beyond what its families do: the kinds that it can cause on its ports, on its host or in that host's jobs."""
+
+
 @dataclass(frozen=True)
 class Detector(Generic[Limits]):
     name: str
     limits: type[Limits]
     needs: tuple[str, ...]
     """Each entry is a `table.column`, or alternatives separated by `|`."""
-    detect: Callable[[Moment, Limits], Iterable[Finding]]
+    detect: Callable[[Snapshot, Limits], Iterable[Finding]]
+    kinds: tuple[FaultKind, ...] = ()
+    """Those that it finds, unless another detector declares them."""
 
     def can_run(self, signals: set[str]) -> bool:
         return all(signals.intersection(need.split("|")) for need in self.needs)
@@ -175,10 +202,10 @@ def port_query(table: str, columns: str, ports: Iterable[PortName]) -> Query:
     return Query(f"SELECT ts_ns, device, port, {columns}\nFROM {table}", listed)
 
 
-def measured(wiring: Wiring, port: int, *readings: tuple[str, Any, Any, Any]) -> tuple[Reading, ...]:
+def measured(wiring: Wiring, port: int, *readings: tuple[str, Any, Any, Any]) -> tuple[Measurement, ...]:
     """Evidence at a port from `(what, value, unit, normal)`, leaving out what is unknown."""
     name = wiring.names[port]
-    return tuple([Reading(*reading, *name) for reading in readings if reading[1] == reading[1]])
+    return tuple([Measurement(*reading, *name) for reading in readings if reading[1] == reading[1]])
 
 
 def plain(value: Any) -> float:

@@ -5,18 +5,18 @@ from functools import partial
 import numpy as np
 
 from fabricscope.analytics.capacity.drain import DrainVerdict
-from fabricscope.analytics.detectors.finding import Moment
+from fabricscope.analytics.detectors.finding import Snapshot
 from fabricscope.analytics.state.topology.wiring import PortName
 from fabricscope.model.topology import Floats, Ints
 
 OTHERS_COUNTED = " That counts the other faulty links as drained."
 
 
-def drain_advice(moment: Moment, drain: PortName | None, faulty: list[PortName]) -> DrainVerdict | None:
+def drain_advice(snapshot: Snapshot, drain: PortName | None, faulty: list[PortName]) -> DrainVerdict | None:
     """Links that other incidents would drain cannot be relied on to take over."""
     if drain is None:
         return None
-    fabric, wiring, normal = moment.fabric, moment.wiring, moment.memory.normal("utilization")
+    fabric, wiring, normal = snapshot.fabric, snapshot.wiring, snapshot.memory.normal("utilization")
 
     def gbps(ports: Ints) -> Floats:
         return np.fmax(normal[ports] * fabric.speed_gbps[ports], fabric.gbps[ports])
@@ -25,6 +25,6 @@ def drain_advice(moment: Moment, drain: PortName | None, faulty: list[PortName])
     if faulty:
         gone = gone.copy()
         gone[wiring.with_peers(wiring.names.known_ids(faulty))] = True
-    placed = partial(wiring.drains.placed, moment.jobs._placement, fabric.now_ns)
+    placed = partial(wiring.drains.placed, snapshot.jobs.placement, fabric.now_ns)
     verdict = wiring.drains.verdict(gbps, gone[: wiring.topology.n_ports], *drain, averaged=True, placed=placed)
     return verdict._replace(sentence=verdict.sentence + OTHERS_COUNTED) if faulty else verdict

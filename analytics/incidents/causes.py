@@ -8,33 +8,36 @@ One explains another only with all three of these:
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import cache
 
 from fabricscope.analytics.detectors.finding import UNTRACED
+from fabricscope.analytics.detectors.registry import FABRIC, KINDS, OF_JOBS, OUTAGES, STOPPAGES, kind_of, precedence
 from fabricscope.analytics.incidents.impact import Reach
-from fabricscope.analytics.incidents.kinds import FABRIC, OF_JOBS, OUTAGES, STOPPAGES
 from fabricscope.analytics.incidents.losses import Ledger
 from fabricscope.analytics.incidents.track import HEAD_START_SAMPLES, Track
-from fabricscope.model.incident import PRECEDENCE, Kind
+from fabricscope.model.incident import Kind
 
 _CROWDING = FABRIC - {"corruption", "lossless_drop"}
 _SHIFTS_LOAD_TO_HOSTS: frozenset[Kind] = frozenset({"plane_down", "switch_down", "plane_imbalance"})
 _MANY_DEVICES = 64
 
 
-def order(track: Track) -> tuple[int, int, float, tuple[str, ...]]:
+def order(track: Track) -> tuple[float, int, float, tuple[str, ...]]:
     """A strict order, causes first, so that two findings never explain each other away."""
     kind: Kind = "overload" if track.kind == "ecmp_collision" else track.kind
     if track.key == UNTRACED:
-        return PRECEDENCE.index("ecmp_collision" if kind == "overload" else "slow_receiver"), 2, -track.harm, track.key
+        return precedence("ecmp_collision" if kind == "overload" else "slow_receiver"), 2, -track.harm, track.key
     if track.latest.proof == "hint":
         # Its kind is a guess too, so only its size counts. A NIC that pauses has at least shown itself.
-        return PRECEDENCE.index("ecmp_collision"), track.kind != "slow_receiver", -track.harm, track.key
-    return PRECEDENCE.index(kind), 0, -track.harm, track.key
+        return precedence("ecmp_collision"), track.kind != "slow_receiver", -track.harm, track.key
+    return precedence(kind), 0, -track.harm, track.key
 
 
 def explains(cause: Track, symptom: Track, reach: Reach, ledger: Ledger) -> bool:
     if "rule" in (cause.kind, symptom.kind) or not _comes_first(cause, symptom):
         return False
+    if symptom.kind in kind_of(cause.kind).explains and _is_beside(cause, symptom, reach, ledger):
+        return True
     if symptom.kind in OF_JOBS and symptom.latest.root.job is not None:
         return _explains_job(cause, symptom, reach, ledger)
     if symptom.kind in OUTAGES:
@@ -56,6 +59,17 @@ def _comes_first(cause: Track, symptom: Track) -> bool:
     return ours < theirs
 
 
+def _is_beside(cause: Track, symptom: Track, reach: Reach, ledger: Ledger) -> bool:
+    """Onset and reach, for a mechanism that the cause's kind declares."""
+    root, job = symptom.latest.root, reach.job(symptom.latest.root.job)
+    if job is None:
+        shares = any(map(cause.covers, symptom.ports)) or (root.device in cause.places and not root.port)
+        return shares and cause.shortly_before(symptom)
+    if job.name not in reach.jobs(cause) or (root.device and root.device not in cause.places):
+        return False
+    return ledger.charges(cause, job) or cause.shortly_before(symptom, job.baseline_ns or 0)
+
+
 def _contains(cause: Track, outage: Track, now_ns: int) -> bool:
     """A link that was dead before its switch failed is a fault of its own, and one that is heard of late is not."""
     if not all(map(cause.covers, outage.latest.ports)):
@@ -71,7 +85,7 @@ def _contains(cause: Track, outage: Track, now_ns: int) -> bool:
 
 def _explains_job(cause: Track, symptom: Track, reach: Reach, ledger: Ledger) -> bool:
     finding, job = symptom.latest, reach.job(symptom.latest.root.job)
-    if job is None or job.name not in reach.jobs(cause):
+    if job is None or job.name not in reach.jobs(cause) or cause.kind not in FABRIC | OF_JOBS:
         return False
     if cause.kind == "straggler":
         if symptom.kind == "hang":  # it is very slow, and not stuck
@@ -129,6 +143,15 @@ def _displaces(cause: Track, symptom: Track, reach: Reach) -> bool:
 
 def _distant_causes(symptom: Track) -> frozenset[Kind]:
     """The kinds that can explain it without sharing a device or a job's name with it."""
+    return _distant_by_family(symptom) | _declared_causes(symptom.kind)
+
+
+@cache
+def _declared_causes(kind: Kind) -> frozenset[Kind]:
+    return frozenset(name for name, cause in KINDS.items() if kind in cause.explains and kind in OF_JOBS)
+
+
+def _distant_by_family(symptom: Track) -> frozenset[Kind]:
     proof = symptom.latest.proof
     if symptom.kind in OF_JOBS or symptom.key == UNTRACED or proof == "hint":
         return FABRIC

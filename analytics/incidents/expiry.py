@@ -8,7 +8,7 @@ from fabricscope.model.text import sql_literal
 
 
 def expiry_incident(loss: Loss, diagnosed_ns: int) -> Incident:
-    """It is over by the time it is known. Reading the same loss again gives the same id."""
+    """It is over by the time it is known. Measurement the same loss again gives the same id."""
     key, count = ("expired", loss.partition, str(loss.first_offset)), loss.next_offset - loss.first_offset
     end_ns = loss.before_ns or diagnosed_ns
     return Incident(

@@ -5,8 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
-from fabricscope.analytics.detectors.finding import Moment
-from fabricscope.analytics.incidents.kinds import FABRIC, OF_CABLES, OUTAGES, STOPPAGES
+from fabricscope.analytics.detectors.finding import Snapshot
+from fabricscope.analytics.detectors.registry import FABRIC, OF_CABLES, OUTAGES, STOPPAGES
 from fabricscope.analytics.incidents.places import Places
 from fabricscope.analytics.incidents.track import Track
 from fabricscope.analytics.state.jobs.jobs import Job
@@ -22,15 +22,15 @@ _IMBALANCE_A_LOSS = 4
 
 
 class Reach:
-    """Answers for one moment."""
+    """Answers for one snapshot."""
 
-    def __init__(self, moment: Moment, places: Places, suffer_above: float) -> None:
-        self._moment, self._wiring, self.suffer_above = moment, moment.wiring, suffer_above
-        self.now_ns, self._places = moment.fabric.now_ns, places
+    def __init__(self, snapshot: Snapshot, places: Places, suffer_above: float) -> None:
+        self._snapshot, self._wiring, self.suffer_above = snapshot, snapshot.wiring, suffer_above
+        self.now_ns, self._places = snapshot.fabric.now_ns, places
         self._jobs: dict[Track, set[str]] = {}
 
     def job(self, name: str | None) -> Job | None:
-        return self._moment.jobs.by_name.get(name) if name is not None else None
+        return self._snapshot.jobs.by_name.get(name) if name is not None else None
 
     def jobs(self, track: Track) -> set[str]:
         """Those whose traffic may cross the fault, its victims or its symptoms. One that cannot be placed may."""
@@ -40,7 +40,7 @@ class Reach:
 
     def untimed_jobs(self, track: Track) -> list[Job]:
         """The jobs that it can hurt unseen, since they are known only from their placement."""
-        untimed = self._moment.jobs.untimed
+        untimed = self._snapshot.jobs.untimed
         if not untimed or track.kind not in FABRIC:
             return []
         names = self.jobs(track) if self.carries_traffic(track) else self._places.jobs_on(self.unreachable(track))
@@ -53,7 +53,7 @@ class Reach:
     @cached_property
     def losing(self) -> dict[str, Job]:
         """The jobs that are stalled, or slower than their own work accounts for. Usually there are none."""
-        jobs = self._moment.jobs.by_name.items()
+        jobs = self._snapshot.jobs.by_name.items()
         return {name: job for name, job in jobs if job.slowdown >= self.suffer_above or job.stalled(self.now_ns)}
 
     def slowed_by(self, track: Track) -> list[Job]:
@@ -85,7 +85,7 @@ class Reach:
     def carries_less(self, track: Track) -> bool:
         """Whether its ports carry less than they used to."""
         ports = self._wiring.names.known_ids(track.latest.ports)
-        load, normal = self._moment.fabric.utilization[ports], self._moment.memory.normal("utilization")[ports]
+        load, normal = self._snapshot.fabric.utilization[ports], self._snapshot.memory.normal("utilization")[ports]
         return bool(((load * self.suffer_above < normal) & (normal >= _IDLE)).any())
 
     def unreachable(self, track: Track) -> set[str]:
@@ -128,7 +128,7 @@ class Reach:
         wiring, finding = self._wiring, imbalance.latest
         names, plane_of = wiring.layout.planes
         own = np.concatenate([wiring.names.known_ids(outage.ports), wiring.names.known_ids(outage.whole)])
-        lost = np.union1d(own, self._moment.fabric.down_ports)
+        lost = np.union1d(own, self._snapshot.fabric.down_ports)
         own, lost = own[wiring.cabled[own]], lost[wiring.cabled[lost]]
         odd, others = float(finding.evidence[0].value), float(finding.evidence[0].normal or 0)
         for plane in np.unique(plane_of[wiring.device[own]]).tolist():
@@ -145,14 +145,16 @@ class Reach:
 
     @cached_property
     def _watches_jobs(self) -> bool:
-        return any(job.measured for job in self._moment.jobs.by_name.values())
+        return any(job.measured for job in self._snapshot.jobs.by_name.values())
 
     def _find_jobs(self, track: Track) -> set[str]:
-        jobs = self._moment.jobs
+        jobs = self._snapshot.jobs
         if track.latest.root.job is not None:
             return {track.latest.root.job} & jobs.by_name.keys()
-        if track.kind not in FABRIC or not (jobs.by_name or jobs.untimed):
+        if not (jobs.by_name or jobs.untimed) or track.kind in ("rule", "telemetry_gap", "tail_latency"):
             return set()
+        if track.kind not in FABRIC:
+            return self._places.jobs_on(track.places)
         return self._places.touched_by(track, self._wiring)
 
     def _is_in_use(self, track: Track) -> bool:
@@ -162,7 +164,7 @@ class Reach:
         if finding.proof != "direct" or track.kind not in OUTAGES | OF_CABLES | STOPPAGES:
             return True
         ports: Ints = self._wiring.names.known_ids(finding.ports)
-        fabric, usual = self._moment.fabric, self._moment.memory.normal("utilization")
+        fabric, usual = self._snapshot.fabric, self._snapshot.memory.normal("utilization")
         load = np.fmax(usual[ports], fabric.utilization[ports])
         if np.isnan(load).all() or (load >= _UNUSED).any():
             return True

@@ -4,9 +4,9 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from fabricscope.analytics.detectors.finding import Moment
+from fabricscope.analytics.detectors.finding import Snapshot
+from fabricscope.analytics.detectors.registry import CONGESTION, STOPPAGES
 from fabricscope.analytics.incidents.impact import Reach
-from fabricscope.analytics.incidents.kinds import CONGESTION, STOPPAGES
 from fabricscope.analytics.incidents.track import HEAD_START_SAMPLES, Track
 from fabricscope.analytics.state.jobs.jobs import Job
 from fabricscope.analytics.state.jobs.steps import PACE_STEPS
@@ -90,9 +90,9 @@ class Ledger:
                 account = self._accounts.setdefault(job.job, _Account(self._now_ns))
                 account.claims[track], account.losing_ns = 1 - 1 / (job.slowdown or float("inf")), self._now_ns
 
-    def settle(self, moment: Moment, reach: Reach, tracks: list[Track]) -> None:
+    def settle(self, snapshot: Snapshot, reach: Reach, tracks: list[Track]) -> None:
         """`tracks` are the open faults that show at present."""
-        self._now_ns, jobs = moment.fabric.now_ns, moment.jobs.by_name
+        self._now_ns, jobs = snapshot.fabric.now_ns, snapshot.jobs.by_name
         suspects: dict[str, list[Track]] = {}
         for track in tracks:
             own = track.latest.root.job is not None
@@ -102,7 +102,7 @@ class Ledger:
         for name in sorted({*suspects, *reach.losing, *self._accounts}):
             job, account = jobs[name], self._account(jobs[name])
             self._assign(job, account, suspects.get(name, []), reach)
-            self._note_unclaimed(job, account, reach, moment.fabric.interval_ns)
+            self._note_unclaimed(job, account, reach, snapshot.fabric.interval_ns)
             if any(account.claims.values()):
                 self._charge(job, account)
 

@@ -1,10 +1,10 @@
 """When a fault has shown for long enough to count, which of its kinds leads, and how long it must be gone."""
 
 from fabricscope.analytics.detectors.finding import Finding
+from fabricscope.analytics.detectors.registry import precedence
 from fabricscope.analytics.incidents.track import Track
 from fabricscope.analytics.settings import DiagnosisSettings
 from fabricscope.analytics.state.ports.memory import FLAP_HALF_LIFE_NS
-from fabricscope.model.incident import PRECEDENCE
 from fabricscope.model.units import MS
 
 # A kind that is more specific takes over once it has this share of the leading kind's samples.
@@ -50,9 +50,9 @@ def leader(track: Track, settings: DiagnosisSettings) -> Finding:
     if not persistent:
         if track.incident:
             return track.latest
-        return max(kinds, key=lambda finding: (track.votes[finding.kind], -PRECEDENCE.index(finding.kind)))
+        return max(kinds, key=lambda finding: (track.votes[finding.kind], -precedence(finding.kind)))
     most = max(track.votes[finding.kind] for finding in persistent)
     # A detector that sets its own persistence has done its own counting, and a hint has to win outright.
     share = {"direct": _CONTENDER_SHARE, "pattern": _CONTENDER_SHARE, "hint": 1}
     contenders = [one for one in persistent if one.samples_to_open or track.votes[one.kind] >= share[one.proof] * most]
-    return min(contenders, key=lambda finding: (finding.proof == "hint", PRECEDENCE.index(finding.kind)))
+    return min(contenders, key=lambda finding: (finding.proof == "hint", precedence(finding.kind)))

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary, ref
 
 import numpy as np
 
-from fabricscope.analytics.detectors.finding import Moment
+from fabricscope.analytics.detectors.finding import Snapshot
 from fabricscope.analytics.incidents.track import Track
 from fabricscope.analytics.state.jobs.jobs import Job
 from fabricscope.analytics.state.topology.wiring import NO_PEER, Wiring
@@ -36,15 +36,15 @@ class _Extent:
 
 
 class Places:
-    """It is kept from moment to moment, until a job moves, a fault spreads or the wiring changes."""
+    """It is kept from snapshot to snapshot, until a job moves, a fault spreads or the wiring changes."""
 
     def __init__(self) -> None:
         self._wiring: tuple[ref[Wiring], int] | None = None
         self._devices, self._ids = 0, dict[str, int]()
         self._forget()
 
-    def follow(self, moment: Moment) -> None:
-        wiring, jobs = moment.wiring, moment.jobs.untimed | moment.jobs.by_name
+    def follow(self, snapshot: Snapshot) -> None:
+        wiring, jobs = snapshot.wiring, snapshot.jobs.untimed | snapshot.jobs.by_name
         self._ids = wiring.device_ids
         if self._wiring != (now := (ref(wiring), len(wiring))):
             if self._wiring is None or self._wiring[0] != now[0] or self._devices != len(wiring.devices):

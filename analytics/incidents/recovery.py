@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fabricscope.analytics.detectors.finding import Moment
+from fabricscope.analytics.detectors.finding import Snapshot
 from fabricscope.analytics.incidents.track import Track
 from fabricscope.model.topology import Ints
 
@@ -10,21 +10,21 @@ from fabricscope.model.topology import Ints
 _MOST_LINKS = 0.9
 
 
-def still_unseen(track: Track, moment: Moment) -> bool:
+def still_unseen(track: Track, snapshot: Snapshot) -> bool:
     """A look-back shows no device that has been silent for longer, and no link's state if only changes are sent."""
-    root, wiring = track.latest.root, moment.wiring
-    if track.hearsay and track.kind == "telemetry_gap":
+    root, wiring = track.latest.root, snapshot.wiring
+    if track.restored and track.kind == "telemetry_gap":
         names = [root.device] if root.device else [device for device, _ in track.victims]
         devices = np.array([wiring.device_ids[name] for name in names if name in wiring.device_ids], np.int64)
-        return len(devices) < len(names) or bool(((moment.fabric.heard[0] < 0) & ~wiring.retired)[devices].any())
+        return len(devices) < len(names) or bool(((snapshot.fabric.heard[0] < 0) & ~wiring.retired)[devices].any())
     if not track.unheard_links:
         # While its whole switch is down, a link is not found by itself.
         port = wiring.names.id(root.device, root.port) if track.kind == "link_down" else None
-        return port is not None and bool(wiring.cabled[port] and moment.fabric.down[port])
-    ports = _ports_at_root(track, moment)
+        return port is not None and bool(wiring.cabled[port] and snapshot.fabric.down[port])
+    ports = _ports_at_root(track, snapshot)
     if not len(ports := ports[wiring.cabled[ports]]):
         return False
-    state, own = moment.fabric.port("last_up"), wiring.mask(ports)
+    state, own = snapshot.fabric.port("last_up"), wiring.mask(ports)
     links = ports[~own[ports ^ 1] | (ports % 2 == 0)]
     heard = np.count_nonzero(~np.isnan(state[links]) | ~np.isnan(state[links ^ 1]))
     if heard >= _MOST_LINKS * min(track.unheard_links, len(links)):
@@ -32,47 +32,47 @@ def still_unseen(track: Track, moment: Moment) -> bool:
     return track.unheard_links > 0
 
 
-def cover_outage(track: Track, moment: Moment) -> None:
+def cover_outage(track: Track, snapshot: Snapshot) -> None:
     """A switch or plane that is down by the incident log alone still explains what is found on its links."""
     if track.kind in ("switch_down", "plane_down") and not track.devices:
-        devices = _devices_at_root(track, moment).tolist()
-        track.devices.update(moment.wiring.devices[device] for device in devices)
-        track.cover(moment.wiring.links_of(tuple(devices)))
+        devices = _devices_at_root(track, snapshot).tolist()
+        track.devices.update(snapshot.wiring.devices[device] for device in devices)
+        track.cover(snapshot.wiring.links_of(tuple(devices)))
 
 
-def clean_ns(track: Track, moment: Moment) -> int:
+def clean_ns(track: Track, snapshot: Snapshot) -> int:
     """For how long the root has reported without showing the fault."""
-    root, now_ns, wiring = track.latest.root, moment.fabric.now_ns, moment.wiring
-    job = moment.jobs.by_name.get(str(root.job))
+    root, now_ns, wiring = track.latest.root, snapshot.fabric.now_ns, snapshot.wiring
+    job = snapshot.jobs.by_name.get(str(root.job))
     if track.kind == "rule" or (job and job.ended_ns is not None and job.ended_ns <= now_ns):
         return now_ns - track.seen_ns
-    if job or (track.hearsay and root.job is not None):
+    if job or (track.restored and root.job is not None):
         return job.last_ns - track.last_ns if job else 0
-    if track.unheard_links and _is_loose_and_unheard(track, moment):
+    if track.unheard_links and _is_loose_and_unheard(track, snapshot):
         return 0
     port = wiring.names.id(root.device, root.port)
-    if port is None or moment.fabric.down[port] or wiring.retired[wiring.device[port]]:
+    if port is None or snapshot.fabric.down[port] or wiring.retired[wiring.device[port]]:
         return now_ns - track.seen_ns
-    return moment.fabric.sampled_ns(port) - track.last_ns
+    return snapshot.fabric.sampled_ns(port) - track.last_ns
 
 
-def _is_loose_and_unheard(track: Track, moment: Moment) -> bool:
+def _is_loose_and_unheard(track: Track, snapshot: Snapshot) -> bool:
     """No topology says that its links still exist, so it is given up on in time, like any silent root."""
-    if track.latest.root.plane or moment.wiring.retired[_devices_at_root(track, moment)].any():
+    if track.latest.root.plane or snapshot.wiring.retired[_devices_at_root(track, snapshot)].any():
         return False
-    return not moment.memory.was_up[_ports_at_root(track, moment)].any()
+    return not snapshot.memory.was_up[_ports_at_root(track, snapshot)].any()
 
 
-def _devices_at_root(track: Track, moment: Moment) -> Ints:
-    root, wiring = track.latest.root, moment.wiring
+def _devices_at_root(track: Track, snapshot: Snapshot) -> Ints:
+    root, wiring = track.latest.root, snapshot.wiring
     names, plane_of = wiring.layout.planes
     if root.plane in names:
         return np.flatnonzero(plane_of == names.index(root.plane))
     return np.array([wiring.device_ids[root.device]] if root.device in wiring.device_ids else [], np.int64)
 
 
-def _ports_at_root(track: Track, moment: Moment) -> Ints:
-    root, wiring = track.latest.root, moment.wiring
+def _ports_at_root(track: Track, snapshot: Snapshot) -> Ints:
+    root, wiring = track.latest.root, snapshot.wiring
     if root.device and root.port:
         return wiring.names.known_ids([(root.device, root.port)])
-    return wiring.ports_on(_devices_at_root(track, moment))
+    return wiring.ports_on(_devices_at_root(track, snapshot))

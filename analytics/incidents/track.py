@@ -8,8 +8,8 @@ from itertools import chain, compress, pairwise, repeat
 from operator import is_not
 
 from fabricscope.analytics.capacity.drain import DrainVerdict
-from fabricscope.analytics.detectors.finding import LINKS_DOWN, Finding, Key, Query, Reading
-from fabricscope.analytics.incidents.kinds import OUTAGES, STOPPAGES
+from fabricscope.analytics.detectors.finding import LINKS_DOWN, Finding, Key, Measurement, Query
+from fabricscope.analytics.detectors.registry import OUTAGES, STOPPAGES
 from fabricscope.analytics.state.ports.fabric import Sample
 from fabricscope.analytics.state.topology.port_names import PortName, PortSet
 from fabricscope.model.incident import Episode, Incident, JobImpact, Kind, Severity, Victim
@@ -86,7 +86,7 @@ class Track:
     quiet: bool = False
     """Its latest episode has ended."""
     is_over: bool = False
-    hearsay: bool = False
+    restored: bool = False
     """Known only from the incident log, since no finding has shown it after a restart."""
     unheard_links: int = 0
     """How many links it had down before a restart, until their state has been heard again."""
@@ -107,8 +107,8 @@ class Track:
         return self.latest.sample.interval_ns
 
     def add(self, finding: Finding, now_ns: int) -> None:
-        """A value that still stands from an earlier moment is not counted again."""
-        sample, kind, self.hearsay = finding.sample, finding.kind, False
+        """A value that still stands from an earlier snapshot is not counted again."""
+        sample, kind, self.restored = finding.sample, finding.kind, False
         self.seen_ns, self.last_ns = now_ns, max(self.last_ns, sample.at_ns)
         if finding is self.newest.get(kind):
             return
@@ -122,7 +122,7 @@ class Track:
         self.cover(finding.ports)
         known, self.newest[kind] = self.newest[kind].victims if kind in self.newest else (), finding
         self.devices |= finding.devices
-        self.places.update(finding.devices, filter(None, [finding.root.job]))
+        self.places.update(finding.devices, filter(None, [finding.root.job, finding.root.device]))
         # Likewise the victims of a large tree that have not changed.
         for victim in compress(finding.victims, map(is_not, finding.victims, chain(known, repeat(None)))):
             before = self.victims.get((victim.device, victim.port))
@@ -226,12 +226,12 @@ class Track:
             detected_ns=before.detected_ns if before else now_ns,
             last_seen_ns=self.last_ns,
             updated_ns=now_ns,
-            summary=finding.summary + (again if self.relapses and not self.hearsay else ""),
+            summary=finding.summary + (again if self.relapses and not self.restored else ""),
             action=self._action(finding),
             episodes=episodes,
             relapses=self.relapses,
             victims=tuple(sorted(self.victims.values(), key=lambda one: (one.hops or 0, one.device, one.port or ""))),
-            evidence=tuple(one.as_evidence() if isinstance(one, Reading) else one for one in finding.evidence),
+            evidence=tuple(one.as_evidence() if isinstance(one, Measurement) else one for one in finding.evidence),
             jobs=tuple(sorted(self.jobs.values(), key=lambda job: (-(job.gpu_hours_lost or 0), job.job))),
             symptoms=tuple(dict.fromkeys(self.symptoms.values())),
             missing=finding.missing,
@@ -278,7 +278,7 @@ class Track:
         )
         track = cls(finding, incident.start_ns)
         track.add(finding, incident.last_seen_ns)
-        track.hearsay = True
+        track.restored = True
         return track
 
 

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Set
 from dataclasses import replace
 from functools import cached_property
 
-from fabricscope.analytics.detectors.finding import UNTRACED, Finding, Key, Moment
+from fabricscope.analytics.detectors.finding import UNTRACED, Finding, Key, Snapshot
+from fabricscope.analytics.detectors.registry import OF_JOBS, are_related
 from fabricscope.analytics.incidents.advice import drain_advice
 from fabricscope.analytics.incidents.causes import Neighbours, explains, order
 from fabricscope.analytics.incidents.impact import Reach
-from fabricscope.analytics.incidents.kinds import OF_JOBS, are_related
 from fabricscope.analytics.incidents.losses import Ledger
 from fabricscope.analytics.incidents.persistence import clear_ns, has_persisted, hold_ns, leader
 from fabricscope.analytics.incidents.places import Places
@@ -29,10 +29,10 @@ _REMEMBERED_SAMPLES = 30
 
 
 class _Round:
-    """What one moment works out at most once."""
+    """What one snapshot works out at most once."""
 
-    def __init__(self, moment: Moment, reach: Reach, tracks: Iterable[Track]) -> None:
-        self.moment, self.reach, self.now_ns, self._tracks = moment, reach, moment.fabric.now_ns, tracks
+    def __init__(self, snapshot: Snapshot, reach: Reach, tracks: Iterable[Track]) -> None:
+        self.snapshot, self.reach, self.now_ns, self._tracks = snapshot, reach, snapshot.fabric.now_ns, tracks
         self.active: dict[Track, None] = {}
         """Open, or opening, and showing."""
 
@@ -54,8 +54,8 @@ class Tracker:
     def __init__(self, settings: DiagnosisSettings) -> None:
         self._settings = settings
         self._tracks: dict[Key, Track] = {}
-        self._moments: set[int] = set()
-        """The first few beats, to know an input that is only a snapshot."""
+        self._snapshots: set[int] = set()
+        """The first few beats, to know an input that has only a sample or two."""
         self._began_ns: int | None = None
         self._ended: list[Track] = []
         """Resolved lately. Queues drain and tails linger, and they still explain that."""
@@ -73,27 +73,27 @@ class Tracker:
         tracks = (track for track in self._tracks.values() if track.incident or track.latest.proof != "hint")
         return [track.latest.ports for track in tracks if track.latest.ports and not track.quiet]
 
-    def observe(self, moment: Moment, findings: Iterable[Finding]) -> list[Incident]:
+    def observe(self, snapshot: Snapshot, findings: Iterable[Finding]) -> list[Incident]:
         """The incidents that changed."""
-        now_ns = moment.fabric.now_ns
-        if len(self._moments) <= self._settings.samples_to_open:
-            self._moments.add(-(-now_ns // moment.beat_ns))
+        now_ns = snapshot.fabric.now_ns
+        if len(self._snapshots) <= self._settings.samples_to_open:
+            self._snapshots.add(-(-now_ns // snapshot.beat_ns))
         seen = self._add(findings, now_ns)
-        self._places.follow(moment)
+        self._places.follow(snapshot)
         self._forget(now_ns)
-        for track in [track for track in self._tracks.values() if track.hearsay]:
-            cover_outage(track, moment)
-        reach = Reach(moment, self._places, self._settings.jobs_suffer_above)
-        this, changed = _Round(moment, reach, [*self._tracks.values(), *self._ended]), list[Incident]()
+        for track in [track for track in self._tracks.values() if track.restored]:
+            cover_outage(track, snapshot)
+        reach = Reach(snapshot, self._places, self._settings.jobs_suffer_above)
+        this, changed = _Round(snapshot, reach, [*self._tracks.values(), *self._ended]), list[Incident]()
         waiting = [track for track in self._tracks.values() if track.ready_ns is not None and not track.incident]
         for track in sorted({*seen, *waiting}, key=order):
             if not track.is_over and (track.incident or self._opens(track, this)):
                 changed += [] if track.incident else self._open(track, this)
                 this.active[track] = None
         this.active = {track: None for track in this.active if not track.is_over}
-        self._ledger.settle(moment, reach, list(this.active))
+        self._ledger.settle(snapshot, reach, list(this.active))
         changed += [incident for track in this.active if (incident := self._publish(track, this))]
-        return changed + self._resolve(moment, seen.union(this.active))
+        return changed + self._resolve(snapshot, seen.union(this.active))
 
     def refresh(self, now_ns: int) -> list[Incident]:
         """The open incidents, with their details brought up to date."""
@@ -170,10 +170,10 @@ class Tracker:
 
     def _opens(self, track: Track, this: _Round) -> bool:
         """Whether it has persisted and done harm enough, and no other fault explains it or is about to."""
-        moment, now_ns, finding = this.moment, this.now_ns, track.latest
-        # A snapshot or two is all there is to go on, and cannot show persistence.
-        snapshot = moment.last and finding.proof == "direct" and len(self._moments) <= self._settings.samples_to_open
-        if not (snapshot or has_persisted(track, finding, self._settings)) or not self._matters(track, this.reach):
+        snapshot, now_ns, finding = this.snapshot, this.now_ns, track.latest
+        # A sample or two is all there is to go on, and cannot show persistence.
+        brief = snapshot.last and finding.proof == "direct" and len(self._snapshots) <= self._settings.samples_to_open
+        if not (brief or has_persisted(track, finding, self._settings)) or not self._matters(track, this.reach):
             track.ready_ns = None
             return False
         if cause := self._cause_of(track, this):
@@ -189,7 +189,7 @@ class Tracker:
         fleeting = now_ns - track.ready_ns < (self._settings.samples_to_open - 1) * track.interval_ns
         if fleeting and finding.proof == "hint" and not this.reach.is_watched(track):
             return False
-        return moment.last or not (in_grace or self._awaits_a_cause(track, this))
+        return snapshot.last or not (in_grace or self._awaits_a_cause(track, this))
 
     def _matters(self, track: Track, reach: Reach) -> bool:
         """A weak sign needs harm that began with it. So does congestion, to call back an incident that alerted."""
@@ -215,7 +215,7 @@ class Tracker:
 
     def _awaits_a_cause(self, track: Track, this: _Round) -> bool:
         """Counters are polled less often than jobs and probes report, and a cause needs samples to persist."""
-        now_ns, fabric, finding = this.now_ns, this.moment.fabric, track.latest
+        now_ns, fabric, finding = this.now_ns, this.snapshot.fabric, track.latest
         of_fabric = (track.kind in OF_JOBS and finding.in_transfers is not False) or track.key == UNTRACED
         unpolled = now_ns - track.unexplained_ns < min(_POLLS_TO_SHOW * fabric.interval_ns, _LONGEST_WAIT_NS)
         if of_fabric and unpolled and fabric.has("sample"):
@@ -288,18 +288,18 @@ class Tracker:
         beside = (other for device in track.port_devices for other in this.drains.get(device, ())) if drain else ()
         faulty = sorted({other.latest.drain for other in beside if other is not track and other.latest.drain})
         if revised or faulty != track.advised_beside:
-            track.drain_advice, track.advised_beside = drain_advice(this.moment, drain, faulty), faulty
+            track.drain_advice, track.advised_beside = drain_advice(this.snapshot, drain, faulty), faulty
 
-    def _resolve(self, moment: Moment, seen: set[Track]) -> list[Incident]:
-        now_ns, changed = moment.fabric.now_ns, []
+    def _resolve(self, snapshot: Snapshot, seen: set[Track]) -> list[Incident]:
+        now_ns, changed = snapshot.fabric.now_ns, []
         due = [(key, one) for key, one in self._tracks.items() if one.incident or now_ns > one.lapses_ns]
         for key, track in [item for item in due if item[1] not in seen]:
             if track.incident is None:
                 if track.ready_ns is None:
                     del self._tracks[key]
-            elif still_unseen(track, moment):
+            elif still_unseen(track, snapshot):
                 track.seen_ns = now_ns
-            elif incident := self._follow_recovery(track, moment):
+            elif incident := self._follow_recovery(track, snapshot):
                 track.incident = incident
                 changed.append(incident)
                 if incident.state == "resolved":
@@ -307,9 +307,9 @@ class Tracker:
                     self._ended.append(self._tracks.pop(key))
         return changed
 
-    def _follow_recovery(self, track: Track, moment: Moment) -> Incident | None:
+    def _follow_recovery(self, track: Track, snapshot: Snapshot) -> Incident | None:
         """Silence from the root is no recovery."""
-        now_ns, well_ns, settings = moment.fabric.now_ns, clean_ns(track, moment), self._settings
+        now_ns, well_ns, settings = snapshot.fabric.now_ns, clean_ns(track, snapshot), self._settings
         recovered, was_quiet = well_ns >= hold_ns(track, settings), track.quiet
         given_up = now_ns - track.seen_ns - well_ns * was_quiet >= settings.give_up_after
         if not (well_ns >= clear_ns(track, settings) or given_up) or (was_quiet and not (recovered or given_up)):

@@ -22,7 +22,7 @@ class Probes:
         self.count: Ints = np.empty(0, np.int64)
         self.normal_ns: Floats = np.empty(0)
         self.worst_new_ns: Floats = np.empty(0)
-        """Of each pair since the previous moment; NaN if it was not probed."""
+        """Of each pair since the previous snapshot; NaN if it was not probed."""
         self.interval_ns = 0
         self._last_ns: Ints = np.empty(0, np.int64)
 

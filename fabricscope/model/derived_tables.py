@@ -1,52 +1,31 @@
 """The tables that fabricscope works out, and how everything is laid out in a store."""
 
+import re
 from dataclasses import dataclass, replace
 
 import polars as pl
 
 from fabricscope.model.schema import BOOLEAN, FLOAT, INTEGER, TEXT, Column, Table
-from fabricscope.model.tables import EPOCH, PORTS, QUEUES, REJECTS, TABLES
+from fabricscope.model.tables import EPOCH, PORTS, QUEUES, REJECTS, SIGNALS, TABLES
 
 _INTERVAL = Column("interval_ns", INTEGER, "Measured time since the previous sample", unit="ns")
 _RESET = Column("reset", BOOLEAN, "A counter fell or leapt beyond line rate, so it gives no rate in this row")
 
 
-def _rates(of: Table, name: str, description: str, *columns: Column) -> Table:
-    keys = [column for column in of.columns if column.role == "key"]
-    return replace(of, name=name, description=description, columns=(*keys, _INTERVAL, *columns, _RESET))
-
-
-QUEUE_RATES = _rates(
-    QUEUES,
-    "queue_rates",
-    "What each queue did since its previous sample. Empty means unknown.",
-    Column("gbps", FLOAT, "Throughput", unit="Gb/s"),
-    Column("utilization", FLOAT, "Throughput over the link's nominal speed", unit="fraction"),
-    Column("paused_fraction", FLOAT, "Share of the time that this egress was held", unit="fraction"),
-    Column("pausing_fraction", FLOAT, "Share of the time that this port held its neighbour", unit="fraction"),
-    Column("ecn_fraction", FLOAT, "Share of the packets sent that were marked", unit="fraction"),
-    Column("drops", INTEGER, "Packets dropped", unit="packets"),
-    Column("pfc_rx_per_s", FLOAT, "Pause frames received", unit="frames/s"),
-    Column("pfc_tx_per_s", FLOAT, "Pause frames sent", unit="frames/s"),
-    Column("ecn_marked_per_s", FLOAT, "Packets marked", unit="packets/s"),
+# Released columns keep their places, since `SELECT *` shows them.
+_FIRST = (
+    *("gbps", "utilization", "paused_fraction", "pausing_fraction", "ecn_fraction", "drops"),
+    *("pfc_rx_per_s", "pfc_tx_per_s"),
 )
 
-PORT_RATES = _rates(
-    PORTS,
-    "port_rates",
-    "What each port did since its previous sample. Empty means unknown.",
-    Column("rx_gbps", FLOAT, "Throughput in", unit="Gb/s"),
-    Column("tx_gbps", FLOAT, "Throughput out", unit="Gb/s"),
-    Column("errors", INTEGER, "Frames received with errors", unit="frames"),
-    Column("discards", INTEGER, "Packets discarded, in and out", unit="packets"),
-    Column("corrected", INTEGER, "FEC codewords corrected", unit="codewords"),
-    Column("uncorrected", INTEGER, "FEC codewords that could not be corrected", unit="codewords"),
-    Column("transitions", INTEGER, "Changes between up and down", unit="changes"),
-    Column("cnp_sent_per_s", FLOAT, "Congestion notifications sent", unit="packets/s"),
-    Column("cnp_handled_per_s", FLOAT, "Congestion notifications acted on", unit="packets/s"),
-    Column("retransmits_per_s", FLOAT, "Retransmissions", unit="packets/s"),
-    Column("xmit_wait_per_s", FLOAT, "InfiniBand ticks with data to send and no credit", unit="ticks/s"),
-)
+
+def _rates(of: Table) -> Table:
+    keys, rates = [one for one in of.columns if one.role == "key"], [one.rate for one in SIGNALS[of.name] if one.rate]
+    rates.sort(key=lambda column: _FIRST.index(column.name) if column.name in _FIRST else len(_FIRST))
+    thing = re.sub("s$", "", of.name.replace("ies", "y"))
+    description = f"What each {thing} did since its previous sample. Empty means unknown."
+    return replace(of, name=f"{thing}_rates", description=description, columns=(*keys, _INTERVAL, *rates, _RESET))
+
 
 TAILS = Table(
     "tails",
@@ -115,7 +94,7 @@ SILENCES = Table(
 )
 
 # A sample's rates live in its own stored row, so that a filter on time prunes files for both.
-RATES_OF = {QUEUES.name: QUEUE_RATES, PORTS.name: PORT_RATES}
+RATES_OF = {name: _rates(TABLES[name]) for name, signals in SIGNALS.items() if any(one.rate for one in signals)}
 
 
 def _with_rates(table: Table) -> Table:

@@ -6,37 +6,11 @@ from pydantic import BaseModel, ConfigDict
 
 from fabricscope.model.units import format_bytes, format_duration
 
-Kind = Literal[
-    "pause_storm",
-    "pause_deadlock",
-    "slow_receiver",
-    "incast",
-    "ecmp_collision",
-    "overload",
-    "slow_link",
-    "link_down",
-    "link_flap",
-    "switch_down",
-    "plane_down",
-    "plane_imbalance",
-    "corruption",
-    "lossless_drop",
-    "class_interference",
-    "straggler",
-    "hang",
-    "tail_latency",
-    "telemetry_gap",
-    "rule",
-]
+Kind = str
+"""Such as pause_storm. Detectors declare them."""
 Severity = Literal["page", "warn", "info"]
 Layer = Literal["fabric", "host", "compute", "telemetry", "unknown"]
 SEVERITY_RANK: dict[Severity, int] = {"info": 0, "warn": 1, "page": 2}
-# The gravest first. Where two findings share a place or explain each other, the earlier kind is the cause.
-PRECEDENCE: tuple[Kind, ...] = (
-    *("plane_down", "switch_down", "link_flap", "link_down", "pause_deadlock", "pause_storm", "slow_receiver"),
-    *("corruption", "plane_imbalance", "lossless_drop", "slow_link", "class_interference", "incast", "overload"),
-    *("ecmp_collision", "straggler", "hang", "tail_latency", "telemetry_gap", "rule"),
-)
 
 
 class _Record(BaseModel):

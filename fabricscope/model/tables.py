@@ -1,6 +1,10 @@
 """The tables that a capture or a stream can hold. Columns are only ever added."""
 
+from collections.abc import Iterable
+from importlib.metadata import entry_points
+
 from fabricscope.model.schema import BOOLEAN, FLOAT, INTEGER, TEXT, Column, Table
+from fabricscope.model.signals import BUILT_IN, Signal
 
 EPOCH = "ns since the epoch"
 ROLES = ("host", "leaf", "spine", "core")
@@ -19,8 +23,19 @@ _JOB = Column("job", TEXT, "Training job", "key")
 _RANK = Column("rank", INTEGER, "Rank within the job", "key")
 
 
-def _counter(name: str, description: str, unit: str) -> Column:
-    return Column(name, INTEGER, f"{description}, cumulative", "counter", unit)
+def _by_table(signals: Iterable[Signal]) -> dict[str, list[Signal]]:
+    found: dict[str, list[Signal]] = {}
+    for signal in signals:
+        found.setdefault(signal.table, []).append(signal)
+    return found
+
+
+SIGNALS = _by_table([*BUILT_IN, *(point.load() for point in entry_points(group="fabricscope.signals"))])
+"""By table. An installed package adds one through an entry point."""
+
+
+def _measured(table: str) -> list[Column]:
+    return [signal.column for signal in SIGNALS[table] if signal.column]
 
 
 LINKS = Table(
@@ -60,16 +75,7 @@ QUEUES = Table(
         _DEVICE,
         _PORT,
         Column("queue", INTEGER, "Queue, or priority", "key"),
-        _counter("tx_bytes", "Bytes sent", "B"),
-        _counter("tx_packets", "Packets sent", "packets"),
-        _counter("ecn_marked_packets", "Packets marked with ECN", "packets"),
-        _counter("dropped_packets", "Packets dropped", "packets"),
-        _counter("pfc_rx_frames", "Pause frames received", "frames"),
-        _counter("pfc_tx_frames", "Pause frames sent", "frames"),
-        _counter("pfc_rx_pause_ns", "Time that this egress was held by pause", "ns"),
-        _counter("pfc_tx_pause_ns", "Time that this port held its neighbour", "ns"),
-        Column("depth_bytes", INTEGER, "Bytes queued at that instant", unit="B"),
-        Column("peak_bytes", INTEGER, "Most bytes queued since the previous sample", unit="B"),
+        *_measured("queues"),
     ),
     shape="samples",
     partition_key="device",
@@ -82,20 +88,7 @@ PORTS = Table(
         _TS,
         _DEVICE,
         _PORT,
-        Column("up", BOOLEAN, "Whether the link is up"),
-        Column("speed_gbps", FLOAT, "Speed that the port reports", unit="Gb/s"),
-        _counter("rx_bytes", "Bytes received", "B"),
-        _counter("tx_bytes", "Bytes sent", "B"),
-        _counter("rx_errors", "Frames received with errors", "frames"),
-        _counter("rx_discards", "Packets discarded on the way in", "packets"),
-        _counter("tx_discards", "Packets discarded on the way out", "packets"),
-        _counter("fec_corrected", "FEC codewords corrected", "codewords"),
-        _counter("fec_uncorrected", "FEC codewords that could not be corrected", "codewords"),
-        _counter("link_transitions", "Changes between up and down", "changes"),
-        _counter("cnp_sent", "Congestion notifications sent", "packets"),
-        _counter("cnp_handled", "Congestion notifications acted on", "packets"),
-        _counter("retransmits", "Retransmissions", "packets"),
-        _counter("xmit_wait", "InfiniBand ticks with data to send and no credit", "ticks"),
+        *_measured("ports"),
     ),
     shape="samples",
     partition_key="device",
@@ -109,15 +102,7 @@ PRIORITIES = Table(
         _DEVICE,
         _PORT,
         Column("queue", INTEGER, "Priority, or priority group", "key"),
-        Column("stormed", BOOLEAN, "Whether the PFC watchdog has shut the queue"),
-        _counter("watchdog_storms", "Storms that the watchdog detected", "storms"),
-        _counter("watchdog_restores", "Times that the watchdog restored the queue", "restores"),
-        _counter("watchdog_drops", "Packets that the watchdog dropped on the way out", "packets"),
-        _counter("ingress_drops", "Packets dropped for lack of ingress buffer", "packets"),
-        _counter("pause_transitions", "Pauses received that then ended", "transitions"),
-        _counter("estimated_rx_pause_ns", "Paused time as the switch estimates it, which can be far too high", "ns"),
-        Column("ingress_peak_bytes", INTEGER, "Watermark of the shared ingress buffer", unit="B"),
-        Column("headroom_peak_bytes", INTEGER, "Watermark of the headroom", unit="B"),
+        *_measured("priorities"),
     ),
     shape="samples",
     partition_key="device",

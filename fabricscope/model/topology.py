@@ -9,6 +9,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from fabricscope.model.errors import InputError
+from fabricscope.model.keys import ABSENT, KeyIndex, by_group
 from fabricscope.model.tables import DEVICES, LINKS, ROLES
 
 Ints = NDArray[np.int64]
@@ -66,8 +67,7 @@ class Topology:
     @cached_property
     def ports(self) -> pl.DataFrame:
         """`device` and `port`; a port's row number is its id."""
-        device, port = self.devices["device"].gather(self.port_device), self.port_names.gather(self.port_code)
-        return pl.DataFrame({"device": device, "port": port})
+        return self.named_ports()
 
     @property
     def n_ports(self) -> int:
@@ -109,6 +109,25 @@ class Topology:
         """`starts, ports`: device `d` has `ports[starts[d] : starts[d + 1]]`."""
         return group_members(self.port_device, self.n_devices)
 
+    @cached_property
+    def _port_index(self) -> KeyIndex:
+        (index := KeyIndex()).admit(self.named_ports())
+        return index
+
+    def named_ports(self) -> pl.DataFrame:
+        """`ports`, which is not kept."""
+        device, port = self.devices["device"].gather(self.port_device), self.port_names.gather(self.port_code)
+        return pl.DataFrame({"device": device, "port": port})
+
+    def port_ids(self, names: pl.DataFrame) -> Ints:
+        """Of each `device` and `port`; ABSENT for one that is in no link."""
+        return self._port_index.find(names["device", "port"].cast(pl.String))
+
+    def speeds_of(self, ports: Ints) -> Floats:
+        speeds, cabled = np.full(len(ports), np.nan), ports != ABSENT
+        speeds[cabled] = self.speed_gbps[ports[cabled]]
+        return speeds
+
     def ports_of(self, device: int) -> Ints:
         starts, ports = self.adjacency
         return ports[starts[device] : starts[device + 1]]
@@ -132,21 +151,14 @@ class Topology:
 def group_members(group: Ints, n_groups: int) -> tuple[Ints, Ints]:
     """`starts, members`: the positions whose group is `g` are `members[starts[g] : starts[g + 1]]`."""
     starts = np.concatenate([[0], np.cumsum(np.bincount(group, minlength=n_groups))]).astype(np.int64)
-    # Sorting plain integers is several times as quick as a stable argsort.
-    return starts, np.sort(group.astype(np.int64) << 32 | np.arange(len(group))) & 0xFFFFFFFF
+    return starts, by_group(group)[1]
 
 
 def numbered_names(*columns: pl.Series) -> tuple[pl.Series, Ints]:
     """The distinct names in order of appearance, and the place of each among them. Columns are read row by row."""
-    names = pl.concat(columns)
-    codes = names.cast(pl.Categorical(pl.Categories.random())).to_physical().to_numpy()
-    codes = codes.reshape(len(columns), -1).T.ravel()
-    first = np.full(int(codes.max(initial=0)) + 1, len(codes), np.uint32)
-    np.minimum.at(first, codes, np.arange(len(codes), dtype=np.uint32))
-    firsts, place = np.sort(first[first < len(codes)]), np.empty(len(first), np.int64)
-    place[codes[firsts]] = np.arange(len(firsts))
-    row, column = np.divmod(firsts, len(columns))
-    return names.gather(column * len(columns[0]) + row), place.take(codes)
+    names = pl.concat(columns).gather(np.arange(sum(map(len, columns))).reshape(len(columns), -1).T.ravel())
+    places, firsts = KeyIndex().admit(names.to_frame())
+    return names.gather(firsts), places
 
 
 def natural_key(name: str) -> list[str | int]:

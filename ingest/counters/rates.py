@@ -1,21 +1,22 @@
-"""Cumulative counters to rates.
+"""Cumulative counters to rates, as their signals declare them.
 
 Each counter is differenced against its own previous value and time, since signals come at different cadences and
 in separate rows. A first sample, a reset and an impossible leap all give no rate: unknown, never zero or a spike.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
 
-from fabricscope.ingest.counters.series import NEVER, SERIES, SeriesIndex, filled, grown, key_hashes
+from fabricscope.ingest.counters.series import NEVER, SERIES, SeriesIndex, filled
 from fabricscope.model.derived_tables import RATES_OF
-from fabricscope.model.jit import compiled
-from fabricscope.model.tables import PORTS, QUEUES
+from fabricscope.model.keys import extended, repeats
+from fabricscope.model.signals import LINE_GBPS
+from fabricscope.model.tables import SIGNALS
 from fabricscope.model.topology import Floats, Ints, Mask, Topology
-from fabricscope.model.units import SECOND
 
 # A counter is read a little before or after its timestamp, so a full port can show more than line rate.
 PLAUSIBLE_OVER_LINE_RATE = 1.5
@@ -26,66 +27,12 @@ FASTEST_PORT_GBPS = 12_800.0
 _PRINTED_PRECISION = 10**13
 
 
-# A counter's rate is its increase for each nanosecond, times this. For any not listed, it is the increase itself.
-_SCALES = {
-    **dict.fromkeys(("tx_bytes", "rx_bytes"), 8),
-    **dict.fromkeys(("pfc_rx_pause_ns", "pfc_tx_pause_ns"), 1),
-    **dict.fromkeys(("tx_packets", "ecn_marked_packets", "pfc_rx_frames", "pfc_tx_frames"), SECOND),
-    **dict.fromkeys(("cnp_sent", "cnp_handled", "retransmits", "xmit_wait"), SECOND),
-}
+@dataclass
+class _Group:
+    """Counters that have always come in the same rows, and so share their times. Arrays are by series."""
 
-# By counter, with NaN for unknown.
-_Found = Mapping[str, Floats]
-
-
-def _forget_implausible(found: _Found, reset: Mask, speed_gbps: Floats) -> None:
-    """When one counter fell, the others may have been cleared too, so none of that sample is trusted."""
-    void = reset.copy()
-    for name in found.keys() & {"tx_bytes", "rx_bytes"}:
-        _find_leaps(found[name], speed_gbps, reset, void)
-    if len(rows := np.flatnonzero(void)):
-        for rate in found.values():
-            rate[rows] = np.nan
-
-
-def _queue_rates(d: _Found, speed_gbps: Floats) -> dict[str, Floats]:
-    with np.errstate(invalid="ignore", divide="ignore"):
-        marked = np.where(d["tx_packets"] > 0, np.minimum(d["ecn_marked_packets"] / d["tx_packets"], 1), np.nan)
-    return {
-        "gbps": d["tx_bytes"],
-        "utilization": d["tx_bytes"] / speed_gbps,
-        # Some chips add a whole pause when it ends, so one interval can hold more than its length.
-        "paused_fraction": np.minimum(d["pfc_rx_pause_ns"], 1),
-        "pausing_fraction": np.minimum(d["pfc_tx_pause_ns"], 1),
-        "ecn_fraction": marked,
-        "drops": d["dropped_packets"],
-        "pfc_rx_per_s": d["pfc_rx_frames"],
-        "pfc_tx_per_s": d["pfc_tx_frames"],
-        "ecn_marked_per_s": d["ecn_marked_packets"],
-    }
-
-
-def _port_rates(d: _Found, speed_gbps: Floats) -> dict[str, Floats]:
-    inward, outward = d["rx_discards"], d["tx_discards"]
-    return {
-        "rx_gbps": d["rx_bytes"],
-        "tx_gbps": d["tx_bytes"],
-        "errors": d["rx_errors"],
-        "discards": np.where(np.isnan(inward), outward, inward + np.nan_to_num(outward)),
-        "corrected": d["fec_corrected"],
-        "uncorrected": d["fec_uncorrected"],
-        "transitions": d["link_transitions"],
-        "cnp_sent_per_s": d["cnp_sent"],
-        "cnp_handled_per_s": d["cnp_handled"],
-        "retransmits_per_s": d["retransmits"],
-        "xmit_wait_per_s": d["xmit_wait"],
-    }
-
-
-_FORMULAS: dict[str, Callable[[_Found, Floats], dict[str, Floats]]] = {
-    QUEUES.name: _queue_rates,
-    PORTS.name: _port_rates,
-}
+    at_ns: Ints
+    values: dict[str, Ints]
 
 
 class Rates:
@@ -93,12 +40,13 @@ class Rates:
 
     def __init__(self, index: SeriesIndex, topology: Topology) -> None:
         self._index, self._schema = index, RATES_OF[index.table.name].schema
-        self._last: dict[str, tuple[Ints, Ints]] = {}
+        self._signals = SIGNALS[index.table.name]
+        self._scales = {one.column.name: one.scale for one in self._signals if one.column and one.is_counter}
+        self._groups: list[_Group] = []
         self.use(topology)
 
     def use(self, topology: Topology) -> None:
         self._topology = topology
-        self._cabled: tuple[Ints, Floats] | None = None
         self._speed_gbps: Floats = np.empty(0)
 
     def add_to(self, frame: pl.DataFrame) -> pl.DataFrame:
@@ -106,44 +54,56 @@ class Rates:
         series, times = frame[SERIES].to_numpy(), frame["ts_ns"].to_numpy()
         interval, reset = np.full(frame.height, np.nan), np.zeros(frame.height, np.bool_)
         found: dict[str, Floats] = {}
-        for name in self._index.table.names("counter"):
-            if frame[name].null_count() < frame.height:
-                value, at = self._last_of(name)
-                counts, scale = filled(frame[name], NEVER), float(_SCALES.get(name, 0))
-                found[name] = _rate(series, times, counts, scale, value, at, interval, reset)
+        for group, known in self._groups_in(frame):
+            newer = known & (times > group.at_ns[series])
+            rows = slice(None) if newer.all() else np.flatnonzero(newer)
+            own, again = series[rows], repeats(series[rows])
+            before_ns = _previous(group.at_ns, own, times[rows], again)
+            elapsed = np.where(before_ns == NEVER, np.nan, times[rows] - before_ns)
+            # A row's interval is that of the first counter which it has.
+            interval[rows] = np.where(np.isnan(interval[rows]), elapsed, interval[rows])
+            for name, last in group.values.items():
+                counts = filled(frame[name], NEVER)[rows]
+                increase, fell = _increase(_previous(last, own, counts, again), counts, before_ns)
+                found[name] = np.full(frame.height, np.nan)
+                found[name][rows] = increase * self._scales[name] / elapsed if self._scales[name] else increase
+                reset[rows] |= fell
         speed_gbps = self._series_speeds()[series]
         _forget_implausible(found, reset, speed_gbps)
-        rates = _FORMULAS[self._index.table.name](defaultdict(lambda: np.full(frame.height, np.nan), found), speed_gbps)
-        columns = (pl.Series(name, v, nan_to_null=True) for name, v in {"interval_ns": interval, **rates}.items())
-        return frame.hstack(
-            [*(one.cast(self._schema[one.name], strict=False) for one in columns), pl.Series("reset", reset)]
-        )
+        return frame.hstack(self._columns(found | {LINE_GBPS: speed_gbps, "interval_ns": interval}, reset))
 
-    def _last_of(self, counter: str) -> tuple[Ints, Ints]:
-        """Each series' previous value, and its time."""
-        value, at = self._last.get(counter) or (np.empty(0, np.int64), np.empty(0, np.int64))
-        if len(value) < len(self._index):
-            room = len(self._index) * 9 // 8
-            value, at = self._last[counter] = grown(value, room, NEVER), grown(at, room, NEVER)
-        return value, at
+    def _columns(self, found: dict[str, Floats], reset: Mask) -> list[pl.Series]:
+        given = {name: pl.Series(name, values, nan_to_null=True) for name, values in found.items()}
+        unknown = pl.Series([None], dtype=pl.Float64).new_from_index(0, len(reset))
+        counters = pl.DataFrame({name: given.get(name, unknown) for name in (LINE_GBPS, "interval_ns", *self._scales)})
+        formulas = {one.rate.name: one.expression for one in self._signals if one.rate}
+        rates = counters.select("interval_ns", **formulas)
+        names = [name for name in self._schema if name in rates.columns]
+        return [*(rates[name].cast(self._schema[name], strict=False) for name in names), pl.Series("reset", reset)]
+
+    def _groups_in(self, frame: pl.DataFrame) -> Iterator[tuple[_Group, Mask]]:
+        """With the rows that have each. A group is split when its counters first come in different rows."""
+        present = [name for name in self._scales if frame[name].null_count() < frame.height]
+        known = {name: frame[name].is_not_null().to_numpy() for name in present}
+        if new := [name for name in present if not any(name in group.values for group in self._groups)]:
+            self._groups.append(_Group(np.empty(0, np.int64), {name: np.empty(0, np.int64) for name in new}))
+        groups = []
+        for group in self._groups:
+            alike: dict[bytes, dict[str, Ints]] = defaultdict(dict)
+            for name, values in group.values.items():
+                rows = np.packbits(known[name]).tobytes() if name in known else b""
+                alike[rows][name] = extended(values, len(self._index), NEVER)
+            at_ns = extended(group.at_ns, len(self._index), NEVER)
+            groups += [_Group(at_ns.copy() if nth else at_ns, values) for nth, values in enumerate(alike.values())]
+        self._groups = sorted(groups, key=lambda group: list(self._scales).index(next(iter(group.values))))
+        return ((group, known[name]) for group in self._groups if (name := next(iter(group.values))) in known)
 
     def _series_speeds(self) -> Floats:
         new = self._index.keys.slice(len(self._speed_gbps))
-        if not new.is_empty():
-            self._speed_gbps = np.concatenate([self._speed_gbps, self._speeds_of(new["device", "port"])])
+        if new.height:
+            ports = self._topology.port_ids(new) if "port" in new.columns else np.full(new.height, NEVER)
+            self._speed_gbps = extended(self._speed_gbps, len(self._index), self._topology.speeds_of(ports))
         return self._speed_gbps
-
-    def _speeds_of(self, ports: pl.DataFrame) -> Floats:
-        """By sorted hashes: a join would go through the whole topology for each few new series."""
-        if not self._topology.n_ports:
-            return np.full(ports.height, np.nan)
-        if self._cabled is None:
-            hashes = key_hashes(self._topology.ports)
-            order = np.argsort(hashes)
-            self._cabled = hashes[order], self._topology.speed_gbps[order]
-        (known, speeds), wanted = self._cabled, key_hashes(ports)
-        at = np.minimum(np.searchsorted(known, wanted), len(known) - 1)
-        return np.where(known[at] == wanted, speeds[at], np.nan)
 
 
 def slow_interval(frame: pl.DataFrame, quantile: float) -> int:
@@ -151,34 +111,31 @@ def slow_interval(frame: pl.DataFrame, quantile: float) -> int:
     return int(frame["interval_ns"][np.arange(0, frame.height, 1 + frame.height // 1000)].quantile(quantile) or 0)
 
 
-@compiled
-def _rate(
-    series: Ints, times: Ints, counts: Ints, scale: float, value: Ints, at: Ints, interval: Floats, reset: Mask
-) -> Floats:
-    """A row's interval is that of the first counter which it has."""
-    rate = np.empty(len(series))
-    for row in range(len(series)):
-        one, count, rate[row] = series[row], counts[row], np.nan
-        if count == NEVER or times[row] <= at[one]:
-            continue
-        if at[one] != NEVER:
-            elapsed = float(times[row] - at[one])
-            if np.isnan(interval[row]):
-                interval[row] = elapsed
-            if count >= value[one]:
-                rate[row] = (count - value[one]) * scale / elapsed if scale else count - value[one]
-            elif value[one] - count <= value[one] // _PRINTED_PRECISION:
-                rate[row] = 0
-            else:
-                reset[row] = True
-        value[one], at[one] = count, times[row]
-    return rate
+def _previous(last: Ints, series: Ints, values: Ints, again: tuple[Ints, Ints]) -> Ints:
+    """The value before each of these in its series. `last` is brought up to date."""
+    before, (later, earlier) = last.take(series), again
+    before[later], last[series] = values[earlier], values
+    return before
 
 
-@compiled
-def _find_leaps(gbps: Floats, speed_gbps: Floats, reset: Mask, void: Mask) -> None:
-    for row in range(len(gbps)):
-        line_gbps = FASTEST_PORT_GBPS if np.isnan(speed_gbps[row]) else speed_gbps[row]
-        if gbps[row] > PLAUSIBLE_OVER_LINE_RATE * line_gbps:
-            void[row] |= gbps[row] > GARBAGE_OVER_LINE_RATE * line_gbps
-            gbps[row], reset[row] = np.nan, True
+def _increase(before: Ints, counts: Ints, before_ns: Ints) -> tuple[Floats, Mask]:
+    """And where the counter fell."""
+    increase = (counts - before).astype(np.float64)
+    increase[before_ns == NEVER] = np.nan
+    fell = increase < 0
+    if len(rows := np.flatnonzero(fell)):
+        fell[rows] = -increase[rows] > before[rows] // _PRINTED_PRECISION
+        increase[rows] = np.where(fell[rows], np.nan, 0)
+    return increase, fell
+
+
+def _forget_implausible(found: dict[str, Floats], reset: Mask, speed_gbps: Floats) -> None:
+    """When one counter fell, the others may have been cleared too, so none of that sample is trusted."""
+    void, line_gbps = reset.copy(), np.where(np.isnan(speed_gbps), FASTEST_PORT_GBPS, speed_gbps)
+    for gbps in (found[name] for name in found.keys() & {"tx_bytes", "rx_bytes"}):
+        leaps = np.flatnonzero(gbps > PLAUSIBLE_OVER_LINE_RATE * line_gbps)
+        void[leaps] |= gbps[leaps] > GARBAGE_OVER_LINE_RATE * line_gbps[leaps]
+        gbps[leaps], reset[leaps] = np.nan, True
+    if len(rows := np.flatnonzero(void)):
+        for rate in found.values():
+            rate[rows] = np.nan

@@ -9,7 +9,7 @@ import polars as pl
 
 from fabricscope.ingest.counters.job_floors import JobFloors
 from fabricscope.ingest.counters.rates import Rates, slow_interval
-from fabricscope.ingest.counters.series import SeriesIndex, SeriesNames
+from fabricscope.ingest.counters.series import SeriesIndex
 from fabricscope.ingest.store import Store
 from fabricscope.ingest.store.delta import table as delta
 from fabricscope.ingest.store.delta.table import DeltaFolder, Marks
@@ -77,10 +77,9 @@ class TableStream:
 
     def __init__(self, table: Table, topology: Topology, store: Store | None, tally: Tally | None = None) -> None:
         self.table, self._tally = table, tally or Tally()
-        self.index = SeriesIndex(table)
+        self.index = SeriesIndex(table, coded=table.name in RATES_OF)
         self._folder = store.tables[table.name] if store else None
         self._rates = Rates(self.index, topology) if table.name in RATES_OF else None
-        self._names = SeriesNames(self.index) if self._rates else None
         self._jobs = JobFloors(self.index, self._folder) if table.shape == "intervals" else None
         self._unwritten = Unwritten(table, self._folder, topology)
         self._interval_ns = 0
@@ -127,7 +126,7 @@ class TableStream:
             self._jobs.forget_ended()
         frame, newer = self.index.admit(rows)
         self.overwritten += contradicted(self.table, rows) if frame.height < rows.height else 0
-        frame = self._with_rates(self._names.coded(frame) if self._names else frame)
+        frame = self._with_rates(frame)
         # A collective comes twice by design, as it begins and as it ends, and both are diagnosed.
         self._tally.late_rows += 0 if self._jobs else int(len(newer) - np.count_nonzero(newer))
         self._tally.resets += int(frame["reset"].sum()) if self._rates else 0
@@ -157,7 +156,7 @@ class TableStream:
 
     def _keep(self, frame: pl.DataFrame, append: Mask) -> None:
         stored = STORED[self.table.name]
-        frame = frame[stored.schema.names()] if self._names else stored.complete(frame)
+        frame = frame[stored.schema.names()] if self._rates else stored.complete(frame)
         if append.all():
             self._unwritten.appended.append(frame)
             return

@@ -16,9 +16,10 @@ import polars as pl
 import pyarrow as pa
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
-from fabricscope.ingest.counters.names import NAME, dictionaries_of, names_of
+from fabricscope.ingest.counters.names import dictionaries_of, names_of
 from fabricscope.ingest.wire.message import pack, unpack
 from fabricscope.model.errors import InputError
+from fabricscope.model.keys import NAME
 from fabricscope.model.schema import Batch, Table
 
 SHARD = "shard"

@@ -1,9 +1,7 @@
 """Faults change the fabric, a host or the collector. Their symptoms come out of the engine."""
 
 from collections.abc import Callable
-from typing import get_args
 
-from fabricscope.model.incident import Kind
 from fabricscope.synth.faults import congestion, hosts, links
 from fabricscope.synth.faults.stage import Effect, Stage
 from fabricscope.synth.spec import Fault
@@ -33,5 +31,5 @@ PLANNERS: dict[str, Callable[[Stage, Fault], Effect]] = {
     "pause_deadlock": congestion.pause_deadlock,
 }
 
-# The others are routine events, which no detector should report.
-INCIDENT_KINDS = [kind for kind in PLANNERS if kind in get_args(Kind)]
+# The last three are routine events, which no detector should report.
+INCIDENT_KINDS = [kind for kind in PLANNERS if kind not in ("drain", "counter_reset", "late_batch")]

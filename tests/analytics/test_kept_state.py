@@ -1,4 +1,4 @@
-"""What is kept from one moment to the next must give what working it all out afresh would."""
+"""What is kept from one snapshot to the next must give what working it all out afresh would."""
 
 import numpy as np
 import polars as pl
@@ -56,7 +56,7 @@ def test_a_new_topology_keeps_what_each_port_normally_does():
 
 
 @pytest.mark.parametrize("cabled", [True, False])
-def test_the_order_of_rows_within_a_moment_changes_nothing(cabled):
+def test_the_order_of_rows_within_a_snapshot_changes_nothing(cabled):
     tables = {"queues": queues(STORM | {"leaf2:p1": FULL, "leaf2:p2": FULL}), "collectives": job(slow_rank)}
     turned = {name: rows.reverse() for name, rows in tables.items()}
     found = analysis(cabled=cabled, **tables).incidents

@@ -1,4 +1,4 @@
-"""Outages in a fabric of two planes, where each device is polled at its own moment."""
+"""Outages in a fabric of two planes, where each device is polled at its own snapshot."""
 
 import random
 

@@ -6,11 +6,11 @@ import pytest
 from deltalake import DeltaTable, QueryBuilder
 from polars.testing import assert_frame_equal
 
-from fabricscope.ingest.counters.names import NAME
 from fabricscope.ingest.store import Store
 from fabricscope.ingest.store.delta import data_files
 from fabricscope.ingest.store.delta.table import Marks, field
 from fabricscope.model.derived_tables import STORED
+from fabricscope.model.keys import NAME
 from tests.sql import stores
 
 QUEUES = STORED["queues"]

@@ -10,7 +10,6 @@ from polars.testing import assert_frame_equal
 from fabricscope.analytics.correlator import Correlator
 from fabricscope.analytics.settings import DiagnosisSettings
 from fabricscope.analytics.state.ports.digest import Digester
-from fabricscope.ingest.counters.names import NAME
 from fabricscope.ingest.counters.stream import TableStream
 from fabricscope.ingest.kafka.base import Partition
 from fabricscope.ingest.kafka.connect import KafkaSettings, connect
@@ -23,6 +22,7 @@ from fabricscope.ingest.wire.digest import Digest, DigestFormat, Rows, pack_rows
 from fabricscope.ingest.wire.digest_intake import DigestIntake
 from fabricscope.ingest.wire.digest_publisher import DigestPublisher
 from fabricscope.ingest.wire.message import pack
+from fabricscope.model.keys import NAME
 from fabricscope.model.tables import QUEUES
 from fabricscope.model.topology import Topology
 from fabricscope.model.units import SECOND

@@ -5,10 +5,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fabricscope.ingest.counters import job_floors
-from fabricscope.ingest.counters.names import NAME, dictionaries_of
+from fabricscope.ingest.counters.names import dictionaries_of
 from fabricscope.ingest.counters.series import SeriesIndex
 from fabricscope.ingest.counters.stream import TableStream, Tally
 from fabricscope.ingest.store import Store
+from fabricscope.model.keys import NAME, KeyIndex
 from fabricscope.model.tables import COLLECTIVES, PROBES, QUEUES
 from fabricscope.model.topology import Topology
 from fabricscope.model.units import HOUR
@@ -40,16 +41,26 @@ def test_a_dictionary_holds_each_name_once_and_keeps_gaps(names, others):
     parts = [names[: len(names) // 3], names[len(names) // 3 :]]
     for dtype in (pl.String, NAME):
         encoded = dictionaries_of(pl.Series(names, dtype=dtype), [0, len(parts[0]), len(names)], np.uint16)
-        assert [(one.to_pylist(), len(one.dictionary)) for one in encoded] == [(one, len(set(one))) for one in parts]
+        assert [(one.to_pylist(), len(one.dictionary)) for one in encoded] == [
+            (one, len(set(one) - {None})) for one in parts
+        ]
 
 
-def test_a_coded_index_knows_a_series_by_its_text_too_and_outlives_its_rows():
+def test_a_coded_index_knows_a_series_by_its_text_too():
     index, rows = SeriesIndex(QUEUES, coded=True), queues(samples=1)
     ids = index.admit(rows.cast({pl.String: NAME}))[0]["series"].to_list()
-    others = rows.with_columns(device=pl.format("other {}", "device")).cast({pl.String: NAME})
-    assert min(index.admit(others)[0]["series"]) == len(ids)
-    assert index.admit(rows.reverse().with_columns(pl.col("ts_ns") + 1))[0]["series"].to_list() == ids[::-1]
-    assert index.keys[ids].equals(rows.select(QUEUES.series_keys))
+    again = index.admit(rows.reverse().with_columns(pl.col("ts_ns") + 1))[0]
+    assert (again["series"].to_list(), again["device"].dtype) == (ids[::-1], NAME)
+    assert again["device"].to_list() == rows["device"].reverse().to_list()
+
+
+@settings(max_examples=20, deadline=None, derandomize=True)
+@given(st.lists(st.lists(st.integers(0, 3000), max_size=900), max_size=4))
+def test_keys_are_numbered_in_order_of_appearance_however_the_table_grows(batches):
+    index, expected = KeyIndex(), {}
+    for keys in (pl.DataFrame({"key": batch}, {"key": pl.Int64}) for batch in batches):
+        assert index.find(keys).tolist() == [expected.get(key, -1) for key in keys["key"]]
+        assert index.admit(keys)[0].tolist() == [expected.setdefault(key, len(expected)) for key in keys["key"]]
 
 
 def test_the_end_of_a_collective_is_no_late_row_but_a_repeated_sample_is():

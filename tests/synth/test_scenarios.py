@@ -1,21 +1,20 @@
 """Every named fault shows where its truth says, and nowhere before or after; quiet scenarios harm nothing."""
 
 import math
-from typing import get_args
 
 import numpy as np
 import polars as pl
 import pytest
 
-from fabricscope.model.incident import Kind
 from fabricscope.model.schema import concat
 from fabricscope.model.tables import TABLES
 from fabricscope.model.units import SECOND
+from fabricscope.synth.faults import INCIDENT_KINDS
 from fabricscope.synth.scenario import describe, load_scenario, scenario_names
 from fabricscope.synth.simulation import FOREVER, Simulation
 from tests.synth.runs import growth, run
 
-KINDS = [kind for kind in get_args(Kind) if kind != "rule"]
+KINDS = INCIDENT_KINDS
 QUIET = [name for name in scenario_names() if name.startswith("quiet_") or name == "healthy"]
 
 

@@ -5,21 +5,29 @@ from collections.abc import Iterator
 import numpy as np
 
 from fabricscope.analytics.detectors.fabric.wording import pause_caveats, pause_query, spread
-from fabricscope.analytics.detectors.finding import Detector, Finding, Moment, measured, on_link, worth_following
+from fabricscope.analytics.detectors.finding import (
+    Detector,
+    FaultKind,
+    Finding,
+    Snapshot,
+    measured,
+    on_link,
+    worth_following,
+)
 from fabricscope.analytics.state.ports.pause_graph import FULL
 from fabricscope.model.settings import Settings
 from fabricscope.model.units import format_bytes
 
 
-def detect(moment: Moment, _: Settings) -> Iterator[Finding]:
-    fabric, wiring = moment.fabric, moment.wiring
-    ports = moment.pauses.crowded_ports
+def detect(snapshot: Snapshot, _: Settings) -> Iterator[Finding]:
+    fabric, wiring = snapshot.fabric, snapshot.wiring
+    ports = snapshot.pauses.crowded_ports
     if not len(ports):
         return
-    pressures = moment.pauses.pressures(ports)
+    pressures = snapshot.pauses.pressures(ports)
     followed = worth_following(pressures, hints=~(fabric.utilization[ports] >= FULL))
     for port, pressure in zip(ports[followed].tolist(), pressures[followed].tolist(), strict=True):
-        victims, switch = moment.pauses.tree(port).victims, wiring.names[port][0]
+        victims, switch = snapshot.pauses.tree(port).victims, wiring.names[port][0]
         others, ours = fabric.other_gbps[port], fabric.training_gbps[port]
         yield Finding(
             kind="class_interference",
@@ -36,14 +44,17 @@ def detect(moment: Moment, _: Settings) -> Iterator[Finding]:
                 ("queue of the other classes", fabric.other_peak[port], "B", np.nan),
                 ("throughput of the other classes", others, "Gb/s", np.nan),
                 ("throughput of the training class", ours, "Gb/s", np.nan),
-                ("load", fabric.utilization[port], "fraction", moment.memory.normal("utilization")[port]),
+                ("load", fabric.utilization[port], "fraction", snapshot.memory.normal("utilization")[port]),
             ),
             query=pause_query(wiring, [port]),
             victims=victims,
-            missing=pause_caveats(moment, port),
+            missing=pause_caveats(snapshot, port),
             weight=pressure,
             proof="pattern" if fabric.utilization[port] >= FULL else "hint",
         )
 
 
-DETECTOR = Detector("class_interference", Settings, ("queues.tx_bytes", "queues.depth_bytes|queues.peak_bytes"), detect)
+_KINDS = (FaultKind("class_interference", 120, ("fabric", "congestion")),)
+DETECTOR = Detector(
+    "class_interference", Settings, ("queues.tx_bytes", "queues.depth_bytes|queues.peak_bytes"), detect, _KINDS
+)

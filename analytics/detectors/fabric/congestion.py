@@ -16,10 +16,11 @@ from pydantic import Field
 from fabricscope.analytics.detectors.fabric.wording import THROUGHPUT_SIGNALS, pause_caveats, pause_query, spread
 from fabricscope.analytics.detectors.finding import (
     Detector,
+    FaultKind,
     Finding,
-    Moment,
+    Measurement,
     Proof,
-    Reading,
+    Snapshot,
     measured,
     on_link,
     worth_following,
@@ -58,7 +59,7 @@ class _Verdict:
     kind: Kind
     because: str
     action: str
-    evidence: tuple[Reading, ...] = ()
+    evidence: tuple[Measurement, ...] = ()
     proof: Proof = "pattern"
 
 
@@ -66,30 +67,30 @@ class _Verdict:
 _FINE, _SLOW_SPEED, _BOTTLENECK, _SLOW_SENDING, _BUSIER, _SLOW_BY_MARKS = range(6)
 
 
-def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
-    pauses = moment.pauses
+def detect(snapshot: Snapshot, limits: Limits) -> Iterator[Finding]:
+    pauses = snapshot.pauses
     ports = pauses.congested_ports
     if not len(ports := ports[~pauses.crowded[ports]]):
         return
-    context = _Context(moment, limits)
+    context = _Context(snapshot, limits)
     cases = context.cases(ports)
     ports, cases = ports[cases != _FINE], cases[cases != _FINE]
     if len(ports):
         # A hint's load is mostly noise, and of the links on a flow's way the bottleneck has the deepest queue.
-        depth = np.nan_to_num(moment.fabric.peak[ports])
+        depth = np.nan_to_num(snapshot.fabric.peak[ports])
         pressures = pauses.pressures(ports) + (cases >= _BUSIER) * depth / max(1, depth.max())
         followed = worth_following(pressures, hints=cases >= _BUSIER)
         columns = ports[followed].tolist(), cases[followed].tolist(), pressures[followed].tolist()
         for port, case, pressure in zip(*columns, strict=True):
-            yield moment.finding(_finding, port, context.verdict(port, case), pressure, pauses.tree(port))
+            yield snapshot.finding(_finding, port, context.verdict(port, case), pressure, pauses.tree(port))
 
 
 class _Context:
     """What the rest of the fabric is doing, to judge ports against."""
 
-    def __init__(self, moment: Moment, limits: Limits) -> None:
-        self.moment, self.limits = moment, limits
-        self.fabric, self.wiring, self.pauses = moment.fabric, moment.wiring, moment.pauses
+    def __init__(self, snapshot: Snapshot, limits: Limits) -> None:
+        self.snapshot, self.limits = snapshot, limits
+        self.fabric, self.wiring, self.pauses = snapshot.fabric, snapshot.wiring, snapshot.pauses
 
     def cases(self, ports: Ints) -> Ints:
         """The first test that applies to a port decides. What the whole fabric does is asked only where it matters."""
@@ -102,7 +103,7 @@ class _Context:
                 at = at if provided is None else at[provided(at)]
                 cases[at], undecided[at] = case, False
 
-        load, ceiling = fabric.utilization[ports], self.moment.memory.ceiling(fabric, ports)
+        load, ceiling = fabric.utilization[ports], self.snapshot.memory.ceiling(fabric, ports)
         decide(self._speed(ports) < 0.75 * wiring.layout.usual_speed_gbps(ports), _SLOW_SPEED)
         decide(np.isnan(load), _BOTTLENECK, lambda at: self.pauses.pausing_devices[wiring.device[ports[at]]])
         undecided &= ~np.isnan(load)
@@ -119,7 +120,7 @@ class _Context:
         undecided &= (top < FULL) & (load > 0)
         decide(ceiling < FULL, _SLOW_SENDING, lambda at: self._queue_outlasts_sample(ports[at]))
         decide(ceiling >= FULL, _FINE, None if swings else lambda at: self._queue_outlasts_sample(ports[at]))
-        memory = self.moment.memory
+        memory = self.snapshot.memory
         newly = memory.settled(ports) & (memory.normal("congested")[ports] <= limits.chronic_above)
         decide(newly, _BUSIER, lambda at: self._above_normal(ports[at], busier(at)))
         decide(newly, _SLOW_BY_MARKS)
@@ -130,7 +131,7 @@ class _Context:
             (speed,), (usual,) = self._speed(np.array([port])), self.wiring.layout.usual_speed_gbps(np.array([port]))
             return self._slow(port, f"runs at {speed:g} Gb/s where the links like it run at {usual:g}")
         if case == _SLOW_SENDING:
-            (ceiling,) = self.moment.memory.ceiling(self.fabric, np.array([port]))
+            (ceiling,) = self.snapshot.memory.ceiling(self.fabric, np.array([port]))
             return self._slow(port, f"sends only {ceiling:.0%} of its line rate with a full queue and no pause")
         if case == _SLOW_BY_MARKS:
             return self._slow(port, "queues traffic at a load that it used to carry with ease", "hint")
@@ -158,7 +159,7 @@ class _Context:
         """Allows for how much of their normal load the senders offer: a job that is held up sends less everywhere."""
         if not busier.any():
             return busier
-        normal = self.moment.memory.normal("utilization")
+        normal = self.snapshot.memory.normal("utilization")
         usual = _typical(normal, self.wiring.panels(HOST))[0]
         pace = min(1, self._sender_load / usual) if usual else 1
         return busier & (self.fabric.utilization[ports] > 1.1 * normal[ports] * pace)
@@ -234,8 +235,8 @@ def _typical(load: Reals, panels: Iterable[Ints]) -> tuple[float, Ints]:
     return middle_of(loads), ports
 
 
-def _finding(moment: Moment, port: int, verdict: _Verdict, pressure: float, tree: Tree) -> Finding:
-    fabric, wiring, normal = moment.fabric, moment.wiring, moment.memory.normal
+def _finding(snapshot: Snapshot, port: int, verdict: _Verdict, pressure: float, tree: Tree) -> Finding:
+    fabric, wiring, normal = snapshot.fabric, snapshot.wiring, snapshot.memory.normal
     victims, peak, paused = tree.victims, fabric.peak[port], tree.pause_caused
     queued = "" if np.isnan(peak) else f", with {format_bytes(peak)} queued"
     where: dict[str, Any] = on_link(wiring, port)
@@ -266,7 +267,7 @@ def _finding(moment: Moment, port: int, verdict: _Verdict, pressure: float, tree
         + verdict.evidence,
         query=pause_query(wiring, [port, *map(int, wiring.siblings(port)[:8] if verdict.evidence else ())]),
         victims=victims,
-        missing=pause_caveats(moment, port),
+        missing=pause_caveats(snapshot, port),
         weight=pressure,
         least_clear_ns=_DCQCN_SWING_NS,
         proof=verdict.proof,
@@ -274,6 +275,15 @@ def _finding(moment: Moment, port: int, verdict: _Verdict, pressure: float, tree
     )
 
 
+_KINDS = (
+    FaultKind("incast", 130, ("fabric", "congestion")),
+    FaultKind("overload", 140, ("fabric", "congestion")),
+    FaultKind("ecmp_collision", 150, ("fabric", "congestion")),
+)
 DETECTOR = Detector(
-    "congestion", Limits, (THROUGHPUT_SIGNALS, "queues.ecn_marked_packets|queues.peak_bytes|queues.depth_bytes"), detect
+    "congestion",
+    Limits,
+    (THROUGHPUT_SIGNALS, "queues.ecn_marked_packets|queues.peak_bytes|queues.depth_bytes"),
+    detect,
+    _KINDS,
 )

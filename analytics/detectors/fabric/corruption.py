@@ -8,7 +8,15 @@ from collections.abc import Iterator
 import numpy as np
 from pydantic import Field
 
-from fabricscope.analytics.detectors.finding import Detector, Finding, Moment, measured, on_link, port_query
+from fabricscope.analytics.detectors.finding import (
+    Detector,
+    FaultKind,
+    Finding,
+    Snapshot,
+    measured,
+    on_link,
+    port_query,
+)
 from fabricscope.analytics.state.ports.memory import DAMAGE_OVER_NS
 from fabricscope.model.settings import Settings
 from fabricscope.model.text import plural
@@ -24,21 +32,21 @@ class Limits(Settings):
     """It must also have had more than this for each bit that it received. The default is Ethernet's own limit."""
 
 
-def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
-    fabric, ports = moment.fabric, moment.fabric.damaged_ports
+def detect(snapshot: Snapshot, limits: Limits) -> Iterator[Finding]:
+    fabric, ports = snapshot.fabric, snapshot.fabric.damaged_ports
     if not len(ports):
         return
     gbps = fabric.port("rx_gbps")[ports]
-    gbps = np.where(np.isnan(gbps) & moment.wiring.cabled[ports], fabric.gbps[moment.wiring.peer[ports]], gbps)
+    gbps = np.where(np.isnan(gbps) & snapshot.wiring.cabled[ports], fabric.gbps[snapshot.wiring.peer[ports]], gbps)
     allowed = np.fmax(limits.least_errors, limits.errors_per_bit * DAMAGE_OVER_NS * gbps)
-    errors, lately = fabric.damage(ports), moment.memory.damage[ports]
+    errors, lately = fabric.damage(ports), snapshot.memory.damage[ports]
     bad = (errors > limits.errors_above) & (lately >= allowed)
     for port, count, total in zip(ports[bad].tolist(), errors[bad].tolist(), lately[bad].tolist(), strict=True):
-        yield moment.finding(_finding, port, count, round(total))
+        yield snapshot.finding(_finding, port, count, round(total))
 
 
-def _finding(moment: Moment, port: int, count: float, lately: int) -> Finding:
-    fabric, wiring = moment.fabric, moment.wiring
+def _finding(snapshot: Snapshot, port: int, count: float, lately: int) -> Finding:
+    fabric, wiring = snapshot.fabric, snapshot.wiring
     ends = [wiring.names[end] for end in wiring.ends(port)]
     sender = f" from {wiring.label(wiring.peer[port])}" if wiring.cabled[port] else ""
     sample = fabric.sample(port, "errors", "uncorrected")
@@ -67,4 +75,5 @@ def _finding(moment: Moment, port: int, count: float, lately: int) -> Finding:
     )
 
 
-DETECTOR = Detector("corruption", Limits, ("ports.rx_errors|ports.fec_uncorrected",), detect)
+_KINDS = (FaultKind("corruption", 80, ("fabric", "cable")),)
+DETECTOR = Detector("corruption", Limits, ("ports.rx_errors|ports.fec_uncorrected",), detect, _KINDS)

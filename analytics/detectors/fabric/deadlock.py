@@ -11,15 +11,15 @@ from fabricscope.analytics.detectors.fabric.wording import (
     pause_query,
     pause_sample,
 )
-from fabricscope.analytics.detectors.finding import Detector, Finding, Moment, measured
+from fabricscope.analytics.detectors.finding import Detector, FaultKind, Finding, Snapshot, measured
 from fabricscope.model.incident import Root, Victim
 from fabricscope.model.settings import Settings
 from fabricscope.model.text import plural
 
 
-def detect(moment: Moment, _: Settings) -> Iterator[Finding]:
-    fabric, wiring = moment.fabric, moment.wiring
-    for cycle in moment.pauses.deadlocks:
+def detect(snapshot: Snapshot, _: Settings) -> Iterator[Finding]:
+    fabric, wiring = snapshot.fabric, snapshot.wiring
+    for cycle in snapshot.pauses.deadlocks:
         members = [int(port) for port in cycle]
         # Strict up-then-down routing has no cycle, so the place to look is where traffic turns back up.
         upward = [port for port in members if wiring.peer_tier[port] >= wiring.port_tier[port]]
@@ -35,7 +35,7 @@ def detect(moment: Moment, _: Settings) -> Iterator[Finding]:
             )
             for port in members
         )
-        victims = inside + moment.pauses.tree(members[0]).victims
+        victims = inside + snapshot.pauses.tree(members[0]).victims
         yield Finding(
             kind="pause_deadlock",
             layer="fabric",
@@ -50,17 +50,18 @@ def detect(moment: Moment, _: Settings) -> Iterator[Finding]:
             evidence=measured(
                 wiring,
                 root,
-                ("time paused", fabric.paused[root], "fraction", moment.memory.normal("paused")[root]),
-                ("queue", fabric.depth[root], "B", moment.memory.normal("peak")[root]),
-                ("throughput", fabric.utilization[root], "fraction", moment.memory.normal("utilization")[root]),
+                ("time paused", fabric.paused[root], "fraction", snapshot.memory.normal("paused")[root]),
+                ("queue", fabric.depth[root], "B", snapshot.memory.normal("peak")[root]),
+                ("throughput", fabric.utilization[root], "fraction", snapshot.memory.normal("utilization")[root]),
                 ("ports in the cycle", len(members), "count", 0),
             ),
             query=pause_query(wiring, members[:20]),
             victims=victims,
-            missing=pause_caveats(moment, root),
+            missing=pause_caveats(snapshot, root),
             weight=len(victims),
             drain=wiring.names[root],
         )
 
 
-DETECTOR = Detector("deadlock", Settings, (PAUSE_SIGNALS, "links.a_device"), detect)
+_KINDS = (FaultKind("pause_deadlock", 50, ("fabric", "stoppage")),)
+DETECTOR = Detector("deadlock", Settings, (PAUSE_SIGNALS, "links.a_device"), detect, _KINDS)

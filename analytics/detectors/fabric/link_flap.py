@@ -4,7 +4,15 @@ from collections.abc import Iterator
 
 from pydantic import Field
 
-from fabricscope.analytics.detectors.finding import Detector, Finding, Moment, measured, on_link, port_query
+from fabricscope.analytics.detectors.finding import (
+    Detector,
+    FaultKind,
+    Finding,
+    Snapshot,
+    measured,
+    on_link,
+    port_query,
+)
 from fabricscope.analytics.state.ports.fabric import Sample
 from fabricscope.model.settings import Duration, Settings
 from fabricscope.model.units import SECOND
@@ -17,8 +25,8 @@ class Limits(Settings):
     """How long a link must hold its state for the flapping to be over."""
 
 
-def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
-    fabric, wiring, memory = moment.fabric, moment.wiring, moment.memory
+def detect(snapshot: Snapshot, limits: Limits) -> Iterator[Finding]:
+    fabric, wiring, memory = snapshot.fabric, snapshot.wiring, snapshot.memory
     ports = memory.just_changed
     flapping = dict.fromkeys(ports[memory.changes[ports] > limits.changes_above].tolist())
     for port in flapping:
@@ -46,4 +54,5 @@ def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
         )
 
 
-DETECTOR = Detector("link_flap", Limits, ("ports.link_transitions|ports.up",), detect)
+_KINDS = (FaultKind("link_flap", 30, ("fabric", "outage", "cable")),)
+DETECTOR = Detector("link_flap", Limits, ("ports.link_transitions|ports.up",), detect, _KINDS)

@@ -4,7 +4,15 @@ from collections.abc import Iterator
 
 from pydantic import Field
 
-from fabricscope.analytics.detectors.finding import Detector, Finding, Moment, measured, on_link, port_query
+from fabricscope.analytics.detectors.finding import (
+    Detector,
+    FaultKind,
+    Finding,
+    Snapshot,
+    measured,
+    on_link,
+    port_query,
+)
 from fabricscope.analytics.state.ports.fabric import Sample
 from fabricscope.model.settings import Settings
 
@@ -14,8 +22,8 @@ class Limits(Settings):
     """A link is slow below this share of its nominal speed."""
 
 
-def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
-    fabric, wiring = moment.fabric, moment.wiring
+def detect(snapshot: Snapshot, limits: Limits) -> Iterator[Finding]:
+    fabric, wiring = snapshot.fabric, snapshot.wiring
     ports = fabric.troubled
     slow = (fabric.reported_gbps[ports] < limits.slow_below * wiring.speed_gbps[ports]) & ~fabric.down[ports]
     for port in ports[slow & (ports < wiring.peer[ports])].tolist():
@@ -37,4 +45,5 @@ def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
         )
 
 
-DETECTOR = Detector("link_speed", Limits, ("ports.speed_gbps", "links.speed_gbps"), detect)
+_KINDS = (FaultKind("slow_link", 110, ("fabric", "congestion", "cable")),)
+DETECTOR = Detector("link_speed", Limits, ("ports.speed_gbps", "links.speed_gbps"), detect, _KINDS)

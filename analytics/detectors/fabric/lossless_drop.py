@@ -4,13 +4,21 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fabricscope.analytics.detectors.finding import Detector, Finding, Moment, measured, on_link, port_query
+from fabricscope.analytics.detectors.finding import (
+    Detector,
+    FaultKind,
+    Finding,
+    Snapshot,
+    measured,
+    on_link,
+    port_query,
+)
 from fabricscope.model.settings import Settings
 from fabricscope.model.text import plural
 
 
-def detect(moment: Moment, _: Settings) -> Iterator[Finding]:
-    fabric, wiring = moment.fabric, moment.wiring
+def detect(snapshot: Snapshot, _: Settings) -> Iterator[Finding]:
+    fabric, wiring = snapshot.fabric, snapshot.wiring
     drops = fabric.queue("drops")
     ports = fabric.troubled[drops[fabric.troubled] > 0]
     for device in sorted(set(wiring.device[ports].tolist())):
@@ -38,7 +46,7 @@ def detect(moment: Moment, _: Settings) -> Iterator[Finding]:
                 port,
                 ("packets dropped in one sample", drops[port], "count", 0),
                 ("time spent pausing", fabric.pausing[port], "fraction", np.nan),
-                ("queue", fabric.peak[port], "B", moment.memory.normal("peak")[port]),
+                ("queue", fabric.peak[port], "B", snapshot.memory.normal("peak")[port]),
             ),
             query=port_query("queue_rates", "queue, drops, paused_fraction, pausing_fraction", names[:20]),
             weight=2 * len(dropping),
@@ -47,4 +55,5 @@ def detect(moment: Moment, _: Settings) -> Iterator[Finding]:
         )
 
 
-DETECTOR = Detector("lossless_drop", Settings, ("queues.dropped_packets",), detect)
+_KINDS = (FaultKind("lossless_drop", 100, ("fabric",)),)
+DETECTOR = Detector("lossless_drop", Settings, ("queues.dropped_packets",), detect, _KINDS)

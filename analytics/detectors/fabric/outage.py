@@ -10,9 +10,10 @@ from fabricscope.analytics.detectors.fabric.spreading import time_to_wait
 from fabricscope.analytics.detectors.finding import (
     LINKS_DOWN,
     Detector,
+    FaultKind,
     Finding,
-    Moment,
     Query,
+    Snapshot,
     measured,
     on_link,
     port_query,
@@ -33,85 +34,85 @@ class Limits(Settings):
     """A switch or plane is down when at least this share of its links are."""
 
 
-def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
+def detect(snapshot: Snapshot, limits: Limits) -> Iterator[Finding]:
     """Until every device has had its say, a switch with two dead links looks dead itself."""
-    return (one for one in _outages(moment, limits) if moment.last or moment.fabric.all_heard or not one.standing)
+    return (one for one in _outages(snapshot, limits) if snapshot.last or snapshot.fabric.all_heard or not one.standing)
 
 
-def _outages(moment: Moment, limits: Limits) -> Iterator[Finding]:
-    wiring, down = moment.wiring, moment.fabric.down_ports
+def _outages(snapshot: Snapshot, limits: Limits) -> Iterator[Finding]:
+    wiring, down = snapshot.wiring, snapshot.fabric.down_ports
     if not len(down):
         return
     # An unused port is down too; only one that is cabled, or that worked, has failed.
-    left = failed = down[wiring.cabled[down] | moment.memory.was_up[down]]
+    left = failed = down[wiring.cabled[down] | snapshot.memory.was_up[down]]
     names, plane_of = wiring.layout.planes
-    planes, counts = np.unique(_plane(moment, failed), return_counts=True)
+    planes, counts = np.unique(_plane(snapshot, failed), return_counts=True)
     for plane, lost in zip(planes.tolist(), counts.tolist(), strict=True):
         if len(names) < 2 or plane < 0 or lost < _SEEN_DOWN * wiring.layout.plane_ports[plane]:
             continue
-        if _mostly_down(moment, devices := np.flatnonzero(plane_of == plane), lost, limits):
-            ports = left[_plane(moment, left) == plane]
-            yield _whole(moment, ports, Root(plane=names[plane]), devices)
-            left = _without(moment, left, ports)
-    waits = time_to_wait(moment, left)
+        if _mostly_down(snapshot, devices := np.flatnonzero(plane_of == plane), lost, limits):
+            ports = left[_plane(snapshot, left) == plane]
+            yield _whole(snapshot, ports, Root(plane=names[plane]), devices)
+            left = _without(snapshot, left, ports)
+    waits = time_to_wait(snapshot, left)
     devices, counts = np.unique(wiring.device[failed[~wiring.on_host[failed]]], return_counts=True)
     suspect = (counts > 1) & (counts >= _SEEN_DOWN * wiring.names.count_on(devices))
     suspect &= np.isin(devices, wiring.device[left])
     for device, lost in zip(devices[suspect].tolist(), counts[suspect].tolist(), strict=True):
         ports = left[wiring.device[left] == device]
-        if len(ports) > 1 and _mostly_down(moment, np.array([device]), lost, limits):
-            found = _whole(moment, ports, Root(device=wiring.devices[device]), np.array([device]))
+        if len(ports) > 1 and _mostly_down(snapshot, np.array([device]), lost, limits):
+            found = _whole(snapshot, ports, Root(device=wiring.devices[device]), np.array([device]))
             yield replace(found, grace_ns=waits.planes.get(device, 0))
-            left = _without(moment, left, ports)
+            left = _without(snapshot, left, ports)
     tier, peer_tier = wiring.port_tier[left], wiring.peer_tier[left]
     switch_end = (tier > peer_tier) | ((tier == peer_tier) & (left < wiring.peer[left]))
     # What a link's finding says of its neighbours holds while the same links are down.
     others = hash(down.tobytes())
-    for port, *more in _together(moment, left[switch_end | ~wiring.cabled[left]]):
-        found = moment.finding(_host if more else _link, port, others, *more)
+    for port, *more in _together(snapshot, left[switch_end | ~wiring.cabled[left]]):
+        found = snapshot.finding(_host if more else _link, port, others, *more)
         wait = max(waits.of(int(wiring.device[end])) for end in wiring.ends(port))
-        severity = "info" if not found.victims and _may_be_a_flap(moment, port) else found.severity
-        sample = Sample(moment.fabric.now_ns, found.sample.interval_ns)
+        severity = "info" if not found.victims and _may_be_a_flap(snapshot, port) else found.severity
+        sample = Sample(snapshot.fabric.now_ns, found.sample.interval_ns)
         yield replace(found, sample=sample, grace_ns=wait, severity=severity)
 
 
-def _may_be_a_flap(moment: Moment, port: int) -> bool:
+def _may_be_a_flap(snapshot: Snapshot, port: int) -> bool:
     """State is a spot reading. However long the poll, one of them cannot tell an outage from a flap."""
-    fabric, changed_ns = moment.fabric, int(moment.memory.changed_ns[moment.wiring.ends(port)].max())
-    if moment.last or fabric.interval_ns <= moment.beat_ns:
+    fabric, changed_ns = snapshot.fabric, int(snapshot.memory.changed_ns[snapshot.wiring.ends(port)].max())
+    if snapshot.last or fabric.interval_ns <= snapshot.beat_ns:
         return False
     seen_again = fabric.sample(port, "up").at_ns - changed_ns > fabric.interval_ns // 2
     return not seen_again and fabric.now_ns - changed_ns < _NEXT_POLL * fabric.interval_ns
 
 
-def _together(moment: Moment, ports: Ints) -> Iterator[list[int]]:
+def _together(snapshot: Snapshot, ports: Ints) -> Iterator[list[int]]:
     """Links of one host that failed at the same time are one fault. Any other stands alone."""
-    wiring, changed_ns = moment.wiring, moment.memory.changed_ns
+    wiring, changed_ns = snapshot.wiring, snapshot.memory.changed_ns
     hosts = np.where(wiring.faces_host[ports], wiring.peer_device[ports], -1 - ports)
     order = np.lexsort((changed_ns[ports], hosts))
     apart = (np.diff(hosts[order]) != 0) | (
-        np.diff(changed_ns[ports[order]]) > _TOGETHER_POLLS * moment.fabric.interval_ns
+        np.diff(changed_ns[ports[order]]) > _TOGETHER_POLLS * snapshot.fabric.interval_ns
     )
     for group in np.split(ports[order], np.flatnonzero(apart) + 1) if len(ports) else ():
         yield sorted(group.tolist())
 
 
-def _plane(moment: Moment, ports: Ints) -> Ints:
-    plane_of, devices = moment.wiring.layout.planes[1], moment.wiring.device[ports]
+def _plane(snapshot: Snapshot, ports: Ints) -> Ints:
+    plane_of, devices = snapshot.wiring.layout.planes[1], snapshot.wiring.device[ports]
     planes, placed = np.full(len(ports), -1), devices < len(plane_of)
     planes[placed] = plane_of[devices[placed]]
     return planes
 
 
-def _mostly_down(moment: Moment, devices: Ints, lost: int, limits: Limits) -> bool:
+def _mostly_down(snapshot: Snapshot, devices: Ints, lost: int, limits: Limits) -> bool:
     """Of a dead switch's links, only those whose far end reports can be seen to be down."""
-    fabric, wiring = moment.fabric, moment.wiring
+    fabric, wiring = snapshot.fabric, snapshot.wiring
     if lost <= 1 or lost < _SEEN_DOWN * wiring.names.count_on(devices).sum():
         return False
     last, every = fabric.heard
     live = (last >= 0) & (fabric.now_ns - last < np.where(every > 0, every, fabric.interval_ns))
     ports = wiring.ports_on(devices)
-    failed_ns = moment.memory.changed_ns[wiring.with_peers(ports[fabric.down[ports]])].max(initial=0)
+    failed_ns = snapshot.memory.changed_ns[wiring.with_peers(ports[fabric.down[ports]])].max(initial=0)
     live |= last > failed_ns + fabric.interval_ns // 2
     # A device that has told of one link would have told of another, even if it sends only changes.
     ends = wiring.with_peers(ports)
@@ -121,38 +122,40 @@ def _mostly_down(moment: Moment, devices: Ints, lost: int, limits: Limits) -> bo
     return bool(lost >= limits.whole_above * (lost + (near | far).sum()))
 
 
-def _without(moment: Moment, left: Ints, ports: Ints) -> Ints:
-    return left[~moment.wiring.mask(moment.wiring.with_peers(ports))[left]]
+def _without(snapshot: Snapshot, left: Ints, ports: Ints) -> Ints:
+    return left[~snapshot.wiring.mask(snapshot.wiring.with_peers(ports))[left]]
 
 
-def _sample(moment: Moment, port: int) -> Sample:
+def _sample(snapshot: Snapshot, port: int) -> Sample:
     """State may be sent only when it changes, so it persists by the clock and not by its samples."""
-    return Sample(moment.fabric.now_ns, min(moment.fabric.sample(port, "up").interval_ns, moment.fabric.interval_ns))
+    return Sample(
+        snapshot.fabric.now_ns, min(snapshot.fabric.sample(port, "up").interval_ns, snapshot.fabric.interval_ns)
+    )
 
 
-def _cut_off(moment: Moment, ports: Ints) -> tuple[Victim, ...]:
+def _cut_off(snapshot: Snapshot, ports: Ints) -> tuple[Victim, ...]:
     """The hosts on these links that have no other link up."""
-    wiring = moment.wiring
+    wiring = snapshot.wiring
     ends = ports[wiring.faces_host[ports]] ^ 1
     if not len(ends):
         return ()
-    connected = wiring.over_device(np.logical_or, ends, lambda own: wiring.cabled[own] & ~moment.fabric.down[own])
+    connected = wiring.over_device(np.logical_or, ends, lambda own: wiring.cabled[own] & ~snapshot.fabric.down[own])
     return tuple(Victim(device=wiring.devices[host]) for host in np.unique(wiring.device[ends[~connected]]))
 
 
-def _never_worked(moment: Moment, ports: Ints) -> bool:
+def _never_worked(snapshot: Snapshot, ports: Ints) -> bool:
     """A source that sends only changes of state may have said long ago that they were up, but traffic shows it too."""
-    ends = moment.wiring.with_peers(ports)
-    return not (moment.memory.was_up[ends].any() or (moment.memory.normal("utilization")[ends] > 0).any())
+    ends = snapshot.wiring.with_peers(ports)
+    return not (snapshot.memory.was_up[ends].any() or (snapshot.memory.normal("utilization")[ends] > 0).any())
 
 
-def _query(moment: Moment, ports: list[int]) -> Query:
-    names = [moment.wiring.names[end] for port in ports for end in moment.wiring.ends(port)]
+def _query(snapshot: Snapshot, ports: list[int]) -> Query:
+    names = [snapshot.wiring.names[end] for port in ports for end in snapshot.wiring.ends(port)]
     return port_query("ports", "up, speed_gbps, link_transitions", names)
 
 
-def _whole(moment: Moment, ports: Ints, root: Root, devices: Ints) -> Finding:
-    wiring, victims = moment.wiring, _cut_off(moment, ports)
+def _whole(snapshot: Snapshot, ports: Ints, root: Root, devices: Ints) -> Finding:
+    wiring, victims = snapshot.wiring, _cut_off(snapshot, ports)
     ends = wiring.links_of(tuple(devices.tolist()))
     links = len(ports) - int(wiring.mask(ports)[ports[wiring.cabled[ports]] ^ 1].sum()) // 2
     cut = f", which cuts off {plural(len(victims), 'host')}" if victims else ""
@@ -162,25 +165,25 @@ def _whole(moment: Moment, ports: Ints, root: Root, devices: Ints) -> Finding:
         severity="page",
         root=root,
         key=("plane", root.plane) if root.plane else ("device", str(root.device)),
-        sample=_sample(moment, int(ports[0])),
+        sample=_sample(snapshot, int(ports[0])),
         summary=f"{'Plane ' + root.plane if root.plane else root.device} is down with {plural(links, 'link')}{cut}.",
         action="Check what its switches share: power, control plane and the last change."
         if root.plane
         else f"Check the power and console of {root.device}. `fabricscope whatif` shows what else is at risk.",
         evidence=(Evidence(what=LINKS_DOWN, value=links, unit="count", normal=0, device=root.device),),
-        query=_query(moment, ports[:10].tolist()),
+        query=_query(snapshot, ports[:10].tolist()),
         victims=victims,
         ports=ends,
         devices=frozenset(wiring.devices[device] for device in devices),
         weight=links + 2 * len(victims),
         samples_to_open=2,
-        standing=_never_worked(moment, ports),
+        standing=_never_worked(snapshot, ports),
     )
 
 
-def _link(moment: Moment, port: int, _: int) -> Finding:
-    fabric, wiring = moment.fabric, moment.wiring
-    victims = _cut_off(moment, np.array([port]))
+def _link(snapshot: Snapshot, port: int, _: int) -> Finding:
+    fabric, wiring = snapshot.fabric, snapshot.wiring
+    victims = _cut_off(snapshot, np.array([port]))
     ends = " to ".join(wiring.label(end) for end in wiring.ends(port))
     siblings = wiring.siblings(port) if wiring.cabled[port] and not wiring.faces_host[port] else np.empty(0, np.int64)
     up = int((~fabric.down[siblings]).sum())
@@ -190,23 +193,26 @@ def _link(moment: Moment, port: int, _: int) -> Finding:
         layer="fabric",
         severity="page" if victims else "warn",
         **on_link(wiring, port),
-        sample=_sample(moment, port),
+        sample=_sample(snapshot, port),
         summary=f"The link {ends} is down{rest if victims or len(siblings) else ''}.",
         action="Check its optics and cable. If this is planned work, add a silence.",
         evidence=measured(
-            wiring, port, ("link up", 0, "count", 1), ("load", 0, "fraction", moment.memory.normal("utilization")[port])
+            wiring,
+            port,
+            ("link up", 0, "count", 1),
+            ("load", 0, "fraction", snapshot.memory.normal("utilization")[port]),
         ),
-        query=_query(moment, [port]),
+        query=_query(snapshot, [port]),
         victims=victims,
         weight=1 + 2 * len(victims),
         samples_to_open=3,
-        standing=_never_worked(moment, np.array([port])),
+        standing=_never_worked(snapshot, np.array([port])),
         members=frozenset([":".join(min(wiring.names[end] for end in wiring.ends(port)))]),
     )
 
 
-def _host(moment: Moment, port: int, others: int, *more: int) -> Finding:
-    wiring, links = moment.wiring, [_link(moment, one, others) for one in (port, *more)]
+def _host(snapshot: Snapshot, port: int, others: int, *more: int) -> Finding:
+    wiring, links = snapshot.wiring, [_link(snapshot, one, others) for one in (port, *more)]
     host, first = wiring.devices[wiring.peer_device[port]], links[0]
     return replace(
         first,
@@ -215,7 +221,7 @@ def _host(moment: Moment, port: int, others: int, *more: int) -> Finding:
         summary=f"{len(links)} links of {host} are down{', which cuts it off' if first.victims else ''}.",
         action=f"Check that {host} has power and has booted, then its NICs. If this is planned work, add a silence.",
         evidence=(Evidence(what=LINKS_DOWN, value=len(links), unit="count", normal=0, device=host),),
-        query=_query(moment, [port, *more][:10]),
+        query=_query(snapshot, [port, *more][:10]),
         ports=frozenset().union(*(link.ports for link in links)),
         weight=first.weight + len(more),
         standing=all(link.standing for link in links),
@@ -223,4 +229,9 @@ def _host(moment: Moment, port: int, others: int, *more: int) -> Finding:
     )
 
 
-DETECTOR = Detector("outage", Limits, ("ports.up",), detect)
+_KINDS = (
+    FaultKind("plane_down", 10, ("fabric", "outage")),
+    FaultKind("switch_down", 20, ("fabric", "outage")),
+    FaultKind("link_down", 40, ("fabric", "outage", "cable")),
+)
+DETECTOR = Detector("outage", Limits, ("ports.up",), detect, _KINDS)

@@ -18,8 +18,9 @@ from fabricscope.analytics.detectors.fabric.wording import (
 from fabricscope.analytics.detectors.finding import (
     UNTRACED,
     Detector,
+    FaultKind,
     Finding,
-    Moment,
+    Snapshot,
     measured,
     on_link,
     plain,
@@ -36,18 +37,18 @@ class Limits(Settings):
     """A slow receiver that pauses for more of the time than this pages, even with no job known to suffer."""
 
 
-def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
-    pauses = moment.pauses
+def detect(snapshot: Snapshot, limits: Limits) -> Iterator[Finding]:
+    pauses = snapshot.pauses
     if len(sources := pauses.sources):
-        shares = moment.fabric.pausing[sources]
+        shares = snapshot.fabric.pausing[sources]
         for source in sources[worth_following(shares, hints=shares < pauses.settings.held_above)].tolist():
-            yield moment.finding(_source, source, pauses.tree(source), limits.page_above)
+            yield snapshot.finding(_source, source, pauses.tree(source), limits.page_above)
     if len(pauses.untraced):
-        yield from _untraced(moment)
+        yield from _untraced(snapshot)
 
 
-def _source(moment: Moment, port: int, tree: Tree, page_above: float) -> Finding:
-    fabric, wiring, pauses = moment.fabric, moment.wiring, moment.pauses
+def _source(snapshot: Snapshot, port: int, tree: Tree, page_above: float) -> Finding:
+    fabric, wiring, pauses = snapshot.fabric, snapshot.wiring, snapshot.pauses
     peer, name, share = int(wiring.peer[port]), wiring.label(port), plain(fabric.pausing[port])
     cabled, on_host = bool(wiring.cabled[port]), bool(wiring.on_host[port])
     taken = fabric.lossless_gbps[peer] if cabled else np.nan
@@ -57,7 +58,7 @@ def _source(moment: Moment, port: int, tree: Tree, page_above: float) -> Finding
     taken = np.minimum(taken, (1 - share) * fabric.speed_gbps[port]) if storm and fabric.speed_gbps[port] > 0 else taken
     victims = tree.victims
     held = wiring.label(peer) if cabled else "the port that faces it"
-    missing = pause_caveats(moment, port)
+    missing = pause_caveats(snapshot, port)
     beside = wiring.ports_of(wiring.device[port])
     beside = beside[~fabric.down[beside]]
     unseen = not on_host and np.isnan(np.fmax(fabric.queue("gbps")[beside], fabric.port("tx_gbps")[beside])).any()
@@ -76,7 +77,7 @@ def _source(moment: Moment, port: int, tree: Tree, page_above: float) -> Finding
         summary = f"{name} pauses {held} {share:.0%} of the time{intake}{spread(victims)}."
         checks = "PCIe link, memory bandwidth and NIC firmware" if on_host else "ingress buffer and PFC settings"
         action = f"Check the {checks} of {wiring.names[port][0]}; drain it if jobs suffer."
-    normal = moment.memory.normal
+    normal = snapshot.memory.normal
     evidence = measured(
         wiring, port, ("time spent pausing", share, "fraction", normal("paused")[peer] if cabled else 0)
     )
@@ -106,11 +107,11 @@ def _source(moment: Moment, port: int, tree: Tree, page_above: float) -> Finding
     )
 
 
-def _untraced(moment: Moment) -> Iterator[Finding]:
+def _untraced(snapshot: Snapshot) -> Iterator[Finding]:
     """Ports that are held by something that cannot be seen."""
-    fabric, wiring = moment.fabric, moment.wiring
-    held = [int(port) for port in moment.pauses.untraced]
-    stopped = [port for port in held if moment.pauses.stopped[port]]
+    fabric, wiring = snapshot.fabric, snapshot.wiring
+    held = [int(port) for port in snapshot.pauses.untraced]
+    stopped = [port for port in held if snapshot.pauses.stopped[port]]
     worst = max(stopped or held, key=lambda port: (np.nan_to_num(fabric.peak[port]), fabric.paused[port]))
     beyond = wiring.devices[wiring.peer_device[worst]] if wiring.cabled[worst] else None
     if beyond and not stopped and fabric.heard[0][wiring.peer_device[worst]] >= 0:
@@ -134,10 +135,14 @@ def _untraced(moment: Moment) -> Iterator[Finding]:
         evidence=measured(wiring, worst, ("time paused", fabric.paused[worst], "fraction", 0)),
         query=pause_query(wiring, held[:20]),
         victims=victims,
-        missing=pause_caveats(moment, worst),
+        missing=pause_caveats(snapshot, worst),
         weight=float(fabric.paused[held].sum(dtype=np.float64)),
         proof="direct" if stopped else "pattern",
     )
 
 
-DETECTOR = Detector("pause_source", Limits, (PAUSE_SIGNALS,), detect)
+_KINDS = (
+    FaultKind("pause_storm", 60, ("fabric", "stoppage")),
+    FaultKind("slow_receiver", 70, ("fabric", "stoppage")),
+)
+DETECTOR = Detector("pause_source", Limits, (PAUSE_SIGNALS,), detect, _KINDS)

@@ -6,7 +6,7 @@ import numpy as np
 from pydantic import Field
 
 from fabricscope.analytics.detectors.fabric.wording import THROUGHPUT_SIGNALS
-from fabricscope.analytics.detectors.finding import Detector, Finding, Moment, port_query
+from fabricscope.analytics.detectors.finding import Detector, FaultKind, Finding, Snapshot, port_query
 from fabricscope.analytics.state.topology.layout import QUORUM
 from fabricscope.model.incident import Evidence, Root
 from fabricscope.model.settings import Settings
@@ -20,17 +20,17 @@ class Limits(Settings):
     """With less load than this on every plane, their balance does not matter."""
 
 
-def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
-    fabric, wiring = moment.fabric, moment.wiring
+def detect(snapshot: Snapshot, limits: Limits) -> Iterator[Finding]:
+    fabric, wiring = snapshot.fabric, snapshot.wiring
     names, plane_of = wiring.layout.planes
     if len(names) < 2:
         return
     # A few hosts can show that the planes are nowhere near uneven, which spares asking them all.
-    links, load = _loads(moment, wiring.layout.plane_panel)
+    links, load = _loads(snapshot, wiring.layout.plane_panel)
     enough = len(links) == len(names) and min(map(len, links.values())) >= QUORUM
     if enough and load.max() < max(limits.load_above / 2, limits.apart_by**0.5 * load.min()):
         return
-    links, load = _loads(moment, wiring.layout.plane_links)
+    links, load = _loads(snapshot, wiring.layout.plane_links)
     if len(used := list(links)) < 2:
         return
     if load.max() < max(limits.load_above, limits.apart_by * load.min()):
@@ -62,9 +62,9 @@ def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
     )
 
 
-def _loads(moment: Moment, by_plane: list[Ints]) -> tuple[dict[int, Ints], Floats]:
+def _loads(snapshot: Snapshot, by_plane: list[Ints]) -> tuple[dict[int, Ints], Floats]:
     """The links that count in each plane that has any, and their mean load."""
-    fabric, wiring = moment.fabric, moment.wiring
+    fabric, wiring = snapshot.fabric, snapshot.wiring
     loads = [fabric.utilization[ports] for ports in by_plane]
     # Only a host that has a choice of planes, and can be seen on all of them, says anything about balance.
     unseen = [ports[np.isnan(load) | fabric.down[ports]] for ports, load in zip(by_plane, loads, strict=True)]
@@ -74,4 +74,5 @@ def _loads(moment: Moment, by_plane: list[Ints]) -> tuple[dict[int, Ints], Float
     return {plane: by_plane[plane][own] for plane, own in counts.items()}, np.array(means)
 
 
-DETECTOR = Detector("plane_imbalance", Limits, (THROUGHPUT_SIGNALS, "links.a_device"), detect)
+_KINDS = (FaultKind("plane_imbalance", 90, ("fabric",)),)
+DETECTOR = Detector("plane_imbalance", Limits, (THROUGHPUT_SIGNALS, "links.a_device"), detect, _KINDS)

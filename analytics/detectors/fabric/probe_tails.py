@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 from pydantic import Field
 
-from fabricscope.analytics.detectors.finding import Detector, Finding, Key, Moment, Query
+from fabricscope.analytics.detectors.finding import Detector, Finding, Key, Query, Snapshot
 from fabricscope.analytics.state.ports.fabric import Sample
 from fabricscope.analytics.state.probes import KEPT, LOST
 from fabricscope.analytics.tails import status_of
@@ -28,14 +28,14 @@ class Limits(Settings):
     """A pair needs this many slow or lost probes among its recent ones."""
 
 
-def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
-    probes = moment.probes
+def detect(snapshot: Snapshot, limits: Limits) -> Iterator[Finding]:
+    probes = snapshot.probes
     limit = np.maximum(limits.slower_by * probes.normal_ns, probes.normal_ns + limits.excess)
     limit[np.isnan(limit)] = np.finfo(float).max  # a lost probe needs no baseline
     suspects = np.flatnonzero(probes.worst_new_ns > limit)
     bad = suspects[(probes.rtt_ns[suspects] > limit[suspects, None]).sum(axis=1) >= limits.outliers]
     groups: dict[Key, list[int]] = defaultdict(list)
-    working = _working_ends(moment) if np.isnan(probes.normal_ns[bad]).any() else set()
+    working = _working_ends(snapshot) if np.isnan(probes.normal_ns[bad]).any() else set()
     # By name, as a pair's id follows the order in which rows came.
     for pair in sorted(bad.tolist(), key=probes.pairs.row):
         src, dst = probes.pairs.row(pair)
@@ -43,18 +43,18 @@ def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
             # A path that has never worked stands by itself, and must not hide what happens to the others.
             groups["dead probes", src if dst in working and src not in working else dst].append(pair)
         else:
-            groups["probes", *sorted(moment.wiring.site(end) or "" for end in (src, dst))].append(pair)
+            groups["probes", *sorted(snapshot.wiring.site(end) or "" for end in (src, dst))].append(pair)
     for key, pairs in groups.items():
-        yield _finding(moment, key, pairs)
+        yield _finding(snapshot, key, pairs)
 
 
-def _working_ends(moment: Moment) -> set[str]:
-    answered = moment.probes.pairs.filter(np.asarray(np.isfinite(moment.probes.rtt_ns).any(axis=1)))
+def _working_ends(snapshot: Snapshot) -> set[str]:
+    answered = snapshot.probes.pairs.filter(np.asarray(np.isfinite(snapshot.probes.rtt_ns).any(axis=1)))
     return {*answered["src"].unique(), *answered["dst"].unique()}
 
 
-def _finding(moment: Moment, key: Key, pairs: list[int]) -> Finding:
-    probes, dead = moment.probes, key[0] != "probes"
+def _finding(snapshot: Snapshot, key: Key, pairs: list[int]) -> Finding:
+    probes, dead = snapshot.probes, key[0] != "probes"
     worst = max(pairs, key=lambda pair: probes.worst_new_ns[pair] / probes.normal_ns[pair])
     (src, dst), normal = probes.pairs.row(worst), probes.normal_ns[worst]
     sent = np.roll(probes.rtt_ns[worst], -int(probes.count[worst] % KEPT))
@@ -83,7 +83,7 @@ def _finding(moment: Moment, key: Key, pairs: list[int]) -> Finding:
         severity="warn" if serious else "info",
         root=Root(device=common[0] if len(common) == 1 else None),
         key=key,
-        sample=Sample(moment.fabric.now_ns, max(probes.interval_ns, moment.beat_ns)),
+        sample=Sample(snapshot.fabric.now_ns, max(probes.interval_ns, snapshot.beat_ns)),
         summary=f"{summary}{others}.",
         action="No port explains it. Look at the parts of the path that send no telemetry, and at the probing hosts.",
         evidence=tuple(evidence),
@@ -91,7 +91,7 @@ def _finding(moment: Moment, key: Key, pairs: list[int]) -> Finding:
         devices=frozenset(ends),
         weight=0.1 * len(pairs),
         samples_to_open=1,
-        onset_ns=moment.fabric.now_ns - (int(probes.count[worst]) - 1) * probes.interval_ns if dead else None,
+        onset_ns=snapshot.fabric.now_ns - (int(probes.count[worst]) - 1) * probes.interval_ns if dead else None,
         least_clear_ns=KEPT * probes.interval_ns,
     )
 

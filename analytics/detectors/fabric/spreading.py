@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fabricscope.analytics.detectors.finding import Moment
+from fabricscope.analytics.detectors.finding import Snapshot
 from fabricscope.model.topology import Ints
 
 # By then every neighbour has had its say.
@@ -23,12 +23,12 @@ class Waits(NamedTuple):
         return max(self.switches.get(device, 0), self.planes.get(device, 0))
 
 
-def time_to_wait(moment: Moment, failed: Ints) -> Waits:
+def time_to_wait(snapshot: Snapshot, failed: Ints) -> Waits:
     """How long an outage should wait, to be told as part of a larger one.
 
     A lone link never waits, and none waits once a link beside it has been seen up since.
     """
-    fabric, wiring = moment.fabric, moment.wiring
+    fabric, wiring = snapshot.fabric, snapshot.wiring
     failed = failed[wiring.cabled[failed] & ~wiring.on_host[failed]]
     waits = Waits({}, {})
     names, plane_of = wiring.layout.planes
@@ -36,7 +36,7 @@ def time_to_wait(moment: Moment, failed: Ints) -> Waits:
     for plane in np.unique(plane_of[wiring.device[to_hosts]]).tolist() if len(names) > 1 else ():
         lost = to_hosts[plane_of[wiring.device[to_hosts]] == plane]
         if plane >= 0 and len(lost) > 1 and len(panel := wiring.layout.plane_panel[plane]):
-            news, wait_ns = _down_since_any_was_up(moment, lost, panel)
+            news, wait_ns = _down_since_any_was_up(snapshot, lost, panel)
             if len(np.unique(wiring.device[news])) > 1:
                 waits.planes.update(dict.fromkeys(np.flatnonzero(plane_of == plane).tolist(), wait_ns))
     # A switch that has told of a link itself outlived that link.
@@ -44,19 +44,19 @@ def time_to_wait(moment: Moment, failed: Ints) -> Waits:
     (devices, counts), is_untold = np.unique(wiring.device[untold], return_counts=True), wiring.mask(untold)
     for device in set(devices[counts > 1].tolist()) - waits.planes.keys():
         ports = wiring.ports_of(device)
-        news, wait_ns = _down_since_any_was_up(moment, ports[is_untold[ports]], ports)
+        news, wait_ns = _down_since_any_was_up(snapshot, ports[is_untold[ports]], ports)
         if len(news) > 1:
             waits.switches[device] = wait_ns
     return waits
 
 
-def _down_since_any_was_up(moment: Moment, lost: Ints, beside: Ints) -> tuple[Ints, int]:
+def _down_since_any_was_up(snapshot: Snapshot, lost: Ints, beside: Ints) -> tuple[Ints, int]:
     """Those of `lost` that were seen down after all `beside` them were last seen up, and a wait."""
-    fabric = moment.fabric
-    up = beside[moment.wiring.cabled[beside] & ~fabric.down[beside]]
+    fabric = snapshot.fabric
+    up = beside[snapshot.wiring.cabled[beside] & ~fabric.down[beside]]
     up = up[~np.isnan(fabric.port("last_up")[up]) | ~np.isnan(fabric.port("last_up")[up ^ 1])]
     up_ns = fabric.samples(np.concatenate([up, up ^ 1]), "up")[:, 0].max(initial=0)
     near, far = fabric.samples(lost, "up"), fabric.samples(lost ^ 1, "up")
     # State that is sent only when it changes has no cadence, and the device's other rows have.
-    poll_ns = int(fabric.heard[1][moment.wiring.peer_device[lost]].max()) or fabric.interval_ns
+    poll_ns = int(fabric.heard[1][snapshot.wiring.peer_device[lost]].max()) or fabric.interval_ns
     return lost[np.maximum(near[:, 0], far[:, 0]) > up_ns], int(_WAIT_POLLS * poll_ns)

@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import Field
 
 from fabricscope.analytics.detectors.fabric.wording import listed
-from fabricscope.analytics.detectors.finding import Detector, Finding, Moment, Query
+from fabricscope.analytics.detectors.finding import Detector, FaultKind, Finding, Query, Snapshot
 from fabricscope.analytics.state.ports.fabric import Sample
 from fabricscope.model.incident import Evidence, Root, Victim
 from fabricscope.model.settings import Settings
@@ -26,10 +26,10 @@ class Limits(Settings):
     """A device is silent after this many of its own intervals without a row."""
 
 
-def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
-    fabric, wiring = moment.fabric, moment.wiring
+def detect(snapshot: Snapshot, limits: Limits) -> Iterator[Finding]:
+    fabric, wiring = snapshot.fabric, snapshot.wiring
     last, every = fabric.heard
-    quiet_ns = moment.recorded_ns - last
+    quiet_ns = snapshot.recorded_ns - last
     devices = np.flatnonzero((quiet_ns > np.maximum(every, fabric.interval_ns * (every == 0))) & (last >= 0))
     if not len(devices) or not every.any():
         return
@@ -72,4 +72,5 @@ def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
         )
 
 
-DETECTOR = Detector("telemetry_gap", Limits, ("queues.ts_ns|ports.ts_ns",), detect)
+_KINDS = (FaultKind("telemetry_gap", 190),)
+DETECTOR = Detector("telemetry_gap", Limits, ("queues.ts_ns|ports.ts_ns",), detect, _KINDS)

@@ -6,7 +6,7 @@ from operator import attrgetter
 
 import numpy as np
 
-from fabricscope.analytics.detectors.finding import Moment, Query, port_query
+from fabricscope.analytics.detectors.finding import Query, Snapshot, port_query
 from fabricscope.analytics.state.ports.fabric import Fabric, Sample
 from fabricscope.analytics.state.topology.wiring import Wiring
 from fabricscope.model.incident import Victim
@@ -39,9 +39,9 @@ def pause_query(wiring: Wiring, ports: Iterable[int]) -> Query:
     return port_query("queue_rates", columns, (wiring.names[port] for port in ports))
 
 
-def pause_caveats(moment: Moment, port: int) -> tuple[str, ...]:
+def pause_caveats(snapshot: Snapshot, port: int) -> tuple[str, ...]:
     """What a diagnosis that follows pause from this port had to do without."""
-    fabric, wiring = moment.fabric, moment.wiring
+    fabric, wiring = snapshot.fabric, snapshot.wiring
     ends, missing = wiring.ends(port), []
     if not wiring.cabled[port]:
         missing.append(f"No topology covers {wiring.label(port)}, so the root could not be traced over links.")

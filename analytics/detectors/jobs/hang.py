@@ -5,7 +5,7 @@ from statistics import median
 
 from pydantic import Field
 
-from fabricscope.analytics.detectors.finding import Detector, Finding, Moment
+from fabricscope.analytics.detectors.finding import Detector, FaultKind, Finding, Snapshot
 from fabricscope.analytics.detectors.jobs.parts import job_query, root_of_ranks
 from fabricscope.analytics.state.jobs.jobs import Job
 from fabricscope.analytics.state.jobs.steps import PACE_STEPS
@@ -16,6 +16,9 @@ from fabricscope.model.settings import Duration, Settings
 from fabricscope.model.tables import COMPUTE, DUMP
 from fabricscope.model.text import plural
 from fabricscope.model.units import MINUTE, SECOND, format_duration
+
+# A transfer that ended by itself within this many times the limit was only slow.
+_SLOW_TRANSFER = 2.5
 
 
 class Limits(Settings):
@@ -29,23 +32,25 @@ class Limits(Settings):
     """Rank 0 saves checkpoints while the others wait, so a wait for it alone may take this many times as long."""
 
 
-def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
-    now_ns = moment.fabric.now_ns
-    for job in moment.jobs.by_name.values():
+def detect(snapshot: Snapshot, limits: Limits) -> Iterator[Finding]:
+    now_ns = snapshot.fabric.now_ns
+    for job in snapshot.jobs.by_name.values():
         if job.ended_ns is not None and job.ended_ns <= now_ns:
             continue
         usual_ns, silence_ns = job.baseline_ns, now_ns - job.last_ns
         usual_ns = usual_ns and max(usual_ns, median(step.ns for step in job.steps.latest(PACE_STEPS)))
         limit_ns = max(limits.after, limits.after_steps * usual_ns) if usual_ns else limits.after_without_baseline
         # A dump taken during a hang is all there is: no clock runs on after it to show the wait.
-        dumped = job.dumped or (moment.last and not job.measured)
+        dumped = job.dumped or (snapshot.last and not job.measured)
         if job.waiting and (dumped or silence_ns > limit_ns):
             stalls = [*job.stalls, (job.steps.count, silence_ns)]
             if dumped or not _may_be_a_checkpoint(job.wait, stalls, limit_ns, limits):
-                yield _finding(moment, job, job.wait)
-        elif (wait := job.ended_wait) and job.stalls[-1][1] > limit_ns:
+                yield _finding(snapshot, job, job.wait)
+        elif (wait := job.ended_wait) and job.stalls[-1][1] > limit_ns * (1 if wait.absent else _SLOW_TRANSFER):
             yield from (
-                [] if _may_be_a_checkpoint(wait, list(job.stalls), limit_ns, limits) else [_finding(moment, job, wait)]
+                []
+                if _may_be_a_checkpoint(wait, list(job.stalls), limit_ns, limits)
+                else [_finding(snapshot, job, wait)]
             )
 
 
@@ -57,9 +62,9 @@ def _may_be_a_checkpoint(wait: Wait, stalls: list[tuple[int, int]], limit_ns: fl
     return wait.absent == [0] and lengths[-1] <= limits.first_rank_factor * limit_ns
 
 
-def _finding(moment: Moment, job: Job, wait: Wait) -> Finding:
+def _finding(snapshot: Snapshot, job: Job, wait: Wait) -> Finding:
     since_ns, what, waiting, absent, until_ns = wait
-    root, waited = root_of_ranks(job, absent), (until_ns or moment.fabric.now_ns) - since_ns
+    root, waited = root_of_ranks(job, absent), (until_ns or snapshot.fabric.now_ns) - since_ns
     who = f"{plural(waiting, 'rank')} {'is' if waiting == 1 else 'are'}"
     if until_ns:
         late = f" for {root}" if absent else ""
@@ -77,7 +82,7 @@ def _finding(moment: Moment, job: Job, wait: Wait) -> Finding:
         severity="page",
         root=root,
         key=("job", job.name),
-        sample=Sample(until_ns or moment.fabric.now_ns, moment.beat_ns),
+        sample=Sample(until_ns or snapshot.fabric.now_ns, snapshot.beat_ns),
         summary=summary,
         action=action,
         evidence=(
@@ -99,4 +104,5 @@ def _finding(moment: Moment, job: Job, wait: Wait) -> Finding:
     )
 
 
-DETECTOR = Detector("hang", Limits, ("collectives.start_ns",), detect)
+_KINDS = (FaultKind("hang", 170, ("job",)),)
+DETECTOR = Detector("hang", Limits, ("collectives.start_ns",), detect, _KINDS)

@@ -11,7 +11,7 @@ from statistics import median, quantiles
 import numpy as np
 from pydantic import Field
 
-from fabricscope.analytics.detectors.finding import Detector, Finding, Moment
+from fabricscope.analytics.detectors.finding import Detector, FaultKind, Finding, Snapshot
 from fabricscope.analytics.detectors.jobs.parts import job_query, job_sample
 from fabricscope.analytics.state.jobs.instances import KEPT_INSTANCES
 from fabricscope.analytics.state.jobs.jobs import Job
@@ -41,8 +41,8 @@ class _Tail:
     evidence: tuple[Evidence, ...]
 
 
-def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
-    for job in moment.jobs.by_name.values():
+def detect(snapshot: Snapshot, limits: Limits) -> Iterator[Finding]:
+    for job in snapshot.jobs.by_name.values():
         # Slowest first. A large job has thousands of groups, and a fault may slow them all.
         suspects = sorted(
             (-max(median(one.transfer_ns[-RECENT:]) / one.baseline_ns, 1), one.name, one)
@@ -55,7 +55,7 @@ def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
             for *_, one in suspects
         )
         if tail := next(filter(None, tails), None) or _slow_steps(job, limits):
-            yield _finding(moment, job, tail)
+            yield _finding(snapshot, job, tail)
 
 
 def _slow_steps(job: Job, limits: Limits) -> _Tail | None:
@@ -106,8 +106,8 @@ def _judge(
     return _Tail(in_transfers, max(recent / baseline, 1), long_tail, status, summary, evidence)
 
 
-def _finding(moment: Moment, job: Job, tail: _Tail) -> Finding:
-    seen = moment.fabric.has("gbps") or moment.fabric.has("tx_gbps")
+def _finding(snapshot: Snapshot, job: Job, tail: _Tail) -> Finding:
+    seen = snapshot.fabric.has("gbps") or snapshot.fabric.has("tx_gbps")
     if tail.in_transfers is False:
         action = (
             "The time goes to compute, input or waiting, and not to the network. "
@@ -126,7 +126,7 @@ def _finding(moment: Moment, job: Job, tail: _Tail) -> Finding:
         severity="warn" if uniform or tail.status == "warning" else "info",
         root=Root(job=job.name),
         key=("job", job.name),
-        sample=job_sample(moment, job),
+        sample=job_sample(snapshot, job),
         summary=f"{job.name}: {tail.summary}.",
         action=action,
         evidence=tail.evidence,
@@ -146,4 +146,5 @@ def _finding(moment: Moment, job: Job, tail: _Tail) -> Finding:
     )
 
 
-DETECTOR = Detector("job_tails", Limits, ("collectives.duration_ns",), detect)
+_KINDS = (FaultKind("tail_latency", 180, ("job",)),)
+DETECTOR = Detector("job_tails", Limits, ("collectives.duration_ns",), detect, _KINDS)

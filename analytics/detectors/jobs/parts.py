@@ -1,15 +1,15 @@
 """The parts of a finding that detectors of jobs share."""
 
-from fabricscope.analytics.detectors.finding import Moment, Query
+from fabricscope.analytics.detectors.finding import Query, Snapshot
 from fabricscope.analytics.state.jobs.jobs import Job
 from fabricscope.analytics.state.ports.fabric import Sample
 from fabricscope.model.incident import Root
 from fabricscope.model.text import sql_literal
 
 
-def job_sample(moment: Moment, job: Job) -> Sample:
+def job_sample(snapshot: Snapshot, job: Job) -> Sample:
     """A job is sampled once a step, or once a beat if its steps are shorter."""
-    return Sample(job.last_ns, int(max(job.step_ns or job.usual_silence_ns, moment.beat_ns)))
+    return Sample(job.last_ns, int(max(job.step_ns or job.usual_silence_ns, snapshot.beat_ns)))
 
 
 def root_of_ranks(job: Job, ranks: list[int]) -> Root:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from pydantic import Field
 
-from fabricscope.analytics.detectors.finding import Detector, Finding, Moment
+from fabricscope.analytics.detectors.finding import Detector, FaultKind, Finding, Snapshot
 from fabricscope.analytics.detectors.jobs.parts import job_query, job_sample, root_of_ranks
 from fabricscope.analytics.state.arrays import middle_of
 from fabricscope.analytics.state.jobs.compute_times import ComputeTimes
@@ -49,8 +49,8 @@ class _Slow(NamedTuple):
     start_ns: int
 
 
-def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
-    for job in moment.jobs.by_name.values():
+def detect(snapshot: Snapshot, limits: Limits) -> Iterator[Finding]:
+    for job in snapshot.jobs.by_name.values():
         if not job.changed:
             continue
         measured = bool(job.compute.steps)
@@ -58,7 +58,7 @@ def detect(moment: Moment, limits: Limits) -> Iterator[Finding]:
         for slow in sorted(_slow_compute(job.compute, limits) if measured else _late_arrivals(job, limits)):
             places.setdefault(job.hosts.get(slow.rank) or f"rank {slow.rank}", []).append(slow)
         for place, ranks in places.items():
-            yield _finding(moment, job, place, ranks, measured)
+            yield _finding(snapshot, job, place, ranks, measured)
 
 
 def _slow_compute(compute: ComputeTimes, limits: Limits) -> Iterator[_Slow]:
@@ -125,14 +125,16 @@ def _late_arrivals(job: Job, limits: Limits) -> list[_Slow]:
             if one.ranks > 1 and one.longest_ns - one.transfer_ns > limits.late_by * one.transfer_ns:
                 late.setdefault(one.last_rank, []).append(one)
         for rank, own in late.items():
-            if len(own) >= limits.in_share_of_steps * look and any(one.moment == job.instances.moment for one in own):
+            if len(own) >= limits.in_share_of_steps * look and any(
+                one.snapshot == job.instances.snapshot for one in own
+            ):
                 waited = median(one.longest_ns - one.transfer_ns for one in own)
                 slow = _Slow(rank, waited, 0, min(one.event_ns for one in own))
                 worst[rank] = max(worst.get(rank, slow), slow)
     return list(worst.values())
 
 
-def _finding(moment: Moment, job: Job, place: str, ranks: list[_Slow], measured: bool) -> Finding:
+def _finding(snapshot: Snapshot, job: Job, place: str, ranks: list[_Slow], measured: bool) -> Finding:
     name, root = job.name, root_of_ranks(job, [slow.rank for slow in ranks])
     _, took, normal, start_ns = max(ranks, key=lambda slow: slow.duration_ns - slow.normal_ns)
     if measured:
@@ -152,7 +154,7 @@ def _finding(moment: Moment, job: Job, place: str, ranks: list[_Slow], measured:
         severity="warn",
         root=root,
         key=("rank", name, place),
-        sample=job_sample(moment, job),
+        sample=job_sample(snapshot, job),
         summary=summary + (" The network is not at fault." if measured else ""),
         action=f"Check the GPU clocks, temperature, errors and data loading of {root}; replace the worker if it lasts.",
         evidence=(evidence,),
@@ -171,4 +173,5 @@ def _finding(moment: Moment, job: Job, place: str, ranks: list[_Slow], measured:
     )
 
 
-DETECTOR = Detector("straggler", Limits, ("collectives.duration_ns",), detect)
+_KINDS = (FaultKind("straggler", 160, ("job",)),)
+DETECTOR = Detector("straggler", Limits, ("collectives.duration_ns",), detect, _KINDS)

@@ -1,4 +1,4 @@
-"""One moment's rows of `collectives`, reduced by column to an entry for each instance, job by job."""
+"""One snapshot's rows of `collectives`, reduced by column to an entry for each instance, job by job."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -32,7 +32,7 @@ Starts = dict[tuple[int, int], int]
 
 
 class Part(NamedTuple):
-    """The ranks that left one instance since the previous moment, or else those that entered it."""
+    """The ranks that left one instance since the previous snapshot, or else those that entered it."""
 
     communicator: str | None
     op: str

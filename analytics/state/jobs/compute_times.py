@@ -20,7 +20,7 @@ class Step:
     start_ns: Ints
     event_ns: int = 0
     new: Mask | None = None
-    """The ranks that reported it since the previous moment."""
+    """The ranks that reported it since the previous snapshot."""
     normal_ns: Floats | None = None
 
 

@@ -33,7 +33,7 @@ class Instance:
     longest_ns: int = 0
     last_rank: int = 0
     event_ns: int = 0
-    moment: int = 0
+    snapshot: int = 0
     """The latest at which it had a row."""
 
     def is_complete(self, most_ranks: int) -> bool:
@@ -74,7 +74,7 @@ class Group:
 
 
 class Progress(NamedTuple):
-    """Of a synchronising group that has completed an instance since the previous moment."""
+    """Of a synchronising group that has completed an instance since the previous snapshot."""
 
     group: Group
     transfer_ns: Sequence[int]
@@ -107,12 +107,12 @@ class Instances:
         self.members_version = 0
         self.waiting: dict[Stream, None] = {}
         """The streams that have an unfinished instance."""
-        self.moment = 0
+        self.snapshot = 0
         self._swept_ns, self._new_groups = 0, 0
 
     def add(self, parts: Iterable[Part], rows: Arrivals, now_ns: int) -> list[Progress]:
         """`parts` come in order of `seq`."""
-        self.moment += 1
+        self.snapshot += 1
         changed: dict[Group, list[Instance]] = {}
         for part in parts:
             group, ranks = self._group(part), rows.rank[part.start : part.stop].tobytes()
@@ -125,7 +125,7 @@ class Instances:
             else:
                 self._enter(group, part, rows)
             stream.top_seq, instance = max(stream.top_seq, part.seq), group.instances.get(part.seq)
-            if instance and instance.moment == self.moment and instance not in changed.setdefault(group, [])[-1:]:
+            if instance and instance.snapshot == self.snapshot and instance not in changed.setdefault(group, [])[-1:]:
                 changed[group].append(instance)
         found = []
         for group, instances in changed.items():
@@ -166,7 +166,7 @@ class Instances:
             instance = group.instances[part.seq] = Instance(part.seq)
             if not in_order:
                 group.instances = dict(sorted(group.instances.items()))
-        instance.n_ranks, instance.moment = max(instance.n_ranks, part.n_ranks), self.moment
+        instance.n_ranks, instance.snapshot = max(instance.n_ranks, part.n_ranks), self.snapshot
         instance.event_ns = max(instance.event_ns, part.event_ns)
         return instance
 
@@ -214,7 +214,7 @@ class Instances:
         for nth, one in enumerate(group.instances.values()):
             if nth >= excess and one.seq > group.stream.top_seq - _KEPT_SEQUENCES and one.event_ns > now_ns - KEPT_NS:
                 break
-            if not (spare_new and one.moment == self.moment):
+            if not (spare_new and one.snapshot == self.snapshot):
                 old.append(one)
         for one in old:
             group.forget(one)

@@ -48,19 +48,19 @@ class Job:
     dumped: bool = False
     """Its newest rows say that its ranks wrote their dumps."""
     ended_wait: Wait | None = None
-    """One that stalled it, and ended since the previous moment."""
+    """One that stalled it, and ended since the previous snapshot."""
     stalls: deque[tuple[int, int]] = field(default_factory=lambda: deque(maxlen=3))
     """Of the last such waits: how many steps had ended before it, and its length."""
     transfers: list[Transfers] = field(default_factory=list)
-    """Of the groups that completed an instance since the previous moment."""
+    """Of the groups that completed an instance since the previous snapshot."""
     transfer_slowdown: float | None = None
     """Its latest transfers over their baselines, in the group where that is worst."""
     slow_transfer_ns: int = BEFORE_ALL
     """When a transfer that was slower than its baseline last ended."""
     measured: bool = False
     """It has had a baseline, in this attempt or an earlier one."""
-    moments: int = 0
-    """At how many moments it has shown progress."""
+    snapshots: int = 0
+    """At how many snapshots it has shown progress."""
     usual_silence_ns: int = 0
     attempt: int | None = None
     instances: Instances = field(default_factory=Instances)
@@ -68,7 +68,7 @@ class Job:
     steps: Steps = field(default_factory=lambda: Steps({}))
     """Of its latest attempt, as are `instances` and `compute`."""
     changed: bool = False
-    """It has had rows since the previous moment."""
+    """It has had rows since the previous snapshot."""
     placed_ranks: list[int] = field(default_factory=list)
     step_ns: float | None = None
     """The mean of its latest steps."""
@@ -114,22 +114,22 @@ class Job:
 
 
 class Jobs:
-    """A moment costs in proportion to the rows that are new."""
+    """A snapshot costs in proportion to the rows that are new."""
 
     def __init__(self) -> None:
         self.by_name: dict[str, Job] = {}
         self.untimed: dict[str, Job] = {}
         """Those that are running by their placement, and report no timings."""
         self.baselines = Baselines()
-        self._placement = PLACEMENT.empty()
+        self.placement = PLACEMENT.empty()
         self._arrived: list[pl.DataFrame] = []
         self._unplaced: set[str] = set()
         self._moves_ns = AFTER_ALL
         """When a placement next begins or ends."""
 
     def place(self, placement: pl.DataFrame) -> None:
-        if placement is not self._placement:
-            self._placement, self._moves_ns = placement, BEFORE_ALL
+        if placement is not self.placement:
+            self.placement, self._moves_ns = placement, BEFORE_ALL
 
     def add(self, rows: pl.DataFrame) -> None:
         """Rows of `collectives` with their `event_ns`."""
@@ -186,15 +186,15 @@ class Jobs:
 
     def _follow_progress(self, job: Job, parts: list[Part], collectives: list[Part], rows: Arrivals) -> None:
         last_ns = max([part.event_ns for part in parts], default=job.last_ns)
-        silence_ns = last_ns - job.last_ns if job.moments else 0
+        silence_ns = last_ns - job.last_ns if job.snapshots else 0
         if job.baseline_ns and (long := [part for part in collectives if part.longest_ns > 2 * job.baseline_ns]):
             # The late rank's own compute may have been reported a moment before.
             silence_ns = max(silence_ns, job.usual_silence_ns)
             if silence_ns > 2 * job.baseline_ns and (wait := ended_wait(long, rows, silence_ns)):
                 job.ended_wait = wait
                 job.stalls.append((job.steps.count, min(silence_ns, last_ns - wait.since_ns)))
-        job.usual_silence_ns = max(job.usual_silence_ns // 2, last_ns - job.last_ns if job.moments else 0)
-        job.moments, job.last_ns = job.moments + 1, max(job.last_ns, last_ns)
+        job.usual_silence_ns = max(job.usual_silence_ns // 2, last_ns - job.last_ns if job.snapshots else 0)
+        job.snapshots, job.last_ns = job.snapshots + 1, max(job.last_ns, last_ns)
 
     def _follow_transfers(self, job: Job, progress: list[Progress], now_ns: int) -> None:
         slowdowns, known = [], job.steps.baselines
@@ -217,7 +217,7 @@ class Jobs:
         job.transfer_slowdown = max(slowdowns, default=job.transfer_slowdown)
 
     def _list_untimed(self, now_ns: int) -> None:
-        placement, before = self._placement, self.untimed
+        placement, before = self.placement, self.untimed
         moves = pl.concat([placement["start_ns"], placement["end_ns"]])
         self._moves_ns = min(moves.filter(moves > now_ns).unique(), default=AFTER_ALL)
         running = (pl.col("start_ns").fill_null(0) <= now_ns) & (pl.col("end_ns").fill_null(AFTER_ALL) > now_ns)
@@ -232,8 +232,8 @@ class Jobs:
         for job in jobs:
             job.placed_ranks, job.ended_ns = [], None
         hosts: dict[str, dict[int, str | None]] = {}
-        if not self._placement.is_empty():
-            listed = self._placement.filter(pl.col("job").is_in([job.name for job in jobs]))
+        if not self.placement.is_empty():
+            listed = self.placement.filter(pl.col("job").is_in([job.name for job in jobs]))
             begun = listed.filter(pl.col("start_ns").fill_null(0) <= now_ns).sort("start_ns", maintain_order=True)
             ended = pl.when(pl.col("end_ns").null_count() == 0).then(pl.max("end_ns"))
             # Ranks that had left before the last were placed belong to an earlier, larger attempt.

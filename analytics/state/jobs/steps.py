@@ -33,7 +33,7 @@ class Steps:
         self._starts: dict[int, int] = {}
         self.done: deque[Step] = deque(maxlen=KEPT_INSTANCES)
         self.count = self.new = 0
-        """How many have ended in all, and since the previous moment."""
+        """How many have ended in all, and since the previous snapshot."""
         self.baseline: Baseline | None = None
 
     def add(self, starts: dict[int, int], compute: ComputeTimes, transfers_slow: bool, now_ns: int) -> None:

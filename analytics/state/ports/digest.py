@@ -11,11 +11,11 @@ import polars as pl
 from fabricscope.analytics.detectors.rules import Rule
 from fabricscope.analytics.state.arrays import Reals
 from fabricscope.analytics.state.ports.fabric import SIGNALS
-from fabricscope.ingest.counters.names import NAME
 from fabricscope.ingest.wire.digest import SHARD, Digest
 from fabricscope.model.derived_tables import RATES_OF, STORED
+from fabricscope.model.keys import NAME
 from fabricscope.model.schema import Batch, Table
-from fabricscope.model.tables import COLLECTIVES, EVENTS, PROBES, TABLES
+from fabricscope.model.tables import TABLES
 
 # The significant bits that a calm port keeps: loads to 0.4%, and queues to 3%.
 _BITS = {"gbps": 8, "rx_gbps": 8, "tx_gbps": 8, "depth_bytes": 5, "peak_bytes": 5}
@@ -23,6 +23,7 @@ _SINGLE_BITS = 24
 # A port is calm while every signal is at most this, which for any not listed is 0.
 _CALM_UP_TO = {"depth_bytes": 100_000, "peak_bytes": 100_000}
 _SAY_NOTHING = ("gbps", "rx_gbps", "tx_gbps", "up", "speed_gbps")
+_PASSED_ON = [name for name, table in TABLES.items() if table.time and "port" not in table.keys]
 
 
 class Digester:
@@ -32,7 +33,7 @@ class Digester:
         self._whole = {name for name, table in TABLES.items() if table.time and any(r.reads(name) for r in rules)}
         self.tables: dict[str, Table] = {name: _signals_of(name) for name in SIGNALS}
         """The columns of each table in a digest. A table that a user's rule reads goes whole."""
-        self.tables |= {name: STORED[name] for name in (COLLECTIVES.name, PROBES.name, EVENTS.name, *self._whole)}
+        self.tables |= {name: STORED[name] for name in (*_PASSED_ON, *self._whole)}
 
     def digest(self, batch: Batch) -> Digest:
         """`batch` has rows with their rates."""

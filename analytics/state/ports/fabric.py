@@ -1,4 +1,4 @@
-"""The fabric at one moment, as one array a measure with an entry for each port. NaN is unknown."""
+"""The fabric at one snapshot, as one array a measure with an entry for each port. NaN is unknown."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -37,7 +37,7 @@ class Sample:
 
 
 class Gauges:
-    """What is kept from one moment to the next, so that each costs in proportion to what has changed."""
+    """What is kept from one snapshot to the next, so that each costs in proportion to what has changed."""
 
     def __init__(self, wiring: Wiring, signals: dict[str, Signals], deep_ns: int) -> None:
         self.wiring, self.signals, self._deep_ns = wiring, signals, deep_ns
@@ -88,7 +88,7 @@ class Gauges:
 class Fabric:
     """Measures of queues cover a port's lossless queues, but for `training` and `other`, which split them by class.
 
-    The arrays are renewed in place, so they hold only until the next moment. A fabric may have millions of ports, of
+    The arrays are renewed in place, so they hold only until the next snapshot. A fabric may have millions of ports, of
     which few are abnormal: scan only the flags, and look the measures up at the ports found. They are fields of
     records, so index them: `take` would first copy one whole.
     """
@@ -96,7 +96,7 @@ class Fabric:
     def __init__(self, gauges: Gauges, classes_differ: bool, now_ns: int, since_ns: int, interval_ns: int) -> None:
         self._gauges, self.wiring, self.now_ns = gauges, gauges.wiring, now_ns
         self.since_ns = since_ns
-        """The previous moment that was looked at."""
+        """The previous snapshot that was looked at."""
         self.interval_ns = interval_ns
         """The usual time between samples."""
         self.beat_ns = min(interval_ns, SECOND)

@@ -28,7 +28,7 @@ NO_MEASURES = np.array([(*(np.nan,) * len(_REALS), 0, 0, 0, False)], _MEASURES)
 
 
 class Flags(NamedTuple):
-    """All that a moment scans, at a byte a port. The measures themselves are only looked up."""
+    """All that a snapshot scans, at a byte a port. The measures themselves are only looked up."""
 
     in_pause: Mask
     """Paused or pausing, however little."""

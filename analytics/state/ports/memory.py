@@ -1,4 +1,4 @@
-"""What each port did before this moment: its normal values, and its recent past."""
+"""What each port did before this snapshot: its normal values, and its recent past."""
 
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
@@ -39,7 +39,7 @@ class Memory:
     def __init__(self) -> None:
         self._arrays: dict[str, Records] = {name: np.empty(0, first.dtype) for name, first in _AT_FIRST.items()}
         self.just_changed: Ints = np.empty(0, np.int64)
-        """The ports that went down or came up since the previous moment."""
+        """The ports that went down or came up since the previous snapshot."""
         self._beat = -1
         self._made: dict[Hashable, Any] = {}
         self._made_before: dict[Hashable, Any] = {}
@@ -58,7 +58,7 @@ class Memory:
             self._arrays[name][new_ids] = old[kept]
 
     def kept(self, key: Hashable, make: Callable[[], Made]) -> Made:
-        """What was made under this key at the previous moment, or a new one. The key says all that it rests on."""
+        """What was made under this key at the previous snapshot, or a new one. The key says all that it rests on."""
         if key not in self._made:
             self._made[key] = self._made_before[key] if key in self._made_before else make()
         made: Made = self._made[key]

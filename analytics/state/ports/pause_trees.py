@@ -70,7 +70,7 @@ def spread(
 
 @dataclass(frozen=True, eq=False)
 class Tree:
-    """One that has not changed since the previous moment is the same object."""
+    """One that has not changed since the previous snapshot is the same object."""
 
     victims: tuple[Victim, ...] = ()
     pause_caused: float = 0.0

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Set
 import numpy as np
 import polars as pl
 
-from fabricscope.analytics.detectors.finding import Moment
+from fabricscope.analytics.detectors.finding import Snapshot
 from fabricscope.analytics.lossless import configured_lossless
 from fabricscope.analytics.state.arrays import extended
 from fabricscope.analytics.state.ports.fabric import SIGNALS, Fabric, Gauges
@@ -104,11 +104,11 @@ class PortWatch:
         """Ports that report and are in no link."""
         return self._wiring.names.of(np.arange(self._wiring.topology.n_ports, len(self._wiring)))
 
-    def learn(self, moment: Moment, faulty: Iterable[Set[PortName]]) -> None:
-        abnormal = moment.fabric.down | moment.pauses.held
+    def learn(self, snapshot: Snapshot, faulty: Iterable[Set[PortName]]) -> None:
+        abnormal = snapshot.fabric.down | snapshot.pauses.held
         for ports in faulty:
             abnormal[self._wiring.names.known_ids(ports)] = True
-        self.memory.learn(moment.fabric, moment.pauses.congested, abnormal)
+        self.memory.learn(snapshot.fabric, snapshot.pauses.congested, abnormal)
 
     def _follow_intervals(self) -> None:
         """Jitter must not move the grid of ticks."""

@@ -51,7 +51,7 @@ class PortSet(Set[PortName]):
 
 
 class PortNames:
-    """Ports that are new at one moment are numbered by name, so that ids do not depend on the order of rows."""
+    """Ports that are new at one snapshot are numbered by name, so that ids do not depend on the order of rows."""
 
     def __init__(self, topology: Topology) -> None:
         self.devices = _Vocabulary(topology.device_ids)

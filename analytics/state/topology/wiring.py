@@ -104,7 +104,7 @@ class Wiring:
         return self.names.ports_on(devices)
 
     def links_of(self, devices: tuple[int, ...]) -> PortSet:
-        """Both ends of all their links. A plane has a million, and is asked about at every moment of its outage."""
+        """Both ends of all their links. A plane has a million, and is asked about at every snapshot of its outage."""
         if devices not in self._links:
             if len(self._links) >= _REMEMBERED_OUTAGES:
                 self._links.clear()

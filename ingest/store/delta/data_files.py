@@ -14,7 +14,8 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fabricscope.ingest.counters.names import NAME, dictionaries_of
+from fabricscope.ingest.counters.names import dictionaries_of
+from fabricscope.model.keys import NAME
 from fabricscope.model.schema import INTEGER, TEXT, Table
 
 ROW_GROUP_ROWS = 262_144

@@ -5,10 +5,10 @@ from itertools import groupby
 
 import polars as pl
 
-from fabricscope.ingest.counters.names import NAME
 from fabricscope.ingest.store.delta.data_files import ROW_GROUP_ROWS
 from fabricscope.ingest.store.maintenance.periods import Periods
 from fabricscope.ingest.store.maintenance.table_files import File, TableFiles, fingerprint
+from fabricscope.model.keys import NAME
 from fabricscope.model.units import MINUTE
 
 FILE_ROWS, FILE_BYTES = 500_000, 16 * 2**20

@@ -10,9 +10,9 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from fabricscope.ingest.counters.series import grown
 from fabricscope.model.derived_tables import STORED, Rollup
 from fabricscope.model.jit import compiled
+from fabricscope.model.keys import extended
 from fabricscope.model.schema import TEXT
 from fabricscope.model.topology import Floats, Ints
 
@@ -95,8 +95,8 @@ class Totals:
         ids, times = self._ids(samples), samples["ts_ns"].to_numpy()
         if self._counted:
             self._counted = first, last = (
-                grown(self._counted[0], self._room, _LATEST),
-                grown(self._counted[1], self._room, _EARLIEST),
+                extended(self._counted[0], self._room, _LATEST),
+                extended(self._counted[1], self._room, _EARLIEST),
             )
             new = (times < first[ids]) | (times > last[ids])
             ids, times, samples = ids[new], times[new], samples.filter(new)
@@ -128,7 +128,7 @@ class Totals:
         return ids
 
     def _array(self, name: str, fill: float) -> NDArray[Any]:
-        self._arrays[name] = grown(self._arrays.get(name, np.full(0, fill)), self._room, fill)
+        self._arrays[name] = extended(self._arrays.get(name, np.full(0, fill)), self._room, fill)
         return self._arrays[name]
 
     def _count(self, ids: Ints, first_ns: Ints, last_ns: Ints, samples: Ints, resets: Ints) -> None:

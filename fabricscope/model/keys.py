@@ -1,0 +1,109 @@
+"""From names to dense integer ids, so that everything after one look-up works on arrays."""
+
+from typing import Any, TypeVar
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+Scalar = TypeVar("Scalar", bound=np.generic)
+
+ABSENT = -1
+NAME = pl.Categorical(pl.Categories("devices and ports"))
+"""Text as four-byte codes, which cost a fraction of it to copy, hash and write."""
+# Polars starts its codes afresh once no column has them, so this one stays.
+_CODES = pl.Series(dtype=NAME)
+_SLOTS_A_KEY = 2.5
+
+
+class KeyIndex:
+    """Numbers the distinct rows of some key columns, in order of appearance. It is a hash table on arrays.
+
+    A key is known only by its 64-bit hash. Of 4 million, any two share one by a chance of 1 in 2 million. A `NAME` and
+    its text are different keys, so give each column the same type every time.
+    """
+
+    def __init__(self) -> None:
+        self._hashes: Ints = np.empty(0, np.int64)
+        self._slots = np.full(1, ABSENT, np.int32)
+
+    def __len__(self) -> int:
+        return len(self._hashes)
+
+    def find(self, keys: pl.DataFrame) -> Ints:
+        """The id of each row, or ABSENT."""
+        return self._find(_hashes(keys))
+
+    def admit(self, keys: pl.DataFrame) -> tuple[Ints, Ints]:
+        """The id of each row, and the first row of each key that is new."""
+        hashes = _hashes(keys)
+        ids = self._find(hashes)
+        if len(unknown := np.flatnonzero(ids == ABSENT)):
+            firsts = unknown[pl.Series(hashes[unknown]).is_first_distinct().to_numpy()]
+            self._add(hashes[firsts])
+            ids[unknown] = self._find(hashes[unknown])
+            return ids, firsts
+        return ids, unknown
+
+    def keep(self, kept: NDArray[np.bool_]) -> None:
+        """Forgets the others. Those that are kept get new ids, in the same order."""
+        hashes, self._hashes, self._slots = self._hashes[kept], self._hashes[:0].copy(), np.full(1, ABSENT, np.int32)
+        self._add(hashes)
+
+    def _find(self, hashes: Ints) -> Ints:
+        if not len(self):
+            return np.full(len(hashes), ABSENT)
+        last = len(self._slots) - 1
+        ids = self._slots.take(hashes & last).astype(np.int64)
+        rows, step = np.flatnonzero((self._hashes.take(ids) != hashes) & (ids != ABSENT)), 1
+        while len(rows):
+            wanted = hashes[rows]
+            ids[rows] = found = self._slots.take((wanted + step) & last)
+            rows, step = rows[(self._hashes.take(found) != wanted) & (found != ABSENT)], step + 1
+        return ids
+
+    def _add(self, hashes: Ints) -> None:
+        first = len(self)
+        self._hashes = extended(self._hashes, first + len(hashes), hashes)
+        if _SLOTS_A_KEY * len(self) > len(self._slots):
+            first, self._slots = 0, np.full(1 << int(_SLOTS_A_KEY * len(self)).bit_length(), ABSENT, np.int32)
+        ids, places = np.arange(first, len(self)), self._hashes[first:]
+        while len(ids):
+            places = places & (len(self._slots) - 1)
+            free = self._slots[places] == ABSENT
+            self._slots[places[free]] = ids[free]
+            displaced = self._slots[places] != ids
+            ids, places = ids[displaced], places[displaced] + 1
+
+
+def _hashes(keys: pl.DataFrame) -> Ints:
+    # Polars would hash a name's text, which takes four times as long as its code.
+    plain = pl.DataFrame([one.to_physical() if one.dtype == NAME else one for one in keys])
+    return plain.hash_rows().to_numpy().view(np.int64)
+
+
+def extended(array: NDArray[Scalar], size: int, fill: Any) -> NDArray[Scalar]:
+    """`array` with `size` entries. It keeps room for more, which takes no memory until it is used."""
+    used, room = len(array), array.base
+    if used >= size:
+        return array
+    if not isinstance(room, np.ndarray) or room.dtype != array.dtype or len(room) < size:
+        room = np.empty((2 * size, *array.shape[1:]), array.dtype)
+        room[:used] = array
+    room[used:size] = fill
+    return room[:size]
+
+
+def by_group(group: Ints) -> tuple[Ints, Ints]:
+    """The groups in rising order, and the position of each. Within a group, positions keep their order."""
+    # Sorting plain integers is several times as quick as a stable argsort.
+    packed = np.sort(group.astype(np.int64, copy=False) << 32 | np.arange(len(group)))
+    return packed >> 32, packed & 0xFFFFFFFF
+
+
+def repeats(group: Ints) -> tuple[Ints, Ints]:
+    """The positions whose group has come before, and for each the latest position at which it did."""
+    groups, positions = by_group(group)
+    again = np.flatnonzero(groups[1:] == groups[:-1])
+    return positions[again + 1], positions[again]
