@@ -23,7 +23,7 @@ _SINGLE_BITS = 24
 # A port is calm while every signal is at most this, which for any not listed is 0.
 _CALM_UP_TO = {"depth_bytes": 100_000, "peak_bytes": 100_000}
 _SAY_NOTHING = ("gbps", "rx_gbps", "tx_gbps", "up", "speed_gbps")
-_PASSED_ON = [name for name, table in TABLES.items() if table.time and "port" not in table.keys]
+_PASSED_ON = [name for name, table in TABLES.items() if table.time and "port" not in table.names("key")]
 
 
 class Digester:
