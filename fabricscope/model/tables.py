@@ -64,6 +64,7 @@ DEVICES = Table(
         Column("plane", TEXT, "Plane of a multi-plane fabric"),
         Column("rail", TEXT, "Rail of a rail-optimised fabric"),
         Column("site", TEXT, "Building or region"),
+        Column("parent", TEXT, "The switch above it in the scheduler's topology, for where no links are known"),
     ),
 )
 
@@ -172,6 +173,23 @@ PLACEMENT = Table(
         Column("end_ns", INTEGER, "When it left; empty while it runs", unit=EPOCH),
         Column("host", TEXT, "A device whose role is host"),
         Column("port", TEXT, "Its port; empty for all of them"),
+        Column("assumed", BOOLEAN, "A scheduler gave only the hosts, so ranks were counted off, one for each GPU"),
+    ),
+)
+
+# Like `placement`, it has no event time: a job that began weeks ago still describes the present.
+JOBS = Table(
+    "jobs",
+    "One start of a job, as its scheduler has it.",
+    (
+        _JOB,
+        Column("attempt", INTEGER, "Which start of the job, from 0", "optional_key"),
+        Column("name", TEXT, "What its user called it"),
+        Column("user", TEXT, "Who submitted it; on Kubernetes, the namespace"),
+        Column("state", TEXT, "In Slurm's words, such as RUNNING, COMPLETED, REQUEUED or NODE_FAIL"),
+        Column("start_ns", INTEGER, "When it started", unit=EPOCH),
+        Column("end_ns", INTEGER, "When it ended; empty while it runs", unit=EPOCH),
+        Column("gpus", INTEGER, "GPUs that it was given"),
     ),
 )
 
@@ -251,7 +269,7 @@ REJECTS = Table(
 TABLES = {
     table.name: table
     for table in (
-        *(LINKS, DEVICES, PLACEMENT, DEMAND, SWITCH_SETTINGS, BANDWIDTH_TESTS),
+        *(LINKS, DEVICES, PLACEMENT, JOBS, DEMAND, SWITCH_SETTINGS, BANDWIDTH_TESTS),
         *(QUEUES, PORTS, PRIORITIES, COLLECTIVES, PROBES, EVENTS),
     )
 }

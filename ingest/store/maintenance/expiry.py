@@ -11,7 +11,7 @@ from fabricscope.ingest.store.delta.table import DeltaFolder
 from fabricscope.ingest.store.maintenance.table_files import File
 from fabricscope.ingest.store.store import Store
 from fabricscope.model.derived_tables import INCIDENT_LOG, SILENCES
-from fabricscope.model.tables import PLACEMENT
+from fabricscope.model.tables import JOBS, PLACEMENT
 from fabricscope.model.text import sql_literal
 from fabricscope.model.units import HOUR
 
@@ -34,7 +34,8 @@ def newest_believable(files: Iterable[File], now_ns: int) -> int | None:
 
 
 def forget_placements(store: Store, before_ns: int) -> None:
-    _delete_ended(store.tables[PLACEMENT.name], before_ns)
+    for table in (PLACEMENT, JOBS):
+        _delete_ended(store.tables[table.name], before_ns)
 
 
 def forget_incidents(store: Store, before_ns: int) -> None:
