@@ -14,17 +14,22 @@ from fabricscope.ingest.readers.formats import (
     gnmic,
     gnmic_polls,
     ibnetdiscover,
+    ibqueryerrors,
+    ibstat,
     kineto,
     lldp,
+    mlxlink,
     nccl_inspector,
     nccl_tests,
     netbox,
+    perftest,
     prometheus,
     ptm,
     rows,
     sonic_cli,
     sonic_config,
     sonic_counters,
+    sysfs_text,
     telegraf,
 )
 from fabricscope.ingest.readers.reading import MALFORMED, InputReading, explain
@@ -56,16 +61,23 @@ JSON_FORMATS = (
     JsonFormat("Kineto trace", kineto.recognises, kineto.read),
     JsonFormat("Flight Recorder", flight_recorder.recognises, flight_recorder.read),
     JsonFormat("nccl-tests JSON", nccl_tests.is_json, nccl_tests.read_json),
+    JsonFormat("mlxlink JSON", mlxlink.is_json, mlxlink.read_json),
     JsonFormat("SONiC COUNTERS_DB", sonic_counters.is_dump, sonic_counters.read_dump),
     JsonFormat("SONiC config_db", sonic_config.recognises, sonic_config.read),
     JsonFormat("SONiC gNMI reply", sonic_counters.is_reply, sonic_counters.read_reply),
     JsonFormat("SONiC show JSON", sonic_cli.is_queue_json, sonic_cli.read_queue_json),
     JSON_ROWS,
 )
-# One saved session can hold both of these.
+# One saved session can hold several of these.
 TERMINAL_FORMATS = (
     TextFormat("SONiC show table", sonic_cli.recognises, sonic_cli.read),
     TextFormat("LLDP", lldp.recognises, lldp.read),
+    TextFormat("ibstat", ibstat.recognises, ibstat.read),
+    TextFormat("ibqueryerrors", ibqueryerrors.recognises, ibqueryerrors.read),
+    TextFormat("mlxlink", mlxlink.recognises, mlxlink.read),
+    TextFormat("perftest", perftest.recognises, perftest.read),
+    TextFormat("sysfs files", sysfs_text.recognises, sysfs_text.read),
+    TextFormat("ethtool -S", ethtool.recognises, ethtool.read),
 )
 TEXT_FORMATS = (
     TextFormat("NetBox cables", netbox.recognises, netbox.read),
@@ -75,7 +87,6 @@ TEXT_FORMATS = (
     TextFormat("containerlab", containerlab.recognises, containerlab.read),
     TextFormat("Prometheus text", prometheus.recognises, prometheus.read),
     TextFormat("Telegraf line protocol", telegraf.is_line_protocol, telegraf.read_lines),
-    TextFormat("ethtool -S", ethtool.recognises, ethtool.read),
 )
 _PICKLE = TextFormat("Flight Recorder", flight_recorder.is_pickle, flight_recorder.read_pickle)
 _CSV = TextFormat("CSV", lambda source: False, delimited.read)

@@ -17,7 +17,7 @@ _METRES_PER = {"m": 1, "km": 1000, "cm": 0.01, "mi": 1609.344, "ft": 0.3048, "in
 _UNIT_WORDS = {"meters": "m", "kilometers": "km", "centimeters": "cm", "miles": "mi", "feet": "ft", "inches": "in"}
 # Link states, and the PFC watchdog's. InfiniBand numbers its states: 4 is active.
 _STATES = dict.fromkeys(("up", "u", "active", "true", "stormed", "4"), True) | dict.fromkeys(
-    "down d x false operational lower_layer_down not_present dormant testing init armed 1 2 3".split(),  # noqa: SIM905
+    "down d x false operational lower_layer_down not_present dormant testing init initializing armed 1 2 3".split(),  # noqa: SIM905
     False,
 )
 

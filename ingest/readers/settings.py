@@ -26,6 +26,8 @@ class PathRule(Settings):
     """Summed with the other such counters of the same sample."""
     skip_zero: bool = False
     """Zero means that the feature is off, so it is no reading."""
+    stops_at: int | None = Field(None, gt=0)
+    """A narrow counter's largest value. Staying there is no reading."""
 
     @field_validator("column")
     @classmethod

@@ -176,6 +176,22 @@ EXAMPLES = {
         "    PortID:       ifname swp7\n",
     ),
     "ethtool": ("ethtool -S", "NIC statistics:\n     [0]: rx_ucast_packets: 1\n     tx_prio3_pause_duration: 25\n"),
+    "ibstat": ("ibstat", "CA 'mlx5_0'\n\tCA type: MT4129\n\tPort 1:\n\t\tState: Active\n\t\tRate: 400\n"),
+    "sweep": (
+        "ibqueryerrors",
+        'Errors for 0x1 "sw1"\n   GUID 0x1 port 3: [PortRcvErrors == 8 (8.000)]\n\n## Summary: 2 nodes checked\n',
+    ),
+    "link": (
+        "mlxlink",
+        "Operational Info\nState   : Active\nSpeed   : IB-NDR\nWidth   : 4x\nRaw Physical Errors Per Lane  : 1,2\n",
+    ),
+    "link_json": ("mlxlink JSON", json.dumps({"result": {"output": {"Operational Info": {"State": "Polling"}}}})),
+    "write_bw": (
+        "perftest",
+        " RDMA_Write BW Test\n #bytes  #iterations  BW peak[MB/sec]  BW average[MB/sec]  MsgRate[Mpps]\n"
+        " 65536  5000  1000.00  1000.00  0.016000\n",
+    ),
+    "grep": ("sysfs files", "/sys/class/infiniband/mlx5_0/ports/1/counters/link_downed:4\n"),
     "exporter": (
         "Prometheus text",
         '# TYPE rdma_port_rcv_data_total counter\nrdma_port_rcv_data_total{device="mlx5_0",port="1"} 2.5e+06\n',

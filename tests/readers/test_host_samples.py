@@ -128,7 +128,7 @@ def runs(file):
 def test_nccl_tests_layouts(name, op, ranks, rows, largest, averages):
     result, parsed = sample(f"nccl_tests/{name}"), runs(path(f"nccl_tests/{name}"))
     assert result["bandwidth_tests"].height == rows
-    assert tuple(map(float, parsed[0].results[-1][1:])) == largest
+    assert tuple(map(float, parsed[0].results[-1][1:5])) == largest
     assert [run.average for run in parsed] == averages
     stored = result.one("bandwidth_tests", "n_ranks", "duration_ns", "bus_gbps", "error", op=op, bytes=largest[0])
     assert stored == (ranks, largest[1] * 1000, pytest.approx(largest[3] * 8), None)

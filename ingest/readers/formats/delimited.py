@@ -67,7 +67,16 @@ def frames(source: Source, header: Header, reading: InputReading) -> Iterator[pl
 
 
 def recognises(source: Source, expected: Table | None) -> bool:
-    return find_header(source, lambda titles: rows.table_of(titles, expected)) is not None
+    return any(
+        (table := rows.table_of(header.titles, expected)) and (expected or not _is_prose(header, table))
+        for header in headers(source)
+    )
+
+
+def _is_prose(header: Header, table: Table) -> bool:
+    """A sentence may well have the words `device` and `port` in it."""
+    known = sum(rows.column_name(title) in table.schema for title in header.titles)
+    return header.separator == _BLANKS and 2 * known <= len(header.titles)
 
 
 def read(source: Source, reading: InputReading) -> None:

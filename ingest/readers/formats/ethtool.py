@@ -22,6 +22,9 @@ def read(source: Source, reading: InputReading) -> None:
     transcript, values = Transcript(reading), dict[str, str]()
     for line in transcript.lines(source):
         match = _COUNTER.fullmatch(line)
+        if values and not line and not any(re.search(r"[/_ ](rx|tx)|_(phy|events)$", name) for name in values):
+            # Another command's output, in the same session.
+            values = {}
         if values and (
             not line or line.endswith("statistics:") or (match and f"ethtool/{match[1]}" == next(iter(values)))
         ):

@@ -14,7 +14,7 @@ _END = r"(CA|SW|RT) +\d+ +(\d+) +0x(\w+)"
 _PORT_LINE = re.compile(rf"{_END} +(\S+ +\S+)(?: +- +{_END} +\( *'(.*)' - '(.*)' *\))?")
 _RATE = re.compile(r"(\d+)x *([A-Z]+(?:10)?)")
 # Nominal Gb/s of one lane.
-_LANES = {"SDR": 2.5, "DDR": 5, "QDR": 10, "FDR10": 10, "FDR": 14, "EDR": 25, "HDR": 50, "NDR": 100, "XDR": 200}
+LANE_GBPS = {"SDR": 2.5, "DDR": 5, "QDR": 10, "FDR10": 10, "FDR": 14, "EDR": 25, "HDR": 50, "NDR": 100, "XDR": 200}
 
 End = tuple[str, str]
 
@@ -36,7 +36,7 @@ class Subnet:
         """Every link is listed from both ends."""
         match = _RATE.search(rate)
         if (b, a) not in self.links:
-            self.links[a, b] = int(match[1]) * _LANES[match[2]] if match and match[2] in _LANES else None
+            self.links[a, b] = int(match[1]) * LANE_GBPS[match[2]] if match and match[2] in LANE_GBPS else None
 
 
 def recognises(source: Source) -> bool:
@@ -68,7 +68,7 @@ def parse(source: Source, reading: InputReading) -> Subnet:
 def read(source: Source, reading: InputReading) -> None:
     fabric = parse(source, reading)
     inside = {guid for guid, text in fabric.descriptions.items() if "aggregation node" in text.lower()}
-    names, neighbours = _names(fabric), dict[str, set[str]]()
+    names, neighbours = node_names(fabric.descriptions), dict[str, set[str]]()
     for ((a, a_port), (b, b_port)), speed in fabric.links.items():
         if {a, b} & inside:
             reading.skip("links to aggregation nodes, which are inside switches")
@@ -89,8 +89,8 @@ def read(source: Source, reading: InputReading) -> None:
             reading.row(DEVICES, device=names[guid], role="host", node=server and server[1])
 
 
-def _names(fabric: Subnet) -> dict[str, str]:
-    """A switch describes itself as `MF0;name:model/U1`. A name that repeats gets its GUID."""
-    short = {guid: re.sub(r"^MF\d+;(.+):[^:]+/U1$", r"\1", text) for guid, text in fabric.descriptions.items()}
+def node_names(descriptions: dict[str, str]) -> dict[str, str]:
+    """By GUID. A switch describes itself as `MF0;name:model/U1`. A name that repeats gets its GUID."""
+    short = {guid: re.sub(r"^MF\d+;(.+):[^:]+/U1$", r"\1", text) for guid, text in descriptions.items()}
     uses = Counter(short.values())
     return {guid: name if name and uses[name] == 1 else f"{name} {guid}".strip() for guid, name in short.items()}

@@ -1,4 +1,4 @@
-"""PyTorch profiler traces: each rank's NCCL kernels, matched across ranks."""
+"""PyTorch profiler traces: each rank's NCCL kernels or gloo calls, matched across ranks."""
 
 import re
 import statistics
@@ -35,6 +35,7 @@ class Kernel:
     step: int | None
     host: str | None
     seq: int | None
+    on_cpu: bool
 
     @property
     def end_ns(self) -> int:
@@ -61,7 +62,9 @@ def read(trace: dict[str, Any], reading: InputReading) -> None:
     info, base_ns = trace.get("distributedInfo") or {}, int(trace.get("baseTimeNanoseconds") or 0)
     kernels, launches, calls, steps = _sort_events(trace["traceEvents"])
     if not kernels:
-        reading.note("It has no NCCL kernels. Profile with ProfilerActivity.CUDA; some MoE jobs use none at all.")
+        reading.note(
+            "It has no NCCL kernels or gloo calls. Profile with ProfilerActivity.CUDA; some MoE jobs use neither."
+        )
         return
     job, rank = reading.session.collector(Jobs).job(reading, int(info.get("world_size") or 0)), _rank(info, reading)
     host = trace.get("host_name") if isinstance(trace.get("host_name"), str) else None
@@ -71,7 +74,8 @@ def read(trace: dict[str, Any], reading: InputReading) -> None:
             launch = launches.get(args.get("correlation"))
             call = launch and launch.get("tid") in calls and calls[launch.get("tid")].around(_ns(launch["ts"]))
             step = steps.around(_ns(launch["ts"]) if launch else start_ns)
-            op, size = _describe(event, call or None)
+            on_cpu = event["name"].startswith("gloo:")
+            op, size = _describe(event, event if on_cpu else call or None)
             job.append(
                 Kernel(
                     *(reading, rank, str(args["Process Group Name"]) if "Process Group Name" in args else None, op),
@@ -82,13 +86,14 @@ def read(trace: dict[str, Any], reading: InputReading) -> None:
                     step=int(step["name"].partition("#")[2]) if step else None,
                     host=host,
                     seq=int(args["Seq"]) if "Seq" in args else None,
+                    on_cpu=on_cpu,
                 )
             )
 
 
 def _sort_events(events: list[Any]) -> tuple[list[Event], dict[Any, Event], dict[Any, _Spans], _Spans]:
     """A collective appears up to three times. Only the kernel is counted; the annotation names it."""
-    kernels, launches, calls, steps = [], {}, defaultdict(list), []
+    kernels, launches, calls, steps, gloo = [], {}, defaultdict(list), [], []
     for event in events:
         if not isinstance(event, dict) or event.get("ph") != "X":
             continue
@@ -100,10 +105,13 @@ def _sort_events(events: list[Any]) -> tuple[list[Event], dict[Any, Event], dict
             launches[(event.get("args") or {}).get("correlation")] = event
         elif category != "gpu_user_annotation" and name.startswith("nccl:"):
             calls[event.get("tid")].append(event)
+        elif category != "gpu_user_annotation" and name.startswith("gloo:"):
+            gloo.append(event)
         elif category != "gpu_user_annotation" and name.startswith("ProfilerStep#"):
             steps.append(event)
     launches.pop(None, None)
-    return kernels, launches, {thread: _Spans(found) for thread, found in calls.items()}, _Spans(steps)
+    # Beside NCCL, gloo carries only the odd barrier.
+    return kernels or gloo, launches, {thread: _Spans(found) for thread, found in calls.items()}, _Spans(steps)
 
 
 def _describe(kernel: Event, call: Event | None) -> tuple[str, int | None]:
@@ -195,7 +203,8 @@ def _instances(op: str, kernels: list[Kernel]) -> dict[int, list[Kernel]]:
     if len({len(own) for own in by_rank.values()}) == 1:
         in_order = [list(instance) for instance in zip(*by_rank.values(), strict=True)]
         same_steps = all(len({kernel.step for kernel in instance}) == 1 for instance in in_order)
-        if same_steps and (op not in SYNCHRONISING_OPS or _end_together(in_order)):
+        # On a CPU, a rank ends when its thread is next scheduled.
+        if same_steps and (op not in SYNCHRONISING_OPS or kernels[0].on_cpu or _end_together(in_order)):
             return dict(enumerate(in_order))
     instances: list[list[Kernel]] = []
     ranks: set[int] = set()

@@ -16,6 +16,8 @@ _LINE = re.compile(
 )
 _TAG = re.compile(rf",({_NAME})=((?:[^\\, ]|\\.)*+)")
 _FIELD = re.compile(rf"({_NAME})=({_VALUE})")
+# `telegraf --test` puts `> ` before each metric, among its own log's lines and the shell's.
+_OWN_LOG = re.compile(r"(?:\d{4}\S+ (?:\S+ )?)?[DIWE]! |\* Plugin: |(?:\S+@[^$#]*)?[$#] ")
 _FLAGS = {"t": True, "true": True, "f": False, "false": False}
 
 
@@ -30,7 +32,7 @@ def read_json(record: dict[str, Any], reading: InputReading) -> None:
 
 
 def is_line_protocol(source: Source) -> bool:
-    lines = [line.strip() for line in source.head.split("\n", 20)[:20] if line.strip() and line[0] != "#"]
+    lines = list(filter(None, map(_without_chatter, source.head.split("\n", 200)[:200])))[:20]
     return (
         2 * sum(bool((match := _LINE.fullmatch(line)) and (match[2] or match[4])) for line in lines) >= len(lines) > 0
     )
@@ -42,14 +44,18 @@ def read_lines(source: Source, reading: InputReading) -> None:
 
 
 def read_line(line: str, reading: InputReading) -> None:
-    line = line.strip()
-    if line and not line.startswith("#"):
+    if line := _without_chatter(line):
         with reading.rejecting(line):
             name, tags, fields, stamp = parse_line(line)
             # The timestamp comes last, so among lines that have one, a line without was cut short.
             if stamp is None and reading.path and reading.position > 1 and "time" not in reading.given:
                 raise ValueError("the line has no timestamp")
             _metric(reading, name, tags, fields, stamp)
+
+
+def _without_chatter(line: str) -> str:
+    line = line.strip()
+    return "" if line.startswith("#") or _OWN_LOG.match(line) else line.removeprefix("> ")
 
 
 def parse_line(line: str) -> tuple[str, dict[str, str], dict[str, Any], int | None]:

@@ -11,9 +11,12 @@ from fabricscope.ingest.readers.reading import InputReading
 from fabricscope.ingest.readers.source import Source
 
 RULE = re.compile(r"^ *-{2,}( +-{2,})+ *$", re.MULTILINE)
+# What pdsh and clush put before each line.
+FROM_HOST = r"(?:(?P<host>[\w.-]+): )?"
 
 _PROMPT = re.compile(
-    r"\[?[\w.-]+@(?P<host>[\w.-]+)[^$#]{0,200}[$#] ?(?P<command>.*)|(?P<switch>[\w.-]+)[#>] ?(?P<show>sh.*)"
+    r"(?:\([\w.-]+\) )?\[?[\w.-]+@(?P<host>[\w.-]+)[^$#]{0,200}[$#] ?(?P<command>.*)"
+    r"|(?P<switch>[\w.-]+)[#>] ?(?P<show>sh.*)"
 )
 _STAMP = re.compile(r"1\d{9}(\.\d+|\d{3}|\d{6}|\d{9})?|20\d\d-\d\d-\d\d[T ]\d\d:.{2,30}")
 _DATES = (
@@ -31,6 +34,8 @@ class Transcript:
 
     reading: InputReading
     host: str | None = None
+    prompt: str = ""
+    """The whole line, which may show the working folder."""
     command: str = ""
     ts_ns: int | None = None
 
@@ -41,6 +46,7 @@ class Transcript:
             prompt, stamp = _PROMPT.fullmatch(line), _date(line.strip())
             yield "" if prompt or stamp else line
             if prompt:
+                self.prompt = line
                 self.host, self.command = prompt["host"] or prompt["switch"], prompt["command"] or prompt["show"] or ""
             self.ts_ns = stamp or self.ts_ns
         yield ""

@@ -15,10 +15,10 @@ SATURATED = 2**32 - 1
 
 def converted(given: Any, target: Target, previous: Any) -> Any:
     """In the column's unit, or None if there is no reading. Raises ValueError with what is wrong with it."""
-    rule = target.rule
+    rule, full = target.rule, target.rule.stops_at or SATURATED
     if type(given) is str and given.isdecimal() and len(given) < 19:
         given = int(given)
-    if target.column.role == "counter" and type(given) is int and 0 <= given < 2**62 and given != SATURATED:
+    if target.column.role == "counter" and type(given) is int and 0 <= given < 2**62 and given != full:
         if rule.scale == 1 and (given or not rule.skip_zero):
             return given
     elif type(target.column.dtype) is pl.Boolean:
@@ -32,7 +32,7 @@ def whole_factor(target: Target) -> int:
     """What `converted` multiplies an ordinary integer by, or 0 if it does more than that."""
     rule = target.rule
     ordinary = isinstance(target.column.dtype, pl.Int64) and not rule.skip_zero and rule.scale == int(rule.scale)
-    return int(rule.scale) if ordinary else 0
+    return int(rule.scale) if ordinary and not rule.stops_at else 0
 
 
 def _measured(number: int | Decimal | None, target: Target, previous: Any) -> int | float | None:
@@ -48,4 +48,5 @@ def _measured(number: int | Decimal | None, target: Target, previous: Any) -> in
         return float(exact)
     value = round(exact)
     # InfiniBand's narrow counters stick at their maximum, so a flat maximum is no reading.
-    return None if number == SATURATED and value == previous and target.column.role == "counter" else value
+    full = target.rule.stops_at or SATURATED
+    return None if number == full and value == previous and target.column.role == "counter" else value

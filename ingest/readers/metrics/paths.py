@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib.resources import files
 
@@ -16,6 +16,8 @@ _ELEMENT = re.compile(r"(?:[^/\[]|\[(?:[^\]\\]|\\.)*\])+")
 _KEY = re.compile(r"\[([^=\]]+)=((?:[^\]\\]|\\.)*)\]")
 # With one of these, a bare `in_octets` belongs to something below the port.
 _DEEPER_KEYS = ("index", "subinterface_index", "priority", "queue_number", "queue_name", "neighbor_address")
+# What lists of PHYs, lanes and the like are keyed by.
+_INSTANCE_KEYS = ("index", "id", "name", "number", "lane")
 
 Element = tuple[str, dict[str, str]]
 
@@ -32,6 +34,8 @@ class Target:
     port_tag: str
     queue_tag: str | None
     queue: int | None
+    instance_tags: tuple[str, ...] = ()
+    """Those that tell apart several instances of the counter on one port."""
 
 
 def split_path(path: str) -> list[Element]:
@@ -97,7 +101,9 @@ class PathMap:
                 found = {"{port}": next((tags[tag] for tag in ("interface_name", "name") if tag in tags), None)}
             deeper = not exact and "{queue}" not in found and any(key in tags for key in _DEEPER_KEYS)
             if (port := found.get("{port}")) and all(found.values()) and not deeper:
-                return self._target(rank, port, found.get("{queue}"), None)
+                target = self._target(rank, port, found.get("{queue}"), None)
+                instance_tags = tuple(tag for tag in _instance_tags(rule, tags) if tag not in found.values())
+                return target and replace(target, instance_tags=instance_tags)
         return None
 
     def _target(self, rank: int, port_tag: str, queue_tag: str | None, queue: int | None) -> Target | None:
@@ -121,6 +127,13 @@ def _within(names: list[str], rule: list[Element]) -> bool:
     """Collectors and vendors leave elements out, but never add or reorder them."""
     remaining = (plain(name) for name, _ in rule)
     return all(name in remaining for name in names)
+
+
+def _instance_tags(rule: list[Element], tags: dict[str, str]) -> Iterator[str]:
+    """The keys of lists on the way to the leaf that the rule gives no meaning."""
+    lists = [plain(name) for name, keys in rule[:-1] if not keys]
+    spellings = {"index", "lane", *(f"{name}_{key}" for name in lists for key in _INSTANCE_KEYS)}
+    return (tag for spelling, tag in tags.items() if spelling in spellings)
 
 
 def _tags_for(rule: list[Element], tags: dict[str, str]) -> Iterator[tuple[str, str | None]]:

@@ -135,6 +135,7 @@ ethtool:
     rx_bytes_phy: ports.rx_bytes
     tx_bytes_phy: ports.tx_bytes
     rx_crc_errors_phy: ports.rx_errors
+    rx_corrected_bits_phy: ports.fec_corrected
     rx_discards_phy: ports.rx_discards
     tx_discards_phy: ports.tx_discards
     link_down_events_phy: {column: ports.link_transitions, scale: 2}
@@ -169,6 +170,9 @@ ethtool:
     tx_pause_frames: {column: queues.pfc_tx_frames, queue: 255, skip_zero: true}
     rx_bytes: ports.rx_bytes
     tx_bytes: ports.tx_bytes
+    # node_exporter's spelling
+    rx_bytes_total: ports.rx_bytes
+    tx_bytes_total: ports.tx_bytes
 
 rdma:
   # sysfs and rdma_exporter. Data counters are in words of 4 bytes, whatever the link's width.
@@ -179,11 +183,12 @@ rdma:
     port_xmit_data: {column: ports.tx_bytes, scale: 4}
     rx_bytes: ports.rx_bytes
     tx_bytes: ports.tx_bytes
-    port_rcv_errors: ports.rx_errors
-    port_xmit_discards: ports.tx_discards
+    port_rcv_errors: &received_errors {column: ports.rx_errors, stops_at: 65535}
+    port_xmit_discards: &sent_discards {column: ports.tx_discards, stops_at: 65535}
+    symbol_error: &symbol_errors {column: ports.fec_uncorrected, stops_at: 65535}
     rx_roce_discards: ports.rx_discards
     port_xmit_wait: ports.xmit_wait
-    link_downed: {column: ports.link_transitions, scale: 2}
+    link_downed: &link_downs {column: ports.link_transitions, scale: 2, stops_at: 255}
     np_cnp_sent: ports.cnp_sent
     rp_cnp_handled: ports.cnp_handled
     # Loss that no drop counter shows still shows in one of these.
@@ -199,6 +204,39 @@ rdma:
     roce_pfc_pause_duration_rx: {column: queues.pfc_rx_pause_ns, scale: 1000}
     roce_pfc_pause_duration_tx: {column: queues.pfc_tx_pause_ns, scale: 1000}
     roce_pfc_pause_transitions_rx: priorities.pause_transitions
+    phy_rx_crc_errors: ports.rx_errors
+    phy_rx_corrected_bits: ports.fec_corrected
+    phy_link_down_events: {column: ports.link_transitions, scale: 2}
+    netdev_rx_discards_phy: ports.rx_discards
+    netdev_prio_buf_discard: priorities.ingress_drops
+    netdev_prio_discards: priorities.ingress_drops
+    netdev_global_pause_frames_rx: {column: queues.pfc_rx_frames, queue: 255}
+    netdev_global_pause_frames_tx: {column: queues.pfc_tx_frames, queue: 255}
+    netdev_global_pause_duration_rx: {column: queues.pfc_rx_pause_ns, queue: 255, scale: 1000}
+    netdev_global_pause_duration_tx: {column: queues.pfc_tx_pause_ns, queue: 255, scale: 1000}
+
+host_tools:
+  # ibqueryerrors
+  - under: ib
+    PortRcvData: {column: ports.rx_bytes, scale: 4}
+    PortXmitData: {column: ports.tx_bytes, scale: 4}
+    PortRcvErrors: *received_errors
+    PortXmitDiscards: *sent_discards
+    SymbolErrorCounter: *symbol_errors
+    LinkDownedCounter: *link_downs
+    PortXmitWait: ports.xmit_wait
+  - under: mlxlink
+    State: ports.up
+    Speed: ports.speed_gbps
+    Effective Physical Errors: ports.fec_uncorrected
+    Raw Physical Errors Per Lane: ports.fec_corrected
+    Link Down Counter: {column: ports.link_transitions, scale: 2}
+  # /sys/class/net. Its byte counts leave out RDMA.
+  - under: net
+    operstate: ports.up
+    carrier_changes: ports.link_transitions
+    carrier_down_count: {column: ports.link_transitions, scale: 2}
+    rx_crc_errors: ports.rx_errors
 
 node_exporter:
   # It has multiplied the data counters by 4 already.
@@ -207,11 +245,12 @@ node_exporter:
     rate_bytes_per_second: {column: ports.speed_gbps, scale: 8.0e-9}
     port_data_received_bytes_total: ports.rx_bytes
     port_data_transmitted_bytes_total: ports.tx_bytes
-    port_errors_received_total: ports.rx_errors
+    port_errors_received_total: *received_errors
+    symbol_error_total: *symbol_errors
     port_discards_received_total: ports.rx_discards
-    port_discards_transmitted_total: ports.tx_discards
+    port_discards_transmitted_total: *sent_discards
     port_transmit_wait_total: ports.xmit_wait
-    link_downed_total: {column: ports.link_transitions, scale: 2}
+    link_downed_total: *link_downs
     np_cnp_packets_sent_total: ports.cnp_sent
     rp_cnp_packets_handled_total: ports.cnp_handled
     local_ack_timeout_errors_total: *loss

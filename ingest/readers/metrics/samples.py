@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from fabricscope.ingest.readers.metrics.conversion import LARGEST, converted
+from fabricscope.ingest.readers.metrics.instances import Instances
 from fabricscope.ingest.readers.metrics.paths import PathMap, Target
 from fabricscope.ingest.readers.metrics.sample_rows import Key, SampleRows, as_integer
 from fabricscope.ingest.readers.metrics.series_state import (
@@ -73,6 +74,7 @@ class Samples:
         self._devices: dict[str, _Device] = {}
         self._numbered = [_Device(self._state.add_device())]
         """The last is spare. It goes to the next name that gets a series, so other names cost no memory."""
+        self._instances: dict[int, Instances] = {}
         self.rows = SampleRows()
 
     @property
@@ -101,9 +103,11 @@ class Samples:
             if target.rule.add:
                 sums[series] = target, min(LARGEST, sums.get(series, (target, 0))[1] + value)
             elif target.rank <= state.rank[series] or not state.known[series]:
-                if target.rank != state.rank[series]:
-                    self._change_source(series, target)
-                self._record(to, device, series, ts_ns, as_integer(value, target.column))
+                self._use_source(series, target)
+                if target.instance_tags:
+                    self._record_instance(to, device, series, ts_ns, target, tags, value)
+                else:
+                    self._record(to, device, series, ts_ns, as_integer(value, target.column))
         for series, (target, value) in sums.items():
             self._record(to, device, series, ts_ns, as_integer(value, target.column))
         if self._interval_ns and sweep_is_due(state, device.number, self._interval_ns):
@@ -119,7 +123,7 @@ class Samples:
         steps: list[tuple[Target | None, int]] = []
         for target in map(targets.__getitem__, paths):
             series = device.series.get(_place(target, tags)) if target else NO_SERIES
-            if series is None or (target and target.rule.add):
+            if series is None or (target and (target.rule.add or target.instance_tags)):
                 return None
             steps.append((target, series))
         return device.number, steps
@@ -202,12 +206,34 @@ class Samples:
             to.reject(f"{target.column.name} {error}", {"series": self.rows.key(series), path: given})
             return None
 
-    def _change_source(self, series: int, target: Target) -> None:
-        """A better counter has turned up. The step from the other to it would look like an increase."""
+    def _use_source(self, series: int, target: Target) -> None:
+        """When a better counter turns up, the step from the other to it must not look like an increase."""
+        if target.rank == self._state.rank[series]:
+            return
         if self._state.known[series]:
             self.rows.withdraw(series, self._state.ts_ns[series])
         self._state.clear(series)
+        self._instances.pop(series, None)
         self._state.rank[series] = target.rank
+
+    def _record_instance(
+        self,
+        to: Listener,
+        device: _Device,
+        series: int,
+        ts_ns: int,
+        target: Target,
+        tags: Mapping[str, Any],
+        value: Any,
+    ) -> None:
+        instances = self._instances.setdefault(series, Instances(target.column.role == "counter"))
+        if instances.add(
+            tuple(str(tags[tag]) for tag in target.instance_tags), ts_ns, as_integer(value, target.column)
+        ):
+            self._record(to, device, series, instances.ts_ns, instances.value)
+        else:
+            self._state.value[series] = instances.value
+            self.rows.put(series, instances.ts_ns, instances.value)
 
     def _record(self, to: Listener, device: _Device, series: int, ts_ns: int, value: int) -> None:
         self._state.heard_by[series] = to.serial
