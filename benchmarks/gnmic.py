@@ -17,7 +17,7 @@ from benchmarks.rig import Ledger, Rig, against, arguments, commits, conclude, r
 from benchmarks.tiles import FAULTS, LABEL, Tiles
 from fabricscope.ingest.collectors.gnmic_events import SUBSCRIPTIONS, encode_notifications
 from fabricscope.ingest.store import Store
-from fabricscope.ingest.wire.publisher import key_hash
+from fabricscope.ingest.wire.publisher import partition_of
 from fabricscope.model.tables import PLACEMENT, TABLES
 from fabricscope.model.units import US
 
@@ -49,7 +49,7 @@ def fill(bench: Rig, tiles: Tiles, apart_ns: int, whole: bool) -> tuple[Ledger, 
                 notifications = encode_notifications(subscription, rows)
                 parts.append(by_device(notifications) if whole else notifications)
             for key, _, message in pl.concat(parts).sort("ts_ns", maintain_order=True).iter_rows():
-                producer.send(TOPIC, message, key.encode(), partition=key_hash(key) % PARTITIONS)
+                producer.send(TOPIC, message, key.encode(), partition=partition_of(key, PARTITIONS))
                 count += 1
             producer.flush()
     return sent, values, count

@@ -50,7 +50,7 @@ def _to_kafka(stack: ExitStack, address: str, config: Path | None, gnmic: bool) 
     from fabricscope.ingest.kafka.connect import connect
     from fabricscope.ingest.validation.recabling import published_links, refuse_second_peers
     from fabricscope.ingest.wire import Publisher, Topics
-    from fabricscope.ingest.wire.publisher import key_hash
+    from fabricscope.ingest.wire.publisher import partition_of
 
     settings = load_config(config)
     transport = stack.enter_context(closing(connect(address, settings.kafka)))
@@ -69,7 +69,7 @@ def _to_kafka(stack: ExitStack, address: str, config: Path | None, gnmic: bool) 
     producer = stack.enter_context(closing(transport.producer()))
 
     def send(device: str, message: bytes) -> None:
-        producer.send(Partition(topic, key_hash(device) % partitions), message, device.encode())
+        producer.send(Partition(topic, partition_of(device, partitions)), message, device.encode())
 
     def after_events(batch: Batch) -> None:
         producer.flush()

@@ -5,7 +5,6 @@ from contextlib import closing
 from pathlib import Path
 
 import polars as pl
-from kafka.record.default_records import DefaultRecordBatchBuilder
 
 from fabricscope.analytics.capacity.drain import Drains
 from fabricscope.analytics.capacity.outlook import look
@@ -15,7 +14,6 @@ from fabricscope.ingest.collectors.gnmic_events import encode_events
 from fabricscope.ingest.event_time.clocks import Clocks
 from fabricscope.ingest.kafka.base import Partition, Transport
 from fabricscope.ingest.kafka.connect import connect
-from fabricscope.ingest.kafka.record_batches import split
 from fabricscope.ingest.readers import ReaderSettings
 from fabricscope.ingest.store import Store
 from fabricscope.ingest.store.maintenance.schedule import Upkeep
@@ -45,7 +43,6 @@ def warm_up(scratch: Path) -> None:
     look(store, config.capacity, Outlook())
     Drains(store.topology()).prepare()
     Upkeep(store, config.pipeline, thorough=True).round()
-    _read_a_fetch()
     _doubt_a_clock(native[QUEUES.name])
 
 
@@ -55,13 +52,6 @@ def _send_events(transport: Transport, batch: Batch) -> None:
         for _, message in encode_events(batch)[0]:
             producer.send(Partition(_EVENTS, 0), message)
         producer.flush()
-
-
-def _read_a_fetch() -> None:
-    """The embedded log has no record batches."""
-    builder = DefaultRecordBatchBuilder(2, 0, False, -1, -1, -1, batch_size=2**10)
-    builder.append(0, 0, None, b"value", [])
-    split(bytes(builder.build()), 0)
 
 
 def _doubt_a_clock(rows: pl.DataFrame) -> None:

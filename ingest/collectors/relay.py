@@ -34,7 +34,7 @@ _HOLDING_POLL_S = 0.03
 # Each publish has a fixed cost, here and in the workers.
 _GATHER_S = 0.25
 # A value takes 250 bytes of gnmic's JSON, so this is only a few thousand rows.
-_POLL_BYTES = 2**22
+_POLL_BYTES = 2**21
 _RETRY_S = 2.0
 _SPLIT_DEVICES = (
     "readers.unchanged_after fills in a counter only while this worker hears its device, and other workers read part "

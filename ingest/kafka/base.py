@@ -4,7 +4,6 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack, closing
 from typing import NamedTuple, Protocol
 
-from fabricscope.ingest.kafka.messages import Message as Message
 from fabricscope.model.errors import UnavailableError
 
 # How long a member that has died keeps its partitions from the others.
@@ -29,6 +28,11 @@ class Partition(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.topic}[{self.number}]"
+
+
+class Message(NamedTuple):
+    offset: int
+    value: bytes
 
 
 class Producer(Protocol):

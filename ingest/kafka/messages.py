@@ -2,15 +2,12 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, overload
+from typing import overload
 
 import numpy as np
 from numpy.typing import NDArray
 
-
-class Message(NamedTuple):
-    offset: int
-    value: bytes
+from fabricscope.ingest.kafka.base import Message
 
 
 @dataclass(frozen=True, eq=False, repr=False)

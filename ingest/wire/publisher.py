@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 import polars as pl
 import pyarrow as pa
-from kafka.partitioner.default import murmur2
+from confluent_kafka import murmur2
 
 from fabricscope.ingest.event_time.times import event_time
 from fabricscope.ingest.kafka.base import Partition, Transport
@@ -22,16 +22,16 @@ MESSAGE_ROWS = 8192
 
 
 @lru_cache(maxsize=2**20)
-def key_hash(key: str) -> int:
+def partition_of(key: str, count: int) -> int:
     """Kafka's own default, so that any producer which keys a message by its device agrees. It can never change."""
-    return murmur2(key.encode()) & 0x7FFFFFFF
+    return murmur2(key.encode(), count)
 
 
 def partition_numbers(table: Table, frame: pl.DataFrame, count: int) -> pl.Series:
     assert table.partition_key
     keys = frame[table.partition_key].fill_null("")
     names = keys.unique()
-    return keys.replace_strict(names, [key_hash(name) % count for name in names], return_dtype=pl.Int32)
+    return keys.replace_strict(names, [partition_of(name, count) for name in names], return_dtype=pl.Int32)
 
 
 class Publisher:

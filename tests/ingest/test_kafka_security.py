@@ -106,7 +106,7 @@ def test_large_messages_make_the_round_trip(secured, kafka_settings, monkeypatch
     ("address", "settings", "message"),
     [
         ("127.0.0.1:{TLS}", {"tls": {}}, "certificate verify failed"),
-        ("localhost:{TLS}", {"tls": TRUST}, "not valid for 'localhost'"),
+        ("localhost:{TLS}", {"tls": TRUST}, "for this host name"),
         ("127.0.0.1:{TLS}", {}, "kafka.tls"),
         ("127.0.0.1:{MUTUAL}", {"tls": TRUST}, "kafka.tls"),
         ("127.0.0.1:{MUTUAL}", {"tls": {**IDENTITY, "key_password": {"file": "wrong"}}}, "key_password"),

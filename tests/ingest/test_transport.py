@@ -11,13 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
 import pytest
-from kafka import KafkaAdminClient, KafkaConsumer, KafkaProducer, TopicPartition
+from confluent_kafka import Producer
+from kafka import KafkaAdminClient, KafkaConsumer, TopicPartition
 from kafka.admin import ConfigResource
-from kafka.coordinator.assignors.range import RangePartitionAssignor
 
-from fabricscope.ingest.kafka import consumer as kafka_consumer
 from fabricscope.ingest.kafka import embedded
-from fabricscope.ingest.kafka.base import Message, Partition, ReplacedError
+from fabricscope.ingest.kafka.base import SESSION_TIMEOUT_S, Message, Partition, ReplacedError
 from fabricscope.ingest.kafka.connect import connect
 from fabricscope.ingest.wire import Topics
 from fabricscope.model.errors import InputError, UnavailableError
@@ -153,7 +152,7 @@ def test_members_share_the_partitions_and_take_over_from_one_that_leaves(log):
     log.write(kept, b"kept")
     assert eventually(lambda: one.poll(0.1)) == {kept: [(0, b"kept")]}
     two.close()
-    eventually(lambda: len(one.assignment()[1]) == 2)
+    eventually(lambda: len(one.assignment()[1]) == 2, within_s=SESSION_TIMEOUT_S - 2)
     assert one.poll(0.2) == {}
     one.seek(moved, 0)
     assert read(one, moved, 1) == [(0, b"moved")]
@@ -202,24 +201,24 @@ def test_writers_on_several_threads_each_keep_their_order(log):
 def test_a_partition_that_does_not_exist_is_an_error(log):
     with pytest.raises(UnavailableError, match=r"\[7\]"):
         log.write(Partition(log.topic, 7), b"x")
+    log.write(log.first, b"the producer still works")
+    assert log.join().end_offsets()[log.first] == 1
 
 
-def test_kafka_completes_a_rejoin_for_a_new_topic_that_outlasts_a_poll(kafka, monkeypatch):
-    monkeypatch.setattr(kafka_consumer, "_JOIN_POLL_MS", 50)
-    monkeypatch.setitem(KafkaConsumer.DEFAULT_CONFIG, "metadata_max_age_ms", 200)
-    assign, delays = RangePartitionAssignor.assign, [0.2]
-
-    def slow_once(*arguments):
-        time.sleep(delays.pop() if delays else 0)
-        return assign(*arguments)
-
-    with ExitStack() as stack:
+def test_kafka_gives_a_topic_the_id_under_which_stores_keep_its_offsets(kafka):
+    with ExitStack() as stack, KafkaAdminClient(bootstrap_servers=kafka) as admin:
         log = Log(kafka, stack)
-        consumer = log.join(topics=[log.topic, later := f"{log.topic}-later"])
-        assert consumer.assignment() == (1, set(log.partitions))
-        monkeypatch.setattr(RangePartitionAssignor, "assign", staticmethod(slow_once))
-        log.transport.ensure_topics({later: 1})
-        eventually(lambda: Partition(later, 0) in consumer.assignment()[1], within_s=20)
+        assert log.transport.topic_id(log.topic) == str(admin.describe_topics([log.topic])[0]["topic_id"])
+
+
+def test_kafka_takes_messages_for_a_partition_that_has_just_been_added(kafka):
+    with ExitStack() as stack, KafkaAdminClient(bootstrap_servers=kafka) as admin:
+        log = Log(kafka, stack)
+        log.write(log.first, b"x")
+        admin.create_partitions({log.topic: 3})
+        eventually(lambda: log.transport.ensure_topics({log.topic: 1}) == {log.topic: 3})
+        log.write(third := Partition(log.topic, 2), b"y")
+        assert log.join().end_offsets()[third] == 1
 
 
 def test_kafka_keeps_topology_for_ever_and_stamps_by_the_wall_clock(kafka, kafka_settings):
@@ -241,9 +240,9 @@ def test_kafka_keeps_topology_for_ever_and_stamps_by_the_wall_clock(kafka, kafka
 def test_kafka_reads_what_other_producers_compress(kafka, codec):
     with ExitStack() as stack:
         log = Log(kafka, stack)
-        with closing(KafkaProducer(bootstrap_servers=kafka, compression_type=codec)) as producer:
-            producer.send(log.topic, b"a" * 5000, partition=0)
-            producer.send(log.topic, None, key=b"tombstone", partition=0)
+        with Producer({"bootstrap.servers": kafka, "compression.type": codec}) as producer:
+            producer.produce(log.topic, b"a" * 5000, partition=0)
+            producer.produce(log.topic, None, key=b"tombstone", partition=0)
         consumer = log.join()
         consumer.seek(log.first, 0)
         assert read(consumer, log.first, 2) == [(0, b"a" * 5000), (1, b"")]

@@ -15,7 +15,7 @@ from fabricscope.ingest.kafka.connect import connect
 from fabricscope.ingest.validation.rows import rejects_frame
 from fabricscope.ingest.wire import Publisher, Topics, decode
 from fabricscope.ingest.wire.message import MAX_EXPANSION, pack
-from fabricscope.ingest.wire.publisher import key_hash
+from fabricscope.ingest.wire.publisher import partition_of
 from fabricscope.model.tables import COLLECTIVES, LINKS, PROBES, QUEUES, REJECTS, SWITCH_SETTINGS
 from fabricscope.model.units import SECOND
 from tests.environment import REPOSITORY, cli
@@ -81,7 +81,7 @@ def decoded(*values):
 def test_the_partition_hash_is_kafkas():
     # From the test vectors of Kafka's Java client, with the sign bit cleared as its partitioner does.
     vectors = {"21": -973932308, "foobar": -790332482, "a-little-bit-long-string": -985981536, "abc": 479470107}
-    assert {key: key_hash(key) for key in vectors} == {key: value & 0x7FFFFFFF for key, value in vectors.items()}
+    assert [partition_of(key, 4093) for key in vectors] == [(value & 0x7FFFFFFF) % 4093 for value in vectors.values()]
 
 
 def test_a_version_1_message_stays_readable():
@@ -108,7 +108,7 @@ def test_rows_keep_their_device_on_one_partition_in_time_order_and_partitions_ad
         reached[partition] = frame["ts_ns"][-1]
         assert max(reached.values()) - min(reached.values()) <= 22 * SECOND
         if "device" in frame.columns:
-            assert {key_hash(device) % 4 for device in frame["device"].unique()} == {partition.number}
+            assert {partition_of(device, 4) for device in frame["device"].unique()} == {partition.number}
 
 
 def test_topology_is_flushed_before_telemetry_and_rejects_travel():
