@@ -163,6 +163,8 @@ class Finding:
     """However long they are. A sample that covers only the start of another fault may look the same."""
     members: frozenset[str] = frozenset()
     """Of a group that can grow and shrink. Findings that share one are the same fault, and keep its first key."""
+    effects: tuple[Kind, ...] | None = None
+    """Of the kinds that its kind `explains`, those that this one can. By default, all."""
 
 
 class FaultKind(NamedTuple):

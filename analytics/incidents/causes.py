@@ -36,7 +36,8 @@ def order(track: Track) -> tuple[float, int, float, tuple[str, ...]]:
 def explains(cause: Track, symptom: Track, reach: Reach, ledger: Ledger) -> bool:
     if "rule" in (cause.kind, symptom.kind) or not _comes_first(cause, symptom):
         return False
-    if symptom.kind in kind_of(cause.kind).explains and _is_beside(cause, symptom, reach, ledger):
+    effects = kind_of(cause.kind).explains if cause.latest.effects is None else cause.latest.effects
+    if symptom.kind in effects and _is_beside(cause, symptom, reach, ledger):
         return True
     if symptom.kind in OF_JOBS and symptom.latest.root.job is not None:
         return _explains_job(cause, symptom, reach, ledger)

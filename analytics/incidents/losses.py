@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from fabricscope.analytics.detectors.finding import Snapshot
-from fabricscope.analytics.detectors.registry import CONGESTION, STOPPAGES
+from fabricscope.analytics.detectors.registry import CONGESTION, STOPPAGES, kind_of
 from fabricscope.analytics.incidents.impact import Reach
 from fabricscope.analytics.incidents.track import HEAD_START_SAMPLES, Track
 from fabricscope.analytics.state.jobs.jobs import Job
@@ -76,6 +76,13 @@ class Ledger:
         """The fault is the cause of the job's hang."""
         self._account(job).claims[track] = 1
 
+    def slow(self, track: Track, job: Job, share: float, since_ns: int) -> None:
+        """The fault is the job's straggler, or its cause, and has cost this share since then."""
+        account, baseline = self._account(job), job.steps.baseline
+        if track not in account.claims and (baseline is None or since_ns <= baseline.since_ns + 2 * baseline.ns):
+            account.built_in = max(account.built_in, share)
+        account.claims[track], account.losing_ns = share, self._now_ns
+
     def hand_over(self, symptom: Track, cause: Track) -> None:
         for name in symptom.jobs.keys() & self._accounts.keys():
             claims = self._accounts[name].claims
@@ -128,12 +135,11 @@ class Ledger:
 
     def _assign_own(self, job: Job, account: _Account, tracks: list[Track]) -> None:
         """A hang or a straggler says what it costs. A tail has whatever nothing else accounts for."""
-        claims, baseline = account.claims, job.steps.baseline
+        claims = account.claims
         for track in tracks:
             if (share := track.latest.lost_share) is not None:
-                from_start = baseline is None or track.start_ns <= baseline.since_ns + 2 * baseline.ns
-                if track.kind == "straggler" and track not in claims and from_start:
-                    account.built_in = max(account.built_in, share)
+                if track.kind == "straggler":
+                    self.slow(track, job, share, track.start_ns)
                 claims[track], account.losing_ns = share, self._now_ns
             elif track.kind == "tail_latency" and job.step_ns and job.baseline_ns:
                 lost = (
@@ -143,7 +149,7 @@ class Ledger:
                     claims.get(track, 0), min(lost, 1 - job.baseline_ns / job.step_ns) - account.claimed
                 )
                 account.losing_ns = self._now_ns
-        if not any(track.kind == "straggler" for track in claims):
+        if not any("straggler" in (track.kind, *kind_of(track.kind).explains) for track in claims):
             account.built_in = 0
 
     def _has_lapsed(self, track: Track, job: Job, account: _Account) -> bool:

@@ -6,10 +6,11 @@ from collections.abc import Set
 from dataclasses import dataclass, field
 from itertools import chain, compress, pairwise, repeat
 from operator import is_not
+from typing import Any
 
 from fabricscope.analytics.capacity.drain import DrainVerdict
 from fabricscope.analytics.detectors.finding import LINKS_DOWN, Finding, Key, Measurement, Query
-from fabricscope.analytics.detectors.registry import OUTAGES, STOPPAGES
+from fabricscope.analytics.detectors.registry import FABRIC, OUTAGES, STOPPAGES, kind_of
 from fabricscope.analytics.state.ports.fabric import Sample
 from fabricscope.analytics.state.topology.port_names import PortName, PortSet
 from fabricscope.model.incident import Episode, Incident, JobImpact, Kind, Severity, Victim
@@ -63,6 +64,8 @@ class Track:
     """Traffic is known to have depended on the part, or nothing can tell."""
     jobs: dict[str, JobImpact] = field(default_factory=dict)
     symptoms: dict[Key, str] = field(default_factory=dict)
+    ranks: dict[str, Any] = field(default_factory=dict)
+    """Of a host's fault: the `job` and `ranks` there that it has stopped or slowed."""
     symptom_ports: set[PortName] = field(default_factory=set)
     explained_ns: dict[tuple[Key, Kind], int] = field(default_factory=dict)
     """When it last explained each symptom."""
@@ -186,6 +189,8 @@ class Track:
     def explain(self, symptom: "Track", now_ns: int) -> None:
         self.explained_ns[symptom.key, symptom.kind] = symptom.unexplained_ns = now_ns
         symptom.cause, root = self, symptom.latest.root
+        if root.ranks and symptom.kind in kind_of(self.kind).explains and self.kind not in FABRIC:
+            self.ranks = {"job": root.job, "ranks": root.ranks}
         # A weak sign is folded in for its timing alone, and says nothing of where the fault reaches.
         if symptom.latest.proof != "hint" and symptom.kind not in OUTAGES:
             self.symptom_ports |= symptom.ports
@@ -220,7 +225,7 @@ class Track:
             severity=self.severity,
             layer=finding.layer,
             state="resolved" if resolved else "open",
-            root=finding.root,
+            root=finding.root.model_copy(update=self.ranks) if self.ranks else finding.root,
             start_ns=episodes[0].start_ns,
             end_ns=episodes[-1].end_ns if resolved else None,
             detected_ns=before.detected_ns if before else now_ns,

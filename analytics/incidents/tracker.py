@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from fabricscope.analytics.detectors.finding import UNTRACED, Finding, Key, Snapshot
-from fabricscope.analytics.detectors.registry import OF_JOBS, are_related
+from fabricscope.analytics.detectors.registry import OF_JOBS, are_related, kind_of
 from fabricscope.analytics.incidents.advice import drain_advice
 from fabricscope.analytics.incidents.causes import Neighbours, explains, order
 from fabricscope.analytics.incidents.impact import Reach
@@ -178,8 +178,7 @@ class Tracker:
             return False
         if cause := self._cause_of(track, this):
             cause.explain(track, now_ns)
-            if track.kind == "hang" and (job := this.reach.job(finding.root.job)) and cause.kind not in OF_JOBS:
-                self._ledger.stall(cause, job)
+            self._pass_on_loss(track, cause, this.reach)
             track.votes.clear()
             track.ready_ns = None
             return False
@@ -190,6 +189,17 @@ class Tracker:
         if fleeting and finding.proof == "hint" and not this.reach.is_watched(track):
             return False
         return snapshot.last or not (in_grace or self._awaits_a_cause(track, this))
+
+    def _pass_on_loss(self, symptom: Track, cause: Track, reach: Reach) -> None:
+        finding, job = symptom.latest, reach.job(symptom.latest.root.job)
+        if symptom.kind in kind_of(cause.kind).explains:
+            cause.severity = gravest(cause.severity, finding.severity)
+        if job is None or cause.kind in OF_JOBS:
+            return
+        if symptom.kind == "hang":
+            self._ledger.stall(cause, job)
+        elif symptom.kind == "straggler" and finding.in_transfers is False and finding.lost_share:
+            self._ledger.slow(cause, job, finding.lost_share, symptom.start_ns)
 
     def _matters(self, track: Track, reach: Reach) -> bool:
         """A weak sign needs harm that began with it. So does congestion, to call back an incident that alerted."""

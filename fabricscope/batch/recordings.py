@@ -97,7 +97,7 @@ class Recordings:
     def _counters_restart(self, before_ns: int, after_ns: int, poll_ns: int) -> bool:
         """Across an outage they carry on. If most have fallen, these are two captures that only share names."""
         fell, rose, time = 0, 0, field("ts_ns")
-        for name in RATES_OF:
+        for name in (name for name in RATES_OF if "tx_bytes" in TABLES[name].schema):
             series, ends = TABLES[name].series_keys, []
             for low, high in ((before_ns - 2 * poll_ns, before_ns), (after_ns, after_ns + 2 * poll_ns)):
                 rows = self._store.read(name, (time >= low) & (time <= high), [*series, "tx_bytes"])

@@ -25,18 +25,20 @@ class Root(_Record):
     ranks: tuple[int, ...] = ()
     job: str | None = None
     plane: str | None = None
+    gpu: int | None = None
 
     @property
     def is_known(self) -> bool:
         return bool(self.device or self.job or self.plane)
 
     def __str__(self) -> str:
+        gpu = "" if self.gpu is None else f" GPU {self.gpu}"
         if self.ranks:
             shown = ", ".join(map(str, self.ranks[:8])) + (", ..." if len(self.ranks) > 8 else "")
-            host = f" on {self.device}" if self.device else ""
+            host = f" on {self.device}{gpu}" if self.device else ""
             return f"{self.job} rank{'s' * (len(self.ranks) > 1)} {shown}{host}"
         if self.device:
-            return f"{self.device}:{self.port}" if self.port else self.device
+            return f"{self.device}:{self.port}" if self.port else self.device + gpu
         return f"plane {self.plane}" if self.plane else self.job or "untraced"
 
 
@@ -57,7 +59,7 @@ class Evidence(_Record):
 
     what: str
     value: float
-    unit: Literal["fraction", "Gb/s", "B", "ns", "x", "count", "per s"]
+    unit: Literal["fraction", "Gb/s", "B", "ns", "x", "count", "per s", "MHz"]
     normal: float | None = None
     device: str | None = None
     port: str | None = None

@@ -78,6 +78,14 @@ def _pause_time(name: str, what: str, rate: str) -> Signal:
     )
 
 
+def _throttling(kind: str, cause: str) -> Signal:
+    column = Column(
+        f"{kind}_throttled_ns", INTEGER, f"Time that {cause} held the clock down, cumulative", "counter", "ns"
+    )
+    share = Column(f"{kind}_throttled_fraction", FLOAT, f"Share of the time that {cause} held it down", unit="fraction")
+    return Signal("gpus", column, share, 1, pl.col(column.name).clip(upper_bound=1))
+
+
 _EVENTS: dict[str, Any] = {"over_time": "count", "abnormal_above": 0, "alarming_above": 0}
 # At 400 Gb/s, this many pause frames a second can hold a port for 1% of the time.
 _PAUSES: dict[str, Any] = {"per": "s", "over_time": "rate", "abnormal_above": 0, "alarming_above": 100}
@@ -135,5 +143,25 @@ BUILT_IN = (
             "ns"),
     gauge("priorities", "ingress_peak_bytes", "Watermark of the shared ingress buffer", "B"),
     gauge("priorities", "headroom_peak_bytes", "Watermark of the headroom", "B"),
+
+    gauge("gpus", "pci_address", "Domain, bus and device: 0x3b00 for the kernel's 0000:3b:00", "PCI"),
+    gauge("gpus", "utilization", "Share of the time that a kernel ran", "fraction", FLOAT),
+    gauge("gpus", "temperature_c", "Temperature of the chip", "C", FLOAT),
+    gauge("gpus", "power_w", "Power drawn", "W", FLOAT),
+    gauge("gpus", "clock_mhz", "Clock of the compute units", "MHz", FLOAT),
+    gauge("gpus", "clock_reasons", "NVIDIA's bits for what holds the clock down: 0x4 power cap, 0x60 heat", ""),
+    _throttling("thermal", "heat"),
+    _throttling("power", "the power limit"),
+    counter("gpus", "ecc_corrected", "Memory errors that were corrected", "errors", "corrected"),
+    counter("gpus", "ecc_uncorrected", "Memory errors that could not be corrected", "errors", "uncorrected"),
+    counter("gpus", "remapped_rows", "Memory rows replaced after corrected errors", "rows"),
+    counter("gpus", "uncorrectable_remapped_rows", "Memory rows replaced after uncorrectable errors", "rows",
+            "failed_rows"),
+    gauge("gpus", "remap_failed", "Whether a bad memory row could not be replaced", "", BOOLEAN),
+    counter("gpus", "pcie_replays", "PCIe packets sent again", "packets", "replays"),
+    counter("gpus", "nvlink_errors", "NVLink CRC errors and replays", "errors", "nvlink_errors_per_s", per="s"),
+    counter("gpus", "nvlink_recoveries", "Times that an NVLink was retrained", "recoveries", "recoveries"),
+    gauge("gpus", "last_xid", "The driver's latest error code, which stays after a recovery; 0 for none", ""),
+    gauge("gpus", "healthy", "The verdict of AMD's exporter", "", BOOLEAN),
 )
 # fmt: on

@@ -109,6 +109,19 @@ PRIORITIES = Table(
     partition_key="device",
 )
 
+GPUS = Table(
+    "gpus",
+    "One sample of one GPU's health, with counters as received.",
+    (
+        _TS,
+        Column("device", TEXT, "Host", "key"),
+        Column("gpu", INTEGER, "Its number on that host", "key"),
+        *_measured("gpus"),
+    ),
+    shape="samples",
+    partition_key="device",
+)
+
 COLLECTIVES = Table(
     "collectives",
     "One rank's part in one collective, or its compute time in one step.",
@@ -270,6 +283,6 @@ TABLES = {
     table.name: table
     for table in (
         *(LINKS, DEVICES, PLACEMENT, JOBS, DEMAND, SWITCH_SETTINGS, BANDWIDTH_TESTS),
-        *(QUEUES, PORTS, PRIORITIES, COLLECTIVES, PROBES, EVENTS),
+        *(QUEUES, PORTS, PRIORITIES, COLLECTIVES, PROBES, EVENTS, GPUS),
     )
 }

@@ -8,7 +8,9 @@ import polars as pl
 
 from fabricscope.ingest.readers import scalars
 from fabricscope.ingest.readers.metrics.paths import Target
+from fabricscope.model.tables import GPUS
 
+_PCI = re.compile(r"([0-9a-f]{1,8}):([0-9a-f]{2}):([0-9a-f]{2})(?:\.\d)?", re.IGNORECASE)
 LARGEST = 2**63 - 1
 SATURATED = 2**32 - 1
 
@@ -22,7 +24,11 @@ def converted(given: Any, target: Target, previous: Any) -> Any:
         if rule.scale == 1 and (given or not rule.skip_zero):
             return given
     elif type(target.column.dtype) is pl.Boolean:
-        return scalars.state(given)
+        flag = scalars.number(given) if target.table.name == GPUS.name else None
+        return scalars.state(given) if flag is None else flag != 0
+    elif target.column.unit == "PCI":
+        address = _PCI.fullmatch(str(given))
+        return int("".join(address.groups()), 16) if address else None
     elif target.column.unit == "Gb/s" and isinstance(given, str) and re.search("(?i)[a-df-z]", given):
         return scalars.gbps(given)
     return _measured(scalars.number(given), target, previous)

@@ -32,6 +32,7 @@ class Target:
     table: Table
     column: Column
     port_tag: str
+    """Or the GPU's."""
     queue_tag: str | None
     queue: int | None
     instance_tags: tuple[str, ...] = ()
@@ -81,7 +82,7 @@ class PathMap:
         return self._find_name(plain(path), named) or self._find_path(path, named)
 
     def _find_name(self, name: str, tags: dict[str, str]) -> Target | None:
-        port = next((tags[tag] for tag in ("port", "interface_name", "interface", "name") if tag in tags), None)
+        port = next((tags[tag] for tag in ("port", "gpu", "interface_name", "interface", "name") if tag in tags), None)
         spellings: list[tuple[str, int | None]] = [(name, None)]
         spellings += [
             (f"{name[: n.start()]}{{queue}}{name[n.end() :]}", int(n[0])) for n in re.finditer(r"\d{1,3}", name)

@@ -257,3 +257,42 @@ node_exporter:
     packet_sequence_errors_total: *loss
     out_of_sequence_packets_received_total: *loss
     roce_adp_retransmits_total: *loss
+
+gpus:
+  - under: dcgm
+    pci_bus_id: gpus.pci_address
+    GPU_UTIL: {column: gpus.utilization, scale: 0.01}
+    GPU_TEMP: gpus.temperature_c
+    POWER_USAGE: gpus.power_w
+    SM_CLOCK: gpus.clock_mhz
+    CLOCKS_EVENT_REASONS: gpus.clock_reasons
+    CLOCK_THROTTLE_REASONS: gpus.clock_reasons
+    THERMAL_VIOLATION: gpus.thermal_throttled_ns
+    POWER_VIOLATION: gpus.power_throttled_ns
+    # Since the driver started, or else in the GPU's life.
+    ECC_SBE_VOL_TOTAL: gpus.ecc_corrected
+    ECC_SBE_AGG_TOTAL: gpus.ecc_corrected
+    ECC_DBE_VOL_TOTAL: gpus.ecc_uncorrected
+    ECC_DBE_AGG_TOTAL: gpus.ecc_uncorrected
+    CORRECTABLE_REMAPPED_ROWS: gpus.remapped_rows
+    UNCORRECTABLE_REMAPPED_ROWS: gpus.uncorrectable_remapped_rows
+    ROW_REMAP_FAILURE: gpus.remap_failed
+    PCIE_REPLAY_COUNTER: gpus.pcie_replays
+    NVLINK_CRC_FLIT_ERROR_COUNT_TOTAL: &nvlink {column: gpus.nvlink_errors, add: true}
+    NVLINK_CRC_DATA_ERROR_COUNT_TOTAL: *nvlink
+    NVLINK_REPLAY_ERROR_COUNT_TOTAL: *nvlink
+    NVLINK_RECOVERY_ERROR_COUNT_TOTAL: gpus.nvlink_recoveries
+    XID_ERRORS: gpus.last_xid
+  - under: amd
+    gpu_health: gpus.healthy
+    gpu_gfx_activity: {column: gpus.utilization, scale: 0.01}
+    # A model has one sensor of each pair, and may give 0 for the other.
+    gpu_junction_temperature: {column: gpus.temperature_c, skip_zero: true}
+    gpu_edge_temperature: {column: gpus.temperature_c, skip_zero: true}
+    gpu_package_power: {column: gpus.power_w, skip_zero: true}
+    gpu_average_package_power: {column: gpus.power_w, skip_zero: true}
+    gpu_clock_system: gpus.clock_mhz
+    gpu_clock_gpu_clock_type_system: gpus.clock_mhz
+    gpu_ecc_correct_total: gpus.ecc_corrected
+    gpu_ecc_uncorrect_total: gpus.ecc_uncorrected
+    pcie_replay_count: gpus.pcie_replays

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from fabricscope.model.schema import Batch, Column, Table
 from fabricscope.model.tables import TABLES
 
-Key = tuple[str, str] | tuple[str, str, int]
+Key = tuple[str, str | int] | tuple[str, str | int, int]
 
 _TABLES = list(TABLES.values())
 _DOUBLE, _BITS = struct.Struct("d"), struct.Struct("q")

@@ -25,6 +25,7 @@ from fabricscope.ingest.readers.metrics.series_state import (
 from fabricscope.ingest.readers.settings import ReaderSettings
 from fabricscope.ingest.readers.source import LimitError
 from fabricscope.ingest.validation.rows import NAME_BYTES
+from fabricscope.model.tables import GPUS
 from fabricscope.model.units import HOUR
 
 _MOST_CACHED = 50_000
@@ -173,7 +174,8 @@ class Samples:
         """`keys` holds those of this sample's other new series, which mostly share one."""
         port, queue, _ = place
         if (key := keys.get(spelling := (target.port_tag, target.queue_tag, target.queue))) is None:
-            key = (_name(name, "device"), _name(port, "port"))
+            part = _name(port, target.table.keys[2])
+            key = (_name(name, "device"), _gpu_number(part) if target.table.name == GPUS.name else part)
             if queue is not None or target.queue_tag:
                 number = self._queue_number(str(queue))
                 if number is None:
@@ -261,6 +263,12 @@ def _note(to: Listener, noticed: int) -> None:
 
 def _place(target: Target, tags: Mapping[str, Any]) -> _Place:
     return tags[target.port_tag], tags[target.queue_tag] if target.queue_tag else target.queue, target.rule.column
+
+
+def _gpu_number(name: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,4}", name):
+        raise ValueError("the gpu has no number")
+    return int(name)
 
 
 def _name(value: object, what: str) -> str:
