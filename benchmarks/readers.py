@@ -69,7 +69,6 @@ def main() -> None:
         ),
         ("gnmic, a message a queue, an event a leaf", notifications.sort("ts_ns")["message"].to_list()),
     ):
-        read_messages(messages[:1] * 3)  # loads Numba's kernels
         report(name, small.height * len(QUEUES.names("counter", "value")), "values", partial(read_messages, messages))
 
 

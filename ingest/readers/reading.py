@@ -13,7 +13,6 @@ import polars as pl
 
 from fabricscope.ingest.readers import scalars
 from fabricscope.ingest.readers.metrics.samples import Samples
-from fabricscope.ingest.readers.metrics.series_state import Routed
 from fabricscope.ingest.readers.report import Report
 from fabricscope.ingest.readers.settings import ReaderSettings
 from fabricscope.ingest.validation.cells import Spelling, TimeUnit, tidied, unit_of_times
@@ -122,14 +121,6 @@ class InputReading:
         if len(samples.rows) > _FLUSH_VALUES:
             self.flush()
 
-    def routed_counters(self, routed: Routed, start: int, stop: int) -> int:
-        """Like `counters`, for samples whose series are known. Returns the first that it did not take."""
-        samples, self._sampled = self.session.samples, True
-        reached = samples.add_routed(self, routed, start, stop)
-        if len(samples.rows) > _FLUSH_VALUES:
-            self.flush()
-        return reached
-
     def reject(self, reason: str, payload: object = None) -> None:
         text = payload if payload is None or isinstance(payload, str) else _brief.repr(payload)
         self._rejects.append((self.position, safe_text(reason), text and safe_text(text[:PAYLOAD_CHARS])))
@@ -153,9 +144,9 @@ class InputReading:
         if count:
             self.report.skipped[reason] += count
 
-    def unmapped(self, name: str, times: int = 1) -> None:
+    def unmapped(self, name: str) -> None:
         names = self.report.unmapped
-        names[name if name in names or len(names) < _MOST_NAMES else "(others)"] += times
+        names[name if name in names or len(names) < _MOST_NAMES else "(others)"] += 1
 
     def note(self, text: str) -> None:
         if text not in self.report.notes and len(self.report.notes) < 100:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
-from fabricscope.ingest.kafka.messages import Messages
 from fabricscope.ingest.readers import json_text
 from fabricscope.ingest.readers.formats import (
     containerlab,
@@ -12,7 +11,6 @@ from fabricscope.ingest.readers.formats import (
     ethtool,
     flight_recorder,
     gnmic,
-    gnmic_polls,
     ibnetdiscover,
     ibqueryerrors,
     ibstat,
@@ -118,8 +116,8 @@ def read_file(source: Source, reading: InputReading) -> None:
 
 
 def read_messages(messages: Sequence[tuple[int, bytes]], reading: InputReading) -> None:
-    """Offsets and values. It gives what `read_message` would for each, and is quicker with gnmic's events."""
-    for value in reading.session.collector(gnmic_polls.Routes).unread(Messages.of(messages), reading):
+    """Offsets and values."""
+    for reading.position, value in messages:
         read_message(value, reading)
 
 
@@ -129,7 +127,7 @@ def read_message(value: bytes, reading: InputReading) -> None:
     try:
         if len(value) > limit:
             raise LimitError(f"the message is larger than {format_bytes(limit)}", "message_bytes")
-        text = value.decode("utf-8-sig").strip()
+        text = value.decode().removeprefix("\ufeff").strip()
         if not text.startswith(("{", "[")):
             for line in text.split("\n"):
                 telegraf.read_line(line, reading)

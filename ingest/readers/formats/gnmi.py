@@ -39,11 +39,6 @@ def notification(
         reading.counters(device, ts_ns, tags | keys, leaves)
 
 
-def plain_device(source: object, paths: list[str]) -> str | None:
-    """The device, if `notification` would hand these leaves to the path rules just as they are."""
-    return _host(source) if isinstance(source, str) and not any(map(_kind, paths)) else None
-
-
 def flatten(reading: InputReading, path: str, value: Any, depth: int = 0) -> dict[str, Any]:
     """A JSON value as leaves, spelled as gnmic's events are."""
     if depth > reading.settings.limits.nesting:

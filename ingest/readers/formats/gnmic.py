@@ -16,17 +16,16 @@ def is_event(record: dict[str, Any]) -> bool:
 def joined(records: list[Any]) -> list[Any]:
     """Runs of events about one thing at one time, as one event each. Most switches send a leaf at a time."""
     events: list[Any] = []
+    last, leaves = None, dict[str, Any]()
     for record in records:
-        last: Any = events[-1] if events else None
-        if (
-            type(record) is type(last) is dict
-            and type(record.get("values")) is type(last.get("values")) is dict
-            and record.get("timestamp") == last.get("timestamp")
-            and record.get("tags") == last.get("tags")
-        ):
-            last["values"].update(record["values"])
+        if type(record) is not dict or type(values := record.get("values")) is not dict:
+            last = None
+        elif (about := (record.get("timestamp"), record.get("tags"))) == last:
+            leaves.update(values)
+            continue
         else:
-            events.append(record)
+            last, leaves = about, values
+        events.append(record)
     return events
 
 

@@ -20,9 +20,9 @@ def converted(given: Any, target: Target, previous: Any) -> Any:
     rule, full = target.rule, target.rule.stops_at or SATURATED
     if type(given) is str and given.isdecimal() and len(given) < 19:
         given = int(given)
-    if target.column.role == "counter" and type(given) is int and 0 <= given < 2**62 and given != full:
-        if rule.scale == 1 and (given or not rule.skip_zero):
-            return given
+    if type(given) is int and type(target.column.dtype) is pl.Int64 and given != full and rule.scale % 1 == 0:
+        if 0 <= (value := given * int(rule.scale)) < LARGEST and (given or not rule.skip_zero):
+            return value
     elif type(target.column.dtype) is pl.Boolean:
         flag = scalars.number(given) if target.table.name == GPUS.name else None
         return scalars.state(given) if flag is None else flag != 0
@@ -32,13 +32,6 @@ def converted(given: Any, target: Target, previous: Any) -> Any:
     elif target.column.unit == "Gb/s" and isinstance(given, str) and re.search("(?i)[a-df-z]", given):
         return scalars.gbps(given)
     return _measured(scalars.number(given), target, previous)
-
-
-def whole_factor(target: Target) -> int:
-    """What `converted` multiplies an ordinary integer by, or 0 if it does more than that."""
-    rule = target.rule
-    ordinary = isinstance(target.column.dtype, pl.Int64) and not rule.skip_zero and rule.scale == int(rule.scale)
-    return int(rule.scale) if ordinary and not rule.stops_at else 0
 
 
 def _measured(number: int | Decimal | None, target: Target, previous: Any) -> int | float | None:

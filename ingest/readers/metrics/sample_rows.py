@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import polars as pl
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from fabricscope.model.schema import Batch, Column, Table
 from fabricscope.model.tables import TABLES
@@ -18,9 +17,9 @@ _TABLES = list(TABLES.values())
 _DOUBLE, _BITS = struct.Struct("d"), struct.Struct("q")
 
 
-def as_integer(value: Any, column: Column) -> int:
+def as_integer(value: float) -> int:
     """Every value is kept in 64 bits, a float as its own."""
-    return _BITS.unpack(_DOUBLE.pack(value))[0] if type(column.dtype) is pl.Float64 else int(value)
+    return _BITS.unpack(_DOUBLE.pack(value))[0] if type(value) is float else int(value)
 
 
 class SampleRows:
@@ -49,9 +48,6 @@ class SampleRows:
 
     def put(self, series: int, ts_ns: int, value: int) -> None:
         self._log.fromlist([series, ts_ns, value])
-
-    def put_all(self, log: NDArray[np.int64]) -> None:
-        self._log.frombytes(log.tobytes())
 
     def withdraw(self, series: int, ts_ns: int) -> None:
         self.put(~series, ts_ns, 0)

@@ -1,32 +1,18 @@
 """Named counters from any tool, gathered into rows of `queues`, `ports` and `priorities`."""
 
 import re
-from collections import deque
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any, Protocol
-
-import numpy as np
 
 from fabricscope.ingest.readers.metrics.conversion import LARGEST, converted
 from fabricscope.ingest.readers.metrics.instances import Instances
 from fabricscope.ingest.readers.metrics.paths import PathMap, Target
 from fabricscope.ingest.readers.metrics.sample_rows import Key, SampleRows, as_integer
-from fabricscope.ingest.readers.metrics.series_state import (
-    COLLISION,
-    NO_SERIES,
-    OLD_STAMP,
-    Routed,
-    State,
-    compiled_recorder,
-    record,
-    sweep_is_due,
-)
+from fabricscope.ingest.readers.metrics.series_state import Device, Place, Series
 from fabricscope.ingest.readers.settings import ReaderSettings
 from fabricscope.ingest.readers.source import LimitError
 from fabricscope.ingest.validation.rows import NAME_BYTES
 from fabricscope.model.tables import GPUS
-from fabricscope.model.units import HOUR
 
 _MOST_CACHED = 50_000
 _MULTICAST_FROM = 8
@@ -35,17 +21,9 @@ _QUEUE_NAME = re.compile(
     r"[-_ ]?(?P<number>[0-9]{1,3})",
     re.IGNORECASE,
 )
-_OLD_STAMPS = (
-    "Some counters carry the time of their last change. If unchanged ones are not sent again, set "
-    "readers.unchanged_after to the sample interval, or a burst will be spread over the silence before it."
-)
-_COLLISION = (
-    "Some counters have two values for one time; the later one stands. Give each snapshot its own time, "
-    'and in Telegraf set json_timestamp_units = "1ns".'
-)
 
-# Port and queue as they were spelled, and the column.
-_Place = tuple[str, str | int | None, str]
+
+Tags = Mapping[str, Any]
 
 
 class Listener(Protocol):
@@ -56,13 +34,6 @@ class Listener(Protocol):
     def note(self, text: str) -> None: ...
 
 
-@dataclass(slots=True)
-class _Device:
-    number: int
-    series: dict[_Place, int] = field(default_factory=dict)
-    leaps: deque[int] = field(default_factory=lambda: deque(maxlen=8))
-
-
 class Samples:
     """Remembers each series between calls, since its leaves come in separate messages."""
 
@@ -71,95 +42,54 @@ class Samples:
         self._paths = PathMap(settings.paths)
         self._targets: dict[tuple[str, ...], dict[str, Target | None]] = {}
         self._cached = 0
-        self._state = State.empty()
-        self._devices: dict[str, _Device] = {}
-        self._numbered = [_Device(self._state.add_device())]
-        """The last is spare. It goes to the next name that gets a series, so other names cost no memory."""
-        self._instances: dict[int, Instances] = {}
+        self._devices: dict[str, Device] = {}
+        self._series_count = 0
         self.rows = SampleRows()
 
-    @property
-    def series(self) -> int:
-        return len(self._state.rank)
-
-    def add(self, to: Listener, name: str, ts_ns: int, tags: Mapping[str, Any], values: Mapping[str, Any]) -> None:
+    def add(self, to: Listener, name: str, ts_ns: int, tags: Tags, values: Mapping[str, Any]) -> None:
         """One sample of the device `name`. The tags say which port and queue."""
-        device, state = self._devices.get(name) or self._spare_device(), self._state
-        if ts_ns > state.clock_ns[device.number]:
-            self._advance(device, ts_ns)
+        # A device is kept only once it has a series, so other names cost no memory.
+        device = self._devices.get(name) or Device(self._interval_ns)
+        if ts_ns > device.clock_ns:
+            device.advance(ts_ns)
         targets = self._targets.get(tag_names := tuple(tags))
         if targets is None:
             targets = self._targets[tag_names] = {}
-        sums: dict[int, tuple[Target, Any]] = {}
+        sums: dict[Place, Any] = {}
         keys: dict[tuple[Any, ...], Key] = {}
         for path, given in values.items():
             target = targets[path] if path in targets else self._learn(path, tag_names, targets)
             if target is None:
                 to.unmapped(path)
                 continue
-            if (series := device.series.get(place := _place(target, tags))) is None:
-                series = self._new_series(to, device, name, target, place, keys)
-            if series is None or (value := self._value(to, path, given, target, series)) is None:
+            rule = target.rule
+            place = tags[target.port_tag], tags[target.queue_tag] if target.queue_tag else target.queue, rule.column
+            series = device.series.get(place) or self._new_series(to, device, name, target, place, keys)
+            try:
+                if series is None or (value := converted(given, target, series.value)) is None:
+                    continue
+            except ValueError as error:
+                key = self.rows.key(device.series[place].number)
+                to.reject(f"{target.column.name} {error}", {"series": key, path: given})
                 continue
-            if target.rule.add:
-                sums[series] = target, min(LARGEST, sums.get(series, (target, 0))[1] + value)
-            elif target.rank <= state.rank[series] or not state.known[series]:
-                self._use_source(series, target)
+            if rule.add:
+                sums[place] = min(LARGEST, sums.get(place, 0) + value)
+            elif target.rank == series.rank or self._takes_over(series, target):
                 if target.instance_tags:
-                    self._record_instance(to, device, series, ts_ns, target, tags, value)
+                    self._record_instance(to, device, series, ts_ns, target, tags, as_integer(value))
                 else:
-                    self._record(to, device, series, ts_ns, as_integer(value, target.column))
-        for series, (target, value) in sums.items():
-            self._record(to, device, series, ts_ns, as_integer(value, target.column))
-        if self._interval_ns and sweep_is_due(state, device.number, self._interval_ns):
-            self._fill_silence(device)
-
-    def route(
-        self, name: str, tags: Mapping[str, Any], paths: list[str]
-    ) -> tuple[int, list[tuple[Target | None, int]]] | None:
-        """For a sample that `add` has had: its device, and each path's target and series. None if it needs `add`."""
-        device, targets = self._devices.get(name), self._targets.get(tuple(tags), {})
-        if device is None or len(distinct := set(paths)) < len(paths) or not targets.keys() >= distinct:
-            return None
-        steps: list[tuple[Target | None, int]] = []
-        for target in map(targets.__getitem__, paths):
-            series = device.series.get(_place(target, tags)) if target else NO_SERIES
-            if series is None or (target and (target.rule.add or target.instance_tags)):
-                return None
-            steps.append((target, series))
-        return device.number, steps
-
-    def add_routed(self, to: Listener, routed: Routed, start: int, stop: int) -> int:
-        """As `add`, for these samples. Returns where it stopped: at `stop`, or before a message that needs `add`."""
-        log, sweep = np.empty((routed.first_value[stop] - routed.first_value[start], 3), np.int64), True
-        while sweep:
-            start, logged, noticed, sweep = compiled_recorder()(
-                self._state.views(), routed, start, stop, to.serial, self._interval_ns, log
-            )
-            self.rows.put_all(log[:logged])
-            _note(to, noticed)
-            if sweep:
-                self._fill_silence(self._numbered[routed.devices[start - 1]])
-        return start
+                    self._record(to, device, series, ts_ns, as_integer(value))
+        for place, value in sums.items():
+            self._record(to, device, device.series[place], ts_ns, as_integer(value))
+        for unchanged in device.unchanged() if self._interval_ns else ():
+            self.rows.put(*unchanged)
 
     def forget(self, source: Listener) -> None:
         """Somebody else reads that source now. Its counters have not fallen silent, so they must not be filled in."""
-        for series in np.flatnonzero(np.array(self._state.heard_by) == source.serial).tolist():
-            self._state.clear(series)
-
-    def _spare_device(self) -> _Device:
-        device, state = self._numbered[-1], self._state
-        state.clock_ns[-1] = state.swept_ns[-1] = 0
-        device.leaps.clear()
-        return device
-
-    def _advance(self, device: _Device, ts_ns: int) -> None:
-        """A leap needs a second timestamp near it, so that one absurd timestamp moves nothing."""
-        clocks_ns = self._state.clock_ns
-        if ts_ns - clocks_ns[device.number] <= HOUR or any(0 < abs(ts_ns - leap) <= HOUR for leap in device.leaps):
-            clocks_ns[device.number] = ts_ns
-        elif ts_ns not in device.leaps:
-            device.leaps.append(ts_ns)
+        for device in self._devices.values():
+            for series in device.series.values():
+                if series.heard_by == source.serial:
+                    series.clear()
 
     def _learn(self, path: str, tags: tuple[str, ...], targets: dict[str, Target | None]) -> Target | None:
         self._cached += 1
@@ -169,8 +99,8 @@ class Samples:
         return targets[path]
 
     def _new_series(
-        self, to: Listener, device: _Device, name: str, target: Target, place: _Place, keys: dict[tuple[Any, ...], Key]
-    ) -> int | None:
+        self, to: Listener, device: Device, name: str, target: Target, place: Place, keys: dict[tuple[Any, ...], Key]
+    ) -> Series | None:
         """`keys` holds those of this sample's other new series, which mostly share one."""
         port, queue, _ = place
         if (key := keys.get(spelling := (target.port_tag, target.queue_tag, target.queue))) is None:
@@ -183,13 +113,11 @@ class Samples:
                     return None
                 key = (key[0], key[1], number)
             keys[spelling] = key
-        if self.series >= self._settings.limits.series:
-            raise LimitError(f"there are more than {self.series:,} series", "series")
-        if name not in self._devices:
-            self._devices[name] = device
-            self._numbered.append(_Device(self._state.add_device()))
+        if self._series_count >= self._settings.limits.series:
+            raise LimitError(f"there are more than {self._series_count:,} series", "series")
         self.rows.add_series(target.table, key, target.column)
-        series = device.series[place] = self._state.add_series(target.rank)
+        series = device.series[place] = Series(self._series_count, target.rank)
+        self._devices[name], self._series_count = device, self._series_count + 1
         return series
 
     def _queue_number(self, name: str) -> int | None:
@@ -201,68 +129,32 @@ class Samples:
         number = int(match["number"])
         return number + _MULTICAST_FROM if match["multicast"] and number < _MULTICAST_FROM else number
 
-    def _value(self, to: Listener, path: str, given: Any, target: Target, series: int) -> Any:
-        try:
-            return converted(given, target, self._state.value[series] if self._state.known[series] else None)
-        except ValueError as error:
-            to.reject(f"{target.column.name} {error}", {"series": self.rows.key(series), path: given})
-            return None
-
-    def _use_source(self, series: int, target: Target) -> None:
+    def _takes_over(self, series: Series, target: Target) -> bool:
         """When a better counter turns up, the step from the other to it must not look like an increase."""
-        if target.rank == self._state.rank[series]:
-            return
-        if self._state.known[series]:
-            self.rows.withdraw(series, self._state.ts_ns[series])
-        self._state.clear(series)
-        self._instances.pop(series, None)
-        self._state.rank[series] = target.rank
+        if series.value is not None:
+            if target.rank > series.rank:
+                return False
+            self.rows.withdraw(series.number, series.ts_ns)
+        series.clear()
+        series.rank, series.instances = target.rank, None
+        return True
 
     def _record_instance(
-        self,
-        to: Listener,
-        device: _Device,
-        series: int,
-        ts_ns: int,
-        target: Target,
-        tags: Mapping[str, Any],
-        value: Any,
+        self, to: Listener, device: Device, series: Series, ts_ns: int, target: Target, tags: Tags, value: int
     ) -> None:
-        instances = self._instances.setdefault(series, Instances(target.column.role == "counter"))
-        if instances.add(
-            tuple(str(tags[tag]) for tag in target.instance_tags), ts_ns, as_integer(value, target.column)
-        ):
+        instances = series.instances = series.instances or Instances(target.column.role == "counter")
+        if instances.add(tuple(str(tags[tag]) for tag in target.instance_tags), ts_ns, value):
             self._record(to, device, series, instances.ts_ns, instances.value)
         else:
-            self._state.value[series] = instances.value
-            self.rows.put(series, instances.ts_ns, instances.value)
+            series.value = instances.value
+            self.rows.put(series.number, instances.ts_ns, instances.value)
 
-    def _record(self, to: Listener, device: _Device, series: int, ts_ns: int, value: int) -> None:
-        self._state.heard_by[series] = to.serial
-        ts_ns, noticed = record(self._state, device.number, series, ts_ns, value, self._interval_ns)
-        self.rows.put(series, ts_ns, value)
-        if noticed:
-            _note(to, noticed)
-
-    def _fill_silence(self, device: _Device) -> None:
-        """While the device is heard, a counter that it leaves out has not changed. It lags a poll, for reordering."""
-        state = self._state
-        at_ns = state.swept_ns[device.number] = state.clock_ns[device.number] - self._interval_ns
-        silent_by_ns = at_ns - self._interval_ns // 2
-        for series in device.series.values():
-            if state.known[series] and max(state.ts_ns[series], state.filled_ns[series]) <= silent_by_ns:
-                state.filled_ns[series] = at_ns
-                self.rows.put(series, at_ns, state.value[series])
-
-
-def _note(to: Listener, noticed: int) -> None:
-    for flag, text in ((OLD_STAMP, _OLD_STAMPS), (COLLISION, _COLLISION)):
-        if noticed & flag:
-            to.note(text)
-
-
-def _place(target: Target, tags: Mapping[str, Any]) -> _Place:
-    return tags[target.port_tag], tags[target.queue_tag] if target.queue_tag else target.queue, target.rule.column
+    def _record(self, to: Listener, device: Device, series: Series, ts_ns: int, value: int) -> None:
+        series.heard_by = to.serial
+        ts_ns, note = device.record(series, ts_ns, value)
+        self.rows.put(series.number, ts_ns, value)
+        if note:
+            to.note(note)
 
 
 def _gpu_number(name: str) -> int:
