@@ -47,7 +47,6 @@ BUSIEST = (
 )
 CONDITIONS = {
     "ago_ns('5m')": "ts_ns > ago_ns('5m')",
-    "max(ts_ns) - 300e9": "ts_ns > (SELECT max(ts_ns) FROM queue_rates) - 300e9",
     "a constant": "ts_ns > {since}",
 }
 
@@ -151,8 +150,8 @@ def queries(folder: Path, ports: int, tidied: bool) -> None:
         query = BUSIEST.format(condition.format(since=since))
         compare(f"Open connection, {name}", [partial(ask, fabricscope.connect(s.location), query) for s in stores], 15)
         compare(f"New connection, {name}", [partial(connect_and_ask, store, query) for store in stores], 9)
-    query = BUSIEST.format(CONDITIONS["max(ts_ns) - 300e9"])
-    compare("`fabricscope sql`, max(ts_ns) - 300e9", [partial(command, store, query) for store in stores], 3)
+    query = BUSIEST.format(CONDITIONS["ago_ns('5m')"])
+    compare("`fabricscope sql`, ago_ns('5m')", [partial(command, store, query) for store in stores], 3)
     named = ("--named", "paused_queues", "--last", "5m")
     compare("`fabricscope sql --named --last 5m`", [partial(command, store, *named) for store in stores], 3)
 
@@ -199,10 +198,9 @@ def files(folder: Path, ports: int, many: int) -> list[str]:
     ratios["Commit"] = report("Commit, median", [statistics.median(one) for one in costs])
     report("Commit, mean with checkpoints", [statistics.mean(one) for one in costs])
     report("Commit, longest", [max(one) for one in costs])
-    for name in ("ago_ns('5m')", "max(ts_ns) - 300e9"):
-        query = BUSIEST.format(CONDITIONS[name])
-        asks: list[Callable[[], object]] = [partial(ask, fabricscope.connect(s.location), query) for s in stores]
-        flat(f"Open connection, after each commit, `{name}`", asks, 31, commit)
+    query = BUSIEST.format(CONDITIONS["ago_ns('5m')"])
+    asks: list[Callable[[], object]] = [partial(ask, fabricscope.connect(s.location), query) for s in stores]
+    flat("Open connection, after each commit, `ago_ns('5m')`", asks, 31, commit)
     flat("A dashboard's query, after each commit", [partial(page, Store.open(s.location)) for s in stores], 21, commit)
     # By now the larger table is half way between two checkpoints, as it is on average.
     query = BUSIEST.format(CONDITIONS["ago_ns('5m')"])

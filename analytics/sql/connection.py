@@ -15,8 +15,7 @@ from duckdb.func import ARROW
 from duckdb.sqltypes import BIGINT, BOOLEAN, VARCHAR
 
 from fabricscope.analytics.lossless import configured_lossless, recorded_lossless_queues
-from fabricscope.analytics.sql.catalog import VIEWS, View, mentioned
-from fabricscope.analytics.sql.time_bounds import TimeBounds
+from fabricscope.analytics.sql.catalog import VIEWS, mentioned
 from fabricscope.analytics.sql.window import extent
 from fabricscope.ingest.store import Store
 from fabricscope.model.tables import SWITCH_SETTINGS
@@ -67,11 +66,13 @@ class Connection:
 
     def sql(self, query: str, params: Parameters = None) -> duckdb.DuckDBPyRelation:
         """A DuckDB relation: call `.pl()`, `.arrow()`, `.df()`, `.fetchall()` or `.show()` on it."""
-        return self._duckdb.sql(self._prepared(query, params), params=params)
+        self._prepare(query)
+        return self._duckdb.sql(query, params=params)
 
     def execute(self, query: str, parameters: Parameters = None) -> Self:
         """Runs a query, with values for its `?` or `$name`. Fetch the result from this connection."""
-        self._duckdb.execute(self._prepared(query, parameters), parameters)
+        self._prepare(query)
+        self._duckdb.execute(query, parameters)
         return self
 
     def register(self, name: str, frame: Any) -> Self:
@@ -123,8 +124,8 @@ class Connection:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _prepared(self, query: str, values: Parameters) -> str:
-        """Opens the newest version of what the query reads, and returns it with any bounds that help it prune."""
+    def _prepare(self, query: str) -> None:
+        """Opens the newest version of what the query reads."""
         self._duckdb.abort()  # rows that were never fetched would block the next query
         names = mentioned(query) | set(re.findall(rf"\b(?:{_AGO}|{_LOSSLESS})\b", query.lower()))
         # A user's view, macro or prepared statement reads tables that later queries will not name.
@@ -141,13 +142,6 @@ class Connection:
             self._open(stored)
         for view in views:
             view.over(self._duckdb.from_arrow(self._opened[view.stored])).create_view(view.table.name)
-        bounded = TimeBounds(self._duckdb, self._newest, values).added_to(query)
-        if bounded != query:
-            try:
-                self._duckdb.sql(bounded, params=values)
-            except duckdb.Error:  # so that the message quotes what the user wrote
-                return query
-        return bounded
 
     def _define_lossless(self) -> None:
         """The detectors' own rule as a function, so that no query has to restate it."""
@@ -169,6 +163,3 @@ class Connection:
         listing = folder.listing()
         if stored not in self._opened or self._opened[stored].listing is not listing:
             self._opened[stored] = PrunedDataset(folder, listing)
-
-    def _newest(self, view: View) -> int | None:
-        return self._opened[view.stored].newest(view.needs)

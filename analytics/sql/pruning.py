@@ -22,7 +22,6 @@ class PrunedDataset(ds.FileSystemDataset):  # type: ignore[misc]
         )
         self._folder, self.listing = folder, listing
         self._datasets: list[tuple[pl.Series, ds.Dataset]] = []
-        self._newest: dict[str | None, int | None] = {}
 
     def scanner(self, columns: Any = None, filter: ds.Expression | None = None, **options: Any) -> ds.Scanner:
         files = self.listing.matching(filter)
@@ -32,26 +31,3 @@ class PrunedDataset(ds.FileSystemDataset):  # type: ignore[misc]
             dataset = self._folder.dataset_of(files)
             self._datasets = [(files["path"], dataset), *self._datasets[: _DATASETS_KEPT - 1]]
         return dataset.scanner(columns=columns, filter=filter, **options)
-
-    def newest(self, needs: str | None) -> int | None:
-        """The last time of the rows that have a value in that column. Only files where some have none are opened."""
-        if needs not in self._newest:
-            self._newest[needs] = self._find_newest(needs) if self.listing.table.time else None
-        return self._newest[needs]
-
-    def _find_newest(self, needs: str | None) -> int | None:
-        time, found = str(self.listing.table.time), list[int]()
-        ends = [(last_ns, part) for part in self.listing.parts if (last_ns := part.range(time)[1]) is not None]
-        for end_ns, part in sorted(ends, key=lambda end: -end[0]):
-            if found and end_ns <= max(found):
-                break
-            for file in part.files.drop_nulls(f"max.{time}").sort(f"max.{time}", descending=True).iter_slices(1):
-                last_ns = file[f"max.{time}"].item()
-                if found and last_ns <= max(found):
-                    break
-                if needs and file[f"null_count.{needs}"].item() != 0:
-                    with self._folder.explained():
-                        rows = self._folder.dataset_of(file).to_table([time, needs])
-                    last_ns = pl.DataFrame(rows).drop_nulls().select(pl.max(time)).item()
-                found += [] if last_ns is None else [last_ns]
-        return max(found, default=None)
