@@ -3,7 +3,9 @@
 import codecs
 import importlib
 import io
+import json
 import lzma
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,12 +21,6 @@ _HEAD_BYTES = 256 * 1024
 _BLOCK_BYTES = 8 * MB
 _ALWAYS_ALLOWED = 32 * MB
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ": "lzma", b"\x28\xb5\x2f\xfd": "zstandard"}
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 class LimitError(InputError):
@@ -109,12 +105,9 @@ class Source:
         return enumerate((line for block in self.blocks() for line in block.removesuffix("\n").split("\n")), 1)
 
     def _decoder(self) -> io.IncrementalNewlineDecoder:
-        start = self.head_bytes[:64]
-        encoding = next((name for mark, name in _BYTE_ORDER_MARKS.items() if start.startswith(mark)), None)
-        if encoding is None and len(start) > 3 and any(start):
-            encoding = "utf-16-le" if not any(start[1::2]) else "utf-16-be" if not any(start[::2]) else None
-        errors = "replace" if encoding else "fabricscope-windows"
-        return io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding or "utf-8-sig")(errors), True)
+        # A log that was rotated while in use can begin with a run of zeros.
+        encoding = json.detect_encoding(re.sub(rb"^\0{4,}", b"", self.head_bytes))
+        return io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)("fabricscope-windows"), True)
 
     def _drain(self) -> bytes:
         with self.path.open("rb") as pipe:

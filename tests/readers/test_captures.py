@@ -51,6 +51,7 @@ SAVED = {
     "byte-order mark": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
     "utf-16 without a mark": lambda text: text.encode("utf-16-le"),
+    "utf-16, big end first": lambda text: ("\ufeff" + text).encode("utf-16-be"),
     "windows-1252": lambda text: text.encode("cp1252"),
     "decomposed accents": lambda text: text.replace("ö", "o\u0308"),
     "crlf": lambda text: text.replace("\n", "\r\n"),
