@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fabricscope.model.routing import hops_to
 from fabricscope.model.topology import LEAF, Ints, Mask
 from fabricscope.synth.engine.network import Route
 from fabricscope.synth.engine.state import DELIVERED, EXPIRED
 from fabricscope.synth.hardware import Hardware
+from fabricscope.synth.hops import hops_to
 
 SWITCHING_NS = 500
 LOOP_HOPS = 16  # a packet in a routing loop expires after this many

@@ -9,15 +9,12 @@ if TYPE_CHECKING:
     from fabricscope.analytics.capacity.load import Load
     from fabricscope.analytics.capacity.ranking import Ranking
     from fabricscope.analytics.capacity.study import Study
-    from fabricscope.analytics.capacity.watch import CapacityWatch, Outlook
 
-__all__ = ["CapacitySettings", "CapacityWatch", "Load", "Outlook", "Ranking", "Routing", "Study"]
-
-_HOMES = {"CapacityWatch": "watch", "Outlook": "watch"}
+__all__ = ["CapacitySettings", "Load", "Ranking", "Routing", "Study"]
 
 
 def __getattr__(name: str) -> Any:
     """Imports the rest when it is asked for. SciPy and DuckDB would otherwise slow the start of every command."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES.get(name, name.lower())}"), name)
+    return getattr(import_module(f"{__name__}.{name.lower()}"), name)

@@ -13,7 +13,7 @@ import polars as pl
 
 from fabricscope.analytics.capacity.workload.placed import Placed, running_at, some_jobs
 from fabricscope.model.errors import InputError
-from fabricscope.model.islands import hosts_joined, hosts_only_in, islands
+from fabricscope.model.islands import islands
 from fabricscope.model.text import plural
 from fabricscope.model.topology import Floats, Ints, Mask, Topology
 
@@ -35,13 +35,6 @@ class Drains:
         self.topology = topology
         self._broken: Ints | None = None
         self._placed: tuple[pl.DataFrame, range, Placed] | None = None
-
-    def prepare(self) -> None:
-        """Loads the compiled code that a verdict may need."""
-        topology, down = self.topology, np.zeros(self.topology.n_ports, np.bool_)
-        fabric, island = (*topology.adjacency, topology.peer_device, topology.is_host, down), self.islands(down)
-        hosts_joined(island, *fabric)
-        hosts_only_in(np.empty(0, np.int64), down, island, *fabric)
 
     def verdict(
         self,
@@ -151,8 +144,12 @@ class _Drain:
         topology, kept = self._topology, np.zeros(len(island), np.bool_)
         kept[island[topology.peer_device[remaining]]] = True
         lost = island[topology.peer_device[self.ports[topology.port_device[self.ports] == host][0]]]
-        fabric = *topology.adjacency, topology.peer_device, topology.is_host, self._down
-        return 0 if kept[lost] else hosts_only_in(np.flatnonzero(island == lost), kept, island, *fabric)
+        if kept[lost]:
+            return 0
+        (hosts, into), parted = self._attached(island, self._down), np.zeros(len(island), np.bool_)
+        parted[hosts[into == lost]] = True
+        parted[hosts[kept[into]]] = False
+        return int(parted.sum())
 
     def hosts_parted(self, islands_now: Callable[[Mask], Ints]) -> int:
         """How many fewer hosts the largest island of switches joins afterwards."""
@@ -160,9 +157,19 @@ class _Drain:
             return 0
         topology, after = self._topology, self._down.copy()
         after[self.ports] = True
-        fabric = *topology.adjacency, topology.peer_device, topology.is_host
-        joined = hosts_joined(islands_now(self._down), *fabric, self._down).max()
-        return int(joined - hosts_joined(islands(topology.port_device, topology.is_host, after), *fabric, after).max())
+        joined = self._most_joined(islands_now(self._down), self._down)
+        return joined - self._most_joined(islands(topology.port_device, topology.is_host, after), after)
+
+    def _most_joined(self, island: Ints, down: Mask) -> int:
+        hosts, into = self._attached(island, down)
+        pairs = pl.Series(hosts * len(island) + into).unique().to_numpy()
+        return int(np.bincount(pairs % len(island)).max(initial=0))
+
+    def _attached(self, island: Ints, down: Mask) -> tuple[Ints, Ints]:
+        """For each live link of a host: the host, and the island that it leads into."""
+        ports = np.flatnonzero(self._topology.is_host[self._topology.port_device] & ~down)
+        ports = ports[~down[ports ^ 1]]
+        return self._topology.port_device[ports].astype(np.int64), island[self._topology.peer_device[ports]]
 
     def _has_detour(self, port: int) -> bool:
         """Whether a link between switches has a short way round. Nearly all do, and that saves walking the fabric."""

@@ -6,11 +6,10 @@ from functools import cached_property
 
 import numpy as np
 import polars as pl
-from scipy import sparse
-from scipy.sparse import csgraph
 
 from fabricscope.analytics.capacity.workload.placed import Placed
 from fabricscope.model.errors import InputError
+from fabricscope.model.islands import components
 from fabricscope.model.topology import Floats, Ints, Mask, Topology, natural_key
 
 
@@ -98,12 +97,6 @@ def ports_named(topology: Topology, name: str) -> Ints:
     if problem:
         raise problem
     return topology.ports_of(topology.device_id(name))  # Raises, with the names that there are.
-
-
-def components(n_devices: int, a: Ints, b: Ints) -> Ints:
-    """A number for each device, shared by those that the links `a[i]`-`b[i]` connect."""
-    graph = sparse.coo_array((np.ones(len(a), np.bool_), (a, b)), shape=(n_devices, n_devices))
-    return csgraph.connected_components(graph, directed=False)[1].astype(np.int64)
 
 
 def planes_of(topology: Topology) -> tuple[list[str], Ints]:

@@ -9,10 +9,8 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
-from pydantic import BaseModel
-
+from fabricscope.analytics.capacity.outlook import Answer, Outlook, Request
 from fabricscope.analytics.capacity.settings import CapacitySettings
 from fabricscope.ingest.store import Store
 from fabricscope.model.errors import FabricscopeError
@@ -21,39 +19,21 @@ from fabricscope.model.units import SECOND, format_duration
 
 log = logging.getLogger(__name__)
 
-N1_HEADROOM, N1_UNKNOWN, ECN_DRIFT = "n1_headroom", "n1_unknown", "ecn_drift"
 # The watch rests this many times as long as it worked, so that a large fabric does not starve the pipeline.
 _REST = 9
 # The first result may have had to compile, which says nothing about how long the next will take.
 _COMPILING_S = 60
-# From this size a check has a process of its own, so that it holds up no alert and gives its memory back.
-APART_FROM_PORTS = 16_384
-# About what such a check takes. The watch rests before the first too, while the service has most to do.
-_SECONDS_A_PORT = 1e-5
+# About what a check takes. The watch rests before the first too, while the service has most to do.
+_SECONDS_TO_START, _SECONDS_A_PORT = 0.5, 1e-5
 # Polars and Arrow each keep freed memory for a while, which the other then cannot use.
 _FREE_AT_ONCE = {"_RJEM_MALLOC_CONF": "dirty_decay_ms:0,muzzy_decay_ms:0", "MIMALLOC_PURGE_DELAY": "0"}
 
 
-@dataclass(frozen=True)
-class Outlook:
-    n1_utilization: float | None = None
-    n1_worst_failure: str | None = None
-    advisories: dict[str, str] = field(default_factory=dict)
-
-
-class Request(BaseModel):
-    store: str
-    settings: CapacitySettings
-    before: Outlook
-
-
-class Answer(BaseModel):
-    outlook: Outlook = Outlook()
-    problems: list[str] = []
-
-
 class _Apart:
-    """A check in another process. It ends by itself within `max_cpu`, also if the service is killed."""
+    """A check in another process, so that it holds up no alert, and gives its memory back.
+
+    It ends by itself within `max_cpu`, also if the service is killed.
+    """
 
     def __init__(self, request: Request) -> None:
         self._answer, self._errors = tempfile.TemporaryFile(), tempfile.TemporaryFile()  # noqa: SIM115
@@ -61,7 +41,7 @@ class _Apart:
         with tempfile.TemporaryFile() as question:
             question.write(request.model_dump_json().encode())
             question.seek(0)
-            command = sys.executable, "-P", "-m", "fabricscope.analytics.capacity.outlook"
+            command = sys.executable, "-P", "-m", "fabricscope.analytics.capacity.check"
             self.process = subprocess.Popen(
                 command, stdin=question, stdout=self._answer, stderr=self._errors, env=os.environ | _FREE_AT_ONCE
             )
@@ -87,7 +67,7 @@ class _Apart:
 
 
 class CapacityWatch:
-    """A check in a process of its own holds `room`, and waits for other work that takes much memory to give it up."""
+    """A check holds `room`, and waits for other work that takes much memory to give it up."""
 
     def __init__(
         self,
@@ -102,7 +82,7 @@ class CapacityWatch:
         self._versions: list[int | None] = []
         self._problems: list[str] = []
         self._apart: _Apart | None = None
-        self._excused_s, self._has_input = _COMPILING_S, False
+        self._excused_s = _COMPILING_S
 
     def check(self) -> Outlook:
         """Cheap to call often: it works only when it is due and the store has changed. Unknown stays None."""
@@ -125,29 +105,22 @@ class CapacityWatch:
     def _begin(self, versions: list[int | None]) -> None:
         files, settings = self._store.tables[LINKS.name].files(), self._settings
         ports = 2 * int(files["num_records"].sum()) if files.height else 0
-        self._has_input = ports > 0 and any(self._store.time_range(table.name) for table in (PORTS, QUEUES))
-        if APART_FROM_PORTS <= ports <= settings.max_ports:
-            self._due = self._created + _REST * _SECONDS_A_PORT * ports
-            if self._clock() < self._due or not self._room.acquire(blocking=False):
-                return
-        self._started, self._versions, before = self._clock(), versions, self._outlook
-        if ports > settings.max_ports:
+        self._started, self._due = self._clock(), self._created + _REST * (_SECONDS_TO_START + _SECONDS_A_PORT * ports)
+        if not ports or not any(self._store.time_range(table.name) for table in (PORTS, QUEUES)):
+            self._conclude(Answer)
+        elif ports > settings.max_ports:
             problem = (
                 f"N+1 headroom and ECN drift are not checked: the topology lists {ports:,} ports, and "
                 f"capacity.max_ports is {settings.max_ports:,}. Raise it where 1 GB a million ports can be spared"
             )
             self._conclude(lambda: Answer(problems=[problem]))
-        elif ports >= APART_FROM_PORTS:
-            self._excused_s = 0
+        elif self._started >= self._due and self._room.acquire(blocking=False):
             try:
-                self._apart = _Apart(Request(store=self._store.location, settings=settings, before=before))
+                self._apart = _Apart(Request(store=self._store.location, settings=settings, before=self._outlook))
             except BaseException:
                 self._room.release()
                 raise
-        else:
-            from fabricscope.analytics.capacity.outlook import look
-
-            self._conclude(lambda: look(self._store, settings, before))
+            self._versions = versions
 
     def _conclude(self, work: Callable[[], Answer]) -> None:
         # If the work fails, the last figure must not stand as if it were fresh, and the watch rests all the same.
@@ -160,9 +133,7 @@ class CapacityWatch:
             if self._outlook.n1_worst_failure is not None:
                 worked, self._excused_s = worked - self._excused_s, 0
             self._due = self._clock() + max(self._settings.interval / SECOND, _REST * worked)
-        # A store without links or counters yet is no news.
-        problems = answer.problems if self._has_input else []
-        for problem in problems:
+        for problem in answer.problems:
             if problem not in self._problems:
                 log.warning("%s", problem)
-        self._problems = problems
+        self._problems = answer.problems

@@ -4,13 +4,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 
-import numpy as np
 import polars as pl
 
 from fabricscope.ingest.store import Store
 from fabricscope.ingest.store.analyses import LONGEST_SILENCE_NS, Analysed, Span, joined
 from fabricscope.ingest.store.delta.table import field
 from fabricscope.model.derived_tables import RATES_OF
+from fabricscope.model.islands import components
 from fabricscope.model.schema import Batch
 from fabricscope.model.tables import DEVICES, LINKS, PLACEMENT, TABLES
 from fabricscope.model.topology import numbered_names
@@ -113,13 +113,9 @@ def _both_count(one: Analysed, other: Analysed) -> bool:
 
 def _fabrics(static: Batch) -> dict[str, int]:
     """For each cabled device and its server, a number that it shares with all that it can reach."""
-    from scipy.sparse import coo_array  # only now, as a first analysis has no use for them
-    from scipy.sparse.csgraph import connected_components
-
     links, servers = static[LINKS.name], static[DEVICES.name].drop_nulls("node")
     if links.is_empty():
         return {}
     sides = (("a_device", "device"), ("b_device", "node"))
     names, ends = numbered_names(*(pl.concat([links[end], servers[part]]) for end, part in sides))
-    graph = coo_array((np.ones(len(ends) // 2, np.bool_), (ends[::2], ends[1::2])), shape=(len(names), len(names)))
-    return dict(zip(names, connected_components(graph, directed=False)[1].tolist(), strict=True))
+    return dict(zip(names, components(len(names), ends[::2], ends[1::2]).tolist(), strict=True))

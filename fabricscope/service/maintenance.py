@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from fabricscope.analytics.capacity import CapacityWatch
+from fabricscope.analytics.capacity.watch import CapacityWatch
 from fabricscope.analytics.lossless import record_lossless_queues
 from fabricscope.background import give_way
 from fabricscope.config import Config
@@ -14,7 +14,7 @@ from fabricscope.ingest.store.maintenance.schedule import Upkeep
 
 log = logging.getLogger(__name__)
 
-_HEADROOM_EVERY_S, _TIDY_EVERY_S = 3, 60
+_HEADROOM_EVERY_S, _TIDY_EVERY_S = 1, 60
 _UPKEEP_NICENESS = 12
 
 

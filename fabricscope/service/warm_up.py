@@ -6,9 +6,8 @@ from pathlib import Path
 
 import polars as pl
 
-from fabricscope.analytics.capacity.drain import Drains
-from fabricscope.analytics.capacity.outlook import look
-from fabricscope.analytics.capacity.watch import Outlook
+from fabricscope.analytics.capacity.check import check
+from fabricscope.analytics.capacity.outlook import Outlook
 from fabricscope.config import Config
 from fabricscope.ingest.collectors.gnmic_events import encode_events
 from fabricscope.ingest.event_time.clocks import Clocks
@@ -40,8 +39,7 @@ def warm_up(scratch: Path) -> None:
             publisher.flush()
         _send_events(transport, simulation.advance(_EVENTS_S * SECOND))
         Service(config, store, transport).run(threading.Event(), lambda: 100 * MS)
-    look(store, config.capacity, Outlook())
-    Drains(store.topology()).prepare()
+    check(store, config.capacity, Outlook())
     Upkeep(store, config.pipeline, thorough=True).round()
     _doubt_a_clock(native[QUEUES.name])
 

@@ -12,7 +12,8 @@ from urllib.parse import quote, unquote
 import polars as pl
 from pydantic import BaseModel, ValidationError
 
-from fabricscope.ingest.store.backends.location import Folder, Location, locate
+from fabricscope.ingest.store.backends import locate
+from fabricscope.ingest.store.backends.location import Folder, Location
 from fabricscope.ingest.store.delta.checkpoints import Checkpoints
 from fabricscope.ingest.store.delta.table import Change, DeltaFolder, Marks, Reader, field
 from fabricscope.model.derived_tables import INCIDENT_LOG, STORED

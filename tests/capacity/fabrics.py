@@ -9,7 +9,9 @@ import numpy as np
 import polars as pl
 
 from fabricscope.analytics.capacity import Routing, Study
+from fabricscope.analytics.capacity.check import check
 from fabricscope.analytics.capacity.fabric import FabricState
+from fabricscope.analytics.capacity.outlook import Outlook
 from fabricscope.analytics.capacity.workload.demand import from_table, uniform
 from fabricscope.model.topology import Topology
 
@@ -118,3 +120,7 @@ def _towards(out, dst, is_host, routing):
             weights[node][port, peer, speed] = speed * narrowed if routing.by_capacity else 1
         behind[node] = math.inf if hops.get(node) == 1 else sum(weights[node].values())
     return hops, weights
+
+
+def outlook_of(store, settings, before=None):
+    return check(store, settings, before or Outlook()).outlook

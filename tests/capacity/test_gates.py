@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from fabricscope.analytics.capacity import CapacitySettings, CapacityWatch, Study
+from fabricscope.analytics.capacity import CapacitySettings, Study
 from fabricscope.analytics.capacity.drain import Drains
 from fabricscope.analytics.capacity.ranking import HARM
 from fabricscope.analytics.sql.window import extent
@@ -18,7 +18,7 @@ from fabricscope.model.tables import PLACEMENT
 from fabricscope.model.units import SECOND
 from tests.analytics import made_up
 from tests.capacity.commands import report, run
-from tests.capacity.fabrics import clos, links_of, study_of, uneven
+from tests.capacity.fabrics import clos, links_of, outlook_of, study_of, uneven
 from tests.capacity.test_telemetry import EPOCH, record, ring
 
 ACROSS = [0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15]
@@ -46,7 +46,7 @@ def test_without_timings_the_ranking_the_tile_and_the_gauge_say_unknown(untimed)
     answer = report("whatif", "--store", untimed.location, "--max-utilization", 0.9, status=1)
     assert answer["verdict"].startswith("N+1 headroom is unknown")
     assert (answer["safe"], answer["safe_scale"], answer["safe_load"]) == (None, None, None)
-    outlook = CapacityWatch(untimed, CapacitySettings()).check()
+    outlook = outlook_of(untimed, CapacitySettings())
     assert (outlook.n1_utilization, list(outlook.advisories)) == (None, ["n1_unknown"])
     untimed.save_status(ServiceStatus(worker_id="w", updated_ns=EPOCH, advisories=outlook.advisories))
     for current in (False, True):
@@ -58,7 +58,7 @@ def test_without_timings_a_fabric_that_holds_at_line_rate_is_safe(tmp_path):
     store = record(tmp_path, ring(range(16), 360), op=None)
     ranking = Study.from_store(store).rank()
     assert (ranking.safe, ranking.bounds.most) == (True, pytest.approx(1 / 3, abs=0.01))
-    assert CapacityWatch(store, CapacitySettings()).check().n1_utilization == ranking.bounds.most
+    assert outlook_of(store, CapacitySettings()).n1_utilization == ranking.bounds.most
 
 
 @pytest.mark.parametrize(

@@ -4,20 +4,22 @@ import itertools
 import threading
 import time
 from contextlib import suppress
+from types import SimpleNamespace
 
 import numpy as np
 import polars as pl
 import pytest
 
 from benchmarks.prediction import CASES, compare
-from fabricscope.analytics.capacity import CapacitySettings, CapacityWatch, Study
-from fabricscope.analytics.capacity.outlook import affordable_window
+from fabricscope.analytics.capacity import CapacitySettings, Study
+from fabricscope.analytics.capacity.check import affordable_window
+from fabricscope.analytics.capacity.watch import CapacityWatch
 from fabricscope.analytics.capacity.workload.burstiness import TUNING_STATE, Tuning, measure_burstiness
 from fabricscope.ingest.store import Store
 from fabricscope.model.derived_tables import STORED
 from fabricscope.model.errors import InputError
 from fabricscope.model.units import MS, SECOND
-from tests.capacity.fabrics import clos, study_of
+from tests.capacity.fabrics import clos, outlook_of, study_of
 
 EPOCH = 1_767_225_600 * SECOND
 CABLES = clos(4, 4, 4)
@@ -132,23 +134,21 @@ def until_known(watch):
     return outlook
 
 
-def test_a_large_fabric_is_checked_in_another_process_with_the_same_result(tmp_path, monkeypatch):
+def test_a_check_in_another_process_has_the_same_result(tmp_path):
     store, clock = record(tmp_path, ring(range(16), 330)), Clock()
     settings = CapacitySettings(window="5s", max_utilization=0.1)
-    expected = CapacityWatch(store, settings).check()
-    monkeypatch.setattr("fabricscope.analytics.capacity.watch.APART_FROM_PORTS", 1)
+    expected = outlook_of(store, settings)
     watch = CapacityWatch(store, settings, clock)
-    clock.now += 1
+    clock.now += 5
     assert watch.check().n1_utilization is None
     assert until_known(watch) == expected
     assert list(expected.advisories) == ["n1_headroom"]
 
 
 def test_a_check_in_another_process_waits_for_room_and_gives_it_back(tmp_path, monkeypatch):
-    monkeypatch.setattr("fabricscope.analytics.capacity.watch.APART_FROM_PORTS", 1)
     clock, room = Clock(), threading.Semaphore(0)
     watch = CapacityWatch(record(tmp_path, ring(range(16), 330)), CapacitySettings(), clock, room)
-    clock.now += 1
+    clock.now += 5
     with monkeypatch.context() as patch:
         patch.setattr("subprocess.Popen", lambda *_, **__: pytest.fail("started without room"))
         watch.check()
@@ -165,11 +165,10 @@ def test_a_fabric_beyond_the_limit_is_not_checked_and_the_log_says_why(tmp_path,
     assert "lists 64 ports, and capacity.max_ports is 63" in caplog.text
 
 
-def test_a_check_that_takes_too_long_is_given_up_and_the_log_says_why(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("fabricscope.analytics.capacity.watch.APART_FROM_PORTS", 1)
+def test_a_check_that_takes_too_long_is_given_up_and_the_log_says_why(tmp_path, caplog):
     store, clock, deadline = record(tmp_path, ring(range(16), 330)), Clock(), time.monotonic() + 120
     watch = CapacityWatch(store, CapacitySettings(max_cpu="1ms"), clock)
-    clock.now += 1
+    clock.now += 5
     while not caplog.text and time.monotonic() < deadline:
         assert watch.check().n1_utilization is None
         time.sleep(0.05)
@@ -187,33 +186,27 @@ def test_the_window_is_cut_to_the_rows_allowed_but_keeps_two_polls(tmp_path, max
     assert (end - start, end) == (seconds * SECOND, EPOCH + 20 * SECOND)
 
 
-def test_the_watch_rests_after_a_slow_check_that_found_nothing(tmp_path, monkeypatch):
-    def slow_look(*_):
-        clock.now += 10
-        looks.append(clock.now)
-        raise MemoryError
+def test_the_watch_rests_after_a_slow_check_that_failed(tmp_path, monkeypatch):
+    def slow_check(_):
+        started.append(clock.now)
+        clock.now += 9
+        return SimpleNamespace(process=SimpleNamespace(poll=lambda: 1), answer=lambda: 1 / 0)
 
-    clock, looks = Clock(), []
-    monkeypatch.setattr("fabricscope.analytics.capacity.outlook.look", slow_look)
-    watch = CapacityWatch(Store.create(tmp_path), CapacitySettings(), clock)
-    for _ in range(100):
-        with suppress(MemoryError):
+    clock, started = Clock(), []
+    monkeypatch.setattr("fabricscope.analytics.capacity.watch._Apart", slow_check)
+    watch = CapacityWatch(record(tmp_path, ring(range(16), 100)), CapacitySettings(), clock)
+    for _ in range(120):
+        with suppress(ZeroDivisionError):
             watch.check()
         clock.now += 1
-    assert [at - looks[0] for at in looks] == [0, 100]
+    assert started == [5, 105]
 
 
-def test_the_watch_warns_while_headroom_is_gone(tmp_path):
-    order, clock = [0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15], Clock()
-    watch = CapacityWatch(Store.create(tmp_path), CapacitySettings(window="19s"), clock)
-    assert watch.check().n1_utilization is None
-    seen = []
+def test_a_check_warns_while_headroom_is_gone(tmp_path):
+    order, outlook, seen = [0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15], None, []
     for number, gbps in enumerate([294, 330, 294, 240]):
-        record(tmp_path, ring(order, gbps), ranks=order, start=20 * number)
-        earlier = watch.check()
-        clock.now += 5
-        outlook = watch.check()
-        assert earlier != outlook
+        store = record(tmp_path, ring(order, gbps), ranks=order, start=20 * number)
+        outlook = outlook_of(store, CapacitySettings(window="19s"), outlook)
         seen.append((round(outlook.n1_utilization, 2), outlook.n1_worst_failure, list(outlook.advisories)))
     warned = ["n1_headroom"]
     assert seen == [(0.98, "spine0", []), (1.1, "spine0", warned), (0.98, "spine0", warned), (0.8, "spine0", [])]
@@ -234,6 +227,6 @@ def test_the_watch_says_when_bursts_have_drifted_since_the_last_tuning(tmp_path,
     assert (seen.device, seen.port, seen.peak_bytes, seen.bursts) == ("leaf1", "p2", 400_000, 20)
     bursts(peak_bytes, 20)
     settings = CapacitySettings(window="19s")
-    assert "ecn_drift" not in CapacityWatch(store, settings).check().advisories
+    assert "ecn_drift" not in outlook_of(store, settings).advisories
     store.save(TUNING_STATE, Tuning(end_ns=EPOCH, seen=seen, expected_peak_bytes=1_000_000))
-    assert ("ecn_drift" in CapacityWatch(store, settings).check().advisories) == drifted
+    assert ("ecn_drift" in outlook_of(store, settings).advisories) == drifted

@@ -2,10 +2,10 @@ import polars as pl
 import pytest
 
 from fabricscope.model.errors import InputError
-from fabricscope.model.routing import hops_to
 from fabricscope.model.text import to_csv
 from fabricscope.model.topology import Topology
 from fabricscope.model.units import format_duration, parse_duration
+from fabricscope.synth.hops import hops_to
 from tests.analytics.made_up import links
 
 

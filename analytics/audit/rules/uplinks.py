@@ -6,7 +6,7 @@ import polars as pl
 
 from fabricscope.analytics.audit.finding import Fault, Verdict, some
 from fabricscope.analytics.audit.subject import Subject, usual
-from fabricscope.analytics.capacity.fabric import components
+from fabricscope.model.islands import components
 
 _PEERS = ("height", "plane", "site")
 

@@ -14,7 +14,7 @@ import numpy as np
 from fabricscope.analytics.capacity.fabric import FabricState
 from fabricscope.analytics.capacity.routing.trunks import Colours, Trunks, mix, numbered, sum_by
 from fabricscope.analytics.capacity.workload.demand import Demand
-from fabricscope.model.islands import islands
+from fabricscope.model.islands import components
 from fabricscope.model.topology import Ints, Mask, group_members
 
 
@@ -41,8 +41,7 @@ class _Arcs(NamedTuple):
 
     def parts(self, n_switches: int) -> Iterator[tuple[Ints, Ints, "_Arcs"]]:
         """Each set of switches that these arcs join, with the places of its own arcs, and those numbered anew."""
-        ends = np.column_stack([self.near, self.far]).ravel()
-        part = islands(ends, np.zeros(n_switches, np.bool_), np.zeros(len(ends), np.bool_))
+        part = components(n_switches, self.near, self.far)
         starts, members = group_members(part[self.near], n_switches)
         for one in np.flatnonzero(np.diff(starts)):
             own = members[starts[one] : starts[one + 1]]

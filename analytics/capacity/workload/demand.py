@@ -6,9 +6,10 @@ import numpy as np
 import polars as pl
 from scipy import sparse
 
-from fabricscope.analytics.capacity.fabric import FabricState, components
+from fabricscope.analytics.capacity.fabric import FabricState
 from fabricscope.analytics.capacity.routing.trunks import Trunks, mix, numbered, sum_by
 from fabricscope.model.errors import InputError
+from fabricscope.model.islands import components
 from fabricscope.model.topology import Floats, Ints, Topology
 
 MOST_LOAD = 10.0

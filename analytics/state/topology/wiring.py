@@ -56,7 +56,6 @@ class Wiring:
         """Works out now what would otherwise hold up the first alert of a large fabric."""
         if len(self) > _LARGE:
             self.layout.prepare()
-            self.drains.prepare()
             self.panels(HOST)
             import_module("scipy.sparse.csgraph")
 

@@ -11,8 +11,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from fabricscope.model.derived_tables import STORED, Rollup
-from fabricscope.model.jit import compiled
-from fabricscope.model.keys import extended
+from fabricscope.model.keys import NAME, KeyIndex, extended
 from fabricscope.model.schema import TEXT
 from fabricscope.model.topology import Floats, Ints
 
@@ -20,56 +19,12 @@ _EARLIEST, _LATEST = np.iinfo(np.int64).min, np.iinfo(np.int64).max
 _DOWN = "down_samples"
 
 
-class _Numbers:
-    """Numbers integers from 0, in order of appearance."""
-
-    def __init__(self) -> None:
-        self._known: Ints = np.array([_LATEST])
-        self._numbers: Ints = np.array([-1])
-        self.count = 0
-
-    def of(self, values: Ints) -> Ints:
-        at = np.searchsorted(self._known, values)
-        numbers = np.where(self._known[at] == values, self._numbers[at], -1)
-        if (unknown := numbers < 0).any():
-            new, first, which = np.unique(values[unknown], return_index=True, return_inverse=True)
-            given = self.count + np.argsort(np.argsort(first))
-            numbers[unknown], places = given[which], np.searchsorted(self._known, new)
-            self._known, self._numbers = np.insert(self._known, places, new), np.insert(self._numbers, places, given)
-            self.count += len(new)
-        return numbers
-
-
-class _Series:
-    """Numbers series without a join, which would hash all the known keys again for every batch."""
-
-    def __init__(self, keys: pl.Schema) -> None:
-        self._names = {name: pl.Categorical(pl.Categories.random()) for name, dtype in keys.items() if dtype == TEXT}
-        self._values = {name: _Numbers() for name in keys if name not in self._names}
-        self._pairs = {name: _Numbers() for name in keys.names()[:-1]}
-        self.keys = pl.DataFrame(schema={**keys, **self._names})
-
-    def of(self, rows: pl.DataFrame) -> Ints:
-        keys = rows.select(pl.col(name).cast(dtype) for name, dtype in self.keys.schema.items())
-        *outer, last = keys.get_columns()
-        ids = self._codes(last)
-        for column in reversed(outer):
-            ids = self._pairs[column.name].of(self._codes(column) << 32 | ids)
-        new = np.flatnonzero(ids >= self.keys.height)
-        if len(new):
-            self.keys = pl.concat([self.keys, keys[new[np.unique(ids[new], return_index=True)[1]]]])
-        return ids
-
-    def _codes(self, column: pl.Series) -> Ints:
-        if column.name in self._names:
-            return column.to_physical().to_numpy().astype(np.int64)
-        return self._values[column.name].of(column.to_numpy())
-
-
 class Totals:
     def __init__(self, rollup: Rollup) -> None:
         self._rollup, self._table = rollup, rollup.stored
-        self._series = _Series(pl.Schema({key: rollup.of.schema[key] for key in rollup.of.series_keys}))
+        types = {key: rollup.of.schema[key] for key in rollup.of.series_keys}
+        self._index = KeyIndex()
+        self._keys = pl.DataFrame(schema={key: NAME if dtype == TEXT else dtype for key, dtype in types.items()})
         self._arrays: dict[str, NDArray[Any]] = {}
         self._room = 0
         self._counted: tuple[Ints, Ints] | None = None
@@ -79,7 +34,7 @@ class Totals:
         """What `add` needs of the stored samples."""
         rollup = self._rollup
         measures = ("up" if name == _DOWN else name for name in (*rollup.means, *rollup.maxima, *rollup.sums))
-        stored = {**STORED[rollup.of.name].schema, **self._series.keys.schema}
+        stored = {**STORED[rollup.of.name].schema, **self._keys.schema}
         return pl.Schema({name: stored[name] for name in (*rollup.of.keys, "interval_ns", "reset", *measures)})
 
     def start_from(self, rolled: Iterable[pl.DataFrame]) -> None:
@@ -108,8 +63,8 @@ class Totals:
 
     def rows(self, at_a_time: int, **constants: int) -> Iterator[pl.DataFrame]:
         rollup = self._rollup
-        for start in range(0, self._series.keys.height, at_a_time):
-            keys = self._series.keys.slice(start, at_a_time)
+        for start in range(0, self._keys.height, at_a_time):
+            keys = self._keys.slice(start, at_a_time)
             part = {name: array[start : start + keys.height] for name, array in self._arrays.items()}
             weights = {name: part[f"time_{name}"] for name in (*rollup.means, *rollup.sums) if name in part}
             covered_ns = np.zeros(keys.height)
@@ -122,9 +77,12 @@ class Totals:
             yield self._table.complete(keys.with_columns(*columns, **constants))
 
     def _ids(self, rows: pl.DataFrame) -> Ints:
-        ids = self._series.of(rows)
-        if self._series.keys.height > self._room:
-            self._room = self._series.keys.height * 9 // 8
+        keys = rows.select(pl.col(name).cast(dtype) for name, dtype in self._keys.schema.items())
+        ids, firsts = self._index.admit(keys)
+        if len(firsts):
+            self._keys = pl.concat([self._keys, keys[firsts]])
+        if self._keys.height > self._room:
+            self._room = self._keys.height * 9 // 8
         return ids
 
     def _array(self, name: str, fill: float) -> NDArray[Any]:
@@ -153,20 +111,13 @@ class Totals:
                 _accumulate(ids, values(name), interval_ns, name in rollup.means, total, time_ns)
         for name in rollup.maxima:
             if wanted(maximum_prefix + name, f"max_{name}"):
-                _raise_to(ids, values(maximum_prefix + name), self._array(f"max_{name}", np.nan))
+                np.fmax.at(self._array(f"max_{name}", np.nan), ids, values(maximum_prefix + name))
 
 
-@compiled
 def _accumulate(ids: Ints, values: Floats, interval_ns: Floats, weighted: bool, total: Floats, time_ns: Floats) -> None:
-    for row in range(len(ids)):
-        if not np.isnan(values[row]):
-            one, amount = ids[row], values[row] * (interval_ns[row] if weighted else 1.0)
-            total[one] = amount if np.isnan(total[one]) else total[one] + amount
-            time_ns[one] += interval_ns[row]
-
-
-@compiled
-def _raise_to(ids: Ints, values: Floats, highest: Floats) -> None:
-    for row in range(len(ids)):
-        if values[row] > highest[ids[row]] or np.isnan(highest[ids[row]]):
-            highest[ids[row]] = values[row]
+    """A total is unknown until its series has had a value."""
+    if not (known := ~np.isnan(values)).all():
+        ids, values, interval_ns = ids[known], values[known], interval_ns[known]
+    total[ids[np.isnan(total[ids])]] = 0
+    np.add.at(total, ids, values * interval_ns if weighted else values)
+    np.add.at(time_ns, ids, interval_ns)

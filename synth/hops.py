@@ -15,14 +15,6 @@ def hops_to(topology: Topology, destination: int, up: Mask | None = None) -> Int
     return breadth_first(starts, ports, topology.peer_device, live, topology.is_host, destination)
 
 
-def next_ports(topology: Topology, device: int, hops: Ints, up: Mask | None = None) -> Ints:
-    """The ports of `device` on a shortest path to the destination that `hops` was measured to."""
-    ports = topology.ports_of(device)
-    left = hops[topology.peer_device[ports]]
-    closer = (left >= 0) & (left == hops[device] - 1) & (~topology.is_host[topology.peer_device[ports]] | (left == 0))
-    return ports[closer if up is None else closer & up[ports]]
-
-
 @compiled
 def breadth_first(starts: Ints, ports: Ints, peer_device: Ints, up: Mask, is_host: Mask, destination: int) -> Ints:
     hops = np.full(len(is_host), UNREACHABLE, np.int64)

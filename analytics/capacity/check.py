@@ -1,0 +1,86 @@
+"""One check of N+1 headroom and ECN drift. Run as a module, it reads a `Request` and prints the `Answer`."""
+
+import os
+import signal
+import sys
+
+import polars as pl
+
+from fabricscope.analytics.capacity.outlook import Answer, Outlook, Request
+from fabricscope.analytics.capacity.ranking import Ranking
+from fabricscope.analytics.capacity.settings import CapacitySettings
+from fabricscope.analytics.capacity.study import Study
+from fabricscope.analytics.capacity.workload.burstiness import TUNING_STATE, Tuning, drift, measure_burstiness
+from fabricscope.analytics.capacity.workload.telemetry import time_window
+from fabricscope.ingest.store import Store
+from fabricscope.model.errors import InputError
+from fabricscope.model.tables import PORTS, QUEUES
+from fabricscope.model.units import SECOND
+
+N1_HEADROOM, N1_UNKNOWN, ECN_DRIFT = "n1_headroom", "n1_unknown", "ecn_drift"
+# An advisory stands until its measure is this far back inside the limit, so that noise does not make it flap.
+_CLEARS_AT = 0.95
+_FEWEST_POLLS = 2
+
+
+def check(store: Store, settings: CapacitySettings, before: Outlook) -> Answer:
+    advisories: dict[str, str | None] = {}
+    utilization, worst, problems = None, None, []
+    try:
+        tuning = store.load(TUNING_STATE, Tuning)
+    except InputError as error:
+        tuning, problems = None, [f"ECN drift is unknown: {error}"]
+    try:
+        window, topology = affordable_window(store, settings), store.topology()
+        if tuning and (bursts := measure_burstiness(store, topology, *window)):
+            factor = settings.drift_factor * (_CLEARS_AT if ECN_DRIFT in before.advisories else 1)
+            advisories[ECN_DRIFT] = drift(tuning, bursts, factor)
+        ranking = Study.from_store(store, *window, settings.routing, topology).rank()
+        limit, worst = settings.max_utilization, ranking.worst_failure
+        utilization = ranking.bounds.figure(limit)
+        advisories[N1_HEADROOM] = _headroom(ranking, utilization, limit, N1_HEADROOM in before.advisories)
+        if utilization is None:
+            advisories[N1_UNKNOWN] = (
+                f"N+1 headroom is unknown: after one failure a link would be at {ranking.bounds.explained}"
+            )
+    except InputError as error:
+        problems.append(f"N+1 headroom is unknown: {error}")
+    outlook = Outlook(utilization, worst, {name: text for name, text in advisories.items() if text})
+    return Answer(outlook=outlook, problems=problems)
+
+
+def affordable_window(store: Store, settings: CapacitySettings) -> tuple[int, int]:
+    """As much of `window` as holds about `max_rows`, going by the files' statistics."""
+    start, end = time_window(store, None, None, settings.window)
+    first, last = pl.col("min.ts_ns"), pl.col("max.ts_ns")
+    inside = (pl.min_horizontal(last, end) - pl.max_horizontal(first, start) + 1) / (last - first + 1)
+    rows, poll_ns = 0.0, 0.0
+    for table in (PORTS, QUEUES):
+        files = store.tables[table.name].listing().between(start, end)
+        if files.height and "min.ts_ns" in files.columns:
+            rows += files.select((pl.col("num_records") * inside).sum()).item()
+            poll_ns = max(poll_ns, files.select(pl.max_horizontal(pl.col("^max.interval_ns$"), 0).median()).item())
+    if rows <= settings.max_rows:
+        return start, end
+    return max(start, end - int(max((end - start) * settings.max_rows / rows, _FEWEST_POLLS * poll_ns))), end
+
+
+def _headroom(ranking: Ranking, utilization: float | None, limit: float, standing: bool) -> str | None:
+    if ranking.severing_failure or ranking.now.severed_gbps:
+        return ranking.verdict
+    # Whole percents, as a link that is exactly full measures a little above or below.
+    if utilization is None or round(utilization, 2) <= limit * (_CLEARS_AT if standing else 1):
+        return None
+    return (
+        f"N+1 headroom is {'gone' if utilization > limit else 'barely back'}: after losing "
+        f"{ranking.worst_failure} a link would be at {ranking.bounds.span}, and the limit is {limit:.0%}. "
+        "`fabricscope whatif` ranks every failure."
+    )
+
+
+if __name__ == "__main__":
+    os.nice(10)
+    request = Request.model_validate_json(sys.stdin.buffer.read())
+    # Without a handler the signal ends the process, even inside a compiled loop.
+    signal.setitimer(signal.ITIMER_PROF, request.settings.max_cpu / SECOND)
+    print(check(Store.open(request.store), request.settings, request.before).model_dump_json())
