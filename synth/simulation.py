@@ -1,6 +1,7 @@
 """A scenario, running: telemetry out, faults in, and the truth kept aside."""
 
 import math
+from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -12,6 +13,7 @@ from fabricscope.model.tables import COLLECTIVES, PLACEMENT, PROBES
 from fabricscope.model.units import SECOND
 from fabricscope.synth.faults import INCIDENT_KINDS, PLANNERS
 from fabricscope.synth.faults.stage import Stage, TrueFault
+from fabricscope.synth.gpus import Gpus
 from fabricscope.synth.hardware import Hardware
 from fabricscope.synth.probes import Prober
 from fabricscope.synth.scenario import Scenario, fabric_tables
@@ -65,11 +67,11 @@ class Simulation:
                 raise InputError(
                     f"topology: no path leads from {topology.names[flow.src]} to {topology.names[flow.dst]}"
                 )
-        self._collector, self._prober = Collector(world), Prober(world)
+        self._collector, self._prober, self._gpus = Collector(world), Prober(world), Gpus(world, self.jobs)
         if spec.switch.watchdog:
             Watchdog(world)
-        self._stage = Stage(world, self._collector, self.jobs, spare, domains[0], world.rng("faults"))
-        self.worn: list[WornPart] = list(self._collector.worn)
+        self._stage = Stage(world, self._collector, self._gpus, self.jobs, spare, domains[0], world.rng("faults"))
+        self.worn: list[WornPart] = [*self._collector.worn, *self._gpus.worn]
         """The worn parts, and the breaks that jobs have taken so far."""
         self._onsets_ns: list[int] = []
         takes_breaks = spec.wear.evaluate_every or spec.wear.checkpoint_every or spec.wear.restart_every
@@ -146,11 +148,12 @@ class Simulation:
         while self._collector.next_ns <= self.elapsed_ns:
             self.world.run(self._collector.next_ns)
             self._collector.sample()
+            self._gpus.sample()
             for job in self.jobs:
                 job.note_stuck(stuck_after)
         if self.done:
             self.world.run(self.duration_ns)
-        batch = self._collector.take_rows(self.epoch_ns, last=self.done)
+        batch = self._collector.take_rows(self.epoch_ns, last=self.done) | self._gpus.take_rows(self.epoch_ns)
         batch[COLLECTIVES.name] = pl.concat([COLLECTIVES.empty(), *(job.take_rows(self.epoch_ns) for job in self.jobs)])
         batch[PROBES.name] = self._prober.take_rows(self.epoch_ns)
         return {name: rows for name, rows in batch.items() if rows.height}
@@ -165,10 +168,7 @@ class Simulation:
     @cached_property
     def injectable(self) -> list[str]:
         """The kinds of fault that this fabric and its workload leave room for."""
-        stage = self._stage
-        rehearsal = Stage(
-            stage.world, stage.collector, stage.jobs, stage.spare, stage.leaf, self.world.rng("rehearsal")
-        )
+        rehearsal = replace(self._stage, rng=self.world.rng("rehearsal"), taken=[])
         kinds = []
         # Too little headroom does nothing until something else makes that port pause.
         for kind in (kind for kind in INCIDENT_KINDS if kind != "lossless_drop"):

@@ -163,13 +163,14 @@ class Probes(Settings):
 FaultName = Literal[
     "pause_storm", "pause_deadlock", "slow_receiver", "incast", "ecmp_collision", "overload", "slow_link", "link_down",
     "link_flap", "switch_down", "plane_down", "plane_imbalance", "corruption", "lossless_drop", "class_interference",
-    "straggler", "hang", "tail_latency", "telemetry_gap", "drain", "counter_reset", "late_batch",
+    "straggler", "hang", "tail_latency", "telemetry_gap", "gpu_fault",
+    "drain", "counter_reset", "late_batch",
 ]  # fmt: skip
 
 _ONLY_FOR = {
     "gbps": ("slow_link", "slow_receiver"),
     "reported": ("slow_link",),
-    "rank": ("straggler", "hang"),
+    "rank": ("straggler", "hang", "gpu_fault"),
     "plane": ("plane_down", "plane_imbalance"),
 }
 
@@ -214,6 +215,8 @@ class Telemetry(Settings):
     pfc_interval: Period | None = None
     queue_interval: Period | None = None
     watermark_interval: Period | None = None
+    gpu_interval: Period | None = None
+    """By default, a second at least."""
     pause_duration: bool = True
     hosts: bool = True
     """Whether hosts report their ports too."""
@@ -255,6 +258,8 @@ class Wear(Settings):
     """A number of ports, as is `steady_fec`."""
     stray_every: Period = 30 * SECOND
     steady_fec: Parts = 0
+    old_xids: Parts = 0
+    """GPUs that work, and whose exporters still show an error from before their repair."""
     evaluate_every: Steps = 0
     checkpoint_every: Steps = 0
     restart_every: Steps = 0
@@ -275,6 +280,7 @@ WEAR_PROFILES: dict[str, dict[str, Any]] = {
         "flapping_uplinks": 1,
         "stray_errors": 3,
         "steady_fec": 8,
+        "old_xids": 2,
         "evaluate_every": 60,
         "checkpoint_every": 50,
         "restart_every": 150,

@@ -167,7 +167,7 @@ class Collector:
         facing, at_host = own[:, peer], np.where(hardware.at_host, 1.0, np.nan)
         # Bit errors come with time, whatever the load, since an idle link sends codewords too.
         uncorrected = world.bit_errors[peer] * hardware.rate / hardware.packet
-        healthy = HEALTHY_CORRECTED * self._fec_factor * world.now_ns * hardware.rate / CODEWORD_BYTES
+        correcting_ns = HEALTHY_CORRECTED * self._fec_factor * world.now_ns + world.corrected
         columns = {
             "up": world.up.astype(np.float64),
             "speed_gbps": world.reported_gbps,
@@ -176,7 +176,7 @@ class Collector:
             "rx_errors": facing[state.CORRUPTED] / hardware.packet,
             "rx_discards": facing[state.REFUSED] / hardware.packet,
             "tx_discards": own[state.DROPPED] / hardware.packet,
-            "fec_corrected": healthy + CORRECTED_PER_UNCORRECTED * uncorrected,
+            "fec_corrected": correcting_ns * hardware.rate / CODEWORD_BYTES + CORRECTED_PER_UNCORRECTED * uncorrected,
             "fec_uncorrected": uncorrected,
             "link_transitions": world.transitions.astype(np.float64),
             "retransmits": own[state.RESENT] / hardware.packet * at_host,

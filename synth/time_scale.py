@@ -8,7 +8,7 @@ from fabricscope.synth.workload.traffic import HABITS
 
 Section = TypeVar("Section", bound=Settings)
 
-_POLLS = ("port_interval", "pfc_interval", "queue_interval", "watermark_interval")
+_POLLS = ("port_interval", "pfc_interval", "queue_interval", "watermark_interval", "gpu_interval")
 
 
 def scaled(spec: Spec) -> Spec:

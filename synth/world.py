@@ -37,6 +37,10 @@ class World:
         self.drained: Ints = np.zeros(n_ports, np.int64)
         self.bit_errors: Floats = np.zeros(n_ports)
         """The share of packets that each port has corrupted, summed over time in nanoseconds."""
+        self.correcting: Floats = np.zeros(n_ports)
+        """The share of its codewords that each port's FEC corrects, beyond what is healthy."""
+        self.corrected: Floats = np.zeros(n_ports)
+        """That share, summed over time in nanoseconds."""
         self.tripped: Mask = np.zeros(len(self.network.queues), np.bool_)
         """The queues that a watchdog is emptying."""
         self._flushing: Ints = np.zeros(len(self.tripped), np.int64)
@@ -75,6 +79,7 @@ class World:
             before = self.now_ns
             done = self.clock.run(min(until_ns, self._agenda[0][0]) if self._agenda else until_ns)
             self.bit_errors += self.network.ports["corruption"] * (self.now_ns - before)
+            self.corrected += self.correcting * (self.now_ns - before)
             for transfer in done:
                 self._when_done.pop(transfer)()
 

@@ -66,6 +66,8 @@ def _is_beside(cause: Track, symptom: Track, reach: Reach, ledger: Ledger) -> bo
     if job is None:
         shares = any(map(cause.covers, symptom.ports)) or (root.device in cause.places and not root.port)
         return shares and cause.shortly_before(symptom)
+    if symptom.kind == "tail_latency" and symptom.latest.in_transfers and cause.kind not in FABRIC:
+        return False
     if job.name not in reach.jobs(cause) or (root.device and root.device not in cause.places):
         return False
     return ledger.charges(cause, job) or cause.shortly_before(symptom, job.baseline_ns or 0)

@@ -29,6 +29,7 @@ PLANNERS: dict[str, Callable[[Stage, Fault], Effect]] = {
     "plane_imbalance": congestion.plane_imbalance,
     "lossless_drop": congestion.lossless_drop,
     "pause_deadlock": congestion.pause_deadlock,
+    "gpu_fault": hosts.gpu_fault,
 }
 
 # The last three are routine events, which no detector should report.

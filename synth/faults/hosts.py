@@ -80,6 +80,31 @@ def hang(stage: Stage, fault: Fault) -> Effect:
     return _slow_rank(stage, fault, np.inf)
 
 
+def gpu_fault(stage: Stage, fault: Fault) -> Effect:
+    """The milder half overheat. The others fail, and at the end the job's other GPUs log their clean-up."""
+    strength, gpus = stage.strength(fault, 0, 1), stage.gpus
+    factor = 1.4 + 2 * strength if strength < 0.5 else np.inf
+    rank, code = _slow_rank(stage, fault, factor), stage.pick([48, 79, 95, 119], "")
+    host = stage.world.topology.device_id(rank.where["device"])
+    (job,) = [job for job in stage.jobs if job.name == rank.where["job"]]
+
+    def begin() -> None:
+        rank.begin()
+        if np.isfinite(factor):
+            gpus.throttled_by[host] = factor
+        else:
+            gpus.uncorrected[host] += code in (48, 95)
+            gpus.log_xid(host, code)
+
+    def end() -> None:
+        rank.end()
+        gpus.throttled_by[host] = 1
+        for other in () if np.isfinite(factor) else job.hosts[job.hosts != host].tolist():
+            gpus.log_xid(other, 45)
+
+    return Effect(begin, end, stage.at_device(host) | {"job": job.name})
+
+
 def tail_latency(stage: Stage, fault: Fault) -> Effect:
     """Now and then a collective is held up inside a host, where no switch counter shows it."""
     job = stage.pick(stage.jobs_of(fault), "a running job")

@@ -9,6 +9,10 @@ from fabricscope.model.topology import Ints, Mask
 from fabricscope.model.units import SECOND
 from fabricscope.synth.faults.stage import Effect, Stage
 from fabricscope.synth.spec import Fault
+from fabricscope.synth.wear.errors import CODEWORD_BITS
+from fabricscope.synth.world import World
+
+_RISING_STEPS = 8
 
 
 def _survivable(stage: Stage, fault: Fault) -> Mask:
@@ -21,14 +25,26 @@ def _survivable(stage: Stage, fault: Fault) -> Mask:
     return loaded & between_switches
 
 
+def _avoidable(world: World) -> Mask:
+    """Ports that adaptive routing steers around once they queue."""
+    ports = [
+        queue // world.network.classes
+        for route in world.routes
+        for node, queue, _, _ in route.cells
+        if route.adaptive[node]
+    ]
+    return np.isin(np.arange(world.topology.n_ports), ports)
+
+
 def slow_link(stage: Stage, fault: Fault) -> Effect:
-    """A link runs slower than its load, in both directions."""
-    world, load = stage.world, stage.load(fault)
+    """A link runs slower than its load, in both directions. Where traffic can avoid it, only its speed shows that."""
+    world, load, avoidable = stage.world, stage.load(fault), _avoidable(stage.world)
     heavy = (load > 0) & (load >= 0.25 * world.hardware.rate) & ~world.hardware.at_host
+    heavy &= ~(avoidable & (fault.reported is False))
     port = stage.port(fault, heavy if fault.device is None else load > 0, "a link at a quarter of its speed or more")
     ends, line = [port, port ^ 1], world.hardware.rate[port]
     slow = fault.gbps / 8 if fault.gbps else min(line, load[port] or line) * stage.strength(fault, 0.5, 0.2)
-    reported = stage.rng.random() < 0.5 if fault.reported is None else fault.reported
+    reported = (stage.rng.random() < 0.5 or avoidable[port]) if fault.reported is None else fault.reported
 
     def set_to(rate: float) -> None:
         world.true_rate[ends] = rate
@@ -72,6 +88,24 @@ def corruption(stage: Stage, fault: Fault) -> Effect:
         world.clock.forget()
 
     return Effect(partial(set_to, 10 ** stage.strength(fault, -5, -3)), partial(set_to, 0), stage.at_port(port))
+
+
+def degrading_link(stage: Stage, fault: Fault) -> Effect:
+    """The bit errors that one port receives rise for some seconds, and stay. FEC copes, so no frame is lost."""
+    world, load = stage.world, stage.load(fault)
+    port = stage.port(fault, load[np.arange(len(load)) ^ 1] > 0, "a link that carries traffic")
+    rates = np.logspace(-8, stage.strength(fault, -5, -4), _RISING_STEPS).tolist()
+
+    def worsen() -> None:
+        if rates:
+            world.correcting[port] = -np.expm1(-CODEWORD_BITS * rates.pop(0))
+            world.after(SECOND * world.spec.time_scale, worsen)
+
+    def repair() -> None:
+        rates.clear()
+        world.correcting[port] = 0
+
+    return Effect(worsen, repair, stage.at_port(port))
 
 
 def _outage(stage: Stage, devices: Ints, where: dict[str, Any]) -> Effect:

@@ -9,6 +9,7 @@ import numpy as np
 from fabricscope.model.errors import InputError
 from fabricscope.model.tables import ROLES
 from fabricscope.model.topology import Floats, Ints, Mask
+from fabricscope.synth.gpus import Gpus
 from fabricscope.synth.spec import Fault
 from fabricscope.synth.telemetry import Collector
 from fabricscope.synth.workload.jobs import Job
@@ -48,6 +49,7 @@ class Effect(NamedTuple):
 class Stage:
     world: World
     collector: Collector
+    gpus: Gpus
     jobs: list[Job]
     spare: Ints
     """Hosts that run no job."""

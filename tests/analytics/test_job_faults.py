@@ -113,3 +113,11 @@ def test_production_jobs(name, ranks):
 def test_job_names_that_are_nearly_the_same_get_a_note(other):
     notes = analysis(collectives=pl.concat([job(steps=2), job(steps=2, name=other)])).notes
     assert any("nearly the same" in note and repr(other) in note for note in notes)
+
+
+def test_stalls_at_a_fixed_period_are_a_checkpoint_only_if_they_wait_for_one_rank():
+    def stalling(late):
+        return job(lambda step, rank: 2400 if step % 4 == 2 and rank == late(step) else 400, steps=40)
+
+    assert raised(collectives=stalling(lambda step: step // 4 % 4)) == [("tail_latency", "train")]
+    assert raised(collectives=stalling(lambda step: 0)) == []

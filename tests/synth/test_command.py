@@ -39,7 +39,16 @@ def test_a_capture_holds_the_tables_and_the_truth(tmp_path):
     (fault,) = json.loads((tmp_path / "truth.json").read_text())["faults"]
     assert fault["device"] in done.stdout
     tables = {path.stem for path in tmp_path.glob("*.parquet")}
-    assert tables == {"links", "devices", "placement", "switch_settings", "queues", "ports", "collectives", "probes"}
+    assert tables == {
+        "links",
+        "devices",
+        "placement",
+        "switch_settings",
+        "queues",
+        "ports",
+        "collectives",
+        "probes",
+    } | {"gpus"}
     invoke("simulate", "quiet_idle", "--duration", "1s", "--out", tmp_path)
     assert not (tmp_path / "collectives.parquet").exists()
 

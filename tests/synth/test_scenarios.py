@@ -79,6 +79,14 @@ SIGNS = {
         - set(s.rank_times("all_reduce").filter(pl.col("duration_ns").is_null())["rank"])
         == set(s.fault.ranks)
     ),
+    "gpu_fault": lambda s: (
+        s.slowdown > 1.15
+        and set(s.batch["gpus"].filter((pl.col("last_xid") > 45) | (pl.col("clock_mhz") < 1500))["device"])
+        == {s.fault.device}
+    ),
+    "degrading_link": lambda s: (
+        s.at(s.ports, "fec_corrected") > 0.999 * s.ports["fec_corrected"].sum() and s.ports["rx_errors"].sum() == 0
+    ),
     "tail_latency": lambda s: (times := s.rank_times("all_reduce")["duration_ns"]).quantile(0.99) > 5 * times.median(),
     "telemetry_gap": lambda s: s.fault.device not in s.heard() and s.slowdown < 1.05,
 }
@@ -120,6 +128,12 @@ def test_the_seed_varies_culprit_and_onset_and_two_faults_stay_apart():
     assert all(first.device != second.device for first, second in truths)
     assert len({truth[0].start_ns for truth in truths}) == 3
     assert len({fault.device for truth in truths for fault in truth}) > 2
+
+
+def test_a_slow_link_that_routing_avoids_reports_its_speed():
+    simulation, batch = run("slow_link", 1015, "flattened-butterfly", 20 * SECOND)
+    (fault,) = simulation.truth
+    assert batch["ports"].filter(device=fault.device, port=fault.port)["speed_gbps"][-1] < 200
 
 
 def test_the_same_seed_gives_the_same_telemetry_however_time_is_divided():

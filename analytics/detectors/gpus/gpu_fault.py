@@ -142,7 +142,7 @@ def _slowdown(signs: list[Sign]) -> Finding:
         sample=Sample(signs[-1].ts_ns, first.interval_ns or SECOND),
         severity="warn" if any(sign.effect == "slows" for sign in signs) else "info",
         least_samples=2,
-        effects=("straggler",),
+        effects=("straggler", "tail_latency"),
     )
 
 
@@ -184,5 +184,5 @@ def _part(sign: Sign) -> str:
 
 
 # It comes before any fault of the fabric, none of which can cause it.
-_KINDS = (FaultKind("gpu_fault", 5, explains=("hang", "straggler")),)
+_KINDS = (FaultKind("gpu_fault", 5, explains=("hang", "straggler", "tail_latency")),)
 DETECTOR = Detector("gpu_fault", Limits, ("gpus.gpu|events.code",), detect, _KINDS)

@@ -5,7 +5,7 @@ slowdown, and so does not decide alone.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median, quantiles
 
 import numpy as np
@@ -21,6 +21,8 @@ from fabricscope.model.incident import Evidence, Root
 from fabricscope.model.settings import Settings
 from fabricscope.model.tables import COMPUTE
 from fabricscope.model.units import format_duration
+
+_NEARLY_ALL = 0.9
 
 
 class Limits(Settings):
@@ -75,10 +77,20 @@ def _slow_steps(job: Job, limits: Limits) -> _Tail | None:
     if tail.slowdown >= limits.slower_by:
         return None if own_pace is not False and baseline.may_be_a_phase(tail.slowdown * baseline.ns) else tail
     slow = np.flatnonzero(np.array(times) > 2 * max(median(times), baseline.ns, baseline.former_ns or 0))
+    if len(slow) >= max(2, limits.outliers) and _waits_in_turn(job, times[slow[-1]] - baseline.ns, limits):
+        status = "warning" if np.mean(times) >= limits.slower_by * baseline.ns else tail.status
+        return replace(tail, status=status, summary=f"{tail.summary}, as it waits for a different rank each time")
     if not baseline.is_settled or len(slow) < max(2, limits.outliers):
         return None
     apart = np.diff(slow)
     return None if np.ptp(apart) <= 1 + apart.min() // 10 and apart.min() > 1 else tail
+
+
+def _waits_in_turn(job: Job, lost_ns: float, limits: Limits) -> bool:
+    """Whether the others wait out each stall for another rank. A checkpoint holds up the same rank, or all of them."""
+    instances = (one for group in job.transfers for one in group.instances)
+    late = {one.last_rank for one in instances if one.longest_ns - one.transfer_ns > _NEARLY_ALL * lost_ns}
+    return len(late) >= max(2, limits.outliers)
 
 
 def _judge(

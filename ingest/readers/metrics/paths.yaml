@@ -69,7 +69,8 @@ srlinux:
     statistics/in-fcs-error-packets: ports.rx_errors
     statistics/in-discarded-packets: ports.rx_discards
     statistics/out-discarded-packets: ports.tx_discards
-    statistics/carrier-transitions: ports.link_transitions
+    # Unlike OpenConfig's, it counts only from down to up.
+    statistics/carrier-transitions: {column: ports.link_transitions, scale: 2}
   - under: /qos/interfaces/interface[interface-id={port}]/pfc/statistics/pfc-priority[index={queue}]
     pfc-pause-frames-received: queues.pfc_rx_frames
     pfc-pause-frames-generated: queues.pfc_tx_frames
