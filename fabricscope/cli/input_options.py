@@ -39,6 +39,7 @@ class InputOptions:
     timestamp_unit: Annotated[
         str | None, _flag("s, 100ms, 10ms, ms, 100us, 10us, us or ns. By default the one that gives a date.", "UNIT")
     ] = None
+    timezone: Annotated[str | None, _flag("Of local times, such as Europe/Berlin. By default UTC.", "ZONE")] = None
     decimal_mark: Annotated[str | None, _flag("'.' or ',', where a CSV file leaves it open.", "MARK")] = None
     from_time: Annotated[str | None, _bound("--from", "Leave out earlier samples. ISO 8601, or an epoch.")] = None
     to_time: Annotated[str | None, _bound("--to", "Leave out later samples.")] = None

@@ -254,8 +254,8 @@ class Inputs:
         """Zero rows read is an error."""
         if self._session.assume:
             return
-        empty = [report for report in self._required if not report.rows.total()]
-        if not empty and not any(report.rows.total() for report in self.reports):
+        empty = [report for report in self._required if not (report.rows.total() or report.is_log)]
+        if not empty and not any(report.rows.total() or report.is_log for report in self.reports):
             empty = sorted(self.reports, key=lambda report: not report.formats)
         if empty:
             raise nothing_read(empty[0])

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 from fabricscope.ingest.readers.reading import InputReading
@@ -100,3 +101,14 @@ def is_json(source: Source) -> bool:
     head = source.head.lstrip()
     starts = (match.start() for match in _LINE_THAT_STARTS.finditer(head))
     return any(START.match(head, at) for at in starts if head.count("\n", 0, at) < 50)
+
+
+def first_documents(source: Source) -> Iterator[Any]:
+    """Those that begin a line at the file's start. One that is damaged, or goes on beyond that, is None."""
+    for start in islice(_LINE_THAT_STARTS.finditer(source.head), 200):
+        try:
+            yield from (
+                DECODER.raw_decode(source.head, start.start())[:1] if START.match(source.head, start.start()) else ()
+            )
+        except (ValueError, RecursionError):
+            yield None

@@ -94,6 +94,8 @@ class InputReading:
         self.table: Table | None = None
         """The table that the file's name or the caller says it holds."""
         self.given = dict(given or {})
+        self.before_flush: list[Callable[[], None]] = []
+        """For a reader that holds rows of its own."""
         self._unit: TimeUnit | None = None
         self._rejects: list[tuple[int, str, str | None]] = []
         self._rows: dict[tuple[str, bool], tuple[list[Mapping[str, Any]], list[int]]] = {}
@@ -122,6 +124,7 @@ class InputReading:
             self.flush()
 
     def reject(self, reason: str, payload: object = None) -> None:
+        payload = None if self.report.is_log else payload  # logs hold secrets
         text = payload if payload is None or isinstance(payload, str) else _brief.repr(payload)
         self._rejects.append((self.position, safe_text(reason), text and safe_text(text[:PAYLOAD_CHARS])))
         if len(self._rejects) > _FLUSH_VALUES // 10:
@@ -153,6 +156,8 @@ class InputReading:
             self.report.notes.append(text)
 
     def flush(self) -> None:
+        for store in self.before_flush:
+            store()
         if self._sampled:
             self._sampled = False
             self._emit(self.session.samples.rows.take())

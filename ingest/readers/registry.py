@@ -23,6 +23,7 @@ from fabricscope.ingest.readers.formats import (
     perftest,
     prometheus,
     ptm,
+    ras,
     rows,
     sonic_cli,
     sonic_config,
@@ -30,6 +31,7 @@ from fabricscope.ingest.readers.formats import (
     sysfs_text,
     telegraf,
 )
+from fabricscope.ingest.readers.logs import envelopes, lines
 from fabricscope.ingest.readers.reading import MALFORMED, InputReading, explain
 from fabricscope.ingest.readers.source import LimitError, Source
 from fabricscope.model.errors import InputError
@@ -51,6 +53,7 @@ class JsonFormat(NamedTuple):
 
 
 JSON_ROWS = JsonFormat("JSON rows", rows.is_row, rows.read_row, streamed=True)
+_JSON_LOG = JsonFormat(lines.NAME, envelopes.is_envelope, lines.read_record, streamed=True)
 JSON_FORMATS = (
     JsonFormat("gnmic event", gnmic.is_event, gnmic.read_event, streamed=True),
     JsonFormat("gnmic json", gnmic.is_notification, gnmic.read_notification, streamed=True),
@@ -64,7 +67,9 @@ JSON_FORMATS = (
     JsonFormat("SONiC config_db", sonic_config.recognises, sonic_config.read),
     JsonFormat("SONiC gNMI reply", sonic_counters.is_reply, sonic_counters.read_reply),
     JsonFormat("SONiC show JSON", sonic_cli.is_queue_json, sonic_cli.read_queue_json),
+    JsonFormat("NCCL RAS", ras.is_json, ras.read_json, streamed=True),
     JSON_ROWS,
+    _JSON_LOG,
 )
 # One saved session can hold several of these.
 TERMINAL_FORMATS = (
@@ -76,17 +81,21 @@ TERMINAL_FORMATS = (
     TextFormat("perftest", perftest.recognises, perftest.read),
     TextFormat("sysfs files", sysfs_text.recognises, sysfs_text.read),
     TextFormat("ethtool -S", ethtool.recognises, ethtool.read),
+    TextFormat("NCCL RAS", ras.recognises, ras.read),
 )
+_TELEGRAF = TextFormat("Telegraf line protocol", telegraf.is_line_protocol, telegraf.read_lines)
+_NCCL_TESTS = TextFormat("nccl-tests", nccl_tests.recognises, nccl_tests.read)
 TEXT_FORMATS = (
     TextFormat("NetBox cables", netbox.recognises, netbox.read),
-    TextFormat("nccl-tests", nccl_tests.recognises, nccl_tests.read),
+    _NCCL_TESTS,
     TextFormat("ibnetdiscover", ibnetdiscover.recognises, ibnetdiscover.read),
     TextFormat("PTM dot", ptm.recognises, ptm.read),
     TextFormat("containerlab", containerlab.recognises, containerlab.read),
     TextFormat("Prometheus text", prometheus.recognises, prometheus.read),
-    TextFormat("Telegraf line protocol", telegraf.is_line_protocol, telegraf.read_lines),
+    _TELEGRAF,
 )
 _PICKLE = TextFormat("Flight Recorder", flight_recorder.is_pickle, flight_recorder.read_pickle)
+_RAS_JSON = TextFormat("NCCL RAS", ras.is_saved_json, ras.read_saved_json)
 _CSV = TextFormat("CSV", lambda source: False, delimited.read)
 
 
@@ -95,24 +104,46 @@ def read_file(source: Source, reading: InputReading) -> None:
     if source.head_bytes.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")) or source.head_bytes[257:262] == b"ustar":
         reading.note("It is an archive or a workbook: unpack it, or save the sheet as CSV.")
         return
-    is_json = json_text.is_json(source)
-    if _PICKLE.recognises(source):
-        found = [_PICKLE]
-    elif is_json and json_text.START.match(source.head.lstrip()):
-        found = []
-    elif delimited.recognises(source, reading.table):
-        found = [_CSV]
-    else:
-        found = [each for each in TERMINAL_FORMATS if each.recognises(source)]
-        found = found or next(([each] for each in TEXT_FORMATS if each.recognises(source)), [])
+    has_events = not _PICKLE.recognises(source) and lines.has_events(source, reading)
+    is_json = json_text.is_json(source) and not has_events
+    found = _formats_of(source, reading, is_json, has_events)
     for each in found:
         reading.recognised(each.name)
         try:
             each.read(source, reading)
         except MALFORMED as error:
             raise InputError(f"line {reading.position}: cannot be read as {each.name}: {explain(error)}") from None
-    if not found and is_json:
+    # A log may have anything in it, and nothing of interest before its end.
+    in_a_log = all(each in (*TERMINAL_FORMATS, _NCCL_TESTS) for each in found) and "\0" not in source.head[:100]
+    if (has_events and _CSV not in found) or (
+        in_a_log and (found or not is_json or not _holds_known_json(source, reading))
+    ):
+        lines.read(source, reading)
+    if is_json and not reading.report.formats:
         _read_json(source, reading)
+
+
+def _formats_of(source: Source, reading: InputReading, is_json: bool, has_events: bool) -> list[TextFormat]:
+    if whole := [each for each in (_PICKLE, _RAS_JSON) if each.recognises(source)]:
+        return whole[:1]
+    if is_json and json_text.START.match(source.head.lstrip()):
+        return []
+    if delimited.recognises(source, reading.table):
+        return [_CSV]
+    others = [_NCCL_TESTS] if has_events else TEXT_FORMATS
+    found = [each for each in TERMINAL_FORMATS if each.recognises(source)]
+    return found or next(([each] for each in others if each.recognises(source)), [])
+
+
+def _holds_known_json(source: Source, reading: InputReading) -> bool:
+    """It may, if its first document is too long to tell."""
+    for number, document in enumerate(json_text.first_documents(source)):
+        record = document[0] if document and isinstance(document, list) else document
+        if isinstance(record, dict) and _format_of(record, reading) not in (None, _JSON_LOG):
+            return True
+        if document is None and not number and not lines.looks_like_a_log(source):
+            return True
+    return False
 
 
 def read_messages(messages: Sequence[tuple[int, bytes]], reading: InputReading) -> None:
@@ -127,10 +158,10 @@ def read_message(value: bytes, reading: InputReading) -> None:
     try:
         if len(value) > limit:
             raise LimitError(f"the message is larger than {format_bytes(limit)}", "message_bytes")
-        text = value.decode().removeprefix("\ufeff").strip()
-        if not text.startswith(("{", "[")):
-            for line in text.split("\n"):
-                telegraf.read_line(line, reading)
+        text = value.decode(errors="replace" if reading.report.is_log else "strict").removeprefix("\ufeff").strip()
+        if not (text.startswith("{") or json_text.START.match(text)):
+            for line in filter(str.strip, text.split("\n")):
+                _read_streamed_line(line, reading)
             return
         try:
             documents = [json_text.DECODER.decode(text)]
@@ -144,6 +175,17 @@ def read_message(value: bytes, reading: InputReading) -> None:
         reading.reject(str(json_text.too_deep(reading)), value[:200].decode(errors="replace"))
     except InputError as error:
         reading.reject(str(error), value[:1000].decode(errors="replace"))
+
+
+def _read_streamed_line(line: str, reading: InputReading) -> None:
+    """A line is kept with its reject only where Telegraf writes, since it may be one of a log."""
+    if telegraf.is_line(line) or not (
+        lines.read_streamed(line, reading) or _TELEGRAF.name not in reading.report.formats
+    ):
+        reading.recognised(_TELEGRAF.name)
+        telegraf.read_line(line, reading)
+    elif not reading.report.is_log and not line.startswith("#"):
+        reading.reject("neither JSON nor line protocol, nor a line of a log that a pattern matches")
 
 
 def _read_json(source: Source, reading: InputReading) -> None:

@@ -22,6 +22,8 @@ class Report:
     first_reject: str = ""
     broken_off: bool = False
     """Its end could not be read."""
+    is_log: bool = False
+    """It may hold nothing of interest, and that is no error."""
     skipped: Counter[str] = field(default_factory=Counter)
     """Sound lines or records that hold nothing to store, by reason."""
     unmapped: Counter[str] = field(default_factory=Counter)

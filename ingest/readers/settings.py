@@ -1,16 +1,23 @@
 """What users can tell the readers: the `readers` section of the config, and the flags that override it."""
 
+import re
 from typing import Annotated, Literal
+from zoneinfo import ZoneInfo
 
-from pydantic import Field, field_validator
+import polars as pl
+from pydantic import AfterValidator, Field, field_validator
 
 from fabricscope.ingest.validation.cells import TimeUnit
 from fabricscope.model.settings import Duration, Settings
-from fabricscope.model.tables import TABLES
+from fabricscope.model.tables import EVENTS, TABLES
 from fabricscope.model.units import SECOND
 
 MB = 1_000_000
 SAMPLED = [table for table in TABLES.values() if table.shape == "samples" and table.partition_key == "device"]
+_LOG_GROUPS = (
+    *(name for name in EVENTS.schema if name not in ("ts_ns", "kind", "source", "repeat")),
+    *("duration_ms", "duration_s", "seq_hex", "bus_id", "handle", "peers", "signal"),
+)
 
 
 class PathRule(Settings):
@@ -38,6 +45,63 @@ class PathRule(Settings):
         return column
 
 
+def _regex(text: str) -> str:
+    try:
+        re.compile(text)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise ValueError(f"not a regular expression: {error}") from None
+    return text
+
+
+def _plain_regex(text: str) -> str:
+    try:
+        pl.Series([""]).str.contains(text)
+    except pl.exceptions.PolarsError:
+        raise ValueError("not a regular expression without look-around or back-references") from None
+    return text
+
+
+def _with_known_groups(text: str) -> str:
+    if unknown := sorted(re.compile(text).groupindex.keys() - _LOG_GROUPS):
+        raise ValueError(f"the group {unknown[0]!r} is not one of {', '.join(_LOG_GROUPS)}")
+    return text
+
+
+LogRegex = Annotated[str, Field(min_length=1), AfterValidator(_regex), AfterValidator(_with_known_groups)]
+_PartOfLine = Annotated[str, AfterValidator(_plain_regex)]
+
+
+class LogPattern(Settings):
+    kind: str = Field(min_length=1)
+    """Of the events that it gives."""
+    contains: tuple[Annotated[str, Field(min_length=1)], ...] = Field(min_length=1)
+    """Plain text, or several. Only lines that hold one are tried, which is what makes reading quick."""
+    match: LogRegex
+    """A regular expression, whose named groups fill the columns of `events`. What it covers is the message."""
+    about: Literal["device", "job"] = "device"
+    """Whether the event belongs to the log's job, or only to a device."""
+    source: str = "site"
+    """The program that writes such lines."""
+    set: tuple[tuple[str, str | int | None], ...] = ()
+    """Fixed values of columns, as a mapping."""
+    once_for: _PartOfLine | None = None
+    """Of lines in a row that agree in the part that this regular expression finds, only the first is kept."""
+    last_of: tuple[_PartOfLine, ...] = ()
+    """Of a file's lines that agree in the parts that these find, only the last 16 are kept."""
+
+    @field_validator("contains", "last_of", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: object) -> object:
+        return (value,) if isinstance(value, str) else value
+
+    @field_validator("set", mode="before")
+    @classmethod
+    def _columns(cls, value: object) -> object:
+        if isinstance(value, dict) and (unknown := value.keys() - _LOG_GROUPS):
+            raise ValueError(f"{unknown.pop()!r} is not a column of events that a pattern can fill")
+        return tuple(value.items()) if isinstance(value, dict) else value
+
+
 class Aliases(Settings):
     """From the name in the data to the name in the topology."""
 
@@ -58,6 +122,8 @@ class Limits(Settings):
     """Of one Kafka message, one scrape, or one line of a text file."""
     document_bytes: int = Field(1000 * MB, gt=0)
     """Of a JSON document or a file that has to be read whole, once decompressed."""
+    pipe_bytes: int = Field(20_000 * MB, gt=0)
+    """Of a pipe, which is held in a temporary file while it is read."""
     expansion: int = Field(500, gt=0)
     """Decompressed over compressed size, beyond the first 32 MB."""
     nesting: int = Field(64, gt=0, le=200)
@@ -72,10 +138,16 @@ class ReaderSettings(Settings):
     scrape_interval: Duration = Field(15 * SECOND, ge=SECOND // 10)
     paths: tuple[PathRule, ...] = ()
     """Tried before the built-in ones."""
+    log_patterns: tuple[LogPattern, ...] = ()
+    """Lines of logs to keep as events, beside the built-in ones."""
+    log_prefixes: tuple[LogRegex, ...] = ()
+    """Regular expressions for what stands before a log's messages, with groups such as `device`, `job` and `rank`."""
     aliases: Aliases = Aliases()
     unchanged_after: Duration | None = Field(None, gt=0)
     """The sample interval of a subscription that leaves out unchanged values. They are then filled in."""
     timestamp_unit: TimeUnit | None = None
+    timezone: str = "UTC"
+    """Of the local times in logs, such as `Europe/Berlin`."""
     decimal_mark: Literal[".", ","] | None = None
     job: str | None = None
     device: tuple[str, ...] = ()
@@ -93,6 +165,15 @@ class ReaderSettings(Settings):
     @classmethod
     def _one_or_many(cls, value: object) -> object:
         return tuple(map(str, value)) if isinstance(value, list | tuple) else (str(value),)
+
+    @field_validator("timezone")
+    @classmethod
+    def _is_a_zone(cls, name: str) -> str:
+        try:
+            ZoneInfo(name)
+        except (KeyError, ValueError, OSError):
+            raise ValueError(f"{name!r} is not a time zone; write one such as Europe/Berlin") from None
+        return name
 
     @property
     def relays(self) -> bool:

@@ -6,9 +6,11 @@ import io
 import json
 import lzma
 import re
+import tempfile
+import weakref
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import IO
@@ -109,17 +111,21 @@ class Source:
         encoding = json.detect_encoding(re.sub(rb"^\0{4,}", b"", self.head_bytes))
         return io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)("fabricscope-windows"), True)
 
-    def _drain(self) -> bytes:
+    def _drain(self) -> IO[bytes]:
+        """Into a file without a name, which only this process can read."""
+        copy = tempfile.TemporaryFile(prefix="fabricscope-")  # noqa: SIM115
+        weakref.finalize(self, copy.close)
         with self.path.open("rb") as pipe:
-            data = pipe.read(self.limits.document_bytes + 1)
-        if len(data) > self.limits.document_bytes:
-            raise LimitError(f"it holds more than {format_bytes(self.limits.document_bytes)}", "document_bytes")
-        return data
+            while chunk := pipe.read(MB):
+                if copy.write(chunk) and copy.tell() > self.limits.pipe_bytes:
+                    raise LimitError(f"it holds more than {format_bytes(self.limits.pipe_bytes)}", "pipe_bytes")
+        return copy
 
-    @contextmanager
-    def _open(self) -> Iterator[IO[bytes]]:
-        with self.path.open("rb") if self._piped is None else io.BytesIO(self._piped) as file:
-            yield file
+    def _open(self) -> AbstractContextManager[IO[bytes]]:
+        if self._piped is None:
+            return self.path.open("rb")
+        self._piped.seek(0)
+        return nullcontext(self._piped)
 
     def _chunks(self, size: int) -> Iterator[bytes]:
         with self._open() as file:

@@ -73,7 +73,7 @@ def test_gnmic_get_has_no_source():
 def test_lanz():
     with mock.patch.object(registry, "_format_of", wraps=registry._format_of) as each_notification:
         row = sample("gnmic-json/arista_lanz.json").one("queues", "port", "queue", "depth_bytes", "ts_ns")
-    assert each_notification.call_count == 7
+    assert each_notification.call_count == 1 + 7  # the first is also what tells the file from a log
     assert row == ("Ethernet6", 1, 1998240 * 16, 1669906008617720_000)
 
 

@@ -38,6 +38,11 @@ def is_line_protocol(source: Source) -> bool:
     )
 
 
+def is_line(line: str) -> bool:
+    """With tags or a time, which `export NAME=value` in a log lacks."""
+    return bool((match := _LINE.fullmatch(line.strip())) and (match[2] or match[4]))
+
+
 def read_lines(source: Source, reading: InputReading) -> None:
     for reading.position, line in source.lines():
         read_line(line, reading)

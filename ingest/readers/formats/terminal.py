@@ -14,7 +14,7 @@ RULE = re.compile(r"^ *-{2,}( +-{2,})+ *$", re.MULTILINE)
 # What pdsh and clush put before each line.
 FROM_HOST = r"(?:(?P<host>[\w.-]+): )?"
 
-_PROMPT = re.compile(
+PROMPT = re.compile(
     r"(?:\([\w.-]+\) )?\[?[\w.-]+@(?P<host>[\w.-]+)[^$#]{0,200}[$#] ?(?P<command>.*)"
     r"|(?P<switch>[\w.-]+)[#>] ?(?P<show>sh.*)"
 )
@@ -43,7 +43,7 @@ class Transcript:
         """A prompt or a date comes as an empty line, before it takes effect: it ends what came before."""
         for self.reading.position, raw in source.lines():
             line = _COLOUR.sub("", raw).expandtabs().rstrip()
-            prompt, stamp = _PROMPT.fullmatch(line), _date(line.strip())
+            prompt, stamp = PROMPT.fullmatch(line), date_of(line.strip())
             yield "" if prompt or stamp else line
             if prompt:
                 self.prompt = line
@@ -108,7 +108,7 @@ def titles_in(source: Source) -> list[str]:
     return [" ".join(above.lower().split()) for above, line in pairwise(lines) if RULE.fullmatch(line)]
 
 
-def _date(line: str) -> int | None:
+def date_of(line: str) -> int | None:
     try:
         if _STAMP.fullmatch(line):
             return scalars.timestamp(line)

@@ -1,0 +1,1 @@
+"""Job logs, kernel logs, journals and syslog, as events."""
