@@ -37,6 +37,7 @@ tests:
       - {series: 'fabricscope_detector_outcome{detector="pause", outcome="error"}', values: 1x90}
       - {series: 'fabricscope_alert_receiver_up{receiver="oncall"}', values: 0x90}
       - {series: 'fabricscope_clock_ahead_seconds{instance="a", device="leaf3"}', values: 300x90}
+      - {series: 'fabricscope_clock_ahead_seconds{instance="a", device="leaf4"}', values: -120x90}
       - {series: fabricscope_n1_utilization_ratio, values: 1.4x90}
       - {series: 'fabricscope_advisory{name="ecn_drift"}', values: 1x90}
       - {series: 'fabricscope_advisory{name="n1_headroom"}', values: 1x90}
@@ -55,6 +56,7 @@ tests:
           - {labels: '{alertname="FabricscopeDetectorFailing", severity="warn"}', value: 1}
           - {labels: '{alertname="FabricscopeAlertsUndelivered", severity="page"}', value: 1}
           - {labels: '{alertname="FabricClockAhead", severity="warn"}', value: 1}
+          - {labels: '{alertname="FabricClockBehind", severity="warn"}', value: 1}
           - {labels: '{alertname="FabricNoHeadroom", severity="warn"}', value: 1}
           - {labels: '{alertname="FabricAdvisory", severity="info"}', value: 1}
     alert_rule_test:

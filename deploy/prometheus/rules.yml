@@ -95,6 +95,14 @@ groups:
           summary: The clock of {{ $labels.device }} is {{ $value | humanizeDuration }} ahead.
           action: Check its NTP or PTP. Diagnosis allows for it, but SQL and the dashboard show its rows late.
 
+      - alert: FabricClockBehind
+        expr: max by (device) (-fabricscope_clock_ahead_seconds) > 0
+        for: 10m
+        labels: {severity: warn}
+        annotations:
+          summary: The clock of {{ $labels.device }} is {{ $value | humanizeDuration }} behind.
+          action: Check its NTP or PTP, and its collector's delay. Diagnosis allows for it, but SQL and the dashboard do not.
+
       - alert: FabricNoHeadroom
         expr: fabricscope_n1_utilization_ratio > 1
         for: 30m

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +19,11 @@ from fabricscope.batch.engines.local import LocalEngine
 from fabricscope.batch.extent import extend
 from fabricscope.batch.notes import notes_on_analysis
 from fabricscope.batch.reconciling import Rediagnosis, reconcile
+from fabricscope.batch.replay import diagnose_batches
 from fabricscope.config import Config, load_config
-from fabricscope.ingest.event_time.recorded_clocks import RecordedClocks
-from fabricscope.ingest.event_time.times import StrayFilter, stray_rejects
 from fabricscope.ingest.readers import open_inputs
 from fabricscope.ingest.readers.formats.history import location_of
+from fabricscope.ingest.readers.recorded_clocks import RecordedClocks
 from fabricscope.ingest.store import Store
 from fabricscope.ingest.store.analyses import Analysed, analyses, record_earlier_rows
 from fabricscope.model.errors import InputError
@@ -106,7 +108,12 @@ def analyze_files(
             done += sum(map(len, batch.values()))
             progress(done, inputs.total_rows)
 
-    analysis = _analyze(_without_strays(batches()), config, opened, engine, workers, inputs.has_text)
+    def again() -> Iterable[Batch] | None:
+        return clocks.through(batches(), correct=False) if clocks.conclude() else None
+
+    analysis = _analyze(
+        clocks.through(batches(), correct=False), config, opened, engine, workers, inputs.has_text, again
+    )
     analysis.notes[:0] = inputs.notes + doubts + clocks.notes
     return analysis
 
@@ -120,7 +127,7 @@ def analyze_batches(
 ) -> Analysis:
     """`batches` come in rising event time, but for wrong clocks, and the tables without a time first."""
     clocks = RecordedClocks()
-    analysis = _analyze(_with_clocks(_without_strays(batches), clocks), config, store, engine, workers)
+    analysis = _analyze(clocks.through(batches, correct=True), config, store, engine, workers)
     analysis.notes.extend(clocks.notes)
     return analysis
 
@@ -132,7 +139,9 @@ def _analyze(
     engine: str,
     workers: int | None,
     from_text: bool = False,
+    corrected: Callable[[], Iterable[Batch] | None] = lambda: None,
 ) -> Analysis:
+    """`corrected` gives the batches once more, if their end has shown a clock to be wrong."""
     rejects, own, described = REJECTS.empty(), Analysed(from_text=from_text), list[Batch]()
     if store:
         record_earlier_rows(store)
@@ -148,6 +157,8 @@ def _analyze(
             rejects = pl.concat([rejects, batch.get(REJECTS.name, REJECTS.empty())]).head(_REJECTS_SHOWN)
             running.push(batch)
         verdict, tails = running.finish(), spool.result()
+    if second_reading := corrected():
+        verdict = diagnose_batches(chain([recorder.static], map(partial(extend, own), second_reading)), config)
     own.devices, own.interval_ns = recorder.tally.devices, recorder.tally.interval_ns
     again, reported = list[Rediagnosis](), own.devices
     if store:
@@ -204,19 +215,3 @@ def _engine(name: str, config: Config, recorder: Recorder, store: Store | None, 
     from fabricscope.batch.engines.on_ray import RayEngine
 
     return RayEngine(config, recorder, store, workers)
-
-
-def _without_strays(batches: Iterable[Batch]) -> Iterable[Batch]:
-    filters = {name: StrayFilter(table) for name, table in TABLES.items() if table.time}
-    for batch in batches:
-        parts = [{name: rows for name, rows in batch.items() if name not in filters}]
-        for name in filters.keys() & batch.keys():
-            rows, strays = filters[name].split(batch[name])
-            parts += [{name: rows}, stray_rejects(strays, name)]
-        yield concat(parts)
-    yield concat([stray_rejects(one.give_up(), name) for name, one in filters.items()])
-
-
-def _with_clocks(batches: Iterable[Batch], clocks: RecordedClocks) -> Iterable[Batch]:
-    yield from map(clocks.mark, batches)
-    yield clocks.end()

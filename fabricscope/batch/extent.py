@@ -9,8 +9,8 @@ from fabricscope.model.schema import Batch
 from fabricscope.model.tables import COLLECTIVES, EVENTS, PROBES, TABLES
 
 
-def extend(analysed: Analysed, batch: Batch) -> None:
-    """All but the devices and their interval, which the recorder knows already."""
+def extend(analysed: Analysed, batch: Batch) -> Batch:
+    """Returns the batch. The devices and their interval are left to the recorder, which knows them already."""
     for name, rows in batch.items():
         if name in TABLES and (time := TABLES[name].time) and rows.height:
             analysed.spans = joined([*analysed.spans, *_spans(rows[time].drop_nulls())])
@@ -25,6 +25,7 @@ def extend(analysed: Analysed, batch: Batch) -> None:
         analysed.loggers.update(rows["device"].unique().fill_null(""))
     if PROBES.name in batch:
         analysed.probers.update(batch[PROBES.name]["src"].unique())
+    return batch
 
 
 def _spans(times: pl.Series) -> list[Span]:

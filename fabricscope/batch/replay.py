@@ -1,8 +1,9 @@
 """Works out a recording's rates and incidents afresh, from the rows that the store has of it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from functools import partial
+from itertools import chain
 
 import polars as pl
 
@@ -41,9 +42,14 @@ def rework_rates(store: Store, recording: Recording, topology: Topology) -> None
 
 
 def diagnose(store: Store, recording: Recording, static: Batch, config: Config) -> Verdict:
+    described = {name: rows for name, rows in static.items() if rows.height}
+    return diagnose_batches(chain([described], _samples(store, recording)), config)
+
+
+def diagnose_batches(batches: Iterable[Batch], config: Config) -> Verdict:
+    """Stores nothing."""
     with closing(Recorder(config, None)) as recorder, closing(LocalEngine(config, recorder)) as engine:
-        engine.push({name: rows for name, rows in static.items() if rows.height})
-        for batch in _samples(store, recording):
+        for batch in batches:
             engine.push(batch)
         return engine.finish()
 
@@ -88,10 +94,10 @@ def _defer(store: Store, recording: Recording, table: Table, merge: TimeMerge, c
 
 
 def _prepared(table: Table, ours: pl.Expr, clocks: list[WrongClock], rows: pl.DataFrame) -> pl.DataFrame:
-    marks = [
+    offsets = [
         pl.when(pl.col(str(table.partition_key)) == one.device, pl.col("ts_ns").is_between(*one.span)).then(
             pl.lit(one.ahead_ns, pl.Int64)
         )
         for one in clocks
     ]
-    return rows.filter(ours).with_columns(pl.coalesce(marks).alias(AHEAD)) if marks else rows.filter(ours)
+    return rows.filter(ours).with_columns(pl.coalesce(offsets).alias(AHEAD)) if offsets else rows.filter(ours)

@@ -50,7 +50,7 @@ class ServiceStatus(BaseModel):
     late_rows: int = 0
     counter_resets: int = 0
     clocks_ahead_ns: dict[str, int] = {}
-    """The devices of its shards whose rows are moved back in time for diagnosis, and by how much."""
+    """The devices of its shards whose clocks are corrected for diagnosis, and how far each is ahead."""
     lost_messages: int = 0
     """Dropped by Kafka's retention before they were read."""
     detectors: dict[str, str] = {}

@@ -1,4 +1,4 @@
-"""Joins the workers' digests into incidents, and runs what a store needs only one of: alerts, headroom and upkeep."""
+"""Joins the workers' digests into incidents, and runs what a store needs only one of: alerts and maintenance."""
 
 import logging
 import time
@@ -174,7 +174,7 @@ class Correlation(Assignment):
         correlator = self._correlator
         diagnosed_ns = max(correlator.diagnosed_ns, self.recorded_ns or 0)
         if changed or diagnosed_ns != self.recorded_ns:
-            checkpoints = Marks(self._claims, self._intake.progress(diagnosed_ns, correlator.look_back_ns))
+            checkpoints = Marks(self._claims, self._intake.checkpoints(diagnosed_ns, correlator.look_back_ns))
             if entries := record_incidents(self._store, changed, diagnosed_ns, checkpoints):
                 self._dispatcher.wake(entries)
             self._store.save(_BASELINES, correlator.jobs.baselines)

@@ -68,7 +68,7 @@ def _pipeline(status: ServiceStatus) -> Iterator[Metric]:
     yield _family("late_rows_total", "Rows that came after their time had been diagnosed.", status.late_rows)
     yield _family("resets_total", "Samples in which a device's counter had been reset.", status.counter_resets)
     clocks = {(name,): ns / SECOND for name, ns in sorted(status.clocks_ahead_ns.items())[:MAX_ROOTS]}
-    yield _family("clock_ahead_seconds", "How far a device's clock was found to be ahead.", clocks, ["device"])
+    yield _family("clock_ahead_seconds", "How far a device's clock is ahead; negative if behind.", clocks, ["device"])
     yield _family("detector_outcome", "1 for each detector's latest outcome.", outcomes, ["detector", "outcome"])
     yield _family("n1_utilization_ratio", "Load between switches after the worst failure.", status.n1_utilization)
     yield _family("advisory", "1 for each planning warning in force.", advisories, ["name"])

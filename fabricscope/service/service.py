@@ -217,7 +217,7 @@ class Service:
             rows=dict(self.tally.rows),
             late_rows=self.tally.late_rows,
             counter_resets=self.tally.resets,
-            clocks_ahead_ns=worker.clocks_ahead if worker else {},
+            clocks_ahead_ns=worker.clock_offsets if worker else {},
             **(correlation.facts() if correlation else {}),
         )
         self._store.save_status(status)

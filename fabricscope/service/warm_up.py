@@ -4,13 +4,10 @@ import threading
 from contextlib import closing
 from pathlib import Path
 
-import polars as pl
-
 from fabricscope.analytics.capacity.check import check
 from fabricscope.analytics.capacity.outlook import Outlook
 from fabricscope.config import Config
 from fabricscope.ingest.collectors.gnmic_events import encode_events
-from fabricscope.ingest.event_time.clocks import Clocks
 from fabricscope.ingest.kafka.base import Partition, Transport
 from fabricscope.ingest.kafka.connect import connect
 from fabricscope.ingest.readers import ReaderSettings
@@ -18,8 +15,7 @@ from fabricscope.ingest.store import Store
 from fabricscope.ingest.store.maintenance.schedule import Upkeep
 from fabricscope.ingest.wire import Publisher
 from fabricscope.model.schema import Batch
-from fabricscope.model.tables import QUEUES
-from fabricscope.model.units import HOUR, MS, SECOND
+from fabricscope.model.units import MS, SECOND
 from fabricscope.service import Service
 from fabricscope.synth.scenario import load_scenario
 from fabricscope.synth.simulation import Simulation
@@ -41,7 +37,6 @@ def warm_up(scratch: Path) -> None:
         Service(config, store, transport).run(threading.Event(), lambda: 100 * MS)
     check(store, config.capacity, Outlook())
     Upkeep(store, config.pipeline, thorough=True).round()
-    _doubt_a_clock(native[QUEUES.name])
 
 
 def _send_events(transport: Transport, batch: Batch) -> None:
@@ -50,7 +45,3 @@ def _send_events(transport: Transport, batch: Batch) -> None:
         for _, message in encode_events(batch)[0]:
             producer.send(Partition(_EVENTS, 0), message)
         producer.flush()
-
-
-def _doubt_a_clock(rows: pl.DataFrame) -> None:
-    Clocks(QUEUES, live=False).mark(pl.concat([rows, rows.tail(1).with_columns(pl.col("ts_ns") + HOUR // 2)]))

@@ -8,6 +8,7 @@ from functools import partial
 
 import polars as pl
 
+from fabricscope.analytics.state.ports.digest import Digester
 from fabricscope.config import Config
 from fabricscope.ingest.counters.stream import Tally
 from fabricscope.ingest.event_time.times import BEFORE_ALL
@@ -51,7 +52,7 @@ class Worker(Assignment):
         self.heard_ns: int | None = None
         self.current_ns: int | None = None
         self.drained = False
-        self.clocks_ahead: dict[str, int] = {}
+        self.clock_offsets: dict[str, int] = {}
         self._described, self._reported_ns, self._told_overwritten = 0, BEFORE_ALL, 0
         self._written_ns = time.monotonic_ns()
 
@@ -62,14 +63,14 @@ class Worker(Assignment):
                 held.setdefault(table.name, set()).add(shard)
         tables = self._store.tables
         self._claims = {name: tables[name].claim([f"share/{shard}" for shard in held[name]]) for name in held}
-        self._held = held
+        self._held, digested = held, Digester(self._config.diagnosis.rules).tables
         with self._kafka():
             self._publisher = stack.enter_context(
-                closing(DigestPublisher(self._transport, self.layout, self.shards, self._store_id))
+                closing(DigestPublisher(self._transport, self.layout, self.shards, self._store_id, digested))
             )
         # Offsets are read before the topology that they stand for, which another worker may be adding to.
         intake = Intake(self._transport, self.layout, self.shards, self._store, self._config.pipeline.lateness)
-        self._intake, self._committed = stack.enter_context(closing(intake)), intake.progress()
+        self._intake, self._committed = stack.enter_context(closing(intake)), intake.checkpoints()
         recorder = Recorder(self._config, self._store, self._tally, () if 0 in self.shards else TOPOLOGY)
         self._recorder = stack.enter_context(closing(recorder))
         self._through = {name: self._stored_through(name) for name in recorder.streams.keys() & held.keys()}
@@ -87,7 +88,7 @@ class Worker(Assignment):
             self._commit()
         self.partitions, self.recent_tails = intake.partitions(), recorder.recent_tails
         self.heard_ns, self.current_ns, self.drained = intake.heard_ns, intake.current_ns, intake.drained
-        self.reachable, self.clocks_ahead = intake.reachable, intake.clocks_ahead
+        self.reachable, self.clock_offsets = intake.reachable, intake.clock_offsets
         self.ready |= intake.drained or intake.through_ns > BEFORE_ALL
 
     def end(self, input_ended: bool) -> None:
@@ -130,7 +131,7 @@ class Worker(Assignment):
         """Digests before rows: once their offsets are stored, nobody reads those rows again."""
         with self._kafka():
             self._publisher.flush()
-        progress, through_ns, checkpoints = self._intake.progress(), self._intake.through_ns, {}
+        progress, through_ns, checkpoints = self._intake.checkpoints(), self._intake.through_ns, {}
         for name, claims in self._claims.items():
             moved = dict(progress[name]) if progress.get(name) != self._committed.get(name) else {}
             # It moves on without rows too, or a successor would read back all that other shards have added since.
@@ -146,10 +147,10 @@ class Worker(Assignment):
         """The event time from which this table's rows may come again. Other workers may be far ahead of it."""
         folder = self._store.tables[name]
         checkpoints = {shard: folder.mark(f"through/{shard}") for shard in range(self.layout.shards)}
-        if not (known := [mark for mark in checkpoints.values() if mark is not None]):
+        if not (known := [one for one in checkpoints.values() if one is not None]):
             known = [(self._store.time_range(name) or (0, 0))[1]]
             folder.commit(lambda _: None, Marks(progress={f"through/{shard}": known[0] for shard in checkpoints}))
-        return min(min(known) if (mark := checkpoints[shard]) is None else mark for shard in self._held[name])
+        return min(min(known) if (one := checkpoints[shard]) is None else one for shard in self._held[name])
 
     def _own_rows(self, table: Table) -> Callable[[pl.DataFrame], pl.DataFrame]:
         layout = self.layout

@@ -10,9 +10,10 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 
-from fabricscope.ingest.collectors.relay_partitions import SAVE_EVERY_S, Cursor, Peers, Source, cursor_name
+from fabricscope.ingest.collectors.relay_peers import SAVE_EVERY_S, Cursor, Foreign, Peers, cursor_name
 from fabricscope.ingest.collectors.scrape import Page, Scraper
 from fabricscope.ingest.event_time.times import AFTER_ALL, BEFORE_ALL
+from fabricscope.ingest.event_time.watermark import batch_of
 from fabricscope.ingest.kafka.base import Consumer, Message, Partition, ReplacedError, Transport
 from fabricscope.ingest.kafka.settings import KafkaSettings
 from fabricscope.ingest.readers import registry
@@ -29,12 +30,14 @@ from fabricscope.model.schema import Batch, concat
 from fabricscope.model.tables import LINKS, REJECTS
 
 _POLL_S = 0.1
-# While rows wait for another relay, whose word comes through the store and so does not end a poll.
+# While rows wait for another relay, whose cursor comes through the store and so does not end a poll.
 _HOLDING_POLL_S = 0.03
 # Each publish has a fixed cost, here and in the workers.
 _GATHER_S = 0.25
 # A value takes 250 bytes of gnmic's JSON, so this is only a few thousand rows.
 _POLL_BYTES = 2**21
+# Several polls, as Kafka's client drops what it has fetched of a partition that is paused.
+_MOST_WAITING_ROWS = 100_000
 _RETRY_S = 2.0
 _SPLIT_DEVICES = (
     "readers.unchanged_after fills in a counter only while this worker hears its device, and other workers read part "
@@ -62,7 +65,7 @@ class Relay:
         self._store, self._member, self._topics = store, member, readers.topics if relay_topics else ()
         self._scraper = Scraper(readers)
         self._names, self._links_version = Names(readers.aliases), None
-        self._sources: dict[Partition, Source] = {}
+        self._sources: dict[Partition, Foreign] = {}
         self._partitions: set[Partition] = set()
         self._peers = Peers(store)
         self._emitted: list[Batch] = []
@@ -153,53 +156,57 @@ class Relay:
                 self._read_poll(consumer, partition, messages)
         ends, busy = consumer.end_offsets() if self._sources else {}, bool(polled)
         for partition, source in self._sources.items():
-            position, end = consumer.position(partition), ends.get(partition, 0)
-            busy |= position < end or partition not in ends
-            source.compare(position, end)
+            busy |= consumer.position(partition) < ends.get(partition, AFTER_ALL)
+            source.follow(consumer.position(partition), ends.get(partition, 0))
         others = self._partitions - assigned if assigned else set()
         if others and self._readers.unchanged_after:
             self._say(_SPLIT_DEVICES)
-        own_ns = min((source.limit_ns(bool(others)) for source in self._sources.values()), default=AFTER_ALL)
-        behind = own_ns < AFTER_ALL
-        horizon = self._peers.horizon_ns(others, own_ns, urgent=holding or behind)
-        self._released += [rows for source in self._sources.values() for rows in source.release(horizon)]
+        sources = self._sources.values()
+        behind = any(source.behind for source in sources)
+        through_ns = self._peers.advance(sources, others, urgent=holding or behind)
+        self._released.append(batch_of(due for source in sources for due in source.release(through_ns)))
         if not busy or time.monotonic() - self._published_at > (SAVE_EVERY_S if behind else _GATHER_S):
             self._publish(publisher)
-        consumer.hold(frozenset(each for each, source in self._sources.items() if source.full))
-        # In a backlog the other relays wait for word of each step.
-        news = bool(others) and any(source.word != source.said for source in self._sources.values())
+        full = (each for each, source in self._sources.items() if source.should_pause(through_ns, _MOST_WAITING_ROWS))
+        consumer.hold(frozenset(full))
+        # In a backlog the other relays wait to hear of each step.
+        news = bool(others) and any(source.has_news for source in sources)
         due = news or time.monotonic() - self._saved_at > SAVE_EVERY_S
         if due or not busy:
             self._saved_at = time.monotonic() if due else self._saved_at
             self._save(publisher, shared=due and bool(others))
-            self.through_ns = self._peers.through_ns if generation else BEFORE_ALL
-        self.idle = generation > 0 and not busy and not any(source.waiting for source in self._sources.values())
+            self.through_ns = self._peers.published_ns if generation else BEFORE_ALL
+        self.idle = generation > 0 and not busy and not any(source.waiting for source in sources)
 
-    def _open_source(self, consumer: Consumer, partition: Partition) -> Source:
+    def _open_source(self, consumer: Consumer, partition: Partition) -> Foreign:
         topic_id, cursor = self._transport.topic_id(partition.topic), self._store.load(cursor_name(partition), Cursor)
         cursor = cursor if cursor and cursor.topic_id == topic_id else None
         offset = consumer.seek(partition, cursor.offset if cursor else 0)
         start = min(cursor.offset, offset) if cursor else offset
-        source = Source(InputReading(self._session, str(partition)), topic_id, start, start, start)
+        source = Foreign(
+            reading=InputReading(self._session, str(partition)),
+            position=start,
+            saved=Cursor(topic_id=topic_id, offset=start),
+        )
         self._report_gap(source, offset)
         return source
 
     def _read_poll(self, consumer: Consumer, partition: Partition, messages: Sequence[Message]) -> None:
         source, first = self._sources[partition], messages[0].offset
-        if first > source.next_offset:
+        if first > source.position:
             # Transaction markers and compaction skip offsets too. Only retention takes away the way back.
-            position, oldest = consumer.position(partition), consumer.seek(partition, source.next_offset)
+            position, oldest = consumer.position(partition), consumer.seek(partition, source.position)
             self._report_gap(source, min(oldest, first))
             consumer.seek(partition, position)
-        registry.read_messages(messages, source.reading)
+        registry.read_messages([message[:2] for message in messages], source.reading)
         source.add(self._take(source.reading), messages[-1].offset + 1)
 
-    def _report_gap(self, source: Source, oldest: int) -> None:
-        """It queues like any rows, so the cursor passes the gap only once its report is in Kafka."""
-        if (lost := oldest - source.next_offset) > 0:
+    def _report_gap(self, source: Foreign, oldest: int) -> None:
+        """It is published like any rows, so the cursor passes the gap only once its report is in Kafka."""
+        if (lost := oldest - source.position) > 0:
             name, reason = source.reading.report.source, f"{lost:,} messages expired before they were read"
             log.warning("%s: %s", name, reason)
-            gap = rejects_frame(name, f"offsets {source.next_offset} to {oldest - 1}", reason)
+            gap = rejects_frame(name, f"offsets {source.position} to {oldest - 1}", reason)
             source.add({REJECTS.name: gap}, oldest)
 
     def _read_page(self, page: Page) -> Batch:
@@ -233,19 +240,22 @@ class Relay:
             self._names.know(self._store.read(LINKS.name))
 
     def _publish(self, publisher: Publisher) -> None:
-        if self._released:
-            publisher.publish(self._names.apply(concat(self._released)))
-            self._released, self._published_at = [], time.monotonic()
+        if rows := concat(self._released):
+            publisher.publish(self._names.apply(rows))
+            self._published_at = time.monotonic()
+        self._released = []
 
     def _save(self, publisher: Publisher, shared: bool) -> None:
         """Relays that share a topic also save what has not moved, as a sign of life."""
         self._publish(publisher)
-        moved = {each: source for each, source in self._sources.items() if shared or source.published != source.saved}
+        moved = {
+            each: source for each, source in self._sources.items() if shared or source.checkpoint != source.saved.offset
+        }
         if moved:
             publisher.flush()
         for partition, source in moved.items():
-            self._store.save(cursor_name(partition), source.cursor())
-            source.saved, source.said = source.published, source.word
+            source.saved = source.cursor()
+            self._store.save(cursor_name(partition), source.saved)
 
     def _say(self, text: str) -> None:
         """Once."""

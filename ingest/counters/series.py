@@ -12,10 +12,6 @@ NEVER = -1
 _MOST_CHUNKS = 8
 
 
-def key_hashes(keys: pl.DataFrame) -> Ints:
-    return keys.hash_rows().to_numpy().view(np.int64)
-
-
 def filled(column: pl.Series, unknown: int) -> Ints:
     """Not a copy, unless it has gaps or is in pieces."""
     return (column.fill_null(unknown) if column.has_nulls() else column).to_numpy()

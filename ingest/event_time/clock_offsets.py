@@ -1,11 +1,9 @@
-"""What is known of devices' clocks: the offsets found, when each was last heard, and rows at their true times."""
+"""What is known of devices' clocks: the offsets found, and rows at their true times."""
 
 import logging
-from collections import deque
 from collections.abc import Callable
 from functools import partial
 
-import numpy as np
 import polars as pl
 from pydantic import BaseModel
 
@@ -13,19 +11,20 @@ from fabricscope.ingest.counters.stream import TableStream
 from fabricscope.ingest.event_time.times import AHEAD
 from fabricscope.ingest.store import Store
 from fabricscope.model.schema import Table
-from fabricscope.model.topology import Ints, Topology
+from fabricscope.model.topology import Topology
 from fabricscope.model.units import MINUTE, format_duration
 
 log = logging.getLogger(__name__)
 
-_FORGOTTEN_AFTER_NS = 10 * MINUTE
-_ROWS_KEPT, _PIECES_KEPT = 131_072, 2048
+# Once a clock is right again, its stored rates are no use until it has passed its wrong times, and one poll more.
+_SETTLING_NS = 5 * MINUTE
 
 
 class Offset(BaseModel, frozen=True):
     ahead_ns: int
+    """Negative if the clock is behind."""
     until_ns: int | None = None
-    """Set once the clock is right again: its rows keep a mark, of 0, until then."""
+    """Set once the clock is right again: its rows have an offset of 0 until then."""
 
 
 class _Saved(BaseModel):
@@ -38,87 +37,55 @@ class Offsets:
     def __init__(self, saved: _Saved | None = None, save: Callable[[BaseModel], None] | None = None) -> None:
         self.devices, self._save = saved.devices if saved else {}, save
         self.greatest: dict[str, int] = {}
-        """The most that each clock has been ahead since this start."""
+        """The most that each clock has been off since this start."""
 
     @classmethod
     def kept_in(cls, store: Store, source: str) -> "Offsets":
-        """A change is saved before any row that it marks, so a successor gives rows the same times."""
+        """A change is saved before any row that it applies to, so a successor gives rows the same times."""
         name = f"clocks-{source}"
         return cls(store.load(name, _Saved), partial(store.save, name))
-
-    def of(self, device: str) -> int | None:
-        known = self.devices.get(device)
-        return known.ahead_ns if known and known.until_ns is None else None
 
     @property
     def current(self) -> dict[str, int]:
         return {name: one.ahead_ns for name, one in self.devices.items() if one.until_ns is None}
 
-    def put(self, device: str, offset: Offset | None) -> None:
-        if offset == self.devices.get(device):
-            return
-        before = self.of(device)
-        if offset is None:
-            del self.devices[device]
+    def of(self, device: str, at_ns: int) -> int | None:
+        if (known := self.devices.get(device)) is None or known.until_ns is None:
+            return known.ahead_ns if known else None
+        if at_ns <= known.until_ns:
+            return 0
+        del self.devices[device]
+        return None
+
+    def nearest(self, device: str, ahead_ns: int) -> int:
+        """0 or the last offset that the device had, whichever is nearer."""
+        last_ns = self.devices[device].ahead_ns if device in self.devices else 0
+        return min(0, last_ns, key=lambda one: abs(one - ahead_ns))
+
+    def put(self, device: str, ahead_ns: int, at_ns: int) -> int:
+        if ahead_ns == (before_ns := self.of(device, 0) or 0):
+            return ahead_ns
+        if ahead_ns:
+            self.devices[device] = Offset(ahead_ns=ahead_ns)
+            self.greatest[device] = max(ahead_ns, self.greatest.get(device, 0), key=abs)
         else:
-            self.devices[device] = offset
-            self.greatest[device] = max(offset.ahead_ns, self.greatest.get(device, 0))
+            self.devices[device] = Offset(ahead_ns=before_ns, until_ns=at_ns + max(before_ns, 0) + _SETTLING_NS)
         if self._save:
             self._save(_Saved(devices=self.devices))
-            if ahead_ns := self.of(device):
-                log.warning("%s", clock_notice(device, ahead_ns))
-            elif before:
-                log.info("the rows of %s are no longer moved back by %s", device, format_duration(before))
+            log.warning("%s", clock_notice(device, ahead_ns) if ahead_ns else f"The clock of {device} is right again.")
+        return ahead_ns
 
 
 def clock_notice(device: str, ahead_ns: int) -> str:
+    way, moved = ("ahead", "earlier") if ahead_ns > 0 else ("behind", "later")
     return (
-        f"The clock of {device} was found {format_duration(ahead_ns)} ahead. Its rows are diagnosed as that "
-        "much earlier, and stored as they came. Check its NTP or PTP."
+        f"The clock of {device} was found {format_duration(abs(ahead_ns))} {way}. Its rows are diagnosed as that "
+        f"much {moved}, and stored as they came. Check its NTP or PTP."
     )
 
 
-class LastHeard:
-    """The time of each device's last row. It is seldom asked for, so the newest rows are only kept until it is.
-
-    Where a poll has more rows than are kept, a step is not seen as one, and needs other proof.
-    """
-
-    def __init__(self, expected: int = 0) -> None:
-        self._expected, self._last = expected, dict[str, int]()
-        self._pieces: deque[tuple[pl.Series, Ints]] = deque()
-        self._rows, self._pruned_ns = 0, 0
-
-    def add(self, devices: pl.Series, times: Ints) -> None:
-        if len(times):
-            self._pieces.append((devices, times))
-            self._rows += len(times)
-            while self._rows - len(self._pieces[0][1]) >= _ROWS_KEPT or len(self._pieces) > _PIECES_KEPT:
-                self._rows -= len(self._pieces.popleft()[1])
-
-    def of(self, device: str) -> int | None:
-        self._sort_out()
-        return self._last.get(device)
-
-    def count(self, now_ns: int) -> int:
-        """The devices that have reported lately."""
-        self._sort_out()
-        if now_ns - self._pruned_ns > _FORGOTTEN_AFTER_NS:
-            self._last = {name: at_ns for name, at_ns in self._last.items() if now_ns - at_ns < _FORGOTTEN_AFTER_NS}
-            self._expected, self._pruned_ns = 0 if self._pruned_ns else self._expected, now_ns
-        return max(len(self._last), self._expected)
-
-    def _sort_out(self) -> None:
-        if self._pieces:
-            devices, times = zip(*self._pieces, strict=True)
-            names = pl.concat(devices, rechunk=True)
-            last = names.is_last_distinct().arg_true().to_numpy()
-            self._last.update(zip(names[last].to_list(), np.concatenate(times)[last].tolist(), strict=True))
-            self._pieces, self._rows = deque(), 0
-
-
 class Retimer:
-    """Gives marked rows their true times for diagnosis, and rates by those, since a step spoils the stored ones."""
+    """Gives the rows of wrong clocks their true times, and rates by those, since a step spoils the stored ones."""
 
     def __init__(self, table: Table) -> None:
         self._table = table

@@ -1,237 +1,248 @@
-"""Finds the devices whose clocks are ahead, from the order of one source's rows, and marks by how much.
+"""Finds the wrong clocks in one partition or file, by holding each device's time against the majority's.
 
-Only rows of one source are compared, so it does not matter how sources are shared out or which is read first. A row
-is only ever moved back in time, and `ts_ns` is left as it came.
+A device that jumps out of step is in doubt, and its rows are held. If the others follow it, it was right. If it keeps
+the same distance from them for three polls, its clock is off by that much. `ts_ns` is always left as it came.
 """
 
 import time
-from statistics import median_low
+from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
 
-from fabricscope.ingest.counters.series import key_hashes
-from fabricscope.ingest.event_time.clock_offsets import LastHeard, Offset, Offsets
-from fabricscope.ingest.event_time.clock_trial import LEAST_LEAD_NS, Trial, WallClock
-from fabricscope.ingest.event_time.times import AHEAD, BEFORE_ALL
-from fabricscope.model.jit import compiled
-from fabricscope.model.schema import Table
-from fabricscope.model.topology import Ints
-from fabricscope.model.units import HOUR, MINUTE, SECOND
+from fabricscope.ingest.event_time.clock_offsets import Offsets
+from fabricscope.ingest.event_time.majority import TOLERANCE_NS, Majority, Sighting
+from fabricscope.ingest.event_time.times import AFTER_ALL, BEFORE_ALL, WRITTEN, event_times, moved_by
+from fabricscope.ingest.validation.rows import rejects_frame
+from fabricscope.model.schema import Batch, Table, concat
+from fabricscope.model.tables import REJECTS
+from fabricscope.model.units import HOUR, MINUTE, MS, SECOND
 
-# More devices than this, or than a third, that leap together are taken to be right.
-_MOST_SUSPECTS = 64
-# After a step back, the stored rates are no use until the device has passed its wrong times, and one poll more.
-_SETTLING_NS = 5 * MINUTE
-_GIVE_UP_AFTER_NS = 90 * SECOND
-_UNMARKED = -1
+_POLLS_TO_DECIDE = 3
+# Times closer than this may be of one poll.
+_POLL_NS = 500 * MS
+_ROUNDED_TO_NS = 100 * MS
+# A doubt ends when its device has been silent for this long in event time, or its whole source by the wall clock.
+_DEVICE_SILENT_NS, _SOURCE_SILENT_NS = 6 * MINUTE, 90 * SECOND
+_ROWS_REMEMBERED, _PIECES_REMEMBERED = 131_072, 256
+_NO_RECORD_NS = 2**62
+_STRAY = "its time is over an hour ahead of the rows around it, and no others followed it there"
+
+
+@dataclass
+class _Verdict:
+    ahead_ns: int | None = None
+    stray: bool = False
+
+
+@dataclass(kw_only=True)
+class _Doubt(_Verdict):
+    """It becomes the verdict on the rows that it holds. Until then `ahead_ns` is the offset that the device had."""
+
+    offset: int
+    first: Sighting
+    first_witness: Sighting
+    last: Sighting
+    witness: Sighting
+    polls: int = 0
+
+    @property
+    def lead_ns(self) -> int:
+        return self.first.skew_ns - self.first_witness.skew_ns - (self.ahead_ns or 0)
 
 
 class Clocks:
-    """Of one table in one source. The rows of a device in doubt are held, until its next poll as a rule."""
+    def __init__(
+        self, table: Table, source: str, offsets: Offsets | None = None, correct: bool = True, reject: bool = True
+    ) -> None:
+        """Only samples are corrected: a host's offset in collectives could not be told from a straggler's lag."""
+        self._table, self._source, self.offsets, self._reject = table, source, offsets or Offsets(), reject
+        self._key = "rank" if "rank" in table.keys else str(table.partition_key)
+        self._least_ns = TOLERANCE_NS if correct and table.shape == "samples" else HOUR
+        self._majority, self._doubts = Majority(), dict[str, _Doubt]()
+        self._in_step_ns: dict[str, int] = {}
+        """Each device's last time that was not in doubt."""
+        self._skipped = pl.DataFrame()
+        """Rows that were all in step, and that `_majority` and `_in_step_ns` have yet to hear of."""
+        self._held, self._held_for = table.empty(), list[tuple[int, int, _Verdict]]()
+        self._offset = self._came_ns = self._written_ns = 0
 
-    def __init__(self, table: Table, offsets: Offsets | None = None, position: int = 0, live: bool = True) -> None:
-        self._device, self._position, self._wall = str(table.partition_key), position, WallClock(live)
-        self.offsets = offsets or Offsets()
-        self._began_ns, self._front_ns, self._heard = BEFORE_ALL, BEFORE_ALL, LastHeard()
-        self._trials: dict[str, Trial] = {}
-        self._last_ns: dict[str, int] = {}
-        """Of the devices with an offset or on trial, by their own clocks."""
-        self._ids: dict[str, int] = {}
-        self._held, self._came_ns = table.empty(), 0
-        self._marks: Ints = np.empty(0, np.int64)
-
-    @classmethod
-    def of(cls, table: Table, offsets: Offsets | None = None, position: int = 0, live: bool = True) -> "Clocks | None":
-        """Collectives have none: ranks report in no order, and a host's offset would be taken for a straggler's lag."""
-        return cls(table, offsets, position, live) if table.shape == "samples" else None
+    @property
+    def held_from(self) -> int:
+        """The offset in the log before which no row is held."""
+        return min((doubt.offset for doubt in self._doubts.values()), default=AFTER_ALL)
 
     @property
     def overdue(self) -> bool:
-        """Rows are held, and nothing has come for long that could decide about them."""
-        return bool(self._trials) and time.monotonic_ns() - self._came_ns > _GIVE_UP_AFTER_NS
+        return bool(self._doubts) and time.monotonic_ns() - self._came_ns > _SOURCE_SILENT_NS
 
-    def complete(self, position: int) -> int:
-        """Given the source's position, that before which no row is held."""
-        self._position = position
-        return min((trial.position for trial in self._trials.values()), default=position)
+    def correct(self, rows: pl.DataFrame, offset: int = 0) -> Batch:
+        """The rows to use now, with `AHEAD` if a clock among them is wrong, and any `rejects`."""
+        written, rows = rows.get_column(WRITTEN, default=None), rows.drop(WRITTEN, strict=False)
+        if rows.is_empty() or self._table.shape == "events":  # which have no pace to judge by
+            return {self._table.name: rows}
+        self._offset, self._came_ns, times = offset, time.monotonic_ns(), event_times(self._table, rows)
+        skews, usual_ns = times - self._stamps(written), self._majority.skew_ns
+        seen = pl.DataFrame({"device": rows[self._key], "time": times, "skew": skews})
+        calm = not self._doubts and not self.offsets.devices
+        if calm and usual_ns is not None and np.abs(np.diff(skews, prepend=usual_ns)).max() <= self._least_ns:
+            self._skipped, self._majority.skew_ns = self._skipped.vstack(seen).tail(_ROWS_REMEMBERED), int(skews[-1])
+            if self._skipped.n_chunks() > _PIECES_REMEMBERED:
+                self._skipped = self._skipped.rechunk()
+            return {self._table.name: rows}
+        self._examine(seen)
+        return self._part(concat([{"": self._held}, {"": rows}])[""] if self._held.height else rows)
 
-    def mark(self, rows: pl.DataFrame) -> pl.DataFrame:
-        """The rows to use now. They have an `AHEAD` column only if a clock among them is, or lately was, wrong."""
-        if rows.is_empty():
-            return rows
-        self._came_ns, times = time.monotonic_ns(), rows.get_column("ts_ns").to_numpy()
-        if self._front_ns == BEFORE_ALL:
-            self._begin(rows)
-        if not self._trials and not self.offsets.devices:
-            stop, front_ns = _follow(times, self._marks[:0], self._marks[:0], 0, self._front_ns, LEAST_LEAD_NS)
-            if stop == len(times):
-                self._front_ns = front_ns
-                self._heard.add(rows.get_column(self._device), times)
-                return rows
-        return self._examine(rows)
-
-    def give_up(self) -> pl.DataFrame:
-        """The rows that are held, with their clocks believed."""
-        self._marks = np.full(self._held.height, _UNMARKED)
-        for name in list(self._trials):
-            self._close(name)
+    def give_up(self) -> Batch:
+        """The rows that are held, for when nothing more will come to decide about them."""
+        for doubt in list(self._doubts.values()):
+            self._close(doubt)
         return self._part(self._held)
 
-    def _begin(self, rows: pl.DataFrame) -> None:
-        firsts = rows[self._device, "ts_ns"].unique(self._device, keep="first")
-        times = [at_ns - (self.offsets.of(name) or 0) for name, at_ns in firsts.iter_rows()]
-        self._front_ns, self._heard = median_low(times), LastHeard(len(times))
-        if len(times) < 3 and self._wall.is_future(self._front_ns):
-            self._front_ns = time.time_ns()
-        self._began_ns = self._front_ns
+    def _stamps(self, written: pl.Series | None) -> np.ndarray | int:
+        """A sender's own clock may be wrong too, so its timestamps count neither backwards nor into the future."""
+        if written is None or not (stamps := written.to_numpy()).all():
+            return _NO_RECORD_NS
+        stamps = np.maximum.accumulate(stamps.clip(self._written_ns, time.time_ns()))
+        self._written_ns = int(stamps[-1])
+        return stamps
 
-    def _examine(self, new: pl.DataFrame) -> pl.DataFrame:
-        rows, at = pl.concat([self._held, new], rechunk=True), self._held.height
-        names, times = rows[self._device], rows["ts_ns"].to_numpy()
-        ids, noted = key_hashes(names.to_frame()), at
-        self._marks = np.full(rows.height, _UNMARKED)
-        while at < rows.height:
-            watched = np.sort(np.array([self._id(name) for name in (*self._trials, *self.offsets.devices)], np.int64))
-            stop, front_ns = _follow(times, ids, watched, at, self._front_ns, LEAST_LEAD_NS)
-            if self._trials and stop > at:
-                self._witness(np.unique(ids[at:stop][times[at:stop] >= self._front_ns - LEAST_LEAD_NS]).tolist())
-            self._advance(front_ns)
-            if stop == rows.height:
-                break
-            at, name = _end_of_run(times, ids, stop), names[stop]
-            if name not in self._trials and name not in self._last_ns:
-                self._heard.add(names[noted:stop], times[noted:stop])
-                noted = stop
-            self._ids[name] = int(ids[stop])
-            self._judge(name, int(times[stop]), (stop, at))
-        self._heard.add(names[noted:], times[noted:])
-        self._forget_the_gone()
-        return self._part(rows)
+    def _examine(self, seen: pl.DataFrame) -> None:
+        majority, in_step, known = self._majority, self._in_step_ns, self.offsets.devices
+        if self._skipped.height:
+            if self._skipped.height == _ROWS_REMEMBERED:
+                in_step.clear()
+            skipped, self._skipped = self._sightings(self._skipped)[0], pl.DataFrame()
+            in_step.update((one.device, one.last_ns) for one in skipped)
+            majority.recent.extend(skipped)
+        sightings, bounds = self._sightings(seen)
+        future_ns, at = time.time_ns() + HOUR, self._held.height
+        if not majority.recent:
+            firsts = {one.device: one for one in reversed(sightings) if BEFORE_ALL < one.last_ns < future_ns}
+            majority.recent.extend(firsts.values())
+        for number, one in enumerate(sightings):
+            device, usual_ns, verdict = one.device, majority.skew_ns, None
+            if one.last_ns == BEFORE_ALL:
+                continue
+            if one.first_ns > future_ns and majority.recent and one.first_ns > majority.recent[-1].last_ns + HOUR:
+                self._held_for.append((at + bounds[number], at + bounds[number + 1], _Verdict(stray=self._reject)))
+                continue
+            odd = usual_ns is None or abs(one.skew_ns - usual_ns) > self._least_ns
+            if odd or device in known or device in self._doubts:
+                verdict = self._judge(one)
+            else:
+                in_step[device] = one.last_ns
+            if verdict:
+                self._held_for.append((at + bounds[number], at + bounds[number + 1], verdict))
+            majority.recent.append(one)
+        for doubt in list(self._doubts.values()):
+            now = self._witness(doubt.last)
+            if now and now.last_ns - doubt.witness.last_ns > _DEVICE_SILENT_NS and doubt.last.device in self._doubts:
+                doubt.witness = now
+                self._close(doubt)
 
-    def _forget_the_gone(self) -> None:
-        for name in self.offsets.devices.keys() - self._trials.keys():
-            if self._front_ns - self._last_ns.get(name, self._began_ns) > HOUR:
-                self.offsets.put(name, None)
-                self._last_ns.pop(name, None)
+    def _sightings(self, seen: pl.DataFrame) -> tuple[list[Sighting], list[int]]:
+        """And the rows at which each starts, and the last ends."""
+        devices, times, skews = seen["device"], seen["time"].to_numpy(), seen["skew"].to_numpy()
+        cuts = devices[1:].ne_missing(devices[:-1]).to_numpy() | (np.abs(np.diff(times)) > self._least_ns)
+        bounds = np.concatenate([[0], np.flatnonzero(cuts) + 1, [len(times)]])
+        starts, lasts = bounds[:-1], bounds[1:] - 1
+        columns = devices[starts].to_list(), times[starts].tolist(), times[lasts].tolist(), skews[lasts].tolist()
+        return list(map(Sighting._make, zip(*columns, strict=True))), bounds.tolist()
 
-    def _judge(self, name: str, raw_ns: int, run: tuple[int, int]) -> None:
-        last_ns, self._last_ns[name] = self._last_ns.get(name), raw_ns
-        trial, went_back = self._trials.get(name), last_ns is not None and raw_ns < last_ns - LEAST_LEAD_NS
-        if trial and went_back:
-            # Rows that are out of order look the same as a leap that is taken back, except to the wall clock.
-            self._close(name, ahead=trial.future and trial.is_outvoted(self._alike(trial)))
-            self._last_ns[name], trial = raw_ns, None
-        if trial is None:
-            base_ns = self._offset(name, raw_ns, last_ns is None, went_back)
-            at_ns = raw_ns - (base_ns or 0)
-            if at_ns <= self._front_ns + LEAST_LEAD_NS or self._wall.is_present(at_ns) or not self._can_judge(raw_ns):
-                self._marks[slice(*run)] = _UNMARKED if base_ns is None else base_ns
-                if base_ns is None:
-                    del self._last_ns[name]
-                if at_ns >= self._front_ns - LEAST_LEAD_NS:
-                    self._witness([self._id(name)])
-                self._advance(at_ns)
-                return
-            previous_ns = self._heard.of(name) if last_ns is None else last_ns - (base_ns or 0)
-            previous_ns = previous_ns if previous_ns is not None and previous_ns <= self._front_ns else None
-            future = self._wall.is_future(at_ns)
-            trial = self._trials[name] = Trial(base_ns, at_ns, self._front_ns, previous_ns, self._position, future)
-        trial.rows.append(run)
-        at_ns = raw_ns - (trial.base_ns or 0)
-        if verdict := trial.hear(at_ns, self._front_ns, self._alike(trial)):
-            self._close(name, ahead=verdict == "ahead")
-            self._advance(at_ns - (trial.lead_ns if verdict == "ahead" else 0))
-        elif len(self._trials) > min(_MOST_SUSPECTS, max(1, self._heard.count(self._front_ns) // 3)):
-            self._advance(median_low(one.first_ns for one in self._trials.values()))
+    def _witness(self, one: Sighting) -> Sighting | None:
+        """If the majority turns out to have moved, the devices that it has followed are no longer in doubt."""
+        before_ns, witness = self._majority.skew_ns, self._majority.witness(one)
+        if (usual_ns := self._majority.skew_ns) is not None and abs(usual_ns - (before_ns or 0)) > TOLERANCE_NS:
+            for doubt in list(self._doubts.values()):
+                if np.sign(doubt.lead_ns) * (doubt.last.skew_ns - (doubt.ahead_ns or 0) - usual_ns) <= self._least_ns:
+                    del self._doubts[doubt.last.device]
+        return witness
 
-    def _offset(self, name: str, raw_ns: int, first: bool, went_back: bool) -> int | None:
-        """That of a device which has had one: as before, or 0 if that fits the others better."""
-        if (known := self.offsets.devices.get(name)) is None:
-            return None
-        fits = 2 * (raw_ns - self._front_ns) > known.ahead_ns and not went_back
-        if fits and (
-            known.until_ns is None or (first and raw_ns < known.until_ns and not self._wall.is_present(raw_ns))
-        ):
-            self.offsets.put(name, Offset(ahead_ns=known.ahead_ns))
-            return known.ahead_ns
-        if known.until_ns is None:
-            self.offsets.put(name, Offset(ahead_ns=known.ahead_ns, until_ns=raw_ns + known.ahead_ns + _SETTLING_NS))
-        elif self._front_ns > known.until_ns:
-            self.offsets.put(name, None)
-            return None
-        return 0
+    def _judge(self, one: Sighting) -> _Verdict | None:
+        witness = self._witness(one)
+        if (doubt := self._doubts.get(one.device)) and self._follow(doubt, one, witness):
+            return doubt
+        ahead_ns = self.offsets.of(one.device, one.last_ns)
+        if ahead_ns and one.is_on_time and 2 * abs(one.skew_ns) < abs(ahead_ns):
+            ahead_ns = self.offsets.put(one.device, 0, one.last_ns)
+        if witness:
+            doubt = _Doubt(
+                ahead_ns=ahead_ns, offset=self._offset, first=one, first_witness=witness, last=one, witness=witness
+            )
+            if self._has_jumped(doubt):
+                self._doubts[one.device] = doubt
+                return doubt
+            self._in_step_ns[one.device] = one.last_ns
+        return None if ahead_ns is None else _Verdict(ahead_ns)
 
-    def _close(self, name: str, ahead: bool = False) -> None:
-        trial = self._trials.pop(name)
-        mark = _UNMARKED if trial.base_ns is None else trial.base_ns
-        if ahead:
-            mark, known = (trial.base_ns or 0) + trial.lead_ns, self.offsets.devices.get(name)
-            # Rows that are read again must be given the same times.
-            mark = known.ahead_ns if known and abs(known.ahead_ns - mark) <= LEAST_LEAD_NS else mark
-            self.offsets.put(name, Offset(ahead_ns=mark))
-        elif trial.base_ns is None:
-            del self._last_ns[name]
-        for run in trial.rows:
-            self._marks[slice(*run)] = mark
+    def _has_jumped(self, doubt: _Doubt) -> bool:
+        """A device whose own time went on as usual has not: its rows are late, or those of the others are."""
+        one, lead_ns, before_ns = doubt.first, doubt.lead_ns, self._in_step_ns.get(doubt.first.device)
+        if abs(lead_ns) <= self._least_ns or one.is_on_time or (lead_ns < 0 and self._least_ns == HOUR):
+            return False
+        if before_ns is None or (lead_ns > 0 and _is_future(doubt)):
+            return True
+        return one.first_ns < before_ns - TOLERANCE_NS if lead_ns < 0 else one.first_ns - before_ns > lead_ns // 2
 
-    def _advance(self, at_ns: int) -> None:
-        """A device that the others have caught up with was only early."""
-        self._front_ns = max(self._front_ns, at_ns)
-        for name in [name for name, one in self._trials.items() if one.first_ns <= self._front_ns + LEAST_LEAD_NS]:
-            self._close(name)
-            self._witness([self._id(name)])
+    def _follow(self, doubt: _Doubt, one: Sighting, witness: Sighting | None) -> bool:
+        """Whether this sighting belongs to the doubt. If the device has jumped again, the doubt ends without it."""
+        doubt.witness = witness or one
+        lead_ns = one.skew_ns - doubt.witness.skew_ns - (doubt.ahead_ns or 0)
+        if witness is None or 2 * abs(lead_ns - doubt.lead_ns) > abs(doubt.lead_ns):
+            self._close(doubt)
+            return False
+        if one.last_ns - doubt.last.last_ns >= _POLL_NS:
+            doubt.polls, doubt.last = doubt.polls + 1, one
+        # A time after that of its own record is proof enough after one poll.
+        if doubt.polls >= (1 if lead_ns > 0 and _is_future(doubt) else _POLLS_TO_DECIDE):
+            poll_ns = (one.last_ns - doubt.first.last_ns) // doubt.polls
+            steady = abs(lead_ns - doubt.lead_ns) <= 0.4 * doubt.polls * poll_ns
+            self._close(doubt, steady and _POLLS_TO_DECIDE * poll_ns < abs(doubt.lead_ns) and doubt.lead_ns <= HOUR)
+        return True
 
-    def _can_judge(self, raw_ns: int) -> bool:
-        return self._heard.count(self._front_ns) >= 3 or self._wall.is_future(raw_ns)
+    def _close(self, doubt: _Doubt, proven: bool = False) -> None:
+        """Without proof, rows get whichever offset of their device fits best. None is left in the future."""
+        device, lead_ns = doubt.first.device, doubt.lead_ns
+        del self._doubts[device]
+        found_ns = round(((doubt.ahead_ns or 0) + lead_ns) / _ROUNDED_TO_NS) * _ROUNDED_TO_NS
+        nearest_ns = self.offsets.nearest(device, found_ns)
+        # Rows that are read again after a restart must be given the same times.
+        found_ns = nearest_ns if abs(nearest_ns - found_ns) <= max(TOLERANCE_NS, abs(lead_ns) // 3) else found_ns
+        left_behind = doubt.witness.last_ns - doubt.first_witness.last_ns >= _POLL_NS
+        if proven:
+            doubt.ahead_ns = self.offsets.put(device, found_ns, doubt.last.last_ns)
+        elif lead_ns > HOUR:
+            unopposed = doubt.witness is doubt.first_witness and doubt.witness.device == device
+            lone = doubt.last.last_ns - doubt.first.first_ns < _POLL_NS and not unopposed
+            doubt.stray = self._reject and doubt.first.last_ns - doubt.witness.last_ns > HOUR and (left_behind or lone)
+        elif _is_future(doubt) or doubt.ahead_ns is not None:
+            doubt.ahead_ns = found_ns if _is_future(doubt) else nearest_ns
+        if proven or not (left_behind or doubt.stray):
+            self._in_step_ns[device] = doubt.last.last_ns
 
-    def _alike(self, trial: Trial) -> int:
-        """The devices on trial that are nearer to its time than to the others', itself among them."""
-        return sum(2 * one.lead_ns >= trial.lead_ns for one in self._trials.values())
-
-    def _witness(self, ids: list[int]) -> None:
-        for trial in self._trials.values():
-            if len(trial.witnesses) < 2 * _MOST_SUSPECTS:
-                trial.witnesses.update(ids)
-
-    def _id(self, name: str) -> int:
-        if name not in self._ids:
-            self._ids[name] = int(key_hashes(pl.DataFrame({self._device: [name]}))[0])
-        return self._ids[name]
-
-    def _part(self, rows: pl.DataFrame) -> pl.DataFrame:
-        """Holds the rows of the devices on trial, and gives the others."""
-        held, marks = np.zeros(rows.height, np.bool_), self._marks
-        for start, stop in (run for trial in self._trials.values() for run in trial.rows):
-            held[start:stop] = True
-        self._held = rows.filter(held) if self._trials else rows.clear()
-        if self._trials:
-            before = np.concatenate([[0], np.cumsum(held)])
-            for trial in self._trials.values():
-                trial.rows = [(int(before[start]), int(before[stop])) for start, stop in trial.rows]
-            rows, marks = rows.filter(~held), marks[~held]
-        if (marks == _UNMARKED).all():
-            return rows
-        return rows.hstack([pl.Series(AHEAD, marks).set(pl.Series(marks == _UNMARKED), None)])
-
-
-@compiled
-def _follow(times: Ints, ids: Ints, watched: Ints, start: int, front_ns: int, least_ns: int) -> tuple[int, int]:
-    """The first row that leaps or is of a watched device, and the front before it."""
-    for row in range(start, len(times)):
-        if times[row] > front_ns + least_ns:
-            return row, front_ns
-        if len(watched) and (row == start or ids[row] != ids[row - 1]):
-            at = np.searchsorted(watched, ids[row])
-            if at < len(watched) and watched[at] == ids[row]:
-                return row, front_ns
-        front_ns = max(front_ns, times[row])
-    return len(times), front_ns
+    def _part(self, rows: pl.DataFrame) -> Batch:
+        """Carries out the verdicts, and holds the rows that have none yet."""
+        verdicts, self._held_for, count = self._held_for, [], 0
+        held, stray, marked = np.zeros((3, rows.height), np.bool_)
+        offsets, doubts = np.zeros(rows.height, np.int64), set(map(id, self._doubts.values()))
+        for start, stop, verdict in verdicts:
+            if id(verdict) in doubts:
+                held[start:stop] = True
+                self._held_for.append((count, count := count + stop - start, verdict))
+            elif verdict.stray:
+                stray[start:stop] = True
+            elif verdict.ahead_ns is not None:
+                marked[start:stop], offsets[start:stop] = True, verdict.ahead_ns
+        self._held, batch = rows.filter(held) if count else self._table.empty(), {}
+        if stray.any():
+            texts = rows.filter(stray).select(pl.struct(self._table.schema.names()).struct.json_encode()).to_series()
+            batch[REJECTS.name] = rejects_frame(self._source, "after the others", _STRAY, texts)
+        if marked.any():
+            rows = moved_by(rows, pl.when(pl.Series(marked)).then(pl.Series(offsets)))
+        return batch | {self._table.name: rows.filter(~held & ~stray) if count or batch else rows}
 
 
-@compiled
-def _end_of_run(times: Ints, ids: Ints, start: int) -> int:
-    stop = start + 1
-    while stop < len(times) and ids[stop] == ids[start] and times[stop] == times[start]:
-        stop += 1
-    return stop
+def _is_future(doubt: _Doubt) -> bool:
+    """By the timestamp of its own record."""
+    return doubt.first.skew_ns - (doubt.ahead_ns or 0) > TOLERANCE_NS

@@ -33,6 +33,8 @@ class Partition(NamedTuple):
 class Message(NamedTuple):
     offset: int
     value: bytes
+    written_ns: int = 0
+    """The record's timestamp, by the wall clock of its producer or the broker; 0 if it has none."""
 
 
 class Producer(Protocol):

@@ -17,6 +17,7 @@ from confluent_kafka.admin import OffsetSpec
 from fabricscope.ingest.kafka.base import SESSION_TIMEOUT_S, Message, Partition, ReplacedError
 from fabricscope.ingest.kafka.cluster import Cluster
 from fabricscope.model.errors import UnavailableError
+from fabricscope.model.units import MS
 
 log = logging.getLogger(__name__)
 
@@ -126,7 +127,9 @@ class KafkaReader:
             for record in records:
                 partition, offset = (record.topic(), record.partition()), record.offset()
                 if (error := record.error()) is None:
-                    polled.setdefault(partition, []).append(Message(offset, value := record.value() or b""))
+                    value, written_ms = record.value() or b"", record.timestamp()[1]
+                    written_ns = written_ms * MS if 0 < written_ms < 2**63 // MS else 0
+                    polled.setdefault(partition, []).append(Message(offset, value, written_ns))
                     self._positions[partition], size = offset + 1, size + len(value)  # type: ignore[index]
                 elif error.code() == KafkaError._PARTITION_EOF:
                     # Transaction markers, and aborted and expired messages move the position and give no message.

@@ -188,11 +188,11 @@ class EmbeddedReader:
         self._database.close()
 
     def _read(self, sql: sqlite3.Connection, partition: Partition) -> Sequence[Message]:
-        query = "SELECT position, value FROM messages WHERE topic = ? AND number = ? AND position >= ? ORDER BY 1"
+        query = "SELECT position, value, written_ns FROM messages WHERE topic = ? AND number = ? AND position >= ?"
         messages, size = [], 0
-        with closing(sql.execute(query, (*partition, self._positions[partition]))) as rows:
-            for offset, value in rows:
-                messages.append(Message(offset, value))
+        with closing(sql.execute(f"{query} ORDER BY 1", (*partition, self._positions[partition]))) as rows:
+            for offset, value, written_ns in rows:
+                messages.append(Message(offset, value, written_ns))
                 self._positions[partition] = offset + 1
                 if (size := size + len(value)) >= 2 * self._poll_bytes:
                     break

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import polars as pl
 
-from fabricscope.ingest.event_time.recorded_clocks import RecordedClocks
 from fabricscope.ingest.readers import registry
 from fabricscope.ingest.readers.folders import details_given, details_in, size_of, table_named, walk
 from fabricscope.ingest.readers.formats import delimited, history, ib_sysfs, parquet
 from fabricscope.ingest.readers.merge import Load, TimeMerge
 from fabricscope.ingest.readers.names import Names
 from fabricscope.ingest.readers.reading import InputReading, Session, safe_text
+from fabricscope.ingest.readers.recorded_clocks import RecordedClocks
 from fabricscope.ingest.readers.report import Report, notes_on, nothing_read, place_of_reject
 from fabricscope.ingest.readers.settings import ReaderSettings
 from fabricscope.ingest.readers.source import Source
@@ -89,7 +89,8 @@ class Inputs:
         if self._rejects:
             yield {REJECTS.name: pl.concat(self._rejects)}
         timed, self._counters = False, CounterCheck(_APART)
-        for batch in self._merge.batches():
+        merged = self._merge.batches()
+        for batch in self._clocks.in_true_order(merged) if self._clocks else merged:
             if batch := within(batch, *self._period):
                 timed |= list(batch) != [REJECTS.name]
                 yield self._compared(self._names.apply(batch))
@@ -164,7 +165,9 @@ class Inputs:
         if timed:
             self.has_text = True
             self.total_rows = (self.total_rows or 0) + sum(frame.height for frame in timed.values())
-            self._merge.add(_numbered(self._source, self._clocks.mark(timed) if self._clocks else timed))
+            self._merge.add(
+                _numbered(self._source, self._clocks.correct(timed, reject=False) if self._clocks else timed)
+            )
 
     def _read_path(self, path: Path, given: dict[str, str], table: Table | None) -> None:
         if store := history.location_of(path):
@@ -284,7 +287,7 @@ def open_inputs(
     """A path may be a store. `topology` replaces any links among them. `assume` reads what it can, and reports.
 
     `progress` is given the bytes read and the bytes found so far, since opening reads text files through.
-    With `clocks`, their rows are marked where a clock is ahead, and ordered by their true times.
+    With `clocks`, rows have `AHEAD` where a clock is wrong, and are ordered by their true times.
     """
     inputs = Inputs(settings or ReaderSettings(), assume, progress, clocks)
     inputs.open([Path(path) for path in paths], None if topology is None else Path(topology))

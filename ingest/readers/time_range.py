@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from fabricscope.ingest.event_time.times import AFTER_ALL
+from fabricscope.ingest.event_time.times import AFTER_ALL, AHEAD
 from fabricscope.ingest.readers import scalars
 from fabricscope.ingest.readers.settings import ReaderSettings
 from fabricscope.model.errors import InputError
@@ -29,5 +29,8 @@ def within(batch: Batch, low_ns: int | None, high_ns: int | None) -> Batch:
         return batch
     kept = dict(batch)
     for name in batch.keys() & TABLES.keys():
-        kept[name] = batch[name].filter(pl.col(str(TABLES[name].time)).is_between(low_ns or 0, high_ns or AFTER_ALL))
+        ahead_ns = pl.col(AHEAD).fill_null(0) if AHEAD in batch[name].columns else 0
+        kept[name] = batch[name].filter(
+            (pl.col(str(TABLES[name].time)) - ahead_ns).is_between(low_ns or 0, high_ns or AFTER_ALL)
+        )
     return {name: frame for name, frame in kept.items() if frame.height}

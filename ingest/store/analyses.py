@@ -18,7 +18,7 @@ _STATE = "analysis-"
 
 
 class WrongClock(BaseModel):
-    """The store has a device's rows as they came, and only their order of arrival showed its clock to be wrong."""
+    """The store has a device's rows as they came, so what was found of its clock is kept beside them."""
 
     table: str
     device: str

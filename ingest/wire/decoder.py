@@ -1,5 +1,6 @@
 """From the messages of one poll to validated rows."""
 
+import time
 from collections.abc import Sequence
 from itertools import groupby
 
@@ -7,20 +8,25 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
+from fabricscope.ingest.event_time.times import AHEAD, WRITTEN
 from fabricscope.ingest.kafka.base import Message, Partition
 from fabricscope.ingest.validation.rows import conform, rejects_frame
 from fabricscope.ingest.wire.message import unpack
 from fabricscope.model.errors import InputError
 from fabricscope.model.schema import Batch, Table, concat
 from fabricscope.model.tables import REJECTS
+from fabricscope.model.units import HOUR
 
 _SHOWN_BYTES = 200
 
 _Unpacked = tuple[Message, pa.Table]
 
 
-def decode(table: Table, partition: Partition, messages: Sequence[Message]) -> Batch:
-    """The rows in the order sent, and `rejects` if there are any. No bytes make it raise."""
+def decode(table: Table, partition: Partition, messages: Sequence[Message], with_times: bool = False) -> Batch:
+    """The rows in the order sent, and `rejects` if there are any. No bytes make it raise.
+
+    `with_times` adds the columns `WRITTEN` and, where a sender gave it, `AHEAD`.
+    """
     batches: list[Batch] = []
     unpacked: list[_Unpacked] = []
     for message in messages:
@@ -30,7 +36,8 @@ def decode(table: Table, partition: Partition, messages: Sequence[Message]) -> B
             batches.append(_reject(partition, message, str(error)))
     for _, alike in groupby(unpacked, key=lambda one: one[1].schema):
         batches.append(_validate(table, partition, list(alike)))
-    return {table.name: table.empty()} | concat(batches)
+    batch = {table.name: table.empty()} | concat(batches)
+    return batch if with_times else batch | {table.name: batch[table.name][table.schema.names()]}
 
 
 def _validate(table: Table, partition: Partition, alike: list[_Unpacked]) -> Batch:
@@ -41,9 +48,23 @@ def _validate(table: Table, partition: Partition, alike: list[_Unpacked]) -> Bat
             return _one_by_one(table, partition, alike, "a row lacks its source, position or reason")
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException, pa.ArrowException, InputError) as error:
         return _one_by_one(table, partition, alike, f"unusable message: {str(error)[:200]}")
+    if table.time and frame.height:
+        batch[table.name] = batch[table.name].hstack(_times(table, frame, alike, batch.get(REJECTS.name)))
     if table is not REJECTS and REJECTS.name in batch:
         batch[REJECTS.name] = _locate(batch[REJECTS.name], alike)
     return batch
+
+
+def _times(table: Table, frame: pl.DataFrame, alike: list[_Unpacked], rejects: pl.DataFrame | None) -> list[pl.Series]:
+    stamps = np.repeat([message.written_ns for message, _ in alike], [rows.num_rows for _, rows in alike])
+    columns = [pl.Series(WRITTEN, stamps)]
+    if table.shape == "samples" and frame.schema.get(AHEAD) == frame.schema.get("ts_ns") == pl.Int64:
+        sound = (pl.col("ts_ns") - pl.col(AHEAD)).is_between(0, time.time_ns() + HOUR)
+        columns += frame.select(pl.when(sound).then(AHEAD)).get_columns()
+    if rejects is None:
+        return columns
+    kept = np.delete(np.arange(frame.height), rejects["position"].cast(pl.Int64).to_numpy())
+    return [column.gather(kept) for column in columns]
 
 
 def _one_by_one(table: Table, partition: Partition, alike: list[_Unpacked], reason: str) -> Batch:

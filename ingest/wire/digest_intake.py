@@ -1,4 +1,4 @@
-"""The correlator's side of the `digests` topic: lets rows through in event time, once every shard has promised it."""
+"""The correlator's side of the `digests` topic: lets rows through up to the lowest watermark of a shard."""
 
 import logging
 import time
@@ -6,22 +6,22 @@ from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from fabricscope.ingest.event_time.times import AFTER_ALL, BEFORE_ALL
+from fabricscope.ingest.event_time.times import AFTER_ALL, BEFORE_ALL, event_times
+from fabricscope.ingest.event_time.watermark import Source, Waiting, Watermark, batch_of, time_of_rows
 from fabricscope.ingest.kafka.base import Message, Partition, Transport
 from fabricscope.ingest.store import Store
-from fabricscope.ingest.wire.digest import Digest, DigestFormat, Loss, Progress, Rows
-from fabricscope.ingest.wire.digest_backlog import Pending, reach_of
+from fabricscope.ingest.wire.digest import Digest, DigestFormat, Loss, Progress, Rows, unpack_rows
 from fabricscope.ingest.wire.topics import Layout
 from fabricscope.model.derived_tables import INCIDENT_LOG
 from fabricscope.model.errors import InputError, UnavailableError
-from fabricscope.model.schema import Table, concat
+from fabricscope.model.schema import Table
 from fabricscope.model.status import PartitionStatus
-from fabricscope.model.tables import COLLECTIVES
+from fabricscope.model.tables import COLLECTIVES, TABLES
 from fabricscope.model.units import MINUTE, SECOND
 
 log = logging.getLogger(__name__)
 
-# A successor replays this much of the jobs' past, and of other tables as much as `progress` was told.
+# A successor replays this much of the jobs' past, and of other tables as much as `checkpoints` was told.
 _JOBS_REPLAYED_NS = 5 * MINUTE
 _REACH = "replayed_ns"
 # A shard with more rows than this waiting for the others is not read for now.
@@ -29,43 +29,40 @@ _MOST_WAITING_ROWS = 2_000_000
 _ROWS_AT_ONCE = 250_000
 
 
-@dataclass
-class _Source:
+@dataclass(eq=False, kw_only=True)
+class _Source(Source):
     partition: Partition
-    position: int
     resume_at: int
     """How far the previous correlator had read."""
-    progress: Progress = field(default_factory=lambda: Progress(assignment="", through_ns=BEFORE_ALL, sent_ns=0))
-    through_ns: int = BEFORE_ALL
-    current_ns: int | None = None
-    """The last that any worker of this shard gave."""
-    inherited_ns: int | None = None
-    """The same, of those that the previous correlator had received."""
-    assignment: str = ""
-    succeeded: bool = False
-    """Another worker had this shard before."""
-    waiting: list[Pending] = field(default_factory=list)
-    milestones: deque[tuple[int, int]] = field(default_factory=deque)
+    milestones: deque[tuple[int, int]]
     """An offset, and an event time that no row before it exceeds."""
+    progress: Progress = field(default_factory=lambda: Progress(assignment="", through_ns=BEFORE_ALL, sent_ns=0))
+    inherited_ns: int | None = None
+    """`caught_up_ns` as the previous correlator left it."""
+    first_assignment: str = ""
+    resuming: set[int] = field(default_factory=set)
+    """The offsets of waiting rows that an earlier worker of this shard may have sent too."""
 
 
 class DigestIntake:
     def __init__(
         self, transport: Transport, layout: Layout, tables: Mapping[str, Table], store: Store, diagnosed_ns: int
     ) -> None:
-        checkpoints = store.tables[INCIDENT_LOG.name]
-        # After an orderly stop only idle promises are left, and it is no loss if they expire.
-        self._undiagnosed = any((store.time_range(name) or (0, 0))[1] > diagnosed_ns for name in tables)
-        self._layout, self._tables, self._format = layout, tables, DigestFormat(checkpoints.identity())
+        stored = store.tables[INCIDENT_LOG.name]
+        # After an orderly stop only reports of idleness are left, and it is no loss if they expire.
+        ends = (store.time_range(name) or (0, 0) for name, table in TABLES.items() if table.time)
+        self._undiagnosed = any(last_ns > diagnosed_ns for _, last_ns in ends)
+        self._layout, self._tables, self._format = layout, tables, DigestFormat(stored.identity())
         self._sources: dict[Partition, _Source] = {}
         for partition in (Partition(layout.topics.digests, shard) for shard in range(layout.shards)):
-            start, read = (checkpoints.mark(layout.key(partition, what)) or 0 for what in ("replay", "offset"))
-            self._sources[partition] = _Source(partition, start, read, milestones=deque([(start, BEFORE_ALL)]))
-        self._replayed_from_ns = diagnosed_ns - (checkpoints.mark(_REACH) or 0)
+            start, read = (stored.mark(layout.key(partition, what)) or 0 for what in ("replay", "offset"))
+            self._sources[partition] = _Source(
+                partition=partition, position=start, resume_at=read, milestones=deque([(start, BEFORE_ALL)])
+            )
+        self._replayed_from_ns = diagnosed_ns - (stored.mark(_REACH) or 0)
         self._reader = transport.reader()
         self._unsought = list(self._sources.values())
-        self._promised: list[tuple[int, int]] = []
-        """Promises beyond the watermark: when each was made, and its event time."""
+        self._watermark = Watermark()
         self._signals: set[str] = set()
         self._unreadable = 0
         self.through_ns = BEFORE_ALL
@@ -82,7 +79,7 @@ class DigestIntake:
     @property
     def current_ns(self) -> int | None:
         """All telemetry that Kafka had at this time, by the workers' wall clocks, has been received."""
-        return _earliest([source.current_ns for source in self._sources.values()])
+        return _earliest([source.caught_up_ns for source in self._sources.values()])
 
     @property
     def inherited_ns(self) -> int | None:
@@ -97,8 +94,8 @@ class DigestIntake:
     @property
     def described(self) -> tuple[str, int]:
         """Changes when the stored topology may have."""
-        promise = next(iter(self._sources.values())).progress
-        return promise.assignment, promise.described
+        progress = next(iter(self._sources.values())).progress
+        return progress.assignment, progress.described
 
     def poll(self, timeout_s: float) -> None:
         try:
@@ -115,29 +112,27 @@ class DigestIntake:
             if position > max((source := self._sources[partition]).position, source.resume_at):
                 self._lose(source, source.position, position)
             source.position = position
-        self._advance()
+        self.through_ns = self._watermark.advance(self._sources.values())
 
     def release(self, limit_ns: int, only_replayed: bool = False) -> tuple[Digest, int]:
         """The next rows up to that time, and the time that they reach. A backlog comes a piece at a time."""
         sources, released, resuming = self._sources.values(), [], False
-        wanted = [pending for source in sources for pending in source.waiting if pending.replayed or not only_replayed]
-        through_ns = reach_of(wanted, limit_ns, _ROWS_AT_ONCE)
+        ends = {source: source.resume_at if only_replayed else AFTER_ALL for source in sources}
+        wanted = [one for source in sources for one in source.waiting if one.offset < ends[source]]
+        through_ns = min(limit_ns, time_of_rows(wanted, _ROWS_AT_ONCE))
         for source in sources:
-            waiting, source.waiting = source.waiting, []
-            for pending in waiting:
-                due = pending.earliest_ns <= through_ns and (pending.replayed or not only_replayed)
-                rows, rest = pending.split(through_ns) if due else (None, pending)
-                released += [{pending.table.name: rows}] if rows is not None and rows.height else []
-                source.waiting += [rest] if rest else []
-                resuming |= due and pending.resuming
+            released += (due := source.release(through_ns, ends[source]))
+            resuming |= any(one.offset in source.resuming for one in due)
+            source.resuming &= {one.offset for one in source.waiting}
         self.backlogged = through_ns < limit_ns
-        full = (source for source in sources if sum(pending.count for pending in source.waiting) > _MOST_WAITING_ROWS)
-        ahead = (source for source in full if source.through_ns > (through_ns if self.backlogged else self.through_ns))
-        self._reader.hold(frozenset(source.partition for source in ahead))
+        reached_ns = through_ns if self.backlogged else self.through_ns
+        self._reader.hold(
+            frozenset(one.partition for one in sources if one.should_pause(reached_ns, _MOST_WAITING_ROWS))
+        )
         signals, self._signals = (self._signals, set[str]()) if released else (set(), self._signals)
-        return Digest(concat(released), frozenset(signals), resuming), through_ns
+        return Digest(batch_of(released), frozenset(signals), resuming), through_ns
 
-    def progress(self, diagnosed_ns: int, reach_ns: int) -> dict[str, int]:
+    def checkpoints(self, diagnosed_ns: int, reach_ns: int) -> dict[str, int]:
         """The checkpoints from which a successor replays at least `reach_ns` before that time, and all after it."""
         checkpoints, since_ns = {_REACH: reach_ns}, diagnosed_ns - max(reach_ns, _JOBS_REPLAYED_NS)
         for partition, source in self._sources.items():
@@ -178,8 +173,7 @@ class DigestIntake:
             if (decoded := self._format.decode(message.value)) is None:
                 return
             header, payload = decoded
-            if header.assignment != source.assignment:
-                source.assignment, source.succeeded = header.assignment, bool(source.assignment)
+            source.first_assignment = source.first_assignment or header.assignment
             if isinstance(header, Progress):
                 self._note(source, header, message.offset + 1)
             else:
@@ -189,47 +183,29 @@ class DigestIntake:
             if self._unreadable.bit_count() == 1:
                 log.warning("%s, offset %d is passed over: %s", source.partition, message.offset, error)
 
-    def _note(self, source: _Source, promise: Progress, next_offset: int) -> None:
-        source.progress = promise
-        source.current_ns = promise.current_ns or source.current_ns
-        source.inherited_ns = source.current_ns if next_offset <= source.resume_at else source.inherited_ns
-        self.losses += promise.losses
-        # A predecessor may have stored rows and died before their promise. Nobody reads those again.
-        through_ns = max([promise.through_ns, *(pending.latest_ns for pending in source.waiting if promise.idle)])
-        if through_ns > source.through_ns:
-            source.through_ns = through_ns
-            self._promised.append((promise.sent_ns, through_ns))
+    def _note(self, source: _Source, progress: Progress, next_offset: int) -> None:
+        source.progress, source.caught_up_ns = progress, progress.current_ns or source.caught_up_ns
+        source.inherited_ns = source.caught_up_ns if next_offset <= source.resume_at else source.inherited_ns
+        self.losses += progress.losses
+        # A predecessor may have stored rows and died before it reported their time. Nobody reads those again.
+        through_ns = max([progress.through_ns, *(one.latest_ns for one in source.waiting if progress.idle)])
+        if through_ns > source.watermark_ns:
+            source.watermark_ns = through_ns
+            self._watermark.note(progress.sent_ns, through_ns)
             if through_ns >= source.milestones[-1][1] + SECOND:
                 source.milestones.append((next_offset, through_ns))
 
     def _hold(self, source: _Source, header: Rows, payload: bytes, offset: int) -> None:
         self._signals.update(header.signals)
         old = offset < source.resume_at and header.latest_ns < self._replayed_from_ns
-        if (old and header.table != COLLECTIVES.name) or header.table not in self._tables:
+        if (old and header.table != COLLECTIVES.name) or (table := self._tables.get(header.table)) is None:
             return
-        source.waiting.append(
-            Pending(
-                source=f"{source.partition}, offset {offset}",
-                table=self._tables[header.table],
-                content=payload,
-                count=header.count,
-                earliest_ns=header.earliest_ns,
-                latest_ns=header.latest_ns,
-                resuming=header.resuming and source.succeeded,
-                replayed=offset < source.resume_at,
-            )
-        )
+        rows = unpack_rows(table, payload)
+        source.waiting.append(Waiting(table.name, rows, event_times(table, rows), offset))
+        if header.resuming and header.assignment != source.first_assignment:
+            source.resuming.add(offset)
         source.progress = source.progress.model_copy(update={"idle": False})
         self.heard_ns = self.heard_ns if offset < source.resume_at else time.time_ns()
-
-    def _advance(self) -> None:
-        """A shard also vouches for what the others had promised when it was last up to date. A dead one holds up."""
-        through_ns = AFTER_ALL
-        for source in self._sources.values():
-            vouched = (promised for sent_ns, promised in self._promised if sent_ns <= (source.current_ns or 0))
-            through_ns = min(through_ns, max(source.through_ns, max(vouched, default=BEFORE_ALL)))
-        self.through_ns = max(self.through_ns, through_ns)
-        self._promised = [one for one in self._promised if one[1] > self.through_ns]
 
 
 def _earliest(times: list[int | None]) -> int | None:

@@ -2,6 +2,7 @@
 
 import time
 import uuid
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from fabricscope.ingest.event_time.times import event_times
 from fabricscope.ingest.kafka.base import Partition, Transport
 from fabricscope.ingest.wire.digest import SHARD, Digest, DigestFormat, Loss, Progress, Rows, pack_rows
 from fabricscope.ingest.wire.topics import Layout
-from fabricscope.model.tables import TABLES
+from fabricscope.model.schema import Table
 from fabricscope.model.units import MS, SECOND
 
 # An idle shard holds up the others until it says that it is idle. After a long silence it says so less often.
@@ -17,7 +18,11 @@ _SOONEST_REPEAT_NS, _LATEST_REPEAT_NS = 150 * MS, 2 * SECOND
 
 
 class DigestPublisher:
-    def __init__(self, transport: Transport, layout: Layout, shards: frozenset[int], store_id: str) -> None:
+    def __init__(
+        self, transport: Transport, layout: Layout, shards: frozenset[int], store_id: str, tables: Mapping[str, Table]
+    ) -> None:
+        """`tables` describes the digests' rows, by name."""
+        self._tables = tables
         self._topics, self._format, self._shift = layout.topics, DigestFormat(store_id), uuid.uuid4().hex[:12]
         self._shards, self._producer = shards, transport.producer()
         self._said: tuple[object, ...] = ()
@@ -28,7 +33,7 @@ class DigestPublisher:
             signals = sorted(signal for signal in digest.signals if signal.startswith(f"{name}."))
             # A shard's rows are together already, unless repeats were merged.
             rows = frame if frame[SHARD].is_sorted() else frame.sort(SHARD, maintain_order=True)
-            shards, times = rows[SHARD].to_numpy(), event_times(TABLES[name], rows)
+            shards, times = rows[SHARD].to_numpy(), event_times(self._tables[name], rows)
             cuts = (np.flatnonzero(shards[1:] != shards[:-1]) + 1).tolist()
             for part, payload in pack_rows(rows[[column for column in rows.columns if column != SHARD]], cuts):
                 header = Rows(
@@ -61,8 +66,8 @@ class DigestPublisher:
             described=described,
         )
         for shard in self._shards:
-            promise = common.model_copy(update={"losses": losses if shard == min(self._shards) else []})
-            self._producer.send(Partition(self._topics.digests, shard), self._format.encode(promise))
+            progress = common.model_copy(update={"losses": losses if shard == min(self._shards) else []})
+            self._producer.send(Partition(self._topics.digests, shard), self._format.encode(progress))
 
     def flush(self) -> None:
         self._producer.flush()

@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
+from fabricscope.ingest.event_time.times import AHEAD
 from fabricscope.ingest.validation.cells import text_sizes
 from fabricscope.model.errors import InputError
 from fabricscope.model.schema import Table
@@ -79,7 +80,7 @@ def _too_large(limit: int) -> InputError:
 @lru_cache(maxsize=16)
 def _columns_of(table: str, wanted: frozenset[str], described: bytes) -> tuple[list[str], list[int]]:
     """The wanted columns that a schema has, and which of those share their text. A sender keeps to one schema."""
-    known = [field for field in pa.ipc.read_schema(pa.py_buffer(described)) if field.name in wanted]
+    known = [field for field in pa.ipc.read_schema(pa.py_buffer(described)) if field.name in wanted | {AHEAD}]
     if not known or len({field.name for field in known}) < len(known):
         raise InputError(f"the message has {'a column twice' if known else 'no column'} of the table {table}")
     for name, kind in ((field.name, field.type) for field in known):

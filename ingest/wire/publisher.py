@@ -8,7 +8,7 @@ import polars as pl
 import pyarrow as pa
 from confluent_kafka import murmur2
 
-from fabricscope.ingest.event_time.times import event_time
+from fabricscope.ingest.event_time.times import AHEAD, event_time
 from fabricscope.ingest.kafka.base import Partition, Transport
 from fabricscope.ingest.kafka.settings import KafkaSettings
 from fabricscope.ingest.validation.rows import rejects_frame
@@ -65,23 +65,24 @@ class Publisher:
 
     def _send_interleaved(self, timed: list[tuple[Table, pl.DataFrame]]) -> None:
         """Time is cut into slices, and every partition gets its part of one before any gets the next."""
-        sources = [source for table, frame in timed for source in self._sources(table, frame)]
-        every_time = np.sort(np.concatenate([times for *_, times in sources]))
+        parts = [part for table, frame in timed for part in self._parts(table, frame)]
+        every_time = np.sort(np.concatenate([times for *_, times in parts]))
         cuts = np.unique(every_time[self._slice_rows :: self._slice_rows])
-        bounds = [[0, *np.searchsorted(times, cuts).tolist(), len(times)] for *_, times in sources]
+        bounds = [[0, *np.searchsorted(times, cuts).tolist(), len(times)] for *_, times in parts]
         for index in range(len(cuts) + 1):
-            for (table, number, rows, _), bound in zip(sources, bounds, strict=True):
+            for (table, number, rows, _), bound in zip(parts, bounds, strict=True):
                 self._send(table, number, rows[bound[index] : bound[index + 1]])
 
-    def _sources(self, table: Table, frame: pl.DataFrame) -> Iterator[tuple[Table, int, pa.Table, Ints]]:
+    def _parts(self, table: Table, frame: pl.DataFrame) -> Iterator[tuple[Table, int, pa.Table, Ints]]:
         """Each partition's rows in time order, with their times. Rows without one come last."""
         numbers = partition_numbers(table, frame, self._partitions[self._topics.of(table)])
         times = frame.select(event_time(table)).to_series().fill_null(np.iinfo(np.int64).max)
+        times = times - frame[AHEAD].fill_null(0) if AHEAD in frame.columns else times
         placed = frame.with_columns(_number=numbers, _time=times)
         if not times.is_sorted():
             placed = placed.sort("_time", maintain_order=True)
-        for (number,), source in placed.partition_by("_number", as_dict=True, include_key=False).items():
-            yield table, number, source.drop("_time").rechunk().to_arrow(), source["_time"].to_numpy()
+        for (number,), part in placed.partition_by("_number", as_dict=True, include_key=False).items():
+            yield table, number, part.drop("_time").rechunk().to_arrow(), part["_time"].to_numpy()
 
     def _send(self, table: Table, number: int, rows: pa.Table) -> None:
         if not (count := rows.num_rows):

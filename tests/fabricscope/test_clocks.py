@@ -1,29 +1,38 @@
-"""One device whose clock is minutes ahead of the others', in every way of running."""
+"""One device whose clock is minutes ahead of or behind the others', in every way of running."""
 
 import polars as pl
 import pytest
+from typer.testing import CliRunner
 
 import fabricscope
 from fabricscope.batch.analysis import analyze_batches
+from fabricscope.cli.main import build_app
 from fabricscope.config import Config
 from fabricscope.model.status import Role
-from fabricscope.model.units import MINUTE
-from tests.analytics.made_up import STORM, analysis, links, queues
+from fabricscope.model.units import MINUTE, SECOND
+from tests.analytics.made_up import EPOCH, STORM, analysis, links, queues
 from tests.fabricscope.test_service import serving, stream
 
 WRONG = {"always": range(40), "stepped": range(5, 40), "stepped back": range(3, 14)}
 
 
-def polls(samples):
-    """In the order in which they arrive, which is all that shows the clock to be wrong."""
+def polls(samples, ahead_ns=5 * MINUTE):
+    """In the order in which they arrive."""
     yield {"links": links()}
     for sample, rows in enumerate(queues(STORM).partition_by("ts_ns")):
         wrong = (pl.col("device") == "spine0") & (sample in samples)
-        yield {"queues": rows.with_columns(pl.col("ts_ns") + wrong * 5 * MINUTE)}
+        yield {"queues": rows.with_columns(pl.col("ts_ns") + wrong * ahead_ns)}
 
 
-def sent(samples):
-    return pl.concat(batch["queues"] for batch in polls(samples) if "queues" in batch)
+def sent(samples, ahead_ns=5 * MINUTE):
+    return pl.concat(batch["queues"] for batch in polls(samples, ahead_ns) if "queues" in batch)
+
+
+def capture(tmp_path, rows):
+    (folder := tmp_path / "capture").mkdir()
+    links().write_csv(folder / "links.csv")
+    rows.sort("ts_ns").write_parquet(folder / "queues.parquet")
+    return folder
 
 
 def outline(incidents):
@@ -53,12 +62,41 @@ def test_a_file_in_the_order_of_arrival_shows_the_clock(case, with_sound_clocks,
     assert any("clock of spine0" in note for note in found.notes)
 
 
-def test_a_clock_that_is_ahead_splits_no_tree_among_workers(tmp_path, with_sound_clocks, caplog):
+@pytest.mark.parametrize(("ahead_ns", "said"), [(5 * MINUTE, "5 min ahead"), (-20 * SECOND, "20 s behind")])
+def test_sorted_parquet_and_its_store_show_the_clock(ahead_ns, said, with_sound_clocks, tmp_path):
+    folder = capture(tmp_path, sent(WRONG["always"], ahead_ns))
+    for found in (fabricscope.analyze(folder, store=tmp_path / "store"), fabricscope.analyze(tmp_path / "store")):
+        assert outline(found.incidents) == with_sound_clocks
+        assert [f"spine0 was found {said}" in note for note in found.notes if "clock" in note] == [True]
+    assert outline(fabricscope.analyze(folder, store=tmp_path / "store").incidents) == with_sound_clocks
+
+
+@pytest.mark.parametrize("missing", [range(15), range(25, 40), [*range(12), *range(28, 40)]])
+def test_a_device_that_starts_late_or_stops_early_has_no_wrong_clock(missing, tmp_path):
+    absent = (pl.col("device") == "spine1") & ((pl.col("ts_ns") - EPOCH) // SECOND).is_in(list(missing))
+    assert not [
+        note for note in fabricscope.analyze(capture(tmp_path, queues().remove(absent))).notes if "clock" in note
+    ]
+
+
+def test_send_tells_the_service_what_it_found(with_sound_clocks, tmp_path):
+    rows, log = sent(WRONG["always"], -2 * MINUTE), f"file:{tmp_path / 'log'}"
+    sending = CliRunner().invoke(build_app("send"), ["send", str(capture(tmp_path, rows)), "--kafka", log])
+    assert "spine0 was found 2 min behind" in sending.output
+    store = stream(log, tmp_path / "store")
+    assert outline(store.incidents()) == with_sound_clocks
+    assert store.read("queues", columns=rows.columns).sort(rows.columns).equals(rows.sort(rows.columns))
+
+
+@pytest.mark.parametrize(
+    ("case", "ahead_ns", "said"), [("stepped", 5 * MINUTE, "5 min ahead"), ("always", -2 * MINUTE, "2 min behind")]
+)
+def test_a_wrong_clock_splits_no_tree_among_workers(tmp_path, with_sound_clocks, caplog, case, ahead_ns, said):
     with serving(f"file:{tmp_path / 'log'}", tmp_path / "store", [Role.ALL] * 2) as (store, publisher):
-        for batch in polls(WRONG["stepped"]):
+        for batch in polls(WRONG[case], ahead_ns):
             publisher.publish(batch)
     assert outline(store.incidents()) == with_sound_clocks
-    assert "The clock of spine0 was found 5 min ahead" in caplog.text
+    assert f"The clock of spine0 was found {said}" in caplog.text
 
 
 @pytest.mark.parametrize(("case", "ahead"), [("always", {"spine0": 5 * MINUTE}), ("stepped back", {})])

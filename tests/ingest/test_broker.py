@@ -5,6 +5,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from unittest.mock import ANY
 
 import pytest
 
@@ -114,7 +115,7 @@ def test_the_command_stops_cleanly_and_clients_carry_on_after_a_restart(tmp_path
             consumer.seek(partition, 0)
             producer.send(partition, b"before")
             producer.flush()
-            assert eventually(lambda: consumer.poll(0.1)) == {partition: [(0, b"before")]}
+            assert eventually(lambda: consumer.poll(0.1)) == {partition: [(0, b"before", ANY)]}
             process.terminate()
             assert (process.wait(), process.stderr.read()) == (0, "")
             with pytest.raises(ProcessLookupError):
@@ -129,6 +130,6 @@ def test_the_command_stops_cleanly_and_clients_carry_on_after_a_restart(tmp_path
     producer.send(partition, b"while down")
     with LocalBroker(port, data), closing(transport), closing(producer), closing(consumer):
         producer.flush()
-        assert eventually(lambda: consumer.poll(0.1)) == {partition: [(1, b"while down")]}
+        assert eventually(lambda: consumer.poll(0.1)) == {partition: [(1, b"while down", ANY)]}
         assert consumer.end_offsets() == {partition: 2}
         assert transport.topic_id("t") == topic_id

@@ -1,4 +1,6 @@
-"""Which orders of rows show a clock to be ahead, and above all which do not."""
+"""Which orders of rows show a clock to be wrong, and above all which do not."""
+
+import time
 
 import numpy as np
 import polars as pl
@@ -6,31 +8,38 @@ import pytest
 
 from fabricscope.ingest.event_time.clock_offsets import Offsets
 from fabricscope.ingest.event_time.clocks import Clocks
-from fabricscope.ingest.event_time.times import AHEAD
+from fabricscope.ingest.event_time.times import AFTER_ALL, AHEAD, WRITTEN
 from fabricscope.ingest.store import Store
+from fabricscope.model.schema import concat
 from fabricscope.model.tables import QUEUES
-from fabricscope.model.units import MINUTE, MS, SECOND
+from fabricscope.model.units import DAY, MINUTE, MS, SECOND
 from tests.analytics.made_up import EPOCH
+from tests.readers.harness import write
 
 T, DEVICE = pl.col("t"), pl.col("d")
 ONE, TWO = DEVICE == 0, DEVICE < 2
 LEAD = 5 * MINUTE
 
 
-def feed(every=SECOND, ahead=0, arrives=T, kept=True, devices=9, polls=40):
+def feed(every=SECOND, ahead=0, arrives=T, kept=True, devices=9, polls=40, written=None):
     """Each device is polled at its own moment `t`. `tx_bytes` has how far its clock is ahead."""
     poll, device = np.divmod(np.arange(polls * devices), devices)
     phase = np.random.default_rng(1).integers(0, every, devices)
     rows = pl.DataFrame({"t": poll * every + phase[device], "d": device, "poll": poll}).filter(kept)
     rows = rows.sort(arrives, maintain_order=True).with_row_index("tx_packets").with_columns(tx_bytes=ahead)
     named = rows.with_columns(ts_ns=T + pl.col("tx_bytes") + EPOCH, device=pl.format("d{}", DEVICE), port=pl.lit("p"))
-    return QUEUES.complete(named)
+    stamps = [] if written is None else named.select((written + EPOCH).alias(WRITTEN)).get_columns()
+    return QUEUES.complete(named).hstack(stamps)
 
 
-def marks(rows, size=10_000, clocks=None):
-    clocks = clocks or Clocks(QUEUES, live=False)
-    given = pl.concat([*map(clocks.mark, rows.iter_slices(size)), clocks.give_up()], how="diagonal").sort("tx_packets")
-    assert given[rows.columns].equals(rows)
+def corrected(rows, size=10_000, clocks=None):
+    clocks = clocks or Clocks(QUEUES, "test")
+    return concat([*map(clocks.correct, rows.iter_slices(size)), clocks.give_up()])
+
+
+def offsets(rows, size=10_000, clocks=None):
+    given = corrected(rows, size, clocks)["queues"].sort("tx_packets")
+    assert given[QUEUES.schema.names()].equals(rows.drop(WRITTEN, strict=False))
     return given.get_column(AHEAD, default=pl.repeat(0, rows.height, eager=True)).fill_null(0)
 
 
@@ -42,6 +51,8 @@ def flushed(period):
     return (T + DEVICE * period // 9) // period * period - DEVICE * period // 9
 
 
+SLOWLY = pl.when(ONE & during(20, 400)).then(pl.max_horizontal(T, 62 * SECOND + T * 9 // 10)).otherwise(T)
+BACKLOG = pl.when(ONE).then(pl.max_horizontal(T, 2 * MINUTE + T // 2)).otherwise(T)
 SOUND = {
     "slow polls": {"every": MINUTE},
     "an outage of all": {"every": 10 * SECOND, "kept": ~during(10, 25)},
@@ -53,22 +64,29 @@ SOUND = {
         "arrives": pl.when(ONE | during(0, 9)).then(T).otherwise(pl.max_horizontal(T, 200 * SECOND + T // 2)),
     },
     "the others fall behind": {"every": 10 * SECOND, "arrives": T + (~ONE & during(10)) * 3 * MINUTE},
-    "the others are always a minute late": {"polls": 150, "arrives": T + ~ONE * MINUTE, "kept": ~ONE | during(60, 150)},
-    "most are always minutes late": {"every": 10 * SECOND, "arrives": T + ~TWO * 3 * MINUTE, "kept": ~TWO | during(18)},
+    "the others are always a minute late": {"arrives": T + ~ONE * MINUTE, "written": T + ~ONE * MINUTE, "polls": 150},
+    "one falls behind": {"every": 10 * SECOND, "arrives": T + (ONE & during(10)) * 3 * MINUTE},
+    "one catches up, slowly": {"arrives": SLOWLY, "written": SLOWLY, "polls": 400},
+    "one starts with a backlog": {"arrives": BACKLOG, "written": BACKLOG, "polls": 400},
+    "one starts late and one stops early": {"kept": ~(ONE & during(0, 25)) & ~((DEVICE == 1) & during(12))},
+    "an old capture, sent at once": {"written": 30 * DAY + T // 1000, "every": MINUTE},
+    "an old capture, at its own pace": {"written": 30 * DAY + T},
+    "an old capture of one device": {"written": 30 * DAY + T, "devices": 1},
+    "an old capture, in parts": {"written": 30 * DAY + T // (10 * SECOND) * MINUTE},
     "collectors that flush": {"polls": 100, "arrives": flushed(30 * SECOND)},
     "a device at a time": {"every": 10 * SECOND, "arrives": DEVICE, "kept": ~during(5, 30)},
     "rows in no order": {"every": 10 * SECOND, "arrives": T * 7919 % 1009},
     "a row that comes early": {"every": 10 * SECOND, "arrives": T - (ONE & during(30, 30)) * (4 * MINUTE)},
-    "a clock that is behind": {"ahead": ONE * -LEAD},
-    "a clock that is behind, beside one other": {"ahead": ONE * -LEAD, "devices": 2},
+    "two devices that disagree": {"ahead": ONE * -LEAD, "devices": 2},
+    "half against half": {"ahead": TWO * LEAD, "devices": 4},
     "a lead of two polls": {"every": MINUTE, "ahead": (ONE & during(5)) * 2 * MINUTE},
 }
 
 
 @pytest.mark.parametrize("case", SOUND)
 def test_no_offset_is_given_for(case):
-    assert not marks(feed(**SOUND[case])).sum()
-    assert not marks(feed(**SOUND[case]), size=23).sum()
+    assert not offsets(feed(**SOUND[case])).sum()
+    assert not offsets(feed(**SOUND[case]), size=23).sum()
 
 
 WRONG = {
@@ -84,6 +102,16 @@ WRONG = {
         "every": 10 * SECOND,
         "arrives": pl.col("poll") * 20 + pl.when(ONE & during(6)).then(10).otherwise(DEVICE),
     },
+    "behind": {"ahead": ONE * -LEAD},
+    "behind by years": {"ahead": ONE * (-3000 * DAY)},
+    "behind until it is set": {"ahead": (ONE & during(0, 20)) * -LEAD},
+    "a step into the past": {"ahead": (ONE & during(5)) * -LEAD},
+    "one ahead and one behind": {"ahead": ONE * LEAD - (DEVICE == 4) * LEAD},
+    "behind, beside one that is on time": {"ahead": ONE * -LEAD, "devices": 2, "written": T},
+    "ahead of its records, and alone": {"ahead": ONE * LEAD, "devices": 1, "written": T},
+    "ahead of its record once": {"ahead": (ONE & during(5, 5)) * LEAD, "written": T},
+    "behind, in an old capture": {"ahead": ONE * -LEAD, "written": 30 * DAY + T // 1000},
+    "behind, with its sender's clock": {"ahead": (ONE & during(5)) * -LEAD, "written": T - (ONE & during(5)) * LEAD},
     "two devices": {"ahead": (TWO & during(5)) * LEAD},
     "through an outage": {"ahead": ONE * LEAD, "every": 10 * SECOND, "kept": ~during(10, 25)},
 }
@@ -92,42 +120,71 @@ WRONG = {
 @pytest.mark.parametrize("case", WRONG)
 def test_the_offset_is_right_to_a_poll_however_rows_are_batched(case):
     rows = feed(**WRONG[case])
-    found = marks(rows)
-    assert ((found - rows["tx_bytes"]).abs() <= rows["tx_bytes"].sign() * WRONG[case].get("every", SECOND)).all()
-    assert marks(rows, size=13).to_list() == found.to_list()
+    found = offsets(rows)
+    assert ((found - rows["tx_bytes"]).abs() <= rows["tx_bytes"].sign().abs() * WRONG[case].get("every", SECOND)).all()
+    assert offsets(rows, size=13).to_list() == found.to_list()
 
 
-def test_the_wall_clock_tells_a_wrong_clock_from_others_that_are_late(monkeypatch):
-    def live(rows, delay_ns):
-        clocks = Clocks(QUEUES)
-        for poll, part in enumerate(rows.iter_slices(9)):
-            monkeypatch.setattr("time.time_ns", lambda now_ns=EPOCH + poll * SECOND + delay_ns: now_ns)
-            clocks.mark(part)
-        return list(clocks.offsets.current)
-
-    rows = feed(ahead=ONE * LEAD, polls=6)
-    assert (live(rows, SECOND), live(rows, LEAD + SECOND)) == (["d0"], [])
-    assert sorted(live(feed(ahead=TWO * (30 * SECOND), polls=6), SECOND)) == ["d0", "d1"]
+def test_a_clock_that_drifts_past_its_records_is_kept_near_the_others():
+    rows = feed(ahead=ONE * (T // 100), every=SECOND, polls=4000, written=T)
+    assert rows["tx_bytes"].max() > 39 * SECOND
+    assert (rows["tx_bytes"] - offsets(rows, size=90)).max() < 22 * SECOND
 
 
-def test_one_row_in_the_future_is_moved_back(monkeypatch):
-    monkeypatch.setattr("time.time_ns", lambda: EPOCH + 9 * SECOND)
-    rows = feed(ahead=(ONE & during(5, 5)) * LEAD, polls=9)
-    assert ((marks(rows, clocks=Clocks(QUEUES)) - rows["tx_bytes"]).abs() < SECOND).all()
-
-
-def test_a_successor_gives_the_same_offset_without_new_proof(tmp_path):
-    rows, store = feed(ahead=(ONE & during(5)) * (MINUTE + 7 * MS)), Store.create(tmp_path)
-    first = marks(rows, clocks=Clocks(QUEUES, Offsets.kept_in(store, "queues[0]")))
-    assert first.max() == MINUTE + 7 * MS
-    for start in (0, 100):
-        again = marks(rows[start:], clocks=Clocks(QUEUES, Offsets.kept_in(store, "queues[0]")))
+@pytest.mark.parametrize("ahead_ns", [MINUTE, -MINUTE])
+def test_a_successor_gives_the_same_offsets(tmp_path, ahead_ns):
+    rows, store = feed(ahead=(ONE & during(5)) * ahead_ns), Store.create(tmp_path)
+    first = offsets(rows, clocks=Clocks(QUEUES, "test", Offsets.kept_in(store, "queues[0]")))
+    assert abs(first.filter(first != 0).unique().item() - ahead_ns) < SECOND
+    for start in (0, 30, 100):
+        again = offsets(rows[start:], clocks=Clocks(QUEUES, "test", Offsets.kept_in(store, "queues[0]")))
         assert again.to_list() == first[start:].to_list()
 
 
-def test_held_rows_keep_their_offsets_back_until_they_are_given_up(monkeypatch):
-    rows, clocks = feed(ahead=(ONE & during(5)) * LEAD, polls=6), Clocks(QUEUES, live=False)
-    assert (clocks.mark(rows[:45]).height, clocks.complete(7)) == (45, 7)
-    assert (clocks.mark(rows[45:]).height, clocks.complete(8), clocks.overdue) == (8, 7, False)
+def test_an_offset_that_the_first_release_stored_is_used_at_once(tmp_path):
+    store = Store.create(tmp_path)
+    write(tmp_path, "state/clocks-a.json", {"devices": {"d0": {"ahead_ns": LEAD + 7 * MS, "until_ns": None}}})
+    clocks = Clocks(QUEUES, "test", Offsets.kept_in(store, "a"))
+    assert clocks.correct(feed(ahead=ONE * LEAD, polls=1))["queues"][AHEAD].drop_nulls().to_list() == [LEAD + 7 * MS]
+
+
+def test_held_rows_keep_the_checkpoint_back_until_they_are_given_up(monkeypatch):
+    rows, clocks = feed(ahead=(ONE & during(5)) * LEAD, polls=6), Clocks(QUEUES, "test")
+    assert (clocks.correct(rows[:45], 6)["queues"].height, clocks.held_from) == (45, AFTER_ALL)
+    assert (clocks.correct(rows[45:], 7)["queues"].height, clocks.held_from, clocks.overdue) == (8, 7, False)
     monkeypatch.setattr("time.monotonic_ns", lambda: 2**62)
-    assert (clocks.overdue, clocks.give_up()["device"].to_list(), clocks.complete(8)) == (True, ["d0"], 8)
+    assert clocks.overdue
+    assert (clocks.give_up()["queues"]["device"].to_list(), clocks.held_from) == (["d0"], AFTER_ALL)
+
+
+def test_a_device_that_falls_silent_in_doubt_is_not_held_for_ever():
+    rows, clocks = (
+        feed(ahead=ONE * -LEAD, every=10 * SECOND, polls=50, kept=~ONE | during(0, 0)),
+        Clocks(QUEUES, "test"),
+    )
+    assert sum(clocks.correct(part)["queues"].height for part in rows.iter_slices(20)) == rows.height
+
+
+@pytest.mark.parametrize("ahead_ns", [DAY, time.time_ns() - EPOCH + DAY], ids=["in the past", "in the future"])
+@pytest.mark.parametrize(
+    "when", [during(0, 0), during(9, 9), during(39), during(0)], ids=["first", "once", "last", "all"]
+)
+def test_rows_far_ahead_that_nobody_follows_are_rejected(ahead_ns, when):
+    rows = feed(ahead=(ONE & when) * ahead_ns)
+    for size in (20, 10_000):
+        found = corrected(rows, size)
+        assert found["queues"].equals(rows.filter(tx_bytes=0))
+        assert found["rejects"].height == rows.height - found["queues"].height
+
+
+@pytest.mark.parametrize("devices", [1, 2, 9, 200])
+def test_rows_after_a_long_outage_are_believed(devices):
+    rows = feed(ahead=during(5) * DAY, polls=10, devices=devices)
+    found = corrected(rows, size=7)
+    assert list(found) == ["queues"]
+    assert found["queues"].sort("tx_packets").equals(rows)
+
+
+def test_a_whole_feed_that_leaps_into_the_future_is_rejected():
+    found = corrected(feed(ahead=during(5) * (time.time_ns() - EPOCH + DAY), polls=20))
+    assert (found["queues"].height, found["rejects"].height) == (45, 135)

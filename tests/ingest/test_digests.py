@@ -46,11 +46,15 @@ class Wire:
         return self._stack.enter_context(closing(intake))
 
     def hand_over(self, diagnosed_ns):
-        record_incidents(self.store, [], diagnosed_ns, Marks(progress=self.intake.progress(diagnosed_ns, 60 * SECOND)))
+        record_incidents(
+            self.store, [], diagnosed_ns, Marks(progress=self.intake.checkpoints(diagnosed_ns, 60 * SECOND))
+        )
         self.intake = self._correlator(diagnosed_ns)
 
     def worker(self, shard, store_id=None):
-        publisher = DigestPublisher(self.transport, self.layout, frozenset([shard]), store_id or self.store_id)
+        publisher = DigestPublisher(
+            self.transport, self.layout, frozenset([shard]), store_id or self.store_id, DIGESTER.tables
+        )
         return self._stack.enter_context(closing(publisher))
 
     def seconds(self, only_replayed=False):
@@ -76,14 +80,14 @@ def rest(worker, at_ns):
     worker.report(-1, at_ns, True, at_ns, [])
 
 
-def test_rows_wait_for_the_share_that_is_furthest_behind(wire):
+def test_rows_wait_for_the_shard_that_is_furthest_behind(wire):
     send(wire.worker(0), 0, [0, 1, 2, 3])
     assert wire.seconds() == []
     send(wire.worker(1), 1, [1])
     assert wire.seconds() == [0, 1, 1]
 
 
-def test_a_share_vouches_only_for_what_was_promised_before_it_was_last_up_to_date(wire, monkeypatch):
+def test_an_idle_shard_counts_as_far_as_the_others_were_when_it_was_last_caught_up(wire, monkeypatch):
     ahead, other = wire.worker(0), wire.worker(1)
     for at_ns, seconds in ((100, [1, 2]), (300, [3, 4])):
         monkeypatch.setattr("time.time_ns", lambda at_ns=at_ns: at_ns)
@@ -109,7 +113,7 @@ def test_what_a_successor_sends_again_is_diagnosed_once_and_what_is_new_is_kept_
     assert added == [24] * 4
 
 
-def test_rows_whose_promise_never_came_go_on_once_their_share_is_idle(wire):
+def test_rows_whose_watermark_never_came_go_on_once_their_shard_is_idle(wire):
     rest(wire.worker(1), 2**62)
     wire.worker(0).send(Digest({"queues": ROWS[:24].with_columns(shard=0)}), False)
     assert wire.seconds() == []
@@ -142,13 +146,13 @@ def test_digests_that_expired_unread_are_a_loss_if_the_store_has_undiagnosed_row
     assert [(one.first_offset, one.next_offset, one.stored) for one in wire.intake.losses] == lost
 
 
-def test_rows_of_mixed_shares_each_go_to_their_own_partition(wire):
+def test_rows_of_mixed_shards_each_go_to_their_own_partition(wire):
     mixed = ROWS[:48].with_columns(shard=pl.int_range(48) % 2)
     wire.worker(0).send(Digest({"queues": mixed}), False)
     wire.intake.poll(0)
     for shard, source in enumerate(wire.intake._sources.values()):
-        ((rows, _),) = (pending.split(2**62) for pending in source.waiting)
-        assert rows.equals(mixed.filter(shard=shard).drop("shard"))
+        (waiting,) = source.waiting
+        assert waiting.rows.equals(mixed.filter(shard=shard).drop("shard"))
 
 
 def test_other_stores_digests_and_damaged_ones_are_passed_over(wire, caplog):
@@ -162,7 +166,7 @@ def test_other_stores_digests_and_damaged_ones_are_passed_over(wire, caplog):
             producer.send(Partition(wire.layout.topics.digests, 0), damaged)
     send(wire.worker(0), 0, [1])
     assert wire.seconds() == [1]
-    assert caplog.text.count("is passed over") == 4
+    assert caplog.text.count("is passed over") == 3, "of four: the log tells of the 1st, 2nd, 4th, 8th..."
 
 
 def test_rows_come_back_from_digests_as_they_went(monkeypatch):

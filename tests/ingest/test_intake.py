@@ -1,6 +1,7 @@
 """When a worker lets rows through, by a clock that the test moves."""
 
 from contextlib import closing
+from itertools import count
 
 import polars as pl
 
@@ -8,6 +9,7 @@ from fabricscope.ingest.kafka.connect import KafkaSettings, connect
 from fabricscope.ingest.store import Store
 from fabricscope.ingest.wire import Publisher, Topics
 from fabricscope.ingest.wire.intake import Intake
+from fabricscope.model.schema import concat
 from fabricscope.model.units import MS, SECOND
 from tests.analytics.made_up import EPOCH, queues
 
@@ -28,4 +30,16 @@ def test_a_live_feed_goes_on_in_steps_that_end_where_the_correlator_looks(tmp_pa
     live = [(now_ms, through_ms) for now_ms, through_ms, _ in steps if now_ms < 2000]
     assert [through_ms for _, through_ms in live] == [0, 500, 1000]
     assert {now_ms - through_ms for now_ms, through_ms in live} == {500}
-    assert sum(count for *_, count in steps) == rows.height
+    assert sum(size for *_, size in steps) == rows.height
+
+
+def test_silence_proves_nothing_about_what_a_relay_has_yet_to_publish(tmp_path, monkeypatch):
+    settings, clock = KafkaSettings(partitions=1), count(100 * SECOND, SECOND)
+    monkeypatch.setattr("time.monotonic_ns", lambda: next(clock))
+    with closing(connect(f"file:{tmp_path}")) as log, closing(Publisher(log, settings)) as publisher:
+        publisher.publish({"queues": queues()})
+        store = Store.create(tmp_path / "store")
+        with closing(Intake(log, Topics(settings).layout(log), frozenset([0]), store, 500 * MS)) as intake:
+            for fed_s, through_s in ((5, 5), (90, 39)):
+                released = concat([intake.poll(0, EPOCH + fed_s * SECOND) for _ in range(4)])
+                assert released["queues"]["ts_ns"].max() == EPOCH + through_s * SECOND

@@ -2,6 +2,7 @@
 
 import uuid
 from contextlib import closing
+from unittest.mock import ANY
 
 import pytest
 from kafka import KafkaAdminClient, KafkaConsumer, KafkaProducer, TopicPartition
@@ -25,7 +26,7 @@ def ours(kafka, partition, start):
         reader.seek(partition, start)
         found, ends = [], reader.end_offsets([partition])
         eventually(lambda: found.extend(reader.poll(0.1).get(partition, ())) or reader.positions() == ends)
-    return found
+    return [message[:2] for message in found]
 
 
 def theirs(kafka, partition):
@@ -49,7 +50,7 @@ def test_markers_and_aborted_transactions_move_the_position_and_give_no_message(
         reader.seek(partition, 0)
         found = []
         eventually(lambda: found.extend(reader.poll(0.1).get(partition, ())) or reader.positions() == {partition: 4})
-    assert (found, theirs(kafka, partition)) == ([(0, b"kept")], [(0, b"kept"), (2, b"aborted")])
+    assert (found, theirs(kafka, partition)) == ([(0, b"kept", ANY)], [(0, b"kept"), (2, b"aborted")])
 
 
 def test_a_compacted_topic_has_gaps(kafka, partition):
@@ -68,5 +69,5 @@ def test_a_compacted_topic_has_gaps(kafka, partition):
         # The cleaner leaves the newest segment alone.
         eventually(lambda: send(b"x") or theirs(kafka, partition)[2][0] > 3)
     assert (found := ours(kafka, partition, 0))[:2] == [(0, b"a"), (2, b"b")]
-    assert found[2].offset > 3
-    assert ours(kafka, partition, 3)[0].offset > 3
+    assert found[2][0] > 3
+    assert ours(kafka, partition, 3)[0][0] > 3

@@ -1,17 +1,14 @@
-import time
-
 import polars as pl
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fabricscope.ingest.counters.stream import TableStream
-from fabricscope.ingest.event_time.times import StrayFilter, Watermark
 from fabricscope.ingest.store import Store
 from fabricscope.model.tables import QUEUES
 from fabricscope.model.topology import Topology
-from fabricscope.model.units import DAY, SECOND
-from tests.analytics.made_up import EPOCH, links, queues
+from fabricscope.model.units import SECOND
+from tests.analytics.made_up import EPOCH, links
 
 GB = 10**9
 TOPOLOGY = Topology.build(links())
@@ -66,47 +63,3 @@ def test_the_store_is_the_same_however_the_pieces_arrive(tmp_path_factory, order
         stream.detach().write()
     columns = [*QUEUES.schema, "gbps", "paused_fraction", "reset"]
     assert store.read("queues", columns=columns).sort("ts_ns").rows() == rates(SAMPLES).select(columns).rows()
-
-
-def shifted(frame, ns):
-    return frame.with_columns(pl.col("ts_ns") + ns)
-
-
-def test_one_absurd_timestamp_is_rejected_once_the_source_carries_on():
-    telemetry, strays = queues(samples=8), StrayFilter(QUEUES)
-    first, second = telemetry[: telemetry.height // 2], telemetry[telemetry.height // 2 :]
-    absurd = shifted(first[:1], 30 * DAY)
-    assert [part.height for part in strays.split(pl.concat([absurd, first]))] == [first.height, 0]
-    used, rejected = strays.split(second)
-    assert used.equals(second)
-    assert rejected.equals(absurd)
-
-
-@pytest.mark.parametrize("ahead_ns", [DAY, time.time_ns() - EPOCH + DAY], ids=["in the past", "in the future"])
-def test_a_device_whose_clock_stays_far_ahead_is_not_believed_in_a_backlog(ahead_ns):
-    telemetry, strays, odd = queues(samples=8), StrayFilter(QUEUES), pl.col("device") == "host5"
-    used, rejected = strays.split(telemetry.with_columns(pl.col("ts_ns") + pl.when(odd).then(ahead_ns).otherwise(0)))
-    assert used.equals(telemetry.filter(~odd))
-    assert rejected.height + strays.give_up().height == 8
-
-
-def test_rows_after_an_outage_are_believed_once_others_follow():
-    telemetry, strays = queues(samples=4), StrayFilter(QUEUES)
-    later = shifted(telemetry, DAY)
-    strays.split(telemetry)
-    assert strays.split(later[:1])[0].is_empty()
-    assert strays.split(later[1:])[0].equals(later)
-
-
-def test_the_watermark_waits_for_a_partition_that_is_behind_but_not_for_a_silent_one():
-    watermark, latest = Watermark(lateness_ns=10), {"ahead": 500, "behind": 100, "silent": -1}
-    assert watermark.advance(latest, {"silent": 0}, 0) == -1
-    assert watermark.advance(latest, {"silent": 10}, 10) == -1, "all are silent, which gets twice the time"
-    assert watermark.advance(latest | {"ahead": 501}, {"silent": 11}, 11) == 89
-    assert watermark.advance(latest, dict.fromkeys(latest, 31), 31) == 501
-
-
-def test_silence_vouches_for_nothing_that_a_relay_has_yet_to_publish():
-    watermark, latest = Watermark(lateness_ns=10), {"jobs": 500, "relayed": -1}
-    for wall_ns, fed_ns, through_ns in ((0, 100, -1), (50, 100, 100), (51, 900, 100), (99, 900, 500)):
-        assert watermark.advance(latest, dict.fromkeys(latest, wall_ns), wall_ns, fed_ns) == through_ns

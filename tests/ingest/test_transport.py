@@ -9,6 +9,7 @@ import uuid
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from unittest.mock import ANY
 
 import pytest
 from confluent_kafka import Producer
@@ -16,7 +17,7 @@ from kafka import KafkaAdminClient, KafkaConsumer, TopicPartition
 from kafka.admin import ConfigResource
 
 from fabricscope.ingest.kafka import embedded
-from fabricscope.ingest.kafka.base import SESSION_TIMEOUT_S, Message, Partition, ReplacedError
+from fabricscope.ingest.kafka.base import SESSION_TIMEOUT_S, Partition, ReplacedError
 from fabricscope.ingest.kafka.connect import connect
 from fabricscope.ingest.wire import Topics
 from fabricscope.model.errors import InputError, UnavailableError
@@ -53,7 +54,7 @@ class Log:
 def read(consumer, partition, count):
     messages = []
     eventually(lambda: messages.extend(consumer.poll(0.1).get(partition, ())) or len(messages) >= count)
-    return messages
+    return [message[:2] for message in messages]
 
 
 @pytest.fixture(params=["embedded", "kafka"])
@@ -94,11 +95,12 @@ def test_messages_come_in_order_and_only_after_a_seek(log):
     assert consumer.assignment()[1] == set(log.partitions)
     assert consumer.poll(0.2) == {}
     assert consumer.seek(log.first, 2) == consumer.position(log.first) == 2
-    assert read(consumer, log.first, 299) == [Message(*pair) for pair in enumerate(values)][2:]
+    assert read(consumer, log.first, 299) == list(enumerate(values))[2:]
     assert consumer.position(log.first) == 301
     assert consumer.end_offsets() == {log.first: 301, log.second: 1}
     consumer.seek(log.first, 299)
-    assert read(consumer, log.first, 2)[0] == Message(299, b"299")
+    first = eventually(lambda: consumer.poll(0.1).get(log.first))[0]
+    assert (first.offset, first.value, abs(time.time_ns() - first.written_ns) < 600e9) == (299, b"299", True)
 
 
 def test_an_offset_beyond_the_end_reads_from_the_start(log):
@@ -131,7 +133,7 @@ def test_a_held_partition_waits_and_loses_nothing(log):
     consumer.hold(frozenset([log.first]))
     log.write(log.first, b"held")
     log.write(log.second, b"free")
-    assert eventually(lambda: consumer.poll(0.1)) == {log.second: [(0, b"free")]}
+    assert eventually(lambda: consumer.poll(0.1)) == {log.second: [(0, b"free", ANY)]}
     assert consumer.poll(0.2) == {}
     assert consumer.position(log.first) == 0
     consumer.hold(frozenset())
@@ -150,7 +152,7 @@ def test_members_share_the_partitions_and_take_over_from_one_that_leaves(log):
     assert one.assignment()[0] > alone
     log.write(moved, b"moved")
     log.write(kept, b"kept")
-    assert eventually(lambda: one.poll(0.1)) == {kept: [(0, b"kept")]}
+    assert eventually(lambda: one.poll(0.1)) == {kept: [(0, b"kept", ANY)]}
     two.close()
     eventually(lambda: len(one.assignment()[1]) == 2, within_s=SESSION_TIMEOUT_S - 2)
     assert one.poll(0.2) == {}
@@ -193,7 +195,7 @@ def test_writers_on_several_threads_each_keep_their_order(log):
     consumer = log.join()
     consumer.seek(log.first, 0)
     messages = read(consumer, log.first, 150)
-    assert [message.offset for message in messages] == list(range(150))
+    assert [offset for offset, _ in messages] == list(range(150))
     for name in b"abc":
         assert [int(value[1:]) for _, value in messages if value[0] == name] == list(range(50))
 

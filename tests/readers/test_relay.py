@@ -12,7 +12,7 @@ import pytest
 from fabricscope.config import Config
 from fabricscope.ingest.collectors.gnmic_events import encode_events
 from fabricscope.ingest.collectors.relay import Relay
-from fabricscope.ingest.collectors.relay_partitions import Cursor, cursor_name
+from fabricscope.ingest.collectors.relay_peers import Cursor, cursor_name
 from fabricscope.ingest.event_time.times import AFTER_ALL
 from fabricscope.ingest.kafka.base import Consumer, Partition
 from fabricscope.ingest.kafka.connect import KafkaSettings, connect
@@ -189,6 +189,7 @@ class SharedBacklog:
             return polled
 
         self.monkeypatch.setattr(Consumer, "poll", unevenly)
+        self.monkeypatch.setattr("fabricscope.ingest.collectors.relay_peers._STEP_ROWS", 20)
         produce(self.log, "telemetry", 2, [(n % 2, octets(n, T0 + n * SECOND, f"p{n % 2}")) for n in range(200)])
         with (
             relaying(self.log, self.tmp_path, topics=["telemetry"]) as one,

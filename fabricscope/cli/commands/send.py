@@ -34,16 +34,18 @@ def command(
     from fabricscope.config import load_config
     from fabricscope.ingest.kafka.connect import connect
     from fabricscope.ingest.readers import open_inputs
+    from fabricscope.ingest.readers.recorded_clocks import RecordedClocks
     from fabricscope.ingest.validation.recabling import Recabling, published_links, refuse_second_peers
     from fabricscope.ingest.wire import Publisher, Topics
     from fabricscope.model.tables import LINKS, REJECTS
 
     settings = load_config(config)
-    opened = open_inputs(paths, topology, inputs.apply(settings.readers))
+    opened = open_inputs(paths, topology, inputs.apply(settings.readers), clocks=(clocks := RecordedClocks()))
     static, change = opened.static, None
     if replace_links:
         _require_whole_topology(opened)
     _require_agreement(opened)
+    clocks.conclude()
     with (
         closing(connect(kafka, settings.kafka)) as transport,
         closing(Publisher(transport, settings.kafka)) as publisher,
@@ -57,7 +59,7 @@ def command(
         for batch in chain([static], opened.batches()):
             publisher.publish(batch)
         publisher.flush()
-    for line in opened.notes:
+    for line in opened.notes + clocks.notes:
         note(line)
     sent = dict(publisher.rows)
     if rejected := sent.pop(REJECTS.name, 0):
@@ -69,14 +71,13 @@ def command(
 
 
 def _require_agreement(opened: "Inputs") -> None:
-    """What has been published cannot be taken back, so the inputs are held against each other first."""
+    """What has been published cannot be taken back, so the inputs are read through and compared first."""
     from fabricscope.ingest.validation.conflicts import cabling_conflict
     from fabricscope.model.tables import LINKS
 
     if conflict := cabling_conflict({"the input": opened.static.get(LINKS.name, LINKS.empty())}, within_one=True):
         raise InputError(f"{conflict}, so nothing was sent. Take out the wrong link, or give it a valid_to_ns")
-    if sum(any(name not in opened.static for name in report.rows) for report in opened.reports) > 1:
-        deque(opened.batches(), maxlen=0)
+    deque(opened.batches(), maxlen=0)
 
 
 def _require_whole_topology(opened: "Inputs") -> None:
