@@ -117,13 +117,13 @@ def refresh_tails(
     ours = "true" if jobs is None else f"job IN ({', '.join(map(sql_literal, sorted(jobs))) or 'NULL'})"
     if first_ns is None or last_ns is None:
         start = low = high = None
-        where = replaces = "start_ns IS NULL"
+        where = "start_ns IS NULL"
         kept, windows = pl.lit(True), field("start_ns").is_null()
     else:
         # An instance can begin in the window before a row's own, and those at both edges must be read whole.
         start, end = (first_ns // window_ns - 1) * window_ns, (last_ns // window_ns + 1) * window_ns
         low, high = start - window_ns, end + window_ns
-        where, replaces = f"start_ns >= {low} AND start_ns < {high}", f"start_ns >= {start} AND start_ns < {end}"
+        where = f"start_ns >= {low} AND start_ns < {high}"
         kept = pl.col("start_ns").is_between(start, end, closed="left")
         windows = (field("start_ns") >= start) & (field("start_ns") < end)
     replaced: pl.DataFrame | None = None
@@ -141,7 +141,7 @@ def refresh_tails(
                 # Most of those durations are gone, so a few late ones must not replace what all of them gave.
                 both = pl.concat([stored.filter(pl.col("start_ns") < expired_ns), tails])
                 tails = both.sort("n").unique(TAILS.keys, keep="last").sort("start_ns")
-        return None if tails.is_empty() else Change(tails, f"{replaces} AND {ours}")
+        return None if tails.is_empty() else Change(tails, supersedes=stored.select(TAILS.keys))
 
     store.tables[TAILS.name].commit(plan)
     return tails

@@ -116,7 +116,7 @@ class Store:
         def plan(read: Reader) -> Change | None:
             before = read(None)
             after = table.merge_duplicates(pl.concat([before, table.complete(frame)]))
-            return None if after.equals(before) else Change(after, replaces="true")
+            return None if after.equals(before) else Change(after, replaces_all=True)
 
         self.tables[name].commit(plan, marks)
 

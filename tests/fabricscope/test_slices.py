@@ -161,7 +161,7 @@ def test_a_slice_that_an_earlier_release_stored_is_completed(tmp_path, whole):
     store = load(tmp_path, seconds(0, 15))
     for record in (tmp_path / "state").glob("analysis-*"):
         record.unlink()
-    store.tables["incident_log"].commit(lambda read: Change(read(None).drop("analysis"), replaces="true"))
+    store.tables["incident_log"].commit(lambda read: Change(read(None).drop("analysis"), replaces_all=True))
     assert_same(load(tmp_path, seconds(15.001, 99)), whole)
 
 

@@ -43,19 +43,15 @@ def data_files(folder):
 def before_commit(monkeypatch):
     """Runs something once, between the next writer's last look at the table and its commit."""
 
-    def arrange(interruption, steps=((Committer, "commit"), (DeltaTable, "create_write_transaction"))):
-        waiting = [interruption]
+    def arrange(interruption, owner=Committer, name="commit"):
+        waiting, commit = [interruption], getattr(owner, name)
 
-        def wrapped(commit):
-            def interrupted(*args, **options):
-                if waiting:
-                    waiting.pop()()
-                return commit(*args, **options)
+        def interrupted(*arguments):
+            if waiting:
+                waiting.pop()()
+            return commit(*arguments)
 
-            return interrupted
-
-        for owner, name in steps:
-            monkeypatch.setattr(owner, name, wrapped(getattr(owner, name)))
+        monkeypatch.setattr(owner, name, interrupted)
 
     return arrange
 
@@ -105,15 +101,6 @@ def test_a_claim_raised_after_the_check_still_stops_the_commit(location, before_
         with pytest.raises(FencedError):
             write(Marks(claims, {"offset": 1}))
         assert (seconds(folder), folder.mark("offset"), len(data_files(folder))) == ([0, 2], None, 1)
-
-
-def test_it_stops_a_commit_that_delta_makes_too(tmp_path, before_commit):
-    folder, other = table(tmp_path), table(tmp_path)
-    marks = Marks(folder.claim(["taken"]))
-    before_commit(lambda: other.claim(["taken"]), [(Committer, "commit_by_delta")])
-    with pytest.raises(FencedError):
-        folder.commit(lambda _: Change(samples("a", 0), "device = 'a'"), marks)
-    assert seconds(folder) == []
 
 
 def test_racing_claims_get_different_numbers(tmp_path, before_commit):
@@ -215,7 +202,7 @@ def test_a_commit_whose_answer_is_lost_is_applied_once(s3, s3_endpoint, monkeypa
         folder.append(samples("a", 0), Marks(claims, {"offset": 1}))
         folder.append(samples("a", 1))
         folder.commit(lambda _: Change(samples("a", 2)))
-        folder.commit(lambda _: Change(samples("a", 3), f"ts_ns > {EPOCH + 2 * SECOND}"))
+        folder.commit(lambda _: Change(samples("a", 3), supersedes=samples("a", 3).select("ts_ns")))
         assert (claims, seconds(folder), folder.version(), len(lost)) == ({"a": 1}, [0, 1, 2, 3], 5, 6)
 
 
@@ -272,7 +259,7 @@ def test_a_writer_frozen_for_longer_than_the_log_is_kept_is_still_fenced(tmp_pat
     if frozen == "before its check":
         hours_pass()
     else:
-        before_commit(hours_pass, [(Committer, "commit") if frozen == "before its commit" else (Folder, "create")])
+        before_commit(hours_pass, *(() if frozen == "before its commit" else (Folder, "create")))
     with pytest.raises((FencedError, InDoubtError)):
         folder.append(samples("a", 0), marks)
     assert (seconds(table(tmp_path)), folder.mark("a")) == ([], 4)

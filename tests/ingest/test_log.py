@@ -16,7 +16,6 @@ from fabricscope.ingest.store import Store
 from fabricscope.ingest.store.backends.location import Folder
 from fabricscope.ingest.store.delta import checkpoints, listing, properties
 from fabricscope.ingest.store.delta import table as delta
-from fabricscope.ingest.store.delta.fragments import files_of
 from fabricscope.ingest.store.delta.table import Change, Marks
 from fabricscope.ingest.store.maintenance import compaction, expiry
 from fabricscope.ingest.store.maintenance.schedule import Upkeep, UpkeepSettings
@@ -34,7 +33,8 @@ def by_delta(folder):
 
 def assert_same_as_delta(*folders):
     theirs = by_delta(folders[0])
-    files, marks = files_of(theirs), {name: theirs.transaction_version(name) for name in ("offset", "expired_ns")}
+    files = pl.DataFrame(theirs.get_add_actions(flatten=True))
+    marks = {name: theirs.transaction_version(name) for name in ("offset", "expired_ns")}
     files = files.drop("min.reset", "max.reset", strict=False)
     for folder in folders:
         # A checkpoint's parsed statistics leave out the range of a boolean.
@@ -69,7 +69,9 @@ def test_readers_old_and_new_list_what_delta_lists_whatever_happens(request, mon
         steps = [
             upkeep.round,
             lambda late=seconds[0] + 1: merge(writer, samples("a", late), Marks()),
-            lambda last=seconds[-1]: writer.commit(lambda _: Change(samples("b", last), "device = 'b'")),
+            lambda last=seconds[-1]: writer.commit(
+                lambda _: Change(samples("b", last), supersedes=samples("b", 0).select("device"))
+            ),
         ]
         for second in seconds:
             writer.append(samples("a", second, second + 2), Marks({}, {"offset": second}))

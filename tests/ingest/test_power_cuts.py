@@ -75,7 +75,9 @@ def writes(store):
     yield lambda: queues.append(samples("b", 0, 2), Marks(progress={"offset": 2}))
     yield lambda: merge(queues, samples("a", 1), Marks(progress={"offset": 3}))
     yield lambda: Upkeep(store, UpkeepSettings(rollup_period=None), thorough=True).round()
-    yield lambda: queues.commit(lambda _: Change(samples("b", 5), "device = 'b'"), Marks(progress={"offset": 4}))
+    yield lambda: queues.commit(
+        lambda _: Change(samples("b", 5), supersedes=samples("b", 0).select("device")), Marks(progress={"offset": 4})
+    )
     yield lambda: store.upsert("placement", placed(1, 9))
     yield lambda: expiry.forget_placements(store, 5)
     while queues.version() < CHECKPOINT_COMMITS - 2:

@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
+from deltalake import DeltaTable
 from deltalake.exceptions import CommitFailedError
 
 from fabricscope.ingest.store.backends.location import Location
-from fabricscope.ingest.store.delta.log import checkpoint_files
-from fabricscope.ingest.store.delta.log_view import LogView
 from fabricscope.model.errors import UnavailableError
 
 CHECKPOINT_COMMITS = 20
@@ -47,8 +46,8 @@ class Checkpoints:
 
     def _write(self, name: str) -> None:
         # The commit stands whatever happens here, and the next checkpoint makes up for this one.
-        with suppress(UnavailableError, CommitFailedError), LogView(self._location, name).newest() as delta:
-            if delta:
-                delta.create_checkpoint()
-                self._location.sync(f"{name}/_delta_log", checkpoint_files(delta.version()))
-                delta.cleanup_metadata()
+        with suppress(UnavailableError, CommitFailedError), self._location.explained(name):
+            delta = DeltaTable(f"{self._location.uri}/{name}", storage_options=self._location.delta_options)
+            delta.create_checkpoint()
+            self._location.sync(f"{name}/_delta_log", [f"{delta.version():020}.checkpoint.parquet", "_last_checkpoint"])
+            delta.cleanup_metadata()

@@ -1,6 +1,6 @@
 """Commits to one Delta table: fenced by claims, retried after a lost race, and never applied twice.
 
-A commit that adds and removes files is written here, as `deltalake` would work through all the table's files for each.
+They are written here, as `deltalake` works through all of a table's files for each. docs/store.md has the figures.
 """
 
 import json
@@ -12,14 +12,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from deltalake import CommitProperties, DeltaTable, Transaction
 from deltalake.exceptions import CommitFailedError
 
 from fabricscope.ingest.store.backends.location import Folder, Location
 from fabricscope.ingest.store.delta.checkpoints import Checkpoints
 from fabricscope.ingest.store.delta.listing import TOKEN, Action, Listing, of_kind
 from fabricscope.ingest.store.delta.log import Log
-from fabricscope.ingest.store.delta.log_view import LogView
 from fabricscope.ingest.store.delta.properties import unkept_features
 from fabricscope.model.errors import FabricscopeError, UnavailableError
 from fabricscope.model.units import MS
@@ -49,9 +47,6 @@ class Marks:
         return Marks(self.claims)
 
 
-Send = Callable[[DeltaTable, CommitProperties], None]
-
-
 class Committer:
     """A commit is refused if another since its snapshot has set one of the same marks. So a commit that restates
     its claims cannot land once a claim has been raised, however late that happens.
@@ -62,7 +57,7 @@ class Committer:
     ) -> None:
         self._location, self._name, self._log, self._definition = location, name, log, definition
         self._uri, self._checkpoints = f"{location.uri}/{name}", checkpoints
-        self._view, self._lock = LogView(location, name), threading.RLock()
+        self._lock = threading.RLock()
         self._void: set[tuple[str, int]] = set()
 
     def created(self) -> Listing:
@@ -98,10 +93,10 @@ class Committer:
                 raise
         raise UnavailableError(f"{self._uri}: other writers won the commit {COMMIT_ATTEMPTS} times running")
 
-    def commit(self, base: Listing, files: Sequence[Action], marks: Mapping[str, int]) -> None:
-        """Commits `add` and `remove` actions as the first version that is free, unless one before it conflicts."""
+    def commit(self, base: Listing, changes: Sequence[Action], marks: Mapping[str, int]) -> None:
+        """Commits these actions as the first version that is free, unless one before it conflicts."""
         token, version = uuid.uuid4().hex, base.version + 1
-        actions = [*files, *({"txn": {"appId": name, "version": int(value)}} for name, value in marks.items())]
+        actions = [*changes, *({"txn": {"appId": name, "version": int(value)}} for name, value in marks.items())]
         content = _encoded("WRITE", {"mode": "Append"}, token, actions)
         for _ in range(_OVERTAKEN):
             # A version that has been cleaned up looks free, but it always lies behind a checkpoint.
@@ -115,30 +110,6 @@ class Committer:
                 raise CommitFailedError("another writer has changed the same marks or files")
             version += 1
         raise CommitFailedError("other writers keep coming first")
-
-    def commit_by_delta(self, base: Listing, marks: Mapping[str, int], send: Send) -> None:
-        """Returns if the commit is in the log, even though Delta reported a failure.
-
-        That happens when a checkpoint fails after the commit, and when S3's answer is lost: the repeated request then
-        finds the version taken, by the commit itself.
-        """
-        token, transactions = uuid.uuid4().hex, [Transaction(*mark) for mark in marks.items()]
-        # A commit without marks would not conflict with itself, so Delta must not move it.
-        properties = CommitProperties({TOKEN: token}, _OVERTAKEN if marks else 0, transactions or None)
-        with self._view.newest() as delta:
-            if delta is None:
-                raise CommitFailedError("the table has gone")
-            if delta.version() != base.version:
-                delta.load_as_version(base.version)
-            try:
-                send(delta, properties)
-            except self._location.failures as error:
-                if not self._arrived(token, base.version):
-                    if _lost_a_race(error):
-                        raise
-                    raise self._failed(self._location.explain(self._name, error)) from None
-        with self._doubting():
-            self._log.sync(base.version)
 
     def _put(self, version: int, content: bytes) -> list[Action]:
         """Returns the commit that has this version now. If S3's answer was lost, that can be ours after all."""
@@ -155,32 +126,15 @@ class Committer:
             if failure:
                 break
             time.sleep(pause_s)  # S3 also refuses while another request for the name is under way
-        raise self._failed(failure or UnavailableError(f"{self._uri}: version {version} is neither free nor readable"))
+        failure = failure or UnavailableError(f"{self._uri}: version {version} is neither free nor readable")
+        # A request that timed out may still be on its way.
+        raise failure if isinstance(self._location, Folder) else self._in_doubt(failure)
 
     def _confirm(self, base: int, version: int) -> None:
         """A writer that froze just before its commit may have filled a gap that a clean-up left, where nobody looks."""
         with self._doubting():
-            if self._log.checkpointed() > version:
-                self._require(base)
-
-    def _failed(self, failure: FabricscopeError) -> FabricscopeError:
-        """A request that timed out may still be on its way."""
-        return failure if isinstance(self._location, Folder) else self._in_doubt(failure)
-
-    def _arrived(self, token: str, base: int) -> bool:
-        version = base + 1
-        with self._doubting():
-            while (actions := self._log.actions(version)) is not None:
-                if _has_token(actions, token):
-                    return True
-                version += 1
-            if version == base + 1:
-                self._require(base)
-        return False
-
-    def _require(self, base: int) -> None:
-        if self._log.actions(base) is None:
-            raise UnavailableError(f"{self._uri}: the log no longer has the version that this write started from")
+            if self._log.checkpointed() > version and self._log.actions(base) is None:
+                raise UnavailableError(f"{self._uri}: the log no longer has the version that this write started from")
 
     @contextmanager
     def _doubting(self) -> Iterator[None]:
@@ -210,10 +164,3 @@ def _conflict(ours: list[Action], theirs: list[Action]) -> bool:
 
     redefined = of_kind(theirs, "metaData") or of_kind(theirs, "protocol")
     return bool(redefined or shared("txn", "appId") or shared("remove", "path"))
-
-
-def _lost_a_race(error: Exception) -> bool:
-    """Delta reports a storage that failed during the commit as the same kind of error."""
-    return isinstance(error, CommitFailedError) and not any(
-        words in str(error).lower() for words in ("log storage error", "object store", "objectstore", "os error")
-    )

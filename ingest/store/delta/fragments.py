@@ -12,7 +12,6 @@ from urllib.parse import unquote
 import polars as pl
 import pyarrow as pa
 import pyarrow.fs
-from deltalake import DeltaTable
 
 from fabricscope.ingest.store.delta.data_files import arrow_schema
 from fabricscope.model.schema import INTEGER, Table
@@ -22,12 +21,8 @@ if TYPE_CHECKING:
     import pyarrow.dataset as ds
 
 
-def files_of(delta: DeltaTable | None) -> pl.DataFrame:
-    return pl.DataFrame(delta.get_add_actions(flatten=True)) if delta else pl.DataFrame()
-
-
 def dataset_of(table: Table, files: pl.DataFrame, filesystem: pyarrow.fs.FileSystem, schema: pa.Schema) -> ds.Dataset:
-    """`files` are rows of `files_of`. A filter on the table's time or order skips them unopened."""
+    """`files` are rows of `Listing.files`. A filter on the table's time or order skips them unopened."""
     import pyarrow.dataset as ds  # only now, as it imports pandas
 
     if files.is_empty():

@@ -9,8 +9,6 @@ import threading
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import count
-from urllib.parse import unquote
 
 import polars as pl
 import pyarrow as pa
@@ -59,16 +57,6 @@ class Log:
             return int(json.loads(self._location.read(f"{self._folder}/_last_checkpoint") or b"")["version"])
         except (ValueError, KeyError, TypeError):
             return -1
-
-    def sync(self, after: int) -> None:
-        """Syncs the commits after that version, with their files, which `deltalake` leaves to the operating system."""
-        if not isinstance(self._location, Folder):
-            return
-        for version in count(after + 1):
-            if (actions := self.actions(version)) is None:
-                return
-            self._location.sync(self._table.name, [unquote(file["path"]) for file in of_kind(actions, "add")])
-            self._location.sync(self._folder, [f"{version:020}.json", *checkpoint_files(version)])
 
     def _follow(self) -> bool:
         """False if the commits that come next may have been cleaned up, or the table has been made anew."""
@@ -157,11 +145,6 @@ class Log:
                 f"{self._location.uri}/{self._table.name}: another program has turned on a feature of Delta Lake, "
                 "such as deletion vectors, that fabricscope cannot read"
             )
-
-
-def checkpoint_files(version: int) -> tuple[str, str]:
-    """In the order in which they must reach the disk."""
-    return f"{version:020}.checkpoint.parquet", "_last_checkpoint"
 
 
 def _last_checkpoint(names: list[str]) -> tuple[int, list[str]]:

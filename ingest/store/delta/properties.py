@@ -3,7 +3,7 @@
 import json
 
 from fabricscope.ingest.store.delta.checkpoints import CHECKPOINT_COMMITS
-from fabricscope.ingest.store.delta.listing import Listing
+from fabricscope.ingest.store.delta.listing import Action, Listing
 from fabricscope.model.schema import INTEGER, Table
 
 _HOUSEKEEPING = {
@@ -37,9 +37,15 @@ def initial_properties(table: Table) -> dict[str, str]:
     return _HOUSEKEEPING | needed_properties(table)
 
 
-def missing_properties(listing: Listing) -> dict[str, str]:
-    present = listing.metadata.get("configuration") or {}
-    return {name: value for name, value in needed_properties(listing.table).items() if present.get(name) != value}
+def upgraded(listing: Listing, schema: Action) -> Action | None:
+    """The table's `metaData` with the columns of `schema` and the properties that it lacks. None if it lacks none."""
+    stored, present = json.loads(listing.metadata["schemaString"]), listing.metadata.get("configuration") or {}
+    names = {column["name"] for column in stored["fields"]}
+    added = [column for column in schema["fields"] if column["name"] not in names]
+    if (properties := present | needed_properties(listing.table)) == present and not added:
+        return None
+    grown = json.dumps(stored | {"fields": stored["fields"] + added})
+    return listing.metadata | {"schemaString": grown, "configuration": properties}
 
 
 def unkept_features(listing: Listing) -> list[str]:

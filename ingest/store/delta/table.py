@@ -15,7 +15,7 @@ from urllib.parse import unquote
 import polars as pl
 import pyarrow as pa
 import pyarrow.fs
-from deltalake import ColumnProperties, CommitProperties, DeltaTable, Schema, WriterProperties, write_deltalake
+from deltalake import DeltaTable, Schema
 from deltalake.exceptions import CommitFailedError
 from deltalake.transaction import AddAction
 
@@ -26,10 +26,9 @@ from fabricscope.ingest.store.delta.data_files import ROW_GROUP_ROWS, arrow_sche
 from fabricscope.ingest.store.delta.fragments import dataset_of
 from fabricscope.ingest.store.delta.listing import Action, Listing
 from fabricscope.ingest.store.delta.log import Log
-from fabricscope.ingest.store.delta.log_view import LogView
-from fabricscope.ingest.store.delta.properties import PROTOCOL, initial_properties, missing_properties
+from fabricscope.ingest.store.delta.properties import PROTOCOL, initial_properties, upgraded
 from fabricscope.model.errors import FabricscopeError, UnavailableError
-from fabricscope.model.schema import INTEGER, TEXT, Table
+from fabricscope.model.schema import Table
 from fabricscope.model.units import MS
 
 if TYPE_CHECKING:  # it imports pandas, which takes longer than all else that a writer needs
@@ -52,11 +51,10 @@ def field(name: str) -> ds.Expression:
 
 @dataclass(frozen=True)
 class Change:
-    """Adds `rows`. At most one of `replaces` and `supersedes` says what makes way for them."""
+    """Adds `rows`. At most one of `replaces_all` and `supersedes` says what makes way for them."""
 
     rows: pl.DataFrame
-    replaces: str | None = None
-    """A SQL condition; "true" for the whole table."""
+    replaces_all: bool = False
     supersedes: pl.DataFrame | None = None
     """The keys of stored rows. Only their files are rewritten, so other writers' appends do not get in the way."""
     progress: Mapping[str, int] | None = None
@@ -64,7 +62,7 @@ class Change:
 
     @property
     def is_empty(self) -> bool:
-        return self.rows.is_empty() and not self.replaces and (self.supersedes is None or self.supersedes.is_empty())
+        return not (self.rows.height or self.replaces_all or (self.supersedes is not None and self.supersedes.height))
 
 
 class DeltaFolder:
@@ -77,6 +75,10 @@ class DeltaFolder:
     @cached_property
     def schema(self) -> pa.Schema:
         return arrow_schema(self.table)
+
+    @cached_property
+    def _delta_schema(self) -> Action:
+        return json.loads(Schema.from_arrow(self.schema).to_json())
 
     def filesystem(self) -> pyarrow.fs.FileSystem:
         """Rooted at the table."""
@@ -139,15 +141,9 @@ class DeltaFolder:
             yield pl.concat(held)
 
     def upgrade(self) -> None:
-        """Gives a table from an older release the properties that other Delta readers depend on."""
-
-        def give(delta: DeltaTable) -> None:
-            if missing := missing_properties(self.listing()):
-                with self.synced(delta):
-                    delta.alter.set_table_properties(missing)
-
-        if self.version() is not None and missing_properties(self.listing()):
-            self._writing.run(lambda _: self.maintain(give), {})
+        """Gives a table from an older release the columns and properties that it lacks."""
+        if (listing := self.listing()).version >= 0 and upgraded(listing, self._delta_schema):
+            self._writing.run(self._upgrade, {})
 
     def claim(self, names: Iterable[str]) -> dict[str, int]:
         """Raises each named claim by one, which fences off whoever held it."""
@@ -193,19 +189,37 @@ class DeltaFolder:
 
         self._writing.run(attempt, marks.claims)
 
-    def maintain(self, action: Callable[[DeltaTable], object]) -> None:
-        """Runs a compaction or clean-up on a view of its own, so that writes carry on meanwhile."""
-        self._writing.check_features(self.listing())
-        with LogView(self.location, self.table.name).newest() as delta:
-            if delta:
-                action(delta)
+    def swap(
+        self,
+        gone: Sequence[tuple[str, int]],
+        added: Sequence[AddAction],
+        marks: Mapping[str, int] | None,
+        unless: Callable[[pl.DataFrame], bool],
+    ) -> None:
+        """Replaces files, given by path and size, in one commit that raises `marks` to at least these values.
 
-    @contextmanager
-    def synced(self, delta: DeltaTable) -> Iterator[None]:
-        """Around a commit that `delta` makes during `maintain`."""
-        before = delta.version()
-        yield
-        self._log.sync(before)
+        Raises `CommitFailedError` if another writer took one of them, or if `unless` holds for the newest files.
+        Without marks the rows are taken to be the same, only in other files.
+        """
+        stale = False
+
+        def attempt(base: Listing) -> None:
+            nonlocal stale
+            stale = base.files["path"].is_in([path for path, _ in gone]).sum() < len(gone) or unless(base.files)
+            if not stale:
+                raised = {name: max(value, base.marks.get(name, value)) for name, value in (marks or {}).items()}
+                self._writing.commit(base, _swap(gone, added, marks is not None), raised)
+
+        self._writing.run(attempt, {})
+        if stale:
+            raise CommitFailedError("another writer has changed these files")
+
+    def maintain(self, action: Callable[[DeltaTable], object]) -> None:
+        """Runs a clean-up by `deltalake`, if there is a table. Writes carry on meanwhile."""
+        if (listing := self.listing()).version >= 0:
+            self._writing.check_features(listing)
+            with self.explained():
+                action(DeltaTable(self.uri, storage_options=self.location.delta_options))
 
     def write_file(self, rows: pl.DataFrame, name: str | None = None) -> AddAction:
         """A data file, which is part of the table only once a commit adds it. `rows` may not be empty."""
@@ -218,21 +232,6 @@ class DeltaFolder:
             self._discard([name])
             raise
         return AddAction(name, size, {}, time.time_ns() // MS, True, statistics)
-
-    def writer_properties(self) -> WriterProperties:
-        """For the rewrites that Delta does itself."""
-
-        def column(dtype: pl.DataType) -> ColumnProperties:
-            if dtype == INTEGER:
-                return ColumnProperties(False, "CHUNK", encoding="DELTA_BINARY_PACKED")
-            return ColumnProperties(dtype == TEXT, "CHUNK")
-
-        return WriterProperties(
-            compression="ZSTD",
-            compression_level=1,
-            max_row_group_size=ROW_GROUP_ROWS,
-            column_properties={name: column(dtype) for name, dtype in self.table.schema.items()},
-        )
 
     def _read(self, files: pl.DataFrame, where: ds.Expression | None, columns: list[str] | None = None) -> pl.DataFrame:
         if files.is_empty():
@@ -248,10 +247,8 @@ class DeltaFolder:
 
     def _apply(self, base: Listing, change: Change, marks: Mapping[str, int]) -> None:
         self._grow(base)
-        if change.replaces not in (None, "true"):
-            return self._overwrite(base, change, marks)
         with self._drafts() as added:
-            gone = base.files.select("path", "size_bytes").rows() if change.replaces else []
+            gone = base.files.select("path", "size_bytes").rows() if change.replaces_all else []
             for path, size, rest in self._without(base, change.supersedes):
                 gone.append((path, size))
                 added += [self.write_file(rest)] if rest.height else []
@@ -262,47 +259,29 @@ class DeltaFolder:
         """The path and size of each file that has one of these keys, and its other rows."""
         if keys is None or keys.is_empty():
             return
-        order = self.table.order
+        order = self.table.order if self.table.order in keys.columns else None
         low, high = keys.select(low=pl.min(order), high=pl.max(order)).row(0) if order else (None, None)
         for path, size in base.near(low, high, order).select("path", "size_bytes").iter_rows():
             if self._read_file(path, keys.columns).join(keys, keys.columns, "semi", nulls_equal=True).height:
                 rows = self._read_file(path)
                 yield path, size, rows.join(keys, keys.columns, "anti", nulls_equal=True, maintain_order="left")
 
-    def _overwrite(self, base: Listing, change: Change, marks: Mapping[str, int]) -> None:
-        rows = self.table.complete(change.rows).to_arrow(compat_level=pl.CompatLevel.oldest()).cast(self.schema)
-
-        def send(delta: DeltaTable, properties: CommitProperties) -> None:
-            write_deltalake(
-                delta,
-                rows,
-                mode="overwrite",
-                predicate=change.replaces,
-                writer_properties=self.writer_properties(),
-                commit_properties=properties,
-            )
-
-        self._writing.commit_by_delta(base, marks, send)
+    def _upgrade(self, base: Listing) -> None:
+        if metadata := upgraded(base, self._delta_schema):
+            self._writing.commit(base, [{"metaData": metadata}], {})
 
     def _grow(self, base: Listing) -> None:
-        """Adds the columns that a table from an older release lacks. That makes a new snapshot to start from."""
-        if {one["name"] for one in json.loads(base.metadata["schemaString"])["fields"]}.issuperset(self.schema.names):
-            return
-
-        def add(delta: DeltaTable) -> None:
-            present = {one.name for one in delta.schema().fields}
-            if missing := [one for one in Schema.from_arrow(self.schema).fields if one.name not in present]:
-                delta.alter.add_columns(missing)
-
-        self.maintain(add)
-        raise CommitFailedError("the table has new columns")
+        """Before rows are added. Further columns make a new snapshot to start from."""
+        if {*self.schema.names} - {one["name"] for one in json.loads(base.metadata["schemaString"])["fields"]}:
+            self._upgrade(base)
+            raise CommitFailedError("the table has new columns")
 
     def _definition(self) -> list[Action]:
         metadata = {
             "id": str(uuid.uuid4()),
             "name": self.table.name,
             "format": {"provider": "parquet", "options": {}},
-            "schemaString": Schema.from_arrow(self.schema).to_json(),
+            "schemaString": json.dumps(self._delta_schema),
             "partitionColumns": [],
             "createdTime": time.time_ns() // MS,
             "configuration": initial_properties(self.table),
@@ -326,9 +305,9 @@ class DeltaFolder:
                 self.location.delete(f"{self.table.name}/{name}")
 
 
-def _swap(gone: Sequence[tuple[str, int]], added: Sequence[AddAction]) -> list[Action]:
+def _swap(gone: Sequence[tuple[str, int]], added: Sequence[AddAction], new_rows: bool = True) -> list[Action]:
     """The log's actions for removing files, given by path and size, and adding others."""
-    common: Action = {"partitionValues": {}, "dataChange": True}
+    common: Action = {"partitionValues": {}, "dataChange": new_rows}
     removal = common | {"deletionTimestamp": time.time_ns() // MS, "extendedFileMetadata": True}
     new = ({"path": f.path, "size": f.size, "modificationTime": f.modification_time, "stats": f.stats} for f in added)
     return [

@@ -7,18 +7,16 @@ import polars as pl
 import pyarrow.fs
 from deltalake import DeltaTable
 
-from fabricscope.ingest.store.delta.table import DeltaFolder
+from fabricscope.ingest.store.delta.table import Change, DeltaFolder, Reader, field
 from fabricscope.ingest.store.maintenance.table_files import File
 from fabricscope.ingest.store.store import Store
 from fabricscope.model.derived_tables import INCIDENT_LOG, SILENCES
 from fabricscope.model.tables import JOBS, PLACEMENT
-from fabricscope.model.text import sql_literal
 from fabricscope.model.units import HOUR
 
 # A query that began before a compaction still reads the files that it replaced.
 UNUSED_FILES_KEPT_HOURS = 1
 _MOST_STRAYS = 1000
-_INCIDENTS_A_ROUND = 500
 _UNFINISHED_UPLOAD = re.compile(r"#\d+$")
 
 
@@ -42,14 +40,15 @@ def forget_incidents(store: Store, before_ns: int) -> None:
     """Every revision of the incidents that were resolved before then, and the silences that ended."""
     _delete_ended(store.tables[SILENCES.name], before_ns)
     log = store.tables[INCIDENT_LOG.name]
-    if (log.bounds("end_ns") or (before_ns,))[0] >= before_ns:
-        return
-    standing = log.read(columns=["revision", "id", "end_ns"]).sort("revision").unique("id", keep="last")
-    # Revisions count on from the highest that is stored, so that one stays.
-    over = standing.filter(pl.col("end_ns") < before_ns, pl.col("revision") < pl.max("revision"))
-    if over.height:
-        ids = ", ".join(map(sql_literal, over["id"].head(_INCIDENTS_A_ROUND)))
-        _delete(log, f"id IN ({ids}) AND revision < {standing.select(pl.max('revision')).item()}")
+
+    def plan(read: Reader) -> Change:
+        standing = log.read(columns=["revision", "id", "end_ns"]).sort("revision").unique("id", keep="last")
+        # Revisions count on from the highest that is stored, so that one stays.
+        over = standing.filter(pl.col("end_ns") < before_ns, pl.col("revision") < pl.max("revision"))
+        return Change(log.table.empty(), supersedes=over.select("id"))
+
+    if _has_ended(log, before_ns):
+        log.commit(plan)
 
 
 def vacuum(folder: DeltaFolder, delta: DeltaTable, now_ns: int) -> None:
@@ -62,14 +61,11 @@ def vacuum(folder: DeltaFolder, delta: DeltaTable, now_ns: int) -> None:
             filesystem.delete_file(file.path)
 
 
+def _has_ended(folder: DeltaFolder, before_ns: int) -> bool:
+    return (folder.bounds("end_ns") or (before_ns,))[0] < before_ns
+
+
 def _delete_ended(folder: DeltaFolder, before_ns: int) -> None:
-    if (folder.bounds("end_ns") or (before_ns,))[0] < before_ns:
-        _delete(folder, f"end_ns < {before_ns}")
-
-
-def _delete(folder: DeltaFolder, condition: str) -> None:
-    def delete(delta: DeltaTable) -> None:
-        with folder.synced(delta):
-            delta.delete(condition, writer_properties=folder.writer_properties())
-
-    folder.maintain(delete)
+    if _has_ended(folder, before_ns):
+        ended = field("end_ns") < before_ns
+        folder.commit(lambda read: Change(folder.table.empty(), supersedes=read(ended).select("end_ns")))

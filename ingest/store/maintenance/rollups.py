@@ -11,6 +11,7 @@ import polars as pl
 from fabricscope.ingest.store.maintenance.compaction import FILE_ROWS
 from fabricscope.ingest.store.maintenance.periods import Span
 from fabricscope.ingest.store.maintenance.table_files import File, TableFiles, fingerprint
+from fabricscope.ingest.store.maintenance.totals import Totals
 from fabricscope.model.derived_tables import Rollup
 
 _REVISION = "rolled"
@@ -23,21 +24,16 @@ class Rolled:
         self._rollup, self.table = rollup, table
         self.files: dict[Span, list[File]] = {}
         self._sources: dict[Span, int] = {}
-        if table.files:
-            listed = table.listing.select("path", "min.start_ns", "min.end_ns", "min.source")
-            for path, start_ns, end_ns, source in listed.iter_rows():
-                self.files.setdefault(Span(start_ns, end_ns), []).append(table.files[path])
-                self._sources[Span(start_ns, end_ns)] = source
+        listed = table.snapshot.files.select("path", "min.start_ns", "min.end_ns", "min.source")
+        for path, start_ns, end_ns, source in listed.iter_rows():
+            self.files.setdefault(Span(start_ns, end_ns), []).append(table.files[path])
+            self._sources[Span(start_ns, end_ns)] = source
 
     def reflects(self, span: Span, files: list[File]) -> bool:
         return self._sources.get(span) == fingerprint(files)
 
     def roll_up(self, span: Span, samples: TableFiles, files: list[File], check: Callable[[], None]) -> None:
         """Replaces the period's rows in one commit. `check` is called between batches, and may raise."""
-        from fabricscope.ingest.store.maintenance.totals import (
-            Totals,  # Numba takes a while to import, and most rounds roll nothing up
-        )
-
         totals, before, source = Totals(self._rollup), self.files.get(span, []), fingerprint(files)
         if samples.has_expired(span.start_ns):
             totals.start_from(self.table.read(before))
@@ -48,7 +44,7 @@ class Rolled:
 
         def overtaken(listing: pl.DataFrame) -> bool:
             inside = (pl.col("min.start_ns") < span.end_ns) & (pl.col("min.end_ns") > span.start_ns)
-            return listing.height > 0 and listing.filter(inside).height != len(before)
+            return listing.filter(inside).height != len(before)
 
-        self.table.swap(before, drafts, {_REVISION: self.table.delta.version()}, unless=overtaken)
+        self.table.swap(before, drafts, {_REVISION: self.table.snapshot.version}, unless=overtaken)
         self.files[span], self._sources[span] = [draft.file for draft in drafts], source

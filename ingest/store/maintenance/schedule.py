@@ -9,7 +9,6 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Self
 
-from deltalake import DeltaTable
 from deltalake.exceptions import CommitFailedError
 from pydantic import Field, model_validator
 
@@ -87,12 +86,10 @@ class Upkeep:
             # Space comes first, since on a full disk nothing else can be written.
             self._vacuum()
             for name, folder in self._store.tables.items():
-                with self._attempt():
+                with self._attempt(), folder.explained():
                     folder.upgrade()
-                    if name in ROLLUPS and folder.version() is not None:
-                        self._with_rollups(folder)
-                    elif name not in (rollup.name for rollup in ROLLUPS.values()):
-                        folder.maintain(partial(self._keep, folder, None))
+                    if folder.version() is not None and name not in (rollup.name for rollup in ROLLUPS.values()):
+                        self._keep(folder)
             self._forget()
         if self._failures:
             raise self._failures[0]
@@ -113,19 +110,13 @@ class Upkeep:
         if self._stop.is_set():
             raise _StoppedError
 
-    def _with_rollups(self, folder: DeltaFolder) -> None:
-        rollup = ROLLUPS[folder.table.name]
-        target = self._store.tables[rollup.name]
-        target.identity()
-
-        def keep(delta: DeltaTable) -> None:
-            folder.maintain(partial(self._keep, folder, Rolled(rollup, TableFiles(target, delta))))
-
-        target.maintain(keep)
-
-    def _keep(self, folder: DeltaFolder, rolled: Rolled | None, delta: DeltaTable) -> None:
-        name, settings = folder.table.name, self._settings
-        table = TableFiles(folder, delta, "received_ns" if name == REJECTS.name else None)
+    def _keep(self, folder: DeltaFolder) -> None:
+        name, settings, rolled = folder.table.name, self._settings, None
+        if rollup := ROLLUPS.get(name):
+            target = self._store.tables[rollup.name]
+            target.identity()
+            rolled = Rolled(rollup, TableFiles(target))
+        table = TableFiles(folder, "received_ns" if name == REJECTS.name else None)
         periods = Periods(self._period_ns, rolled.files if rolled else ())
         for file in compaction.straddlers(table, periods):
             self._check()

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import re
-import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -13,12 +12,8 @@ from urllib.parse import unquote
 import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
-from deltalake import CommitProperties, DeltaTable, Transaction
-from deltalake.exceptions import CommitFailedError
-from deltalake.transaction import AddAction, RemoveAction
+from deltalake.transaction import AddAction
 
-from fabricscope.ingest.store.delta.fragments import files_of
-from fabricscope.ingest.store.delta.listing import TOKEN
 from fabricscope.ingest.store.delta.table import DeltaFolder
 from fabricscope.model.units import MS
 
@@ -57,27 +52,22 @@ def fingerprint(files: Iterable[File]) -> int:
 
 
 class TableFiles:
-    """Delta refuses to remove a file twice, so a change built on files that another writer replaced fails whole."""
+    """A change that is built on files that another writer replaced fails whole."""
 
-    def __init__(self, folder: DeltaFolder, delta: DeltaTable, time_column: str | None = None) -> None:
-        self.folder, self.delta, self._filesystem = folder, delta, folder.filesystem()
+    def __init__(self, folder: DeltaFolder, time_column: str | None = None) -> None:
+        self.folder, self.snapshot, self._filesystem = folder, folder.listing(), folder.filesystem()
         self.time = time_column or folder.table.time
-        self.listing = files_of(delta)
-        """With every statistic, as the snapshot had it."""
-        self._expired_ns = delta.transaction_version(EXPIRED)
-
-        def statistic(kind: str) -> pl.Expr:
-            name = f"{kind}.{self.time}"
-            return pl.col(name) if name in self.listing.columns else pl.lit(None).alias(name)
-
+        first_ns, last_ns, untimed = (
+            (pl.col(f"{kind}.{self.time}") if self.time else pl.lit(None)).alias(kind)
+            for kind in ("min", "max", "null_count")
+        )
         columns = ("path", "size_bytes", pl.col("num_records").fill_null(0), pl.col("modification_time") * MS)
-        times = (statistic("min"), statistic("max"), statistic("null_count").fill_null(0))
-        rows = self.listing.select(*columns, *times).iter_rows() if self.listing.height else ()
+        rows = self.snapshot.files.select(*columns, first_ns, last_ns, untimed.fill_null(0)).iter_rows()
         self.files = {row[0]: File(*row) for row in rows}
 
     def has_expired(self, time_ns: int) -> bool:
         """Whether, as of the snapshot, rows of that time may have been removed."""
-        return time_ns < (self._expired_ns or 0)
+        return time_ns < self.snapshot.marks.get(EXPIRED, 0)
 
     def read(self, files: Iterable[File], schema: pl.Schema | None = None) -> Iterator[pl.DataFrame]:
         """A row group at a time. Text that `schema` wants as categories is looked up once a name, not once a row."""
@@ -107,26 +97,11 @@ class TableFiles:
         old: list[File],
         new: list[Draft],
         marks: Mapping[str, int] | None = None,
-        unless: Callable[[pl.DataFrame], bool] = lambda listing: False,
+        unless: Callable[[pl.DataFrame], bool] = lambda files: False,
     ) -> None:
-        """Replaces files in one commit, and raises `marks` to at least these values.
-
-        Raises `CommitFailedError` if another writer took one of `old` or is setting the same mark, or if `unless`
-        holds for the newest listing. Without marks the rows are taken to be the same, only in other files.
-        """
-        self.delta.update_incremental()
-        listing = files_of(self.delta)
-        if listing["path"].is_in([file.path for file in old]).sum() < len(old) or unless(listing):
-            raise CommitFailedError("another writer has changed these files")
-        changed, now_ms = marks is not None, time.time_ns() // MS
-        actions: list[AddAction | RemoveAction] = [
-            *(RemoveAction(unquote(file.path), changed, now_ms, file.size, {}) for file in old),
-            *(AddAction(f.path, f.size, {}, f.written_ns // MS, changed, stats) for f, stats in new),
-        ]
-        raised = [Transaction(k, max(v, self.delta.transaction_version(k) or v)) for k, v in (marks or {}).items()]
-        properties = CommitProperties({TOKEN: uuid.uuid4().hex}, app_transactions=raised or None)
-        with self.folder.synced(self.delta):
-            self.delta.create_write_transaction(actions, "append", self.delta.schema(), commit_properties=properties)
+        """As `DeltaFolder.swap`."""
+        added = [AddAction(file.path, file.size, {}, file.written_ns // MS, True, stats) for file, stats in new]
+        self.folder.swap([(file.path, file.size) for file in old], added, marks, unless)
         for file in old:
             del self.files[file.path]
         self.files |= {draft.file.path: draft.file for draft in new}
