@@ -1,7 +1,7 @@
-"""Steps through event time, shows each snapshot to every detector, and hands their findings to the tracker."""
+"""Steps through event time, shows a snapshot of each tick to the detectors, and hands their findings to the tracker."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -14,31 +14,32 @@ from fabricscope.analytics.detectors.rules import RuleWindow
 from fabricscope.analytics.incidents.tracker import Tracker
 from fabricscope.analytics.settings import DiagnosisSettings
 from fabricscope.analytics.state.jobs.jobs import Jobs
-from fabricscope.analytics.state.ports.digest import signals_in
-from fabricscope.analytics.state.ports.fabric import SIGNALS
-from fabricscope.analytics.state.ports.ports import PortWatch
+from fabricscope.analytics.state.ports.ports import OF_PORTS, PortState
 from fabricscope.analytics.state.probes import Probes
+from fabricscope.analytics.state.reuse import Reuse
+from fabricscope.analytics.state.worker.digester import signals_in
+from fabricscope.analytics.state.worker.watcher import PortWatcher
 from fabricscope.ingest.counters.rates import slow_interval
 from fabricscope.ingest.counters.series import SeriesIndex, filled
 from fabricscope.ingest.event_time.times import BEFORE_ALL, event_times
 from fabricscope.ingest.wire.digest import Digest
+from fabricscope.ingest.wire.digest_tables import DEVICE_SUMMARIES, DIGEST_TABLES, FOR_RULES, PORT_TABLES
 from fabricscope.model.errors import InputError
 from fabricscope.model.incident import Incident
 from fabricscope.model.schema import Batch, concat
-from fabricscope.model.tables import COLLECTIVES, PLACEMENT, PROBES, TABLES
+from fabricscope.model.tables import COLLECTIVES, DEVICES, LINKS, PLACEMENT, PROBES
+from fabricscope.model.topology import Topology
 from fabricscope.model.units import SECOND
 
 log = logging.getLogger(__name__)
 
-# Slow polls are spread over their interval, so they are looked at as they come.
+# Slow polls are spread over their interval, so they are evaluated as they come.
 LONGEST_TICK_NS = SECOND
-# A look's work, and so an alert's delay, grows with its samples. With more than these, the tick is halved.
-_SAMPLES_A_TICK = 2**17
-# A silence of more ticks than this is looked at before it ends, so that it is seen as a gap.
-_GAP_TICKS = 3
-# Rows that are late by up to this many ticks join the next look. One of their own would show half a tick.
+# A silence of more polls than this is evaluated before it ends, so that it is seen as a gap.
+_GAP_POLLS = 3
+# Rows that are late by up to this many ticks join the next snapshot. One of their own would show half a tick.
 _LATE_TICKS = 5
-_LEAST_LOOK_BACK_SAMPLES, _MOST_LOOK_BACK_SAMPLES, _LOOK_BACK_ROWS = 4, 20, 5_000_000
+_LOOK_BACK_POLLS = 20
 
 
 class Correlator:
@@ -46,11 +47,7 @@ class Correlator:
 
     def __init__(self, settings: DiagnosisSettings) -> None:
         self._settings = settings
-        self.ports, self.jobs, self.probes = (
-            PortWatch(settings.lossless_queues, settings.pauses.deep_queue),
-            Jobs(),
-            Probes(),
-        )
+        self.ports, self.jobs, self.probes = PortState(settings.lossless_queues), Jobs(), Probes()
         self.tracker = Tracker(settings)
         self.outcomes = {detector.name: "not_enough_data" for detector in DETECTORS}
         """Each detector's outcome at the latest snapshot."""
@@ -58,30 +55,25 @@ class Correlator:
         """Each one's gravest outcome so far."""
         self.diagnosed_ns = BEFORE_ALL
         self._rules = [RuleWindow(rule) for rule in settings.rules]
-        self._indexes = {name: SeriesIndex(TABLES[name]) for name in (*SIGNALS, PROBES.name)}
-        self._slow_ns: dict[str, int] = {}
+        self._pairs, self._reuse, self._slow_ns = SeriesIndex(PROBES), Reuse(self.ports.wiring), SECOND
+        self._watcher: PortWatcher | None = None
         self._static: Batch = {}
         self._new_rows: list[Batch] = []
         self._states: dict[Any, Any] = {}
         self._signals: set[str] = set()
         self._now_ns = self._recorded_ns = BEFORE_ALL
         self._due_ns: int | None = None
-        """The end of the tick whose rows have not been looked at yet."""
+        """The end of the tick whose rows have not been evaluated yet."""
 
     @property
     def tick_ns(self) -> int:
-        if (interval_ns := self.ports.interval_ns) <= LONGEST_TICK_NS:
-            return interval_ns
-        samples = sum(map(len, self._indexes.values())) * LONGEST_TICK_NS // interval_ns
-        return LONGEST_TICK_NS // 2 if samples > _SAMPLES_A_TICK else LONGEST_TICK_NS
+        return min(self.ports.interval_ns, LONGEST_TICK_NS)
 
     @property
     def look_back_ns(self) -> int:
-        """How much of the ports' past rebuilds what the detectors know. It is less where that would take long."""
-        series = sum(map(len, self._indexes.values()))
-        samples = min(_MOST_LOOK_BACK_SAMPLES, max(_LEAST_LOOK_BACK_SAMPLES, _LOOK_BACK_ROWS // max(1, series)))
+        """How much of the ports' past rebuilds what the detectors know."""
         of_rules = (rule.window * (rule.windows_to_open + 1) for rule in self._settings.rules)
-        return max([samples * max(self._slow_ns.values(), default=SECOND), *of_rules])
+        return max([_LOOK_BACK_POLLS * self._slow_ns, *of_rules])
 
     def describe(self, static: Batch) -> None:
         """Takes the tables that describe the cluster, whole."""
@@ -93,75 +85,72 @@ class Correlator:
     def feed(self, digest: Digest, through_ns: int) -> list[Incident]:
         """No more rows are expected up to `through_ns`. Returns the incidents that changed."""
         self._signals |= digest.signals
-        batch = {name: self._numbered(name, rows, digest.resuming) for name, rows in digest.rows.items()}
-        batch = {name: rows for name, rows in batch.items() if rows.height}
-        series = {name: index.keys for name, index in self._indexes.items()}
-        self.ports.expect(batch, series)
-        changed: list[Incident] = []
-        late_ns = _LATE_TICKS * min(self.ports.interval_ns, LONGEST_TICK_NS)
-        for end_ns, first_ns, last_ns, rows in self._ticks(batch):
-            if self.diagnosed_ns - late_ns <= first_ns <= last_ns <= self.diagnosed_ns:
+        batch, changed = self._in_order(self._upgraded(digest.rows), digest.resuming), list[Incident]()
+        if DEVICE_SUMMARIES.name in batch:
+            self._slow_ns = slow_interval(batch[DEVICE_SUMMARIES.name], 0.95) or self._slow_ns
+        self.ports.expect(batch, self._now_ns)
+        for end_ns, first_ns, last_ns, parts in _ticks(batch, self.tick_ns):
+            if self.diagnosed_ns - _LATE_TICKS * self.tick_ns <= first_ns <= last_ns <= self.diagnosed_ns:
                 end_ns = self._due_ns or (self.diagnosed_ns // self.tick_ns + 1) * self.tick_ns
             if self._due_ns is not None and end_ns != self._due_ns:
-                changed += self.look()
-            self._recorded_ns = max(self._recorded_ns, _recorded_until(rows))
-            if self._now_ns > BEFORE_ALL and first_ns - self._now_ns > _GAP_TICKS * self.ports.interval_ns:
+                changed += self.evaluate()
+            self._recorded_ns = max(self._recorded_ns, _recorded_until(batch, parts))
+            if self._now_ns > BEFORE_ALL and first_ns - self._now_ns > _GAP_POLLS * self.ports.interval_ns:
                 self._now_ns = first_ns - 1
-                changed += self.look()
+                changed += self.evaluate()
             self._now_ns, self._due_ns = max(self._now_ns, last_ns), end_ns
-            self._apply(rows, series)
+            for name, part in parts.items():
+                self._apply(name, batch[name], part)
         if self._due_ns is not None and self._due_ns <= through_ns:
-            changed += self.look()
+            changed += self.evaluate()
         return changed
 
     def settle(self, last: bool = False) -> list[Incident]:
-        """Looks at a tick that is not over, since its sources have gone quiet; `last` if for good."""
-        changed = self.look(last) if self._due_ns is not None or (last and self._now_ns > BEFORE_ALL) else []
+        """Evaluates a tick that is not over, since its sources have gone quiet; `last` if for good."""
+        changed = self.evaluate(last) if self._due_ns is not None or (last and self._now_ns > BEFORE_ALL) else []
         return changed + self.tracker.refresh(self._now_ns) if last else changed
 
-    def look(self, last: bool = False) -> list[Incident]:
-        fabric = self.ports.fabric(self._now_ns, self.diagnosed_ns)
-        self.jobs.update(self._now_ns)
-        self.ports.memory.observe(fabric)
-        pauses, recorded_ns = self._settings.pauses, min(self._recorded_ns, self._now_ns)
-        rows, self._new_rows = concat(self._new_rows), []
-        snapshot = Snapshot(
-            fabric,
-            self.ports.memory,
-            self.jobs,
-            self.probes,
-            pauses,
-            self.tick_ns,
-            recorded_ns,
-            rows,
-            self._states,
-            last,
-        )
+    def evaluate(self, last: bool = False) -> list[Incident]:
+        now_ns = self._now_ns
+        fabric = self.ports.fabric(now_ns, self.diagnosed_ns, self._signals)
+        self.jobs.update(now_ns)
+        self._reuse, rows, self._new_rows = Reuse(fabric.wiring, self._reuse), concat(self._new_rows), []
+        state = fabric, self._reuse, self.jobs, self.probes, self._settings.pauses
+        snapshot = Snapshot(*state, self.tick_ns, min(self._recorded_ns, now_ns), rows, self._states, last)
         findings: list[Finding] = []
         for detector in DETECTORS:
             if detector.can_run(self._signals):
                 limits = getattr(self._settings.detectors, detector.name)
-                findings += self._run(detector.name, partial(detector.detect, snapshot, limits))
-        for window in [window for window in self._rules if window.is_due(self._now_ns) or last]:
-            findings += self._run(
-                f"rule {window.rule.name}", partial(window.findings, self._now_ns, self._static, last)
-            )
+                findings += self._run(detector.name, partial(detector.findings, snapshot, limits))
+        for window in [window for window in self._rules if window.is_due(now_ns) or last]:
+            findings += self._run(f"rule {window.rule.name}", partial(window.findings, now_ns, self._static, last))
         changed = self.tracker.observe(snapshot, findings)
-        self.ports.learn(snapshot, self.tracker.abnormal_ports)
+        self.ports.remember(fabric, self.tracker.abnormal_ports)
         self.probes.learn()
-        self.diagnosed_ns, self._due_ns = self._now_ns, None
+        self.diagnosed_ns, self._due_ns = now_ns, None
         return changed
 
-    def _numbered(self, table: str, rows: pl.DataFrame, only_new: bool) -> pl.DataFrame:
-        if table in SIGNALS and (slow_ns := slow_interval(rows, 0.95)):
-            self._slow_ns[table] = slow_ns
-        if table not in self._indexes:
+    def _upgraded(self, rows: Batch) -> Batch:
+        """Digests of an earlier release have every port's samples, so a worker's part is done here."""
+        if not (whole := {name: rows[name].fill_nan(None) for name in PORT_TABLES if name in rows}):
             return rows
-        rows, newer = self._indexes[table].admit(rows)
-        rows = rows.filter(newer) if only_new else rows
-        # From here on a series goes by its id, and sorting names is slow.
-        keys = () if self._rules else TABLES[table].series_keys
-        return _in_order(rows[[name for name in rows.columns if name not in keys]], "ts_ns")
+        links, devices = self._static.get(LINKS.name, LINKS.empty()), self._static.get(DEVICES.name)
+        self._watcher = self._watcher or PortWatcher(Topology.build(links, devices))
+        watched = {name: DIGEST_TABLES[name].complete(one) for name, one in self._watcher.watch(whole).items()}
+        return concat([watched, {name: one for name, one in rows.items() if name not in whole}])
+
+    def _in_order(self, rows: Batch, resuming: bool) -> Batch:
+        """With their `event_ns`. Rows without a time join the last."""
+        if PROBES.name in rows:
+            probes, newer = self._pairs.admit(rows[PROBES.name])
+            rows = rows | {PROBES.name: probes.filter(newer) if resuming else probes}
+        times = {name: event_times(DIGEST_TABLES[name], frame) for name, frame in rows.items() if frame.height}
+        latest_ns, ordered = max([self._now_ns, 0, *(int(ns.max()) for ns in times.values())]), {}
+        for name, ns in times.items():
+            frame = rows[name].hstack([event_ns := pl.Series("event_ns", np.where(ns == BEFORE_ALL, latest_ns, ns))])
+            # Each shard's rows are in order already, and NumPy's stable sort merges such runs.
+            ordered[name] = frame if event_ns.is_sorted() else frame[np.argsort(event_ns.to_numpy(), kind="stable")]
+        return ordered
 
     def _run(self, name: str, detect: Callable[[], Iterable[Finding]]) -> list[Finding]:
         try:
@@ -178,44 +167,35 @@ class Correlator:
             self.summary[name] = self.outcomes[name]
         return findings
 
-    def _apply(self, rows: Batch, series: Mapping[str, pl.DataFrame]) -> None:
-        for name, frame in rows.items():
-            if name == COLLECTIVES.name:
-                self.jobs.add(frame)
-            elif name == PROBES.name:
-                self.probes.add(frame, series[name])
-            elif name in SIGNALS:
-                self.ports.add(name, frame, self.diagnosed_ns + 1)
-            else:
-                self._new_rows.append({name: frame})
-            for window in self._rules:
-                window.add(name, frame)
-
-    def _ticks(self, batch: Batch) -> Iterator[tuple[int, int, int, Batch]]:
-        """Each tick that has rows: its end, its first and last event time, and its rows. Untimed rows join the last."""
-        tick_ns, timed = self.tick_ns, {}
-        times = {name: event_times(TABLES[name], frame) for name, frame in batch.items()}
-        latest = max([self._now_ns, 0, *(int(ns.max()) for ns in times.values())])
-        for name, ns in times.items():
-            frame = batch[name].hstack([pl.Series("event_ns", np.where(ns == BEFORE_ALL, latest, ns))])
-            timed[name] = _in_order(frame, "event_ns")
-            times[name] = timed[name]["event_ns"].to_numpy()
-        done = dict.fromkeys(times, 0)
-        while waiting := [int(times[name][at]) for name, at in done.items() if at < len(times[name])]:
-            end_ns = -(-min(waiting) // tick_ns) * tick_ns
-            stops = {name: int(np.searchsorted(times[name], end_ns, "right")) for name in times}
-            rows = {name: timed[name][done[name] : stop] for name, stop in stops.items() if stop > done[name]}
-            yield end_ns, min(waiting), max(int(times[name][stops[name] - 1]) for name in rows), rows
-            done = stops
+    def _apply(self, name: str, rows: pl.DataFrame, part: slice) -> None:
+        if name in OF_PORTS:
+            self.ports.add(name, part, self._now_ns, self.diagnosed_ns)
+            return
+        if name == COLLECTIVES.name:
+            self.jobs.add(rows[part])
+        elif name == PROBES.name:
+            self.probes.add(rows[part], self._pairs.keys)
+        elif not name.startswith(FOR_RULES):
+            self._new_rows.append({name: rows[part]})
+        for window in self._rules:
+            window.add(name.removeprefix(FOR_RULES), rows[part])
 
 
-def _recorded_until(rows: Batch) -> int:
+def _ticks(batch: Batch, tick_ns: int) -> Iterator[tuple[int, int, int, dict[str, slice]]]:
+    """Each tick that has rows: its end, its first and last event time, and its part of each table."""
+    times, done = {name: rows["event_ns"].to_numpy() for name, rows in batch.items()}, dict.fromkeys(batch, 0)
+    while waiting := [int(times[name][at]) for name, at in done.items() if at < len(times[name])]:
+        end_ns = -(-min(waiting) // tick_ns) * tick_ns
+        stops = {name: int(times[name].searchsorted(end_ns, "right")) for name in times}
+        parts = {name: slice(done[name], stop) for name, stop in stops.items() if stop > done[name]}
+        yield end_ns, min(waiting), max(int(times[name][stops[name] - 1]) for name in parts), parts
+        done = stops
+
+
+def _recorded_until(batch: Batch, parts: dict[str, slice]) -> int:
     """A log that goes on for longer than the counters shows no gap in them."""
-    paced = {name: frame for name, frame in rows.items() if TABLES[name].shape != "events"}
-    times = (frame["start_ns" if name == COLLECTIVES.name else "event_ns"] for name, frame in paced.items())
-    return max((int(filled(one, BEFORE_ALL).max()) for one in times), default=BEFORE_ALL)
-
-
-def _in_order(rows: pl.DataFrame, time: str) -> pl.DataFrame:
-    # Each shard's rows are in order already, and NumPy's stable sort merges such runs.
-    return rows if rows[time].is_sorted() else rows[np.argsort(rows[time].to_numpy(), kind="stable")]
+    paced = [name for name in parts if name != COLLECTIVES.name and DIGEST_TABLES[name].shape != "events"]
+    times = [batch[name]["event_ns"][parts[name].stop - 1] for name in paced]
+    if COLLECTIVES.name in parts:
+        times.append(filled(batch[COLLECTIVES.name]["start_ns"][parts[COLLECTIVES.name]], BEFORE_ALL).max())
+    return int(max(times, default=BEFORE_ALL))

@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import polars as pl
 
-from fabricscope.analytics.state.ports.digest import Digester
+from fabricscope.analytics.state.worker.digester import Digester
 from fabricscope.analytics.tails import refresh_tails
 from fabricscope.background import give_way
 from fabricscope.config import Config
@@ -16,6 +16,7 @@ from fabricscope.ingest.store import Store
 from fabricscope.ingest.store.delta.table import Marks
 from fabricscope.ingest.store.late_rows import add_rejects
 from fabricscope.ingest.wire.digest import Digest
+from fabricscope.ingest.wire.digest_tables import PORT_TABLES
 from fabricscope.model.derived_tables import TAILS
 from fabricscope.model.schema import Batch
 from fabricscope.model.tables import COLLECTIVES, DEVICES, LINKS, REJECTS, TABLES
@@ -46,7 +47,7 @@ class Recorder:
         }
         self._retimers = {name: Retimer(stream.table) for name, stream in self.streams.items()}
         self._handed_on: Batch | None = None
-        self._digester = Digester(config.diagnosis.rules)
+        self._digester = Digester(config.diagnosis.rules, self.topology)
         self._arrived: dict[str, list[pl.DataFrame]] = {}
         """Rows of the tables without a time, until telemetry needs them."""
         self._unwritten: dict[str, list[pl.DataFrame]] = {}
@@ -78,6 +79,8 @@ class Recorder:
     def recall(self, name: str, from_ns: int, own: Callable[[pl.DataFrame], pl.DataFrame]) -> None:
         """After a restart, so that the first new sample of each series has a rate."""
         for frame in self.streams[name].recall(from_ns, own):
+            if name in PORT_TABLES:  # later rows come again
+                self._digester.digest({name: frame.filter(pl.col("ts_ns") <= from_ns)})
             # The last tails may not have been worked out before a crash.
             self._job_times += [frame["job", "start_ns"]] if name == COLLECTIVES.name and frame.height else []
 
@@ -106,6 +109,7 @@ class Recorder:
             self.static = self.static | {name: TABLES[name].merge_duplicates(pl.concat([self.static[name], *frames]))}
         if arrived.keys() & {LINKS.name, DEVICES.name}:
             self.topology = Topology.build(self.static[LINKS.name], self.static[DEVICES.name])
+            self._digester.use(self.topology)
             for stream in self.streams.values():
                 stream.use(self.topology)
 

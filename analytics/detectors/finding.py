@@ -1,7 +1,7 @@
 """What a detector is, what it is given, and what it returns."""
 
 from collections.abc import Callable, Hashable, Iterable, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
@@ -10,9 +10,9 @@ import numpy as np
 from fabricscope.analytics.state.arrays import Reals
 from fabricscope.analytics.state.jobs.jobs import Jobs
 from fabricscope.analytics.state.ports.fabric import Fabric, Sample
-from fabricscope.analytics.state.ports.memory import Memory
 from fabricscope.analytics.state.ports.pause_graph import PauseGraph, PauseSettings
 from fabricscope.analytics.state.probes import Probes
+from fabricscope.analytics.state.reuse import Reuse
 from fabricscope.analytics.state.topology.wiring import PortName, Wiring
 from fabricscope.model.incident import Evidence, Kind, Layer, Root, Severity, Victim
 from fabricscope.model.schema import Batch
@@ -43,7 +43,7 @@ class Snapshot:
     """All that a detector may look at."""
 
     fabric: Fabric
-    memory: Memory
+    reuse: Reuse
     jobs: Jobs
     probes: Probes
     pause_settings: PauseSettings
@@ -68,7 +68,12 @@ class Snapshot:
 
     @cached_property
     def pauses(self) -> PauseGraph:
-        return PauseGraph(self.fabric, self.pause_settings, self.memory)
+        return PauseGraph(self.fabric, self.pause_settings, self.reuse)
+
+    @cached_property
+    def by_queue(self) -> list["Snapshot"]:
+        """As `Fabric.by_queue`."""
+        return [self if fabric is self.fabric else replace(self, fabric=fabric) for fabric in self.fabric.by_queue]
 
     def state(self, make: Callable[[], State]) -> State:
         """A detector's own, which is made at its first use and kept until the service restarts."""
@@ -77,9 +82,8 @@ class Snapshot:
 
     def finding(self, make: Callable[..., "Finding"], port: int, *given: Hashable) -> "Finding":
         """`make(self, port, *given)`, or what that gave a moment ago if nothing on the port's link has changed."""
-        versions = [(int(self.fabric.version[end]), self.memory.version(end)) for end in self.wiring.ends(port)]
-        key = make, port, *versions, *given
-        return self.memory.kept(key, partial(make, self, port, *given))
+        key = make, port, self.fabric.queue, self.fabric.version(port), *given
+        return self.reuse.kept(key, partial(make, self, port, *given))
 
 
 @dataclass(frozen=True)
@@ -187,6 +191,12 @@ class Detector(Generic[Limits]):
     detect: Callable[[Snapshot, Limits], Iterable[Finding]]
     kinds: tuple[FaultKind, ...] = ()
     """Those that it finds, unless another detector declares them."""
+    follows_pause: bool = False
+    """It is run for each lossless priority that is backed up, since each has pause trees of its own."""
+
+    def findings(self, snapshot: Snapshot, limits: Limits) -> list[Finding]:
+        views = snapshot.by_queue if self.follows_pause else [snapshot]
+        return [finding for view in views for finding in self.detect(view, limits)]
 
     def can_run(self, signals: set[str]) -> bool:
         return all(signals.intersection(need.split("|")) for need in self.needs)

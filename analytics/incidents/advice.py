@@ -16,7 +16,7 @@ def drain_advice(snapshot: Snapshot, drain: PortName | None, faulty: list[PortNa
     """Links that other incidents would drain cannot be relied on to take over."""
     if drain is None:
         return None
-    fabric, wiring, normal = snapshot.fabric, snapshot.wiring, snapshot.memory.normal("utilization")
+    fabric, wiring, normal = snapshot.fabric, snapshot.wiring, snapshot.fabric.normal("utilization")
 
     def gbps(ports: Ints) -> Floats:
         return np.fmax(normal[ports] * fabric.speed_gbps[ports], fabric.gbps[ports])

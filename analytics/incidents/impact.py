@@ -85,7 +85,7 @@ class Reach:
     def carries_less(self, track: Track) -> bool:
         """Whether its ports carry less than they used to."""
         ports = self._wiring.names.known_ids(track.latest.ports)
-        load, normal = self._snapshot.fabric.utilization[ports], self._snapshot.memory.normal("utilization")[ports]
+        load, normal = self._snapshot.fabric.utilization[ports], self._snapshot.fabric.normal("utilization")[ports]
         return bool(((load * self.suffer_above < normal) & (normal >= _IDLE)).any())
 
     def unreachable(self, track: Track) -> set[str]:
@@ -164,7 +164,9 @@ class Reach:
         if finding.proof != "direct" or track.kind not in OUTAGES | OF_CABLES | STOPPAGES:
             return True
         ports: Ints = self._wiring.names.known_ids(finding.ports)
-        fabric, usual = self._snapshot.fabric, self._snapshot.memory.normal("utilization")
+        fabric, usual = self._snapshot.fabric, self._snapshot.fabric.normal("utilization")
+        if track.in_use is not None and not fabric.is_detailed(ports).any():
+            return track.in_use
         load = np.fmax(usual[ports], fabric.utilization[ports])
         if np.isnan(load).all() or (load >= _UNUSED).any():
             return True

@@ -4,7 +4,7 @@ from fabricscope.analytics.detectors.finding import Finding
 from fabricscope.analytics.detectors.registry import precedence
 from fabricscope.analytics.incidents.track import Track
 from fabricscope.analytics.settings import DiagnosisSettings
-from fabricscope.analytics.state.ports.memory import FLAP_HALF_LIFE_NS
+from fabricscope.analytics.state.ports.links import FLAP_HALF_LIFE_NS
 from fabricscope.model.units import MS
 
 # A kind that is more specific takes over once it has this share of the leading kind's samples.

@@ -4,6 +4,7 @@ import numpy as np
 
 from fabricscope.analytics.detectors.finding import Snapshot
 from fabricscope.analytics.incidents.track import Track
+from fabricscope.analytics.state.ports.links import UNSAID
 from fabricscope.model.topology import Ints
 
 # A switch or plane that has come back may have left a few links behind, of which nothing is said.
@@ -24,9 +25,9 @@ def still_unseen(track: Track, snapshot: Snapshot) -> bool:
     ports = _ports_at_root(track, snapshot)
     if not len(ports := ports[wiring.cabled[ports]]):
         return False
-    state, own = snapshot.fabric.port("last_up"), wiring.mask(ports)
+    said, own = snapshot.fabric.links.said, wiring.mask(ports)
     links = ports[~own[ports ^ 1] | (ports % 2 == 0)]
-    heard = np.count_nonzero(~np.isnan(state[links]) | ~np.isnan(state[links ^ 1]))
+    heard = np.count_nonzero((said[links] != UNSAID) | (said[links ^ 1] != UNSAID))
     if heard >= _MOST_LINKS * min(track.unheard_links, len(links)):
         track.unheard_links = 0
     return track.unheard_links > 0
@@ -60,7 +61,7 @@ def _is_loose_and_unheard(track: Track, snapshot: Snapshot) -> bool:
     """No topology says that its links still exist, so it is given up on in time, like any silent root."""
     if track.latest.root.plane or snapshot.wiring.retired[_devices_at_root(track, snapshot)].any():
         return False
-    return not snapshot.memory.was_up[_ports_at_root(track, snapshot)].any()
+    return not snapshot.fabric.links.was_up[_ports_at_root(track, snapshot)].any()
 
 
 def _devices_at_root(track: Track, snapshot: Snapshot) -> Ints:

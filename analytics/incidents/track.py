@@ -60,8 +60,8 @@ class Track:
     places: set[str] = field(default_factory=set)
     """Every device and job that it names."""
     victims: dict[tuple[str, str | None], Victim] = field(default_factory=dict)
-    in_use: bool = False
-    """Traffic is known to have depended on the part, or nothing can tell."""
+    in_use: bool | None = None
+    """Traffic is known to have depended on the part, or nothing can tell. None until that is asked."""
     jobs: dict[str, JobImpact] = field(default_factory=dict)
     symptoms: dict[Key, str] = field(default_factory=dict)
     ranks: dict[str, Any] = field(default_factory=dict)

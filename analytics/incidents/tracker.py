@@ -228,7 +228,7 @@ class Tracker:
         now_ns, fabric, finding = this.now_ns, this.snapshot.fabric, track.latest
         of_fabric = (track.kind in OF_JOBS and finding.in_transfers is not False) or track.key == UNTRACED
         unpolled = now_ns - track.unexplained_ns < min(_POLLS_TO_SHOW * fabric.interval_ns, _LONGEST_WAIT_NS)
-        if of_fabric and unpolled and fabric.has("sample"):
+        if of_fabric and unpolled and fabric.devices.first_times[1] > 0:
             return True
         wait_ns = min((self._settings.samples_to_open + 1) * fabric.interval_ns, _LONGEST_WAIT_NS)
         return now_ns - (track.ready_ns or 0) < wait_ns and any(

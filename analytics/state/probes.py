@@ -3,9 +3,9 @@
 import numpy as np
 import polars as pl
 
-from fabricscope.analytics.state.arrays import extended, middle_of
+from fabricscope.analytics.state.arrays import middle_of
 from fabricscope.ingest.counters.series import SERIES
-from fabricscope.model.jit import compiled
+from fabricscope.model.keys import by_group, extended
 from fabricscope.model.topology import Floats, Ints
 
 KEPT = 32
@@ -34,10 +34,14 @@ class Probes:
             self.normal_ns, self.worst_new_ns = (
                 extended(one, size, np.nan) for one in (self.normal_ns, self.worst_new_ns)
             )
-        rtt = rows["rtt_ns"].cast(pl.Float64).fill_null(LOST).to_numpy()
-        pair, times = np.array(rows[SERIES].to_numpy(), np.int64), np.array(rows["ts_ns"].to_numpy())
-        gaps = _add(pair, times, np.array(rtt), self.rtt_ns, self.count, self._last_ns, self.worst_new_ns)
+        pair, order = by_group(rows[SERIES].to_numpy())
+        rtt, times = rows["rtt_ns"].cast(pl.Float64).fill_null(LOST).to_numpy()[order], rows["ts_ns"].to_numpy()[order]
+        nth = np.arange(len(pair)) - pair.searchsorted(pair)
+        gaps = (times - self._last_ns[pair])[(nth == 0) & (self.count[pair] > 0)]
         self.interval_ns = int(middle_of(gaps)) if len(gaps) else self.interval_ns
+        self.rtt_ns[pair, (self.count[pair] + nth) % KEPT], self._last_ns[pair] = rtt, times
+        np.fmax.at(self.worst_new_ns, pair, rtt)
+        np.add.at(self.count, pair, 1)
 
     def learn(self) -> None:
         """After detection. The normal follows the median while that stays close, and holds through a fault."""
@@ -49,15 +53,3 @@ class Probes:
             follows = np.isfinite(middle) & ~(middle > 1.2 * self.normal_ns[probed])
             normal = np.where(np.isnan(self.normal_ns[probed]), middle, self.normal_ns[probed])
             self.normal_ns[probed[follows]] = 0.9 * normal[follows] + 0.1 * middle[follows]
-
-
-@compiled
-def _add(pairs: Ints, times: Ints, rtts: Floats, rings: Floats, count: Ints, last_ns: Ints, worst_ns: Floats) -> Ints:
-    """Returns the time since the probe before, for the first of each pair that has had one."""
-    gaps, n_gaps, met = np.empty(len(pairs), np.int64), 0, np.zeros(len(count), np.bool_)
-    for row, pair in enumerate(pairs):
-        if count[pair] and not met[pair]:
-            gaps[n_gaps], n_gaps = times[row] - last_ns[pair], n_gaps + 1
-        rings[pair, count[pair] % KEPT], worst_ns[pair] = rtts[row], np.fmax(worst_ns[pair], rtts[row])
-        count[pair], last_ns[pair], met[pair] = count[pair] + 1, times[row], True
-    return gaps[:n_gaps]

@@ -43,6 +43,10 @@ class Signal:
         return next(column.name for column in (self.rate, self.column) if column)
 
     @property
+    def unit(self) -> str:
+        return next(column.unit for column in (self.rate, self.column) if column)
+
+    @property
     def is_counter(self) -> bool:
         return self.column is not None and self.column.role == "counter"
 

@@ -10,7 +10,6 @@ from fabricscope.analytics.alerts import Delivery, Dispatcher
 from fabricscope.analytics.correlator import Correlator
 from fabricscope.analytics.incidents.expiry import expiry_incident
 from fabricscope.analytics.state.jobs.baselines import Baselines
-from fabricscope.analytics.state.ports.digest import Digester
 from fabricscope.config import Config
 from fabricscope.ingest.event_time.times import BEFORE_ALL
 from fabricscope.ingest.kafka.base import Transport
@@ -24,6 +23,7 @@ from fabricscope.ingest.store.incident_log import (
     standing,
 )
 from fabricscope.ingest.wire.digest_intake import DigestIntake
+from fabricscope.ingest.wire.digest_tables import DIGEST_TABLES
 from fabricscope.ingest.wire.topics import Layout
 from fabricscope.model.derived_tables import INCIDENT_LOG
 from fabricscope.model.incident import Incident
@@ -97,8 +97,7 @@ class Correlation(Assignment):
         stack.callback(self._dispatcher.close)
         self._maintenance.start()
         stack.callback(self._maintenance.close)
-        tables = Digester(self._config.diagnosis.rules).tables
-        intake = DigestIntake(self._transport, self.layout, tables, self._store, self.recorded_ns or 0)
+        intake = DigestIntake(self._transport, self.layout, DIGEST_TABLES, self._store, self.recorded_ns or 0)
         self._intake, self._resumed = stack.enter_context(closing(intake)), False
         self._correlator.jobs.baselines = self._store.load(_BASELINES, Baselines) or Baselines()
 
@@ -157,7 +156,7 @@ class Correlation(Assignment):
             self._correlator.describe(dict(self._static))
 
     def _tell_assumptions(self) -> None:
-        told, self._notes = self._notes, self._correlator.ports.topology.notes
+        told, self._notes = self._notes, self._correlator.ports.wiring.topology.notes
         for text in self._notes:
             if text not in told:
                 log.warning("%s", printable(text))

@@ -8,7 +8,6 @@ from functools import partial
 
 import polars as pl
 
-from fabricscope.analytics.state.ports.digest import Digester
 from fabricscope.config import Config
 from fabricscope.ingest.counters.stream import Tally
 from fabricscope.ingest.event_time.times import BEFORE_ALL
@@ -16,6 +15,7 @@ from fabricscope.ingest.kafka.base import Transport
 from fabricscope.ingest.store import Store
 from fabricscope.ingest.store.delta.table import Marks
 from fabricscope.ingest.wire.digest_publisher import DigestPublisher
+from fabricscope.ingest.wire.digest_tables import DIGEST_TABLES
 from fabricscope.ingest.wire.intake import TOPOLOGY, Intake
 from fabricscope.ingest.wire.publisher import partition_numbers
 from fabricscope.ingest.wire.topics import Layout
@@ -63,7 +63,7 @@ class Worker(Assignment):
                 held.setdefault(table.name, set()).add(shard)
         tables = self._store.tables
         self._claims = {name: tables[name].claim([f"share/{shard}" for shard in held[name]]) for name in held}
-        self._held, digested = held, Digester(self._config.diagnosis.rules).tables
+        self._held, digested = held, DIGEST_TABLES
         with self._kafka():
             self._publisher = stack.enter_context(
                 closing(DigestPublisher(self._transport, self.layout, self.shards, self._store_id, digested))

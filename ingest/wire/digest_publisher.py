@@ -9,6 +9,7 @@ import numpy as np
 from fabricscope.ingest.event_time.times import event_times
 from fabricscope.ingest.kafka.base import Partition, Transport
 from fabricscope.ingest.wire.digest import SHARD, Digest, DigestFormat, Loss, Progress, Rows, pack_rows
+from fabricscope.ingest.wire.digest_tables import DEVICE_SUMMARIES, PORT_TABLES
 from fabricscope.ingest.wire.topics import Layout
 from fabricscope.model.schema import Table
 from fabricscope.model.units import MS, SECOND
@@ -30,7 +31,8 @@ class DigestPublisher:
 
     def send(self, digest: Digest, resuming: bool) -> None:
         for name, frame in digest.rows.items():
-            signals = sorted(signal for signal in digest.signals if signal.startswith(f"{name}."))
+            sources = PORT_TABLES if name == DEVICE_SUMMARIES.name else [name]
+            signals = sorted(signal for signal in digest.signals if signal.split(".")[0] in sources)
             # A shard's rows are together already, unless repeats were merged.
             rows = frame if frame[SHARD].is_sorted() else frame.sort(SHARD, maintain_order=True)
             shards, times = rows[SHARD].to_numpy(), event_times(self._tables[name], rows)

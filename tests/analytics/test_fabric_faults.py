@@ -224,13 +224,13 @@ def test_a_poll_that_comes_as_two_rows_a_moment_apart_is_one_sample(every):
     assert raised(queues=split.sort("ts_ns")) == [("pause_storm", "host0:p1")]
 
 
-def test_a_device_whose_rows_always_come_a_sample_late_costs_no_looks_and_splits_no_tree():
+def test_a_device_whose_rows_always_come_a_sample_late_costs_no_snapshots_and_splits_no_tree():
     rows, recorder, correlator, looks = queues(STORM), Recorder(Config(), None), Correlator(Config().diagnosis), []
     recorder.take({"links": links()})
     recorder.describe()
     correlator.describe(recorder.static)
-    look, found, slow = correlator.look, {}, pl.col("device") == "leaf1"
-    correlator.look = lambda *last: looks.append(1) or look(*last)
+    look, found, slow = correlator.evaluate, {}, pl.col("device") == "leaf1"
+    correlator.evaluate = lambda *last: looks.append(1) or look(*last)
     for at_ns in rows["ts_ns"].unique().sort():
         batch = rows.filter(pl.col("ts_ns") == pl.when(slow).then(at_ns - SECOND).otherwise(at_ns))
         found |= {one.id: one for one in correlator.feed(recorder.take({"queues": batch}), at_ns)}

@@ -4,46 +4,21 @@ import numpy as np
 import polars as pl
 import pytest
 
-from benchmarks.correlator import links_of, polls
+from benchmarks.correlator import digested, links_of, polls
+from fabricscope.analytics import correlator as correlation
 from fabricscope.analytics.correlator import Correlator
 from fabricscope.analytics.detectors.finding import MOST_HINTS, worth_following
 from fabricscope.analytics.settings import DiagnosisSettings
+from fabricscope.analytics.state.jobs.arrivals import Arrivals
 from fabricscope.analytics.state.jobs.jobs import Jobs
-from fabricscope.analytics.state.ports.ports import PortWatch
 from fabricscope.analytics.state.topology.layout import Layout
 from fabricscope.batch.analysis import analyze_batches
 from fabricscope.config import Config
 from fabricscope.model.tables import COLLECTIVES, LINKS
-from fabricscope.model.topology import Topology
-from fabricscope.model.units import MINUTE, SECOND
+from fabricscope.model.topology import Topology, numbered_names
+from fabricscope.model.units import MINUTE, MS, SECOND
 from tests.analytics.made_up import EPOCH, FULL, STORM, analysis, job, links, queues, raised
 from tests.analytics.test_job_faults import hung_job, slow_rank
-
-KEYS = pl.DataFrame({"device": ["host0", "leaf0"], "port": "p1", "queue": 3})
-
-
-def poll(watch, second, series, dtype=pl.Float64, **signals):
-    rows = pl.DataFrame({"series": [series], "ts_ns": EPOCH + second * SECOND, "interval_ns": SECOND})
-    rows = rows.with_columns(**{name: pl.lit(value, dtype) for name, value in signals.items()})
-    watch.expect({"queues": rows}, {"queues": KEYS})
-    watch.add("queues", rows, 0)
-    return watch.fabric(EPOCH + second * SECOND, 0)
-
-
-@pytest.mark.parametrize("dtype", [pl.Float32, pl.Float64])
-def test_a_signal_that_stops_grows_stale_while_those_it_came_with_go_on(dtype):
-    watch, seen = PortWatch((3,), 60_000), []
-    watch.describe({"links": links()})
-    for second in range(7):
-        fabric = poll(watch, second, 0, dtype, gbps=40, **({"pausing_fraction": 0.5} if second < 3 else {}))
-        seen.append((fabric.gbps[0], fabric.paused[1]))
-    np.testing.assert_equal(seen, [(40, 0.5)] * 5 + [(40, np.nan)] * 2)
-
-
-def test_a_port_that_has_no_more_rows_grows_stale_too():
-    watch = PortWatch((3,), 60_000)
-    poll(watch, 0, 0, gbps=40)
-    np.testing.assert_equal([poll(watch, second, 1, gbps=1).gbps[0] for second in (1, 2, 3)], [40, 40, np.nan])
 
 
 def test_a_new_topology_keeps_what_each_port_normally_does():
@@ -67,9 +42,12 @@ def test_the_order_of_rows_within_a_snapshot_changes_nothing(cabled):
 def test_a_large_pause_tree_follows_its_ports_from_poll_to_poll():
     cables, correlator, found = links_of(512), Correlator(DiagnosisSettings()), {}
     correlator.describe({"links": cables})
-    for second, digest in enumerate(polls(cables, 1, 16)):
-        held = pl.col("paused_fraction", "pausing_fraction")
-        digest.rows["queues"] = digest.rows["queues"].with_columns(held * (0.93 + 0.004 * second))
+    held = pl.col("paused_fraction", "pausing_fraction")
+    batches = (
+        {"queues": one["queues"].with_columns(held * (0.93 + 0.004 * nth))}
+        for nth, one in enumerate(polls(cables, 1, 16))
+    )
+    for second, digest in enumerate(digested(cables, batches)):
         found |= {one.id: one for one in correlator.feed(digest, EPOCH + second * SECOND)}
     found |= {one.id: one for one in correlator.settle(last=True)}
     (storm,) = [one for one in found.values() if one.kind == "pause_storm"]
@@ -125,3 +103,44 @@ def test_a_communicator_that_no_longer_runs_is_let_go_of():
         jobs.update(now_ns)
     kept = jobs.by_name["train"].instances
     assert list(kept.streams) == list(kept.members) == ["dp5", "dp6", "dp7"]
+
+
+def test_more_snapshots_a_second_open_and_end_nothing_sooner_than_its_samples_allow(monkeypatch):
+    def incidents():
+        found = analysis(queues=rows, collectives=job(slow_rank)).incidents
+        return sorted((one.kind, str(one.root), one.state, round(one.detected_ns / SECOND - 0.3)) for one in found)
+
+    rows = queues(STORM | {"leaf2:p1": FULL | {"drops": 5}})
+    each_second = incidents()
+    monkeypatch.setattr(correlation, "LONGEST_TICK_NS", 250 * MS)
+    sooner = incidents()
+    assert len(sooner) > 2
+    assert [one[:3] for one in sooner] == [one[:3] for one in each_second]
+    assert all(abs(one[3] - other[3]) <= 1 for one, other in zip(sooner, each_second, strict=True))
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_the_first_ranks_to_finish_a_step_are_not_its_normal(groups):
+    rows = job(lambda step, rank: 100 * (1 + rank % 8), steps=2, ranks=8 * groups).with_columns(
+        communicator=pl.when(op="all_reduce").then(pl.format("dp{}", pl.col("rank") // 8)), event_ns=EPOCH
+    )
+    jobs, normals = Jobs(), []
+    for finished in (3, 5, 8):
+        jobs.add(rows.filter((pl.col("seq") == 0) | (pl.col("rank") % 8 < finished)))
+        jobs.update(EPOCH)
+        compute = jobs.by_name["train"].compute
+        normals.append(compute.normal_ns(compute.steps[1])[0])
+    np.testing.assert_equal(normals, [np.nan, 400 * MS, 400 * MS])
+
+
+@pytest.mark.parametrize("first_rank", [0, 2**40])
+def test_arrivals_are_in_order_of_rank_and_the_last_of_a_repeat_stands(first_rank):
+    rows = job(steps=2, ranks=3).with_columns(pl.col("rank") + first_rank, event_ns=EPOCH)
+    arrivals = Arrivals(pl.concat([rows.with_columns(duration_ns=pl.lit(1, pl.Int64)), rows.reverse()]))
+    assert (arrivals.rank - first_rank).tolist() == [0, 1, 2] * 4
+    assert arrivals.duration_ns.min() == 100 * MS
+
+
+def test_names_are_numbered_as_they_appear_row_by_row():
+    names, places = numbered_names(pl.Series(["b", "c", "b"]), pl.Series(["a", "b", "d"]))
+    assert (names.to_list(), places.tolist()) == (["b", "a", "c", "d"], [0, 1, 2, 0, 0, 3])

@@ -5,8 +5,10 @@ import pytest
 
 from fabricscope.analytics.correlator import Correlator
 from fabricscope.analytics.settings import DiagnosisSettings
-from fabricscope.ingest.wire.digest import Digest
+from fabricscope.analytics.state.worker.digester import Digester
+from fabricscope.model.derived_tables import STORED
 from fabricscope.model.tables import DEVICES, LINKS
+from fabricscope.model.topology import Topology
 from fabricscope.model.units import SECOND
 from tests.analytics.made_up import EPOCH
 from tests.capacity.fabrics import clos, links_of
@@ -26,6 +28,7 @@ def started(cabled, still_open=()):
     correlator = Correlator(DiagnosisSettings())
     correlator.describe({"links": CABLES, "devices": PLANES} if cabled else {})
     correlator.tracker.resume(list(still_open), SECOND)
+    correlator.worker = Digester((), Topology.build(CABLES if cabled else CABLES.clear(), PLANES))
     return correlator
 
 
@@ -33,10 +36,10 @@ def kinds_open(correlator, seconds, ports=None, up=True):
     """After these ports have said, once, whether they are up."""
     for second in seconds:
         # Counters are polled all the while.
-        rows = ENDS.with_columns(ts_ns=EPOCH + second * SECOND, errors=0, interval_ns=SECOND)
+        rows = ENDS.with_columns(ts_ns=EPOCH + second * SECOND, rx_errors=0, errors=0, interval_ns=SECOND)
         if ports is not None and second == seconds[0]:
             rows = rows.join(ports.with_columns(up=up), on=["device", "port"], how="left")
-        digest = Digest({"ports": rows}, frozenset(["ports.up"]))
+        digest = correlator.worker.digest({"ports": STORED["ports"].complete(rows)})
         correlator.feed(digest, EPOCH + second * SECOND)
     return [one.kind for one in correlator.tracker.open]
 

@@ -9,7 +9,6 @@ from polars.testing import assert_frame_equal
 
 from fabricscope.analytics.correlator import Correlator
 from fabricscope.analytics.settings import DiagnosisSettings
-from fabricscope.analytics.state.ports.digest import Digester
 from fabricscope.ingest.counters.stream import TableStream
 from fabricscope.ingest.kafka.base import Partition
 from fabricscope.ingest.kafka.connect import KafkaSettings, connect
@@ -21,6 +20,7 @@ from fabricscope.ingest.wire import digest as digest_format
 from fabricscope.ingest.wire.digest import Digest, DigestFormat, Rows, pack_rows, unpack_rows
 from fabricscope.ingest.wire.digest_intake import DigestIntake
 from fabricscope.ingest.wire.digest_publisher import DigestPublisher
+from fabricscope.ingest.wire.digest_tables import DIGEST_TABLES
 from fabricscope.ingest.wire.message import pack
 from fabricscope.model.keys import NAME
 from fabricscope.model.tables import QUEUES
@@ -28,9 +28,8 @@ from fabricscope.model.topology import Topology
 from fabricscope.model.units import SECOND
 from tests.analytics.made_up import EPOCH, STORM, links, queues
 
-DIGESTER = Digester(())
 RATES = TableStream(QUEUES, Topology.build(links()), None).take(queues(STORM))
-ROWS = DIGESTER.digest({"queues": RATES}).rows["queues"]
+ROWS = DIGEST_TABLES["queues"].complete(RATES)
 
 
 class Wire:
@@ -42,7 +41,7 @@ class Wire:
         self.intake = self._correlator(0)
 
     def _correlator(self, diagnosed_ns):
-        intake = DigestIntake(self.transport, self.layout, DIGESTER.tables, self.store, diagnosed_ns)
+        intake = DigestIntake(self.transport, self.layout, DIGEST_TABLES, self.store, diagnosed_ns)
         return self._stack.enter_context(closing(intake))
 
     def hand_over(self, diagnosed_ns):
@@ -53,7 +52,7 @@ class Wire:
 
     def worker(self, shard, store_id=None):
         publisher = DigestPublisher(
-            self.transport, self.layout, frozenset([shard]), store_id or self.store_id, DIGESTER.tables
+            self.transport, self.layout, frozenset([shard]), store_id or self.store_id, DIGEST_TABLES
         )
         return self._stack.enter_context(closing(publisher))
 
@@ -100,7 +99,7 @@ def test_an_idle_shard_counts_as_far_as_the_others_were_when_it_was_last_caught_
 
 def test_what_a_successor_sends_again_is_diagnosed_once_and_what_is_new_is_kept_however_late(wire):
     correlator, added = Correlator(DiagnosisSettings()), []
-    correlator.ports.add = lambda table, rows, now_ns: added.append(rows.height)
+    correlator.ports.devices.add = lambda rows, part, devices, now_ns: added.append(len(devices))
     rest(wire.worker(1), 2**62)
     first = wire.worker(0)
     send(first, 0, [1, 2, 3], resuming=True)
@@ -110,7 +109,7 @@ def test_what_a_successor_sends_again_is_diagnosed_once_and_what_is_new_is_kept_
             send(worker, 0, [2, 3, 4], resuming=True)
         wire.intake.poll(0)
         correlator.feed(*wire.intake.release(wire.intake.through_ns))
-    assert added == [24] * 4
+    assert added == [ROWS["device"].n_unique()] * 4
 
 
 def test_rows_whose_watermark_never_came_go_on_once_their_shard_is_idle(wire):
@@ -176,7 +175,7 @@ def test_rows_come_back_from_digests_as_they_went(monkeypatch):
     messages = list(pack_rows(rows, [7, 120]))
     assert [part.stop for part, _ in messages] == [7, 63, 120, 165, 210, 255, 300]
     for part, payload in messages:
-        assert_frame_equal(unpack_rows(DIGESTER.tables["queues"], payload), rows[part])
+        assert_frame_equal(unpack_rows(DIGEST_TABLES["queues"], payload), rows[part])
 
 
 def test_a_backlog_comes_out_in_pieces_and_in_order(wire, monkeypatch):
@@ -186,15 +185,3 @@ def test_a_backlog_comes_out_in_pieces_and_in_order(wire, monkeypatch):
     for second in range(5):
         send(worker, 0, [second])
     assert [wire.seconds() for _ in range(3)] == [[0, 1], [2, 3], [4]]
-
-
-def test_a_digest_keeps_abnormal_ports_exactly_and_rounds_the_calm():
-    exact = RATES.with_columns(gbps=pl.col("gbps") + 0.123456789, depth_bytes=pl.col("depth_bytes") + 12_345)
-    digest = DIGESTER.digest({"queues": exact}).rows["queues"]
-    paused = exact["paused_fraction"].fill_null(0) > 0
-    for name, most in (("gbps", 2**-8), ("depth_bytes", 2**-5)):
-        error = (digest[name] / exact[name].cast(pl.Float32) - 1).abs()
-        assert error.filter(paused).max() == 0
-        assert 0 < error.max() <= most
-        assert digest[name].is_nan().sum() == exact[name].null_count()
-    assert "tx_bytes" not in digest.columns

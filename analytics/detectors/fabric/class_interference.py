@@ -44,7 +44,7 @@ def detect(snapshot: Snapshot, _: Settings) -> Iterator[Finding]:
                 ("queue of the other classes", fabric.other_peak[port], "B", np.nan),
                 ("throughput of the other classes", others, "Gb/s", np.nan),
                 ("throughput of the training class", ours, "Gb/s", np.nan),
-                ("load", fabric.utilization[port], "fraction", snapshot.memory.normal("utilization")[port]),
+                ("load", fabric.utilization[port], "fraction", snapshot.fabric.normal("utilization")[port]),
             ),
             query=pause_query(wiring, [port]),
             victims=victims,
@@ -56,5 +56,10 @@ def detect(snapshot: Snapshot, _: Settings) -> Iterator[Finding]:
 
 _KINDS = (FaultKind("class_interference", 120, ("fabric", "congestion")),)
 DETECTOR = Detector(
-    "class_interference", Settings, ("queues.tx_bytes", "queues.depth_bytes|queues.peak_bytes"), detect, _KINDS
+    "class_interference",
+    Settings,
+    ("queues.tx_bytes", "queues.depth_bytes|queues.peak_bytes"),
+    detect,
+    _KINDS,
+    follows_pause=True,
 )

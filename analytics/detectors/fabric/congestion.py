@@ -5,7 +5,7 @@ queues traffic at a rate that it should carry with ease. A long sample averages 
 neither, so there a port that is newly congested is only a hint, until a job is seen to suffer.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -28,7 +28,6 @@ from fabricscope.analytics.detectors.finding import (
 from fabricscope.analytics.state.arrays import Reals, middle_of
 from fabricscope.analytics.state.ports.pause_graph import FULL
 from fabricscope.analytics.state.ports.pause_trees import Tree
-from fabricscope.analytics.state.topology.layout import QUORUM
 from fabricscope.model.incident import Kind
 from fabricscope.model.settings import Settings
 from fabricscope.model.text import plural
@@ -41,6 +40,7 @@ _DCQCN_SWING_NS = 5 * MS
 _NEVER_IDLE = 0.98
 # A queue that grows at this share of line rate is fed by more than one sender; acknowledgements alone are far less.
 _SURGE = 0.25
+_SETTLED_SAMPLES = 5
 
 
 class Limits(Settings):
@@ -103,7 +103,7 @@ class _Context:
                 at = at if provided is None else at[provided(at)]
                 cases[at], undecided[at] = case, False
 
-        load, ceiling = fabric.utilization[ports], self.snapshot.memory.ceiling(fabric, ports)
+        load, ceiling = fabric.utilization[ports], fabric.links.top_load[ports]
         decide(self._speed(ports) < 0.75 * wiring.layout.usual_speed_gbps(ports), _SLOW_SPEED)
         decide(np.isnan(load), _BOTTLENECK, lambda at: self.pauses.pausing_devices[wiring.device[ports[at]]])
         undecided &= ~np.isnan(load)
@@ -120,8 +120,8 @@ class _Context:
         undecided &= (top < FULL) & (load > 0)
         decide(ceiling < FULL, _SLOW_SENDING, lambda at: self._queue_outlasts_sample(ports[at]))
         decide(ceiling >= FULL, _FINE, None if swings else lambda at: self._queue_outlasts_sample(ports[at]))
-        memory = self.snapshot.memory
-        newly = memory.settled(ports) & (memory.normal("congested")[ports] <= limits.chronic_above)
+        settled = fabric.normal("learnt")[ports] >= _SETTLED_SAMPLES
+        newly = settled & (fabric.normal("congested")[ports] <= limits.chronic_above)
         decide(newly, _BUSIER, lambda at: self._above_normal(ports[at], busier(at)))
         decide(newly, _SLOW_BY_MARKS)
         return cases
@@ -131,7 +131,7 @@ class _Context:
             (speed,), (usual,) = self._speed(np.array([port])), self.wiring.layout.usual_speed_gbps(np.array([port]))
             return self._slow(port, f"runs at {speed:g} Gb/s where the links like it run at {usual:g}")
         if case == _SLOW_SENDING:
-            (ceiling,) = self.snapshot.memory.ceiling(self.fabric, np.array([port]))
+            ceiling = self.fabric.links.top_load[port]
             return self._slow(port, f"sends only {ceiling:.0%} of its line rate with a full queue and no pause")
         if case == _SLOW_BY_MARKS:
             return self._slow(port, "queues traffic at a load that it used to carry with ease", "hint")
@@ -140,10 +140,11 @@ class _Context:
     @cached_property
     def _sender_load(self) -> float:
         wiring, load = self.wiring, self.fabric.utilization
-        if typical := _typical(load, wiring.panels(HOST))[0]:
+        if typical := _typical(load[wiring.sample_of(HOST)]):
             return typical
         # Where hosts do not report, the ports toward them stand in: what is received was sent.
-        return _typical(load, (ports[~self.pauses.congested[ports]] for ports in wiring.panels(peer_tier=HOST)))[0]
+        ports = wiring.sample_of(peer_tier=HOST)
+        return _typical(load[ports[~self.pauses.congested[ports]]])
 
     def _speed(self, ports: Ints) -> Reals:
         return np.fmin(self.fabric.speed_gbps[ports], self.fabric.reported_gbps[ports])
@@ -159,15 +160,15 @@ class _Context:
         """Allows for how much of their normal load the senders offer: a job that is held up sends less everywhere."""
         if not busier.any():
             return busier
-        normal = self.snapshot.memory.normal("utilization")
-        usual = _typical(normal, self.wiring.panels(HOST))[0]
+        normal = self.snapshot.fabric.normal("utilization")
+        usual = _typical(normal[self.wiring.sample_of(HOST)])
         pace = min(1, self._sender_load / usual) if usual else 1
         return busier & (self.fabric.utilization[ports] > 1.1 * normal[ports] * pace)
 
     def _queue_outlasts_sample(self, ports: Ints) -> Mask:
         """Samples this short cannot hide a burst: a port with such a queue sends as fast as it is able."""
         fabric = self.fabric
-        standing = np.fmin(fabric.depth[ports], fabric.previous_depth[ports])
+        standing = np.fmin(fabric.signal("depth_bytes")[ports], fabric.previous_depth[ports])
         outlasts = standing > 0
         ports, standing = ports[outlasts], standing[outlasts]
         outlasts[outlasts] = standing > 0.25 * self._could_send(ports) * np.maximum(fabric.utilization[ports], 0.05)
@@ -178,8 +179,8 @@ class _Context:
         wiring, alone = self.wiring, np.zeros(len(ports), np.bool_)
         tier, peer_tier = wiring.port_tier[ports], wiring.peer_tier[ports]
         for near, far in set(zip(tier.tolist(), peer_tier.tolist(), strict=True)):
-            typical, alike = _typical(self.fabric.utilization, wiring.panels(near, far))
-            busy = np.fmax(self.fabric.utilization[alike], 0) >= 0.5 * typical
+            loads = self.fabric.utilization[alike := wiring.sample_of(near, far)]
+            busy = np.fmax(loads, 0) >= 0.5 * _typical(loads)
             others = max(0, int(np.count_nonzero(busy & self.pauses.congested[alike])) - 1)
             share = others / max(1, int(np.count_nonzero(busy)) - 1)
             alone[(tier == near) & (peer_tier == far)] = share <= self.limits.widespread_above
@@ -209,7 +210,9 @@ class _Context:
             (load[siblings] < self.limits.sibling_room_below * load[port]) & ~self.pauses.congested[siblings]
         ]
         least = int(siblings[np.argmin(load[siblings])]) if len(siblings) else port
-        evidence = measured(wiring, least, ("load of the emptiest sibling", load[least], "fraction", np.nan))
+        exact = self.fabric.is_detailed(wiring.ends(least)).any()
+        what = "load of the emptiest sibling" if exact else "typical load on the switch of the emptiest sibling"
+        evidence = measured(wiring, least, (what, load[least], "fraction", np.nan))
         if len(spare):
             return _Verdict(
                 "ecmp_collision",
@@ -226,17 +229,13 @@ class _Context:
         )
 
 
-def _typical(load: Reals, panels: Iterable[Ints]) -> tuple[float, Ints]:
-    """The median of the ports that carry real traffic, as idle ones would drag it to nothing; and who was asked."""
-    for ports in panels:
-        loads = load[ports]
-        if len(loads := loads[loads > 0.1 * np.fmax.reduce(loads, initial=0)]) >= QUORUM:
-            break
-    return middle_of(loads), ports
+def _typical(loads: Reals) -> float:
+    """The median of the ports that carry real traffic, as idle ones would drag it to nothing."""
+    return middle_of(loads[loads > 0.1 * np.fmax.reduce(loads, initial=0)])
 
 
 def _finding(snapshot: Snapshot, port: int, verdict: _Verdict, pressure: float, tree: Tree) -> Finding:
-    fabric, wiring, normal = snapshot.fabric, snapshot.wiring, snapshot.memory.normal
+    fabric, wiring, normal = snapshot.fabric, snapshot.wiring, snapshot.fabric.normal
     victims, peak, paused = tree.victims, fabric.peak[port], tree.pause_caused
     queued = "" if np.isnan(peak) else f", with {format_bytes(peak)} queued"
     where: dict[str, Any] = on_link(wiring, port)
@@ -286,4 +285,5 @@ DETECTOR = Detector(
     (THROUGHPUT_SIGNALS, "queues.ecn_marked_packets|queues.peak_bytes|queues.depth_bytes"),
     detect,
     _KINDS,
+    follows_pause=True,
 )

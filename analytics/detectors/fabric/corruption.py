@@ -17,7 +17,7 @@ from fabricscope.analytics.detectors.finding import (
     on_link,
     port_query,
 )
-from fabricscope.analytics.state.ports.memory import DAMAGE_OVER_NS
+from fabricscope.analytics.state.ports.links import DAMAGE_OVER_NS
 from fabricscope.model.settings import Settings
 from fabricscope.model.text import plural
 from fabricscope.model.units import format_duration
@@ -36,10 +36,10 @@ def detect(snapshot: Snapshot, limits: Limits) -> Iterator[Finding]:
     fabric, ports = snapshot.fabric, snapshot.fabric.damaged_ports
     if not len(ports):
         return
-    gbps = fabric.port("rx_gbps")[ports]
+    gbps = fabric.signal("rx_gbps")[ports]
     gbps = np.where(np.isnan(gbps) & snapshot.wiring.cabled[ports], fabric.gbps[snapshot.wiring.peer[ports]], gbps)
     allowed = np.fmax(limits.least_errors, limits.errors_per_bit * DAMAGE_OVER_NS * gbps)
-    errors, lately = fabric.damage(ports), snapshot.memory.damage[ports]
+    errors, lately = fabric.damage(ports), snapshot.fabric.links.damage[ports]
     bad = (errors > limits.errors_above) & (lately >= allowed)
     for port, count, total in zip(ports[bad].tolist(), errors[bad].tolist(), lately[bad].tolist(), strict=True):
         yield snapshot.finding(_finding, port, count, round(total))
@@ -62,10 +62,10 @@ def _finding(snapshot: Snapshot, port: int, count: float, lately: int) -> Findin
         evidence=measured(
             wiring,
             port,
-            ("frames with errors in one sample", fabric.port("errors")[port], "count", 0),
-            ("uncorrectable codewords in one sample", fabric.port("uncorrected")[port], "count", 0),
+            ("frames with errors in one sample", fabric.signal("errors")[port], "count", 0),
+            ("uncorrectable codewords in one sample", fabric.signal("uncorrected")[port], "count", 0),
             ("errors in about the last ten minutes", lately, "count", 0),
-            ("throughput in", fabric.port("rx_gbps")[port], "Gb/s", np.nan),
+            ("throughput in", fabric.signal("rx_gbps")[port], "Gb/s", np.nan),
         ),
         query=port_query("port_rates", "rx_gbps, errors, corrected, uncorrected", ends),
         weight=2,

@@ -23,7 +23,9 @@ def detect(snapshot: Snapshot, _: Settings) -> Iterator[Finding]:
         members = [int(port) for port in cycle]
         # Strict up-then-down routing has no cycle, so the place to look is where traffic turns back up.
         upward = [port for port in members if wiring.peer_tier[port] >= wiring.port_tier[port]]
-        root = max(upward or members, key=lambda port: (np.nan_to_num(fabric.depth[port]), wiring.names[port]))
+        root = max(
+            upward or members, key=lambda port: (np.nan_to_num(fabric.signal("depth_bytes")[port]), wiring.names[port])
+        )
         switches = sorted({wiring.names[port][0] for port in members})
         inside = tuple(
             Victim(
@@ -50,9 +52,9 @@ def detect(snapshot: Snapshot, _: Settings) -> Iterator[Finding]:
             evidence=measured(
                 wiring,
                 root,
-                ("time paused", fabric.paused[root], "fraction", snapshot.memory.normal("paused")[root]),
-                ("queue", fabric.depth[root], "B", snapshot.memory.normal("peak")[root]),
-                ("throughput", fabric.utilization[root], "fraction", snapshot.memory.normal("utilization")[root]),
+                ("time paused", fabric.paused[root], "fraction", snapshot.fabric.normal("paused")[root]),
+                ("queue", fabric.signal("depth_bytes")[root], "B", snapshot.fabric.normal("peak")[root]),
+                ("throughput", fabric.utilization[root], "fraction", snapshot.fabric.normal("utilization")[root]),
                 ("ports in the cycle", len(members), "count", 0),
             ),
             query=pause_query(wiring, members[:20]),
@@ -64,4 +66,4 @@ def detect(snapshot: Snapshot, _: Settings) -> Iterator[Finding]:
 
 
 _KINDS = (FaultKind("pause_deadlock", 50, ("fabric", "stoppage")),)
-DETECTOR = Detector("deadlock", Settings, (PAUSE_SIGNALS, "links.a_device"), detect, _KINDS)
+DETECTOR = Detector("deadlock", Settings, (PAUSE_SIGNALS, "links.a_device"), detect, _KINDS, follows_pause=True)

@@ -26,9 +26,9 @@ class Limits(Settings):
 
 
 def detect(snapshot: Snapshot, limits: Limits) -> Iterator[Finding]:
-    fabric, wiring, memory = snapshot.fabric, snapshot.wiring, snapshot.memory
-    ports = memory.just_changed
-    flapping = dict.fromkeys(ports[memory.changes[ports] > limits.changes_above].tolist())
+    fabric, wiring, links = snapshot.fabric, snapshot.wiring, snapshot.fabric.links
+    ports = links.just_changed
+    flapping = dict.fromkeys(ports[links.changes[ports] > limits.changes_above].tolist())
     for port in flapping:
         peer = int(wiring.peer[port])
         if peer in flapping and (wiring.port_tier[peer], port) > (wiring.port_tier[port], peer):
@@ -44,7 +44,7 @@ def detect(snapshot: Snapshot, limits: Limits) -> Iterator[Finding]:
             sample=Sample(fabric.now_ns, fabric.sample(port, "transitions", "up").interval_ns),
             summary=f"The link {' to '.join(map(':'.join, ends))} keeps going down and up.",
             action="Shut the link down, so that traffic stops moving back onto it; then replace its optics or cable.",
-            evidence=measured(wiring, port, ("recent changes of state", round(memory.changes[port]), "count", 0)),
+            evidence=measured(wiring, port, ("recent changes of state", round(links.changes[port]), "count", 0)),
             query=port_query("port_rates", "transitions, errors, uncorrected", ends),
             weight=2,
             is_a_change=True,

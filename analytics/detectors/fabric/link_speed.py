@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 from pydantic import Field
 
 from fabricscope.analytics.detectors.finding import (
@@ -24,7 +25,9 @@ class Limits(Settings):
 
 def detect(snapshot: Snapshot, limits: Limits) -> Iterator[Finding]:
     fabric, wiring = snapshot.fabric, snapshot.wiring
-    ports = fabric.troubled
+    if not len(ports := fabric.links.slow_ports):
+        return
+    ports = np.unique(wiring.with_peers(ports))
     slow = (fabric.reported_gbps[ports] < limits.slow_below * wiring.speed_gbps[ports]) & ~fabric.down[ports]
     for port in ports[slow & (ports < wiring.peer[ports])].tolist():
         port = max(wiring.ends(port), key=lambda end: wiring.port_tier[end])

@@ -19,7 +19,7 @@ from fabricscope.model.text import plural
 
 def detect(snapshot: Snapshot, _: Settings) -> Iterator[Finding]:
     fabric, wiring = snapshot.fabric, snapshot.wiring
-    drops = fabric.queue("drops")
+    drops = fabric.signal("drops")
     ports = fabric.troubled[drops[fabric.troubled] > 0]
     for device in sorted(set(wiring.device[ports].tolist())):
         dropping = ports[wiring.device[ports] == device]
@@ -46,7 +46,7 @@ def detect(snapshot: Snapshot, _: Settings) -> Iterator[Finding]:
                 port,
                 ("packets dropped in one sample", drops[port], "count", 0),
                 ("time spent pausing", fabric.pausing[port], "fraction", np.nan),
-                ("queue", fabric.peak[port], "B", snapshot.memory.normal("peak")[port]),
+                ("queue", fabric.peak[port], "B", snapshot.fabric.normal("peak")[port]),
             ),
             query=port_query("queue_rates", "queue, drops, paused_fraction, pausing_fraction", names[:20]),
             weight=2 * len(dropping),

@@ -44,7 +44,7 @@ def _outages(snapshot: Snapshot, limits: Limits) -> Iterator[Finding]:
     if not len(down):
         return
     # An unused port is down too; only one that is cabled, or that worked, has failed.
-    left = failed = down[wiring.cabled[down] | snapshot.memory.was_up[down]]
+    left = failed = down[wiring.cabled[down] | snapshot.fabric.links.was_up[down]]
     names, plane_of = wiring.layout.planes
     planes, counts = np.unique(_plane(snapshot, failed), return_counts=True)
     for plane, lost in zip(planes.tolist(), counts.tolist(), strict=True):
@@ -78,7 +78,7 @@ def _outages(snapshot: Snapshot, limits: Limits) -> Iterator[Finding]:
 
 def _may_be_a_flap(snapshot: Snapshot, port: int) -> bool:
     """State is a spot reading. However long the poll, one of them cannot tell an outage from a flap."""
-    fabric, changed_ns = snapshot.fabric, int(snapshot.memory.changed_ns[snapshot.wiring.ends(port)].max())
+    fabric, changed_ns = snapshot.fabric, int(snapshot.fabric.links.changed_ns[snapshot.wiring.ends(port)].max())
     if snapshot.last or fabric.interval_ns <= snapshot.beat_ns:
         return False
     seen_again = fabric.sample(port, "up").at_ns - changed_ns > fabric.interval_ns // 2
@@ -87,7 +87,7 @@ def _may_be_a_flap(snapshot: Snapshot, port: int) -> bool:
 
 def _together(snapshot: Snapshot, ports: Ints) -> Iterator[list[int]]:
     """Links of one host that failed at the same time are one fault. Any other stands alone."""
-    wiring, changed_ns = snapshot.wiring, snapshot.memory.changed_ns
+    wiring, changed_ns = snapshot.wiring, snapshot.fabric.links.changed_ns
     hosts = np.where(wiring.faces_host[ports], wiring.peer_device[ports], -1 - ports)
     order = np.lexsort((changed_ns[ports], hosts))
     apart = (np.diff(hosts[order]) != 0) | (
@@ -112,11 +112,11 @@ def _mostly_down(snapshot: Snapshot, devices: Ints, lost: int, limits: Limits) -
     last, every = fabric.heard
     live = (last >= 0) & (fabric.now_ns - last < np.where(every > 0, every, fabric.interval_ns))
     ports = wiring.ports_on(devices)
-    failed_ns = snapshot.memory.changed_ns[wiring.with_peers(ports[fabric.down[ports]])].max(initial=0)
+    failed_ns = snapshot.fabric.links.changed_ns[wiring.with_peers(ports[fabric.down[ports]])].max(initial=0)
     live |= last > failed_ns + fabric.interval_ns // 2
     # A device that has told of one link would have told of another, even if it sends only changes.
     ends = wiring.with_peers(ports)
-    live &= wiring.devices_with(ends[~np.isnan(fabric.port("last_up")[ends])])
+    live &= wiring.devices_with(ends[fabric.has_told(ends)])
     ports = ports[wiring.cabled[ports] & ~fabric.down[ports]]
     near, far = live[wiring.device[ports]], live[wiring.peer_device[ports]]
     return bool(lost >= limits.whole_above * (lost + (near | far).sum()))
@@ -144,9 +144,7 @@ def _cut_off(snapshot: Snapshot, ports: Ints) -> tuple[Victim, ...]:
 
 
 def _never_worked(snapshot: Snapshot, ports: Ints) -> bool:
-    """A source that sends only changes of state may have said long ago that they were up, but traffic shows it too."""
-    ends = snapshot.wiring.with_peers(ports)
-    return not (snapshot.memory.was_up[ends].any() or (snapshot.memory.normal("utilization")[ends] > 0).any())
+    return not snapshot.fabric.links.was_up[snapshot.wiring.with_peers(ports)].any()
 
 
 def _query(snapshot: Snapshot, ports: list[int]) -> Query:
@@ -200,7 +198,7 @@ def _link(snapshot: Snapshot, port: int, _: int) -> Finding:
             wiring,
             port,
             ("link up", 0, "count", 1),
-            ("load", 0, "fraction", snapshot.memory.normal("utilization")[port]),
+            ("load", 0, "fraction", snapshot.fabric.normal("utilization")[port]),
         ),
         query=_query(snapshot, [port]),
         victims=victims,

@@ -52,7 +52,7 @@ def _source(snapshot: Snapshot, port: int, tree: Tree, page_above: float) -> Fin
     peer, name, share = int(wiring.peer[port]), wiring.label(port), plain(fabric.pausing[port])
     cabled, on_host = bool(wiring.cabled[port]), bool(wiring.on_host[port])
     taken = fabric.lossless_gbps[peer] if cabled else np.nan
-    taken = fabric.port("rx_gbps")[port] if np.isnan(taken) else taken
+    taken = fabric.signal("rx_gbps")[port] if np.isnan(taken) else taken
     # Unless the intake is known, only a pause with no break in it shows that nothing gets through.
     storm = share >= 0.99 if np.isnan(taken) else pauses.stopped[peer] if cabled else share >= 0.9 and taken < 1
     taken = np.minimum(taken, (1 - share) * fabric.speed_gbps[port]) if storm and fabric.speed_gbps[port] > 0 else taken
@@ -61,7 +61,7 @@ def _source(snapshot: Snapshot, port: int, tree: Tree, page_above: float) -> Fin
     missing = pause_caveats(snapshot, port)
     beside = wiring.ports_of(wiring.device[port])
     beside = beside[~fabric.down[beside]]
-    unseen = not on_host and np.isnan(np.fmax(fabric.queue("gbps")[beside], fabric.port("tx_gbps")[beside])).any()
+    unseen = not on_host and np.isnan(np.fmax(fabric.signal("gbps")[beside], fabric.signal("tx_gbps")[beside])).any()
     if unseen:
         missing += (f"{wiring.names[port][0]} does not report all its queues, so the cause may lie beyond it.",)
     if np.isnan(taken):
@@ -77,7 +77,7 @@ def _source(snapshot: Snapshot, port: int, tree: Tree, page_above: float) -> Fin
         summary = f"{name} pauses {held} {share:.0%} of the time{intake}{spread(victims)}."
         checks = "PCIe link, memory bandwidth and NIC firmware" if on_host else "ingress buffer and PFC settings"
         action = f"Check the {checks} of {wiring.names[port][0]}; drain it if jobs suffer."
-    normal = snapshot.memory.normal
+    normal = snapshot.fabric.normal
     evidence = measured(
         wiring, port, ("time spent pausing", share, "fraction", normal("paused")[peer] if cabled else 0)
     )
@@ -145,4 +145,4 @@ _KINDS = (
     FaultKind("pause_storm", 60, ("fabric", "stoppage")),
     FaultKind("slow_receiver", 70, ("fabric", "stoppage")),
 )
-DETECTOR = Detector("pause_source", Limits, (PAUSE_SIGNALS,), detect, _KINDS)
+DETECTOR = Detector("pause_source", Limits, (PAUSE_SIGNALS,), detect, _KINDS, follows_pause=True)

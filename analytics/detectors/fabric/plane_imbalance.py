@@ -7,7 +7,6 @@ from pydantic import Field
 
 from fabricscope.analytics.detectors.fabric.wording import THROUGHPUT_SIGNALS
 from fabricscope.analytics.detectors.finding import Detector, FaultKind, Finding, Snapshot, port_query
-from fabricscope.analytics.state.topology.layout import QUORUM
 from fabricscope.model.incident import Evidence, Root
 from fabricscope.model.settings import Settings
 from fabricscope.model.topology import Floats, Ints
@@ -25,12 +24,7 @@ def detect(snapshot: Snapshot, limits: Limits) -> Iterator[Finding]:
     names, plane_of = wiring.layout.planes
     if len(names) < 2:
         return
-    # A few hosts can show that the planes are nowhere near uneven, which spares asking them all.
-    links, load = _loads(snapshot, wiring.layout.plane_panel)
-    enough = len(links) == len(names) and min(map(len, links.values())) >= QUORUM
-    if enough and load.max() < max(limits.load_above / 2, limits.apart_by**0.5 * load.min()):
-        return
-    links, load = _loads(snapshot, wiring.layout.plane_links)
+    links, load = _loads(snapshot, wiring.layout.sampled_plane_links)
     if len(used := list(links)) < 2:
         return
     if load.max() < max(limits.load_above, limits.apart_by * load.min()):
@@ -58,14 +52,14 @@ def detect(snapshot: Snapshot, limits: Limits) -> Iterator[Finding]:
             (wiring.names[port] for port in shown),
         ),
         devices=frozenset(wiring.devices[device] for device in np.flatnonzero(plane_of == used[np.argmax(load)])),
-        weight=len(ports) * abs(float(load[odd]) - others),
+        weight=len(wiring.layout.plane_links[used[odd]]) * abs(float(load[odd]) - others),
     )
 
 
 def _loads(snapshot: Snapshot, by_plane: list[Ints]) -> tuple[dict[int, Ints], Floats]:
     """The links that count in each plane that has any, and their mean load."""
     fabric, wiring = snapshot.fabric, snapshot.wiring
-    loads = [fabric.utilization[ports] for ports in by_plane]
+    loads = np.split(fabric.utilization[np.concatenate(by_plane)], np.cumsum(list(map(len, by_plane)))[:-1])
     # Only a host that has a choice of planes, and can be seen on all of them, says anything about balance.
     unseen = [ports[np.isnan(load) | fabric.down[ports]] for ports, load in zip(by_plane, loads, strict=True)]
     unsound = wiring.devices_with(np.concatenate(unseen))

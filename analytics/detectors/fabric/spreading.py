@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fabricscope.analytics.detectors.finding import Snapshot
+from fabricscope.analytics.state.ports.links import DOWN
 from fabricscope.model.topology import Ints
 
 # By then every neighbour has had its say.
@@ -35,12 +36,12 @@ def time_to_wait(snapshot: Snapshot, failed: Ints) -> Waits:
     to_hosts = failed[wiring.faces_host[failed]]
     for plane in np.unique(plane_of[wiring.device[to_hosts]]).tolist() if len(names) > 1 else ():
         lost = to_hosts[plane_of[wiring.device[to_hosts]] == plane]
-        if plane >= 0 and len(lost) > 1 and len(panel := wiring.layout.plane_panel[plane]):
-            news, wait_ns = _down_since_any_was_up(snapshot, lost, panel)
+        if plane >= 0 and len(lost) > 1 and len(sampled := wiring.layout.sampled_plane_links[plane]):
+            news, wait_ns = _down_since_any_was_up(snapshot, lost, sampled)
             if len(np.unique(wiring.device[news])) > 1:
                 waits.planes.update(dict.fromkeys(np.flatnonzero(plane_of == plane).tolist(), wait_ns))
     # A switch that has told of a link itself outlived that link.
-    untold = failed[fabric.port("last_up")[failed] != 0]
+    untold = failed[fabric.links.said[failed] != DOWN]
     (devices, counts), is_untold = np.unique(wiring.device[untold], return_counts=True), wiring.mask(untold)
     for device in set(devices[counts > 1].tolist()) - waits.planes.keys():
         ports = wiring.ports_of(device)
@@ -54,7 +55,7 @@ def _down_since_any_was_up(snapshot: Snapshot, lost: Ints, beside: Ints) -> tupl
     """Those of `lost` that were seen down after all `beside` them were last seen up, and a wait."""
     fabric = snapshot.fabric
     up = beside[snapshot.wiring.cabled[beside] & ~fabric.down[beside]]
-    up = up[~np.isnan(fabric.port("last_up")[up]) | ~np.isnan(fabric.port("last_up")[up ^ 1])]
+    up = up[fabric.has_told(up) | fabric.has_told(up ^ 1)]
     up_ns = fabric.samples(np.concatenate([up, up ^ 1]), "up")[:, 0].max(initial=0)
     near, far = fabric.samples(lost, "up"), fabric.samples(lost ^ 1, "up")
     # State that is sent only when it changes has no cadence, and the device's other rows have.

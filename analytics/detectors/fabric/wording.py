@@ -45,8 +45,8 @@ def pause_caveats(snapshot: Snapshot, port: int) -> tuple[str, ...]:
     ends, missing = wiring.ends(port), []
     if not wiring.cabled[port]:
         missing.append(f"No topology covers {wiring.label(port)}, so the root could not be traced over links.")
-    if all(isnan(fabric.timed_pause[end]) for end in ends) and isnan(fabric.queue("pausing_fraction")[port]):
-        counted = "credit waits" if fabric.port("xmit_wait_per_s")[ends].sum() > 0 else "pause frames"
+    if all(isnan(fabric.timed_pause[end]) for end in ends) and isnan(fabric.signal("pausing_fraction")[port]):
+        counted = "credit waits" if fabric.signal("xmit_wait_per_s")[ends].sum() > 0 else "pause frames"
         known = not np.isnan(fabric.paused[ends]).all() or not np.isnan(fabric.pausing[port])
         missing.append(
             f"No pause durations: paused time is estimated from {counted}." if known else "No pause counters."

@@ -1,33 +1,29 @@
-"""The fabric at one snapshot, as one array a measure with an entry for each port. NaN is unknown."""
+"""The fabric at one snapshot, as detectors see it. Index a measure by the ids of ports. NaN is unknown."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import dataclass
 from functools import cached_property
+from operator import attrgetter, methodcaller
+from typing import Any
 
 import numpy as np
 
-from fabricscope.analytics.state.arrays import Reals, Records, extended
-from fabricscope.analytics.state.ports.measures import NO_MEASURES, Flags, measure_calm, measure_links
-from fabricscope.analytics.state.ports.readings import (
-    FRESH_INTERVALS,
-    NO_PORT,
-    NO_QUEUES,
-    PORT_SIGNALS,
-    QUEUE_SIGNALS,
-    read_devices,
-    read_ports,
-    read_queues,
-)
-from fabricscope.analytics.state.ports.signals import SAMPLE, Signals
-from fabricscope.analytics.state.topology.wiring import Wiring
+from fabricscope.analytics.state.arrays import Reals
+from fabricscope.analytics.state.ports.latest import ROW
+from fabricscope.analytics.state.ports.links import UNSAID
+from fabricscope.analytics.state.ports.measures import Measures
+from fabricscope.analytics.state.ports.signals import Sources
 from fabricscope.ingest.counters.series import NEVER
-from fabricscope.ingest.event_time.times import AFTER_ALL
-from fabricscope.model.tables import PORTS, QUEUES
+from fabricscope.ingest.wire.digest_tables import LOADS, PORT_SIGNALS, PORT_TABLES
+from fabricscope.model.keys import ABSENT
 from fabricscope.model.topology import Ints, Mask
 from fabricscope.model.units import MINUTE, SECOND
 
-SIGNALS = {QUEUES.name: QUEUE_SIGNALS, PORTS.name: PORT_SIGNALS}
-_SERIES_A_BLOCK = 8192  # whose readings stay in the processor's cache
+_LOADED = 0.9
+_NONE: Ints = np.empty(0, np.int64)
+_NORMALS = {"paused": "paused_fraction", "congested": "abnormal"}
+_BACKED_UP = [ROW[one.name] for one in PORT_SIGNALS if one.table == "queues" and one.over_time == "rate"]
+_BACKED_UP = [row for row in _BACKED_UP if row not in (ROW[name] for name in LOADS)]
 
 
 @dataclass(frozen=True)
@@ -36,168 +32,208 @@ class Sample:
     interval_ns: int
 
 
-class Gauges:
-    """What is kept from one snapshot to the next, so that each costs in proportion to what has changed."""
+class Measure:
+    def __init__(self, fabric: "Fabric", pick: Callable[[Measures], Any]) -> None:
+        self._fabric, self._pick = fabric, pick
 
-    def __init__(self, wiring: Wiring, signals: dict[str, Signals], deep_ns: int) -> None:
-        self.wiring, self.signals, self._deep_ns = wiring, signals, deep_ns
-        self.queues, self.ports, self.measures = (one[:0].copy() for one in (NO_QUEUES, NO_PORT, NO_MEASURES))
-        self.flags = Flags.empty()
-        self.heard = np.empty(0, np.int64), np.empty(0, np.int64)
-        self._by_table = np.empty((0, len(signals), 2), np.int64)
-        """What each table alone says of `heard`."""
-        self._interval_ns = 0
+    def __getitem__(self, ports: Any) -> Any:
+        return self._fabric.look_up(self._pick, ports)
 
-    def renew(self, now_ns: int, interval_ns: int, lossless: Mask, training: Mask) -> None:
-        wiring, known = self.wiring, len(self.queues)
-        if known < len(wiring) or not known:
-            self._grow()
-        changed = np.zeros((len(wiring) + 1) // 2, np.bool_)
-        for nth, (table, signals) in enumerate(self.signals.items()):
-            ports, devices = signals.by_port, signals.by_device
-            if interval_ns != self._interval_ns:
-                signals.expire(np.flatnonzero(ports.owner >= 0))
-            if not len(due := signals.due(now_ns)):
-                continue
-            state = signals.values, *signals.timing, now_ns, interval_ns
-            if table == QUEUES.name:
-                for start in range(0, len(due), _SERIES_A_BLOCK):
-                    block = due[start : start + _SERIES_A_BLOCK]
-                    read = read_queues(
-                        block, ports.owner, ports.first, ports.after, *state, lossless, training, self.queues
-                    )
-                    measure_calm(read, self.queues, self.ports, self._deep_ns, self.measures, self.flags, changed)
-            else:
-                read_ports(due, ports.owner, *state, self.ports, self.measures, changed)
-            heard = nth, self._by_table, *self.heard
-            read_devices(due, devices.owner, devices.first, devices.after, devices.count, signals.clocks[0], *heard)
-        self._interval_ns = interval_ns
-        if len(links := np.flatnonzero(changed)):
-            ends = wiring.topology.n_ports, self.queues, self.ports, NO_QUEUES, NO_PORT
-            measure_links(links, *ends, FRESH_INTERVALS * interval_ns, self._deep_ns, self.measures, self.flags)
 
-    def _grow(self) -> None:
-        known, size, devices = len(self.queues), len(self.wiring), len(self.wiring.devices)
-        self.queues, self.ports = extended(self.queues, size, NO_QUEUES), extended(self.ports, size, NO_PORT)
-        self.measures, self.flags = extended(self.measures, size, NO_MEASURES), self.flags.extended(size)
-        self.measures["nominal_gbps"][known:] = self.measures["speed_gbps"][known:] = self.wiring.speed_gbps[known:]
-        self.heard = extended(self.heard[0], devices, NEVER), extended(self.heard[1], devices, 0)
-        self._by_table = extended(self._by_table, devices, (NEVER, AFTER_ALL))
+def _measure(name: str) -> "cached_property[Measure]":
+    return cached_property(lambda fabric: Measure(fabric, attrgetter(name)))
 
 
 class Fabric:
-    """Measures of queues cover a port's lossless queues, but for `training` and `other`, which split them by class.
+    """It may have millions of ports, of which few are abnormal. So begin from its lists of ports, and scan nothing.
 
-    The arrays are renewed in place, so they hold only until the next snapshot. A fabric may have millions of ports, of
-    which few are abnormal: scan only the flags, and look the measures up at the ports found. They are fields of
-    records, so index them: `take` would first copy one whole.
+    Measures of queues cover a port's lossless queues, or only `queue` if that is given.
     """
 
-    def __init__(self, gauges: Gauges, classes_differ: bool, now_ns: int, since_ns: int, interval_ns: int) -> None:
-        self._gauges, self.wiring, self.now_ns = gauges, gauges.wiring, now_ns
-        self.since_ns = since_ns
-        """The previous snapshot that was looked at."""
-        self.interval_ns = interval_ns
+    speed_gbps, reported_gbps = _measure("speed_gbps"), _measure("reported_gbps")
+    """The first is nominal, or as the port reports it where the topology does not say."""
+    gbps, utilization = _measure("gbps"), _measure("utilization")
+    """What a port sends in all classes, by its own count or else by its peer's."""
+    lossless_gbps, training_gbps, other_gbps = (
+        _measure("lossless_gbps"),
+        _measure("training_gbps"),
+        _measure("other_gbps"),
+    )
+    timed_pause = _measure("timed_pause")
+    """The share of time that an egress was held, as either end of its link measured it."""
+    paused = _measure("paused")
+    """`timed_pause`, or where no end measures time, the most that the frames counted could have held it."""
+    pausing = _measure("pausing")
+    """The share of time that a port held its neighbour."""
+    peak, other_peak, previous_depth = _measure("peak"), _measure("other_peak"), _measure("previous_depth")
+    queue_delay_ns, ecn_fraction = _measure("queue_delay_ns"), _measure("ecn_fraction")
+
+    def __init__(self, sources: Sources, since_ns: int, signals: Set[str], queue: int | None = None) -> None:
+        self._of, self._signals, self.queue = sources, signals, queue
+        self.wiring, self.links, self.devices = sources.wiring, sources.links, sources.devices
+        self.now_ns, self.since_ns = sources.now_ns, since_ns
+        """The second is the time of the previous snapshot."""
+        self.interval_ns = sources.usual_ns
         """The usual time between samples."""
-        self.beat_ns = min(interval_ns, SECOND)
+        self.beat_ns = min(self.interval_ns, SECOND)
         """A sample, or a second of a longer one."""
-        self.classes_differ = classes_differ
+        self.down, self.down_ports = self.links.down, self.links.down_ports
+        latest = sources.latest
+        self._entries = np.flatnonzero((latest.stands_until_ns >= self.now_ns) | latest.in_a_fault)
+        self._elsewhere: dict[bytes, Measures] = {}
+
+    @cached_property
+    def _detailed(self) -> Measures:
+        ports = np.concatenate([self._of.port[self._entries], self.links.slow_ports])
+        return Measures(self._of, np.unique(self.wiring.with_peers(ports)), self._entries, self.queue)
+
+    @cached_property
+    def detailed_ports(self) -> Ints:
+        """Those that workers have sent lately, with their far ends. Every abnormal port is among them."""
+        return self._detailed.ports if len(self._entries) or len(self.links.slow_ports) else _NONE
+
+    def look_up(self, pick: Callable[[Measures], Any], ports: Any) -> Any:
+        known = self.detailed_ports
+        places = known.searchsorted(ports)
+        inside = known.take(places, mode="clip") == ports if len(known) else np.zeros(np.shape(ports), np.bool_)
+        if inside.all():
+            return pick(self._detailed)[..., places][()]
+        ports = np.asarray(ports) % len(self.wiring)
+        others = np.unique(self.wiring.with_peers(np.atleast_1d(ports)[~np.atleast_1d(inside)]))
+        if (key := others.tobytes()) not in self._elsewhere:
+            self._elsewhere[key] = Measures(self._of, others, _NONE)
+        found = pick(self._elsewhere[key]).take(others.searchsorted(ports), axis=-1, mode="clip")
+        if inside.any():
+            found[..., inside] = pick(self._detailed)[..., places[inside]]
+        return found
+
+    def where(self, test: Callable[[Measures], Mask]) -> Ints:
+        """The ports that pass a test which no calm port does."""
+        return self.detailed_ports[test(self._detailed)] if len(self.detailed_ports) else _NONE
+
+    def is_detailed(self, ports: Any) -> Any:
+        """Whether its own samples were sent. Otherwise its load is that of a typical port of its device."""
+        return self.look_up(attrgetter("has_entry"), ports)
+
+    def version(self, port: int) -> int:
+        """It changes whenever an end of the link has a new or newly stale sample."""
+        known = self.detailed_ports
+        places = [at for end in self.wiring.ends(port) if end in known[(at := known.searchsorted(end)) : at + 1]]
+        return sum(self._detailed.version[places].tolist()) if places else 0
+
+    def signal(self, name: str) -> Measure:
+        """Any that is declared. Of queues, it is the highest among the lossless ones, or the sum of all for a load."""
+        return Measure(self, methodcaller("signal", name))
+
+    def normal(self, name: str) -> Measure:
+        """The running mean, outside of faults, of a signal or of `utilization`, `peak`, `paused` or `congested`."""
+        derived = name in ("utilization", "peak")
+        return Measure(
+            self, attrgetter(f"normal_{name}") if derived else methodcaller("normal", _NORMALS.get(name, name))
+        )
+
+    def has(self, name: str) -> bool:
+        """A signal exists once some port has reported it."""
+        return any(f"{table}.{name}" in self._signals for table in PORT_TABLES)
+
+    @cached_property
+    def by_queue(self) -> list["Fabric"]:
+        """Each lossless priority is paused by itself. Where several are backed up, each has a view of its own."""
+        latest, entries = self._of.latest, self._entries
+        entries = entries[self._of.lossless[entries] & (latest.queue[entries] != ABSENT)]
+        if not len(entries) or np.ptp(latest.queue[entries]) == 0:
+            return [self]
+        backed_up = latest.queue[entries[(latest.values[np.ix_(_BACKED_UP, entries)] > 0).any(axis=0)]]
+        # Pause may be counted under another number than the traffic that it holds.
+        queues = np.intersect1d(backed_up, latest.queue[entries[~np.isnan(latest.values[ROW["gbps"], entries])]])
+        return (
+            [Fabric(self._of, self.since_ns, self._signals, one) for one in queues.tolist()]
+            if len(queues) > 1
+            else [self]
+        )
+
+    @cached_property
+    def classes_differ(self) -> bool:
         """Some queue carries other traffic than training."""
+        return bool((~self._of.training[self._entries] & (self._of.latest.queue[self._entries] != ABSENT)).any())
 
-        self.flags, self.measures = gauges.flags, gauges.measures
-        self.down = self.flags.down
-        """Links that an end says are down, unless the other end has said otherwise since."""
+    @cached_property
+    def in_pause(self) -> Ints:
+        """Paused or pausing, however little."""
+        return self.where(lambda of: (of.paused > 0) | (of.pausing > 0))
 
-        measure: Callable[[str], Reals] = self.measures.__getitem__
-        self.speed_gbps, self.reported_gbps = measure("speed_gbps"), measure("reported_gbps")
-        """The first is nominal, or as the port reports it where the topology does not say."""
-        self.gbps, self.utilization = measure("gbps"), measure("utilization")
-        """What a port sends in all classes, by its own count or else by its peer's."""
-        self.timed_pause = measure("timed_pause")
-        """The share of time that an egress was held, as either end of its link measured it."""
-        self.paused = measure("paused")
-        """`timed_pause`, or where no end measures time, the most that the frames counted could have held it."""
-        self.pausing = measure("pausing")
-        """The share of time that a port held its neighbour."""
-        self.peak, self.queue_delay_ns = measure("peak"), measure("queue_delay_ns")
-        self.ecn_fraction, self.lossless_gbps = measure("ecn_fraction"), measure("lossless_gbps")
-        self.version = self.measures["version"]
-        """It changes whenever a port has a new or newly stale sample."""
-        self.depth, self.previous_depth = self.queue("depth_bytes"), self.queue("previous_depth")
-        self.training_gbps, self.other_gbps = self.queue("training_gbps"), self.queue("other_gbps")
-        self.other_peak = self.queue("other_peak")
+    @cached_property
+    def loaded(self) -> Ints:
+        return self.where(lambda of: of.utilization >= _LOADED)
 
     @cached_property
     def troubled(self) -> Ints:
-        """The ports with drops, damaged frames or changes of state, or that report less than their nominal speed."""
-        return np.flatnonzero(self.flags.troubled)
+        """The ports with drops, damaged frames or changes of state."""
+        names = [name for name in ("drops", "errors", "uncorrected", "transitions") if self.has(name)]
+        return self.where(lambda of: np.any([of.signal(name) > 0 for name in names], axis=0)) if names else _NONE
 
     @cached_property
     def damaged_ports(self) -> Ints:
         """Those that have just received damaged frames, other than the ones cut short as a link goes down or up."""
-        ports = self.troubled
-        return ports[(self.damage(ports) > 0) & ~self.down[ports] & ~(self.port("transitions")[ports] > 0)]
+        if not len(ports := self.troubled):
+            return ports
+        return ports[(self.damage(ports) > 0) & ~self.down[ports] & ~(self.signal("transitions")[ports] > 0)]
 
     def damage(self, ports: Ints) -> Reals:
-        return np.fmax(self.port("errors")[ports], self.port("uncorrected")[ports])
+        return np.fmax(self.signal("errors")[ports], self.signal("uncorrected")[ports])
 
-    @cached_property
-    def down_ports(self) -> Ints:
-        return np.flatnonzero(self.down)
+    def has_told(self, ports: Ints) -> Mask:
+        """Whether the state of each is known from its own end."""
+        return (self.links.said[ports] != UNSAID) | self.links.is_said_up(ports, self.wiring, self.devices)
 
-    def has(self, name: str) -> bool:
-        return any(signals.has(name) for signals in self._gauges.signals.values())
-
-    def queue(self, name: str) -> Reals:
-        """A signal's highest value among each port's lossless queues."""
-        return self._gauges.queues[name]
-
-    def port(self, name: str) -> Records:
-        return self._gauges.ports[name]
+    def heard_ns(self, name: str, ports: Ints) -> Ints:
+        return self.look_up(methodcaller("clock", name), ports)[2]
 
     def sample(self, port: int, *names: str) -> Sample:
-        """`samples` for one port, without the cost of arrays."""
-        tables, now_ns = self._gauges.signals.values(), self.now_ns
-        for name in (*names, SAMPLE):
-            for end in self.wiring.ends(port):
-                found = [one for signals in tables if (one := signals.newest_of(name, end, now_ns, self.interval_ns))]
-                if found:
-                    return Sample(*max(found, key=lambda one: (one[0], -one[1])))
-        return Sample(now_ns, self.interval_ns)
+        return Sample(*self.samples(np.array([port]), *names)[0].tolist())
 
     def samples(self, ports: Ints, *names: str) -> Ints:
         """For each port: the time and interval of the newest sample of the first signal that it, or its peer, has."""
-        found, ends = np.full((len(ports), 2), NEVER), (ports.copy(), self.wiring.peer[ports])
-        for name in (*names, SAMPLE):
-            tables = [signals for signals in self._gauges.signals.values() if signals.has(name)]
-            for end in ends if tables else ():
-                for signals in tables:
-                    signals.newest(name, end, self.now_ns, self.interval_ns, found)
-                if (done := found[:, 0] != NEVER).all():
-                    return found
-                ends[0][done] = ends[1][done] = -1
-        found[found[:, 0] == NEVER] = self.now_ns, self.interval_ns
-        return found
+        ends = ports, np.where(self.wiring.cabled[ports], ports ^ 1, ports)
+        found = np.full((2, len(ports)), NEVER)
+        for name in (*filter(self.has, names), ""):
+            for end in ends:
+                found = np.where(found[0] == NEVER, self._clock(name, end), found)
+                if (found[0] != NEVER).all():
+                    return found.T
+        return np.where(found[0] == NEVER, [[self.now_ns], [self.interval_ns]], found).T
 
     def sampled_ns(self, port: int) -> int:
-        """When either end of the link was last sampled; -1 if never."""
-        return max(one.last_sampled_ns(end) for one in self._gauges.signals.values() for end in self.wiring.ends(port))
+        """When either end of the link was last sampled. The sample after an abnormal one is always sent."""
+        latest, ends = self._of.latest, self.wiring.ends(port)
+        entries = np.flatnonzero((self._of.port == ends[0]) | (self._of.port == ends[-1]))
+        if latest.is_abnormal(entries).any():
+            return int(latest.sampled_ns[:, entries].max())
+        return int(self.devices.sampled_ns[self.wiring.device[ends]].max())
 
     @cached_property
     def all_heard(self) -> bool:
         """Whether the data has gone on for long enough for each device to have been polled."""
-        tables = self._gauges.signals.values()
-        polled = any(signals.usual_interval_ns() for signals in tables)
-        began_ns = min(signals.first_times[0] for signals in tables)
-        return self.now_ns - began_ns >= (1.5 * self.interval_ns if polled else MINUTE)
-
-    @cached_property
-    def skew_ns(self) -> int:
-        """How far apart the devices' clocks may be, going by when they began to report."""
-        earliest, latest = zip(*(signals.first_times for signals in self._gauges.signals.values()), strict=True)
-        return max(0, min(max(latest) - min(earliest), SECOND))
+        enough_ns = 1.5 * self.interval_ns if self.devices.usual_interval_ns() else MINUTE
+        return self.now_ns - self.devices.first_times[0] >= enough_ns
 
     @property
+    def skew_ns(self) -> int:
+        """How far apart the devices' clocks may be, going by when they began to report."""
+        return max(0, min(self.devices.first_times[1] - self.devices.first_times[0], SECOND))
+
+    @cached_property
     def heard(self) -> tuple[Ints, Ints]:
         """Of each device: when it last reported (-1 if never), and how often it does (0 if not known yet)."""
-        return self._gauges.heard
+        return self.devices.heard_ns, self.devices.interval_ns * self.devices.settled
+
+    def _clock(self, name: str, ports: Ints) -> Ints:
+        if name in ROW:
+            return self.look_up(methodcaller("clock", name), ports)[:2]
+        devices = self.wiring.device[ports]
+        at_ns, every_ns = self.devices.sampled_ns[devices], self.devices.every_ns(devices, self.interval_ns)
+        if name:
+            at_ns = np.where(self.has_told(ports), self.links.told_ns(ports, self.wiring, self.devices), NEVER)
+        return np.stack(
+            [np.where(self.now_ns - self.devices.heard_ns[devices] <= 5 * every_ns, at_ns, NEVER), every_ns]
+        )

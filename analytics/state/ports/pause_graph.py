@@ -10,8 +10,8 @@ import numpy as np
 from pydantic import Field
 
 from fabricscope.analytics.state.ports.fabric import Fabric
-from fabricscope.analytics.state.ports.memory import Memory
 from fabricscope.analytics.state.ports.pause_trees import NO_TREE, Branches, Tree, Trees, spread
+from fabricscope.analytics.state.reuse import Reuse
 from fabricscope.model.settings import Duration, Settings
 from fabricscope.model.topology import HOST, Floats, Ints, Mask
 from fabricscope.model.units import MS, US
@@ -39,17 +39,24 @@ _STAMPED_LATE = 2 / 3
 
 
 class PauseGraph:
-    """It scans the fabric for the ports that are paused, pausing or queueing, and from there on follows only those."""
+    """It follows only the ports that are paused, pausing or queueing."""
 
-    def __init__(self, fabric: Fabric, settings: PauseSettings, memory: Memory) -> None:
-        self._memory = memory
+    def __init__(self, fabric: Fabric, settings: PauseSettings, reuse: Reuse) -> None:
+        self._reuse = reuse
         self.fabric, self.wiring, self.settings = fabric, fabric.wiring, settings
-        ports = np.flatnonzero(fabric.flags.in_pause)
+        ports = fabric.in_pause
         touched = ports[fabric.paused[ports] >= settings.touched_above]
         self._touched = touched[~fabric.down[touched]]
         self._held = self._touched[fabric.paused[self._touched] >= settings.held_above]
         self._pausing = ports[fabric.pausing[ports] >= min(settings.touched_above, settings.held_above)]
-        self.touched, self.held = self.wiring.mask(self._touched), self.wiring.mask(self._held)
+
+    @cached_property
+    def touched(self) -> Mask:
+        return self.wiring.mask(self._touched)
+
+    @cached_property
+    def held(self) -> Mask:
+        return self.wiring.mask(self._held)
 
     @cached_property
     def stopped(self) -> Mask:
@@ -81,7 +88,8 @@ class PauseGraph:
     @cached_property
     def congested_ports(self) -> Ints:
         """Backed up by their own load, and not by a pause from further on."""
-        ports = self._backed_up
+        if not len(ports := self._backed_up):
+            return ports
         return ports[~self.touched[ports] | (~self.held[ports] & (self.fabric.utilization[ports] >= FULL))]
 
     @cached_property
@@ -107,7 +115,7 @@ class PauseGraph:
         wiring, stuck = self.wiring, self._held
         if len(stuck) > 2:
             stuck = stuck[self.stopped[stuck] & wiring.cabled[stuck] & ~wiring.on_host[stuck]]
-            stuck = stuck[~(self.fabric.depth[stuck] == 0)]
+            stuck = stuck[~(self.fabric.signal("depth_bytes")[stuck] == 0)]
         # A graph of devices is enough, and stays small where one of ports would not.
         near, far = wiring.device[stuck], wiring.peer_device[stuck]
         if len(stuck) <= 2 or not _has_cycle(near, far, len(wiring.devices)):
@@ -172,16 +180,15 @@ class PauseGraph:
     def _backed_up(self) -> Ints:
         """Switch ports with more to send than they can."""
         fabric, wiring = self.fabric, self.wiring
-        backed_up = fabric.flags.queueing.copy()
+        deep_ns = self.settings.deep_queue
+        ports = fabric.where(lambda of: (of.signal("ecn_marked_per_s") > 0) | (of.queue_delay_ns >= deep_ns))
         if len(self._pausing):
-            full = np.flatnonzero(self.touched | fabric.flags.loaded)
-            full = full[self.pausing_devices[wiring.device[full]] & ~wiring.on_host[full] & ~backed_up[full]]
-            if len(full):
+            full = np.setdiff1d(np.concatenate([self._touched, fabric.loaded]), ports)
+            if len(full := full[self.pausing_devices[wiring.device[full]] & ~wiring.on_host[full]]):
                 # How deep a queue gets before PFC acts depends on the buffer, so compare within the switch.
                 peak, deepest = fabric.peak[full], wiring.over_device(np.fmax, full, fabric.peak.__getitem__)
                 queued = ((peak >= _SHARE_OF_DEEPEST * deepest) | self.stopped[full]) & (peak > 0)
-                backed_up[full] = queued | np.isnan(peak)
-        ports = np.flatnonzero(backed_up)
+                ports = np.union1d(ports, full[queued | np.isnan(peak)])
         return ports[~wiring.on_host[ports] & ~fabric.down[ports]]
 
     @cached_property
@@ -195,14 +202,14 @@ class PauseGraph:
             ports = ports[~(self._waiting_devices | wiring.devices_with(self.crowded_ports))[wiring.device[ports]]]
         if not len(ports):
             return ports
-        ports = ports[~(np.fmax(fabric.queue("pausing_fraction")[ports], fabric.queue("pfc_tx_per_s")[ports]) == 0)]
+        ports = ports[~(np.fmax(fabric.signal("pausing_fraction")[ports], fabric.signal("pfc_tx_per_s")[ports]) == 0)]
         # Frames only bound the paused time, and switches pass bursts of them on: that alone blames no switch.
         peers = wiring.peer[ports]
         ports = ports[~wiring.cabled[ports] | self.stopped[peers] | ~np.isnan(fabric.timed_pause[peers])]
         # A switch is judged on its own samples alone, which may be older than its neighbours'.
-        was_held = wiring.over_device(np.fmax, ports, fabric.queue("paused_fraction").__getitem__)
+        was_held = wiring.over_device(np.fmax, ports, fabric.signal("paused_fraction").__getitem__)
         # A switch that shows no queues of its own may well be waiting on something else.
-        own_signs = fabric.queue("gbps"), fabric.peak, fabric.port("xmit_wait_per_s")
+        own_signs = fabric.signal("gbps"), fabric.peak, fabric.signal("xmit_wait_per_s")
         shown = wiring.over_device(np.fmax, ports, lambda own: np.fmax.reduce([sign[own] for sign in own_signs]))
         return ports[~(was_held >= self.settings.held_above) & ~np.isnan(shown)]
 
@@ -229,7 +236,7 @@ class PauseGraph:
         if len(sources) == 1 and len(loose):
             # Without cables to follow, a lone source is still the only explanation.
             found.append(Branches.at(1, loose, np.full(len(loose), sources[0])))
-        return Trees(Branches.joined(*found), wiring, self.fabric.paused, self._memory)
+        return Trees(Branches.joined(*found), wiring, self.fabric.paused, self._reuse)
 
     def _passes_pause_on(self, ports: Ints) -> Mask:
         """An empty queue pauses nobody. A depth that is polled slowly may be from before the port was stopped."""

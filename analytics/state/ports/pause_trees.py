@@ -4,14 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from numpy.typing import NDArray
 
-from fabricscope.analytics.state.arrays import Reals, Records
-from fabricscope.analytics.state.ports.fabric import Fabric
-from fabricscope.analytics.state.ports.memory import Memory
+from fabricscope.analytics.state.ports.fabric import Fabric, Measure
+from fabricscope.analytics.state.reuse import Reuse
 from fabricscope.analytics.state.topology.wiring import Wiring
 from fabricscope.model.incident import Victim
 from fabricscope.model.topology import Floats, Ints, Mask
@@ -80,8 +80,8 @@ NO_TREE = Tree()
 
 
 class Trees:
-    def __init__(self, branches: Branches, wiring: Wiring, paused: Reals, memory: Memory) -> None:
-        self._wiring, self._memory = wiring, memory
+    def __init__(self, branches: Branches, wiring: Wiring, paused: Measure, reuse: Reuse) -> None:
+        self._wiring, self._reuse = wiring, reuse
         self.branches = branches.only(np.argsort(branches.root, kind="stable"))
         self._paused = paused[self.branches.port].astype(np.float64).round(4)
         roots, starts = np.unique(self.branches.root, return_index=True)
@@ -97,7 +97,7 @@ class Trees:
             return NO_TREE
         own = slice(*self._spans[root])
         tree = self.branches.port[own], self.branches.hops[own], self._paused[own]
-        return self._memory.kept((root, *(one.tobytes() for one in tree)), partial(self._tree, root, *tree))
+        return self._reuse.kept((root, *(one.tobytes() for one in tree)), partial(self._tree, root, *tree))
 
     def _tree(self, root: int, ports: Ints, hops: Ints, paused: Floats) -> Tree:
         name = partial(_renamed, root=root) if len(ports) >= _LARGE_TREE else _named
@@ -119,7 +119,7 @@ def _named(wiring: Wiring, ports: Ints, hops: Ints, paused: Floats) -> list[Vict
 
 
 # The large trees as they were last named, in order of port.
-_LAST_NAMED: WeakKeyDictionary[Wiring, dict[int, tuple[Ints, Ints, Floats, Records]]] = WeakKeyDictionary()
+_LAST_NAMED: WeakKeyDictionary[Wiring, dict[int, tuple[Ints, Ints, Floats, NDArray[Any]]]] = WeakKeyDictionary()
 
 
 def _renamed(wiring: Wiring, ports: Ints, hops: Ints, paused: Floats, root: int) -> list[Victim]:

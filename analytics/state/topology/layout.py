@@ -9,8 +9,7 @@ from fabricscope.model.islands import islands
 from fabricscope.model.topology import CORE, Ints, Topology
 
 _TIERS = CORE + 1
-PANEL, QUORUM = 8192, 512
-"""What most ports do is asked of this many, and of all only if fewer than the quorum have something to say."""
+_SAMPLED_HOSTS = 1024
 
 
 class Layout:
@@ -66,13 +65,13 @@ class Layout:
         return np.split(ports[np.argsort(plane, kind="stable")], ends[:-1])
 
     @cached_property
-    def plane_panel(self) -> list[Ints]:
-        """Those of `plane_links` that belong to a few of the hosts."""
+    def sampled_plane_links(self) -> list[Ints]:
+        """Those of `plane_links` that belong to a few of the hosts, which stand for them all."""
         hosts = [self._topology.port_device[ports] for ports in self.plane_links]
         chosen = np.zeros(self._topology.n_devices, np.bool_)
         for own in hosts:
             chosen[own] = True
-        drawn = drawn_from(np.flatnonzero(chosen), 2 * QUORUM)
+        drawn = drawn_from(np.flatnonzero(chosen), _SAMPLED_HOSTS)
         chosen[:], chosen[drawn] = False, True
         return [ports[chosen[own]] for ports, own in zip(self.plane_links, hosts, strict=True)]
 

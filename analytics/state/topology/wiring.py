@@ -2,22 +2,24 @@
 
 from collections.abc import Callable, Iterable
 from importlib import import_module
+from typing import Any
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
 from fabricscope.analytics.capacity.drain import Drains
-from fabricscope.analytics.state.arrays import Records, drawn_from, extended
-from fabricscope.analytics.state.topology.layout import PANEL, Layout
+from fabricscope.analytics.state.arrays import drawn_from
+from fabricscope.analytics.state.topology.layout import Layout
 from fabricscope.analytics.state.topology.port_names import PortName, PortNames, PortSet
+from fabricscope.model.keys import extended
 from fabricscope.model.topology import HOST, UNKNOWN, Floats, Ints, Mask, Topology, tier_by_name
 
 __all__ = ["NO_PEER", "PortName", "Wiring"]
 
 NO_PEER = -1
 _REMEMBERED_OUTAGES = 1024
-_LARGE = 100_000
+_LARGE, _SAMPLED_PORTS = 100_000, 4096
 Tiers = NDArray[np.int8]
 
 
@@ -27,7 +29,7 @@ class Wiring:
     def __init__(self, topology: Topology, once_cabled: pl.Series) -> None:
         self.topology, self.layout, self.names = topology, Layout(topology), PortNames(topology)
         self.drains = Drains(topology)
-        self.devices, self.device_ids = self.names.devices.names, self.names.devices.ids
+        self.devices, self.device_ids = self.names.devices, self.names.device_ids
         self.tier: Tiers = topology.tier.astype(np.int8)
         """Of each device."""
         self.peer: Ints = np.arange(topology.n_ports) ^ 1
@@ -42,7 +44,7 @@ class Wiring:
         self.retired: Mask = topology.devices["device"].is_in(self._once_cabled).to_numpy() & ~linked
         """Devices whose links have all been taken out of the topology."""
         self._links: dict[tuple[int, ...], PortSet] = {}
-        self._panels: dict[tuple[int | None, int | None], tuple[Ints, ...]] = {}
+        self._samples: dict[tuple[int | None, int | None], Ints] = {}
 
     def __len__(self) -> int:
         return len(self.peer)
@@ -56,16 +58,14 @@ class Wiring:
         """Works out now what would otherwise hold up the first alert of a large fabric."""
         if len(self) > _LARGE:
             self.layout.prepare()
-            self.panels(HOST)
+            self.sample_of(HOST)
             import_module("scipy.sparse.csgraph")
 
     def admit(self, ports: pl.DataFrame) -> Ints:
         """The ids of these ports, some of which may be new."""
         ids = self.names.admit(ports)
         if (size := len(self.device)) > len(self):
-            new = pl.DataFrame({"device": self.devices[len(self.tier) :]}, {"device": pl.String})
-            self.tier = np.concatenate([self.tier, new.with_columns(tier=tier_by_name())["tier"]]).astype(np.int8)
-            self.retired = np.concatenate([self.retired, new["device"].is_in(self._once_cabled).to_numpy()])
+            self._follow_devices()
             tier = self.tier[self.device[len(self) :]]
             self.peer, self.peer_device = (extended(one, size, NO_PEER) for one in (self.peer, self.peer_device))
             self.cabled, self.faces_host = (extended(one, size, False) for one in (self.cabled, self.faces_host))
@@ -75,9 +75,20 @@ class Wiring:
                 extended(self.peer_tier, size, UNKNOWN),
             )
             self.on_host = extended(self.on_host, size, tier == HOST)
-            self._panels.clear()
+            self._samples.clear()
             self._links.clear()
         return ids
+
+    def admit_devices(self, devices: pl.DataFrame) -> Ints:
+        ids = self.names.admit_devices(devices)
+        self._follow_devices()
+        return ids
+
+    def _follow_devices(self) -> None:
+        if len(self.tier) < len(self.devices):
+            new = pl.DataFrame({"device": self.devices[len(self.tier) :]})
+            self.tier = np.concatenate([self.tier, new.with_columns(tier=tier_by_name())["tier"]]).astype(np.int8)
+            self.retired = np.concatenate([self.retired, new["device"].is_in(self._once_cabled).to_numpy()])
 
     def label(self, port: int) -> str:
         return ":".join(self.names[port])
@@ -111,7 +122,7 @@ class Wiring:
             self._links[devices] = PortSet(self.names, np.flatnonzero(ports))
         return self._links[devices]
 
-    def over_device(self, reduce: np.ufunc, ports: Ints, values: Callable[[Ints], Records]) -> Records:
+    def over_device(self, reduce: np.ufunc, ports: Ints, values: Callable[[Ints], Any]) -> NDArray[Any]:
         """For each of these ports, `values` reduced over all the ports of its device."""
         devices, nth = np.unique(self.device[ports], return_inverse=True)
         counts = self.names.count_on(devices)
@@ -128,15 +139,13 @@ class Wiring:
         chosen[ports] = True
         return chosen
 
-    def panels(self, tier: int | None = None, peer_tier: int | None = None) -> tuple[Ints, ...]:
-        """The ports between these tiers. If they are many, first a few thousand that can stand for them all."""
-        if (tier, peer_tier) not in self._panels:
-            ports = np.flatnonzero(
-                ((self.port_tier == tier) if tier is not None else True)
-                & ((self.peer_tier == peer_tier) if peer_tier is not None else True)
-            )
-            self._panels[tier, peer_tier] = (drawn_from(ports, PANEL), ports)[len(ports) <= PANEL :]
-        return self._panels[tier, peer_tier]
+    def sample_of(self, tier: int | None = None, peer_tier: int | None = None) -> Ints:
+        """The ports between these tiers or, if they are many, a few thousand that stand for them all."""
+        if (tier, peer_tier) not in self._samples:
+            chosen = (self.port_tier == tier) if tier is not None else np.ones(len(self), np.bool_)
+            chosen &= (self.peer_tier == peer_tier) if peer_tier is not None else True
+            self._samples[tier, peer_tier] = drawn_from(np.flatnonzero(chosen), _SAMPLED_PORTS)
+        return self._samples[tier, peer_tier]
 
     def siblings(self, port: int) -> Ints:
         """The other egress ports that could have carried its traffic: those leaving its switch, or those entering

@@ -1,0 +1,126 @@
+"""The latest value of each signal, for the few ports and queues that workers have sent."""
+
+import numpy as np
+import polars as pl
+
+from fabricscope.analytics.state.arrays import Reals
+from fabricscope.ingest.counters.series import NEVER, filled
+from fabricscope.ingest.event_time.times import AFTER_ALL
+from fabricscope.ingest.wire.digest_tables import FRESH_INTERVALS, NORMALS, PORT_SIGNALS, PREVIOUS, SEEN_PFC
+from fabricscope.model.keys import ABSENT, NAME, KeyIndex, repeats
+from fabricscope.model.topology import Ints, Mask
+from fabricscope.model.units import HOUR
+
+_NAMES = [*(one.name for one in PORT_SIGNALS), *PREVIOUS, SEEN_PFC, *NORMALS]
+ROW = {name: row for row, name in enumerate(_NAMES)}
+_SIGNALS, _FIRST_NORMAL = len(PORT_SIGNALS), ROW[NORMALS[0]]
+_COUNTS, _STATES = (np.array([one.over_time == how for one in PORT_SIGNALS]) for how in ("count", "state"))
+_ABNORMAL = np.array([one.abnormal_above for one in PORT_SIGNALS], np.float32)[:, None]
+_FEWEST_FORGOTTEN, _ABNORMAL_KEPT_NS = 1024, 2 * HOUR
+
+
+class Arrived:
+    """Rows of `port_samples` as arrays."""
+
+    def __init__(self, rows: pl.DataFrame, entries: Ints) -> None:
+        self.entries, self.times, self.intervals = (
+            entries,
+            rows["sampled_ns"].to_numpy(),
+            rows["interval_ns"].to_numpy(),
+        )
+        self.values: Reals = rows[_NAMES].to_numpy()
+
+
+class Latest:
+    """An entry for each queue, and one for a port as a whole. Matrices have a row a signal, and a column an entry."""
+
+    def __init__(self) -> None:
+        self._index, self.keys = KeyIndex(), pl.DataFrame(schema={"device": NAME, "port": NAME, "queue": pl.Int64})
+        self.queue: Ints = np.empty(0, np.int64)
+        self.values: Reals = np.empty((len(_NAMES), 0), np.float32)
+        self._clocks: Ints = np.empty((4, _SIGNALS, 0), np.int64)
+        self.stands_until_ns: Ints = np.empty(0, np.int64)
+        """Of each entry: when the last of its values grows stale."""
+        self.in_a_fault: Mask = np.empty(0, np.bool_)
+        """Its normal stays as it was before, whatever its worker has learnt since."""
+
+    def __len__(self) -> int:
+        return len(self.queue)
+
+    @property
+    def sampled_ns(self) -> Ints:
+        return self._clocks[0]
+
+    @property
+    def heard_ns(self) -> Ints:
+        return self._clocks[1]
+
+    @property
+    def interval_ns(self) -> Ints:
+        return self._clocks[2]
+
+    @property
+    def fresh_until_ns(self) -> Ints:
+        return self._clocks[3]
+
+    def admit(self, rows: pl.DataFrame) -> Arrived:
+        keys = rows["device", "port", "queue"]
+        entries, firsts = self._index.admit(keys)
+        if count := len(firsts):
+            self.keys = self.keys.vstack(keys[firsts]).rechunk()
+            self.queue = np.append(self.queue, filled(keys["queue"], ABSENT)[firsts])
+            self.values = np.hstack([self.values, np.full((len(_NAMES), count), np.nan, np.float32)])
+            self._clocks = np.dstack([self._clocks, np.full((4, _SIGNALS, count), NEVER)])
+            self.stands_until_ns = np.append(self.stands_until_ns, np.full(count, NEVER))
+            self.in_a_fault = np.append(self.in_a_fault, np.zeros(count, np.bool_))
+        return Arrived(rows, entries)
+
+    def add(self, rows: Arrived, part: slice, now_ns: int, usual_ns: int) -> None:
+        """`now_ns` is just after the previous snapshot."""
+        entries, times, given = rows.entries[part], rows.times[part], rows.values[part]
+        sample, signal = np.nonzero(~np.isnan(given[:, :_SIGNALS]))
+        newer = times[sample] > self.sampled_ns[signal, entries[sample]]
+        later, earlier = repeats(entries[sample] * _SIGNALS + signal)
+        newer[later[times[sample[later]] <= times[sample[earlier]]]] = False
+        sample, signal = sample[newer], signal[newer]
+        place, at_ns = (signal, entries[sample]), times[sample]
+        # A signal keeps its own pace when it also comes in rows that are rarer.
+        every_ns, known_ns = rows.intervals[part][sample], self.interval_ns[place]
+        keeps_pace = (known_ns > 0) & (2 * (at_ns - self.sampled_ns[place]) < every_ns)
+        every_ns = np.where(keeps_pace, np.minimum(known_ns, every_ns), np.where(every_ns > 0, every_ns, usual_ns))
+        # Events add up until a snapshot has seen them.
+        adds, values = _COUNTS[signal], given[sample, signal]
+        self.values[place] = np.where(adds, np.where(self.heard_ns[place] >= now_ns, self.values[place], 0), values)
+        np.add.at(self.values, (signal[adds], place[1][adds]), values[adds])
+        heard_ns = np.maximum(at_ns, now_ns)
+        until_ns = np.where(_STATES[signal], AFTER_ALL, heard_ns + (FRESH_INTERVALS * every_ns).astype(np.int64))
+        self._clocks[:, *place] = at_ns, heard_ns, every_ns, until_ns
+        # A state keeps its entry standing only while it is abnormal.
+        calm_state = _STATES[:, None] & ~(self.values[:_SIGNALS, entries] > _ABNORMAL)
+        self.stands_until_ns[entries] = np.where(calm_state, NEVER, self.fresh_until_ns[:, entries]).max(axis=0)
+        self._add_the_rest(entries, given[:, _SIGNALS:], np.unique(sample))
+
+    def is_abnormal(self, entries: Ints) -> Mask:
+        """By its last values, however old."""
+        return np.asarray((self.values[:_SIGNALS, entries] > _ABNORMAL).any(axis=0))
+
+    def forget(self, now_ns: int) -> Mask | None:
+        """Once most entries are stale. Returns those that were kept, which have new places in the same order."""
+        kept = (self.stands_until_ns >= now_ns) | self.in_a_fault
+        if np.count_nonzero(~kept) < max(_FEWEST_FORGOTTEN, len(self) // 2):
+            return None
+        kept |= self.is_abnormal(np.arange(len(self))) & (self.stands_until_ns >= now_ns - _ABNORMAL_KEPT_NS)
+        self._index.keep(kept)
+        self.keys, self.queue, self.in_a_fault = self.keys.filter(kept), self.queue[kept], self.in_a_fault[kept]
+        self.values, self._clocks = self.values[:, kept], self._clocks[:, :, kept]
+        self.stands_until_ns = self.stands_until_ns[kept]
+        return kept
+
+    def _add_the_rest(self, entries: Ints, given: Reals, new: Ints) -> None:
+        sample, row = np.nonzero(~np.isnan(given[new]))
+        values, entry, row = given[new[sample], row], entries[new[sample]], row + _SIGNALS
+        before = self.values[row, entry]
+        stays = (self.in_a_fault[entry] & (row >= _FIRST_NORMAL) & (before == before)) | (row == ROW[SEEN_PFC]) & (
+            before > 0
+        )
+        self.values[row[~stays], entry[~stays]] = values[~stays]

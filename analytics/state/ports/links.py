@@ -1,0 +1,127 @@
+"""Each link's state, which holds until it is said to have changed, and its recent past: flaps, damage and top load."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+import polars as pl
+
+from fabricscope.analytics.state.arrays import Reals
+from fabricscope.analytics.state.ports.by_id import ById
+from fabricscope.analytics.state.ports.devices import Devices
+from fabricscope.analytics.state.topology.wiring import Wiring
+from fabricscope.ingest.wire.digest_tables import BIT_OF, FRESH_INTERVALS
+from fabricscope.model.topology import Ints, Mask
+from fabricscope.model.units import MINUTE
+
+if TYPE_CHECKING:
+    from fabricscope.analytics.state.ports.fabric import Fabric
+
+UNSAID, UP, DOWN = range(3)
+FLAP_HALF_LIFE_NS = 20 * MINUTE
+DAMAGE_OVER_NS = 10 * MINUTE
+"""Damaged frames fade over this long."""
+# Long enough to span the swings of DCQCN at the finest sampling.
+_RECENT_SAMPLES = 16
+
+
+class Links(ById):
+    """By port. Times are 0 for never."""
+
+    said: Ints
+    """UNSAID, UP or DOWN, as this end last told."""
+    said_ns: Ints
+    reported_gbps: Reals
+    was_up: Mask
+    down: Mask
+    """An end says so, and the other has not said otherwise since."""
+    changes: Reals
+    """Between up and down, as of the latest, the older ones fading."""
+    changed_ns: Ints
+    damage: Reals
+    """Damaged frames or uncorrectable codewords, as of the latest, the older ones fading."""
+    damaged_ns: Ints
+    top_load: Reals
+    top_load_ns: Ints
+
+    def __init__(self) -> None:
+        times = dict.fromkeys(("said_ns", "changed_ns", "damaged_ns", "top_load_ns"), np.int64(0))
+        reals = dict.fromkeys(("reported_gbps", "changes", "damage", "top_load"), np.float32(0))
+        super().__init__(**times, **reals, said=np.int8(UNSAID), was_up=np.False_, down=np.False_)
+        self.down_ports = self.slow_ports = self._said_down = np.empty(0, np.int64)
+        """The first leaves out those that are not in use. The second report less than their nominal speed."""
+        self.just_changed: Ints = np.empty(0, np.int64)
+        """The ports that went down or came up since the previous snapshot."""
+
+    def rewire(self, new_ids: Ints, wiring: Wiring) -> None:
+        self.move(new_ids, len(wiring))
+        self.down_ports = np.flatnonzero(self.down)
+        self._said_down = self.slow_ports = np.empty(0, np.int64)
+        self._list(np.flatnonzero((self.said == DOWN) | (self.reported_gbps > 0)), wiring)
+
+    def add(self, rows: pl.DataFrame, ports: Ints, wiring: Wiring) -> None:
+        times, up, speed = (rows[name].to_numpy() for name in ("ts_ns", "up", "speed_gbps"))
+        told = (up == up) & (times >= self.said_ns[ports])
+        self.said[ports[told]], self.said_ns[ports[told]] = np.where(up[told] > 0, UP, DOWN), times[told]
+        self.reported_gbps[ports[speed == speed]] = speed[speed == speed]
+        self.was_up[ports[rows["was_up"].to_numpy()]] = True
+        self._list(ports, wiring)
+
+    def is_said_up(self, ports: Ints, wiring: Wiring, devices: Devices) -> Mask:
+        """A worker repeats only bad news, so after a restart a port that is polled for its state is taken to be up."""
+        polled = devices.signals[wiring.device[ports]] & BIT_OF["up"] != 0
+        return np.asarray((self.said[ports] == UP) | ((self.said[ports] == UNSAID) & polled))
+
+    def told_ns(self, ports: Ints, wiring: Wiring, devices: Devices) -> Ints:
+        """When each last told its state."""
+        return np.maximum(self.said_ns[ports], devices.restated_ns[wiring.device[ports]])
+
+    def renew(self, wiring: Wiring, devices: Devices, interval_ns: int) -> None:
+        """Works out which links are down."""
+        ports, before = self._said_down, self.down_ports
+        if not len(ports) and not len(before):
+            self.just_changed = before
+            return
+        far = np.where(wiring.cabled[ports], ports ^ 1, ports)
+        outdated = (
+            self.told_ns(far, wiring, devices) - self.told_ns(ports, wiring, devices) > FRESH_INTERVALS * interval_ns
+        )
+        self.down_ports = np.unique(wiring.with_peers(ports[~(outdated & self.is_said_up(far, wiring, devices))]))
+        self.down[before], self.down[self.down_ports] = False, True
+        self.just_changed = np.setxor1d(before, self.down_ports, assume_unique=True)
+
+    def observe(self, fabric: "Fabric") -> None:
+        """Before detection, so that the recent past includes the present."""
+        if len(seen := self.just_changed):
+            # A source that sends only changes of state may have said long ago that a link was up, but traffic shows it.
+            self.was_up[seen[fabric.is_detailed(seen) & (fabric.normal("utilization")[seen] > 0)]] = True
+        if len(seen) or len(fabric.troubled):
+            self._count_changes(fabric, seen)
+        if len(ports := fabric.damaged_ports):
+            at_ns = fabric.samples(ports, "errors", "uncorrected")[:, 0]
+            ports, at_ns = ports[at_ns > self.damaged_ns[ports]], at_ns[at_ns > self.damaged_ns[ports]]
+            left = np.exp((self.damaged_ns[ports] - at_ns) / DAMAGE_OVER_NS)
+            self.damage[ports], self.damaged_ns[ports] = self.damage[ports] * left + fabric.damage(ports), at_ns
+        if len(ports := fabric.detailed_ports):
+            load = fabric.utilization[ports] / np.fmax(1 - np.fmax(fabric.paused[ports], 0), 0.2)
+            recent = fabric.now_ns - self.top_load_ns[ports] <= _RECENT_SAMPLES * fabric.interval_ns
+            raised = ~(recent & (load < 0.98 * self.top_load[ports]))
+            self.top_load[ports[raised]], self.top_load_ns[ports[raised]] = load[raised], fabric.now_ns
+
+    def _count_changes(self, fabric: "Fabric", seen: Ints) -> None:
+        """By the port's own count of them, or else as its state is seen to change."""
+        counted, told = fabric.signal("transitions"), fabric.troubled
+        told = told[counted[told] > 0]
+        told = told[fabric.heard_ns("transitions", told) > fabric.since_ns]
+        seen = seen[self.was_up[seen] & np.isnan(counted[seen])]
+        self.just_changed = changed = np.union1d(told, seen)
+        self.changes[changed] *= 0.5 ** ((fabric.now_ns - self.changed_ns[changed]).clip(0) / FLAP_HALF_LIFE_NS)
+        self.changes[told] += counted[told]
+        self.changes[seen] += 1
+        self.changed_ns[changed] = fabric.now_ns
+
+    def _list(self, ports: Ints, wiring: Wiring) -> None:
+        down = ports[(self.said[ports] == DOWN) & (wiring.cabled[ports] | self.was_up[ports])]
+        self._said_down = np.union1d(self._said_down[self.said[self._said_down] == DOWN], down)
+        ports = np.concatenate([self.slow_ports, ports])
+        reported = self.reported_gbps[ports]
+        self.slow_ports = np.unique(ports[(reported > 0) & (reported < wiring.speed_gbps[ports])])

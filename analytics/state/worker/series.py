@@ -1,0 +1,137 @@
+"""Every series of one table of ports, each as of its latest sample.
+
+Signals come at different cadences, in rows that hold only some of them. Each such form of row is a series of its own.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import polars as pl
+
+from fabricscope.analytics.state.worker.samples import AT, LAST_GAP, Judge, Samples
+from fabricscope.ingest.counters.series import filled
+from fabricscope.ingest.wire.digest_tables import BIT_OF, LOADS, SEEN_PFC
+from fabricscope.model.keys import ABSENT, NAME, KeyIndex, by_group, extended, repeats
+from fabricscope.model.tables import TABLES
+from fabricscope.model.topology import Floats, Ints, Mask
+
+_PFC_COUNTERS = ("pfc_rx_frames", "pfc_tx_frames", "pfc_rx_pause_ns", "pfc_tx_pause_ns")
+_SAMPLES_A_BLOCK = 16_384  # whose values stay in the processor's cache
+_LOAD_BITS = sum(BIT_OF[name] for name in LOADS)
+
+
+@dataclass
+class Taken:
+    """The new samples of a batch."""
+
+    series: Ints
+    samples: Samples
+    previous: Ints
+    """Of each, the place of the sample before it in its series; ABSENT if that came in an earlier batch."""
+
+
+class PortSeries:
+    def __init__(self, table: str) -> None:
+        self.table, self.judge, self._index = table, Judge(table), KeyIndex()
+        self.keys = TABLES[table].series_keys
+        self.latest = self.judge.unknown(0)
+        """By series, with room for more."""
+        self.port: Ints = np.empty(0, np.int64)
+        self.queue, self.form = np.empty(0, np.int32), np.empty(0, np.int32)
+        self.unsent: Mask = np.empty(0, np.bool_)
+        """The correlator has not had its latest sample."""
+        self.counts_port: Mask = np.empty(0, np.bool_)
+        """Of a port's series that give a load, just one has this."""
+        self._counted: Mask = np.empty(0, np.bool_)
+
+    def ids(self, rows: pl.DataFrame, ports_of: Callable[[pl.DataFrame], Ints]) -> Ints:
+        form = self._forms(rows)
+        keys = [rows[name] if name == "queue" else rows[name].cast(NAME) for name in self.keys]
+        series, firsts = self._index.admit(pl.DataFrame([*keys, pl.Series("form", form)]))
+        if len(firsts):
+            new, size = rows[firsts], len(self._index)
+            ports, queue = ports_of(new), new["queue"].to_numpy() if "queue" in self.keys else ABSENT
+            self._counted = extended(self._counted, int(ports.max()) + 1, False)
+            counts = (form[firsts] & _LOAD_BITS != 0) & ~self._counted[ports]
+            counts[np.flatnonzero(counts)[repeats(ports[counts])[0]]] = False
+            self._counted[ports[counts]] = True
+            self.port, self.queue = extended(self.port, size, ports), extended(self.queue, size, queue)
+            self.form, self.unsent = extended(self.form, size, form[firsts]), extended(self.unsent, size, False)
+            self.counts_port = extended(self.counts_port, size, counts)
+            if (room := self.latest.clocks.shape[1]) < size:
+                more = self.judge.unknown(max(size - room, room // 4))
+                self.latest = Samples(
+                    np.hstack([self.latest.clocks, more.clocks]), np.hstack([self.latest.values, more.values])
+                )
+        return series
+
+    def take(self, rows: pl.DataFrame, series: Ints, line_gbps: Floats) -> Taken:
+        """Rows that are no newer than their series are left out. `line_gbps` is by port."""
+        order, previous, rounds = _in_rounds(series, rows["ts_ns"].to_numpy(), self.latest.clocks[AT])
+        series, now = series[order], self._given(rows, order)
+        line = line_gbps.take(self.port.take(series)).astype(np.float32)
+        for first, end in pairwise(rounds):
+            for start in range(first, end, _SAMPLES_A_BLOCK):
+                block = slice(start, min(start + _SAMPLES_A_BLOCK, end))
+                before = now.take(previous[block]) if first else self.latest.take(series[block])
+                self.judge.advance(before, Samples(now.clocks[:, block], now.values[:, block]), line[block])
+        return Taken(series, now, previous)
+
+    def before(self, taken: Taken, name: str) -> Floats:
+        """A value as of the sample before each."""
+        row, again = self.judge.row[name], np.flatnonzero(taken.previous != ABSENT)
+        values = self.latest.values[row].take(taken.series)
+        values[again] = taken.samples.values[row, taken.previous[again]]
+        return values.astype(np.float64)
+
+    def keep(self, taken: Taken, sent: Mask) -> None:
+        self.unsent[taken.series] = ~sent
+        latest, new = self.latest, taken.samples
+        for kept_row, new_row in zip([*latest.clocks, *latest.values], [*new.clocks, *new.values], strict=True):
+            kept_row[taken.series] = new_row
+
+    def _forms(self, rows: pl.DataFrame) -> Ints:
+        """Which signals each row has. A counter that has come gives a signal, even where its rate is unknown."""
+        form = np.zeros(rows.height, np.int64)
+        for signal in (one for one in self.judge.signals if one.column):
+            assert signal.column
+            column = rows[signal.column.name if signal.column.name in rows.columns else signal.name]
+            if not column.has_nulls():
+                form |= BIT_OF[signal.name]
+            elif column.null_count() < rows.height:
+                form |= column.is_not_null().to_numpy() * BIT_OF[signal.name]
+        return form
+
+    def _given(self, rows: pl.DataFrame, order: Ints) -> Samples:
+        now = Samples(np.empty((5, len(order)), np.int64), np.empty((len(self.judge.names), len(order)), np.float32))
+        now.clocks[AT] = rows["ts_ns"].to_numpy().take(order)
+        now.clocks[LAST_GAP] = filled(rows["interval_ns"], 0).take(order) if "interval_ns" in rows.columns else 0
+        paused = (rows[name] > 0 for name in _PFC_COUNTERS if name in rows.columns)
+        seen = pl.select(pl.any_horizontal(pl.repeat(False, rows.height), *paused)).to_series()
+        for row, name in enumerate(self.judge.given):
+            column = seen if name == SEEN_PFC else rows[name]
+            known = column.null_count() < rows.height
+            now.values[row] = column.cast(pl.Float32).to_numpy().take(order) if known else np.nan
+        return now
+
+
+def _in_rounds(series: Ints, times: Ints, latest_ns: Ints) -> tuple[Ints, Ints, list[int]]:
+    """Orders the rows as each series' first, then each one's second, and so on, so that a round is worked at once.
+
+    Returns the rows, the place in that order of the one before each, and where each round begins and ends.
+    """
+    new = np.flatnonzero(times > latest_ns.take(series))
+    groups, rows = by_group(series.take(new))
+    rows, same = new.take(rows), np.diff(groups, prepend=ABSENT) == 0
+    if (same[1:] & (np.diff(times.take(rows)) <= 0)).any():
+        rows = rows[np.lexsort((times[rows], groups))]
+        once = ~same | (np.diff(times[rows], prepend=0) != 0)
+        rows, same = rows[once], same[once]
+    nth = np.arange(len(rows))
+    turns, order = by_group(nth - np.maximum.accumulate(nth * ~same))
+    place = np.empty_like(order)
+    place[order] = nth
+    previous = np.where(same.take(order), place.take(order - 1), ABSENT)
+    return rows.take(order), previous, [0, *np.cumsum(np.bincount(turns)).tolist()]
