@@ -18,6 +18,8 @@ from fabricscope.model.errors import InputError, UnavailableError
 _SERVER = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9._-]+):([0-9]{1,5})")
 _TURNED_AWAY = re.compile("SSL|SASL|Disconnected|Invalid response size")
 _ASIDE = re.compile(r" \(after |: broker certificate could not")  # the library's state, and its own settings
+# A partition that was just created or moved. The admin client does not try again by itself.
+_NO_LEADER_YET = (KafkaError.NOT_LEADER_FOR_PARTITION, KafkaError.LEADER_NOT_AVAILABLE)
 _REFUSALS = (
     KafkaError.TOPIC_AUTHORIZATION_FAILED,
     KafkaError.GROUP_AUTHORIZATION_FAILED,
@@ -56,11 +58,16 @@ class Cluster:
         if not partitions:
             return {}
         asked = {TopicPartition(*partition): which for partition in partitions}
+        deadline = time.monotonic() + wait_s
         with self.errors(f"find the ends of {', '.join(sorted({partition.topic for partition in partitions}))}"):
-            found = self.admin.list_offsets(
-                asked, isolation_level=IsolationLevel.READ_COMMITTED, request_timeout=wait_s
-            )
-            return {Partition(one.topic, one.partition): answer.result().offset for one, answer in found.items()}
+            while True:
+                found = self.admin.list_offsets(
+                    asked, isolation_level=IsolationLevel.READ_COMMITTED, request_timeout=wait_s
+                )
+                failures = [error.args[0].code() for answer in found.values() if (error := answer.exception())]
+                if time.monotonic() > deadline or not any(code in _NO_LEADER_YET for code in failures):
+                    return {Partition(at.topic, at.partition): answer.result().offset for at, answer in found.items()}
+                time.sleep(0.05)
 
     @contextmanager
     def errors(self, doing: str) -> Iterator[None]:
