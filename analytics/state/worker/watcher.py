@@ -37,11 +37,11 @@ class _Watches:
     """Of ports, or of devices. The one that began last stands."""
 
     def __init__(self) -> None:
-        self._until_ns: Ints = np.empty(0, np.int64)
+        self._since_ns, self._until_ns = np.empty(0, np.int64), np.empty(0, np.int64)
 
     def begin(self, size: int, owners: Ints, starts: Ints, ends: Ints) -> None:
         """Those of one batch."""
-        self._until_ns = extended(self._until_ns, size, NEVER)
+        self._since_ns, self._until_ns = (extended(one, size, NEVER) for one in (self._since_ns, self._until_ns))
         self._times = np.unique(starts)
         order = np.lexsort((ends, keys := self._keys(owners, starts)))
         self._sorted = keys[order]
@@ -51,19 +51,20 @@ class _Watches:
 
     def watched_from(self, owners: Ints, times: Ints) -> Ints:
         """The first time from each of these on at which its owner is watched."""
-        found = np.where(self._until_ns.take(owners) >= times, times, AFTER_ALL)
+        found, earlier = np.full(len(times), AFTER_ALL), np.flatnonzero(self._until_ns.take(owners) >= times)
+        found[earlier] = np.maximum(times[earlier], self._since_ns[owners[earlier]])
         begun = np.zeros(len(self._until_ns) + 1, np.bool_)
         begun[self._owners] = True
         rows = np.flatnonzero(begun.take(owners))
         owners, times = owners[rows], times[rows]
         after = self._sorted.searchsorted(self._keys(owners, times), "right")
-        until_ns = np.where(self._owners[after - 1] == owners, self._ends[after - 1], self._until_ns[owners])
         later = np.where(self._owners[after] == owners, self._starts[after], AFTER_ALL)
-        found[rows] = np.where(until_ns >= times, times, later)
+        latest = np.where(self._ends[after - 1] >= times, times, later)
+        found[rows] = np.where(self._owners[after - 1] == owners, latest, np.minimum(found[rows], later))
         return found
 
     def end(self) -> None:
-        self._until_ns[self._owners[:-1]] = self._ends[:-1]
+        self._since_ns[self._owners[:-1]], self._until_ns[self._owners[:-1]] = self._starts[:-1], self._ends[:-1]
 
     def _keys(self, owners: Ints, times: Ints) -> Ints:
         return owners.astype(np.int64) << 32 | self._times.searchsorted(times, "right")
