@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+RUNNABLE := .venv/.runnable
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 .PHONY: install demo test test-slow lint
 
@@ -8,10 +10,16 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(PIP) --editable '.[dev]'
+	touch $@ $(RUNNABLE)
+
+# Without Ray, the browser's driver, and the tools for tests and linting.
+$(RUNNABLE): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(PIP) --editable .
 	touch $@
 
-demo: $(INSTALLED)
+demo: $(RUNNABLE)
 	exec $(BIN)/fabricscope demo $(ARGS)
 
 test: $(INSTALLED)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import polars as pl
 
-from benchmarks.processes import FABRICSCOPE, Progress, machine, run
+from benchmarks.processes import FABRICSCOPE, Progress, machine
 from benchmarks.tiles import TIMED, Tiles, misdiagnoses
 from fabricscope.ingest.kafka.base import Transport
 from fabricscope.ingest.kafka.broker import LocalBroker
@@ -106,8 +106,6 @@ def rig(keep: Path | None) -> Iterator[Rig]:
         LocalBroker(0, folder / "kafka") as broker,
         closing(connect(broker.address, KafkaSettings())) as transport,
     ):
-        # Compiling happens once for an installation, so it is not counted as start-up.
-        run("compile", [[*FABRICSCOPE, "compile"]], folder, limit_s=600)
         yield Rig(folder, broker, transport)
 
 

@@ -2,14 +2,18 @@
 
 import threading
 from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING
 
 import polars as pl
-import pyarrow.dataset as ds
 from pydantic import BaseModel
 
 from fabricscope.ingest.store import Store
+from fabricscope.ingest.store.delta.table import field
 from fabricscope.ingest.store.incident_log import Entry, entries_of, last_revision
 from fabricscope.model.derived_tables import INCIDENT_LOG
+
+if TYPE_CHECKING:
+    import pyarrow.dataset as ds
 
 _PAGE = 500
 _STATE = "alerts-catching-up"
@@ -43,16 +47,14 @@ class IncidentLog:
         through, recent = min(head, after + _PAGE), self._recent
         if all(revision in recent for revision in range(after + 1, through + 1)):
             return [recent[revision] for revision in range(after + 1, through + 1)], through
-        return self._read((ds.field("revision") > after) & (ds.field("revision") <= through)), through
+        return self._read((field("revision") > after) & (field("revision") <= through)), through
 
     def at(self, revisions: Collection[int]) -> list[Entry]:
-        return self._read(ds.field("revision").isin(list(revisions))) if revisions else []
+        return self._read(field("revision").isin(list(revisions))) if revisions else []
 
     def open_at(self, head: int) -> dict[str, int]:
         """The latest revision of each incident that a service had open then."""
-        rows = self._store.read(
-            INCIDENT_LOG.name, ds.field("revision") <= head, ["revision", "id", "state", "analysis"]
-        )
+        rows = self._store.read(INCIDENT_LOG.name, field("revision") <= head, ["revision", "id", "state", "analysis"])
         latest = rows.sort("revision").unique("id", keep="last")
         return dict(latest.filter(pl.col("analysis").is_null(), state="open").select("id", "revision").rows())
 
@@ -76,7 +78,7 @@ class IncidentLog:
             return True
         return any(after < revision <= through for after, through in spans.closed)
 
-    def _read(self, where: ds.Expression) -> list[Entry]:
+    def _read(self, where: "ds.Expression") -> list[Entry]:
         with self._lock:
             rows = self._store.read(INCIDENT_LOG.name, where, ["revision", "recorded_ns", "document", "analysis"])
         return entries_of(rows)

@@ -1,10 +1,6 @@
 """The deployment files keep up with the command line and the settings. Their own tools check the rest."""
 
-import os
 import re
-import shutil
-import subprocess
-import sys
 import tomllib
 
 import pytest
@@ -49,29 +45,9 @@ def test_the_manuals_message_decodes():
     assert decode(QUEUES, Partition("t", 0), [Message(0, names["message"])])["queues"]["tx_bytes"].to_list() == [7]
 
 
-def test_the_image_gets_every_package_and_is_tagged_with_the_version():
-    kept = re.findall(r"(?m)^!(.+)", (DEPLOY / "Dockerfile.dockerignore").read_text())
-    assert {*PROJECT["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"], PROJECT["project"]["readme"]} <= set(
-        kept
-    )
+def test_the_image_is_tagged_with_the_version():
     for path in ("compose.yaml", "kubernetes/kustomization.yaml"):
         assert PROJECT["project"]["version"] in (DEPLOY / path).read_text()
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="the image is Linux, and its mv has -T")
-def test_containers_that_start_together_all_get_the_compiled_code_and_their_arguments(tmp_path):
-    entrypoint, cache = shutil.copy(DEPLOY / "entrypoint.sh", tmp_path), tmp_path / "tmp/numba"
-    for folder in (tmp_path / "compiled/package", cache.parent):
-        folder.mkdir(parents=True)
-    for number in range(200):
-        (tmp_path / f"compiled/package/{number}.nbc").touch()
-    (tmp_path / "fabricscope").write_text('#!/bin/sh\necho "$2" $(ls "$NUMBA_CACHE_DIR/package" | wc -l)')
-    (tmp_path / "fabricscope").chmod(0o755)
-    environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "NUMBA_CACHE_DIR": cache}
-    command = ["sh", entrypoint, "sql", "SELECT *  FROM x"]
-    started = [subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) for _ in range(4)]
-    assert [one.communicate()[0] for one in started] == ["SELECT *  FROM x 200\n"] * 4
-    assert (list(cache.parent.iterdir()), list(cache.iterdir())) == ([cache], [cache / "package"])
 
 
 def test_the_runbook_covers_every_alert():

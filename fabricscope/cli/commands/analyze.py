@@ -10,7 +10,6 @@ if TYPE_CHECKING:
     from fabricscope.analytics.bandwidth_tests import BandwidthReport
     from fabricscope.batch.analysis import Analysis
 
-_COMPILING = "Compiling inner loops, which takes about 20 s. Later runs reuse them."
 _RUNS_SHOWN = 20
 _CSV_COLUMNS = ("id", "kind", "severity", "layer", "state", "start_ns", "end_ns", "summary", "action")
 
@@ -33,11 +32,10 @@ def command(
     """Diagnose captures and files: name each fault's root, and report latency tails."""
     from fabricscope.batch.analysis import analyze_files
     from fabricscope.config import load_config
-    from fabricscope.model.jit import on_first_compilation
 
     settings = load_config(config)
     settings = settings.model_copy(update={"readers": inputs.apply(settings.readers)})
-    with on_first_compilation(lambda: note(_COMPILING)), progress_bar("Reading rows") as progress:
+    with progress_bar("Reading rows") as progress:
         analysis = analyze_files(paths, topology, store, settings, engine, workers, progress)
     _print_notes(analysis, kept=store is not None)
     if output is Format.JSON:

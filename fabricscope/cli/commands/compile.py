@@ -1,14 +1,22 @@
-from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from fabricscope.cli.output import note
+from fabricscope.model.units import SECOND
 
 
 def command() -> None:
-    """Compile the service's inner loops now, so that its first start after installing does not have to."""
-    from fabricscope.service.warm_up import warm_up
+    """Compile the simulator and the capacity studies now, so that their first use does not have to."""
+    from fabricscope.analytics.capacity import Study
+    from fabricscope.batch.analysis import analyze_batches
+    from fabricscope.config import Config
+    from fabricscope.ingest.store import Store
+    from fabricscope.synth.scenario import load_scenario
+    from fabricscope.synth.simulation import Simulation
 
-    note("Compiling, which takes about a minute the first time.")
+    note("Compiling, which takes about 20 s the first time.")
+    simulation = Simulation(load_scenario("demo"))
     with TemporaryDirectory(prefix="fabricscope-compile-") as scratch:
-        warm_up(Path(scratch))
+        store = Store.create(scratch)
+        analyze_batches([simulation.static, simulation.advance(10 * SECOND)], Config(), store)
+        Study.from_store(store).rank()
     note("Compiled.")

@@ -11,10 +11,6 @@ from fabricscope.cli.output import note
 from fabricscope.model.status import Role
 from fabricscope.model.units import parse_duration
 
-_COMPILING = (
-    "Compiling inner loops, which holds up alerts. After installing or upgrading, run `fabricscope compile` first."
-)
-
 
 def command(
     kafka: Annotated[
@@ -45,7 +41,6 @@ def command(
     from fabricscope.config import load_config
     from fabricscope.ingest.kafka.connect import connect
     from fabricscope.ingest.store import Store
-    from fabricscope.model.jit import on_first_compilation
     from fabricscope.service import Service
 
     idle_ns = None if until_idle is None else parse_duration(until_idle)
@@ -60,7 +55,7 @@ def command(
         gc.set_threshold(50_000, 20, 20)
         # Every array operation gives up the interpreter lock, and would then wait 5 ms behind a busy thread.
         sys.setswitchinterval(0.0005)
-        with on_first_compilation(lambda: note(_COMPILING)), stop_on_signal() as stop:
+        with stop_on_signal() as stop:
             service.run(stop, lambda: idle_ns)
     read = ", ".join(f"{count:,} {name}" for name, count in service.tally.rows.items() if count)
     note(f"Rows read: {read or 'none'}.")

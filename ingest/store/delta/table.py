@@ -259,7 +259,8 @@ class DeltaFolder:
         """The path and size of each file that has one of these keys, and its other rows."""
         if keys is None or keys.is_empty():
             return
-        order = self.table.order if self.table.order in keys.columns else None
+        order = self.table.order or self.table.time
+        order = order if order in keys.columns and not keys[order].has_nulls() else None
         low, high = keys.select(low=pl.min(order), high=pl.max(order)).row(0) if order else (None, None)
         for path, size in base.near(low, high, order).select("path", "size_bytes").iter_rows():
             if self._read_file(path, keys.columns).join(keys, keys.columns, "semi", nulls_equal=True).height:
