@@ -22,7 +22,8 @@ class _Place:
     """As the job had them."""
     own: set[int]
     above: set[int]
-    """The switches that its hosts are cabled to."""
+    """The switches that its hosts are cabled to, or else that the scheduler puts them under."""
+    cabled: bool
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Places:
         for name in [name for name, at in self._places.items() if name not in jobs or at.hosts is not jobs[name].hosts]:
             self._remove(name)
         for name in jobs.keys() - self._places.keys():
-            self._add(name, _place(wiring, jobs[name].hosts), jobs[name])
+            self._add(name, _place(wiring, jobs[name].hosts, len(jobs[name].nodes) == 1), jobs[name])
 
     def touched_by(self, track: Track, wiring: Wiring) -> set[str]:
         """A job that cannot be placed may be anywhere."""
@@ -91,11 +92,12 @@ class Places:
             for device in devices:
                 jobs[device] += (name,)
         # Within one server, it uses no link.
-        if len(set(job.hosts.values())) == 1 and len(job.hosts) >= job.ranks > 1 and not place.own:
+        alone = len(set(job.hosts.values())) == 1 and len(job.hosts) >= job.ranks > 1
+        if len(job.nodes) == 1 or (alone and not place.own):
             return
         if not place.own:
             self._unplaced.add(name)
-        if len(place.above) != 1:
+        if len(place.above) != 1 or not place.cabled:
             self._spanning.add(name)
 
     def _remove(self, name: str) -> None:
@@ -107,10 +109,11 @@ class Places:
         self._spanning.discard(name)
 
 
-def _place(wiring: Wiring, hosts: dict[int, str]) -> _Place:
+def _place(wiring: Wiring, hosts: dict[int, str], within_a_node: bool = False) -> _Place:
     own = wiring.nics_of(set(hosts.values()))
-    ports = wiring.ports_on(own)
-    return _Place(hosts, set(own.tolist()), set(wiring.peer_device[ports].tolist()) - {NO_PEER})
+    cabled_to = set(wiring.peer_device[wiring.ports_on(own)].tolist()) - {NO_PEER}
+    above = cabled_to or {leaf for host in own.tolist() for leaf in wiring.layout.parents.get(host, ())}
+    return _Place(hosts, set(own.tolist()), set() if within_a_node else above, bool(cabled_to))
 
 
 def _extent(track: Track, wiring: Wiring, size: int) -> _Extent:
@@ -123,10 +126,9 @@ def _extent(track: Track, wiring: Wiring, size: int) -> _Extent:
     ends[0], ends[1, : len(ports)] = np.append(wiring.device[ports], bare), wiring.peer_device[ports]
     tiers = np.where(ends == NO_PEER, UNKNOWN, wiring.tier[ends] if len(wiring.tier) else UNKNOWN)
     inner, at_leaf = ~(tiers == HOST).any(axis=0), tiers == LEAF
-    beyond = (
-        not (track.ports or track.whole or track.devices)
-        or (inner & (~at_leaf.any(axis=0) | (ends[1] == NO_PEER))).any()
-    )
+    # Who is beneath a leaf's uncabled port is unknown, unless the scheduler has told who is beneath the leaf.
+    loose = (ends[1] == NO_PEER) & ~np.isin(ends[0], wiring.layout.listed_leaves)
+    beyond = not (track.ports or track.whole or track.devices) or (inner & (~at_leaf.any(axis=0) | loose)).any()
     leaves = {*_distinct(ends[at_leaf & inner]), *(ids[device] for device in track.devices if device in ids)}
     return _Extent(size, {*_distinct(ends[tiers == HOST]), *leaves}, leaves, bool(beyond))
 

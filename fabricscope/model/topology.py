@@ -27,6 +27,11 @@ _ROLE_WORDS = {
     UNKNOWN: "sw|switch|router",
     HOST: "host|server|srv|node|gpu|nic|dgx|hgx|hca|worker|client",
 }
+# A NIC that is a device of its own, after its server's name: `gpu01 mlx5_0`, `gpu01 HCA-1`, `gpu01-nic3`.
+NIC_NAME = (
+    r"(?i)^(\S+?)[ ./:_-]"
+    r"(?:(?:nic|hca|ib|rail|rdma|roce|efa)[-_]?[1-9]?\d|mlx\d_\w+|bnxt_re\d+|(?:en|ib|roce|rdma)[ps]\d\w*)$"
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,12 +62,15 @@ class Topology:
             (names, port_device), (port_names, port_code) = _ends(links, "device"), _ends(links, "port")
         given = DEVICES.empty() if devices is None else DEVICES.complete(devices)
         given = given if given["device"].n_unique() == given.height else DEVICES.merge_duplicates(given)
+        if links.height:
+            # A scheduler's switches may be only logical, and must not stand beside real ones.
+            given = given.filter(pl.col("parent").is_null() | pl.col("device").is_in(names.implode()))
         every = pl.concat([names, given["device"]]).unique(maintain_order=True).to_frame("device")
         known = every.join(given, on="device", how="left", maintain_order="left")
         tier, assumed = _tiers(known, port_device)
         roles = pl.Series("role", ROLES).gather(tier)
         ports = port_device, port_names, port_code.astype(np.int32)
-        return cls(links, known.with_columns(roles), *ports, tier, (*notes, *assumed))
+        return cls(links, known.with_columns(roles).with_columns(_node()), *ports, tier, (*notes, *assumed))
 
     @cached_property
     def ports(self) -> pl.DataFrame:
@@ -166,6 +174,11 @@ def natural_key(name: str) -> list[str | int]:
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))]
 
 
+def without_domain(name: str) -> str:
+    match = "." in name and re.fullmatch(r"([^.]+)(\.[\w-]+)*\.[A-Za-z]{2,}", name)
+    return match[1] if match else name
+
+
 def tier_by_name() -> pl.Expr:
     """The tier that the `device` column's names suggest."""
     named = (
@@ -185,6 +198,11 @@ def links_in_place(links: pl.DataFrame, at_ns: int | None) -> pl.DataFrame:
 def link_ends() -> pl.Expr:
     """The same for a link whichever end it is listed from."""
     return pl.struct(low=pl.min_horizontal(_end("a"), _end("b")), high=pl.max_horizontal(_end("a"), _end("b")))
+
+
+def _node() -> pl.Expr:
+    named = pl.when(pl.col("role") == "host").then(pl.col("device").str.extract(NIC_NAME))
+    return pl.coalesce("node", named)
 
 
 def _some(names: list[str]) -> str:

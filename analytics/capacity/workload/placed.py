@@ -32,7 +32,7 @@ class Placed:
         """From rows of `job`, `rank`, `host` and `port`. A host may be a server, which stands for all its NICs."""
         ranks = ranks.drop_nulls(["job", "host"]).group_by("job", "host", "port").agg(pl.min("rank"))
         devices = topology.devices.with_row_index("id").filter(pl.col("role") == "host")
-        servers = devices.filter(~pl.col("node").is_in(devices["device"].implode())).select("id", host="node")
+        servers = devices.filter(pl.col("node") != pl.col("device")).select("id", host="node")
         hosts = pl.concat([devices.select("id", host="device"), servers]).cast({"id": pl.Int64})
         ids = np.flatnonzero(topology.is_host[topology.port_device])
         names = topology.port_names.gather(topology.port_code[ids])

@@ -1,10 +1,10 @@
 """The recent past of every training job: its pace, its collectives and its compute, against its own baseline."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import polars as pl
 
@@ -20,6 +20,7 @@ from fabricscope.model.tables import COLLECTIVES, COMPUTE, DUMP, PLACEMENT
 _STALLED_AFTER_STEPS = 3
 _SLOW_TRANSFERS = 1.1
 _TELLING_SHARE = 0.01  # of a step
+_ASSUMED = pl.col("assumed").fill_null(False)
 
 
 class Transfers(NamedTuple):
@@ -39,6 +40,7 @@ class Job:
     name: str
     ranks: int = 0
     hosts: dict[int, str] = field(default_factory=dict)
+    """By rank. Negative numbers stand for those of `nodes` whose ranks are not known."""
     last_ns: int = 0
     """When it last entered or finished anything."""
     ended_ns: int | None = None
@@ -69,6 +71,8 @@ class Job:
     """Of its latest attempt, as are `instances` and `compute`."""
     changed: bool = False
     """It has had rows since the previous snapshot."""
+    nodes: list[str] = field(default_factory=list)
+    """All that its scheduler gave it."""
     placed_ranks: list[int] = field(default_factory=list)
     step_ns: float | None = None
     """The mean of its latest steps."""
@@ -223,28 +227,47 @@ class Jobs:
         running = (pl.col("start_ns").fill_null(0) <= now_ns) & (pl.col("end_ns").fill_null(AFTER_ALL) > now_ns)
         untimed = placement.filter(running, pl.col("host").is_not_null(), ~pl.col("job").is_in(list(self.by_name)))
         self.untimed = {}
-        for name, ranks, names in untimed.sort("start_ns").group_by("job").agg("rank", "host").iter_rows():
-            hosts = dict(zip(ranks, names, strict=True))
-            same = name in before and before[name].hosts == hosts
-            self.untimed[name] = before[name] if same else Job(name, len(hosts), hosts)
+        for name, ranks, names, assumed in _by_job(untimed.sort("start_ns"), "rank", "host", _ASSUMED):
+            known = {rank: host for rank, host, guess in zip(ranks, names, assumed, strict=True) if not guess}
+            nodes = sorted({host for host, guess in zip(names, assumed, strict=True) if guess})
+            job = Job(name, len(known) or len(set(ranks)), _with_nodes(known, nodes), nodes=nodes)
+            same = name in before and (before[name].hosts, before[name].ranks) == (job.hosts, job.ranks)
+            self.untimed[name] = before[name] if same else job
 
     def _locate(self, jobs: list[Job], now_ns: int) -> None:
         for job in jobs:
-            job.placed_ranks, job.ended_ns = [], None
+            job.placed_ranks, job.ended_ns, job.nodes = [], None, []
         hosts: dict[str, dict[int, str | None]] = {}
         if not self.placement.is_empty():
             listed = self.placement.filter(pl.col("job").is_in([job.name for job in jobs]))
             begun = listed.filter(pl.col("start_ns").fill_null(0) <= now_ns).sort("start_ns", maintain_order=True)
-            ended = pl.when(pl.col("end_ns").null_count() == 0).then(pl.max("end_ns"))
-            # Ranks that had left before the last were placed belong to an earlier, larger attempt.
-            stayed = (pl.col("end_ns") > pl.col("start_ns").max().over("job")).fill_null(True)
-            current = begun.filter(stayed).unique(["job", "rank"], keep="last")
-            for name, ranks, names, ended_ns in current.group_by("job").agg("rank", "host", ended).iter_rows():
+            for name, ranks, names, ended_ns in _current(begun.remove(_ASSUMED)):
                 hosts[name], job = dict(zip(ranks, names, strict=True)), self.by_name[name]
                 job.placed_ranks, job.ended_ns = ranks, ended_ns
+            for name, _, names, ended_ns in _current(begun.filter(_ASSUMED)):
+                job = self.by_name[name]
+                job.nodes, job.ended_ns = sorted(set(filter(None, names))), job.ended_ns or ended_ns
         for job in jobs:
             placed = hosts.get(job.name, {})
-            now = job.compute.hosts | {rank: host for rank, host in placed.items() if host is not None}
+            known = job.compute.hosts | {rank: host for rank, host in placed.items() if host is not None}
+            now = _with_nodes(known, job.nodes)
             job.hosts = job.hosts if now == job.hosts else now
-            job.ranks = max(job.ranks, len(placed), len(job.compute.ranks), len(now))
+            job.ranks = max(job.ranks, len(placed), len(job.compute.ranks), len(known))
             job.revise()
+
+
+def _by_job(placement: pl.DataFrame, *columns: str | pl.Expr) -> Iterator[tuple[Any, ...]]:
+    return placement.group_by("job").agg(*columns).iter_rows()
+
+
+def _current(begun: pl.DataFrame) -> Iterator[tuple[Any, ...]]:
+    """Each job with its ranks, their hosts, and when the last of them left."""
+    ended = pl.when(pl.col("end_ns").null_count() == 0).then(pl.max("end_ns"))
+    # Ranks that had left before the last were placed belong to an earlier, larger attempt.
+    stayed = (pl.col("end_ns") > pl.col("start_ns").max().over("job")).fill_null(True)
+    return _by_job(begun.filter(stayed).unique(["job", "rank"], keep="last"), "rank", "host", ended)
+
+
+def _with_nodes(hosts: dict[int, str], nodes: list[str]) -> dict[int, str]:
+    """A launcher may number the nodes in any order, so those that no rank is known on stand under no rank's number."""
+    return hosts | {-place: node for place, node in enumerate(sorted(set(nodes) - set(hosts.values())), 1)}

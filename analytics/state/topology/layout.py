@@ -27,6 +27,20 @@ class Layout:
         devices = self._topology.devices.with_row_index("id")
         return dict(devices.drop_nulls("node").group_by("node").agg("id").iter_rows())
 
+    @cached_property
+    def parents(self) -> dict[int, list[int]]:
+        """The leaves above each host in the scheduler's topology."""
+        topology = self._topology
+        listed = topology.devices.with_row_index("id").filter(role="host").drop_nulls("parent")
+        return {
+            host: [leaf for leaf in map(topology.device_ids.get, names.split(",")) if leaf is not None]
+            for host, names in listed.select("id", "parent").iter_rows()
+        }
+
+    @cached_property
+    def listed_leaves(self) -> Ints:
+        return np.array(sorted(set[int]().union(*self.parents.values())), np.int64)
+
     def usual_speed_gbps(self, ports: Ints) -> Reals:
         """The median nominal speed of the links that do the same job, on the switch at either end."""
         return self._usual_speed_gbps.take(ports >> 1, mode="clip")

@@ -13,7 +13,7 @@ from fabricscope.analytics.state.arrays import drawn_from
 from fabricscope.analytics.state.topology.layout import Layout
 from fabricscope.analytics.state.topology.port_names import PortName, PortNames, PortSet
 from fabricscope.model.keys import extended
-from fabricscope.model.topology import HOST, UNKNOWN, Floats, Ints, Mask, Topology, tier_by_name
+from fabricscope.model.topology import HOST, UNKNOWN, Floats, Ints, Mask, Topology, tier_by_name, without_domain
 
 __all__ = ["NO_PEER", "PortName", "Wiring"]
 
@@ -43,6 +43,9 @@ class Wiring:
         linked = np.bincount(self.device, minlength=len(self.devices)) > 0
         self.retired: Mask = topology.devices["device"].is_in(self._once_cabled).to_numpy() & ~linked
         """Devices whose links have all been taken out of the topology."""
+        self._full_names: dict[str, list[str]] = {}
+        self._spelled = 0
+        """How many devices have been looked at for `_full_names`."""
         self._links: dict[tuple[int, ...], PortSet] = {}
         self._samples: dict[tuple[int | None, int | None], Ints] = {}
 
@@ -157,9 +160,15 @@ class Wiring:
         return self.peer[beside] if downward else beside
 
     def nics_of(self, hosts: Iterable[str]) -> Ints:
-        """The devices that a job's host names stand for: each itself, or the NICs of that node."""
-        ids, nodes = self.device_ids, self.layout.nodes
-        return np.array([nic for host in hosts for nic in ([ids[host]] if host in ids else nodes.get(host, ()))], int)
+        """The devices that a job's host names stand for: each itself, with or without its domain, and its NICs."""
+        for device in self.devices[self._spelled :]:
+            if "." in device:
+                self._full_names.setdefault(without_domain(device), []).append(device)
+        self._spelled, ids, nodes, found = len(self.devices), self.device_ids, self.layout.nodes, list[int]()
+        for host in hosts:
+            for name in dict.fromkeys((host, without_domain(host), *self._full_names.get(host, ()))):
+                found += [*([ids[name]] if name in ids else ()), *nodes.get(name, ())]
+        return np.array(list(dict.fromkeys(found)), int)
 
     def site(self, device: str) -> str | None:
         known = self.device_ids.get(device, self.topology.n_devices)
