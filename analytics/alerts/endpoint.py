@@ -1,8 +1,6 @@
 """Posts JSON to a receiver. No error from here holds the URL, a credential or the reply, which may echo them."""
 
-import base64
 import json
-import ssl
 import urllib.error
 import urllib.request
 from http.client import HTTPException, responses
@@ -10,28 +8,18 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from fabricscope.analytics.alerts.notice import DeliveryError
-from fabricscope.analytics.alerts.settings import ReceiverSettings, checked_url
+from fabricscope.analytics.alerts.settings import ReceiverSettings
 from fabricscope.model.errors import InputError
+from fabricscope.model.http_access import checked_url
 
 _TIMEOUT_S = 10
 _BAD_CONTENT = (400, 413, 422)
 
 
-class _NoRedirect(urllib.request.HTTPRedirectHandler):
-    """A redirect would turn the POST into a GET that succeeds, and hand the credentials to another host."""
-
-    def redirect_request(self, *_: Any, **__: Any) -> None:
-        return None
-
-
 class Endpoint:
     def __init__(self, name: str, settings: ReceiverSettings, path: str = "") -> None:
         self._key, self._settings, self._path = f"alerts.receivers.{name}", settings, path
-        try:
-            context = ssl.create_default_context(cafile=settings.ca_file)
-        except OSError as error:
-            raise InputError(f"{self._key}.ca_file: cannot read {settings.ca_file}: {error.strerror}") from None
-        self._opener = urllib.request.build_opener(_NoRedirect, urllib.request.HTTPSHandler(context=context))
+        self._opener = settings.opener(self._key)
         self._request(None)  # A missing secret should stop the start, not the first page.
 
     def post(self, body: Any) -> None:
@@ -51,17 +39,10 @@ class Endpoint:
             raise DeliveryError(said or type(cause).__name__) from None
 
     def _request(self, body: Any) -> urllib.request.Request:
-        settings, headers = self._settings, {"Content-Type": "application/json", "User-Agent": "fabricscope"}
+        settings = self._settings
         try:
             parts = urlsplit(settings.url if isinstance(settings.url, str) else checked_url(settings.url.reveal()))
-            if settings.bearer_token:
-                token = settings.bearer_token.reveal()
-                if not (token.isascii() and token.isprintable()):
-                    raise InputError("bearer_token must be one line of ASCII")
-                headers["Authorization"] = f"Bearer {token}"
-            elif settings.password:
-                pair = f"{settings.username}:{settings.password.reveal()}"
-                headers["Authorization"] = f"Basic {base64.b64encode(pair.encode()).decode()}"
+            headers = settings.credentials() | {"Content-Type": "application/json"}
         except (InputError, ValueError) as error:
             raise InputError(f"{self._key}: {error}") from None
         if self._path:

@@ -1,12 +1,11 @@
 """The `alerts` section of the config file."""
 
-from pathlib import Path
 from typing import Annotated, Literal, Self
-from urllib.parse import urlsplit
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from fabricscope.analytics.alerts.silences import PlannedSilence
+from fabricscope.model.http_access import HttpAccess, checked_url
 from fabricscope.model.incident import Severity
 from fabricscope.model.secret import Secret
 from fabricscope.model.settings import Duration, Settings
@@ -14,20 +13,6 @@ from fabricscope.model.units import MINUTE, MS
 
 TOPIC = "kafka"
 OWN_LABELS = ("alertname", "incident", "severity", "kind", "layer")
-
-
-def checked_url(url: str) -> str:
-    """The errors never quote the URL, since a webhook's is its password."""
-    try:
-        parts = urlsplit(url)
-        sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        sound = False
-    if not sound or not all(" " < char <= "~" for char in url):
-        raise ValueError("expected a URL that starts with http:// or https://, in ASCII and without spaces")
-    if "@" in parts.netloc:
-        raise ValueError("keep credentials out of the URL: give username and password, or bearer_token")
-    return url
 
 
 def _text_or_secret(given: object) -> str | Secret:
@@ -40,22 +25,15 @@ _LabelName = Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_]*$")]
 _LabelValue = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
 
 
-class ReceiverSettings(Settings):
+class ReceiverSettings(HttpAccess):
     type: Literal["alertmanager", "webhook", "slack"]
     url: _Url = Field(repr=False)
     min_severity: Severity = "warn"
     heartbeat: bool | None = None
     """Whether to send the always-firing heartbeat. By default only Alertmanager gets it."""
-    bearer_token: Secret | None = None
-    username: str | None = None
-    password: Secret | None = None
-    ca_file: Path | None = None
-    """Certificates to trust, in PEM. By default the system's."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if (self.username is None) != (self.password is None) or (self.password and self.bearer_token):
-            raise ValueError("give either bearer_token, or both username and password")
         if self.type == "slack" and self.heartbeat:
             raise ValueError("a heartbeat would flood a Slack channel; send it to Alertmanager or a webhook")
         return self

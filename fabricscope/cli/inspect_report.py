@@ -6,7 +6,8 @@ from typing import Any
 from fabricscope.analytics.detectors.registry import DETECTORS
 from fabricscope.cli.output import Format, print_json, print_rows, say
 from fabricscope.ingest.readers import Inputs
-from fabricscope.ingest.readers.report import Report
+from fabricscope.ingest.readers.prometheus.advice import ways_to_get
+from fabricscope.ingest.readers.report import Report, why_unread
 from fabricscope.ingest.validation.survey import Survey, survey
 from fabricscope.model.tables import LINKS
 from fabricscope.model.topology import natural_key
@@ -21,14 +22,19 @@ def inspect_inputs(inputs: Inputs) -> dict[str, Any]:
     unmapped = sum((report.unmapped for report in inputs.reports), Counter[str]())
     # A counter needs two samples to give a rate.
     once = set(found.devices["signal"]) - set(found.devices.drop_nulls("interval_ns")["signal"])
+    programs = {program for report in inputs.reports for program in report.programs}
+    detectors = [_detector(detector, found.signals, once) for detector in DETECTORS]
     return {
+        "refused": [{"file": each.source, "reason": why_unread(each)} for each in inputs.reports if _is_refused(each)],
         "files": [_file(report) for report in inputs.reports],
         "unmapped": [{"field": name, "values": count} for name, count in unmapped.most_common()],
         "devices": _devices(found),
         "links": inputs.static.get(LINKS.name, LINKS.empty()).height,
         "ports_missing_from_topology": [{"device": device, "port": port} for device, port in found.unknown_ports],
         "devices_without_telemetry": found.silent_devices,
-        "detectors": [_detector(detector, found.signals, once) for detector in DETECTORS],
+        "detectors": detectors,
+        "exporters": sorted(programs),
+        "enable": _to_enable(found.signals, programs) if any(map(_is_prometheus, inputs.reports)) else [],
         "notes": inputs.notes,
     }
 
@@ -40,6 +46,10 @@ def show(report: dict[str, Any], output: Format) -> None:
     if output is Format.CSV:
         print_rows(report["files"], output, _FILE_COLUMNS)
         return
+    refused = [f"{each['file']}: {each['reason']}" for each in report["refused"]]
+    _section("Refused", refused)
+    if refused:
+        say()
     print_rows(_folded(report["files"]), output, _FILE_COLUMNS)
     skipped = sum((Counter(file["skipped_by_reason"]) for file in report["files"]), Counter[str]())
     _section("Skipped", [f"{reason}: {count:,}" for reason, count in skipped.most_common()])
@@ -61,7 +71,31 @@ def show(report: dict[str, Any], output: Format) -> None:
         f"{each['detector']}: needs {'; '.join(each['needs'])}" for each in report["detectors"] if not each["can_run"]
     ]
     _section("Detectors that cannot", unable)
-    _section("Notes", report["notes"])
+    steps = [f"{each['program']}: {each['step']}; for {', '.join(each['detectors'])}" for each in report["enable"]]
+    _section("To enable more", steps)
+    reasons = {each["reason"] for each in report["refused"]}
+    _section("Notes", [note for note in report["notes"] if not note.endswith(tuple(reasons))])
+
+
+def _is_refused(report: Report) -> bool:
+    return not (report.rows.total() or report.is_log)
+
+
+def _is_prometheus(report: Report) -> bool:
+    return any(name.startswith("Prometheus") for name in report.formats) and bool(report.rows or report.unmapped)
+
+
+def _to_enable(signals: set[str], programs: set[str]) -> list[dict[str, Any]]:
+    """For each change to an exporter, the detectors that lack what it gives."""
+    helped: dict[tuple[str, str], list[str]] = {}
+    for detector in DETECTORS:
+        for choices in (need.split("|") for need in detector.needs):
+            for way in () if signals.intersection(choices) else ways_to_get(choices, programs):
+                helped.setdefault(way, []).append(detector.name)
+    return [
+        {"program": program, "step": step, "running": program in programs, "detectors": list(dict.fromkeys(names))}
+        for (program, step), names in sorted(helped.items(), key=lambda each: (each[0][0] not in programs, each[0][0]))
+    ]
 
 
 def _file(report: Report) -> dict[str, Any]:

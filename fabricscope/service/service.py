@@ -10,6 +10,7 @@ from contextlib import ExitStack, closing
 from typing import TypeVar
 
 from fabricscope.config import Config
+from fabricscope.ingest.collectors.polling import pollers
 from fabricscope.ingest.collectors.relay import Relay
 from fabricscope.ingest.counters.stream import Tally
 from fabricscope.ingest.event_time.times import AFTER_ALL
@@ -64,6 +65,7 @@ class Service:
                 transport, config.kafka, config.readers, store, self.worker_id, role is not Role.CORRELATOR
             )
             self._relay.scrape(on=False)
+        self._pollers = pollers(transport, config.kafka, config.readers, store)
         self._topics, self._store_id = Topics(config.kafka), store.tables[INCIDENT_LOG.name].identity()
         self._layout = self._topics.layout(transport)
         self._worker: Worker | None = None
@@ -88,6 +90,9 @@ class Service:
             if self._relay:
                 self._relay.start()
                 stack.callback(self._relay.close)
+            for poller in self._pollers:
+                poller.start()
+                stack.callback(poller.close)
             while not stop.wait(POLL_S):
                 self._follow(*membership.assignment())
                 self._note_activity()
@@ -111,6 +116,8 @@ class Service:
         correlates = Partition(self._topics.incidents, 0) in assigned
         if self._relay:
             self._relay.scrape(on=correlates)
+        for poller in self._pollers:
+            poller.active = correlates
         if time.monotonic() - self._looked_s >= _CHECK_TOPICS_S and any(
             assignment.reachable for assignment in self._assignments
         ):
@@ -182,6 +189,9 @@ class Service:
         if self._relay:
             self._relay.check()
             self._busy_ns = self._busy_ns if self._relay.idle else time.time_ns()
+        for poller in self._pollers:
+            poller.check()
+            self._busy_ns = self._busy_ns if poller.idle else time.time_ns()
 
     def _idle_for(self, limit_ns: int) -> bool:
         """A worker is not done until the correlator, wherever it runs, has seen the end of every shard."""

@@ -12,6 +12,8 @@ from fabricscope.ingest.readers.folders import details_given, details_in, size_o
 from fabricscope.ingest.readers.formats import delimited, history, ib_sysfs, parquet
 from fabricscope.ingest.readers.merge import Load, TimeMerge
 from fabricscope.ingest.readers.names import Names
+from fabricscope.ingest.readers.prometheus import servers
+from fabricscope.ingest.readers.prometheus.client import Server
 from fabricscope.ingest.readers.reading import InputReading, Session, safe_text
 from fabricscope.ingest.readers.recorded_clocks import RecordedClocks
 from fabricscope.ingest.readers.report import Report, notes_on, nothing_read, place_of_reject
@@ -19,7 +21,7 @@ from fabricscope.ingest.readers.settings import ReaderSettings
 from fabricscope.ingest.readers.source import Source
 from fabricscope.ingest.readers.time_range import period_of, within
 from fabricscope.ingest.validation.conflicts import COUNTED, SOURCE, CounterCheck, cabling_conflict
-from fabricscope.model.errors import InputError
+from fabricscope.model.errors import FabricscopeError, InputError
 from fabricscope.model.schema import Batch, Table, concat
 from fabricscope.model.tables import DEVICES, LINKS, REJECTS, TABLES
 
@@ -46,7 +48,7 @@ class Inputs:
         self._settings = settings
         self._session = Session(settings, self._receive)
         self._session.assume = assume
-        self._names = Names(settings.aliases, self._session.port_aliases)
+        self._names = Names(settings.aliases, self._session.port_aliases, self._session.port_synonyms)
         self._merge, self._clocks = TimeMerge(), clocks
         self._static: list[Batch] = []
         self._rejects: list[pl.DataFrame] = []
@@ -101,8 +103,11 @@ class Inputs:
                 raise nothing_read(report)
 
     def open(self, paths: Sequence[Path], topology: Path | None = None, table: Table | None = None) -> None:
+        if urls := list(filter(None, map(servers.url_of, paths))):
+            self._read_servers(urls)
         for number, path in enumerate(paths):
-            self._read_path(path, details_given(self._settings, number, len(paths)), table)
+            if not servers.url_of(path):
+                self._read_path(path, details_given(self._settings, number, len(paths)), table)
         self._session.finish()
         static = self._take_static()
         if topology is not None:
@@ -110,15 +115,17 @@ class Inputs:
             self._read_path(topology, details_given(self._settings, None, len(paths)), LINKS)
             self._session.finish()
             given = self._take_static()
-            if LINKS.name not in given and not self._session.assume:
+            tiers = given.get(DEVICES.name, DEVICES.empty())["parent"].count()
+            if LINKS.name not in given and not tiers and not self._session.assume:
                 self._check()
                 raise InputError(f"{topology}: it holds no links, so it cannot be the topology")
-            static = concat([{name: frame for name, frame in static.items() if name != LINKS.name}, given])
+            replaced = given.keys() & {LINKS.name}
+            static = concat([{name: frame for name, frame in static.items() if name not in replaced}, given])
         self._end_recording()
         self._check()
         links = self._names.among_themselves(static.pop(LINKS.name, LINKS.empty()))
         self._check_cabling()
-        self._names.know(links)
+        self._names.know(links, static.get(DEVICES.name))
         self.static = ({LINKS.name: links} if links.height else {}) | self._names.apply(static)
         if not self.has_text:
             # Parquet was written by a program, and looking its names up would slow the largest inputs.
@@ -187,6 +194,20 @@ class Inputs:
             named = table_named(each)
             if not (table and named and named.time):
                 self._read(each, given, named, required=each == path)
+
+    def _read_servers(self, urls: list[str]) -> None:
+        """Together, as they may be replicas of each other."""
+        asked = [Server(url, self._settings.prometheus) for url in dict.fromkeys(urls)]
+        reading = InputReading(self._session, " and ".join(server.name for server in asked))
+        self._source, self._capture = len(self.reports), reading.report.source
+        self.reports.append(reading.report)
+        self._required.append(reading.report)
+        try:
+            servers.read(asked, reading, self._progress)
+        except FabricscopeError as error:
+            if not self._session.assume or reading.report.rows:
+                raise
+            reading.note(f"Passed over: {str(error).removeprefix(f'{reading.report.source}: ')}.")
 
     def _read_store(self, location: str, untimed_only: bool) -> None:
         reading = InputReading(self._session, location)
@@ -284,8 +305,9 @@ def open_inputs(
     progress: Progress | None = None,
     clocks: RecordedClocks | None = None,
 ) -> Inputs:
-    """A path may be a store. `topology` replaces any links among them. `assume` reads what it can, and reports.
+    """A path may be a store, or a Prometheus server's URL.
 
+    `topology` replaces any links among them. `assume` reads what it can, and reports.
     `progress` is given the bytes read and the bytes found so far, since opening reads text files through.
     With `clocks`, rows have `AHEAD` where a clock is wrong, and are ordered by their true times.
     """

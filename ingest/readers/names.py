@@ -10,33 +10,47 @@ import polars as pl
 from fabricscope.ingest.readers.settings import Aliases
 from fabricscope.model.schema import Batch
 from fabricscope.model.tables import LINKS, TABLES
+from fabricscope.model.topology import NIC_NAME, without_domain
 
 # The columns that name a device, each with the one that names its port.
 _ENDS = {"device": "port", "host": "port", "a_device": "a_port", "b_device": "b_port", "src": None, "dst": None}
 _ETHERNET = re.compile(r"(?:e|et|eth|ethernet)-?(\d+(?:[-_/]\d+)*)")
+_PCI_FUNCTION = re.compile(r"(?:en|roce|rdma|ib)((?:P\d+)?p\d+s\d+(?:f\d+)?)(?:np\d+|:1)?")
+_FIRST_PORT = re.compile(r"(mlx\d_\w+|bnxt_re\d+)[:/]1")
+_NIC = re.compile(NIC_NAME)
 
 End = tuple[str, str | None]
+ByPort = Mapping[tuple[str, str], str]
 
 
 class Names:
-    def __init__(self, aliases: Aliases, learned: Mapping[tuple[str, str], str] | None = None) -> None:
+    def __init__(self, aliases: Aliases, learned: ByPort | None = None, synonyms: ByPort | None = None) -> None:
+        """`learned` are aliases that the inputs gave. A synonym is used only if the topology has it."""
         self._aliases = aliases
         self._learned = {} if learned is None else learned
+        self._synonyms = {} if synonyms is None else synonyms
         self._ports: dict[str, set[str]] = {}
+        self._nics: dict[str, set[str]] = {}
+        """By server, where each of its NICs is a device of its own."""
         self._by_short_name: dict[str, set[str]] = {}
         self._changed: dict[End, End] = {}
         self._unchanged: set[End] = set()
         self.matched: dict[str, str] = {}
         """Names that were matched to the topology by their likeness."""
 
-    def know(self, links: pl.DataFrame) -> None:
+    def know(self, links: pl.DataFrame, devices: pl.DataFrame | None = None) -> None:
         """From now on, a name that the topology lacks takes its one look-alike there."""
         self._ports, self._by_short_name = defaultdict(set), defaultdict(set)
         self._changed, self._unchanged = {}, set()
         for end in "ab":
             for device, port in links.select(f"{end}_device", f"{end}_port").iter_rows():
                 self._ports[device].add(port)
-        for device in self._ports:
+        servers = {} if devices is None else dict(devices.drop_nulls("node").select("device", "node").iter_rows())
+        self._nics = defaultdict(set)
+        for device, ports in self._ports.items():
+            if node := servers.get(device) or (len(ports) <= 2 and (named := _NIC.fullmatch(device)) and named[1]):
+                self._nics[node].add(device)
+        for device in (*self._ports, *self._nics):
             self._by_short_name[_short(device)].add(device)
 
     def apply(self, batch: Batch) -> Batch:
@@ -51,7 +65,7 @@ class Names:
         """LLDP has each switch under its short name at its own ports, and under its full name at its neighbours'."""
         links = self.apply({LINKS.name: links})[LINKS.name]
         devices = set(links["a_device"]) | set(links["b_device"])
-        full = {name: short for name in devices if (short := _without_domain(name)) != name and short in devices}
+        full = {name: short for name in devices if (short := without_domain(name)) != name and short in devices}
         return links.with_columns(pl.col("a_device", "b_device").replace(full)) if full else links
 
     def _rename(self, frame: pl.DataFrame) -> pl.DataFrame:
@@ -89,19 +103,32 @@ class Names:
             return device, None
         spellings = (f"{device}:{port}", f"{given}:{port}", port)
         alias = next((self._aliases.ports[key] for key in spellings if key in self._aliases.ports), None)
-        if alias or port in self._ports.get(device, ()):
-            return device, alias or port
-        # ibnetdiscover has `host mlx5_0` with port 1, where the host's own counters have `mlx5_0:1`.
-        adapter, _, number = port.rpartition(":")
-        if number in self._ports.get(f"{_without_domain(device)} {adapter}", ()):
-            return f"{_without_domain(device)} {adapter}", number
-        if (device, port) in self._learned:
+        if (port := alias or port) in self._ports.get(device, ()):
+            return device, port
+        if not alias and (device, port) in self._learned:
             return device, self._learned[device, port]
-        alike = [known for known in self._ports.get(device, ()) if _port_shape(known) == _port_shape(port)]
-        return device, self._match(port, alike)
+        for spelling in filter(None, (port, self._synonyms.get((given, port)))):
+            if len(ends := self._on_nics(device, spelling)) == 1:
+                return ends[0]
+            alike = [known for known in self._ports.get(device, ()) if _port_shape(known) == _port_shape(spelling)]
+            if len(alike) == 1:
+                return device, self._match(port, alike)
+        return device, port
+
+    def _on_nics(self, server: str, port: str) -> list[End]:
+        """ibnetdiscover has `host mlx5_0` with port 1, where the host's own counters have `mlx5_0:1`."""
+        adapter, _, number = port.rpartition(":") if ":" in port else (port, "", "")
+        found: list[End] = []
+        for nic in self._nics.get(server, ()):
+            own = self._ports[nic]
+            if _port_shape(nic[len(server) + 1 :]) == _port_shape(adapter):
+                found += [(nic, known) for known in own if known == number or (len(own) == 1 and number in ("", "1"))]
+            else:
+                found += [(nic, known) for known in own if _port_shape(known) == _port_shape(port)]
+        return found
 
     def _similar_device(self, name: str) -> str:
-        if name in self._ports:
+        if name in self._ports or name in self._nics:
             return name
         short = _short(name)
         # containerlab calls its containers clab-<lab>-<node>, and both parts can hold hyphens.
@@ -120,16 +147,18 @@ class Names:
         return alike[0]
 
 
-def _without_domain(name: str) -> str:
-    match = re.fullmatch(r"([^.]+)(\.[\w-]+)*\.[A-Za-z]{2,}", name)
-    return match[1] if match else name
-
-
 def _short(name: str) -> str:
-    return _without_domain(name).lower()
+    return without_domain(name).lower()
 
 
 def _port_shape(port: str) -> str:
-    """`e1-1`, `eth1_1`, `Et1/1` and `ethernet-1/1` are alike. `eth0` is a management port, and not `Ethernet0`."""
+    """`e1-1`, `eth1_1`, `Et1/1` and `ethernet-1/1` are alike. `eth0` is a management port, and not `Ethernet0`.
+
+    So are `mlx5_0` and its first port, and the names that udev gives one PCI function: `rocep26s0` and `enp26s0np0`.
+    """
+    if function := _PCI_FUNCTION.fullmatch(port):
+        return f"pci {function[1]}"
+    if adapter := _FIRST_PORT.fullmatch(port):
+        return adapter[1]
     match = _ETHERNET.fullmatch(port.lower())
     return "e" + re.sub("[-_]", "/", match[1]) if match and port != "eth0" else port.lower()

@@ -51,6 +51,7 @@ class Collector(Protocol):
 
 
 C = TypeVar("C", bound=Collector)
+T = TypeVar("T")
 
 
 class Session:
@@ -64,11 +65,20 @@ class Session:
         """Stand in for missing details, with a note, to show what a file holds."""
         self.notes: list[str] = []
         self.port_aliases: dict[tuple[str, str], str] = {}
+        self.port_synonyms: dict[tuple[str, str], str] = {}
+        """A port's other name, for a topology that uses it."""
+        self._shared: dict[Any, Any] = {}
         self._collectors: dict[type, Any] = {}
 
     @cached_property
     def samples(self) -> Samples:
         return Samples(self.settings)
+
+    def shared(self, make: Callable[["Session"], T]) -> T:
+        """What a reader remembers between its inputs."""
+        if make not in self._shared:
+            self._shared[make] = make(self)
+        return self._shared[make]
 
     def collector(self, kind: type[C]) -> C:
         if kind not in self._collectors:
@@ -147,9 +157,9 @@ class InputReading:
         if count:
             self.report.skipped[reason] += count
 
-    def unmapped(self, name: str) -> None:
+    def unmapped(self, name: str, times: int = 1) -> None:
         names = self.report.unmapped
-        names[name if name in names or len(names) < _MOST_NAMES else "(others)"] += 1
+        names[name if name in names or len(names) < _MOST_NAMES else "(others)"] += times
 
     def note(self, text: str) -> None:
         if text not in self.report.notes and len(self.report.notes) < 100:

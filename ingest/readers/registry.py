@@ -25,6 +25,8 @@ from fabricscope.ingest.readers.formats import (
     ptm,
     ras,
     rows,
+    slurm_jobs,
+    slurm_topology,
     sonic_cli,
     sonic_config,
     sonic_counters,
@@ -59,6 +61,8 @@ JSON_FORMATS = (
     JsonFormat("gnmic json", gnmic.is_notification, gnmic.read_notification, streamed=True),
     JsonFormat("Telegraf JSON", telegraf.is_metric, telegraf.read_json, streamed=True),
     JsonFormat("NCCL Inspector", nccl_inspector.recognises, nccl_inspector.read, streamed=True),
+    JsonFormat("Prometheus answer", prometheus.is_answer, prometheus.read_answer),
+    JsonFormat("Slurm JSON", slurm_jobs.is_json, slurm_jobs.read_json),
     JsonFormat("Kineto trace", kineto.recognises, kineto.read),
     JsonFormat("Flight Recorder", flight_recorder.recognises, flight_recorder.read),
     JsonFormat("nccl-tests JSON", nccl_tests.is_json, nccl_tests.read_json),
@@ -86,6 +90,9 @@ TERMINAL_FORMATS = (
 _TELEGRAF = TextFormat("Telegraf line protocol", telegraf.is_line_protocol, telegraf.read_lines)
 _NCCL_TESTS = TextFormat("nccl-tests", nccl_tests.recognises, nccl_tests.read)
 TEXT_FORMATS = (
+    TextFormat("Slurm jobs", slurm_jobs.is_table, slurm_jobs.read_table),
+    TextFormat("scontrol show job", slurm_jobs.is_scontrol, slurm_jobs.read_scontrol),
+    TextFormat("Slurm topology", slurm_topology.recognises, slurm_topology.read),
     TextFormat("NetBox cables", netbox.recognises, netbox.read),
     _NCCL_TESTS,
     TextFormat("ibnetdiscover", ibnetdiscover.recognises, ibnetdiscover.read),

@@ -28,6 +28,8 @@ class Report:
     """Sound lines or records that hold nothing to store, by reason."""
     unmapped: Counter[str] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
+    programs: set[str] = field(default_factory=set)
+    """The exporters whose metrics it has."""
 
     def count(self, batch: Batch) -> None:
         for name, frame in batch.items():
@@ -66,7 +68,7 @@ def place_of_reject(report: Report) -> str:
     return f"{'row' if 'Parquet' in report.formats else 'line'} {report.first_reject}"
 
 
-def nothing_read(report: Report) -> InputError:
+def why_unread(report: Report) -> str:
     if report.rejected:
         why = f"{place_of_reject(report)}"
     elif report.notes:
@@ -78,6 +80,9 @@ def nothing_read(report: Report) -> InputError:
         why = f"none of its fields is mapped or has a value ({names}...); see readers.paths in the config"
     else:
         why = f"it holds only {', '.join(report.skipped)}" if report.skipped else "it has no data"
-    return InputError(
-        f"{report.source}: no rows were read{f' as {report.formats[0]}' if report.formats else ''}: {why}"
-    )
+    return why
+
+
+def nothing_read(report: Report) -> InputError:
+    read_as = f" as {report.formats[0]}" if report.formats else ""
+    return InputError(f"{report.source}: no rows were read{read_as}: {why_unread(report)}")

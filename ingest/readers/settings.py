@@ -8,9 +8,11 @@ import polars as pl
 from pydantic import AfterValidator, Field, field_validator
 
 from fabricscope.ingest.validation.cells import TimeUnit
+from fabricscope.model.http_access import HttpAccess
+from fabricscope.model.secret import Secret
 from fabricscope.model.settings import Duration, Settings
 from fabricscope.model.tables import EVENTS, TABLES
-from fabricscope.model.units import SECOND
+from fabricscope.model.units import MINUTE, SECOND
 
 MB = 1_000_000
 SAMPLED = [table for table in TABLES.values() if table.shape == "samples" and table.partition_key == "device"]
@@ -117,6 +119,33 @@ class ScrapeTarget(Settings):
     """By default, the URL's host."""
 
 
+class PrometheusSettings(HttpAccess):
+    urls: tuple[str, ...] = ()
+    """The servers that the service follows."""
+    headers: dict[Annotated[str, Field(pattern=r"^[\w-]+$")], str | Secret] = Field(default_factory=dict)
+    """Such as Mimir's X-Scope-OrgID."""
+    match: str | None = None
+    """Label matchers that every series must pass, such as `cluster="east"`."""
+    timeout: Duration = Field(2 * MINUTE, gt=0)
+    retries: int = Field(4, ge=0, le=20)
+    poll_interval: Duration = Field(10 * SECOND, ge=SECOND // 10)
+    delay: Duration = Field(5 * SECOND, ge=0)
+    """How long a scrape is given to finish before it is read."""
+    overlap: Duration = Field(MINUTE, ge=0)
+    """How far each poll reads back, for samples that reached the server late."""
+    warm_up: Duration = Field(10 * MINUTE, ge=0)
+    """How far back a new store begins."""
+
+
+class SlurmSettings(Settings):
+    source: Literal["sacct", "scontrol"] | None = None
+    """The command that the service polls."""
+    prefix: tuple[str, ...] = ()
+    """What runs the command elsewhere, such as `[ssh, login1]`."""
+    poll_interval: Duration = Field(30 * SECOND, ge=SECOND // 10)
+    timeout: Duration = Field(MINUTE, gt=0)
+
+
 class Limits(Settings):
     message_bytes: int = Field(16 * MB, gt=0)
     """Of one Kafka message, one scrape, or one line of a text file."""
@@ -136,6 +165,8 @@ class ReaderSettings(Settings):
     """Kafka topics that other tools write."""
     scrape: tuple[ScrapeTarget, ...] = ()
     scrape_interval: Duration = Field(15 * SECOND, ge=SECOND // 10)
+    prometheus: PrometheusSettings = PrometheusSettings()
+    slurm: SlurmSettings = SlurmSettings()
     paths: tuple[PathRule, ...] = ()
     """Tried before the built-in ones."""
     log_patterns: tuple[LogPattern, ...] = ()
@@ -147,7 +178,7 @@ class ReaderSettings(Settings):
     """The sample interval of a subscription that leaves out unchanged values. They are then filled in."""
     timestamp_unit: TimeUnit | None = None
     timezone: str = "UTC"
-    """Of the local times in logs, such as `Europe/Berlin`."""
+    """Of the local times in logs and Slurm's output, such as `Europe/Berlin`."""
     decimal_mark: Literal[".", ","] | None = None
     job: str | None = None
     device: tuple[str, ...] = ()

@@ -219,6 +219,6 @@ def test_infiniband_sysfs():
 
 def test_node_exporter():
     name = "node_exporter/infiniband.prom"
-    assert len(leaves(path(name))) == 51
+    assert sample(name, **SNAPSHOT)["ports"]["port"].sort().to_list() == ["i40iw0:1", "mlx4_0:1", "mlx4_0:2"]
     row = sample(name, **SNAPSHOT).one("ports", "tx_bytes", "xmit_wait", "speed_gbps", port="mlx4_0:1")
     assert row == (14933760, 4294967295, 40)

@@ -17,7 +17,7 @@ _CSV_COLUMNS = ("id", "kind", "severity", "layer", "state", "start_ns", "end_ns"
 @with_input_options
 def command(
     paths: Annotated[
-        list[Path], typer.Argument(help="Captures, files and stores, recognised by content.", metavar="PATH...")
+        list[Path], typer.Argument(help="Captures, files, stores and Prometheus URLs.", metavar="PATH...")
     ],
     inputs: InputOptions,
     topology: Annotated[Path | None, typer.Option(help="Links, if the inputs have none.", metavar="FILE")] = None,

@@ -9,7 +9,7 @@ from fabricscope.cli.output import Format, FormatOption
 
 @with_input_options
 def command(
-    paths: Annotated[list[Path], typer.Argument(help="Captures and files, recognised by content.", metavar="PATH...")],
+    paths: Annotated[list[Path], typer.Argument(help="Captures, files and Prometheus URLs.", metavar="PATH...")],
     inputs: InputOptions,
     topology: Annotated[Path | None, typer.Option(help="Links, if the inputs have none.", metavar="FILE")] = None,
     config: Annotated[Path | None, typer.Option(help="Settings, in YAML.", metavar="FILE")] = None,

@@ -66,7 +66,10 @@ def parse(source: Source, reading: InputReading) -> Subnet:
 
 
 def read(source: Source, reading: InputReading) -> None:
-    fabric = parse(source, reading)
+    add_rows(parse(source, reading), reading)
+
+
+def add_rows(fabric: Subnet, reading: InputReading) -> None:
     inside = {guid for guid, text in fabric.descriptions.items() if "aggregation node" in text.lower()}
     names, neighbours = node_names(fabric.descriptions), dict[str, set[str]]()
     for ((a, a_port), (b, b_port)), speed in fabric.links.items():
@@ -85,7 +88,7 @@ def read(source: Source, reading: InputReading) -> None:
                 DEVICES, device=names[guid], role="leaf" if guid in leaves else "spine" if peers & leaves else "core"
             )
         else:
-            server = re.fullmatch(r"(\S+) (HCA-\d+|\w+_\d+)", names[guid])
+            server = re.fullmatch(r"(\S+) (HCA-\d+|\w+_\d+|[0-9a-f]{16})", names[guid])
             reading.row(DEVICES, device=names[guid], role="host", node=server and server[1])
 
 

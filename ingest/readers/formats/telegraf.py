@@ -100,12 +100,12 @@ def _metric(reading: InputReading, name: object, tags: dict[str, Any], fields: d
         if "name" not in tags and isinstance(fields.get("name"), str):
             tags = tags | {"name": fields["name"].strip('"')}
         prefix = tags.get("path") or ""
-        values = {_full_path(prefix, key): value for key, value in fields.items()}
+        values = {full_path(prefix, key): value for key, value in fields.items()}
         gnmi.notification(reading, tags.get("source"), stamp, tags, values)
 
 
 @lru_cache(maxsize=65536)
-def _full_path(prefix: str, field: str) -> str:
+def full_path(prefix: str, field: str) -> str:
     """The `path` tag and the field's name may overlap, or leave a gap."""
     above = [name for name, _ in split_path(prefix)]
     below = [plain(name) for name, _ in split_path(field)]

@@ -8,7 +8,7 @@ from importlib.resources import files
 
 import yaml
 
-from fabricscope.ingest.readers.settings import PathRule
+from fabricscope.ingest.readers.settings import Aliases, PathRule
 from fabricscope.model.schema import Column, Table
 from fabricscope.model.tables import TABLES
 
@@ -18,6 +18,12 @@ _KEY = re.compile(r"\[([^=\]]+)=((?:[^\]\\]|\\.)*)\]")
 _DEEPER_KEYS = ("index", "subinterface_index", "priority", "queue_number", "queue_name", "neighbor_address")
 # What lists of PHYs, lanes and the like are keyed by.
 _INSTANCE_KEYS = ("index", "id", "name", "number", "lane")
+_MULTICAST_FROM = 8
+_QUEUE_NAME = re.compile(
+    r"(?:.*\d[-:_]|.*:)??(?:(?P<multicast>mc|multicast)|uc|unicast|all|q|queue|txq|tc|pg|pfc|prio|priority)?"
+    r"[-_ ]?(?P<number>[0-9]{1,3})",
+    re.IGNORECASE,
+)
 
 Element = tuple[str, dict[str, str]]
 
@@ -51,6 +57,16 @@ def split_path(path: str) -> list[Element]:
 
 def plain(name: str) -> str:
     return name.lower().replace("-", "_")
+
+
+def queue_number(name: str, aliases: Aliases) -> int | None:
+    if name in aliases.queues:
+        return aliases.queues[name]
+    match = _QUEUE_NAME.fullmatch(name[:100])
+    if match is None:
+        return None
+    number = int(match["number"])
+    return number + _MULTICAST_FROM if match["multicast"] and number < _MULTICAST_FROM else number
 
 
 @cache

@@ -259,6 +259,52 @@ node_exporter:
     out_of_sequence_packets_received_total: *loss
     roce_adp_retransmits_total: *loss
 
+other_exporters:
+  # EFA has no pause. Its transport sends again what the network loses.
+  - under: efa
+    rx_bytes: ports.rx_bytes
+    tx_bytes: ports.tx_bytes
+    rx_drops: ports.rx_discards
+    retrans_pkts: ports.retransmits
+  - under: snmp
+    ifOperStatus: ports.up
+    ifHighSpeed: {column: ports.speed_gbps, scale: 0.001, skip_zero: true}
+    ifHCInOctets: ports.rx_bytes
+    ifHCOutOctets: ports.tx_bytes
+    ifInErrors: ports.rx_errors
+    dot3StatsFCSErrors: ports.rx_errors
+    ifInDiscards: ports.rx_discards
+    ifOutDiscards: ports.tx_discards
+    dot3HCInPauseFrames: {column: queues.pfc_rx_frames, queue: 255, skip_zero: true}
+    dot3HCOutPauseFrames: {column: queues.pfc_tx_frames, queue: 255, skip_zero: true}
+    # CISCO-PFC-EXT-MIB, which SONiC serves too
+    cpfcIfPriorityIndications: queues.pfc_rx_frames
+    cpfcIfPriorityRequests: queues.pfc_tx_frames
+  - under: sonic_exporter
+    interface_operational_status: ports.up
+    interface_speed_bytes: {column: ports.speed_gbps, scale: 8.0e-9}
+    interface_receive_bytes: ports.rx_bytes
+    interface_transmit_bytes: ports.tx_bytes
+    interface_receive_errs_error: ports.rx_errors
+    interface_receive_errs_discard: ports.rx_discards
+    interface_transmit_errs_discard: ports.tx_discards
+    interface_receive_errs_pause: {column: queues.pfc_rx_frames, queue: 255, skip_zero: true}
+    interface_transmit_errs_pause: {column: queues.pfc_tx_frames, queue: 255, skip_zero: true}
+    queue_bytes: queues.tx_bytes
+    queue_packets: queues.tx_packets
+    queue_dropped_packets: queues.dropped_packets
+    queue_watermark_bytes_periodic_shared: queues.peak_bytes
+    queue_watermark_bytes_user_shared: queues.peak_bytes
+  # From version 0.10 it multiplies the data counters by 4 itself.
+  - under: infiniband_exporter
+    receive_data_bytes: ports.rx_bytes
+    transmit_data_bytes: ports.tx_bytes
+    receive_errors: *received_errors
+    transmit_discards: *sent_discards
+    symbol_error: *symbol_errors
+    link_downed: *link_downs
+    transmit_wait: ports.xmit_wait
+
 gpus:
   - under: dcgm
     pci_bus_id: gpus.pci_address

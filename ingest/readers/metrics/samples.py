@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from fabricscope.ingest.readers.metrics.conversion import LARGEST, converted
 from fabricscope.ingest.readers.metrics.instances import Instances
-from fabricscope.ingest.readers.metrics.paths import PathMap, Target
+from fabricscope.ingest.readers.metrics.paths import PathMap, Target, queue_number
 from fabricscope.ingest.readers.metrics.sample_rows import Key, SampleRows, as_integer
 from fabricscope.ingest.readers.metrics.series_state import Device, Place, Series
 from fabricscope.ingest.readers.settings import ReaderSettings
@@ -15,12 +15,6 @@ from fabricscope.ingest.validation.rows import NAME_BYTES
 from fabricscope.model.tables import GPUS
 
 _MOST_CACHED = 50_000
-_MULTICAST_FROM = 8
-_QUEUE_NAME = re.compile(
-    r"(?:.*\d[-:_]|.*:)??(?:(?P<multicast>mc|multicast)|uc|unicast|all|q|queue|txq|tc|pg|pfc|prio|priority)?"
-    r"[-_ ]?(?P<number>[0-9]{1,3})",
-    re.IGNORECASE,
-)
 
 
 Tags = Mapping[str, Any]
@@ -107,7 +101,7 @@ class Samples:
             part = _name(port, target.table.keys[2])
             key = (_name(name, "device"), _gpu_number(part) if target.table.name == GPUS.name else part)
             if queue is not None or target.queue_tag:
-                number = self._queue_number(str(queue))
+                number = queue_number(str(queue), self._settings.aliases)
                 if number is None:
                     to.unmapped(f"queue {queue} (give its number in readers.aliases.queues)")
                     return None
@@ -119,15 +113,6 @@ class Samples:
         series = device.series[place] = Series(self._series_count, target.rank)
         self._devices[name], self._series_count = device, self._series_count + 1
         return series
-
-    def _queue_number(self, name: str) -> int | None:
-        if name in self._settings.aliases.queues:
-            return self._settings.aliases.queues[name]
-        match = _QUEUE_NAME.fullmatch(name[:100])
-        if match is None:
-            return None
-        number = int(match["number"])
-        return number + _MULTICAST_FROM if match["multicast"] and number < _MULTICAST_FROM else number
 
     def _takes_over(self, series: Series, target: Target) -> bool:
         """When a better counter turns up, the step from the other to it must not look like an increase."""
