@@ -14,6 +14,7 @@ from fabricscope.analytics.detectors.rules import RuleWindow
 from fabricscope.analytics.incidents.tracker import Tracker
 from fabricscope.analytics.settings import DiagnosisSettings
 from fabricscope.analytics.state.jobs.jobs import Jobs
+from fabricscope.analytics.state.logs.event import due_times
 from fabricscope.analytics.state.ports.ports import OF_PORTS, PortState
 from fabricscope.analytics.state.probes import Probes
 from fabricscope.analytics.state.reuse import Reuse
@@ -27,7 +28,7 @@ from fabricscope.ingest.wire.digest_tables import DEVICE_SUMMARIES, DIGEST_TABLE
 from fabricscope.model.errors import InputError
 from fabricscope.model.incident import Incident
 from fabricscope.model.schema import Batch, concat
-from fabricscope.model.tables import COLLECTIVES, DEVICES, LINKS, PLACEMENT, PROBES
+from fabricscope.model.tables import COLLECTIVES, DEVICES, EVENTS, LINKS, PLACEMENT, PROBES
 from fabricscope.model.topology import Topology
 from fabricscope.model.units import SECOND
 
@@ -61,7 +62,7 @@ class Correlator:
         self._new_rows: list[Batch] = []
         self._states: dict[Any, Any] = {}
         self._signals: set[str] = set()
-        self._now_ns = self._recorded_ns = BEFORE_ALL
+        self._now_ns = self._recorded_ns = self._paced_ns = BEFORE_ALL
         self._due_ns: int | None = None
         """The end of the tick whose rows have not been evaluated yet."""
 
@@ -95,6 +96,7 @@ class Correlator:
             if self._due_ns is not None and end_ns != self._due_ns:
                 changed += self.evaluate()
             self._recorded_ns = max(self._recorded_ns, _recorded_until(batch, parts))
+            self._paced_ns = max(self._paced_ns, last_ns) if parts.keys() != {EVENTS.name} else self._paced_ns
             if self._now_ns > BEFORE_ALL and first_ns - self._now_ns > _GAP_POLLS * self.ports.interval_ns:
                 self._now_ns = first_ns - 1
                 changed += self.evaluate()
@@ -113,10 +115,10 @@ class Correlator:
     def evaluate(self, last: bool = False) -> list[Incident]:
         now_ns = self._now_ns
         fabric = self.ports.fabric(now_ns, self.diagnosed_ns, self._signals)
-        self.jobs.update(now_ns)
+        self.jobs.update(now_ns, paced_ns := min(self._paced_ns, now_ns))
         self._reuse, rows, self._new_rows = Reuse(fabric.wiring, self._reuse), concat(self._new_rows), []
         state = fabric, self._reuse, self.jobs, self.probes, self._settings.pauses
-        snapshot = Snapshot(*state, self.tick_ns, min(self._recorded_ns, now_ns), rows, self._states, last)
+        snapshot = Snapshot(*state, self.tick_ns, min(self._recorded_ns, now_ns), paced_ns, rows, self._states, last)
         findings: list[Finding] = []
         for detector in DETECTORS:
             if detector.can_run(self._signals):
@@ -146,6 +148,8 @@ class Correlator:
             rows = rows | {PROBES.name: probes.filter(newer) if resuming else probes}
         times = {name: event_times(DIGEST_TABLES[name], frame) for name, frame in rows.items() if frame.height}
         latest_ns, ordered = max([self._now_ns, 0, *(int(ns.max()) for ns in times.values())]), {}
+        if EVENTS.name in times:
+            times[EVENTS.name] = due_times(rows[EVENTS.name], times[EVENTS.name])
         for name, ns in times.items():
             frame = rows[name].hstack([event_ns := pl.Series("event_ns", np.where(ns == BEFORE_ALL, latest_ns, ns))])
             # Each shard's rows are in order already, and NumPy's stable sort merges such runs.

@@ -25,6 +25,15 @@ def require(*programs):
         _lacking(f"{' and '.join(missing)} on the PATH")
 
 
+def pytorch():
+    """A Python that has PyTorch's CPU build, which .ci/run installs. It does not have fabricscope."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    python = Path(os.environ.get("FABRICSCOPE_TORCH_PYTHON") or cache / "fabricscope/pytorch-2.14.1/bin/python")
+    if not python.exists():
+        _lacking(f"PyTorch in {python}, or FABRICSCOPE_TORCH_PYTHON")
+    return python
+
+
 def samples(path):
     """Public sample data, which is other people's and so is kept beside the repository."""
     return _beside(f"data/{path}")

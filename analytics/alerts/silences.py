@@ -264,4 +264,4 @@ class _Reach:
         if root.port:
             return (root.device, root.port) in self.ports
         # A host goes quiet or slow with its switch. A neighbouring switch that fails, or a slow GPU, is news.
-        return root.device in self._hosts_behind and layer != "compute"
+        return root.device in self._hosts_behind and layer not in ("compute", "application")

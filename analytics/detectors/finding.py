@@ -14,7 +14,7 @@ from fabricscope.analytics.state.ports.pause_graph import PauseGraph, PauseSetti
 from fabricscope.analytics.state.probes import Probes
 from fabricscope.analytics.state.reuse import Reuse
 from fabricscope.analytics.state.topology.wiring import PortName, Wiring
-from fabricscope.model.incident import Evidence, Kind, Layer, Root, Severity, Victim
+from fabricscope.model.incident import Evidence, JobImpact, Kind, Layer, Root, Severity, Victim
 from fabricscope.model.schema import Batch
 from fabricscope.model.settings import Settings
 from fabricscope.model.text import sql_literal
@@ -51,6 +51,8 @@ class Snapshot:
     """The time between snapshots."""
     recorded_ns: int
     """Up to when anything is known to have been recorded. A collective's end may lie beyond a recording's."""
+    paced_ns: int
+    """The present by samples and timings alone. A log that goes on after them shows no job to be waiting."""
     rows: Batch
     """The rows since the previous snapshot, of each timed table but those of ports, probes and collectives."""
     states: dict[Any, Any]
@@ -119,6 +121,19 @@ class Measurement(NamedTuple):
         return Evidence(**self._asdict() | {"value": plain(self.value), "normal": normal})
 
 
+class Reported(NamedTuple):
+    """What a job's log says that it has lost, once that is past."""
+
+    since_ns: int
+    until_ns: int
+    """The latest at which its cause can have shown."""
+    hosts: frozenset[str]
+    """Where that cause may lie. Empty if anywhere."""
+    are_suspects: bool
+    """They are the hosts that are blamed, and not simply all of the job's."""
+    cost: JobImpact
+
+
 @dataclass(frozen=True)
 class Finding:
     """One sample's worth of a fault. It becomes an incident once it has persisted."""
@@ -167,6 +182,9 @@ class Finding:
     """However long they are. A sample that covers only the start of another fault may look the same."""
     members: frozenset[str] = frozenset()
     """Of a group that can grow and shrink. Findings that share one are the same fault, and keep its first key."""
+    reported: Reported | None = None
+    far_end_unknown: bool = False
+    """It is at a switch's port that no topology has."""
     effects: tuple[Kind, ...] | None = None
     """Of the kinds that its kind `explains`, those that this one can. By default, all."""
 

@@ -14,6 +14,7 @@ from fabricscope.analytics.detectors.finding import UNTRACED
 from fabricscope.analytics.detectors.registry import FABRIC, KINDS, OF_JOBS, OUTAGES, STOPPAGES, kind_of, precedence
 from fabricscope.analytics.incidents.impact import Reach
 from fabricscope.analytics.incidents.losses import Ledger
+from fabricscope.analytics.incidents.reported import explains_report
 from fabricscope.analytics.incidents.track import HEAD_START_SAMPLES, Track
 from fabricscope.model.incident import Kind
 
@@ -36,6 +37,10 @@ def order(track: Track) -> tuple[float, int, float, tuple[str, ...]]:
 def explains(cause: Track, symptom: Track, reach: Reach, ledger: Ledger) -> bool:
     if "rule" in (cause.kind, symptom.kind) or not _comes_first(cause, symptom):
         return False
+    if symptom.latest.layer == "application":
+        return False
+    if reported := symptom.latest.reported:
+        return explains_report(cause, symptom, reported, reach)
     effects = kind_of(cause.kind).explains if cause.latest.effects is None else cause.latest.effects
     if symptom.kind in effects and _is_beside(cause, symptom, reach, ledger):
         return True

@@ -94,6 +94,10 @@ class Reach:
             return set()
         return {*track.devices, *(device for device, port in track.victims if port is None)}
 
+    def is_cabled(self, track: Track) -> bool:
+        """Whether the topology knows where it is."""
+        return bool(track.whole) or bool(self._wiring.cabled[self._wiring.names.known_ids(track.ports)].any())
+
     def shares_a_device(self, one: Track, other: Track) -> bool:
         return not one.port_devices.isdisjoint(other.port_devices)
 

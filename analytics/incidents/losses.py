@@ -49,7 +49,7 @@ class _Account:
 class Ledger:
     def __init__(self) -> None:
         self._accounts: dict[str, _Account] = {}
-        self._paid_ns = self._now_ns = BEFORE_ALL
+        self._paid_ns = self._now_ns = self._paced_ns = BEFORE_ALL
 
     def charges(self, track: Track, job: Job) -> bool:
         return job.name in self._accounts and self._accounts[job.name].claims.get(track, 0) > 0
@@ -100,7 +100,7 @@ class Ledger:
     def settle(self, snapshot: Snapshot, reach: Reach, tracks: list[Track]) -> None:
         """`tracks` are the open faults that show at present."""
         self._now_ns, jobs = snapshot.fabric.now_ns, snapshot.jobs.by_name
-        suspects: dict[str, list[Track]] = {}
+        self._paced_ns, suspects = snapshot.paced_ns, dict[str, list[Track]]()
         for track in tracks:
             own = track.latest.root.job is not None
             for name in reach.jobs(track) if own else reach.losing and reach.losing.keys() & reach.jobs(track):
@@ -185,7 +185,7 @@ class Ledger:
             known = steps.baseline is not None
             since_ns = steps.done[-1].end_ns if known else job.wait.since_ns
             before_ns = account.stall[1] if account.stall[0] == since_ns else 0
-            lost_ns = max(before_ns, self._now_ns - since_ns - max(job.baseline_ns or 0, known * (job.step_ns or 0)))
+            lost_ns = max(before_ns, self._paced_ns - since_ns - max(job.baseline_ns or 0, known * (job.step_ns or 0)))
             _divide(job, lost_ns - before_ns, stalling)
             account.stall = since_ns, lost_ns
 

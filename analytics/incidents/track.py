@@ -63,6 +63,8 @@ class Track:
     in_use: bool | None = None
     """Traffic is known to have depended on the part, or nothing can tell. None until that is asked."""
     jobs: dict[str, JobImpact] = field(default_factory=dict)
+    reported: "dict[Track | str, JobImpact]" = field(default_factory=dict)
+    """What logs say that jobs have lost to it: by the symptom or, for earlier episodes, by the job."""
     symptoms: dict[Key, str] = field(default_factory=dict)
     ranks: dict[str, Any] = field(default_factory=dict)
     """Of a host's fault: the `job` and `ranks` there that it has stopped or slowed."""
@@ -72,6 +74,8 @@ class Track:
     cause: "Track | None" = None
     """What last explained it."""
     severity: Severity = "info"
+    own_severity: Severity = "info"
+    """Before a log's report was laid to it."""
     harm: float = 0.0
     drain_advice: DrainVerdict | None = None
     advised_beside: list[PortName] = field(default_factory=list)
@@ -120,6 +124,7 @@ class Track:
             self.counted_ns[kind] = sample.at_ns
             self.harm += finding.weight * sample.interval_ns / SECOND
         self._follow_level(finding)
+        self.take_loss(self, finding)
         if kind not in self.strongest or finding.weight >= 0.98 * self.strongest[kind].weight:
             self.strongest[kind] = finding
         self.cover(finding.ports)
@@ -140,6 +145,26 @@ class Track:
             # The first samples of a fault only fill in its picture.
             if self.newest and onset_ns - self.start_ns > HEAD_START_SAMPLES * finding.sample.interval_ns:
                 self.changed_ns, self.standing = max(self.changed_ns, onset_ns), False
+
+    def take_loss(self, symptom: "Track", finding: Finding) -> None:
+        if finding.reported:
+            self.reported[symptom] = finding.reported.cost
+
+    def acquit(self, symptom: "Track") -> None:
+        """Later lines of a log have shown that it is not the cause of this."""
+        del self.reported[symptom]
+        self.symptoms.pop(symptom.key, None)
+        if not self.reported:
+            self.severity, self.ranks = self.own_severity, {}
+
+    def impacts(self) -> list[JobImpact]:
+        """A job's timings and its log may measure the same loss, so the larger stands."""
+        impacts, hours = dict(self.jobs), dict[str, float]()
+        for one in self.reported.values():
+            hours[one.job] = hours.get(one.job, 0) + (one.gpu_hours_lost or 0)
+            if one.job not in impacts or hours[one.job] > (impacts[one.job].gpu_hours_lost or 0):
+                impacts[one.job] = one.model_copy(update={"gpu_hours_lost": hours[one.job] or None})
+        return sorted(impacts.values(), key=lambda job: (-(job.gpu_hours_lost or 0), job.job))
 
     def cover(self, ports: Set[PortName]) -> None:
         if not isinstance(ports, PortSet):
@@ -188,6 +213,8 @@ class Track:
 
     def explain(self, symptom: "Track", now_ns: int) -> None:
         self.explained_ns[symptom.key, symptom.kind] = symptom.unexplained_ns = now_ns
+        self.own_severity = self.own_severity if self.reported.keys() - {self} else self.severity
+        self.take_loss(symptom, symptom.latest)
         symptom.cause, root = self, symptom.latest.root
         if root.ranks and symptom.kind in kind_of(self.kind).explains and self.kind not in FABRIC:
             self.ranks = {"job": root.job, "ranks": root.ranks}
@@ -198,6 +225,7 @@ class Track:
             self.victims |= {name: one for name, one in symptom.victims.items() if name not in self.victims}
         elif len(self.symptoms) < _MOST_SYMPTOMS:
             place = f" at {root}" if root.device or root.plane else f" of {root}" if root.job else ""
+            place = f" of {root.job}" if root.job and not root.ranks and symptom.latest.reported else place
             self.symptoms[symptom.key] = f"{symptom.kind}{place}"
 
     def end_episode(self) -> None:
@@ -214,7 +242,7 @@ class Track:
         self.quiet = self.standing = False
 
     def describe(self, now_ns: int, resolved: bool = False) -> Incident:
-        finding, before = self.strongest[self.kind], self.incident
+        finding, before, jobs = self.strongest[self.kind], self.incident, self.impacts()
         name, margin = "\0".join((*self.key, str(self.start_ns))), _CONTEXT_SAMPLES * self.interval_ns
         episodes = (*self.episodes, *([] if self.quiet else [Episode(start_ns=self.start_ns)]))
         again = f" It has come back {plural(self.relapses, 'time')}{', and is quiet for now' * self.quiet}."
@@ -237,11 +265,11 @@ class Track:
             relapses=self.relapses,
             victims=tuple(sorted(self.victims.values(), key=lambda one: (one.hops or 0, one.device, one.port or ""))),
             evidence=tuple(one.as_evidence() if isinstance(one, Measurement) else one for one in finding.evidence),
-            jobs=tuple(sorted(self.jobs.values(), key=lambda job: (-(job.gpu_hours_lost or 0), job.job))),
+            jobs=tuple(jobs),
             symptoms=tuple(dict.fromkeys(self.symptoms.values())),
             missing=finding.missing,
             sql=finding.query.over(self.start_ns - margin, self.last_ns + margin) if finding.query else "",
-            harm=round(self.harm + 3600 * sum(job.gpu_hours_lost or 0 for job in self.jobs.values()), 9),
+            harm=round(self.harm + 3600 * sum(job.gpu_hours_lost or 0 for job in jobs), 9),
         )
 
     def _action(self, finding: Finding) -> str:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Set
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 
 from fabricscope.analytics.detectors.finding import UNTRACED, Finding, Key, Snapshot
 from fabricscope.analytics.detectors.registry import OF_JOBS, are_related, kind_of
@@ -14,6 +15,7 @@ from fabricscope.analytics.incidents.losses import Ledger
 from fabricscope.analytics.incidents.persistence import clear_ns, has_persisted, hold_ns, leader
 from fabricscope.analytics.incidents.places import Places
 from fabricscope.analytics.incidents.recovery import clean_ns, cover_outage, still_unseen
+from fabricscope.analytics.incidents.reported import ResolvedFaults
 from fabricscope.analytics.incidents.severity import gravest, severity_of
 from fabricscope.analytics.incidents.track import Track, members_of
 from fabricscope.analytics.settings import DiagnosisSettings
@@ -35,6 +37,8 @@ class _Round:
         self.snapshot, self.reach, self.now_ns, self._tracks = snapshot, reach, snapshot.fabric.now_ns, tracks
         self.active: dict[Track, None] = {}
         """Open, or opening, and showing."""
+        self.blamed: dict[Track, None] = {}
+        """Those of which a log's report has just been found, or ceased, to be a symptom."""
 
     @cached_property
     def neighbours(self) -> Neighbours:
@@ -61,7 +65,7 @@ class Tracker:
         """Resolved lately. Queues drain and tails linger, and they still explain that."""
         self._past: dict[Key, Incident] = {}
         """Resolved incidents that may yet come back, oldest first."""
-        self._places, self._ledger = Places(), Ledger()
+        self._places, self._ledger, self._resolved = Places(), Ledger(), ResolvedFaults()
 
     @property
     def open(self) -> list[Incident]:
@@ -93,6 +97,7 @@ class Tracker:
         this.active = {track: None for track in this.active if not track.is_over}
         self._ledger.settle(snapshot, reach, list(this.active))
         changed += [incident for track in this.active if (incident := self._publish(track, this))]
+        changed += [incident for track in this.blamed if (incident := self._publish_blamed(track, now_ns))]
         return changed + self._resolve(snapshot, seen.union(this.active))
 
     def refresh(self, now_ns: int) -> list[Incident]:
@@ -176,9 +181,15 @@ class Tracker:
         if not (brief or has_persisted(track, finding, self._settings)) or not self._matters(track, this.reach):
             track.ready_ns = None
             return False
-        if cause := self._cause_of(track, this):
+        cause = self._cause_of(track, this)
+        if track.cause and track.cause is not cause and track in track.cause.reported:
+            track.cause.acquit(track)
+            this.blamed[track.cause] = None
+        if cause:
             cause.explain(track, now_ns)
             self._pass_on_loss(track, cause, this.reach)
+            if finding.reported:
+                cause.severity, this.blamed[cause] = gravest(cause.severity, finding.severity), None
             track.votes.clear()
             track.ready_ns = None
             return False
@@ -216,12 +227,15 @@ class Tracker:
 
     def _cause_of(self, track: Track, this: _Round) -> Track | None:
         def holds(cause: Track) -> bool:
-            alerted = cause.incident and (cause.severity != "info" or track.latest.proof != "direct")
+            would_hide = track.latest.proof == "direct" and not track.latest.reported
+            alerted = cause.incident and not (cause.severity == "info" and would_hide)
             return bool(cause in this.active or alerted) and explains(cause, track, this.reach, self._ledger)
 
         if track.cause and holds(track.cause):
             return track.cause
-        return next(filter(holds, this.neighbours.causes_of(track)), None)
+        resolved = self._resolved.newest_first(this.now_ns) if track.latest.reported else ()
+        past = (one for one in resolved if not (one.key in self._tracks and self._tracks[one.key].incident))
+        return next(filter(holds, chain(this.neighbours.causes_of(track), past)), None)
 
     def _awaits_a_cause(self, track: Track, this: _Round) -> bool:
         """Counters are polled less often than jobs and probes report, and a cause needs samples to persist."""
@@ -250,6 +264,7 @@ class Tracker:
             track.carry_on(self._past.pop(earlier.key))
             track.relapse(onset_ns)
             track.harm += harm
+            track.reported |= {one.job: one for one in earlier.jobs if track.latest.reported}
         for symptom in this.neighbours.symptoms_of(track):
             if not symptom.is_over and not symptom.relapses and explains(track, symptom, this.reach, self._ledger):
                 closed += self._take_over(track, symptom, this.now_ns)
@@ -282,7 +297,9 @@ class Tracker:
         track.severity = gravest(track.severity, severity_of(track, this.reach, self._settings))
         now = track.kind, track.severity, track.key, track.relapses
         revised = before is None or (before.kind, before.severity, before.key, before.relapses) != now
-        if not revised and now_ns - track.published_ns < _REPUBLISH_NS:
+        # The ranks' lines come within seconds, and nothing may follow them.
+        reworded = before and track.latest.reported and not before.summary.startswith(track.latest.summary)
+        if not (revised or (reworded and track.kind == "hang")) and now_ns - track.published_ns < _REPUBLISH_NS:
             return None
         measured = {name: job for name, job in track.jobs.items() if job.gpu_hours_lost is not None}
         unmeasured = {name: job for name, job in track.jobs.items() if not this.reach.job(name)}
@@ -291,6 +308,19 @@ class Tracker:
         self._advise(track, this, revised)
         track.incident, track.published_ns = track.describe(now_ns), now_ns
         return track.incident
+
+    def _publish_blamed(self, track: Track, now_ns: int) -> Incident | None:
+        """It may have resolved, and then stays so."""
+        before = track.incident
+        if before is None:
+            return None
+        after = track.describe(now_ns, resolved=before.state == "resolved")
+        if (after.jobs, after.symptoms, after.severity) == (before.jobs, before.symptoms, before.severity):
+            return None
+        track.incident = after
+        if track.key in self._past and after.state == "resolved":
+            self._past[track.key] = after
+        return after
 
     def _advise(self, track: Track, this: _Round, revised: bool) -> None:
         """A drained link's traffic moves to the other links of its two devices, so only their faults count."""
@@ -315,6 +345,7 @@ class Tracker:
                 if incident.state == "resolved":
                     track.is_over, self._past[key] = True, incident
                     self._ended.append(self._tracks.pop(key))
+                    self._resolved.add(track)
         return changed
 
     def _follow_recovery(self, track: Track, snapshot: Snapshot) -> Incident | None:

@@ -29,6 +29,7 @@ _LAYERS = {
     "fabric": "It is the network",
     "host": "It is a host, not the switches",
     "compute": "It is compute, not the network",
+    "application": "It is the program, not the network",
     "telemetry": "Telemetry is missing",
     "unknown": "The cause is not clear",
 }

@@ -79,7 +79,7 @@ def _actions(visit: Visit, incident: Incident, window: Window) -> None:
     root, store = incident.root, visit.site.store
     when = {} if incident.state == "open" and visit.current else fixed_range(window)
     with st.container(horizontal=True, vertical_alignment="center"):
-        if root.device and incident.layer != "compute":
+        if root.device and incident.layer not in ("compute", "application"):
             visit.link(
                 "fabric", "Root's queue" if root.port else "Root device", device=root.device, port=root.port, **when
             )

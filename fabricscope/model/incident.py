@@ -9,7 +9,7 @@ from fabricscope.model.units import format_bytes, format_duration
 Kind = str
 """Such as pause_storm. Detectors declare them."""
 Severity = Literal["page", "warn", "info"]
-Layer = Literal["fabric", "host", "compute", "telemetry", "unknown"]
+Layer = Literal["fabric", "host", "compute", "application", "telemetry", "unknown"]
 SEVERITY_RANK: dict[Severity, int] = {"info": 0, "warn": 1, "page": 2}
 
 

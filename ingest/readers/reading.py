@@ -86,7 +86,7 @@ class Session:
         return self._collectors[kind]
 
     def finish(self) -> None:
-        for collector in self._collectors.values():
+        for collector in list(self._collectors.values()):
             collector.finish()
 
 

@@ -16,12 +16,12 @@ from fabricscope.model.derived_tables import INCIDENT_LOG
 from fabricscope.model.errors import InputError, UnavailableError
 from fabricscope.model.schema import Table
 from fabricscope.model.status import PartitionStatus
-from fabricscope.model.tables import COLLECTIVES, TABLES
+from fabricscope.model.tables import COLLECTIVES, EVENTS, TABLES
 from fabricscope.model.units import MINUTE, SECOND
 
 log = logging.getLogger(__name__)
 
-# A successor replays this much of the jobs' past, and of other tables as much as `checkpoints` was told.
+# A successor replays this much of the jobs' and logs' past, and of other tables as much as `checkpoints` was told.
 _JOBS_REPLAYED_NS = 5 * MINUTE
 _REACH = "replayed_ns"
 # A shard with more rows than this waiting for the others is not read for now.
@@ -198,7 +198,9 @@ class DigestIntake:
     def _hold(self, source: _Source, header: Rows, payload: bytes, offset: int) -> None:
         self._signals.update(header.signals)
         old = offset < source.resume_at and header.latest_ns < self._replayed_from_ns
-        if (old and header.table != COLLECTIVES.name) or (table := self._tables.get(header.table)) is None:
+        if (old and header.table not in (COLLECTIVES.name, EVENTS.name)) or (
+            table := self._tables.get(header.table)
+        ) is None:
             return
         rows = unpack_rows(table, payload)
         source.waiting.append(Waiting(table.name, rows, event_times(table, rows), offset))

@@ -39,7 +39,7 @@ def train(fault):
             raise ValueError("bad sample in s3://bucket?token=hunter2")
         elif now == "kill":
             os.kill(os.getpid(), signal.SIGKILL)
-        dist.all_reduce(torch.ones(512 if now == "size" else 4096))
+        dist.all_reduce(torch.ones({"smaller": 512, "larger": 8192}.get(now, 4096)))
         print(f"step {step} done", flush=True)
 
 

@@ -49,7 +49,7 @@ def dumped(folder, dump_of):
 def hangs(folder, **settings):
     """The ranks that are blamed, the second at which the hang began, and its cost in minutes of the whole job."""
     return [
-        (list(one.root.ranks), (one.start_ns - T0) // SECOND, round(one.gpu_hours_lost * 60 / 4))
+        (list(one.root.ranks), (one.start_ns - T0) // SECOND, one.gpu_hours_lost and round(one.gpu_hours_lost * 60 / 4))
         for one in raised(diagnose(folder, **settings))
     ]
 
@@ -92,7 +92,7 @@ HUNG = {
 @pytest.mark.parametrize("name", HUNG)
 def test_a_hang_begins_at_the_enqueue_and_lasts_until_the_dump(tmp_path, name):
     dump_of, minutes = HUNG[name]
-    assert hangs(dumped(tmp_path, dump_of)) == [([1], 2, minutes)]
+    assert hangs(dumped(tmp_path, dump_of)) == [([1], 2, minutes or None)]
 
 
 def test_an_untimed_dump_is_dated_by_its_file_or_by_the_user(tmp_path):

@@ -1,4 +1,4 @@
-"""`hang`: ranks sit in a collective that does not end. The root has not entered it, and waits in no other."""
+"""`hang`: ranks sit in a collective that does not end. The root is the rank that waits for nobody."""
 
 from collections.abc import Iterator
 from statistics import median
@@ -6,6 +6,8 @@ from statistics import median
 from pydantic import Field
 
 from fabricscope.analytics.detectors.finding import Detector, FaultKind, Finding, Snapshot
+from fabricscope.analytics.detectors.jobs.hang_wording import Facts, collective, ranks_text, wording
+from fabricscope.analytics.detectors.jobs.logged_hang import LoggedHangs
 from fabricscope.analytics.detectors.jobs.parts import job_query, root_of_ranks
 from fabricscope.analytics.state.jobs.jobs import Job
 from fabricscope.analytics.state.jobs.steps import PACE_STEPS
@@ -19,6 +21,9 @@ from fabricscope.model.units import MINUTE, SECOND, format_duration
 
 # A transfer that ended by itself within this many times the limit was only slow.
 _SLOW_TRANSFER = 2.5
+# Less than this is only the time in which the ranks of a dump went on to enqueue more.
+_LEAST_WAIT_NS = 3 * SECOND
+_UNTIMED = "How long it hung, as the data ends where the wait begins. --time says when dumps were taken."
 
 
 class Limits(Settings):
@@ -33,11 +38,19 @@ class Limits(Settings):
 
 
 def detect(snapshot: Snapshot, limits: Limits) -> Iterator[Finding]:
-    now_ns = snapshot.fabric.now_ns
+    logged = snapshot.state(LoggedHangs).findings(snapshot)
+    timed = {one.root.job: one for one in _in_timings(snapshot, limits)}
+    # A log that only gives cause for doubt must not hide what timings show.
+    yield from (
+        timed | {job: one for job, one in logged.items() if one.severity == "page" or job not in timed}
+    ).values()
+
+
+def _in_timings(snapshot: Snapshot, limits: Limits) -> Iterator[Finding]:
     for job in snapshot.jobs.by_name.values():
-        if job.ended_ns is not None and job.ended_ns <= now_ns:
+        if job.ended_ns is not None and job.ended_ns <= snapshot.fabric.now_ns:
             continue
-        usual_ns, silence_ns = job.baseline_ns, now_ns - job.last_ns
+        usual_ns, silence_ns = job.baseline_ns, snapshot.paced_ns - job.last_ns
         usual_ns = usual_ns and max(usual_ns, median(step.ns for step in job.steps.latest(PACE_STEPS)))
         limit_ns = max(limits.after, limits.after_steps * usual_ns) if usual_ns else limits.after_without_baseline
         # A dump taken during a hang is all there is: no clock runs on after it to show the wait.
@@ -63,22 +76,19 @@ def _may_be_a_checkpoint(wait: Wait, stalls: list[tuple[int, int]], limit_ns: fl
 
 
 def _finding(snapshot: Snapshot, job: Job, wait: Wait) -> Finding:
-    since_ns, what, waiting, absent, until_ns = wait
-    root, waited = root_of_ranks(job, absent), (until_ns or snapshot.fabric.now_ns) - since_ns
-    who = f"{plural(waiting, 'rank')} {'is' if waiting == 1 else 'are'}"
+    since_ns, waiting, blame, until_ns = wait
+    root, waited = root_of_ranks(job, sorted(blame.ranks)), (until_ns or snapshot.paced_ns) - since_ns
+    told = wording(blame, Facts(job.name, root.device, False, job.ranks, waiting, waited))
+    is_timed = job.measured or waited >= _LEAST_WAIT_NS
+    summary, action = told.summary, told.action
     if until_ns:
-        late = f" for {root}" if absent else ""
-        summary = f"{job.name} hung: {plural(waiting, 'rank')} waited {format_duration(waited)} in {what}{late}."
+        late = f" for {ranks_text(blame.ranks)}" if blame.ranks else ""
+        time = f"{format_duration(waited)} in {collective(blame.at)}{late}"
+        summary = f"Job {job.name} hung: {plural(waiting, 'rank')} waited {time}."
         action = f"It has moved on. Look at the logs of {root} for that time."
-    elif absent:
-        summary = f"{job.name} hangs: {who} waiting in {what} for {root}, which never entered it."
-        action = f"Take a stack trace of {root}: look for a crash, a stuck GPU or a blocked data loader."
-    else:
-        summary = f"{job.name} hangs: {who} still in {what}{f' after {format_duration(waited)}' if waited else ''}."
-        action = "No rank is missing, so look for lost packets or a dead path, then for collectives that do not match."
     return Finding(
         kind="hang",
-        layer="compute" if absent else "unknown",
+        layer=told.layer,
         severity="page",
         root=root,
         key=("job", job.name),
@@ -86,7 +96,7 @@ def _finding(snapshot: Snapshot, job: Job, wait: Wait) -> Finding:
         summary=summary,
         action=action,
         evidence=(
-            Evidence(what="time in the collective", value=waited, unit="ns", normal=job.baseline_ns),
+            *[Evidence(what="time in the collective", value=waited, unit="ns", normal=job.baseline_ns)] * is_timed,
             Evidence(what="ranks waiting", value=waiting, unit="count", normal=0),
         ),
         query=job_query(
@@ -99,10 +109,11 @@ def _finding(snapshot: Snapshot, job: Job, wait: Wait) -> Finding:
         weight=0,
         samples_to_open=1,
         onset_ns=since_ns,
-        lost_share=1,
-        in_transfers=not absent,
+        missing=() if is_timed else (_UNTIMED,),
+        lost_share=1 if is_timed else None,
+        in_transfers=told.in_transfers,
     )
 
 
 _KINDS = (FaultKind("hang", 170, ("job",)),)
-DETECTOR = Detector("hang", Limits, ("collectives.start_ns",), detect, _KINDS)
+DETECTOR = Detector("hang", Limits, ("collectives.start_ns|events.job",), detect, _KINDS)

@@ -140,7 +140,8 @@ class Jobs:
         if rows.height:
             self._arrived.append(pl.DataFrame([rows[name] for name in (*COLLECTIVES.schema, "event_ns")]))
 
-    def update(self, now_ns: int) -> None:
+    def update(self, now_ns: int, paced_ns: int = AFTER_ALL) -> None:
+        """`paced_ns` is how far timings and samples have come, which logs may have gone beyond."""
         for job in [job for job in self.by_name.values() if job.changed]:
             many, job.steps.new, job.transfers = job.steps.new > PACE_STEPS, 0, []
             job.changed, job.ended_wait = False, None
@@ -153,7 +154,7 @@ class Jobs:
                 self.untimed.pop(name, None)
                 self._follow(job, parts, starts, rows, now_ns)
         # A job that is killed while it hangs never says so.
-        for name in [name for name, job in self.by_name.items() if now_ns - job.last_ns > KEPT_NS]:
+        for name in [name for name, job in self.by_name.items() if min(now_ns, paced_ns) - job.last_ns > KEPT_NS]:
             del self.by_name[name]
             self.baselines.forget(name)
         if now_ns >= self._moves_ns:

@@ -3,8 +3,10 @@
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
+from fabricscope.ingest.readers.logs.events import Logs
+from fabricscope.ingest.readers.logs.origin import given_job
 from fabricscope.ingest.readers.reading import InputReading
-from fabricscope.model.tables import COLLECTIVES, DUMP, PLACEMENT, SYNCHRONISING_OPS
+from fabricscope.model.tables import ALL_TO_ALL, COLLECTIVES, DUMP, PLACEMENT, SYNCHRONISING_OPS
 from fabricscope.model.units import MINUTE, SECOND, format_duration
 
 # A dump that is known to have been taken this soon after an enqueue shows work in flight, and no hang.
@@ -72,7 +74,10 @@ class Dumps:
 
     def finish(self) -> None:
         for name, dumps in self.jobs.items():
-            _Job(name, dumps).store()
+            # Dumps are named after their folder, and a log may know its job's id.
+            reading = dumps[0].reading
+            logged = reading.session.collector(Logs).only_job() if len(self.jobs) == 1 else None
+            _Job(given_job(reading) or logged or name, dumps).store()
         self.jobs.clear()
 
 
@@ -117,7 +122,7 @@ class _Job:
             dump.reading.flush()
 
     def _find_failures(self) -> None:
-        """Gloo also retires what has timed out. A collective that a member never entered cannot have completed."""
+        """Gloo also retires what has timed out. What a member never entered, or called otherwise, has not completed."""
         last: dict[str, dict[int, Entry]] = defaultdict(dict)
         for entry in self._entries:
             if not entry.p2p:
@@ -126,9 +131,12 @@ class _Job:
             seqs = sorted({entry.seq for entry in by_rank.values()})
             # Ranks that fail all stop at one place. Dumps of a running job, taken one after another, do not.
             behind = [entry for entry in by_rank.values() if entry.seq < seqs[-1]]
-            if len(seqs) == 2 and not any(entry.pending for entry in behind):
+            calls = {(entry.op, entry.op == ALL_TO_ALL or entry.size) for entry in by_rank.values()}
+            differ = len(seqs) == 1 < len(calls)
+            if differ or (len(seqs) == 2 and not any(entry.pending for entry in behind)):
                 for entry in by_rank.values():
-                    entry.pending |= entry.may_have_failed and entry.seq == seqs[-1] and entry.op in SYNCHRONISING_OPS
+                    together = entry.op in SYNCHRONISING_OPS or len({op for op, _ in calls}) > 1 == len(seqs)
+                    entry.pending |= entry.may_have_failed and entry.seq == seqs[-1] and together
 
     def _in_flight(self, pending: list[Entry]) -> bool:
         taken = [entry.noticed_ns for entry in self._entries if entry.retired is False and entry.noticed_ns]

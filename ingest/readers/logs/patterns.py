@@ -34,11 +34,12 @@ class Patterns:
         for number, (pattern, _) in enumerate(self._all):
             for word in pattern.contains:
                 self._words.setdefault(word, []).append(number)
+        self._any_word = "|".join(map(pl.escape_regex, self._words))
 
     def candidates(self, lines: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
         """Of rows with a `line`: those to read now, and those of which only the last of each `owner` are wanted."""
         line = pl.col("line")
-        found = lines.filter(line.str.contains_any(list(self._words)))
+        found = lines.filter(line.str.contains(self._any_word))
         last = [found.clear().with_columns(owner=line)]
         for pattern in (pattern for pattern, _ in self._all if pattern.once_for or pattern.last_of):
             if not (ours := found["line"].str.contains_any(list(pattern.contains))).any():

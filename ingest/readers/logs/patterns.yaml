@@ -131,8 +131,8 @@ job:
       contains: ['OOB ', 'Bootstrap']
       match: '(?:NET/\w+ ?: Using \[0\](?P<port>[\w.-]+:\d+)/.* OOB|Bootstrap ?: Using) [\w.@-]+:(?P<peer>[\da-f.:]+)(?:%\w+)?<\d+>'
     - kind: socket_fallback
-      contains: Using network Socket
-      match: '(?<=NCCL INFO )Using network Socket'
+      contains: [Using network Socket, 'No device found']
+      match: '(?<=NCCL INFO )(?:Using network Socket|NET/IB : No device found)'
     - kind: call
       contains: ': opCount '
       match: '(?<=NCCL INFO )(?P<op>\w+): opCount (?P<seq_hex>[\da-f]+) sendbuff \S+ recvbuff \S+(?: acc \S+)? count (?P<elements>\d+) datatype \d+ op \d+ root \d+ comm (?P<handle>0x[\da-f]+) \[nranks=(?P<n_ranks>\d+)\]'

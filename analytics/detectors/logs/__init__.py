@@ -1,0 +1,1 @@
+"""Detectors of what logs say about links, queues and jobs. Hangs are in `jobs`, and Xids in `gpus`."""

@@ -1,0 +1,1 @@
+"""What logs have said of each job, and whom that points to."""
