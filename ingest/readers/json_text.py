@@ -6,12 +6,16 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
+import msgspec
+
 from fabricscope.ingest.readers.reading import InputReading
 from fabricscope.ingest.readers.source import LimitError, Source
 from fabricscope.model.units import format_bytes
 
 # Fractions stay text, so that no timestamp or counter passes through a float. Profilers leave tabs in strings.
 DECODER = json.JSONDecoder(parse_float=str, parse_constant=str, strict=False)
+SOUND = msgspec.json.Decoder(float_hook=str)
+"""For one document without a flaw, as a collector's message is. It is quicker."""
 START = re.compile(r'\{\s*["}]|\[\s*[\[{\]]')
 
 _LINE_THAT_STARTS = re.compile(r"^[{\[]", re.MULTILINE)

@@ -171,7 +171,7 @@ def read_message(value: bytes, reading: InputReading) -> None:
                 _read_streamed_line(line, reading)
             return
         try:
-            documents = [json_text.DECODER.decode(text)]
+            documents = [json_text.SOUND.decode(text)]
         except ValueError:
             documents = [document for _, document in json_text.Documents(reading, iter([text]), None)]
         for document in documents:
