@@ -137,7 +137,7 @@ def refresh_tails(
             # On one thread, as this runs beside the alerts' path.
             durations = _FileByFile(collectives.dataset(low, high))
             tails = tails_of(durations, f"{where} AND {ours}", window_ns, threads=1).filter(kept)
-            if start is not None and start < (expired_ns := collectives.mark(EXPIRED) or start):
+            if start is not None and start < (expired_ns := collectives.committed(EXPIRED) or start):
                 # Most of those durations are gone, so a few late ones must not replace what all of them gave.
                 both = pl.concat([stored.filter(pl.col("start_ns") < expired_ns), tails])
                 tails = both.sort("n").unique(TAILS.keys, keep="last").sort("start_ns")

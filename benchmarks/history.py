@@ -34,7 +34,7 @@ from fabricscope.analytics.sql.window import choose, extent
 from fabricscope.analytics.views.freshness import freshness
 from fabricscope.analytics.views.period import Period, forget_answers
 from fabricscope.ingest.store import Store
-from fabricscope.ingest.store.delta.table import Marks
+from fabricscope.ingest.store.delta.table import WriterState
 from fabricscope.ingest.store.maintenance.schedule import MERGED_ROWS_A_ROUND, Upkeep, UpkeepSettings
 from fabricscope.model.units import SECOND
 
@@ -181,7 +181,7 @@ def files(folder: Path, ports: int, many: int) -> list[str]:
     def commit() -> list[float]:
         nonlocal poll
         rows, poll = polls(ports, range(poll, poll + 1)), poll + 1
-        marks = (Marks(mine, {f"offset-{n}": poll for n in range(16)}) for mine in claims)
+        marks = (WriterState(mine, {f"offset-{n}": poll for n in range(16)}) for mine in claims)
         return [cpu_seconds(partial(table.append, rows, one)) for table, one in zip(tables, marks, strict=True)]
 
     def page(store: Store) -> list[tuple[object, ...]]:

@@ -20,7 +20,7 @@ from deltalake import ColumnProperties, CommitProperties, DeltaTable, Transactio
 from deltalake.transaction import AddAction
 
 from fabricscope.ingest.store import Store
-from fabricscope.ingest.store.delta.commits import Marks
+from fabricscope.ingest.store.delta.commits import WriterState
 from fabricscope.ingest.store.delta.properties import initial_properties
 from fabricscope.model.derived_tables import STORED
 from fabricscope.model.keys import NAME
@@ -110,7 +110,7 @@ def commits(files: int, scratch: str) -> None:
     schema, properties = ours.schema.append(pa.field("hour", pa.int64())), initial_properties(QUEUES)
     fill(DeltaTable.create(f"{scratch}/hours", schema, partition_by="hour", configuration=properties), True)
     theirs = DeltaTable(f"{scratch}/hours")
-    seconds = cpu_seconds(lambda: ours.append(rows, Marks(claims, offsets()))), cpu_seconds(by_delta)
+    seconds = cpu_seconds(lambda: ours.append(rows, WriterState(claims, offsets()))), cpu_seconds(by_delta)
     print(f"A commit among {files:>6,} files: {seconds[0] * 1e3:.0f} ms; deltalake, by hour: {seconds[1] * 1e3:.0f} ms")
 
 

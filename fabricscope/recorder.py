@@ -13,7 +13,7 @@ from fabricscope.config import Config
 from fabricscope.ingest.counters.stream import TableStream, Tally, Unwritten
 from fabricscope.ingest.event_time.clock_offsets import Retimer
 from fabricscope.ingest.store import Store
-from fabricscope.ingest.store.delta.table import Marks
+from fabricscope.ingest.store.delta.table import WriterState
 from fabricscope.ingest.store.late_rows import add_rejects
 from fabricscope.ingest.wire.digest import Digest
 from fabricscope.ingest.wire.digest_tables import PORT_TABLES
@@ -119,19 +119,19 @@ class Recorder:
         before, self._handed_on = self._handed_on, self.static
         return None if before is self.static else self.static
 
-    def write(self, marks: Mapping[str, Marks] | None = None, last: bool = False) -> None:
+    def write(self, state: Mapping[str, WriterState] | None = None, last: bool = False) -> None:
         """Waits for the previous write, and starts one of all that has been taken."""
         self.wait()
         if self._store:
             untimed, self._unwritten = self._unwritten, {}
             job_times, timed = self._tails_due(last), [stream.detach() for stream in self.streams.values()]
-            self._writing = self._writer.submit(self._write, self._store, untimed, timed, job_times, marks or {})
+            self._writing = self._writer.submit(self._write, self._store, untimed, timed, job_times, state or {})
 
-    def write_static(self, marks: Mapping[str, Marks]) -> None:
+    def write_static(self, state: Mapping[str, WriterState]) -> None:
         """Stores the tables without a time now, beside any write under way. Their offsets follow with the next."""
         for name in [name for name in STATIC if name in self._unwritten]:
             assert self._store is not None
-            self._store.upsert(name, pl.concat(self._unwritten[name]), marks.get(name))
+            self._store.upsert(name, pl.concat(self._unwritten[name]), state.get(name))
             del self._unwritten[name]
 
     def wait(self, only_if_done: bool = False) -> None:
@@ -163,19 +163,19 @@ class Recorder:
         untimed: dict[str, list[pl.DataFrame]],
         timed: list[Unwritten],
         job_times: pl.DataFrame | None,
-        marks: Mapping[str, Marks],
+        state: Mapping[str, WriterState],
     ) -> None:
         """Rejects go first: once a table's offsets are committed, its messages are not read again."""
         for name in (REJECTS.name, *STATIC):
-            frames, mark = untimed.get(name), marks.get(name)
+            frames, own = untimed.get(name), state.get(name)
             if frames and name == REJECTS.name:
-                add_rejects(store.tables[name], pl.concat(frames), mark)
+                add_rejects(store.tables[name], pl.concat(frames), own)
             elif frames:
-                store.upsert(name, pl.concat(frames), mark)
-            elif mark and mark.progress:
-                store.tables[name].commit(lambda _: None, mark)
+                store.upsert(name, pl.concat(frames), own)
+            elif own and own.progress:
+                store.tables[name].commit(lambda _: None, own)
         for unwritten in timed:
-            unwritten.write(marks.get(unwritten.table.name))
+            unwritten.write(state.get(unwritten.table.name))
             self._overwritten += unwritten.overwritten
         if job_times is not None:
             began_s = time.monotonic()

@@ -8,7 +8,7 @@ from fabricscope.ingest.readers.names import Names
 from fabricscope.ingest.readers.settings import Aliases
 from fabricscope.ingest.store import Store
 from fabricscope.ingest.store.analyses import Analysed, analyses, record_analysis
-from fabricscope.ingest.store.delta.table import Change, Marks
+from fabricscope.ingest.store.delta.table import Change, WriterState
 from fabricscope.ingest.store.late_rows import merge_late_rows
 from fabricscope.model.schema import Table
 from fabricscope.model.tables import COLLECTIVES, PLACEMENT, TABLES
@@ -50,6 +50,6 @@ def _rename(store: Store, table: Table, rows: pl.DataFrame, names: Names, topolo
     if table is PLACEMENT:
         store.upsert(table.name, renamed.filter(changed))
         return
-    merge_late_rows(folder, table, renamed.filter(changed), topology, MINUTE, Marks())
+    merge_late_rows(folder, table, renamed.filter(changed), topology, MINUTE, WriterState())
     if table is not COLLECTIVES:  # whose host is no part of its key
         folder.commit(lambda _: Change(table.empty(), supersedes=rows.filter(changed).select(table.keys)))

@@ -14,7 +14,7 @@ from fabricscope.config import Config
 from fabricscope.ingest.event_time.times import BEFORE_ALL
 from fabricscope.ingest.kafka.base import Transport
 from fabricscope.ingest.store import Store
-from fabricscope.ingest.store.delta.table import Marks
+from fabricscope.ingest.store.delta.table import WriterState
 from fabricscope.ingest.store.incident_log import (
     CORRELATOR,
     cut_off_analysed,
@@ -173,7 +173,7 @@ class Correlation(Assignment):
         correlator = self._correlator
         diagnosed_ns = max(correlator.diagnosed_ns, self.recorded_ns or 0)
         if changed or diagnosed_ns != self.recorded_ns:
-            checkpoints = Marks(self._claims, self._intake.checkpoints(diagnosed_ns, correlator.look_back_ns))
+            checkpoints = WriterState(self._claims, self._intake.checkpoints(diagnosed_ns, correlator.look_back_ns))
             if entries := record_incidents(self._store, changed, diagnosed_ns, checkpoints):
                 self._dispatcher.wake(entries)
             self._store.save(_BASELINES, correlator.jobs.baselines)

@@ -13,7 +13,7 @@ from fabricscope.ingest.counters.stream import Tally
 from fabricscope.ingest.event_time.times import BEFORE_ALL
 from fabricscope.ingest.kafka.base import Transport
 from fabricscope.ingest.store import Store
-from fabricscope.ingest.store.delta.table import Marks
+from fabricscope.ingest.store.delta.table import WriterState
 from fabricscope.ingest.wire.digest_publisher import DigestPublisher
 from fabricscope.ingest.wire.digest_tables import DIGEST_TABLES
 from fabricscope.ingest.wire.intake import TOPOLOGY, Intake
@@ -124,7 +124,7 @@ class Worker(Assignment):
 
     def _describe(self) -> None:
         if self._recorder.static_unwritten:
-            self._recorder.write_static({name: Marks(claims) for name, claims in self._claims.items()})
+            self._recorder.write_static({name: WriterState(claims) for name, claims in self._claims.items()})
             self._described += 1
 
     def _commit(self, last: bool = False) -> None:
@@ -138,7 +138,7 @@ class Worker(Assignment):
             if name in self._through and (moved or through_ns - self._through[name] > _CHECKPOINT_EVERY_NS):
                 self._through[name] = max(through_ns, self._through[name])
                 moved |= {f"through/{shard}": self._through[name] for shard in self._held[name]}
-            checkpoints[name] = Marks(claims, moved)
+            checkpoints[name] = WriterState(claims, moved)
         self._describe()
         self._recorder.write(checkpoints, last)
         self._committed, self._written_ns = progress, time.monotonic_ns()
@@ -146,10 +146,10 @@ class Worker(Assignment):
     def _stored_through(self, name: str) -> int:
         """The event time from which this table's rows may come again. Other workers may be far ahead of it."""
         folder = self._store.tables[name]
-        checkpoints = {shard: folder.mark(f"through/{shard}") for shard in range(self.layout.shards)}
+        checkpoints = {shard: folder.committed(f"through/{shard}") for shard in range(self.layout.shards)}
         if not (known := [one for one in checkpoints.values() if one is not None]):
             known = [(self._store.time_range(name) or (0, 0))[1]]
-            folder.commit(lambda _: None, Marks(progress={f"through/{shard}": known[0] for shard in checkpoints}))
+            folder.commit(lambda _: None, WriterState(progress={f"through/{shard}": known[0] for shard in checkpoints}))
         return min(min(known) if (one := checkpoints[shard]) is None else one for shard in self._held[name])
 
     def _own_rows(self, table: Table) -> Callable[[pl.DataFrame], pl.DataFrame]:

@@ -12,7 +12,7 @@ from fabricscope.ingest.counters.rates import Rates, slow_interval
 from fabricscope.ingest.counters.series import SeriesIndex
 from fabricscope.ingest.store import Store
 from fabricscope.ingest.store.delta import table as delta
-from fabricscope.ingest.store.delta.table import DeltaFolder, Marks
+from fabricscope.ingest.store.delta.table import DeltaFolder, WriterState
 from fabricscope.ingest.store.late_rows import merge_late_rows
 from fabricscope.ingest.validation.conflicts import contradicted
 from fabricscope.model.derived_tables import RATES_OF, STORED
@@ -56,11 +56,11 @@ class Unwritten:
     overwritten: int = 0
     """Once written: stored samples that were given another value of a counter."""
 
-    def write(self, marks: Marks | None = None) -> None:
+    def write(self, state: WriterState | None = None) -> None:
         """Progress is committed with the last of the rows, so it never claims more than the table has."""
         if self.folder is None:
             return
-        last = marks or Marks()
+        last = state or WriterState()
         first = last.without_progress()
         if self.appended:
             self.folder.append(pl.concat(self.appended), first if self.merged else last)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import polars as pl
 
-from fabricscope.ingest.store.delta.table import Change, Marks, Reader
+from fabricscope.ingest.store.delta.table import Change, Reader, WriterState
 from fabricscope.ingest.store.store import Store
 from fabricscope.model.derived_tables import INCIDENT_LOG
 from fabricscope.model.incident import Incident
@@ -27,18 +27,18 @@ class Entry(NamedTuple):
 
 def diagnosed_through(store: Store) -> int | None:
     """The event time up to which every change that a service has made to an incident is in the log."""
-    return store.tables[INCIDENT_LOG.name].mark(_DIAGNOSED)
+    return store.tables[INCIDENT_LOG.name].committed(_DIAGNOSED)
 
 
 def is_served(store: Store) -> bool:
     """Whether a service has ever run on it."""
-    return store.tables[INCIDENT_LOG.name].mark(CORRELATOR) is not None or bool(store.statuses())
+    return store.tables[INCIDENT_LOG.name].committed(CORRELATOR) is not None or bool(store.statuses())
 
 
 def last_revision(store: Store) -> int:
     """The highest that has been given, or 0. It may since have been withdrawn."""
     listing = store.tables[INCIDENT_LOG.name].listing()
-    return max((listing.bounds("revision") or (0, 0))[1], listing.marks.get(_REVISION, 0))
+    return max((listing.bounds("revision") or (0, 0))[1], listing.state.get(_REVISION, 0))
 
 
 def entries_of(rows: pl.DataFrame) -> list[Entry]:
@@ -54,18 +54,18 @@ def standing(store: Store) -> list[Entry]:
 
 
 def record_incidents(
-    store: Store, incidents: list[Incident], diagnosed_ns: int, marks: Marks | None = None
+    store: Store, incidents: list[Incident], diagnosed_ns: int, state: WriterState | None = None
 ) -> list[Entry]:
     entries = list[Entry]()
 
-    # Every commit carries the same mark, so two writers that chose the same revisions conflict and one starts again.
+    # Every commit carries the same entry, so two writers that chose the same revisions conflict and one starts again.
     def plan(_: Reader) -> Change | None:
         entries[:] = _numbered(store, ((one, None) for one in incidents))
         return Change(_rows(entries)) if entries else None
 
-    marks = marks or Marks()
-    progress = {**marks.progress, _DIAGNOSED: max(diagnosed_ns, 0)}
-    store.tables[INCIDENT_LOG.name].commit(plan, Marks(marks.claims, progress))
+    state = state or WriterState()
+    progress = {**state.progress, _DIAGNOSED: max(diagnosed_ns, 0)}
+    store.tables[INCIDENT_LOG.name].commit(plan, WriterState(state.claims, progress))
     return entries
 
 
@@ -80,7 +80,7 @@ def revise_incidents(
         before = {entry.incident.id: entry.incident for entry in known}
         entries = _numbered(store, ((one, analysis) for one in found if before.get(one.id) != one))
         ids = pl.DataFrame({"id": sorted(withdrawn)}, {"id": pl.String})
-        # Receivers keep their places by revision, so the mark sees to it that a withdrawn one is never given again.
+        # Receivers keep their places by revision, so the entry sees to it that a withdrawn one is never given again.
         return Change(_rows(entries), supersedes=ids, progress={_REVISION: last_revision(store)})
 
     store.tables[INCIDENT_LOG.name].commit(plan)

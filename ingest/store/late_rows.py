@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from fabricscope.ingest.counters.rates import Rates
 from fabricscope.ingest.counters.series import SeriesIndex
-from fabricscope.ingest.store.delta.table import Change, DeltaFolder, Marks, Reader, field
+from fabricscope.ingest.store.delta.table import Change, DeltaFolder, Reader, WriterState, field
 from fabricscope.ingest.validation.conflicts import contradicted
 from fabricscope.model.derived_tables import RATES_OF, STORED
 from fabricscope.model.schema import Table
@@ -31,23 +31,23 @@ SAME_START_NS = MINUTE
 
 
 def merge_late_rows(
-    folder: DeltaFolder, table: Table, rows: pl.DataFrame, topology: Topology, reach_ns: int, marks: Marks
+    folder: DeltaFolder, table: Table, rows: pl.DataFrame, topology: Topology, reach_ns: int, state: WriterState
 ) -> int:
     """`reach_ns` is how far from a sample its neighbours in the series are looked for.
 
     Returns how many stored samples were given another value of a counter.
     """
     if table.shape == "events":
-        folder.commit(partial(_plan_events, table.merge_duplicates(rows.select(table.schema.names()))), marks)
+        folder.commit(partial(_plan_events, table.merge_duplicates(rows.select(table.schema.names()))), state)
         return 0
     overwritten = 0
     for part in _close_together(table, rows.select(table.schema.names()), reach_ns):
         if table.shape == "intervals":
             untimed = folder.listing().nulls("start_ns") > 0
-            folder.commit(partial(_plan_collectives, table.merge_duplicates(part), untimed), marks)
+            folder.commit(partial(_plan_collectives, table.merge_duplicates(part), untimed), state)
         else:
             counts: list[int] = []
-            folder.commit(partial(_plan, table, table.merge_duplicates(part), topology, reach_ns, counts.append), marks)
+            folder.commit(partial(_plan, table, table.merge_duplicates(part), topology, reach_ns, counts.append), state)
             overwritten += counts[-1] if counts else 0
     return overwritten
 
@@ -65,7 +65,7 @@ def replace_rates(folder: DeltaFolder, rates: pl.DataFrame) -> None:
         folder.commit(plan)
 
 
-def add_rejects(folder: DeltaFolder, rejects: pl.DataFrame, marks: Marks | None = None) -> None:
+def add_rejects(folder: DeltaFolder, rejects: pl.DataFrame, state: WriterState | None = None) -> None:
     """Adds those that are not there from an earlier reading of the same source."""
 
     def plan(read: Reader) -> Change:
@@ -73,7 +73,7 @@ def add_rejects(folder: DeltaFolder, rejects: pl.DataFrame, marks: Marks | None 
         new = rejects.unique(REJECTS.keys, maintain_order=True)
         return Change(new.join(stored, on=REJECTS.keys, how="anti", nulls_equal=True, maintain_order="left"))
 
-    folder.commit(plan, marks)
+    folder.commit(plan, state)
 
 
 def _close_together(table: Table, rows: pl.DataFrame, reach_ns: int) -> Iterator[pl.DataFrame]:

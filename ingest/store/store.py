@@ -15,7 +15,7 @@ from pydantic import BaseModel, ValidationError
 from fabricscope.ingest.store.backends import locate
 from fabricscope.ingest.store.backends.location import Folder, Location
 from fabricscope.ingest.store.delta.checkpoints import Checkpoints
-from fabricscope.ingest.store.delta.table import Change, DeltaFolder, Marks, Reader, field
+from fabricscope.ingest.store.delta.table import Change, DeltaFolder, Reader, WriterState, field
 from fabricscope.model.derived_tables import INCIDENT_LOG, STORED
 from fabricscope.model.errors import FabricscopeError, InputError, UnavailableError
 from fabricscope.model.incident import Incident
@@ -109,7 +109,7 @@ class Store:
     def topology(self, at_ns: int | None = None) -> Topology:
         return Topology.build(self.read(LINKS.name), self.read(DEVICES.name), at_ns)
 
-    def upsert(self, name: str, frame: pl.DataFrame, marks: Marks | None = None) -> None:
+    def upsert(self, name: str, frame: pl.DataFrame, state: WriterState | None = None) -> None:
         """Merges rows into a small table by key, column by column."""
         table = STORED[name]
 
@@ -118,7 +118,7 @@ class Store:
             after = table.merge_duplicates(pl.concat([before, table.complete(frame)]))
             return None if after.equals(before) else Change(after, replaces_all=True)
 
-        self.tables[name].commit(plan, marks)
+        self.tables[name].commit(plan, state)
 
     def incident_log(self, after: int = 0) -> list[tuple[int, Incident]]:
         """The changes after that revision, oldest first."""

@@ -55,11 +55,11 @@ class DigestIntake:
         self._layout, self._tables, self._format = layout, tables, DigestFormat(stored.identity())
         self._sources: dict[Partition, _Source] = {}
         for partition in (Partition(layout.topics.digests, shard) for shard in range(layout.shards)):
-            start, read = (stored.mark(layout.key(partition, what)) or 0 for what in ("replay", "offset"))
+            start, read = (stored.committed(layout.key(partition, what)) or 0 for what in ("replay", "offset"))
             self._sources[partition] = _Source(
                 partition=partition, position=start, resume_at=read, milestones=deque([(start, BEFORE_ALL)])
             )
-        self._replayed_from_ns = diagnosed_ns - (stored.mark(_REACH) or 0)
+        self._replayed_from_ns = diagnosed_ns - (stored.committed(_REACH) or 0)
         self._reader = transport.reader()
         self._unsought = list(self._sources.values())
         self._watermark = Watermark()

@@ -67,7 +67,7 @@ class Intake:
         self._sources: dict[Partition, _Source] = {}
         for partition, table, shard in layout.partitions():
             if shard in shards or table.name in TOPOLOGY:
-                offset = store.tables[table.name].mark(layout.key(partition)) or 0
+                offset = store.tables[table.name].committed(layout.key(partition)) or 0
                 clocks = Clocks(table, str(partition), Offsets.kept_in(store, str(partition)))
                 own = shard if shard in shards else None
                 self._sources[partition] = _Source(

@@ -10,7 +10,7 @@ from deltalake import DeltaTable
 from fabricscope.ingest.store import Store
 from fabricscope.ingest.store.backends.location import Folder
 from fabricscope.ingest.store.delta.commits import Committer, InDoubtError
-from fabricscope.ingest.store.delta.table import Change, FencedError, Marks
+from fabricscope.ingest.store.delta.table import Change, FencedError, WriterState
 from fabricscope.ingest.store.maintenance import compaction
 from fabricscope.ingest.store.maintenance.schedule import Upkeep, UpkeepSettings
 from fabricscope.model.errors import InputError
@@ -73,13 +73,13 @@ def test_processes_append_merge_and_compact_at_once_until_one_is_fenced(location
 
         steady, late = start("steady", 20_000), [start(device, rounds, "late") for device in "ab"]
         folder = table(location)
-        eventually(lambda: all(folder.mark(f"rounds-{device}") for device in ("steady", "a", "b")))
+        eventually(lambda: all(folder.committed(f"rounds-{device}") for device in ("steady", "a", "b")))
         upkeep = Upkeep(Store.open(location), UpkeepSettings(rollup_period=None))
         for _ in range(2):
             eventually(lambda: upkeep.round().get("queues"))
         assert ([process.wait(120) for process in late], steady.poll()) == ([0, 0], None)
         folder.claim(["claim-steady"])
-        written = folder.mark("rounds-steady")
+        written = folder.committed("rounds-steady")
         assert steady.wait(60) == FENCED
     stored = folder.read(columns=["device", "ts_ns", "gbps"]).sort("ts_ns")
     assert stored.filter(device="steady")["ts_ns"].to_list() == [EPOCH + 2 * n * SECOND for n in range(written)]
@@ -99,8 +99,8 @@ def test_a_claim_raised_after_the_check_still_stops_the_commit(location, before_
         claims = folder.claim(["mine", "taken"])
         before_commit(lambda: other.claim(["taken"]))
         with pytest.raises(FencedError):
-            write(Marks(claims, {"offset": 1}))
-        assert (seconds(folder), folder.mark("offset"), len(data_files(folder))) == ([0, 2], None, 1)
+            write(WriterState(claims, {"offset": 1}))
+        assert (seconds(folder), folder.committed("offset"), len(data_files(folder))) == ([0, 2], None, 1)
 
 
 def test_racing_claims_get_different_numbers(tmp_path, before_commit):
@@ -112,7 +112,7 @@ def test_racing_claims_get_different_numbers(tmp_path, before_commit):
 def test_a_late_merge_is_planned_once_however_others_append(tmp_path):
     folder, other, plans = table(tmp_path), table(tmp_path), []
     folder.append(samples("a", 0, 2))
-    mine, theirs = (Marks(folder.claim([name])) for name in "ab")
+    mine, theirs = (WriterState(folder.claim([name])) for name in "ab")
 
     def plan(read):
         plans.append(read(None))
@@ -130,7 +130,7 @@ def test_a_merge_and_a_compaction_of_one_file_do_not_both_commit(tmp_path, befor
     folder = table(tmp_path)
     for second in (0, 2):
         folder.append(samples("a", second))
-    marks = Marks(folder.claim(["a"]))
+    marks = WriterState(folder.claim(["a"]))
     steps = {"merge": lambda: merge(folder, samples("a", 1), marks), "compaction": lambda: tidy(tmp_path)}
     before_commit(steps.pop(first))
     steps.popitem()[1]()
@@ -141,8 +141,8 @@ def test_writers_without_claims_that_bring_the_same_rows_store_them_once(tmp_pat
     one, other = Store.create(tmp_path), Store.create(tmp_path)
     before_commit(lambda: other.upsert("links", links()[:8]))
     one.upsert("links", links()[4:])
-    before_commit(lambda: merge(other.tables["queues"], samples("a", 1), Marks()))
-    merge(one.tables["queues"], samples("a", 1), Marks())
+    before_commit(lambda: merge(other.tables["queues"], samples("a", 1), WriterState()))
+    merge(one.tables["queues"], samples("a", 1), WriterState())
     assert (one.read("links").height, seconds(one.tables["queues"])) == (links().height, [1])
 
 
@@ -151,14 +151,14 @@ def test_a_full_disk_leaves_the_table_as_it_was(tmp_path):
     script = """
 import resource, sys
 from fabricscope.ingest.store import Store
-from fabricscope.ingest.store.delta.table import Marks, UnavailableError
+from fabricscope.ingest.store.delta.table import WriterState, UnavailableError
 from tests.ingest.writers import samples
 folder = Store.create(sys.argv[1]).tables["queues"]
 folder.append(samples("a", 0))
 for limit in (100, 4000, -1):
     resource.setrlimit(resource.RLIMIT_FSIZE, (limit, -1))
     try:
-        folder.append(samples("a", 1), Marks({}, {f"offset-{n}": limit for n in range(200)}))
+        folder.append(samples("a", 1), WriterState({}, {f"offset-{n}": limit for n in range(200)}))
     except UnavailableError as error:
         print(error)
 print("pandas" in sys.modules)
@@ -167,7 +167,7 @@ print("pandas" in sys.modules)
     *errors, imported_pandas = done.stdout.splitlines()
     assert errors == [f"{tmp_path}/queues: File too large"] * 2, done.stderr
     folder = table(tmp_path)
-    assert (seconds(folder), folder.mark("offset-0"), len(data_files(folder))) == ([0, 1], -1, 2)
+    assert (seconds(folder), folder.committed("offset-0"), len(data_files(folder))) == ([0, 1], -1, 2)
     assert imported_pandas == "False"
 
 
@@ -199,7 +199,7 @@ def test_a_commit_whose_answer_is_lost_is_applied_once(s3, s3_endpoint, monkeypa
         monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
         folder = table(s3)
         claims = folder.claim(["a"])
-        folder.append(samples("a", 0), Marks(claims, {"offset": 1}))
+        folder.append(samples("a", 0), WriterState(claims, {"offset": 1}))
         folder.append(samples("a", 1))
         folder.commit(lambda _: Change(samples("a", 2)))
         folder.commit(lambda _: Change(samples("a", 3), supersedes=samples("a", 3).select("ts_ns")))
@@ -218,7 +218,7 @@ def test_a_commit_in_doubt_keeps_its_file_and_cannot_be_repeated(s3, s3_endpoint
     with proxy(s3_endpoint, fail_after_commit) as endpoint:
         monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
         folder = table(s3)
-        marks = Marks(folder.claim(["a"]), {"offset": 1})
+        marks = WriterState(folder.claim(["a"]), {"offset": 1})
         state["server"] = "failing"
         with pytest.raises(InDoubtError, match="whole or not at all") as raised:
             folder.append(samples("a", 0), marks)
@@ -226,8 +226,8 @@ def test_a_commit_in_doubt_keeps_its_file_and_cannot_be_repeated(s3, s3_endpoint
         state["server"] = "up"
         with pytest.raises(FencedError, match="in doubt"):
             folder.append(samples("a", 0), marks)
-        folder.append(samples("a", 1), Marks(folder.claim(["a"])))
-        assert (seconds(folder), folder.mark("offset")) == ([0, 1], 1)
+        folder.append(samples("a", 1), WriterState(folder.claim(["a"])))
+        assert (seconds(folder), folder.committed("offset")) == ([0, 1], 1)
 
 
 @pytest.mark.parametrize(
@@ -247,7 +247,7 @@ def test_a_server_without_conditional_writes_is_refused(s3, s3_endpoint, monkeyp
 @pytest.mark.parametrize("frozen", ["before its check", "before its commit", "within its commit"])
 def test_a_writer_frozen_for_longer_than_the_log_is_kept_is_still_fenced(tmp_path, before_commit, frozen):
     folder, other = table(tmp_path), table(tmp_path)
-    marks = Marks(folder.claim(["a"]))
+    marks = WriterState(folder.claim(["a"]))
 
     def hours_pass():
         for _ in range(3):
@@ -262,4 +262,4 @@ def test_a_writer_frozen_for_longer_than_the_log_is_kept_is_still_fenced(tmp_pat
         before_commit(hours_pass, *(() if frozen == "before its commit" else (Folder, "create")))
     with pytest.raises((FencedError, InDoubtError)):
         folder.append(samples("a", 0), marks)
-    assert (seconds(table(tmp_path)), folder.mark("a")) == ([], 4)
+    assert (seconds(table(tmp_path)), folder.committed("a")) == ([], 4)

@@ -8,7 +8,7 @@ from polars.testing import assert_frame_equal
 
 from fabricscope.ingest.store import Store
 from fabricscope.ingest.store.delta import data_files
-from fabricscope.ingest.store.delta.table import Marks, field
+from fabricscope.ingest.store.delta.table import WriterState, field
 from fabricscope.model.derived_tables import STORED
 from fabricscope.model.keys import NAME
 from tests.sql import stores
@@ -97,8 +97,8 @@ def test_every_table_reads_the_same_through_delta(tmp_path):
 
 def test_marks_follow_another_writers_commits(folder, tmp_path):
     other = Store.open(tmp_path).tables["queues"]
-    other.append(ROWS, Marks({}, {"a": 1}))
-    assert (folder.mark("a"), folder.mark("b")) == (1, None)
+    other.append(ROWS, WriterState({}, {"a": 1}))
+    assert (folder.committed("a"), folder.committed("b")) == (1, None)
     for progress in ({"a": 2, "b": 5}, {"a": 3}):
-        other.append(ROWS, Marks({}, progress))
-    assert (folder.mark("a"), folder.mark("b")) == (3, 5)
+        other.append(ROWS, WriterState({}, progress))
+    assert (folder.committed("a"), folder.committed("b")) == (3, 5)

@@ -13,7 +13,7 @@ from fabricscope.ingest.counters.stream import TableStream
 from fabricscope.ingest.kafka.base import Partition
 from fabricscope.ingest.kafka.connect import KafkaSettings, connect
 from fabricscope.ingest.store import Store
-from fabricscope.ingest.store.delta.table import Marks
+from fabricscope.ingest.store.delta.table import WriterState
 from fabricscope.ingest.store.incident_log import record_incidents
 from fabricscope.ingest.wire import Topics, digest_intake
 from fabricscope.ingest.wire import digest as digest_format
@@ -46,7 +46,7 @@ class Wire:
 
     def hand_over(self, diagnosed_ns):
         record_incidents(
-            self.store, [], diagnosed_ns, Marks(progress=self.intake.checkpoints(diagnosed_ns, 60 * SECOND))
+            self.store, [], diagnosed_ns, WriterState(progress=self.intake.checkpoints(diagnosed_ns, 60 * SECOND))
         )
         self.intake = self._correlator(diagnosed_ns)
 

@@ -16,7 +16,7 @@ from fabricscope.ingest.store import Store
 from fabricscope.ingest.store.backends.location import Folder
 from fabricscope.ingest.store.delta import checkpoints, listing, properties
 from fabricscope.ingest.store.delta import table as delta
-from fabricscope.ingest.store.delta.table import Change, Marks
+from fabricscope.ingest.store.delta.table import Change, WriterState
 from fabricscope.ingest.store.maintenance import compaction, expiry
 from fabricscope.ingest.store.maintenance.schedule import Upkeep, UpkeepSettings
 from fabricscope.model.errors import UnavailableError
@@ -40,7 +40,7 @@ def assert_same_as_delta(*folders):
         # A checkpoint's parsed statistics leave out the range of a boolean.
         assert_frame_equal(folder.files()[files.columns], files, check_row_order=False)
         assert (folder.version(), folder.identity()) == (theirs.version(), theirs.metadata().id)
-        assert {name: folder.mark(name) for name in marks} == marks
+        assert {name: folder.committed(name) for name in marks} == marks
         assert folder.bounds("ts_ns") == (files["min.ts_ns"].min(), files["max.ts_ns"].max())
 
 
@@ -51,7 +51,7 @@ def log_file(folder, version, kind="json"):
 def appended(location, count):
     folder = table(location)
     for second in range(count):
-        folder.append(samples("a", second), Marks({}, {"offset": second}))
+        folder.append(samples("a", second), WriterState({}, {"offset": second}))
     return folder
 
 
@@ -68,19 +68,19 @@ def test_readers_old_and_new_list_what_delta_lists_whatever_happens(request, mon
         seconds = [3600 * number + 10 * step for step in range(5)]
         steps = [
             upkeep.round,
-            lambda late=seconds[0] + 1: merge(writer, samples("a", late), Marks()),
+            lambda late=seconds[0] + 1: merge(writer, samples("a", late), WriterState()),
             lambda last=seconds[-1]: writer.commit(
                 lambda _: Change(samples("b", last), supersedes=samples("b", 0).select("device"))
             ),
         ]
         for second in seconds:
-            writer.append(samples("a", second, second + 2), Marks({}, {"offset": second}))
+            writer.append(samples("a", second, second + 2), WriterState({}, {"offset": second}))
             follower.listing()
         for step in chance.sample(steps, len(steps)):
             step()
             assert_same_as_delta(follower, table(place))
         assert_same_as_delta(seldom)
-    assert rounds < 3 or follower.mark("expired_ns") > EPOCH
+    assert rounds < 3 or follower.committed("expired_ns") > EPOCH
 
 
 def test_a_reader_that_keeps_up_reads_only_the_new_commit(tmp_path, monkeypatch):
@@ -136,7 +136,7 @@ def test_other_writers_files_and_checkpoints(tmp_path):
         file.unlink()
     counted = (one.listing().between(None, None).drop(listing.UNPARSED) for one in (table(tmp_path), folder))
     assert_frame_equal(*counted, check_row_order=False)
-    assert (table(tmp_path).mark("offset"), folder.files()["num_records"].null_count()) == (2, 1)
+    assert (table(tmp_path).committed("offset"), folder.files()["num_records"].null_count()) == (2, 1)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from deltalake import DeltaTable
 
 from fabricscope.ingest.store import Store
 from fabricscope.ingest.store.delta.checkpoints import CHECKPOINT_COMMITS
-from fabricscope.ingest.store.delta.table import Change, Marks
+from fabricscope.ingest.store.delta.table import Change, WriterState
 from fabricscope.ingest.store.maintenance import expiry
 from fabricscope.ingest.store.maintenance.schedule import Upkeep, UpkeepSettings
 from fabricscope.model.derived_tables import STORED
@@ -60,7 +60,7 @@ class Disk:
 def content(location):
     store = Store.open(location)
     tables = {name: store.tables[name] for name in ("queues", "placement")}
-    return {name: (sorted(table.read().rows(), key=str), table.mark("offset")) for name, table in tables.items()}
+    return {name: (sorted(table.read().rows(), key=str), table.committed("offset")) for name, table in tables.items()}
 
 
 def placed(*ends_ns):
@@ -71,18 +71,19 @@ def placed(*ends_ns):
 def writes(store):
     """One of every kind."""
     queues = store.tables["queues"]
-    yield lambda: queues.append(samples("a", 0, 2), Marks(progress={"offset": 1}))
-    yield lambda: queues.append(samples("b", 0, 2), Marks(progress={"offset": 2}))
-    yield lambda: merge(queues, samples("a", 1), Marks(progress={"offset": 3}))
+    yield lambda: queues.append(samples("a", 0, 2), WriterState(progress={"offset": 1}))
+    yield lambda: queues.append(samples("b", 0, 2), WriterState(progress={"offset": 2}))
+    yield lambda: merge(queues, samples("a", 1), WriterState(progress={"offset": 3}))
     yield lambda: Upkeep(store, UpkeepSettings(rollup_period=None), thorough=True).round()
     yield lambda: queues.commit(
-        lambda _: Change(samples("b", 5), supersedes=samples("b", 0).select("device")), Marks(progress={"offset": 4})
+        lambda _: Change(samples("b", 5), supersedes=samples("b", 0).select("device")),
+        WriterState(progress={"offset": 4}),
     )
     yield lambda: store.upsert("placement", placed(1, 9))
     yield lambda: expiry.forget_placements(store, 5)
     while queues.version() < CHECKPOINT_COMMITS - 2:
         queues.claim(["a"])
-    yield lambda: queues.append(samples("c", 0), Marks(progress={"offset": 5}))
+    yield lambda: queues.append(samples("c", 0), WriterState(progress={"offset": 5}))
 
 
 @pytest.mark.parametrize("keeps_all_names", [True, False], ids=["all names", "synced names"])

@@ -110,7 +110,7 @@ def test_jobs_leave_no_marks_in_the_log(tmp_path):
     store = Store.create(tmp_path)
     for number in range(3):
         assert written(TableStream(COLLECTIVES, Topology.build(links()), store), steps(f"job{number}", range(2)))
-    assert store.tables["collectives"].listing().marks == {}
+    assert store.tables["collectives"].listing().state == {}
 
 
 @pytest.mark.parametrize("timed", [(True, False), (False, True), (False, False)])

@@ -9,7 +9,7 @@ from deltalake import write_deltalake
 import fabricscope
 from fabricscope.ingest.store import Store
 from fabricscope.ingest.store.delta import table as delta
-from fabricscope.ingest.store.delta.table import FencedError, Marks
+from fabricscope.ingest.store.delta.table import FencedError, WriterState
 from fabricscope.model.errors import InputError
 from fabricscope.model.tables import LINKS
 from tests.analytics.made_up import EPOCH, STORM, analysis, job, links, queues
@@ -23,11 +23,11 @@ def store(tmp_path):
 def test_offsets_are_committed_with_rows_and_a_replaced_writer_is_refused(store):
     table, rows = store.tables["queues"], queues(samples=1)
     claims = table.claim(["service"])
-    table.append(rows, Marks(claims, {"offset": 7}))
+    table.append(rows, WriterState(claims, {"offset": 7}))
     Store.open(store.path).tables["queues"].claim(["service"])
     with pytest.raises(FencedError):
-        table.append(rows, Marks(claims, {"offset": 9}))
-    assert (store.read("queues").height, table.mark("offset")) == (rows.height, 7)
+        table.append(rows, WriterState(claims, {"offset": 9}))
+    assert (store.read("queues").height, table.committed("offset")) == (rows.height, 7)
 
 
 def test_writers_that_race_to_make_a_table_agree_on_its_identity(tmp_path):

@@ -5,7 +5,7 @@ import sys
 import polars as pl
 
 from fabricscope.ingest.store import Store
-from fabricscope.ingest.store.delta.table import FencedError, Marks
+from fabricscope.ingest.store.delta.table import FencedError, WriterState
 from fabricscope.ingest.store.late_rows import merge_late_rows
 from fabricscope.model.tables import LINKS, QUEUES
 from fabricscope.model.topology import Topology
@@ -30,9 +30,9 @@ def write(location, device, rounds, late):
     folder = Store.create(location).tables[QUEUES.name]
     claims = folder.claim([f"claim-{device}"])
     for number in range(rounds):
-        folder.append(samples(device, 2 * number), Marks(claims, {f"rounds-{device}": number + 1}))
+        folder.append(samples(device, 2 * number), WriterState(claims, {f"rounds-{device}": number + 1}))
         if late and number:
-            merge(folder, samples(device, 2 * number - 1), Marks(claims))
+            merge(folder, samples(device, 2 * number - 1), WriterState(claims))
 
 
 if __name__ == "__main__":

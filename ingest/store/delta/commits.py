@@ -36,19 +36,19 @@ class InDoubtError(UnavailableError):
 
 
 @dataclass(frozen=True)
-class Marks:
+class WriterState:
     """Named integers that are committed atomically with the rows, as Delta application transactions."""
 
     claims: Mapping[str, int] = field(default_factory=dict)
     """Must still have these values, or the commit is refused."""
     progress: Mapping[str, int] = field(default_factory=dict)
 
-    def without_progress(self) -> "Marks":
-        return Marks(self.claims)
+    def without_progress(self) -> "WriterState":
+        return WriterState(self.claims)
 
 
 class Committer:
-    """A commit is refused if another since its snapshot has set one of the same marks. So a commit that restates
+    """A commit is refused if another since its snapshot has set one of the same entries. So a commit that restates
     its claims cannot land once a claim has been raised, however late that happens.
     """
 
@@ -77,13 +77,13 @@ class Committer:
     def run(self, attempt: Callable[[Listing], None], claims: Mapping[str, int]) -> None:
         """Gives `attempt` the newest snapshot, again after each conflict."""
         if self._void & claims.items():
-            raise FencedError(f"{self._uri}: an earlier commit is in doubt; claim again, and read the marks")
+            raise FencedError(f"{self._uri}: an earlier commit is in doubt; claim again, and read the state")
         for number in range(COMMIT_ATTEMPTS):
             try:
                 with self._lock, self._location.explained(self._name):
                     self.check_features(listing := self.created())
                     # Only a writer whose snapshot is stale meets a conflict, so a refreshed one has to look for itself.
-                    if any(listing.marks.get(name) != value for name, value in claims.items()):
+                    if any(listing.state.get(name) != value for name, value in claims.items()):
                         raise FencedError(f"{self._uri}: another worker has taken over")
                     return attempt(listing)
             except CommitFailedError:
@@ -93,10 +93,10 @@ class Committer:
                 raise
         raise UnavailableError(f"{self._uri}: other writers won the commit {COMMIT_ATTEMPTS} times running")
 
-    def commit(self, base: Listing, changes: Sequence[Action], marks: Mapping[str, int]) -> None:
+    def commit(self, base: Listing, changes: Sequence[Action], state: Mapping[str, int]) -> None:
         """Commits these actions as the first version that is free, unless one before it conflicts."""
         token, version = uuid.uuid4().hex, base.version + 1
-        actions = [*changes, *({"txn": {"appId": name, "version": int(value)}} for name, value in marks.items())]
+        actions = [*changes, *({"txn": {"appId": name, "version": int(value)}} for name, value in state.items())]
         content = _encoded("WRITE", {"mode": "Append"}, token, actions)
         for _ in range(_OVERTAKEN):
             # A version that has been cleaned up looks free, but it always lies behind a checkpoint.
@@ -107,7 +107,7 @@ class Committer:
                 self._confirm(base.version, version)
                 return self._checkpoints.committed(self._name, version, base.count)
             if _conflict(actions, winner):
-                raise CommitFailedError("another writer has changed the same marks or files")
+                raise CommitFailedError("another writer has changed the same entries or files")
             version += 1
         raise CommitFailedError("other writers keep coming first")
 

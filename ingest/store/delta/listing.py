@@ -1,4 +1,4 @@
-"""One version of a table: its data files with their statistics, and its marks.
+"""One version of a table: its data files with their statistics, and its writers' state.
 
 The files are held in parts that later versions share. A commit touches only the parts that it changes, and a question
 about some stretch of time only those that reach into it.
@@ -63,7 +63,7 @@ class Listing:
     """-1 while there is no table."""
     parts: tuple[Part, ...] = ()
     """The files added last come first."""
-    marks: Mapping[str, int] = field(default_factory=dict)
+    state: Mapping[str, int] = field(default_factory=dict)
     metadata: Action = field(default_factory=dict)
     """Delta's `metaData` action."""
     protocol: Action = field(default_factory=dict)
@@ -116,7 +116,7 @@ class Listing:
             return self
         added: dict[str, Action] = {}
         gone: set[str] = set()
-        marks, metadata, protocol = dict(self.marks), self.metadata, self.protocol
+        state, metadata, protocol = dict(self.state), self.metadata, self.protocol
         for actions in commits:
             ours = any(TOKEN in info for info in of_kind(actions, "commitInfo"))
             for file in of_kind(actions, "remove"):
@@ -126,7 +126,7 @@ class Listing:
                 added[file["path"]] = file
                 if not ours:  # Delta lets a file be added again, with new statistics
                     gone.add(file["path"])
-            marks.update({mark["appId"]: mark["version"] for mark in of_kind(actions, "txn")})
+            state.update({entry["appId"]: entry["version"] for entry in of_kind(actions, "txn")})
             metadata = next(iter(of_kind(actions, "metaData")), metadata)
             protocol = next(iter(of_kind(actions, "protocol")), protocol)
         parts = _without(self.parts, gone)
@@ -138,7 +138,7 @@ class Listing:
             elif len(parts) > 1 and parts[0].files.height + parts[1].files.height <= PART_FILES:
                 parts[:2] = [Part(pl.concat([parts[0].files, parts[1].files], rechunk=True))]
             parts[:0] = in_parts(new)
-        return Listing(self.table, self.version + len(commits), tuple(parts), marks, metadata, protocol)
+        return Listing(self.table, self.version + len(commits), tuple(parts), state, metadata, protocol)
 
     def _joined(self, frames: Iterable[pl.DataFrame]) -> pl.DataFrame:
         return pl.concat(list(frames) or [pl.DataFrame(schema=_columns(self.table))], rechunk=False)

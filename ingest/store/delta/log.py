@@ -135,9 +135,9 @@ class Log:
                 added = _added(file)
             parts += in_parts(described(self._table, added)) if added.height else []
         self._check_readable(actions)
-        marks = {mark["appId"]: mark["version"] for mark in of_kind(actions, "txn")}
+        state = {entry["appId"]: entry["version"] for entry in of_kind(actions, "txn")}
         metadata, protocol = (next(iter(of_kind(actions, kind)), {}) for kind in ("metaData", "protocol"))
-        return Listing(self._table, version, tuple(parts), marks, metadata, protocol)
+        return Listing(self._table, version, tuple(parts), state, metadata, protocol)
 
     def _check_readable(self, actions: list[Action]) -> None:
         if any(protocol["minReaderVersion"] > 1 for protocol in of_kind(actions, "protocol")):

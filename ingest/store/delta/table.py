@@ -21,7 +21,7 @@ from deltalake.transaction import AddAction
 
 from fabricscope.ingest.store.backends.location import Location
 from fabricscope.ingest.store.delta.checkpoints import Checkpoints
-from fabricscope.ingest.store.delta.commits import Committer, FencedError, InDoubtError, Marks
+from fabricscope.ingest.store.delta.commits import Committer, FencedError, InDoubtError, WriterState
 from fabricscope.ingest.store.delta.data_files import ROW_GROUP_ROWS, arrow_schema, read_parquet, write_parquet
 from fabricscope.ingest.store.delta.fragments import dataset_of
 from fabricscope.ingest.store.delta.listing import Action, Listing
@@ -34,9 +34,9 @@ from fabricscope.model.units import MS
 if TYPE_CHECKING:  # it imports pandas, which takes longer than all else that a writer needs
     import pyarrow.dataset as ds
 
-__all__ = ["ROW_GROUP_ROWS", "Change", "DeltaFolder", "FencedError", "Marks", "Reader", "field"]
+__all__ = ["ROW_GROUP_ROWS", "Change", "DeltaFolder", "FencedError", "Reader", "WriterState", "field"]
 
-# Changes that were planned on the same snapshot all set this mark, so that only the first of them is committed.
+# Changes that were planned on the same snapshot all set this entry, so that only the first of them is committed.
 _PLANNED = {"planned": 0}
 
 Reader = Callable[["ds.Expression | None"], pl.DataFrame]
@@ -58,7 +58,7 @@ class Change:
     supersedes: pl.DataFrame | None = None
     """The keys of stored rows. Only their files are rewritten, so other writers' appends do not get in the way."""
     progress: Mapping[str, int] | None = None
-    """Marks that depend on what the plan read."""
+    """Entries that depend on what the plan read."""
 
     @property
     def is_empty(self) -> bool:
@@ -108,8 +108,9 @@ class DeltaFolder:
         """The lowest and highest value of an integer column, from file statistics."""
         return self.listing().bounds(column)
 
-    def mark(self, name: str) -> int | None:
-        return self.listing().marks.get(name)
+    def committed(self, name: str) -> int | None:
+        """One entry of the `WriterState` that has been committed."""
+        return self.listing().state.get(name)
 
     def dataset(self, low_ns: int | None = None, high_ns: int | None = None) -> ds.Dataset:
         """With times, only the files that may hold rows between them. Their other rows are not filtered out."""
@@ -150,56 +151,56 @@ class DeltaFolder:
         claims = dict.fromkeys(names, 0)
 
         def attempt(base: Listing) -> None:
-            claims.update({name: base.marks.get(name, 0) + 1 for name in claims})
+            claims.update({name: base.state.get(name, 0) + 1 for name in claims})
             self._writing.commit(base, [], claims)
 
         self._writing.run(attempt, {})
         return claims
 
-    def append(self, rows: pl.DataFrame, marks: Marks | None = None) -> None:
+    def append(self, rows: pl.DataFrame, state: WriterState | None = None) -> None:
         """Columns of the table that `rows` lacks are unknown. Text may come as a `NAME`, which is quicker."""
         if rows.is_empty():
-            return self.commit(lambda _: None, marks)
-        marks = marks or Marks()
+            return self.commit(lambda _: None, state)
+        state = state or WriterState()
         with self._drafts() as added:
 
             def attempt(base: Listing) -> None:
                 self._grow(base)
                 if not added:
                     added.append(self.write_file(rows))
-                self._writing.commit(base, _swap([], added), {**marks.claims, **marks.progress})
+                self._writing.commit(base, _swap([], added), {**state.claims, **state.progress})
 
-            return self._writing.run(attempt, marks.claims)
+            return self._writing.run(attempt, state.claims)
 
-    def commit(self, plan: Callable[[Reader], Change | None], marks: Marks | None = None) -> None:
+    def commit(self, plan: Callable[[Reader], Change | None], state: WriterState | None = None) -> None:
         """`plan` reads a snapshot, and runs again if another planned change is committed first.
 
         The exception is a change that supersedes rows under a claim: nobody else writes its series.
         """
-        marks = marks or Marks()
-        stated = {**marks.claims, **marks.progress}
+        state = state or WriterState()
+        stated = {**state.claims, **state.progress}
 
         def attempt(base: Listing) -> None:
             change = plan(lambda where: self._read(base.matching(where), where))
             if change and not change.is_empty:
-                owned = marks.claims and change.supersedes is not None
+                owned = state.claims and change.supersedes is not None
                 self._apply(base, change, {**stated, **(change.progress or {}), **({} if owned else _PLANNED)})
-            elif marks.progress:
+            elif state.progress:
                 self._writing.commit(base, [], stated)
 
-        self._writing.run(attempt, marks.claims)
+        self._writing.run(attempt, state.claims)
 
     def swap(
         self,
         gone: Sequence[tuple[str, int]],
         added: Sequence[AddAction],
-        marks: Mapping[str, int] | None,
+        state: Mapping[str, int] | None,
         unless: Callable[[pl.DataFrame], bool],
     ) -> None:
-        """Replaces files, given by path and size, in one commit that raises `marks` to at least these values.
+        """Replaces files, given by path and size, in one commit that raises `state` to at least these values.
 
         Raises `CommitFailedError` if another writer took one of them, or if `unless` holds for the newest files.
-        Without marks the rows are taken to be the same, only in other files.
+        Without `state` the rows are taken to be the same, only in other files.
         """
         stale = False
 
@@ -207,8 +208,8 @@ class DeltaFolder:
             nonlocal stale
             stale = base.files["path"].is_in([path for path, _ in gone]).sum() < len(gone) or unless(base.files)
             if not stale:
-                raised = {name: max(value, base.marks.get(name, value)) for name, value in (marks or {}).items()}
-                self._writing.commit(base, _swap(gone, added, marks is not None), raised)
+                raised = {name: max(value, base.state.get(name, value)) for name, value in (state or {}).items()}
+                self._writing.commit(base, _swap(gone, added, state is not None), raised)
 
         self._writing.run(attempt, {})
         if stale:
@@ -245,7 +246,7 @@ class DeltaFolder:
         with self.filesystem().open_input_file(unquote(path)) as source:
             return read_parquet(self.table, source, columns)
 
-    def _apply(self, base: Listing, change: Change, marks: Mapping[str, int]) -> None:
+    def _apply(self, base: Listing, change: Change, state: Mapping[str, int]) -> None:
         self._grow(base)
         with self._drafts() as added:
             gone = base.files.select("path", "size_bytes").rows() if change.replaces_all else []
@@ -253,7 +254,7 @@ class DeltaFolder:
                 gone.append((path, size))
                 added += [self.write_file(rest)] if rest.height else []
             added += [self.write_file(change.rows)] if change.rows.height else []
-            return self._writing.commit(base, _swap(gone, added), marks)
+            return self._writing.commit(base, _swap(gone, added), state)
 
     def _without(self, base: Listing, keys: pl.DataFrame | None) -> Iterator[tuple[str, int, pl.DataFrame]]:
         """The path and size of each file that has one of these keys, and its other rows."""

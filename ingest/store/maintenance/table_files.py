@@ -17,7 +17,7 @@ from deltalake.transaction import AddAction
 from fabricscope.ingest.store.delta.table import DeltaFolder
 from fabricscope.model.units import MS
 
-# A table's mark: rows before this time have been removed, so any that it has there came later.
+# In a table's state: rows before this time have been removed, so any that it has there came later.
 EXPIRED = "expired_ns"
 
 _NAMED_FINGERPRINT = re.compile(r"merged-([0-9a-f]{16})-")
@@ -67,7 +67,7 @@ class TableFiles:
 
     def has_expired(self, time_ns: int) -> bool:
         """Whether, as of the snapshot, rows of that time may have been removed."""
-        return time_ns < self.snapshot.marks.get(EXPIRED, 0)
+        return time_ns < self.snapshot.state.get(EXPIRED, 0)
 
     def read(self, files: Iterable[File], schema: pl.Schema | None = None) -> Iterator[pl.DataFrame]:
         """A row group at a time. Text that `schema` wants as categories is looked up once a name, not once a row."""
@@ -96,12 +96,12 @@ class TableFiles:
         self,
         old: list[File],
         new: list[Draft],
-        marks: Mapping[str, int] | None = None,
+        state: Mapping[str, int] | None = None,
         unless: Callable[[pl.DataFrame], bool] = lambda files: False,
     ) -> None:
         """As `DeltaFolder.swap`."""
         added = [AddAction(file.path, file.size, {}, file.written_ns // MS, True, stats) for file, stats in new]
-        self.folder.swap([(file.path, file.size) for file in old], added, marks, unless)
+        self.folder.swap([(file.path, file.size) for file in old], added, state, unless)
         for file in old:
             del self.files[file.path]
         self.files |= {draft.file.path: draft.file for draft in new}
