@@ -163,7 +163,7 @@ class Probes(Settings):
 FaultName = Literal[
     "pause_storm", "pause_deadlock", "slow_receiver", "incast", "ecmp_collision", "overload", "slow_link", "link_down",
     "link_flap", "switch_down", "plane_down", "plane_imbalance", "corruption", "lossless_drop", "class_interference",
-    "straggler", "hang", "tail_latency", "telemetry_gap", "gpu_fault",
+    "straggler", "hang", "tail_latency", "telemetry_gap", "gpu_fault", "degrading_link",
     "drain", "counter_reset", "late_batch",
 ]  # fmt: skip
 

@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from fabricscope.model.schema import Batch, Table
-from fabricscope.model.tables import PORTS, QUEUES
+from fabricscope.model.tables import PORTS, PRIORITIES, QUEUES
 from fabricscope.model.topology import Floats, Ints, Mask
 from fabricscope.synth.engine import state
 from fabricscope.synth.wear.errors import Errors
@@ -58,6 +58,8 @@ class Collector:
         self._keys = {QUEUES.name: queue_keys, PORTS.name: ports}
         self._device = {QUEUES.name: np.repeat(device, classes), PORTS.name: device}
         self._models = {QUEUES.name: world.queues_of(links.models), PORTS.name: links.models}
+        self._keys[PRIORITIES.name], self._device[PRIORITIES.name] = queue_keys, self._device[QUEUES.name]
+        self._models[PRIORITIES.name] = self._models[QUEUES.name]
         self._zero: dict[str, Floats] = {}
         self._ready: dict[str, list[Sample]] = defaultdict(list)
         self._delayed: dict[str, list[Sample]] = defaultdict(list)
@@ -73,7 +75,8 @@ class Collector:
 
     def reset(self, devices: Ints) -> None:
         """Clears these devices' counters."""
-        for table, columns in ((QUEUES, self._queue_columns()), (PORTS, self._port_columns())):
+        read = {QUEUES: self._queue_columns(), PORTS: self._port_columns(), PRIORITIES: self._priority_columns()}
+        for table, columns in read.items():
             values = self._stacked(table, columns)
             counters = np.isin(table.names("counter", "value"), table.names("counter"))
             cleared = counters[:, None] & np.isin(self._device[table.name], devices)
@@ -104,6 +107,8 @@ class Collector:
             readings.append((QUEUES, {name: columns[name] for name in wanted if name in columns}))
         if "port" in due:
             readings.append((PORTS, self._port_columns()))
+        if "queue" in due:
+            readings.append((PRIORITIES, self._priority_columns()))
         for table, columns in readings:
             device = self._device[table.name]
             values = self._stacked(table, columns) - self._zero.get(table.name, 0.0)
@@ -150,7 +155,7 @@ class Collector:
             "tx_bytes": own[state.SENT],
             "tx_packets": np.ceil(own[state.SENT] / packet),
             "ecn_marked_packets": own[state.MARKED] / packet,
-            "dropped_packets": (own[state.DROPPED] + facing[state.REFUSED]) / packet,
+            "dropped_packets": own[state.DROPPED] / packet,
             "pfc_rx_frames": own[state.PAUSE_FRAMES] * pfc,
             "pfc_tx_frames": facing[state.PAUSE_FRAMES] * pfc,
             "depth_bytes": world.clock.depth * at_switch,
@@ -158,6 +163,15 @@ class Collector:
         }
         if self._settings.pause_duration:
             columns |= {"pfc_rx_pause_ns": own[state.HELD_NS] * pfc, "pfc_tx_pause_ns": facing[state.HELD_NS] * pfc}
+        return columns
+
+    def _priority_columns(self) -> Columns:
+        world, queues = self._world, self._world.network.queues
+        refused = world.network.counters[world.queues_of(np.arange(world.topology.n_ports) ^ 1), state.REFUSED]
+        columns = {"ingress_drops": refused / world.hardware.packet}
+        if world.spec.switch.watchdog:
+            guarded = np.where(~queues["at_host"] & (queues["flow_control"] == state.PFC), 1.0, np.nan)
+            columns |= {"stormed": world.tripped * guarded, "watchdog_storms": world.storms * guarded}
         return columns
 
     def _port_columns(self) -> Columns:
@@ -191,7 +205,7 @@ class Collector:
     def take_rows(self, epoch_ns: int, last: bool = False) -> Batch:
         """What has arrived since the last call. With `last`, what is still on its way too."""
         batch = {}
-        for table in (QUEUES, PORTS):
+        for table in (QUEUES, PORTS, PRIORITIES):
             samples = self._ready.pop(table.name, []) + (self._delayed.pop(table.name, []) if last else [])
             if samples:
                 rows = np.concatenate([sample.rows for sample in samples])

@@ -20,6 +20,7 @@ class Watchdog:
         guarded = ~queues["at_host"] & (queues["flow_control"] == state.PFC)
         tripped = guarded & (share > 0.999)
         if (tripped != world.tripped).any():
+            world.storms += tripped & ~world.tripped
             world.tripped = tripped
             world.apply()
         world.after(world.spec.switch.watchdog_interval, self._poll)

@@ -43,6 +43,8 @@ class World:
         """That share, summed over time in nanoseconds."""
         self.tripped: Mask = np.zeros(len(self.network.queues), np.bool_)
         """The queues that a watchdog is emptying."""
+        self.storms: Ints = np.zeros(len(self.tripped), np.int64)
+        """How often it has begun to."""
         self._flushing: Ints = np.zeros(len(self.tripped), np.int64)
         self._breaks: Ints = np.zeros(n_ports, np.int64)
         self._usable: Mask = np.ones(n_ports, np.bool_)

@@ -34,6 +34,8 @@ Family = Literal["fabric", "outage", "stoppage", "congestion", "cable", "job"]
 MOST_HINTS = 64
 UNTRACED = ("untraced",)
 """The key of pause that leads to no root."""
+RESENDING = ("resending",)
+"""The key of retransmits at many hosts, and the start of that at one."""
 LINKS_DOWN = "links down"
 """The evidence of an outage that says how large it is."""
 
@@ -186,7 +188,7 @@ class Finding:
     far_end_unknown: bool = False
     """It is at a switch's port that no topology has."""
     effects: tuple[Kind, ...] | None = None
-    """Of the kinds that its kind `explains`, those that this one can. By default, all."""
+    """Of the kinds that its kind `explains`, those that this one can. By default, all. With none, it harms nothing."""
 
 
 class FaultKind(NamedTuple):
@@ -225,6 +227,11 @@ def on_link(wiring: Wiring, port: int, **instead: Any) -> dict[str, Any]:
     ends = [wiring.names[end] for end in wiring.ends(port)]
     root = Root(device=ends[0][0], port=ends[0][1])
     return {"root": root, "key": ("link", *min(ends)), "ports": frozenset(ends), **instead}
+
+
+def lasting(sample: Sample, ns: int) -> dict[str, Any]:
+    """The fields of a finding that has to go on for this long, and for two samples however long they are."""
+    return dict.fromkeys(("samples_to_open", "least_samples"), max(2, -(-ns // sample.interval_ns)))
 
 
 def port_query(table: str, columns: str, ports: Iterable[PortName]) -> Query:

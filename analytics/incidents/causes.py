@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cache
 
-from fabricscope.analytics.detectors.finding import UNTRACED
+from fabricscope.analytics.detectors.finding import RESENDING, UNTRACED
 from fabricscope.analytics.detectors.registry import FABRIC, KINDS, OF_JOBS, OUTAGES, STOPPAGES, kind_of, precedence
 from fabricscope.analytics.incidents.impact import Reach
 from fabricscope.analytics.incidents.losses import Ledger
@@ -18,7 +18,7 @@ from fabricscope.analytics.incidents.reported import explains_report
 from fabricscope.analytics.incidents.track import HEAD_START_SAMPLES, Track
 from fabricscope.model.incident import Kind
 
-_CROWDING = FABRIC - {"corruption", "lossless_drop"}
+_CROWDING = FABRIC - {"corruption", "lossless_drop", "degrading_link"}
 _SHIFTS_LOAD_TO_HOSTS: frozenset[Kind] = frozenset({"plane_down", "switch_down", "plane_imbalance"})
 _MANY_DEVICES = 64
 
@@ -35,7 +35,7 @@ def order(track: Track) -> tuple[float, int, float, tuple[str, ...]]:
 
 
 def explains(cause: Track, symptom: Track, reach: Reach, ledger: Ledger) -> bool:
-    if "rule" in (cause.kind, symptom.kind) or not _comes_first(cause, symptom):
+    if "rule" in (cause.kind, symptom.kind) or cause.latest.effects == () or not _comes_first(cause, symptom):
         return False
     if symptom.latest.layer == "application":
         return False
@@ -121,11 +121,25 @@ def _explains_signs(cause: Track, symptom: Track, reach: Reach) -> bool:
     if symptom.kind == "tail_latency":
         return cause.kind in FABRIC and reach.lies_between(cause, finding.devices)
     shares = any(map(cause.covers, finding.ports))
-    if symptom.kind in (*STOPPAGES, "corruption"):
+    if cause.kind in _upstream_causes(symptom):
+        hosts = {device for device, _ in (*finding.ports, *symptom.victims)}
+        on_the_way = symptom.kind == "idle_link" or reach.lies_between(cause, hosts)
+        # Packets are sent again at once, so what has stopped losing them is no cause.
+        outlasts = symptom.last_ns - cause.last_ns > 2 * max(cause.interval_ns, symptom.interval_ns)
+        able = reach.carries_traffic(cause) and not (outlasts and symptom.kind == "degrading_link")
+        return shares or (able and (on_the_way or reach.shares_a_job(cause, symptom)))
+    if symptom.kind in (*STOPPAGES, "corruption", "degrading_link"):
         return shares
     if shares or any(port in cause.victims for port in finding.ports):
         return symptom.kind != "lossless_drop" or cause.kind != "plane_imbalance"
     return reach.carries_traffic(cause) and _displaces(cause, symptom, reach)
+
+
+def _upstream_causes(symptom: Track) -> frozenset[Kind]:
+    """A NIC sends again what was lost anywhere on its paths, and a link falls idle when its flows stop elsewhere."""
+    if symptom.key[:1] == RESENDING:
+        return FABRIC - {"degrading_link"}
+    return OUTAGES | STOPPAGES if symptom.kind == "idle_link" else frozenset()
 
 
 def _displaces(cause: Track, symptom: Track, reach: Reach) -> bool:
@@ -151,7 +165,7 @@ def _displaces(cause: Track, symptom: Track, reach: Reach) -> bool:
 
 def _distant_causes(symptom: Track) -> frozenset[Kind]:
     """The kinds that can explain it without sharing a device or a job's name with it."""
-    return _distant_by_family(symptom) | _declared_causes(symptom.kind)
+    return _distant_by_family(symptom) | _declared_causes(symptom.kind) | _upstream_causes(symptom)
 
 
 @cache

@@ -65,6 +65,8 @@ class Reach:
         """Whether the job is losing time in a way that this fault of the fabric can cause, and crosses it."""
         if track.kind not in FABRIC or job.name not in self.jobs(track) or not job.ran_at(track.start_ns):
             return False
+        if track.latest.effects == ():
+            return False
         if not job.stalled(self.now_ns):
             able = job.slow_transfers_in(PACE_STEPS) is not False
         elif job.waiting:

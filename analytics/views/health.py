@@ -97,12 +97,15 @@ def _worst_tail(period: Period, current: bool) -> Indicator:
 def loss_rule(period: Period) -> Indicator:
     """As for the detectors, a queue is lossless if it is configured so or has seen PFC."""
     name = _LOSS
-    if not period.has("queues", "drops"):
+    if not (period.has("queues", "drops") or period.has("priorities", "ingress_dropped")):
         by_port = period.has("ports", "discards")
         return Indicator(
             name, "unknown", "no data", "Discards are not counted by queue" if by_port else "No drop counters"
         )
-    drops = period.query("SELECT device, port, queue, sum(drops)::BIGINT AS n FROM queues WHERE drops > 0 GROUP BY ALL")
+    drops = period.query(
+        "SELECT device, port, queue, sum(drops)::BIGINT AS n FROM (SELECT device, port, queue, drops FROM queues "
+        "UNION ALL SELECT device, port, queue, ingress_dropped FROM priorities) WHERE drops > 0 GROUP BY ALL"
+    )
     settings, usual = period.store.read(SWITCH_SETTINGS.name), recorded_lossless_queues(period.store)
     lossless = configured_lossless(drops, settings, usual)
     drops, others = drops.filter(lossless), drops.filter(~lossless)

@@ -20,7 +20,9 @@ _CONTEXT_SAMPLES = 20
 _MOST_JOBS = 4
 _TELLING = {
     "corruption": ("errors",),
-    "lossless_drop": ("drops",),
+    "lossless_drop": ("drops", "ingress_drops"),
+    "degrading_link": ("corrected", "retransmits"),
+    "idle_link": ("port_throughput",),
     "link_flap": ("flaps", "down"),
     "link_down": ("down",),
 }

@@ -22,7 +22,11 @@ SUPPLIES: dict[str, dict[str, tuple[str, ...]]] = {
     "Pause frames": {"queues": ("pfc_rx_frames", "pfc_tx_frames")},
     "Buffer": {"queues": ("peak_bytes", "depth_bytes")},
     "ECN": {"queues": ("ecn_marked_packets",)},
-    "Drops": {"queues": ("dropped_packets",), "ports": ("tx_discards", "rx_discards")},
+    "Drops": {
+        "queues": ("dropped_packets",),
+        "priorities": ("ingress_drops",),
+        "ports": ("tx_discards", "rx_discards"),
+    },
     "Link state": {"ports": ("up",)},
     "Errors": {"ports": ("rx_errors", "fec_corrected", "fec_uncorrected")},
     "CNP": {"ports": ("cnp_sent", "cnp_handled")},

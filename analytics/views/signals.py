@@ -91,6 +91,11 @@ SIGNALS = {
         Signal("throughput", "Throughput", "queues", ("gbps",), "Gb/s", "What a queue sent"),
         Signal("port_throughput", "Port throughput", "ports", ("tx_gbps",), "Gb/s", "What a port sent"),
         Signal("drops", "Drops", "queues", ("drops",), "count", "Packets dropped", "sum"),
+        Signal(
+            "ingress_drops", "Ingress drops", "priorities", ("ingress_dropped",), "count", "For lack of buffer", "sum"
+        ),
+        Signal("corrected", "FEC corrections", "ports", ("corrected",), "count", "Codewords that FEC repaired", "sum"),
+        Signal("retransmits", "Retransmits", "ports", ("retransmits_per_s",), "per s", "Packets that a NIC sent again"),
         Signal("discards", "Discards", "ports", ("discards",), "count", "Packets discarded, in and out", "sum"),
         Signal("uncorrected", "FEC failures", "ports", ("uncorrected",), "count", "Codewords beyond repair", "sum"),
         Signal("errors", "Frame errors", "ports", ("errors",), "count", "Frames received with errors", "sum"),
@@ -105,6 +110,7 @@ _STAND_INS = {
     "paused": ("pause_frames", "credit_wait"),
     "ecn": ("ecn_rate",),
     "drops": ("discards",),
+    "ingress_drops": ("discards",),
     "load": ("throughput", "port_throughput"),
 }
 

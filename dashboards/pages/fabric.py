@@ -23,6 +23,7 @@ _FAULTS = {
     "down": "time down",
     "flaps": "link changes",
     "drops": "drops",
+    "ingress_drops": "ingress drops",
     "discards": "discards",
     "errors": "frame errors",
     "uncorrected": "FEC failures",

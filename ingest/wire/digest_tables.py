@@ -24,6 +24,10 @@ PREVIOUS = [f"{name}_previous" for name in WITH_PREVIOUS]
 NORMALS = [*(f"{one.name}_normal" for one in PORT_SIGNALS if one.has_baseline), "abnormal_normal", "learnt"]
 """Running means from before the sample. The last two are the share of abnormal samples, and how many were learnt."""
 SEEN_PFC = "seen_pfc"
+TRENDS = ("corrected_per_s", "corrected_baseline", "carried_gbps", "idle_s", "stranded")
+"""What a worker knows from a port's long past."""
+AMONG_FEW, ALONE = 1, 2
+"""Values of `stranded`: an uplink is idle while others work, and it is plainly the odd one or they took its load."""
 
 _TIME, _DEVICE, _PORT = (
     Column(name, dtype, "", "key") for name, dtype in (("ts_ns", INTEGER), ("device", NAME), ("port", NAME))
@@ -41,7 +45,7 @@ PORT_SAMPLES = Table(
     (
         *(_TIME, _DEVICE, _PORT, Column("queue", INTEGER, "Empty for the port as a whole", "optional_key")),
         *(Column("sampled_ns", INTEGER, "When it was taken"), _INTERVAL),
-        *_singles(*(one.name for one in PORT_SIGNALS), *PREVIOUS, SEEN_PFC, *NORMALS),
+        *_singles(*(one.name for one in PORT_SIGNALS), *PREVIOUS, *TRENDS, SEEN_PFC, *NORMALS),
     ),
     "samples",
 )

@@ -30,6 +30,7 @@ PLANNERS: dict[str, Callable[[Stage, Fault], Effect]] = {
     "lossless_drop": congestion.lossless_drop,
     "pause_deadlock": congestion.pause_deadlock,
     "gpu_fault": hosts.gpu_fault,
+    "degrading_link": links.degrading_link,
 }
 
 # The last three are routine events, which no detector should report.

@@ -63,11 +63,12 @@ def test_drops_are_lossless_by_the_same_rule_as_on_the_overview(empty):
     row = {"ts_ns": at(1), "interval_ns": SECOND, "device": "leaf0", "port": "p1"}
     pause = {6: {"pfc_rx_frames": 9}, 7: {"pfc_tx_pause_ns": 5}}
     append(empty, "queues", [row | {"queue": n, "drops": 2**n} | pause.get(n, {}) for n in (0, 1, 3, 4, 6, 7)])
+    append(empty, "priorities", [row | {"queue": 3, "ingress_dropped": 1000}])
     connection = connect(empty)
 
     def lossless():
         rows = connection.sql(named_query("drops").sql(extent(empty))).pl().filter("lossless")
-        assert health.loss_rule(Period(empty, extent(empty))).value == str(rows["dropped"].sum())
+        assert health.loss_rule(Period(empty, extent(empty))).value == f"{rows['dropped'].sum():,}"
         return set(rows["queue"])
 
     assert lossless() == {3, 4, 6, 7}

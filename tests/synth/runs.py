@@ -19,7 +19,7 @@ def run(source, seed=0, preset=None, duration_ns=None, **overrides):
 def growth(simulation, batch, table, start_s=0, end_s=10**6):
     """How much each series' columns changed between two times."""
     since = pl.col("ts_ns") - simulation.epoch_ns
-    rows = batch[table].filter(since.is_between(start_s * SECOND, end_s * SECOND)).drop("up", strict=False)
+    rows = batch[table].filter(since.is_between(start_s * SECOND, end_s * SECOND)).drop("up", "stormed", strict=False)
     keys = [key for key in ("device", "port", "queue") if key in rows]
     return rows.group_by(keys).agg(pl.exclude(keys).last() - pl.exclude(keys).first())
 

@@ -48,7 +48,7 @@ def test_a_capture_holds_the_tables_and_the_truth(tmp_path):
         "ports",
         "collectives",
         "probes",
-    } | {"gpus"}
+    } | {"gpus", "priorities"}
     invoke("simulate", "quiet_idle", "--duration", "1s", "--out", tmp_path)
     assert not (tmp_path / "collectives.parquet").exists()
 

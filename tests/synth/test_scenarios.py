@@ -24,7 +24,9 @@ class Scene:
     def __init__(self, simulation, batch):
         self.fault, self.simulation, self.batch = simulation.truth[0], simulation, batch
         start = math.ceil((self.fault.start_ns - simulation.epoch_ns) / SECOND) + 3
-        self.queues, self.ports = (growth(simulation, batch, name, start, start + 10) for name in ("queues", "ports"))
+        self.queues, self.ports, self.priorities = (
+            growth(simulation, batch, name, start, start + 10) for name in ("queues", "ports", "priorities")
+        )
         self.during = pl.col("ts_ns").is_between(self.fault.start_ns + SECOND, self.fault.end_ns)
         self.slowdown = max(max(job.step_times) / np.median(job.step_times[:10]) for job in simulation.jobs)
 
@@ -70,7 +72,7 @@ SIGNS = {
         and s.slowdown > 1.1
     ),
     "corruption": lambda s: s.at(s.ports, "rx_errors") == s.ports["rx_errors"].sum() > 0,
-    "lossless_drop": lambda s: s.at(s.ports, "rx_discards") == s.ports["rx_discards"].sum() > 0,
+    "lossless_drop": lambda s: s.at(s.priorities, "ingress_drops") == s.ports["rx_discards"].sum() > 0,
     "straggler": lambda s: (
         (s.rank_times("compute").sort("duration_ns")["rank"][-1],) == s.fault.ranks and s.slowdown > 1.15
     ),

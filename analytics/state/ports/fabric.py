@@ -125,6 +125,9 @@ class Fabric:
         """Any that is declared. Of queues, it is the highest among the lossless ones, or the sum of all for a load."""
         return Measure(self, methodcaller("signal", name))
 
+    def trend(self, name: str, of: str) -> Measure:
+        return Measure(self, methodcaller("trend", name, of))
+
     def normal(self, name: str) -> Measure:
         """The running mean, outside of faults, of a signal or of `utilization`, `peak`, `paused` or `congested`."""
         derived = name in ("utilization", "peak")
@@ -169,7 +172,9 @@ class Fabric:
     @cached_property
     def troubled(self) -> Ints:
         """The ports with drops, damaged frames or changes of state."""
-        names = [name for name in ("drops", "errors", "uncorrected", "transitions") if self.has(name)]
+        names = [
+            name for name in ("drops", "ingress_dropped", "errors", "uncorrected", "transitions") if self.has(name)
+        ]
         return self.where(lambda of: np.any([of.signal(name) > 0 for name in names], axis=0)) if names else _NONE
 
     @cached_property

@@ -6,12 +6,12 @@ import polars as pl
 from fabricscope.analytics.state.arrays import Reals
 from fabricscope.ingest.counters.series import NEVER, filled
 from fabricscope.ingest.event_time.times import AFTER_ALL
-from fabricscope.ingest.wire.digest_tables import FRESH_INTERVALS, NORMALS, PORT_SIGNALS, PREVIOUS, SEEN_PFC
+from fabricscope.ingest.wire.digest_tables import FRESH_INTERVALS, NORMALS, PORT_SIGNALS, PREVIOUS, SEEN_PFC, TRENDS
 from fabricscope.model.keys import ABSENT, NAME, KeyIndex, repeats
 from fabricscope.model.topology import Ints, Mask
 from fabricscope.model.units import HOUR
 
-_NAMES = [*(one.name for one in PORT_SIGNALS), *PREVIOUS, SEEN_PFC, *NORMALS]
+_NAMES = [*(one.name for one in PORT_SIGNALS), *PREVIOUS, *TRENDS, SEEN_PFC, *NORMALS]
 ROW = {name: row for row, name in enumerate(_NAMES)}
 _SIGNALS, _FIRST_NORMAL = len(PORT_SIGNALS), ROW[NORMALS[0]]
 _COUNTS, _STATES = (np.array([one.over_time == how for one in PORT_SIGNALS]) for how in ("count", "state"))

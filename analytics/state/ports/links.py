@@ -34,6 +34,8 @@ class Links(ById):
     was_up: Mask
     down: Mask
     """An end says so, and the other has not said otherwise since."""
+    down_ns: Ints
+    """When it was last seen so."""
     changes: Reals
     """Between up and down, as of the latest, the older ones fading."""
     changed_ns: Ints
@@ -44,7 +46,7 @@ class Links(ById):
     top_load_ns: Ints
 
     def __init__(self) -> None:
-        times = dict.fromkeys(("said_ns", "changed_ns", "damaged_ns", "top_load_ns"), np.int64(0))
+        times = dict.fromkeys(("said_ns", "down_ns", "changed_ns", "damaged_ns", "top_load_ns"), np.int64(0))
         reals = dict.fromkeys(("reported_gbps", "changes", "damage", "top_load"), np.float32(0))
         super().__init__(**times, **reals, said=np.int8(UNSAID), was_up=np.False_, down=np.False_)
         self.down_ports = self.slow_ports = self._said_down = np.empty(0, np.int64)
@@ -91,6 +93,7 @@ class Links(ById):
 
     def observe(self, fabric: "Fabric") -> None:
         """Before detection, so that the recent past includes the present."""
+        self.down_ns[self.down_ports] = fabric.now_ns
         if len(seen := self.just_changed):
             # A source that sends only changes of state may have said long ago that a link was up, but traffic shows it.
             self.was_up[seen[fabric.is_detailed(seen) & (fabric.normal("utilization")[seen] > 0)]] = True

@@ -65,6 +65,10 @@ class Signals:
             self._known[name] = np.where(np.isnan(own) & self._implied(name), calm, own)
         return self._known[name]
 
+    def trend(self, name: str, of: str) -> Reals:
+        """One of `TRENDS`, while the signal that it is worked out from is fresh."""
+        return self._most(self.of.latest.values[ROW[name], self.entries] + 0 * self._fresh(of))
+
     def clock(self, name: str) -> Ints:
         """The time, the interval and the event time of each port's newest recent sample; NEVER where it has none."""
         if name not in self._clocks:

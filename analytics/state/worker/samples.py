@@ -5,9 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from fabricscope.analytics.state.arrays import Reals
+from fabricscope.analytics.state.worker import trends
 from fabricscope.ingest.counters.series import NEVER
-from fabricscope.ingest.wire.digest_tables import NORMAL_OVER_SAMPLES, SEEN_PFC, WITH_PREVIOUS
-from fabricscope.model.tables import SIGNALS
+from fabricscope.ingest.wire.digest_tables import NORMAL_OVER_SAMPLES, SEEN_PFC, TRENDS, WITH_PREVIOUS
+from fabricscope.model.tables import PORTS, SIGNALS
 from fabricscope.model.topology import Ints, Mask
 from fabricscope.model.units import MS
 
@@ -46,7 +47,9 @@ class Judge:
         self.given = [*(one.name for one in signals), SEEN_PFC]
         remembered = [name for name in WITH_PREVIOUS if name in self.given]
         learnt = [one.name for one in signals if one.has_baseline]
-        self.names = [*self.given, *(f"{name}_previous" for name in remembered), "level"]
+        self.has_trends = table == PORTS.name
+        self.names = [*self.given, *(f"{name}_previous" for name in remembered)]
+        self.names += [*(*TRENDS, *trends.KEPT) * self.has_trends, "level"]
         self._normals = slice(len(self.names), -1)
         self.names += [*(f"{name}_normal" for name in (*learnt, "abnormal")), "learnt"]
         self.row = {name: row for row, name in enumerate(self.names)}
@@ -82,6 +85,14 @@ class Judge:
             now.values[previous] = np.where(early, before.values[previous], before.values[row])
         self._judge(now.values, line_gbps)
         self._learn(before.values, now.values)
+        if self.has_trends:
+            past, present = self.by_name(before), self.by_name(now)
+            trends.follow_load(past, present, gap)
+            # Like being busy, this is sent and is not learnt as being abnormal.
+            np.fmax(present["level"], trends.follow_fec(past, present, gap, line_gbps) / 2, out=present["level"])
+
+    def by_name(self, samples: Samples) -> trends.Rows:
+        return dict(zip(self.names, samples.values, strict=True))
 
     def _is_still(self, values: Reals) -> Mask:
         """It sent nothing, though nothing held it."""

@@ -4,12 +4,13 @@ import numpy as np
 import polars as pl
 
 from fabricscope.analytics.state.worker.roster import DOWNWARD, UNCABLED, UPWARD, Roster
-from fabricscope.analytics.state.worker.samples import AT, GAPS, INTERVAL, SETTLED_GAPS
+from fabricscope.analytics.state.worker.samples import ABNORMAL, ALARMING, AT, GAPS, INTERVAL, SETTLED_GAPS
 from fabricscope.analytics.state.worker.series import PortSeries, Taken
+from fabricscope.analytics.state.worker.trends import find_stranded
 from fabricscope.ingest.event_time.times import AFTER_ALL
 from fabricscope.ingest.wire.digest_tables import LOADS, SIDES
 from fabricscope.model.keys import KeyIndex
-from fabricscope.model.topology import Ints, Mask
+from fabricscope.model.topology import Ints
 from fabricscope.model.units import MS
 
 # Rows of a device that are stamped one by one are summed up over a tenth of their interval, and at most this long.
@@ -18,8 +19,8 @@ _SPANS_NS = 10 ** np.arange(1 + int(np.log10(100 * MS)))
 _UNEVEN, _IDLE = 0.985, 0.02
 
 
-def summarise(series: PortSeries, taken: Taken, roster: Roster, forms: Ints) -> tuple[pl.DataFrame, Mask]:
-    """And which samples are of a host that loads its links unevenly. `forms` is 0 for a mere change of state."""
+def summarise(series: PortSeries, taken: Taken, roster: Roster, forms: Ints) -> tuple[pl.DataFrame, Ints]:
+    """And each sample's level beside its device's others. `forms` is 0 for a mere change of state."""
     ports, (clocks, values) = series.port.take(taken.series), taken.samples
     poll, firsts = _polls(roster.device.take(ports), clocks[AT], clocks[INTERVAL])
     size, paced = len(firsts), (clocks[INTERVAL] > 0) & (forms != 0)
@@ -46,7 +47,11 @@ def summarise(series: PortSeries, taken: Taken, roster: Roster, forms: Ints) -> 
         count[DOWNWARD] = np.where(to_hosts[DOWNWARD] > 0, np.minimum(busy, count)[DOWNWARD], count[DOWNWARD])
         for side, word in enumerate(SIDES):
             columns |= {f"{word}_{name}": total[side], f"{word}_{name}_ports": count[side]}
-    return roster.names[ports[firsts]].drop("port").hstack(pl.DataFrame(columns)), uneven.take(poll)
+    level = ALARMING * uneven.take(poll)
+    if series.judge.has_trends:
+        stranded = find_stranded(series.judge.by_name(taken.samples), poll, roster.side.take(ports) == UPWARD)
+        level = np.maximum(level, ABNORMAL * stranded)
+    return roster.names[ports[firsts]].drop("port").hstack(pl.DataFrame(columns)), level
 
 
 def _polls(devices: Ints, times: Ints, intervals: Ints) -> tuple[Ints, Ints]:

@@ -113,9 +113,9 @@ class PortWatcher:
                 self._link_states(series, taken.samples.take(np.flatnonzero(told)), ports[told])
             )
         if len(ports):
-            summaries, uneven = summarise(series, taken, roster, forms)
+            summaries, beside_others = summarise(series, taken, roster, forms)
             found[DEVICE_SUMMARIES.name].append(summaries)
-            level[uneven] = ALARMING
+            level = np.maximum(level, beside_others)
         return _Judged(series, taken, ports, level)
 
     def _follow_links(self, series: PortSeries, taken: Taken, ports: Ints) -> tuple[Mask, Mask]:

@@ -1,0 +1,1 @@
+"""Detectors of links that are up and yet sick."""
