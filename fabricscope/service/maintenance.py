@@ -1,4 +1,4 @@
-"""Slow work beside the service's loop: N+1 headroom, and the store's upkeep."""
+"""Slow work beside the service's loop: N+1 headroom, and the store's maintenance."""
 
 import logging
 import threading
@@ -46,7 +46,7 @@ class Maintenance(threading.Thread):
     def _keep_up(self) -> None:
         give_way(_UPKEEP_NICENESS)
         while not self._closing.wait(_TIDY_EVERY_S):
-            self._attempt("store upkeep", lambda: self._upkeep.round(self._closing))
+            self._attempt("store maintenance", lambda: self._upkeep.round(self._closing))
 
     def _check_headroom(self) -> None:
         before, self.outlook = self.outlook.get("advisories", {}), self._outlook()

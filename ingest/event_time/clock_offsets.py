@@ -100,6 +100,6 @@ class Retimer:
         if topology is not self._topology:
             self._stream.use(topology)
             self._topology = topology
-        marked = rows.filter(pl.col(AHEAD).is_not_null()).with_columns(pl.col("ts_ns") - pl.col(AHEAD))
-        parts = [taken.filter(pl.col(AHEAD).is_null()), *([self._stream.take(marked)] if marked.height else [])]
+        moved = rows.filter(pl.col(AHEAD).is_not_null()).with_columns(pl.col("ts_ns") - pl.col(AHEAD))
+        parts = [taken.filter(pl.col(AHEAD).is_null()), *([self._stream.take(moved)] if moved.height else [])]
         return pl.concat(parts).drop(AHEAD)

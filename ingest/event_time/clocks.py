@@ -11,7 +11,8 @@ import numpy as np
 import polars as pl
 
 from fabricscope.ingest.event_time.clock_offsets import Offsets
-from fabricscope.ingest.event_time.majority import TOLERANCE_NS, Majority, Sighting
+from fabricscope.ingest.event_time.majority import TOLERANCE_NS, Majority, is_on_time
+from fabricscope.ingest.event_time.sightings import VOTERS, Sighting, Sightings, listed, stretches
 from fabricscope.ingest.event_time.times import AFTER_ALL, BEFORE_ALL, WRITTEN, event_times, moved_by
 from fabricscope.ingest.validation.rows import rejects_frame
 from fabricscope.model.schema import Batch, Table, concat
@@ -24,7 +25,6 @@ _POLL_NS = 500 * MS
 _ROUNDED_TO_NS = 100 * MS
 # A doubt ends when its device has been silent for this long in event time, or its whole source by the wall clock.
 _DEVICE_SILENT_NS, _SOURCE_SILENT_NS = 6 * MINUTE, 90 * SECOND
-_ROWS_REMEMBERED, _PIECES_REMEMBERED = 131_072, 256
 _NO_RECORD_NS = 2**62
 _STRAY = "its time is over an hour ahead of the rows around it, and no others followed it there"
 
@@ -59,13 +59,14 @@ class Clocks:
         self._table, self._source, self.offsets, self._reject = table, source, offsets or Offsets(), reject
         self._key = "rank" if "rank" in table.keys else str(table.partition_key)
         self._least_ns = TOLERANCE_NS if correct and table.shape == "samples" else HOUR
-        self._majority, self._doubts = Majority(), dict[str, _Doubt]()
+        self._sightings, self._majority, self._doubts = Sightings(self._least_ns), Majority(), dict[str, _Doubt]()
+        self._odd: set[str] = set()
+        """The devices that were not in step when they were last seen."""
         self._in_step_ns: dict[str, int] = {}
-        """Each device's last time that was not in doubt."""
-        self._skipped = pl.DataFrame()
-        """Rows that were all in step, and that `_majority` and `_in_step_ns` have yet to hear of."""
+        """Their last times that were not in doubt."""
+        self._skipping = False
         self._held, self._held_for = table.empty(), list[tuple[int, int, _Verdict]]()
-        self._offset = self._came_ns = self._written_ns = 0
+        self._offset = self._came_ns = self._written_ns = self._checked_ns = 0
 
     @property
     def held_from(self) -> int:
@@ -84,13 +85,13 @@ class Clocks:
         self._offset, self._came_ns, times = offset, time.monotonic_ns(), event_times(self._table, rows)
         skews, usual_ns = times - self._stamps(written), self._majority.skew_ns
         seen = pl.DataFrame({"device": rows[self._key], "time": times, "skew": skews})
-        calm = not self._doubts and not self.offsets.devices
-        if calm and usual_ns is not None and np.abs(np.diff(skews, prepend=usual_ns)).max() <= self._least_ns:
-            self._skipped, self._majority.skew_ns = self._skipped.vstack(seen).tail(_ROWS_REMEMBERED), int(skews[-1])
-            if self._skipped.n_chunks() > _PIECES_REMEMBERED:
-                self._skipped = self._skipped.rechunk()
+        if self._odd or self.offsets.devices or usual_ns is None or self._sightings.has_jump(skews, usual_ns):
+            self._examine(self._sightings.of(seen))
+        else:
+            self._skipping, self._majority.skew_ns = True, int(skews[-1])
+        self._sightings.remember(seen)
+        if not self._held_for:
             return {self._table.name: rows}
-        self._examine(seen)
         return self._part(concat([{"": self._held}, {"": rows}])[""] if self._held.height else rows)
 
     def give_up(self) -> Batch:
@@ -107,64 +108,65 @@ class Clocks:
         self._written_ns = int(stamps[-1])
         return stamps
 
-    def _examine(self, seen: pl.DataFrame) -> None:
-        majority, in_step, known = self._majority, self._in_step_ns, self.offsets.devices
-        if self._skipped.height:
-            if self._skipped.height == _ROWS_REMEMBERED:
-                in_step.clear()
-            skipped, self._skipped = self._sightings(self._skipped)[0], pl.DataFrame()
-            in_step.update((one.device, one.last_ns) for one in skipped)
-            majority.recent.extend(skipped)
-        sightings, bounds = self._sightings(seen)
-        future_ns, at = time.time_ns() + HOUR, self._held.height
-        if not majority.recent:
-            firsts = {one.device: one for one in reversed(sightings) if BEFORE_ALL < one.last_ns < future_ns}
-            majority.recent.extend(firsts.values())
-        for number, one in enumerate(sightings):
-            device, usual_ns, verdict = one.device, majority.skew_ns, None
-            if one.last_ns == BEFORE_ALL:
-                continue
-            if one.first_ns > future_ns and majority.recent and one.first_ns > majority.recent[-1].last_ns + HOUR:
-                self._held_for.append((at + bounds[number], at + bounds[number + 1], _Verdict(stray=self._reject)))
-                continue
-            odd = usual_ns is None or abs(one.skew_ns - usual_ns) > self._least_ns
-            if odd or device in known or device in self._doubts:
-                verdict = self._judge(one)
-            else:
-                in_step[device] = one.last_ns
-            if verdict:
-                self._held_for.append((at + bounds[number], at + bounds[number + 1], verdict))
-            majority.recent.append(one)
+    def _examine(self, sightings: pl.DataFrame) -> None:
+        majority, future_ns = self._majority, time.time_ns() + HOUR
+        if self._skipping:
+            majority.skip_to(self._sightings.latest())
+        self._skipping = False
+        if not majority.recent:  # the first devices are held against those that come after them
+            firsts = sightings.filter(pl.col("last_ns").is_between(0, future_ns))
+            majority.recent.extend(listed(firsts.filter(pl.col("device").is_first_distinct()).head(VOTERS)))
+        watched = self._sightings.suspects(sightings, majority.skew_ns) | self._odd | self.offsets.devices.keys()
+        watched.update(sightings["device"].filter(sightings["first_ns"] > future_ns))
+        self._in_step_ns |= self._sightings.last_times(watched - self._odd)
+        for skipped, stretch in stretches(sightings, watched):
+            majority.skip_to(skipped)
+            self._end_followed_doubts()
+            for one in (one for one in stretch if one.last_ns != BEFORE_ALL):
+                if majority.recent and one.first_ns > max(future_ns, majority.recent[-1].last_ns + HOUR):
+                    verdict: _Verdict | None = _Verdict(stray=self._reject)
+                else:
+                    verdict = self._judge(one)
+                    majority.recent.append(one)
+                if verdict:
+                    self._held_for.append((self._held.height + one.start, self._held.height + one.stop, verdict))
+        self._in_step_ns = {device: self._in_step_ns[device] for device in self._odd & self._in_step_ns.keys()}
+        self._end_silent_doubts()
+
+    def _end_silent_doubts(self) -> None:
         for doubt in list(self._doubts.values()):
-            now = self._witness(doubt.last)
-            if now and now.last_ns - doubt.witness.last_ns > _DEVICE_SILENT_NS and doubt.last.device in self._doubts:
+            if (now := self._majority.witness(doubt.last)) and now.last_ns - doubt.witness.last_ns > _DEVICE_SILENT_NS:
                 doubt.witness = now
                 self._close(doubt)
 
-    def _sightings(self, seen: pl.DataFrame) -> tuple[list[Sighting], list[int]]:
-        """And the rows at which each starts, and the last ends."""
-        devices, times, skews = seen["device"], seen["time"].to_numpy(), seen["skew"].to_numpy()
-        cuts = devices[1:].ne_missing(devices[:-1]).to_numpy() | (np.abs(np.diff(times)) > self._least_ns)
-        bounds = np.concatenate([[0], np.flatnonzero(cuts) + 1, [len(times)]])
-        starts, lasts = bounds[:-1], bounds[1:] - 1
-        columns = devices[starts].to_list(), times[starts].tolist(), times[lasts].tolist(), skews[lasts].tolist()
-        return list(map(Sighting._make, zip(*columns, strict=True))), bounds.tolist()
+    def _end_followed_doubts(self) -> None:
+        """Devices were right if the majority has since moved to their time."""
+        if (usual_ns := self._majority.skew_ns) is None or abs(usual_ns - self._checked_ns) <= TOLERANCE_NS:
+            return
+        self._checked_ns = usual_ns
+        for doubt in list(self._doubts.values()):
+            if np.sign(doubt.lead_ns) * (doubt.last.skew_ns - (doubt.ahead_ns or 0) - usual_ns) <= self._least_ns:
+                del self._doubts[doubt.last.device]
+                self._in_step(doubt.last)
 
-    def _witness(self, one: Sighting) -> Sighting | None:
-        """If the majority turns out to have moved, the devices that it has followed are no longer in doubt."""
-        before_ns, witness = self._majority.skew_ns, self._majority.witness(one)
-        if (usual_ns := self._majority.skew_ns) is not None and abs(usual_ns - (before_ns or 0)) > TOLERANCE_NS:
-            for doubt in list(self._doubts.values()):
-                if np.sign(doubt.lead_ns) * (doubt.last.skew_ns - (doubt.ahead_ns or 0) - usual_ns) <= self._least_ns:
-                    del self._doubts[doubt.last.device]
-        return witness
+    def _in_step(self, one: Sighting, late: bool = False) -> None:
+        self._in_step_ns[one.device] = one.last_ns
+        if not late:
+            self._odd.discard(one.device)
 
     def _judge(self, one: Sighting) -> _Verdict | None:
-        witness = self._witness(one)
+        usual_ns = self._majority.skew_ns
+        plain = one.device not in self._doubts and one.device not in self.offsets.devices
+        if plain and usual_ns is not None and abs(one.skew_ns - usual_ns) <= self._least_ns:
+            self._in_step(one)
+            return None
+        witness = self._majority.witness(one)
+        self._end_followed_doubts()
+        self._odd.add(one.device)
         if (doubt := self._doubts.get(one.device)) and self._follow(doubt, one, witness):
             return doubt
         ahead_ns = self.offsets.of(one.device, one.last_ns)
-        if ahead_ns and one.is_on_time and 2 * abs(one.skew_ns) < abs(ahead_ns):
+        if ahead_ns and is_on_time(one) and 2 * abs(one.skew_ns) < abs(ahead_ns):
             ahead_ns = self.offsets.put(one.device, 0, one.last_ns)
         if witness:
             doubt = _Doubt(
@@ -173,13 +175,13 @@ class Clocks:
             if self._has_jumped(doubt):
                 self._doubts[one.device] = doubt
                 return doubt
-            self._in_step_ns[one.device] = one.last_ns
+            self._in_step(one, late=abs(doubt.lead_ns) > self._least_ns)
         return None if ahead_ns is None else _Verdict(ahead_ns)
 
     def _has_jumped(self, doubt: _Doubt) -> bool:
         """A device whose own time went on as usual has not: its rows are late, or those of the others are."""
         one, lead_ns, before_ns = doubt.first, doubt.lead_ns, self._in_step_ns.get(doubt.first.device)
-        if abs(lead_ns) <= self._least_ns or one.is_on_time or (lead_ns < 0 and self._least_ns == HOUR):
+        if abs(lead_ns) <= self._least_ns or is_on_time(one) or (lead_ns < 0 and self._least_ns == HOUR):
             return False
         if before_ns is None or (lead_ns > 0 and _is_future(doubt)):
             return True
@@ -224,7 +226,7 @@ class Clocks:
     def _part(self, rows: pl.DataFrame) -> Batch:
         """Carries out the verdicts, and holds the rows that have none yet."""
         verdicts, self._held_for, count = self._held_for, [], 0
-        held, stray, marked = np.zeros((3, rows.height), np.bool_)
+        held, stray, moved = np.zeros((3, rows.height), np.bool_)
         offsets, doubts = np.zeros(rows.height, np.int64), set(map(id, self._doubts.values()))
         for start, stop, verdict in verdicts:
             if id(verdict) in doubts:
@@ -233,13 +235,13 @@ class Clocks:
             elif verdict.stray:
                 stray[start:stop] = True
             elif verdict.ahead_ns is not None:
-                marked[start:stop], offsets[start:stop] = True, verdict.ahead_ns
+                moved[start:stop], offsets[start:stop] = True, verdict.ahead_ns
         self._held, batch = rows.filter(held) if count else self._table.empty(), {}
         if stray.any():
             texts = rows.filter(stray).select(pl.struct(self._table.schema.names()).struct.json_encode()).to_series()
             batch[REJECTS.name] = rejects_frame(self._source, "after the others", _STRAY, texts)
-        if marked.any():
-            rows = moved_by(rows, pl.when(pl.Series(marked)).then(pl.Series(offsets)))
+        if moved.any():
+            rows = moved_by(rows, pl.when(pl.Series(moved)).then(pl.Series(offsets)))
         return batch | {self._table.name: rows.filter(~held & ~stray) if count or batch else rows}
 
 

@@ -5,34 +5,30 @@ feed changes nothing. Without such timestamps, as in a file, that comes down to 
 """
 
 from collections import deque
-from typing import NamedTuple
 
+from fabricscope.ingest.event_time.sightings import VOTERS, Sighting
 from fabricscope.model.units import HOUR, SECOND
 
 TOLERANCE_NS = 10 * SECOND
 """Clocks that differ by less than this agree."""
-_VOTERS = 63
 
 
-class Sighting(NamedTuple):
-    """Consecutive rows of one device."""
-
-    device: str
-    first_ns: int
-    last_ns: int
-    skew_ns: int
-
-    @property
-    def is_on_time(self) -> bool:
-        """By the timestamp of its record, which outranks any majority."""
-        return abs(self.skew_ns) <= TOLERANCE_NS
+def is_on_time(one: Sighting) -> bool:
+    """By the timestamp of its record, which outranks any majority."""
+    return abs(one.skew_ns) <= TOLERANCE_NS
 
 
 class Majority:
     def __init__(self) -> None:
-        self.recent: deque[Sighting] = deque(maxlen=_VOTERS)
+        self.recent: deque[Sighting] = deque(maxlen=VOTERS)
         self.skew_ns: int | None = None
         """That of most devices, when it was last worked out."""
+
+    def skip_to(self, agreeing: list[Sighting]) -> None:
+        """Catches up with sightings that needed no judging."""
+        if agreeing:
+            self.recent.extend(agreeing)
+            self.skew_ns = agreeing[-1].skew_ns
 
     def witness(self, one: Sighting) -> Sighting | None:
         """The latest sighting of another device that has the majority's time. None if two thirds do not agree.
@@ -53,7 +49,7 @@ class Majority:
         return next(other for other in others if abs(other.skew_ns - usual_ns) <= margin_ns)
 
     def _without_majority(self, one: Sighting, other: Sighting | None) -> Sighting | None:
-        if other and other.is_on_time:
+        if other and is_on_time(other):
             return other
         if self.recent and one.skew_ns - self.recent[-1].skew_ns > HOUR:
             return self.recent[-1]

@@ -66,6 +66,7 @@ SOUND = {
     "the others fall behind": {"every": 10 * SECOND, "arrives": T + (~ONE & during(10)) * 3 * MINUTE},
     "the others are always a minute late": {"arrives": T + ~ONE * MINUTE, "written": T + ~ONE * MINUTE, "polls": 150},
     "one falls behind": {"every": 10 * SECOND, "arrives": T + (ONE & during(10)) * 3 * MINUTE},
+    "one of many falls behind": {"arrives": T + (ONE & during(9)) * (15 * SECOND), "devices": 200},
     "one catches up, slowly": {"arrives": SLOWLY, "written": SLOWLY, "polls": 400},
     "one starts with a backlog": {"arrives": BACKLOG, "written": BACKLOG, "polls": 400},
     "one starts late and one stops early": {"kept": ~(ONE & during(0, 25)) & ~((DEVICE == 1) & during(12))},
@@ -85,8 +86,9 @@ SOUND = {
 
 @pytest.mark.parametrize("case", SOUND)
 def test_no_offset_is_given_for(case):
-    assert not offsets(feed(**SOUND[case])).sum()
-    assert not offsets(feed(**SOUND[case]), size=23).sum()
+    rows = feed(**SOUND[case])
+    assert not offsets(rows).sum()
+    assert not offsets(rows, size=23 if len(rows) < 1000 else 170).sum()
 
 
 WRONG = {
@@ -112,6 +114,8 @@ WRONG = {
     "ahead of its record once": {"ahead": (ONE & during(5, 5)) * LEAD, "written": T},
     "behind, in an old capture": {"ahead": ONE * -LEAD, "written": 30 * DAY + T // 1000},
     "behind, with its sender's clock": {"ahead": (ONE & during(5)) * -LEAD, "written": T - (ONE & during(5)) * LEAD},
+    "a step, among many": {"ahead": (ONE & during(5)) * LEAD, "devices": 300, "polls": 12},
+    "a step into the past, among many": {"ahead": (TWO & during(5)) * -LEAD, "devices": 300, "polls": 12},
     "two devices": {"ahead": (TWO & during(5)) * LEAD},
     "through an outage": {"ahead": ONE * LEAD, "every": 10 * SECOND, "kept": ~during(10, 25)},
 }
@@ -122,11 +126,11 @@ def test_the_offset_is_right_to_a_poll_however_rows_are_batched(case):
     rows = feed(**WRONG[case])
     found = offsets(rows)
     assert ((found - rows["tx_bytes"]).abs() <= rows["tx_bytes"].sign().abs() * WRONG[case].get("every", SECOND)).all()
-    assert offsets(rows, size=13).to_list() == found.to_list()
+    assert offsets(rows, size=13 if len(rows) < 1000 else 170).to_list() == found.to_list()
 
 
 def test_a_clock_that_drifts_past_its_records_is_kept_near_the_others():
-    rows = feed(ahead=ONE * (T // 100), every=SECOND, polls=4000, written=T)
+    rows = feed(ahead=ONE * (T // 10), polls=400, written=T)
     assert rows["tx_bytes"].max() > 39 * SECOND
     assert (rows["tx_bytes"] - offsets(rows, size=90)).max() < 22 * SECOND
 
@@ -186,5 +190,5 @@ def test_rows_after_a_long_outage_are_believed(devices):
 
 
 def test_a_whole_feed_that_leaps_into_the_future_is_rejected():
-    found = corrected(feed(ahead=during(5) * (time.time_ns() - EPOCH + DAY), polls=20))
-    assert (found["queues"].height, found["rejects"].height) == (45, 135)
+    found = corrected(feed(ahead=during(5) * (time.time_ns() - EPOCH + DAY), polls=8, devices=200), size=700)
+    assert (found["queues"].height, found["rejects"].height) == (1000, 600)
