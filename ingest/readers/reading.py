@@ -214,10 +214,13 @@ class InputReading:
                 return _stamp_in(given, whole=True) or scalars.timestamp(given)
         except ValueError:
             raise InputError(f"{given!r} is not a time: write {_EXAMPLES['time']}, an epoch, or 'modified'") from None
-        if self.path and (stamp := next(filter(None, map(_stamp_in, reversed(self.path.parts[-3:]))), None)):
+        if stamp := self.time_in_path():
             return stamp
         self.detail("time")
         return self.path.stat().st_mtime_ns if self.path else 0
+
+    def time_in_path(self) -> int | None:
+        return next(filter(None, map(_stamp_in, reversed(self.path.parts[-3:]))), None) if self.path else None
 
     def job(self) -> str:
         """Traces do not name their job, so by default their folder does."""

@@ -36,6 +36,11 @@ def exits(*failed):
     return [entry.format(*one) for one in failed]
 
 
+def closed(rank):
+    warning = w.nccl(rank, "misc/socket.cc:50 NCCL WARN socketProgress: Connection closed by remote peer gpu2<1>", 9)
+    return f"{warning}\n[rank{rank}]: torch.distributed.DistBackendError: NCCL error in: ProcessGroupNCCL.cpp:1"
+
+
 def counts(*lines, op="AllReduce"):
     return "\n  ".join(["#0-0 (c0) MISMATCH", f"Communicator ranks have different {op} operation counts", *lines])
 
@@ -97,7 +102,12 @@ HANGS = {
         "passed 4 elements",
     ),
     "RAS twice": ([*w.joined(8), w.ras(100, BEHIND), w.ras(400, BEHIND)], [5], "compute", "rank 5 on gpu2 never"),
-    "RAS finds one dead": ([*w.joined(8), w.ras(100, DEAD)], [5], "host", "rank 5 on gpu2 gave"),
+    "RAS finds one dead": ([*w.joined(8), w.ras(100, DEAD)], [5], "host", "rank 5 on gpu2 stopped"),
+    "RAS of a subgroup": ([w.ras(n, BEHIND, gpus=16) for n in (0, 60)], [], "compute", "a rank on 192.0.2.2 never"),
+    "the last rank is silent": (["[rank3]: loading", *timeouts(0, 1, 2)], [3], "compute", "fell silent"),
+    "of a known number": (["using world size: 4, data-parallel", *timeouts(0, 1, 2)], [3], "compute", "fell silent"),
+    "connections closed": ([*w.joined(8), *map(closed, (0, 7))], [4, 5], "host", "closed its connections"),
+    "a node failed": ([*w.joined(8), "srun: error: Node failure on gpu2"], [], "host", "gpu2 stopped answering"),
 }  # fmt: skip
 
 
@@ -127,6 +137,11 @@ QUIET = {
 @pytest.mark.parametrize("name", QUIET)
 def test_quiet(tmp_path, name):
     assert incidents(tmp_path, QUIET[name]) == []
+
+
+def test_a_rank_is_known_by_its_own_file(tmp_path):
+    files = {f"rank{rank}": w.timeout(rank) for rank in range(3)}
+    assert incidents(tmp_path, rank3="loading", **files)[0].root.ranks == (3,)
 
 
 def test_one_ras_report_only_raises_a_doubt(tmp_path):

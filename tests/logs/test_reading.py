@@ -5,18 +5,22 @@ import json
 import os
 import random
 import threading
+from contextlib import closing
 
 import pytest
 
 import fabricscope
+from fabricscope.ingest.kafka.connect import connect
 from fabricscope.ingest.readers import ReaderSettings, registry, source
 from fabricscope.ingest.readers.reading import InputReading, Session
+from fabricscope.ingest.wire import Publisher
 from fabricscope.model.errors import InputError
 from fabricscope.model.schema import concat
 from fabricscope.model.settings import validate
 from tests.logs import written as w
 from tests.logs.written import SECOND, T0, saved
 from tests.readers.harness import read
+from tests.readers.test_relay import drain, produce
 
 XID = "NVRM: Xid (PCI:0000:3B:00): 79, pid=88, name=python3, GPU has fallen off the bus."
 WATCHDOG = (
@@ -160,9 +164,10 @@ def test_a_line_of_interest_is_found_at_the_end_of_any_text_and_through_a_pipe(t
 
 
 def test_a_healthy_log_is_no_error_but_other_text_is(tmp_path):
-    assert "has no line about a fault" in read(saved(tmp_path, "a.log", w.BEGIN, "done")).notes
+    for name, line in (("a.txt", w.BEGIN), ("a.log", "step 1 done")):
+        assert "has no line about a fault" in read(saved(tmp_path, name, line)).notes
     with pytest.raises(InputError, match="not in a format"):
-        read(saved(tmp_path, "b.log", "dear reader"))
+        read(saved(tmp_path, "b.txt", "dear reader"))
 
 
 def test_users_add_patterns_and_prefixes(tmp_path):
@@ -177,6 +182,15 @@ def test_users_add_patterns_and_prefixes(tmp_path):
     for match, problem in (("(", "not a regular expression"), ("(?P<prot>.)", "the group 'prot' is not one of")):
         with pytest.raises(InputError, match=problem):
             validate(ReaderSettings, {"log_patterns": [pattern | {"match": match}]}, "config")
+
+
+def test_a_kafka_topic_of_log_lines_gives_events(tmp_path, monkeypatch):
+    batches = []
+    monkeypatch.setattr(Publisher, "publish", lambda self, batch: batches.append(batch))
+    with closing(connect(f"file:{tmp_path / 'log'}")) as transport:
+        produce(transport, "telemetry", 1, [(0, line.encode()) for line in (w.BEGIN, *w.flaps("n1", times=1))])
+        drain(transport, tmp_path)
+    assert {name: rows.height for name, rows in concat(batches).items() if rows.height} == {"events": 2}
 
 
 def test_messages_of_a_topic_that_carries_a_log():

@@ -59,3 +59,4 @@ def test_a_healthy_run_is_quiet(tmp_path):
     assert train(tmp_path, "none") == 0
     assert len(list(tmp_path.glob("trace_rank_*"))) == 4
     assert fabricscope.analyze(tmp_path).incidents == []
+    assert fabricscope.analyze(tmp_path / "train.log").incidents == []

@@ -56,6 +56,7 @@ def hangs(folder, **settings):
 
 LEVEL = {"pg_status": {"0": {"last_enqueued_collective": "2", "last_completed_collective": "2"}}}
 HEALTHY = {
+    "gloo, dumped before it retired the last": lambda rank: gloo(2, retired=rank == 2),
     "gloo": lambda rank: gloo(5),
     "gloo, dumped one rank after another": lambda rank: gloo(5 + rank),
     "batches": lambda rank: recorder(*batch(1, rank), *batch(2, rank)),

@@ -34,6 +34,7 @@ class Facts(NamedTuple):
 
 def wording(blame: Blame, facts: Facts) -> Wording:
     who = ranks_text(blame.ranks) + (f" on {facts.host}" if facts.host else "") if blame.ranks else facts.host
+    who = f"a rank on {who}" if who and not blame.ranks and blame.reason == "absent" else who
     told = _of_program(blame, who or "a rank") or _of_ranks(blame, facts, who or "a rank") or _of_nobody(blame, facts)
     died = blame.reason in ("crashed", "unreachable") or (blame.reason == "unknown" and not facts.waiting)
     return told._replace(summary=f"Job {facts.job} {'stopped' if died else 'hung'}: {told.summary}")
@@ -150,7 +151,7 @@ def _group(stuck: Stuck) -> str:
 def _difference(blame: Blame, who: str) -> str:
     if blame.at is None or blame.detail:
         which = f"one of {who}" if len(blame.ranks) > 1 else who
-        return f"{which} passed another size to a collective than the others, so that {blame.detail}."
+        return f"{which} passed another size to a collective than the others: {blame.detail}."
     sides: dict[Call, set[int]] = {}
     same_op = len({call.op for call in blame.at.calls.values() if call.op}) == 1
     for rank, call in blame.at.calls.items():

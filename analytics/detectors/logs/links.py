@@ -22,7 +22,8 @@ _TOGETHER_NS = 3 * SECOND
 # A port is down until its link has trained, and one without a cable stays so.
 _STARTING_NS, _TRAINING_NS = 5 * MINUTE, 30 * SECOND
 _MANY_PORTS = 4
-_NAMED_BY = ("kernel", "sonic", "nccl")
+_NAMED_BY = ("kernel", "sonic", "rdma", "nccl")
+_OF_HOSTS = ("kernel", "rdma", "nccl")
 
 
 @dataclass
@@ -44,7 +45,7 @@ class _Port:
         """Whether it is news. Going down again shows that it was up in between."""
         since_ns = event.ts_ns - self.changed_ns
         count = 1 if down != self.down else 2 if down and since_ns > _TOGETHER_NS else 0
-        self.was_up |= not down or event.source != "kernel"
+        self.was_up |= not down or event.source not in ("kernel", "rdma")
         if count:
             faded = self.changes * 0.5 ** (max(0, since_ns) / FLAP_HALF_LIFE_NS)
             self.first_ns = self.first_ns if faded >= 0.5 else event.ts_ns
@@ -78,7 +79,7 @@ class _Links:
         name, down = (device, event.port or "(unnamed)"), event.kind == "link_down"
         started_ns = self.started_ns.get(device, -_STARTING_NS)
         trained = name in self.ports and self.ports[name].changed_ns > started_ns
-        if down and event.source == "kernel" and event.ts_ns - started_ns < _STARTING_NS and not trained:
+        if down and event.source in ("kernel", "rdma") and event.ts_ns - started_ns < _STARTING_NS and not trained:
             return None
         port = self.ports.get(name) or self.ports.setdefault(name, _Port(name, event.source))
         is_first = not port.changes
@@ -140,7 +141,7 @@ def _is_counted_up(snapshot: Snapshot, port: _Port) -> bool:
 
 def _link(snapshot: Snapshot, port: _Port) -> dict[str, Any]:
     ends = sorted((port, *port.aliases), key=lambda one: (*_NAMED_BY, one.source).index(one.source))
-    on_switch = all(one.source not in ("kernel", "nccl") for one in ends)
+    on_switch = all(one.source not in _OF_HOSTS for one in ends)
     return on_logged_link(snapshot, [one.name for one in ends], port.name, on_switch)
 
 

@@ -11,7 +11,7 @@ from fabricscope.model.tables import EVENTS
 from fabricscope.model.topology import Ints
 from fabricscope.model.units import MINUTE
 
-_ROUTINE = ("step", "call", "joined", "address")
+_ROUTINE = ("step", "call", "joined", "address", "member")
 _ROUTINE_EVERY_NS = 10 * MINUTE
 
 

@@ -16,7 +16,7 @@ _UNANSWERED, _FLUSHED = (12, 13), 5
 _RETRIES_NS = 30 * SECOND
 _ABORTED, _ENDED_BY_LAUNCHER = 134, (0, 130, 143)
 _APART_NS = 5 * SECOND
-_VICTIMS = ("timeout", "peer_lost", "completion_error")
+_VICTIMS = ("timeout", "peer_lost", "completion_error", "no_route")
 
 
 class Failure(NamedTuple):
@@ -57,8 +57,9 @@ class _Judge:
             elif event.kind == "crash" and rank not in self._waiting:
                 self._crashes.setdefault(rank, event)
         self._waiting -= self._crashes.keys()
-        self._everyone = set(range(self._members.size or max(self._heard, default=-1) + 1))
+        self._everyone = set(range(self._members.size or max([log.highest_rank, *self._heard]) + 1))
         self._retries = [one for one in self._of["completion_error"] if one.code in _UNANSWERED and one.peer]
+        self._retries += self._of["no_route"]
         self._exits = [one for one in self._of["exit"] if one.code not in _ENDED_BY_LAUNCHER]
         self._calls = list(positions.compared_calls(log, self._members))
 
@@ -75,7 +76,7 @@ class _Judge:
 
     def _is_alarmed(self) -> bool:
         """NCCL also warns of closed connections when a job ends well, and a program may survive an exception."""
-        kinds = ("timeout", "progress", "watchdog_stuck", "size_mismatch", "unresponsive")
+        kinds = ("timeout", "progress", "watchdog_stuck", "size_mismatch", "unresponsive", "no_route")
         errors = [one for one in self._of["completion_error"] if one.code != _FLUSHED]
         lost = [one for one in self._of["peer_lost"] if one.source != "nccl"]
         return bool(self._exits or errors or lost) or any(self._of[kind] for kind in kinds)
@@ -91,7 +92,7 @@ class _Judge:
         ranks |= {one.rank for one in self._exits if one.code == _ABORTED}
         aborted = {rank for rank in ranks if rank is not None}
         senders = {(rank + 1) % max(len(self._everyone), rank + 1) for rank in aborted}
-        return Blame("mismatch", aborted | senders, detail="a rank received more data than it expected")
+        return Blame("mismatch", aborted | senders, detail="gloo received more data than it expected")
 
     def _crashed(self) -> Blame | None:
         if crashes := self._crashes:
@@ -126,7 +127,7 @@ class _Judge:
         hosts = {self._log.addresses.get(one.device, one.device) for one in lost if one.device}
         if lost:
             device = hosts.pop() if len(hosts) == 1 else None
-            return Blame("unresponsive", ranks, detail="gave NCCL's RAS no answer", device=device)
+            return Blame("unresponsive", ranks, detail="stopped answering", device=device)
         if ranks and (2 * len(ranks) <= len(self._everyone) or self._members.size is None):
             return Blame("unresponsive", ranks, detail="blocked in a CUDA or NCCL call")
         return None
@@ -143,15 +144,27 @@ class _Judge:
         behind = [*self._behind_in_calls(), *self._behind_in_ras()]
         if (counted := blame(behind, self._waiting)).ranks:
             return counted
+        if closed := self._closed_by():
+            return closed
         quiet = self._everyone - self._waiting
         if not quiet or 2 * len(quiet) > len(self._everyone) or self._log.abridged:
-            return found if not quiet or found.ranks else Blame("unknown", at=found.at)
+            return found if found.ranks or (not quiet and len(self._waiting) > 1) else Blame("unknown", at=found.at)
         # A launcher kills a host's other ranks once one has failed, often before they have said anything.
         hosts = self._members.hosts
         spoke = {hosts.get(rank) for rank in self._waiting}
         quiet = {rank for rank in quiet if hosts.get(rank) not in spoke} or quiet
         answered = {self._members.rank_of(one) for one in self._of["progress"]}
         return Blame("absent" if quiet <= answered else "silent", quiet, found.at)
+
+    def _closed_by(self) -> Blame | None:
+        """The host whose connections closed on several others."""
+        names = self._log.addresses
+        pairs = {(one.device, names.get(one.peer, one.peer)) for one in self._of["peer_lost"] if one.peer}
+        host = positions.common_end(pairs) if len({device for device, _ in pairs}) > 1 else None
+        if host is None or any(device == host for device, _ in pairs):
+            return None
+        ranks = self._members.on(host) - self._waiting
+        return Blame("unresponsive", ranks, detail="closed its connections, as when a process dies", device=host)
 
     def _behind_in_calls(self) -> list[Stuck]:
         """Of each communicator, the first call that a rank has not made."""
@@ -163,14 +176,17 @@ class _Judge:
     def _by_counts(self, last: bool) -> Failure | None:
         """Ranks of a running job are out of step too, so without an alarm only a standstill shows a hang."""
         reports, self._waiting = list(self._log.reports), set()
-        if behind := self._behind_in_ras():
+        if reports and (slowest := positions.furthest_behind(reports[-1])):
+            behind, hosts = self._behind_in_ras(), {one.device for one in slowest}
+            # The ranks of a smaller communicator may be known only by their host.
+            found = blame(behind) if behind else Blame("absent", device=hosts.pop() if len(hosts) == 1 else None)
             same = next(at for at in range(len(reports)) if all(one.is_like(reports[-1]) for one in reports[at:]))
             span = reports[same].ts_ns, reports[-1].ts_ns
             self._waiting.update(*(one.calls for one in behind))
             if span[1] - span[0] >= _APART_NS:
-                return self._told(blame(behind), *span)
+                return self._told(found, *span)
             doubt = "A second RAS report. If its counts have moved, the job is running and this means nothing."
-            return self._told(blame(behind), *span, "info", doubt) if last and not same else None
+            return self._told(found, *span, "info", doubt) if last and not same else None
         found = blame(behind := self._behind_in_calls())
         self._waiting.update(*(one.calls for one in behind))
         if last and found.ranks and len(found.ranks) <= len(self._waiting):

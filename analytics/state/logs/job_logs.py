@@ -10,7 +10,7 @@ from fabricscope.model.schema import Batch
 from fabricscope.model.units import HOUR, SECOND
 
 FAILURES = (
-    *("timeout", "progress", "watchdog_stuck", "peer_lost", "completion_error", "size_mismatch"),
+    *("timeout", "progress", "watchdog_stuck", "peer_lost", "completion_error", "no_route", "size_mismatch"),
     *("crash", "exit", "unresponsive"),
 )
 _KEPT_JOBS, _KEPT_FAILURES, _KEPT_CALLS = 2000, 500_000, 16
@@ -38,6 +38,7 @@ class JobLog:
     attempt: int = 0
     size: int | None = None
     """Of its largest communicator."""
+    highest_rank: int = -1
     joined: dict[Process, Event] = field(default_factory=dict)
     addresses: dict[str, str] = field(default_factory=dict)
     """The host of each."""
@@ -56,7 +57,9 @@ class JobLog:
     def members(self) -> Members:
         others = [*self.failures.values(), *(calls[-1] for calls in self.calls.values())]
         others += self.reports[-1].counts.values() if self.reports else ()
-        return members_of(self.joined.values(), others, self.size, self.addresses)
+        return members_of(
+            self.joined.values(), others, self.size if (self.size or 0) > self.highest_rank else None, self.addresses
+        )
 
     def hosts(self) -> set[str]:
         """All that its lines name."""
@@ -67,7 +70,7 @@ class JobLog:
         if (attempt := event.attempt) is not None and attempt != self.attempt:
             if attempt < self.attempt:
                 return
-            self.attempt = attempt
+            self.attempt, self.size, self.highest_rank = attempt, None, -1
             self.forget()
         kind, self.heard_ns = event.kind, max(self.heard_ns, event.ts_ns)
         goes_on = kind == "step" or (kind == "joined" and event.source != "ras")
@@ -78,6 +81,8 @@ class JobLog:
         self.revision += 1
         if event.n_ranks and event.n_ranks <= MOST_RANKS:
             self.size = max(self.size or 0, event.n_ranks)
+        if event.rank is not None and event.rank < MOST_RANKS:
+            self.highest_rank = max(self.highest_rank, event.rank)
         if kind == "report" or (kind == "progress" and event.source == "ras"):
             self._add_count(event)
         elif kind == "joined" and event.pid is not None:

@@ -40,8 +40,7 @@ class Members:
 
 def members_of(joined: Iterable[Event], others: list[Event], size: int | None, names: dict[str, str]) -> Members:
     """`joined` has each process in its largest communicator, oldest first."""
-    highest = max((one.rank for one in others if one.rank is not None and one.rank < MOST_RANKS), default=-1)
-    members, joined = Members(size if size and size > highest else None, names), list(joined)
+    members, joined = Members(size, names), list(joined)
     placed = _in_world(joined, members.size)
     if not joined and members.size:
         placed = _counted_off(others, members.size)

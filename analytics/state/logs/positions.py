@@ -128,6 +128,14 @@ def by_ras(report: RasReport, members: Members) -> list[Stuck]:
     return found
 
 
+def furthest_behind(report: RasReport) -> list[Event]:
+    """The counts that are lower than another of the same communicator and op."""
+    highest = defaultdict[tuple[str | None, str | None], int](int)
+    for (communicator, op, _), event in report.counts.items():
+        highest[communicator, op] = max(highest[communicator, op], event.seq or 0)
+    return [one for one in report.counts.values() if (one.seq or 0) < highest[one.communicator, one.op]]
+
+
 def common_end(errors: Iterable[tuple[str | None, str]]) -> str | None:
     """Of pairs of a host and the peer that did not answer it: the end that most have in common."""
     pairs = set(errors)

@@ -39,6 +39,7 @@ class Entry:
     """When a CPU thread noticed its state, which happens only as it is retired or dumped."""
     retired: bool | None
     pending: bool
+    on_cpu: bool
     may_have_failed: bool
     """It has ended, and the dump does not say how."""
 
@@ -141,9 +142,23 @@ class _Job:
     def _in_flight(self, pending: list[Entry]) -> bool:
         taken = [entry.noticed_ns for entry in self._entries if entry.retired is False and entry.noticed_ns]
         taken += [dump.given_ns for dump in self._dumps if dump.given_ns] if taken else []
-        if not (pending and taken) or any(entry.retired for entry in pending):
+        if not pending or any(entry.retired for entry in pending):
             return False
+        if not taken:
+            return self._is_ending(pending)
         return max(taken) - pending[0].enqueued_ns < min(_IN_FLIGHT_NS, pending[0].timeout_ns or _IN_FLIGHT_NS)
+
+    def _is_ending(self, pending: list[Entry]) -> bool:
+        """Gloo retires a collective only after its caller has gone on, perhaps to write the dump."""
+        if not all(one.on_cpu and not one.p2p for one in pending) or any(dump.given_ns for dump in self._dumps):
+            return False
+        calls: dict[_Instance, dict[int, object]] = {one.instance: {} for one in pending}
+        for one in (one for one in self._entries if one.instance in calls):
+            calls[one.instance][one.rank] = one.op == ALL_TO_ALL or one.size
+        return all(
+            len(made) == len(self._groups[group]) and len(set(made.values())) == 1
+            for (group, *_), made in calls.items()
+        )
 
     def _store_entries(self, stuck: set[_Instance], in_flight: bool) -> set[int]:
         """Returns the ranks that have a row."""

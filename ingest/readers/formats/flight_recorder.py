@@ -85,6 +85,7 @@ def _entry(entry: dict[str, Any], rank: int) -> Entry:
         noticed_ns=max(noticed) or None,
         retired=None if retired is None else bool(retired),
         pending=not completed and not (on_cpu and retired),
+        on_cpu=on_cpu,
         may_have_failed=not completed and on_cpu and bool(retired),
     )
 

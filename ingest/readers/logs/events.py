@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field
 from datetime import tzinfo
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 from zoneinfo import ZoneInfo
@@ -17,7 +18,16 @@ from fabricscope.model.tables import EVENTS
 from fabricscope.model.units import MINUTE
 
 _MOST_PENDING = 50_000
-_FAILURES = ("timeout", "progress", "peer_lost", "crash", "size_mismatch", "completion_error", "watchdog_stuck")
+_FAILURES = (
+    "timeout",
+    "progress",
+    "peer_lost",
+    "crash",
+    "size_mismatch",
+    "completion_error",
+    "no_route",
+    "watchdog_stuck",
+)
 
 
 @dataclass(slots=True)
@@ -41,6 +51,8 @@ class Pending:
     events: list[Event] = field(default_factory=list)
     dated: Stamp | None = None
     """A time with a year that the log has."""
+    highest_rank: int | None = None
+    """Of those that wrote any line in it."""
     boot_ns: int | None = None
     last_step: tuple[int, int] | None = None
     repeats: Counter[tuple[Any, ...]] = field(default_factory=Counter)
@@ -79,6 +91,7 @@ class Logs:
     def finish(self) -> None:
         """Stores what has come so far."""
         self._count = 0
+        timeouts: dict[str, list[dict[str, Any]]] = {}
         for log in [log for log in self._logs.values() if log.events]:
             events, log.events, job = log.events, [], self._job(log.reading)
             for event, ts_ns in zip(events, self._times(log, events), strict=True):
@@ -88,9 +101,21 @@ class Logs:
                     self._jobs.add(row.setdefault("job", job))
                 if row["kind"] == "step":
                     _time_step(log, row, timed=event.stamp is not None)
+                if row["kind"] == "timeout" and event.of_job:
+                    timeouts.setdefault(row["job"], []).append(row)
                 row["repeat"] = _repeat(log, row)
             rows = pl.DataFrame([event.fields for event in events], EVENTS.schema)
             log.reading.add(EVENTS, rows, [event.position for event in events])
+        self._add_highest_ranks(timeouts)
+
+    def _add_highest_ranks(self, timeouts: dict[str, list[dict[str, Any]]]) -> None:
+        """Timeouts raise the question who is missing, and cannot show a rank above their own."""
+        ranked = [log for log in self._logs.values() if log.highest_rank is not None] if timeouts else []
+        for job, log in {self._job(log.reading): log for log in sorted(ranked, key=attrgetter("highest_rank"))}.items():
+            if job in timeouts and (log.highest_rank or 0) > max(one.get("rank") or 0 for one in timeouts[job]):
+                row = {name: timeouts[job][0].get(name) for name in ("ts_ns", "job", "attempt", "source")}
+                row |= {"kind": "member", "rank": log.highest_rank, "message": "the highest rank that wrote a line"}
+                log.reading.add(EVENTS, pl.DataFrame([row], EVENTS.schema), 1)
 
     def _job(self, reading: InputReading) -> str:
         if (job := origin.given_job(reading)) or reading.path is None:
@@ -102,7 +127,7 @@ class Logs:
 
     def _times(self, log: Pending, events: list[Event]) -> list[int]:
         reading, zone = log.reading, ZoneInfo(log.reading.settings.timezone)
-        given = "time" in reading.given
+        given = "time" in reading.given or reading.time_in_path() is not None
         end_ns = reading.time() if given else _modified_ns(reading.path)
         dated = None if given else log.dated or self._dated
         near_ns = (dated and dated.ns(zone)) or end_ns
@@ -110,7 +135,7 @@ class Logs:
         def instant(stamp: Stamp | None) -> int | None:
             return stamp.ns(zone, near_ns, not_after=not (dated or given)) if stamp else None
 
-        _note_assumptions(reading, events, zone, has_year=bool(dated or given))
+        _note_assumptions(reading, events, zone, has_year=bool(dated or given), has_end=given)
         if log.boot_ns is None and (counted := [event for event in events if event.uptime_ns is not None]):
             log.boot_ns = (instant(counted[-1].before) or end_ns) - max(event.uptime_ns or 0 for event in counted)
         times, waited_ns = list[int](), 0
@@ -133,7 +158,7 @@ def _modified_ns(path: Path | None) -> int:
     return path.stat().st_mtime_ns if path and path.is_file() else time.time_ns()
 
 
-def _note_assumptions(reading: InputReading, events: list[Event], zone: tzinfo, has_year: bool) -> None:
+def _note_assumptions(reading: InputReading, events: list[Event], zone: tzinfo, has_year: bool, has_end: bool) -> None:
     if reading.path is None:
         return
     stamps = [event.stamp for event in events if event.stamp]
@@ -141,7 +166,7 @@ def _note_assumptions(reading: InputReading, events: list[Event], zone: tzinfo, 
         reading.note("Its times name no zone, and were taken for UTC. If they are local, give --timezone.")
     if not has_year and any(stamp.year is None for stamp in stamps):
         reading.note("Its times name no year, and were taken for the last before it was saved. --time gives another.")
-    if "time" not in reading.given and not any(event.stamp or event.before or event.after for event in events):
+    if not has_end and not any(event.stamp or event.before or event.after for event in events):
         reading.note("It has no dates, and was taken to end when it was saved. --time gives another end.")
 
 

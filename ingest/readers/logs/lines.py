@@ -20,9 +20,10 @@ NAME = "log"
 UNKNOWN = "lines that match no pattern"
 
 _LINES_LOOKED_BACK, _LINES_RECOGNISED_BY, _PROMPT_CHARS = 1000, 400, 400
-_MOST_HANDLES = 1_000_000
+_MOST_HANDLES, _LINES_WITH_RANKS = 1_000_000, 50_000
 _PROMPT_OR_DATE = r"^(?:\[?[\w.-]+@[\w.-]+[^$#]{0,200}[$#]|\w{3} .{10,30}(?:UTC|20\d\d)\s*$)"
 _LIKE_A_LOG = re.compile(r"\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-][\d:]+)?[ \]]|^\[ *\d+\.\d{6}\]|\[rank\d+\]")
+_NOT_TEXT = re.compile(r"[\x00-\x06\x0e-\x1a]|\A\s*(?:\{|\[\s*[{\"])")
 _IN_JSON = re.compile(r'\s*(?:[{"]|\[\s*[{"])')
 
 
@@ -38,6 +39,8 @@ def looks_like_a_log(source: Source) -> bool:
     """For one that may have no line of interest, or only at its end."""
     lines = [line[:PREFIX_CHARS] for line in source.head.split("\n", _LINES_RECOGNISED_BY)[:-1]]
     marked = sum(bool(_LIKE_A_LOG.search(line)) for line in lines if not _IN_JSON.match(line))
+    if source.path.suffix in (".log", ".out", ".err") and not _NOT_TEXT.search(source.head):
+        return True
     return 10 * marked >= len(lines) > 0 or envelopes.opened(source.head.partition("\n")[0]) is not None
 
 
@@ -107,6 +110,8 @@ class Log:
         found, last = self._patterns.candidates(lines)
         typed = lines.filter(pl.col("line").str.contains(_PROMPT_OR_DATE))
         self._nearby = NearbyStamps(lines["line"])
+        if not self.lines and self._reading.path:
+            self._pending.highest_rank = _highest_rank(lines["line"], self._of_file["rank"])
         self._pending.dated = self._pending.dated or self._nearby.with_year()
         for number, line in pl.concat([found, typed]).unique("number").sort("number").iter_rows():
             self._reading.position = number
@@ -185,6 +190,12 @@ class Log:
             nth = known[*process, size] = str(int(known.get((*process, size), 0)) + 1)
             known[*process, handle] = row.get("communicator") or f"{size} ranks #{nth}"
         return known[*process, handle]
+
+
+def _highest_rank(lines: pl.Series, of_file: int | None) -> int | None:
+    """A rank that falls silent is known only by what it wrote before."""
+    ranks = lines.head(_LINES_WITH_RANKS).str.extract(r"\[rank(\d{1,6})\]").cast(pl.Int64, strict=False).drop_nulls()
+    return max(ranks.unique(), default=of_file)
 
 
 def _patterns(reading: InputReading) -> Patterns:

@@ -8,7 +8,7 @@ from fabricscope.ingest.readers.reading import InputReading
 # Slurm's default is slurm-%j.out, and %x-%j.out is as common. Ray ends its workers' files with their pids.
 _SLURM_OUTPUT = re.compile(r"slurm[-_](\d+(?:_\d+)?)\b.*|(?!worker-)(?:.*[-_.])?(\d{5,})\.(?:out|err)(?:\.\w+)?")
 _PART_OF_A_JOB = re.compile(r"(?i)\d{1,3}|attempt_\d+|.*(?:rank|node|worker|master|host)[-_.]?\d+")
-_RANK = re.compile(r"(?i)(?<![a-z_])rank[-_ ]?(\d{1,7})(?!\d)|(?<!local)(?<!node)_rank[-_]?(\d{1,7})(?!\d)")
+_RANK = re.compile(r"(?i)(?<![a-z])(?<!local_)(?<!node_)(?<!lora[-_])rank[-_ ]?(\d{1,7})(?!\d)")
 _ATTEMPT = re.compile(r"attempt_(\d{1,7})")
 _NO_HOST = re.compile(
     r"(?i)(?:^|[-_.])(?:dmesg|kern(?:el)?|journal(?:ctl)?|syslog|messages|logs?|txt|json|gz|\d$)(?![a-z])"
@@ -30,8 +30,8 @@ def given_job(reading: InputReading) -> str | None:
 
 
 def rank_of(path: Path) -> int | None:
-    found = _RANK.search(path.name) or _RANK.search(path.parent.name)
-    return int(found[1] or found[2]) if found else None
+    found = _RANK.search(path.name) or _RANK.fullmatch(path.parent.name)
+    return int(found[1]) if found else None
 
 
 def attempt_of(path: Path) -> int | None:

@@ -52,6 +52,13 @@ device:
     - kind: nic_warning
       contains: [Port module event, High Temperature, insufficient power, TX timeout detected]
       match: 'mlx5_core (?P<pci>[\da-f:.]{7,}?)(?: (?P<port>[\w.@-]+))?: .*(?:Cable error|Cable unplugged|High Temperature|insufficient power|TX timeout detected).*'
+  rdma:
+    - kind: link_down
+      contains: Link DOWN
+      match: '(?P<port>[\w.-]+): Port: \d+ Link DOWN'
+    - kind: link_up
+      contains: Link ACTIVE
+      match: '(?P<port>[\w.-]+): Port: \d+ Link ACTIVE'
   sonic:
     - kind: link_down
       contains: oper state set from
@@ -81,8 +88,8 @@ job:
       contains: ast enqueued
       match: '[Ll]ast enqueued (?:NCCL )?work: (?P<seq>-?\d+), last completed (?:NCCL )?work: (?P<completed>-?\d+)'
     - kind: watchdog_stuck
-      contains: watchdog got stuck
-      match: 'watchdog got stuck for (?P<duration_s>\d+) seconds'
+      contains: [watchdog got stuck, Heartbeat monitor timed out]
+      match: 'watchdog got stuck for (?P<duration_s>\d+) seconds|Heartbeat monitor timed out'
     - kind: call
       contains: CollectiveFingerPrint(
       match: 'Rank (?P<group_rank>\d+) is running (?:inconsistent )?collective: CollectiveFingerPrint\((?:SequenceNumber=(?P<seq>\d+),? ?)?OpType=(?P<op>\w+)(?:, TensorShape=\[(?P<elements>[\d, ]+)\])?'
@@ -149,6 +156,17 @@ job:
     - kind: peer_lost
       contains: [Connection closed by remote peer, 'Call to recv from']
       match: 'Connection closed by remote peer (?P<peer>[\w.:-]+)<\d+>|Call to recv from \S+ failed'
+    - kind: no_route
+      contains: [No route to host, Connection timed out]
+      match: '[Cc]onnect to (?P<peer>[\w.:-]+)<\d+> (?:failed ?:|returned) (?:No route to host|Connection timed out)(?!, retrying)'
+  slurm:
+    - kind: unresponsive
+      contains: Node failure on
+      match: 'error: Node failure on (?P<device>[\w.-]+)'
+  trainer:
+    - kind: member
+      contains: [using world size, dist_world_size=, ', MEMBER: ']
+      match: '(?:using world size: |dist_world_size=|MEMBER: \d+/)(?P<n_ranks>\d+)'
   ray:
     - kind: abridged
       contains: x across cluster]
