@@ -10,7 +10,11 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from fabricscope.ingest.readers import open_inputs
+from fabricscope.cli.allocators import keep_freed_memory
+
+keep_freed_memory()  # as the commands do, before Polars is imported
+
+from fabricscope.ingest.readers import open_inputs  # noqa: E402
 
 RANKS = 512
 _LINES_A_WRITE = 20_000

@@ -103,8 +103,8 @@ class Documents:
 def is_json(source: Source) -> bool:
     """A document starts one of the first lines; a prompt or a banner may come before it."""
     head = source.head.lstrip()
-    starts = (match.start() for match in _LINE_THAT_STARTS.finditer(head))
-    return any(START.match(head, at) for at in starts if head.count("\n", 0, at) < 50)
+    end = sum(len(line) + 1 for line in head.split("\n", 50)[:50])
+    return any(START.match(head, match.start()) for match in _LINE_THAT_STARTS.finditer(head, 0, end))
 
 
 def first_documents(source: Source) -> Iterator[Any]:

@@ -112,7 +112,7 @@ class Logs:
         """Timeouts raise the question who is missing, and cannot show a rank above their own."""
         ranked = [log for log in self._logs.values() if log.highest_rank is not None] if timeouts else []
         for job, log in {self._job(log.reading): log for log in sorted(ranked, key=attrgetter("highest_rank"))}.items():
-            if job in timeouts and (log.highest_rank or 0) > max(one.get("rank") or 0 for one in timeouts[job]):
+            if job in timeouts and (log.highest_rank or 0) > max(map(_rank, timeouts[job])):
                 row = {name: timeouts[job][0].get(name) for name in ("ts_ns", "job", "attempt", "source")}
                 row |= {"kind": "member", "rank": log.highest_rank, "message": "the highest rank that wrote a line"}
                 log.reading.add(EVENTS, pl.DataFrame([row], EVENTS.schema), 1)
@@ -152,6 +152,10 @@ class Logs:
                 ts_ns = before_ns or after_ns
             times.append(ts_ns or end_ns)
         return times
+
+
+def _rank(row: dict[str, Any]) -> int:
+    return int(row.get("rank") or row.get("group_rank") or 0)
 
 
 def _modified_ns(path: Path | None) -> int:

@@ -203,5 +203,5 @@ def _patterns(reading: InputReading) -> Patterns:
 
 
 def _numbered(block: str, before: int) -> pl.DataFrame:
-    lines = pl.Series("line", [block.removesuffix("\n")]).str.split("\n")[0].alias("line")
-    return lines.to_frame().with_row_index("number", before + 1)
+    lines = pl.Series([block]).str.split("\n")[0].alias("line")
+    return lines[: len(lines) - block.endswith("\n")].to_frame().with_row_index("number", before + 1)
