@@ -20,8 +20,8 @@ NAME = "log"
 UNKNOWN = "lines that match no pattern"
 
 _LINES_LOOKED_BACK, _LINES_RECOGNISED_BY, _PROMPT_CHARS = 1000, 400, 400
+_DATE_CHARS = 40
 _MOST_HANDLES, _LINES_WITH_RANKS = 1_000_000, 50_000
-_PROMPT_OR_DATE = r"^(?:\[?[\w.-]+@[\w.-]+[^$#]{0,200}[$#]|\w{3} .{10,30}(?:UTC|20\d\d)\s*$)"
 _LIKE_A_LOG = re.compile(r"\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-][\d:]+)?[ \]]|^\[ *\d+\.\d{6}\]|\[rank\d+\]")
 _NOT_TEXT = re.compile(r"[\x00-\x06\x0e-\x1a]|\A\s*(?:\{|\[\s*[{\"])")
 _IN_JSON = re.compile(r'\s*(?:[{"]|\[\s*[{"])')
@@ -108,14 +108,13 @@ class Log:
         """Whole lines."""
         lines = _numbered(block, self.lines)
         found, last = self._patterns.candidates(lines)
-        typed = lines.filter(pl.col("line").str.contains(_PROMPT_OR_DATE))
         self._nearby = NearbyStamps(lines["line"])
         if not self.lines and self._reading.path:
             self._pending.highest_rank = _highest_rank(lines["line"], self._of_file["rank"])
         self._pending.dated = self._pending.dated or self._nearby.with_year()
-        for number, line in pl.concat([found, typed]).unique("number").sort("number").iter_rows():
+        for number, line, words in found.iter_rows():
             self._reading.position = number
-            if not self.read_line(envelopes.opened(line) or Envelope(line)):
+            if not self.read_line(envelopes.opened(line) or Envelope(line), words):
                 self._follow_terminal(line)
         self._nearby, self.lines = None, self.lines + lines.height
         self._follow(NearbyStamps(lines["line"].tail(_LINES_LOOKED_BACK)).before(_LINES_LOOKED_BACK))
@@ -126,10 +125,10 @@ class Log:
         for self._reading.position, line in held:
             self.read_line(envelopes.opened(line) or Envelope(line))
 
-    def read_line(self, line: Envelope) -> bool:
+    def read_line(self, line: Envelope, words: list[str] | None = None) -> bool:
         """Whether it matched."""
         matched = False
-        for pattern, before, fields in self._patterns.matches(line.text):
+        for pattern, before, fields in self._patterns.matches(line.text, words):
             matched, stamp = True, line.stamp or stamp_in(before)
             self._follow(stamp)
             if pattern.kind == "detail":
@@ -162,7 +161,7 @@ class Log:
     def _follow_terminal(self, line: str) -> None:
         if prompt := terminal.PROMPT.fullmatch(line[:_PROMPT_CHARS]):
             self._host = prompt["host"] or self._host
-        elif date_ns := terminal.date_of(line.strip()):
+        elif len(line) < _DATE_CHARS and (date_ns := terminal.date_of(line.strip())):
             self._follow(stamp_at(date_ns))
 
     def _row(self, pattern: LogPattern, fields: dict[str, Any], line: Envelope) -> dict[str, Any]:

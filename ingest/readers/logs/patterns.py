@@ -1,7 +1,7 @@
 """The patterns that turn a line into events, and the quick search for the lines that are worth trying them on."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from importlib.resources import files
 from typing import Any
@@ -15,6 +15,7 @@ LONGEST_LINE = 4000
 """Characters. Of a longer line only the start is read."""
 
 _COLOUR = r"\x1b\[[0-9;?]*[A-Za-z]"
+_PROMPT_OR_DATE = r"\$ |# | UTC(?: 20[0-9][0-9])? *$"
 _KEPT_LAST = 16
 
 
@@ -34,7 +35,7 @@ class Patterns:
         for number, (pattern, _) in enumerate(self._all):
             for word in pattern.contains:
                 self._words.setdefault(word, []).append(number)
-        self._any_word = "|".join(map(pl.escape_regex, self._words))
+        self._any_word = "|".join([*map(pl.escape_regex, self._words), _PROMPT_OR_DATE])
 
     def candidates(self, lines: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
         """Of rows with a `line`: those to read now, and those of which only the last of each `owner` are wanted."""
@@ -54,13 +55,20 @@ class Patterns:
                 others = [word for word in self._words if word not in pattern.contains]
                 own = own.filter(part.ne_missing(part.shift()) | line.str.contains_any(others))
                 found = pl.concat([found, own]).sort("number")
-        return found, pl.concat(last)
+        words = line.str.extract_many(list(self._words), overlapping=True)
+        return found.with_columns(words=words), pl.concat(last)
 
-    def matches(self, line: str) -> Iterator[tuple[LogPattern, str, dict[str, Any]]]:
-        """Each with the text before it, and its fields. Ranks that write at once leave several messages on a line."""
+    def matches(
+        self, line: str, words: Iterable[str] | None = None
+    ) -> Iterator[tuple[LogPattern, str, dict[str, Any]]]:
+        """Each with the text before it, and its fields. Ranks that write at once leave several messages on a line.
+
+        `words` are those that `candidates` found in it.
+        """
         line = line[:LONGEST_LINE]
         line = re.sub(_COLOUR, "", line) if "\x1b" in line else line
-        for number in sorted({number for word, numbers in self._words.items() if word in line for number in numbers}):
+        words = filter(line.__contains__, self._words) if words is None else words
+        for number in sorted({number for word in words for number in self._words[word]}):
             (pattern, regex), start = self._all[number], 0
             for match in regex.finditer(line):
                 before = line[start : match.start("message") if match.groupdict().get("message") else match.start()]
@@ -71,8 +79,9 @@ class Patterns:
     def _prefix_fields(self, before: str) -> dict[str, Any]:
         fields: dict[str, Any] = {}
         for prefix in self._prefixes if before else ():
-            for match in prefix.finditer(before):
-                fields |= _filled(match)
+            at = 0
+            while at <= len(before) and (match := prefix.search(before, at)):
+                fields, at = fields | _filled(match), max(match.end(), at + 1)
         return fields
 
 
