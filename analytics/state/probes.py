@@ -17,8 +17,7 @@ class Probes:
     def __init__(self) -> None:
         self.pairs = pl.DataFrame()
         """`src` and `dst`; a pair's row number is its id."""
-        self.rtt_ns: Floats = np.empty((0, KEPT))
-        """A ring for each pair, with NaN where nothing has been written yet and infinity for a lost probe."""
+        self._rings: Floats = np.empty((KEPT, 0))
         self.count: Ints = np.empty(0, np.int64)
         self.normal_ns: Floats = np.empty(0)
         self.worst_new_ns: Floats = np.empty(0)
@@ -26,10 +25,15 @@ class Probes:
         self.interval_ns = 0
         self._last_ns: Ints = np.empty(0, np.int64)
 
+    @property
+    def rtt_ns(self) -> Floats:
+        """A ring for each pair, with NaN where nothing has been written yet and infinity for a lost probe."""
+        return self._rings.T
+
     def add(self, rows: pl.DataFrame, pairs: pl.DataFrame) -> None:
         self.pairs, size = pairs, pairs.height
         if len(self.count) < size:
-            self.rtt_ns = extended(self.rtt_ns, size, np.nan)
+            self._rings = extended(self._rings, size, np.nan)
             self.count, self._last_ns = extended(self.count, size, 0), extended(self._last_ns, size, 0)
             self.normal_ns, self.worst_new_ns = (
                 extended(one, size, np.nan) for one in (self.normal_ns, self.worst_new_ns)

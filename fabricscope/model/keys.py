@@ -84,15 +84,15 @@ def _hashes(keys: pl.DataFrame) -> Ints:
 
 
 def extended(array: NDArray[Scalar], size: int, fill: Any) -> NDArray[Scalar]:
-    """`array` with `size` entries. It keeps room for more, which takes no memory until it is used."""
-    used, room = len(array), array.base
+    """`array` with `size` entries along its last axis. It keeps room for more, which takes no memory until used."""
+    used, room = array.shape[-1], array.base
     if used >= size:
         return array
-    if not isinstance(room, np.ndarray) or room.dtype != array.dtype or len(room) < size:
-        room = np.empty((2 * size, *array.shape[1:]), array.dtype)
-        room[:used] = array
-    room[used:size] = fill
-    return room[:size]
+    if not isinstance(room, np.ndarray) or room.dtype != array.dtype or room.shape[-1] < size:
+        room = np.empty((*array.shape[:-1], 2 * size), array.dtype)
+        room[..., :used] = array
+    room[..., used:size] = fill
+    return room[..., :size]
 
 
 def by_group(group: Ints) -> tuple[Ints, Ints]:
@@ -100,6 +100,12 @@ def by_group(group: Ints) -> tuple[Ints, Ints]:
     # Sorting plain integers is several times as quick as a stable argsort.
     packed = np.sort(group.astype(np.int64, copy=False) << 32 | np.arange(len(group)))
     return packed >> 32, packed & 0xFFFFFFFF
+
+
+def distinct(ids: Ints) -> Ints:
+    """In rising order. It is several times as quick as `np.unique`."""
+    ids = np.sort(ids)
+    return ids[np.diff(ids, prepend=ABSENT) != 0]
 
 
 def repeats(group: Ints) -> tuple[Ints, Ints]:

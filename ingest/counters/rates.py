@@ -65,8 +65,8 @@ class Rates:
             for name, last in group.values.items():
                 counts = filled(frame[name], NEVER)[rows]
                 increase, fell = _increase(_previous(last, own, counts, again), counts, before_ns)
-                found[name] = np.full(frame.height, np.nan)
-                found[name][rows] = increase * self._scales[name] / elapsed if self._scales[name] else increase
+                rate = increase * self._scales[name] / elapsed if self._scales[name] else increase
+                found[name] = rate if isinstance(rows, slice) else _spread(rate, rows, frame.height)
                 reset[rows] |= fell
         speed_gbps = self._series_speeds()[series]
         _forget_implausible(found, reset, speed_gbps)
@@ -108,7 +108,15 @@ class Rates:
 
 def slow_interval(frame: pl.DataFrame, quantile: float) -> int:
     """That quantile of the rows' intervals, from a sample of them; 0 if none is known."""
-    return int(frame["interval_ns"][np.arange(0, frame.height, 1 + frame.height // 1000)].quantile(quantile) or 0)
+    intervals = np.sort(filled(frame["interval_ns"], 0)[:: 1 + frame.height // 1000])
+    intervals = intervals[intervals.searchsorted(0, "right") :]
+    return int(intervals[round(quantile * (len(intervals) - 1))]) if len(intervals) else 0
+
+
+def _spread(values: Floats, rows: Ints, size: int) -> Floats:
+    spread = np.full(size, np.nan)
+    spread[rows] = values
+    return spread
 
 
 def _previous(last: Ints, series: Ints, values: Ints, again: tuple[Ints, Ints]) -> Ints:

@@ -45,6 +45,7 @@ PORT_SAMPLES = Table(
     (
         *(_TIME, _DEVICE, _PORT, Column("queue", INTEGER, "Empty for the port as a whole", "optional_key")),
         *(Column("sampled_ns", INTEGER, "When it was taken"), _INTERVAL),
+        Column("level", pl.Float32(), "0 for a calm sample, which was sent only for the sake of another"),
         *_singles(*(one.name for one in PORT_SIGNALS), *PREVIOUS, *TRENDS, SEEN_PFC, *NORMALS),
     ),
     "samples",

@@ -19,11 +19,17 @@ class Limits(Settings):
     """With less load than this on every plane, their balance does not matter."""
 
 
-def detect(snapshot: Snapshot, limits: Limits) -> Iterator[Finding]:
+def detect(snapshot: Snapshot, limits: Limits) -> list[Finding]:
+    """It rests on all hosts, which are polled in turn, so twice a poll is enough."""
+    if len(snapshot.wiring.layout.planes[0]) < 2:
+        return []
+    half_poll = 2 * snapshot.fabric.now_ns // snapshot.fabric.interval_ns
+    return snapshot.reuse.kept((detect, half_poll, snapshot.last), lambda: list(_imbalance(snapshot, limits)))
+
+
+def _imbalance(snapshot: Snapshot, limits: Limits) -> Iterator[Finding]:
     fabric, wiring = snapshot.fabric, snapshot.wiring
     names, plane_of = wiring.layout.planes
-    if len(names) < 2:
-        return
     links, load = _loads(snapshot, wiring.layout.sampled_plane_links)
     if len(used := list(links)) < 2:
         return

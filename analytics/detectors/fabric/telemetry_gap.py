@@ -28,13 +28,12 @@ class Limits(Settings):
 
 def detect(snapshot: Snapshot, limits: Limits) -> Iterator[Finding]:
     fabric, wiring = snapshot.fabric, snapshot.wiring
-    last, every = fabric.heard
-    quiet_ns = snapshot.recorded_ns - last
-    devices = np.flatnonzero((quiet_ns > np.maximum(every, fabric.interval_ns * (every == 0))) & (last >= 0))
-    if not len(devices) or not every.any():
+    last = fabric.devices.heard_ns
+    devices = np.flatnonzero(last + fabric.devices.interval_ns < snapshot.recorded_ns - fabric.beat_ns // 2)
+    if not len(devices := devices[last[devices] >= 0]) or not (every := fabric.heard[1]).any():
         return
     every = np.where(every > 0, every, max(every.max(), _SLOWEST_USUAL_POLL_NS))
-    quiet_ns, own = quiet_ns[devices], every[devices]
+    quiet_ns, own = snapshot.recorded_ns - last[devices], every[devices]
     silent = quiet_ns > limits.silent_samples * own
     devices = devices[silent & ~wiring.retired[devices] & (quiet_ns > 2 * own + fabric.skew_ns)]
     devices = devices[np.argsort(last[devices], kind="stable")]

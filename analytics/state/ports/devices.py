@@ -86,10 +86,11 @@ class Devices(ById):
         intervals = intervals if intervals.any() else self.interval_ns
         return int(middle_of(intervals[intervals > 0]))
 
-    def reports(self, name: str, devices: Ints, now_ns: int, usual_ns: int) -> Mask:
-        """Whether each has had this signal, and has not fallen silent."""
-        fresh = now_ns - self.heard_ns[devices] <= FRESH_INTERVALS * self.every_ns(devices, usual_ns)
-        return fresh & (self.signals[devices] & BIT_OF[name] != 0)
+    def reported(self, devices: Ints, now_ns: int, usual_ns: int) -> Ints:
+        """The `signals` of each, unless it has fallen silent."""
+        return self.signals[devices] * (
+            now_ns - self.heard_ns[devices] <= FRESH_INTERVALS * self.every_ns(devices, usual_ns)
+        )
 
     def every_ns(self, devices: Ints, usual_ns: int) -> Ints:
         return np.where(self.interval_ns[devices] > 0, self.interval_ns[devices], usual_ns)

@@ -15,11 +15,11 @@ from fabricscope.analytics.state.ports.measures import Measures
 from fabricscope.analytics.state.ports.signals import Sources
 from fabricscope.ingest.counters.series import NEVER
 from fabricscope.ingest.wire.digest_tables import LOADS, PORT_SIGNALS, PORT_TABLES
-from fabricscope.model.keys import ABSENT
+from fabricscope.model.keys import ABSENT, distinct
 from fabricscope.model.topology import Ints, Mask
 from fabricscope.model.units import MINUTE, SECOND
 
-_LOADED = 0.9
+_LOADED, _FEW_ENTRIES = 0.9, 2048
 _NONE: Ints = np.empty(0, np.int64)
 _NORMALS = {"paused": "paused_fraction", "congested": "abnormal"}
 _BACKED_UP = [ROW[one.name] for one in PORT_SIGNALS if one.table == "queues" and one.over_time == "rate"]
@@ -37,7 +37,7 @@ class Measure:
         self._fabric, self._pick = fabric, pick
 
     def __getitem__(self, ports: Any) -> Any:
-        return self._fabric.look_up(self._pick, ports)
+        return self._fabric.look_up(self._pick, ports) if np.size(ports) else np.empty(0, np.float32)
 
 
 def _measure(name: str) -> "cached_property[Measure]":
@@ -83,33 +83,40 @@ class Fabric:
         self._elsewhere: dict[bytes, Measures] = {}
 
     @cached_property
-    def _detailed(self) -> Measures:
-        ports = np.concatenate([self._of.port[self._entries], self.links.slow_ports])
-        return Measures(self._of, np.unique(self.wiring.with_peers(ports)), self._entries, self.queue)
+    def _notable(self) -> Measures:
+        """Worked out together. While the entries are few, that is cheaper for all of them than to pick."""
+        latest, entries = self._of.latest, self._entries
+        if len(entries) > _FEW_ENTRIES:
+            entries = entries[(latest.notable_until_ns[entries] >= self.now_ns) | latest.in_a_fault[entries]]
+        return self._measures(np.concatenate([self._of.port[entries], self.links.slow_ports]))
 
     @cached_property
-    def detailed_ports(self) -> Ints:
-        """Those that workers have sent lately, with their far ends. Every abnormal port is among them."""
-        return self._detailed.ports if len(self._entries) or len(self.links.slow_ports) else _NONE
+    def _notable_ports(self) -> Ints:
+        return self._notable.ports if len(self._entries) or len(self.links.slow_ports) else _NONE
+
+    def _measures(self, ports: Ints) -> Measures:
+        ports = distinct(self.wiring.with_peers(ports))
+        own = self.wiring.mask(ports)[self._of.port[self._entries]]
+        return Measures(self._of, ports, self._entries[own], self.queue)
 
     def look_up(self, pick: Callable[[Measures], Any], ports: Any) -> Any:
-        known = self.detailed_ports
+        known = self._notable_ports
         places = known.searchsorted(ports)
         inside = known.take(places, mode="clip") == ports if len(known) else np.zeros(np.shape(ports), np.bool_)
         if inside.all():
-            return pick(self._detailed)[..., places][()]
+            return pick(self._notable)[..., places][()]
         ports = np.asarray(ports) % len(self.wiring)
-        others = np.unique(self.wiring.with_peers(np.atleast_1d(ports)[~np.atleast_1d(inside)]))
+        others = np.atleast_1d(ports)[~np.atleast_1d(inside)]
         if (key := others.tobytes()) not in self._elsewhere:
-            self._elsewhere[key] = Measures(self._of, others, _NONE)
-        found = pick(self._elsewhere[key]).take(others.searchsorted(ports), axis=-1, mode="clip")
+            self._elsewhere[key] = self._measures(others)
+        found = pick(measures := self._elsewhere[key]).take(measures.ports.searchsorted(ports), axis=-1, mode="clip")
         if inside.any():
-            found[..., inside] = pick(self._detailed)[..., places[inside]]
+            found[..., inside] = pick(self._notable)[..., places[inside]]
         return found
 
     def where(self, test: Callable[[Measures], Mask]) -> Ints:
-        """The ports that pass a test which no calm port does."""
-        return self.detailed_ports[test(self._detailed)] if len(self.detailed_ports) else _NONE
+        """The ports that pass a test which only those that are abnormal or busy, or their far ends, can pass."""
+        return self._notable_ports[test(self._notable)] if len(self._notable_ports) else _NONE
 
     def is_detailed(self, ports: Any) -> Any:
         """Whether its own samples were sent. Otherwise its load is that of a typical port of its device."""
@@ -117,9 +124,9 @@ class Fabric:
 
     def version(self, port: int) -> int:
         """It changes whenever an end of the link has a new or newly stale sample."""
-        known = self.detailed_ports
+        known = self._notable_ports
         places = [at for end in self.wiring.ends(port) if end in known[(at := known.searchsorted(end)) : at + 1]]
-        return sum(self._detailed.version[places].tolist()) if places else 0
+        return sum(self._notable.version[places].tolist()) if places else 0
 
     def signal(self, name: str) -> Measure:
         """Any that is declared. Of queues, it is the highest among the lossless ones, or the sum of all for a load."""

@@ -7,7 +7,7 @@ from fabricscope.analytics.state.arrays import Reals
 from fabricscope.ingest.counters.series import NEVER, filled
 from fabricscope.ingest.event_time.times import AFTER_ALL
 from fabricscope.ingest.wire.digest_tables import FRESH_INTERVALS, NORMALS, PORT_SIGNALS, PREVIOUS, SEEN_PFC, TRENDS
-from fabricscope.model.keys import ABSENT, NAME, KeyIndex, repeats
+from fabricscope.model.keys import ABSENT, NAME, KeyIndex, extended, repeats
 from fabricscope.model.topology import Ints, Mask
 from fabricscope.model.units import HOUR
 
@@ -29,6 +29,7 @@ class Arrived:
             rows["interval_ns"].to_numpy(),
         )
         self.values: Reals = rows[_NAMES].to_numpy()
+        self.notable = rows["level"].to_numpy() > 0
 
 
 class Latest:
@@ -39,8 +40,8 @@ class Latest:
         self.queue: Ints = np.empty(0, np.int64)
         self.values: Reals = np.empty((len(_NAMES), 0), np.float32)
         self._clocks: Ints = np.empty((4, _SIGNALS, 0), np.int64)
-        self.stands_until_ns: Ints = np.empty(0, np.int64)
-        """Of each entry: when the last of its values grows stale."""
+        self.stands_until_ns, self.notable_until_ns = np.empty(0, np.int64), np.empty(0, np.int64)
+        """When the last of an entry's values grows stale, and the last that was abnormal or busy."""
         self.in_a_fault: Mask = np.empty(0, np.bool_)
         """Its normal stays as it was before, whatever its worker has learnt since."""
 
@@ -66,13 +67,13 @@ class Latest:
     def admit(self, rows: pl.DataFrame) -> Arrived:
         keys = rows["device", "port", "queue"]
         entries, firsts = self._index.admit(keys)
-        if count := len(firsts):
-            self.keys = self.keys.vstack(keys[firsts]).rechunk()
-            self.queue = np.append(self.queue, filled(keys["queue"], ABSENT)[firsts])
-            self.values = np.hstack([self.values, np.full((len(_NAMES), count), np.nan, np.float32)])
-            self._clocks = np.dstack([self._clocks, np.full((4, _SIGNALS, count), NEVER)])
-            self.stands_until_ns = np.append(self.stands_until_ns, np.full(count, NEVER))
-            self.in_a_fault = np.append(self.in_a_fault, np.zeros(count, np.bool_))
+        if len(firsts):
+            self.keys, size = self.keys.vstack(keys[firsts]).rechunk(), len(self._index)
+            self.queue = extended(self.queue, size, filled(keys["queue"], ABSENT)[firsts])
+            self.values, self._clocks = extended(self.values, size, np.nan), extended(self._clocks, size, NEVER)
+            self.stands_until_ns = extended(self.stands_until_ns, size, NEVER)
+            self.notable_until_ns = extended(self.notable_until_ns, size, NEVER)
+            self.in_a_fault = extended(self.in_a_fault, size, False)
         return Arrived(rows, entries)
 
     def add(self, rows: Arrived, part: slice, now_ns: int, usual_ns: int) -> None:
@@ -95,6 +96,9 @@ class Latest:
         heard_ns = np.maximum(at_ns, now_ns)
         until_ns = np.where(_STATES[signal], AFTER_ALL, heard_ns + (FRESH_INTERVALS * every_ns).astype(np.int64))
         self._clocks[:, *place] = at_ns, heard_ns, every_ns, until_ns
+        notable = rows.notable[part][sample] & (~_STATES[signal] | (values > _ABNORMAL[signal, 0]))
+        self.notable_until_ns[place[1][_STATES[signal] & (self.notable_until_ns[place[1]] == AFTER_ALL)]] = NEVER
+        np.maximum.at(self.notable_until_ns, place[1][notable], until_ns[notable])
         # A state keeps its entry standing only while it is abnormal.
         calm_state = _STATES[:, None] & ~(self.values[:_SIGNALS, entries] > _ABNORMAL)
         self.stands_until_ns[entries] = np.where(calm_state, NEVER, self.fresh_until_ns[:, entries]).max(axis=0)
@@ -112,8 +116,8 @@ class Latest:
         kept |= self.is_abnormal(np.arange(len(self))) & (self.stands_until_ns >= now_ns - _ABNORMAL_KEPT_NS)
         self._index.keep(kept)
         self.keys, self.queue, self.in_a_fault = self.keys.filter(kept), self.queue[kept], self.in_a_fault[kept]
-        self.values, self._clocks = self.values[:, kept], self._clocks[:, :, kept]
-        self.stands_until_ns = self.stands_until_ns[kept]
+        self.values, self._clocks = self.values[:, kept].copy(), self._clocks[..., kept].copy()
+        self.stands_until_ns, self.notable_until_ns = self.stands_until_ns[kept], self.notable_until_ns[kept]
         return kept
 
     def _add_the_rest(self, entries: Ints, given: Reals, new: Ints) -> None:

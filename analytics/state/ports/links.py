@@ -104,7 +104,7 @@ class Links(ById):
             ports, at_ns = ports[at_ns > self.damaged_ns[ports]], at_ns[at_ns > self.damaged_ns[ports]]
             left = np.exp((self.damaged_ns[ports] - at_ns) / DAMAGE_OVER_NS)
             self.damage[ports], self.damaged_ns[ports] = self.damage[ports] * left + fabric.damage(ports), at_ns
-        if len(ports := fabric.detailed_ports):
+        if len(ports := fabric.where(lambda of: of.is_notable)):
             load = fabric.utilization[ports] / np.fmax(1 - np.fmax(fabric.paused[ports], 0), 0.2)
             recent = fabric.now_ns - self.top_load_ns[ports] <= _RECENT_SAMPLES * fabric.interval_ns
             raised = ~(recent & (load < 0.98 * self.top_load[ports]))

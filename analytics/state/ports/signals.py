@@ -11,7 +11,7 @@ from fabricscope.analytics.state.ports.latest import ROW, Latest
 from fabricscope.analytics.state.ports.links import Links
 from fabricscope.analytics.state.topology.wiring import Wiring
 from fabricscope.ingest.counters.series import NEVER
-from fabricscope.ingest.wire.digest_tables import LOADS, PORT_SIGNALS
+from fabricscope.ingest.wire.digest_tables import BIT_OF, LOADS, PORT_SIGNALS
 from fabricscope.model.keys import ABSENT
 from fabricscope.model.topology import Ints, Mask
 
@@ -61,8 +61,9 @@ class Signals:
             declared = _SIGNALS[name]
             values = self._fresh(name)
             own = self._sum(values) if declared.across_queues == "sum" else self._most(values, self._lossless)
-            calm = self._typical(name) if name in LOADS else 0 if declared.over_time in ("rate", "count") else np.nan
-            self._known[name] = np.where(np.isnan(own) & self._implied(name), calm, own)
+            if declared.over_time in ("rate", "count") and (implied := np.isnan(own) & self._implied(name)).any():
+                own[implied] = self._typical(name)[implied] if name in LOADS else 0
+            self._known[name] = own
         return self._known[name]
 
     def trend(self, name: str, of: str) -> Reals:
@@ -98,6 +99,15 @@ class Signals:
         return np.bincount(self._place, minlength=len(self.ports)) > 0
 
     @cached_property
+    def is_notable(self) -> Mask:
+        """Lately abnormal or busy, at either end."""
+        own = (
+            np.bincount(self._place, self.of.latest.notable_until_ns[self.entries] >= self.of.now_ns, len(self.ports))
+            > 0
+        )
+        return np.asarray(own | (own[self._peer] & self._cabled))
+
+    @cached_property
     def sampled_ns(self) -> Ints:
         """Of the newest sample that was sent."""
         found = np.full(len(self.ports), NEVER)
@@ -117,8 +127,12 @@ class Signals:
         behind_ns = devices.sampled_ns[self._devices] - self.sampled_ns
         return np.asarray(2 * behind_ns > 3 * devices.every_ns(self._devices, self.of.usual_ns)) | ~self.has_entry
 
+    @cached_property
+    def _implied_signals(self) -> Ints:
+        return self.of.devices.reported(self._devices, self.of.now_ns, self.of.usual_ns) * self._summed_up
+
     def _implied(self, name: str) -> Mask:
-        return self._summed_up & self.of.devices.reports(name, self._devices, self.of.now_ns, self.of.usual_ns)
+        return np.asarray(self._implied_signals & BIT_OF[name] != 0)
 
     def _typical(self, name: str, normal: bool = False) -> Reals:
         wiring, ports = self.of.wiring, self.ports

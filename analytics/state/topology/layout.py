@@ -9,7 +9,7 @@ from fabricscope.model.islands import islands
 from fabricscope.model.topology import CORE, Ints, Topology
 
 _TIERS = CORE + 1
-_SAMPLED_HOSTS = 1024
+_SAMPLED_HOSTS = 256
 
 
 class Layout:

@@ -19,7 +19,7 @@ __all__ = ["NO_PEER", "PortName", "Wiring"]
 
 NO_PEER = -1
 _REMEMBERED_OUTAGES = 1024
-_LARGE, _SAMPLED_PORTS = 100_000, 4096
+_LARGE, _SAMPLED_PORTS = 100_000, 2048
 Tiers = NDArray[np.int8]
 
 

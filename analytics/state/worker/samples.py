@@ -7,7 +7,7 @@ import numpy as np
 from fabricscope.analytics.state.arrays import Reals
 from fabricscope.analytics.state.worker import trends
 from fabricscope.ingest.counters.series import NEVER
-from fabricscope.ingest.wire.digest_tables import NORMAL_OVER_SAMPLES, SEEN_PFC, TRENDS, WITH_PREVIOUS
+from fabricscope.ingest.wire.digest_tables import LOADS, NORMAL_OVER_SAMPLES, SEEN_PFC, TRENDS, WITH_PREVIOUS
 from fabricscope.model.tables import PORTS, SIGNALS
 from fabricscope.model.topology import Ints, Mask
 from fabricscope.model.units import MS
@@ -24,8 +24,9 @@ _CACHED_FROM_NS = 250 * MS
 # A link this full has no room for a sibling's traffic.
 _BUSY = 0.6
 _FIRST_SAMPLES, _SLOWER_IN_A_FAULT = 5, 10
-# A mean that fades further would become a subnormal number, which some processors take far longer over.
-_FADED = 1e-20
+_CHRONIC, _CHRONIC_AFTER = 0.9, 3
+# Adding this and taking it away keeps a fading mean from the subnormal numbers, which are slow on some processors.
+_LEAST_MEAN = np.float32(1e-12)
 _HOLDS_TRAFFIC = ("paused_fraction", "pfc_rx_per_s", "xmit_wait_per_s")
 
 
@@ -36,7 +37,11 @@ class Samples(NamedTuple):
     values: Reals
 
     def take(self, places: Ints) -> "Samples":
-        return Samples(self.clocks.take(places, axis=1), self.values.take(places, axis=1))
+        taken = Samples(*(np.empty((len(one), len(places)), one.dtype) for one in (self.clocks, self.values)))
+        # Row by row, as NumPy would first copy a matrix that has room to spare.
+        for row, into in zip([*self.clocks, *self.values], [*taken.clocks, *taken.values], strict=True):
+            row.take(places, out=into, mode="clip")
+        return taken
 
 
 class Judge:
@@ -49,15 +54,15 @@ class Judge:
         learnt = [one.name for one in signals if one.has_baseline]
         self.has_trends = table == PORTS.name
         self.names = [*self.given, *(f"{name}_previous" for name in remembered)]
-        self.names += [*(*TRENDS, *trends.KEPT) * self.has_trends, "level"]
+        self.names += [*(*TRENDS, *trends.KEPT) * self.has_trends, "level", "judged"]
         self._normals = slice(len(self.names), -1)
         self.names += [*(f"{name}_normal" for name in (*learnt, "abnormal")), "learnt"]
         self.row = {name: row for row, name in enumerate(self.names)}
         self._remembered = [(self.row[name], self.row[f"{name}_previous"]) for name in remembered]
-        self._learnt = [self.row[name] for name in (*learnt, "level")]
+        self._learnt = [self.row[name] for name in (*learnt, "judged")]
         self._rates = [self.row[one.name] for one in signals if one.over_time == "rate"]
         self._peaks = [self.row[one.name] for one in signals if one.over_time == "peak"]
-        self._loads = [self.row[one.name] for one in signals if one.unit == "Gb/s"]
+        self._loads = [self.row[one.name] for one in signals if one.name in LOADS]
         self._holds = [self.row[name] for name in _HOLDS_TRAFFIC if name in self.row]
         limits = [(one.abnormal_above, one.alarming_above) for one in signals]
         self._limits = np.array(limits, np.float32).T.reshape(2, -1, 1)
@@ -83,13 +88,12 @@ class Judge:
             )
         for row, previous in self._remembered:
             now.values[previous] = np.where(early, before.values[previous], before.values[row])
-        self._judge(now.values, line_gbps)
         self._learn(before.values, now.values)
+        self._judge(now.values, line_gbps)
         if self.has_trends:
             past, present = self.by_name(before), self.by_name(now)
             trends.follow_load(past, present, gap)
-            # Like being busy, this is sent and is not learnt as being abnormal.
-            np.fmax(present["level"], trends.follow_fec(past, present, gap, line_gbps) / 2, out=present["level"])
+            np.fmax(present["level"], trends.follow_fec(past, present, gap, line_gbps), out=present["level"])
 
     def by_name(self, samples: Samples) -> trends.Rows:
         return dict(zip(self.names, samples.values, strict=True))
@@ -123,29 +127,32 @@ class Judge:
         # Some watermarks are never cleared, and one that has not moved is old news.
         for row, previous in self._remembered:
             abnormal[row] &= (values[row] != values[previous]) | (row not in self._peaks)
+        judged = values[self.row["judged"]] = np.where(alarming.any(axis=0), ALARMING, abnormal.any(axis=0))
+        # A port that nearly always marks a little, or pauses a little, is as it normally is.
+        usual = (judged == ABNORMAL) & (values[-2] > _CHRONIC) & (values[-1] >= _CHRONIC_AFTER)
         busy = (values[self._loads] > _BUSY * line_gbps).any(axis=0)
-        # Being busy is not learnt as being abnormal, so it has half the mark.
-        values[self.row["level"]] = np.where(alarming.any(axis=0), ALARMING, np.fmax(abnormal.any(axis=0), busy / 2))
+        values[self.row["level"]] = np.maximum(judged * ~usual, busy)
 
     def _learn(self, before: Reals, now: Reals) -> None:
         """From the sample before, so that none is compared with itself. A fault is slow to become the normal."""
-        level, means, seen = before[self.row["level"]], before[self._normals], before[self._learnt]
-        seen[-1] = np.where(level == level, level >= ABNORMAL, np.nan)
-        count = now[-1] = np.minimum(before[-1] + (level == level), NORMAL_OVER_SAMPLES)
-        in_a_fault = (level == ALARMING) & (count > _FIRST_SAMPLES)
-        weight = 1 / np.where(in_a_fault, np.float32(_SLOWER_IN_A_FAULT * NORMAL_OVER_SAMPLES), count.clip(1))
-        moved = means + (seen - means) * weight
-        now[self._normals] = np.where(moved == moved, moved * (moved > _FADED), np.fmax(means, seen))
+        judged, means, moved = before[self.row["judged"]], before[self._normals], before[self._learnt]
+        # A series' first sample has no rates, and so cannot be judged.
+        moved[-1] = np.where(before[-1] > 0, np.minimum(judged, ABNORMAL), np.nan)
+        count = now[-1] = np.minimum(before[-1] + (judged == judged), NORMAL_OVER_SAMPLES)
+        in_a_fault = (judged == ALARMING) & (count > _FIRST_SAMPLES)
+        now[self._normals] = np.fmax(means, moved)
+        moved -= means
+        moved /= np.where(in_a_fault, np.float32(_SLOWER_IN_A_FAULT * NORMAL_OVER_SAMPLES), count.clip(1))
+        moved += means + _LEAST_MEAN
+        np.copyto(now[self._normals], moved - _LEAST_MEAN, where=moved == moved)
 
 
 def _follow_cadence(was: Ints, clocks: Ints, gap: Ints) -> None:
     """The interval is a mean of the gaps by their length, so that extra polls between the regular ones count little."""
     known = was[INTERVAL]
-    clocks[INTERVAL], clocks[LAST_GAP], clocks[GAPS] = known, gap, np.minimum(was[GAPS] + (gap > 0), SETTLED_GAPS)
-    odd = np.flatnonzero((gap != known) & (gap > 0))
-    gap, known, last = gap[odd], known[odd], was[LAST_GAP, odd]
-    shorter = known - ((known - gap).clip(0) * (gap / known.clip(1)) / 2).astype(np.int64)
-    longer = np.where(was[GAPS, odd] < SETTLED_GAPS, gap, known + np.minimum(gap - known, known // 2) // 2)
+    clocks[LAST_GAP], clocks[GAPS] = gap, np.minimum(was[GAPS] + (gap > 0), SETTLED_GAPS)
+    weight = np.minimum(gap / (known + 1), 1)
+    moved = known + (np.minimum(gap - known, known >> 1) * weight / 2).astype(np.int64)
     # An outage is no new cadence, but the same gap twice is.
-    again = (abs(gap - last) < gap // 8) & ((gap > known) | (8 * gap < known))
-    clocks[INTERVAL, odd] = np.where(again, gap, np.where(gap < known, shorter, longer))
+    again = (abs(gap - was[LAST_GAP]) < gap >> 3) & ((gap > known) | (gap < known >> 3))
+    clocks[INTERVAL] = np.where(again | ((gap > known) & (was[GAPS] < SETTLED_GAPS)), gap, moved)

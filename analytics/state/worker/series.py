@@ -37,7 +37,7 @@ class PortSeries:
         self.table, self.judge, self._index = table, Judge(table), KeyIndex()
         self.keys = TABLES[table].series_keys
         self.latest = self.judge.unknown(0)
-        """By series, with room for more."""
+        """By series."""
         self.port: Ints = np.empty(0, np.int64)
         self.queue, self.form = np.empty(0, np.int32), np.empty(0, np.int32)
         self.unsent: Mask = np.empty(0, np.bool_)
@@ -60,11 +60,9 @@ class PortSeries:
             self.port, self.queue = extended(self.port, size, ports), extended(self.queue, size, queue)
             self.form, self.unsent = extended(self.form, size, form[firsts]), extended(self.unsent, size, False)
             self.counts_port = extended(self.counts_port, size, counts)
-            if (room := self.latest.clocks.shape[1]) < size:
-                more = self.judge.unknown(max(size - room, room // 4))
-                self.latest = Samples(
-                    np.hstack([self.latest.clocks, more.clocks]), np.hstack([self.latest.values, more.values])
-                )
+            unknown = self.judge.unknown(1)
+            clocks, values = self.latest
+            self.latest = Samples(extended(clocks, size, unknown.clocks), extended(values, size, unknown.values))
         return series
 
     def take(self, rows: pl.DataFrame, series: Ints, line_gbps: Floats) -> Taken:
@@ -108,12 +106,11 @@ class PortSeries:
         now = Samples(np.empty((5, len(order)), np.int64), np.empty((len(self.judge.names), len(order)), np.float32))
         now.clocks[AT] = rows["ts_ns"].to_numpy().take(order)
         now.clocks[LAST_GAP] = filled(rows["interval_ns"], 0).take(order) if "interval_ns" in rows.columns else 0
-        paused = (rows[name] > 0 for name in _PFC_COUNTERS if name in rows.columns)
-        seen = pl.select(pl.any_horizontal(pl.repeat(False, rows.height), *paused)).to_series()
-        for row, name in enumerate(self.judge.given):
-            column = seen if name == SEEN_PFC else rows[name]
-            known = column.null_count() < rows.height
-            now.values[row] = column.cast(pl.Float32).to_numpy().take(order) if known else np.nan
+        for row, name in enumerate(self.judge.given[:-1]):
+            known = rows[name].null_count() < rows.height
+            now.values[row] = rows[name].cast(pl.Float32).to_numpy().take(order) if known else np.nan
+        paused = [filled(rows[name], 0) > 0 for name in _PFC_COUNTERS if name in rows.columns]
+        now.values[self.judge.row[SEEN_PFC]] = np.any(paused, axis=0).take(order) if paused else 0
         return now
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
+from fabricscope.analytics.state.arrays import Reals
 from fabricscope.analytics.state.worker.roster import UNCABLED, Roster
 from fabricscope.analytics.state.worker.samples import ALARMING, AT, CALM, INTERVAL, Samples
 from fabricscope.analytics.state.worker.series import PortSeries, Taken
@@ -75,7 +76,7 @@ class _Judged:
     series: PortSeries
     taken: Taken
     ports: Ints
-    level: Ints
+    level: Reals
 
 
 class PortWatcher:
@@ -103,7 +104,7 @@ class PortWatcher:
         roster, known = self.roster, len(self.roster)
         taken = series.take(rows, series.ids(rows, roster.admit), roster.line_gbps)
         ports, forms = series.port.take(taken.series), series.form.take(taken.series).astype(np.int64)
-        level = np.ceil(taken.samples.values[series.judge.row["level"]]).astype(np.int64)
+        level = taken.samples.values[series.judge.row["level"]]
         told = (ports >= known) & (taken.previous == ABSENT) & (roster.side.take(ports) == UNCABLED)
         if "up" in series.judge.row:
             changed, news = self._follow_links(series, taken, ports)
@@ -115,7 +116,7 @@ class PortWatcher:
         if len(ports):
             summaries, beside_others = summarise(series, taken, roster, forms)
             found[DEVICE_SUMMARIES.name].append(summaries)
-            level = np.maximum(level, beside_others)
+            np.maximum(level, beside_others, out=level)
         return _Judged(series, taken, ports, level)
 
     def _follow_links(self, series: PortSeries, taken: Taken, ports: Ints) -> tuple[Mask, Mask]:
