@@ -15,13 +15,14 @@ NAME = pl.Categorical(pl.Categories("devices and ports"))
 # Polars starts its codes afresh once no column has them, so this one stays.
 _CODES = pl.Series(dtype=NAME)
 _SLOTS_A_KEY = 2.5
+_ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
 class KeyIndex:
-    """Numbers the distinct rows of some key columns, in order of appearance. It is a hash table on arrays.
+    """Numbers the distinct rows of some columns of text or integers, in order of appearance.
 
-    A key is known only by its 64-bit hash. Of 4 million, any two share one by a chance of 1 in 2 million. A `NAME` and
-    its text are different keys, so give each column the same type every time.
+    It is a hash table on arrays, in which a key is known only by its 64-bit hash. Of 4 million, any two share one by a
+    chance of 1 in 2 million. A `NAME` and its text are different keys, so keep to one type for each column.
     """
 
     def __init__(self) -> None:
@@ -78,9 +79,14 @@ class KeyIndex:
 
 
 def _hashes(keys: pl.DataFrame) -> Ints:
-    # Polars would hash a name's text, which takes four times as long as its code.
-    plain = pl.DataFrame([one.to_physical() if one.dtype == NAME else one for one in keys])
-    return plain.hash_rows().to_numpy().view(np.int64)
+    mixed = np.zeros(keys.height, np.uint64)
+    for column in keys:
+        # A name's code is as good as its text, and costs nothing to hash.
+        plain = column.hash() if column.dtype == pl.String else column.to_physical()
+        mixed ^= (plain.cast(pl.Int64).fill_null(-(2**63)) if plain.has_nulls() else plain).to_numpy().astype(np.uint64)
+        mixed *= _ODD
+        mixed ^= mixed >> np.uint64(29)
+    return mixed.view(np.int64)
 
 
 def extended(array: NDArray[Scalar], size: int, fill: Any) -> NDArray[Scalar]:

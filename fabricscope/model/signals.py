@@ -34,6 +34,8 @@ class Signal:
     """Beyond this, the port is shown to the detectors."""
     alarming_above: float | None = None
     """Beyond this, so are the other ports of its device."""
+    can_be_normal: bool = False
+    """A port on which it is nearly always abnormal, and not alarming, counts as calm."""
     has_baseline: bool = False
     """Its normal is learnt for each series."""
 
@@ -49,10 +51,6 @@ class Signal:
     @property
     def is_counter(self) -> bool:
         return self.column is not None and self.column.role == "counter"
-
-    @property
-    def expression(self) -> pl.Expr:
-        return pl.col(self.column.name) if self.formula is None and self.column else pl.coalesce(self.formula)
 
 
 def counter(table: str, name: str, description: str, unit: str, rate: str = "", per: str = "", **more: Any) -> Signal:
@@ -104,7 +102,7 @@ BUILT_IN = (
            formula=pl.col("tx_bytes") / pl.col(LINE_GBPS)),
     counter("queues", "tx_packets", "Packets sent", "packets", per="s"),
     counter("queues", "ecn_marked_packets", "Packets marked with ECN", "packets", "ecn_marked_per_s", per="s",
-            over_time="rate", abnormal_above=0),
+            over_time="rate", abnormal_above=0, can_be_normal=True),
     Signal("queues", None, Column("ecn_fraction", FLOAT, "Share of the packets sent that were marked", unit="fraction"),
            formula=pl.when(_PACKETS > 0).then((_MARKS / _PACKETS).clip(upper_bound=1)),
            over_time="level", alarming_above=0.01, has_baseline=True),
@@ -116,7 +114,7 @@ BUILT_IN = (
     gauge("queues", "depth_bytes", "Bytes queued at that instant", "B",
           over_time="level", abnormal_above=_DEEP_BYTES, alarming_above=_DEEP_BYTES, has_baseline=True),
     gauge("queues", "peak_bytes", "Most bytes queued since the previous sample", "B",
-          over_time="peak", abnormal_above=_DEEP_BYTES, has_baseline=True),
+          over_time="peak", abnormal_above=_DEEP_BYTES, can_be_normal=True, has_baseline=True),
 
     gauge("ports", "up", "Whether the link is up", "", BOOLEAN, over_time="state"),
     gauge("ports", "speed_gbps", "Speed that the port reports", "Gb/s", FLOAT, over_time="state"),

@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
+from fabricscope.ingest.counters.series import filled
 from fabricscope.model.keys import NAME
 
 
@@ -17,11 +18,21 @@ def dictionaries_of(names: pl.Series, bounds: Sequence[int], index: type[np.inte
     """
     # Other text, such as a job's name, must not be remembered for as long as the devices.
     coded = names if names.dtype == NAME else names.cast(pl.Categorical)
-    codes, parts = coded.to_physical().to_arrow(), []
+    codes, parts = filled(coded.to_physical(), 0), []
+    unknown = names.is_null().to_numpy() if names.has_nulls() else np.zeros(len(names), np.bool_)
+    rows = np.empty(int(codes.max(initial=0)) + 1, np.int64)
     for start, stop in pairwise(bounds):
-        part = codes[start:stop].dictionary_encode()
-        texts = pl.Series(part.dictionary).cat.to(coded.dtype).cast(pl.String).to_arrow()
-        parts.append(pa.DictionaryArray.from_arrays(part.indices.cast(pa.from_numpy_dtype(index)), texts, safe=False))
+        known = start + np.flatnonzero(~unknown[start:stop])
+        rows[own := codes.take(known)] = known
+        # One row of each name is left standing, and its place among those is the name's index.
+        standing = known[rows.take(own) == known]
+        rows[codes.take(standing)] = np.arange(len(standing))
+        indices = pa.array(
+            rows.take(codes[start:stop]).astype(index), mask=unknown[start:stop] if names.has_nulls() else None
+        )
+        parts.append(
+            pa.DictionaryArray.from_arrays(indices, names.gather(standing).cast(pl.String).to_arrow(), safe=False)
+        )
     return parts
 
 

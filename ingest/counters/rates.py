@@ -76,15 +76,18 @@ class Rates:
         given = {name: pl.Series(name, values, nan_to_null=True) for name, values in found.items()}
         unknown = pl.Series([None], dtype=pl.Float64).new_from_index(0, len(reset))
         counters = pl.DataFrame({name: given.get(name, unknown) for name in (LINE_GBPS, "interval_ns", *self._scales)})
-        formulas = {one.rate.name: one.expression for one in self._signals if one.rate}
-        rates = counters.select("interval_ns", **formulas)
-        names = [name for name in self._schema if name in rates.columns]
-        return [*(rates[name].cast(self._schema[name], strict=False) for name in names), pl.Series("reset", reset)]
+        formulas = {one.rate.name: one.formula for one in self._signals if one.rate and one.formula is not None}
+        own = {one.rate.name: counters[one.column.name] for one in self._signals if one.rate and one.column}
+        rates = own | counters.select("interval_ns", **formulas).to_dict() | {"reset": pl.Series(reset)}
+        return [
+            rates[name].cast(dtype, strict=False).alias(name) for name, dtype in self._schema.items() if name in rates
+        ]
 
     def _groups_in(self, frame: pl.DataFrame) -> Iterator[tuple[_Group, Mask]]:
         """With the rows that have each. A group is split when its counters first come in different rows."""
         present = [name for name in self._scales if frame[name].null_count() < frame.height]
-        known = {name: frame[name].is_not_null().to_numpy() for name in present}
+        every = np.ones(frame.height, np.bool_)
+        known = {name: frame[name].is_not_null().to_numpy() if frame[name].has_nulls() else every for name in present}
         if new := [name for name in present if not any(name in group.values for group in self._groups)]:
             self._groups.append(_Group(np.empty(0, np.int64), {name: np.empty(0, np.int64) for name in new}))
         groups = []

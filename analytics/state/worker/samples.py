@@ -37,7 +37,7 @@ class Samples(NamedTuple):
     values: Reals
 
     def take(self, places: Ints) -> "Samples":
-        taken = Samples(*(np.empty((len(one), len(places)), one.dtype) for one in (self.clocks, self.values)))
+        taken = Samples(np.empty((5, len(places)), np.int64), np.empty((len(self.values), len(places)), np.float32))
         # Row by row, as NumPy would first copy a matrix that has room to spare.
         for row, into in zip([*self.clocks, *self.values], [*taken.clocks, *taken.values], strict=True):
             row.take(places, out=into, mode="clip")
@@ -61,6 +61,7 @@ class Judge:
         self._remembered = [(self.row[name], self.row[f"{name}_previous"]) for name in remembered]
         self._learnt = [self.row[name] for name in (*learnt, "judged")]
         self._rates = [self.row[one.name] for one in signals if one.over_time == "rate"]
+        self._never_normal = [self.row[one.name] for one in signals if not one.can_be_normal]
         self._peaks = [self.row[one.name] for one in signals if one.over_time == "peak"]
         self._loads = [self.row[one.name] for one in signals if one.name in LOADS]
         self._holds = [self.row[name] for name in _HOLDS_TRAFFIC if name in self.row]
@@ -81,7 +82,7 @@ class Judge:
         early = (gap == own) & (gap < _EARLY_BELOW * was[INTERVAL])
         _follow_cadence(was, clocks, gap)
         clocks[HELD] = 0
-        still = self._is_still(now.values) & (gap == own) & (was[INTERVAL] >= _CACHED_FROM_NS)
+        still = self._has_stopped(before.values, now.values) & (gap == own) & (was[INTERVAL] >= _CACHED_FROM_NS)
         if len(odd := np.flatnonzero(early | still | (was[HELD] != 0))):
             now.values[:, odd], clocks[HELD, odd] = self._mended(
                 before.take(odd), now.take(odd), early[odd], still[odd]
@@ -98,11 +99,12 @@ class Judge:
     def by_name(self, samples: Samples) -> trends.Rows:
         return dict(zip(self.names, samples.values, strict=True))
 
-    def _is_still(self, values: Reals) -> Mask:
-        """It sent nothing, though nothing held it."""
+    def _has_stopped(self, before: Reals, values: Reals) -> Mask:
+        """It has suddenly sent nothing, though nothing held it."""
         if not self._loads:
             return np.zeros(values.shape[1], np.bool_)
-        still = (np.fmax.reduce(values[self._loads]) == 0) & ~(values[self._holds] > 0).any(axis=0)
+        still = (np.fmax.reduce(values[self._loads]) == 0) & (before[self._rates] > 0).any(axis=0)
+        still &= ~(values[self._holds] > 0).any(axis=0)
         return np.asarray(still & (values[self.row["up"]] != 0) if "up" in self.row else still)
 
     def _mended(self, before: Samples, now: Samples, early: Mask, still: Mask) -> tuple[Reals, Ints]:
@@ -128,8 +130,9 @@ class Judge:
         for row, previous in self._remembered:
             abnormal[row] &= (values[row] != values[previous]) | (row not in self._peaks)
         judged = values[self.row["judged"]] = np.where(alarming.any(axis=0), ALARMING, abnormal.any(axis=0))
-        # A port that nearly always marks a little, or pauses a little, is as it normally is.
+        # A port that nearly always marks a little is as it normally is.
         usual = (judged == ABNORMAL) & (values[-2] > _CHRONIC) & (values[-1] >= _CHRONIC_AFTER)
+        usual &= ~abnormal[self._never_normal].any(axis=0)
         busy = (values[self._loads] > _BUSY * line_gbps).any(axis=0)
         values[self.row["level"]] = np.maximum(judged * ~usual, busy)
 
