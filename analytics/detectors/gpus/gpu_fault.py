@@ -124,7 +124,7 @@ def _failure(snapshot: Snapshot, broken: _Broken) -> Finding:
         list(broken.signs.values()),
         summary=f"{_part(first)} {first.what}.{then}",
         action=f"Drain {first.device or 'the host'} and {first.remedy}. If it happens again, have the {first.part} "
-        "replaced. The network is not at fault.",
+        "replaced.",
         sample=Sample(snapshot.fabric.now_ns, max(first.interval_ns, snapshot.beat_ns)),
         onset_ns=first.ts_ns - first.interval_ns,
         is_a_change=broken.is_new,
@@ -138,7 +138,7 @@ def _slowdown(signs: list[Sign]) -> Finding:
     return _finding(
         signs[:_MOST_EVIDENCE],
         summary=f"{_part(first)} {first.what}.{too}",
-        action=f"Move work off {_part(first)} and {first.remedy}. The network is not at fault.",
+        action=f"Move work off {_part(first)} and {first.remedy}.",
         sample=Sample(signs[-1].ts_ns, first.interval_ns or SECOND),
         severity="warn" if any(sign.effect == "slows" for sign in signs) else "info",
         least_samples=2,
