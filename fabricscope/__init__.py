@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from fabricscope.model.errors import FabricscopeError, InputError, UnavailableError
 
 if TYPE_CHECKING:
+    from fabricscope.analytics.incidents.desk import Incidents, incidents
     from fabricscope.analytics.sql import Connection, connect
     from fabricscope.batch.analysis import Analysis, analyze
     from fabricscope.model.incident import Incident
@@ -18,10 +19,12 @@ __all__ = [
     "Connection",
     "FabricscopeError",
     "Incident",
+    "Incidents",
     "InputError",
     "UnavailableError",
     "analyze",
     "connect",
+    "incidents",
 ]
 
 # Imported on first use, so that a command pays only for what it needs.
@@ -31,6 +34,8 @@ _HOMES = {
     "Connection": "fabricscope.analytics.sql",
     "connect": "fabricscope.analytics.sql",
     "Incident": "fabricscope.model.incident",
+    "Incidents": "fabricscope.analytics.incidents.desk",
+    "incidents": "fabricscope.analytics.incidents.desk",
 }
 
 

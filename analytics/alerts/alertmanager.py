@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from fabricscope.analytics.alerts.endpoint import Endpoint
-from fabricscope.analytics.alerts.notice import Notice, describe
+from fabricscope.analytics.alerts.notice import ENDINGS, Notice, describe
 from fabricscope.analytics.alerts.settings import AlertSettings
 from fabricscope.model.units import MINUTE, SECOND
 
@@ -34,7 +34,7 @@ class Alertmanager:
         self._endpoint.post([_alert(labels, texts, self._started_ns, ends_ns)])
 
     def _alerts(self, notice: Notice, now_ns: int) -> Iterator[dict[str, Any]]:
-        texts, over = describe(notice), notice.event in ("resolved", "silenced")
+        texts, over = describe(notice), notice.event in ENDINGS
         # Newest first, so that the incident is never without a firing alert.
         for nth in reversed(range(notice.stages_told if over else len(notice.stages))):
             stage = notice.stages[nth]

@@ -7,6 +7,7 @@ from typing import Any, Literal, Protocol
 from pydantic import BaseModel
 
 from fabricscope.analytics.alerts.silences import Silence
+from fabricscope.ingest.store.incident_notes import Note
 from fabricscope.model.errors import UnavailableError
 from fabricscope.model.incident import Incident, JobImpact, Severity
 from fabricscope.model.units import format_duration, format_time
@@ -15,7 +16,9 @@ FORMAT_VERSION = 1
 _LIST_LIMIT = 500
 _TEXT_LIMIT = 2000
 
-Event = Literal["firing", "updated", "silenced", "resolved"]
+Event = Literal["firing", "updated", "silenced", "acknowledged", "resolved"]
+ENDINGS = ("resolved", "silenced", "acknowledged")
+"""After these, nobody should be called."""
 
 
 class Stage(BaseModel):
@@ -35,6 +38,8 @@ class Notice:
     stages: tuple[Stage, ...]
     stages_told: int
     silence: Silence | None = None
+    note: Note | None = None
+    """What acknowledged or closed it."""
 
     @property
     def missed(self) -> bool:
@@ -111,8 +116,14 @@ def _hours_lost(incident: Incident) -> str:
 
 def _status(notice: Notice) -> str:
     incident = notice.incident
-    if notice.silence:
-        return f"Still open, but silenced until {format_time(notice.silence.end_ns)}: {notice.silence.reason}"
+    if silence := notice.silence:
+        by = f" by {silence.author}" if silence.author else ""
+        return f"Still open, but silenced{by} until {format_time(silence.end_ns)}: {silence.reason}"
+    if note := notice.note:
+        done = {"close": "Closed", "false_alarm": "Marked as a false alarm"}.get(
+            note.action, "Still open, and acknowledged"
+        )
+        return f"{done} by {note.author}" + f": {note.text}" * bool(note.text)
     if notice.event != "resolved":
         return f"Open, and back since {format_time(incident.episodes[-1].start_ns)}" if incident.relapses else "Open"
     lasted = format_duration((incident.end_ns or incident.last_seen_ns) - incident.start_ns)

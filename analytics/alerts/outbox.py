@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from pydantic import BaseModel
 
 from fabricscope.analytics.alerts.log import IncidentLog
-from fabricscope.analytics.alerts.notice import DeliveryError, Event, Notice, Receiver, Stage
+from fabricscope.analytics.alerts.notice import ENDINGS, DeliveryError, Event, Notice, Receiver, Stage
 from fabricscope.analytics.alerts.settings import AlertSettings
 from fabricscope.analytics.alerts.silences import Silence, Silences
 from fabricscope.analytics.detectors.registry import precedence
+from fabricscope.analytics.incidents.handling import acknowledgement
 from fabricscope.ingest.store import Store
 from fabricscope.ingest.store.incident_log import Entry
+from fabricscope.ingest.store.incident_notes import Note, Notes
 from fabricscope.model.incident import SEVERITY_RANK, Incident
 from fabricscope.model.units import SECOND
 
@@ -29,6 +31,7 @@ class _Track(BaseModel):
     """Empty until it calls for an alert."""
     stages_told: int = 0
     diagnosis_told: str = ""
+    acknowledgement_told: bool = False
 
 
 class _State(BaseModel):
@@ -44,7 +47,7 @@ class Outbox:
     ) -> None:
         self._receiver, self._store, self._log, self._silences = receiver, store, log, silences
         self._key, self._labels = f"alerts-receiver-{name}", settings.labels
-        own = settings.receivers[name]
+        self._notebook, own = Notes(store), settings.receivers[name]
         self._least = SEVERITY_RANK[own.min_severity]
         self._beats = own.type == "alertmanager" if own.heartbeat is None else own.heartbeat
         self._interval_s = settings.repeat_interval / SECOND
@@ -71,6 +74,7 @@ class Outbox:
         # Asked before the log is read, so that nothing is released whose end was written just before catching up ended.
         catching_up = self._log.catching_up
         silences, head = self._silences.last_known(), self._log.head()
+        self._notes = self._notebook.last_known()
         while self._state.revision < head:
             entries, through = self._log.page(self._state.revision, head)
             for entry in (one for one in entries if one.analysis is None):
@@ -98,13 +102,16 @@ class Outbox:
         track = self._state.tracks.setdefault(incident.id, _Track(revision=entry.revision))
         track.revision, track.held = entry.revision, history
         self._incidents[incident.id] = incident
-        if not history and not self._silences.covering(incident, entry.recorded_ns, silences):
+        handled = self._acknowledgement(incident) or self._closing(incident)
+        if not (history or handled or self._silences.covering(incident, entry.recorded_ns, silences)):
             self._escalate(track, incident, entry.recorded_ns)
         if incident.state == "resolved" and not track.stages:
             self._forget(incident.id)
 
     def _escalate(self, track: _Track, incident: Incident, at_ns: int) -> None:
         """A higher severity or a graver kind is a further alert, so that it is heard and routed anew."""
+        if track.acknowledgement_told and incident.state == "open":  # it has worsened, and alerts afresh
+            track.stages, track.stages_told, track.acknowledgement_told = [], 0, False
         last, rank = track.stages[-1] if track.stages else None, SEVERITY_RANK[incident.severity]
         needed = SEVERITY_RANK[last.severity] if last else self._least
         graver = last is None or precedence(incident.kind) < precedence(last.labels["kind"])
@@ -122,13 +129,16 @@ class Outbox:
     def _owed(self, key: str, catching_up: bool, silences: Sequence[Silence]) -> Notice | None:
         track, incident, now = self._state.tracks[key], self._incidents[key], time.monotonic()
         if incident.state == "resolved":
-            return self._notice("resolved", key)
+            return self._notice("resolved", key, note=self._closing(incident))
         if not catching_up:
             track.held = False
             self._held_since.pop(key, None)
-        if silence := self._silences.covering(incident, among=silences):
+        silence, note = self._silences.covering(incident, among=silences), self._acknowledgement(incident)
+        if (note and track.acknowledgement_told) or self._closing(incident):  # a closed one's end is about to be logged
+            return None
+        if silence or note:
             if track.stages_told:
-                return self._notice("silenced", key, silence)
+                return self._notice("silenced" if silence else "acknowledged", key, silence, note)
             self._dirty |= bool(track.stages)
             track.stages = []
             return None
@@ -141,9 +151,17 @@ class Outbox:
             return self._notice("updated", key)
         return None
 
-    def _notice(self, event: Event, key: str, silence: Silence | None = None) -> Notice:
+    def _acknowledgement(self, incident: Incident) -> Note | None:
+        return acknowledgement(incident, self._notes.get(incident.id, ()))
+
+    def _closing(self, incident: Incident) -> Note | None:
+        return next((note for note in reversed(self._notes.get(incident.id, ())) if note.keeps_closed(incident)), None)
+
+    def _notice(self, event: Event, key: str, silence: Silence | None = None, note: Note | None = None) -> Notice:
         track = self._state.tracks[key]
-        return Notice(event, track.revision, self._incidents[key], tuple(track.stages), track.stages_told, silence)
+        return Notice(
+            event, track.revision, self._incidents[key], tuple(track.stages), track.stages_told, silence, note
+        )
 
     def _deliver(self, owed: list[Notice]) -> DeliveryError | None:
         """A notice whose content is refused stays owed, and holds up no other."""
@@ -170,7 +188,9 @@ class Outbox:
         if notice.event == "resolved":
             self._forget(key)
         elif notice.event == "silenced":
-            track.stages, track.stages_told = [], 0
+            track.stages, track.stages_told, track.acknowledgement_told = [], 0, False
+        elif notice.event == "acknowledged":
+            track.acknowledgement_told = True
         else:
             track.stages_told, track.diagnosis_told = len(notice.stages), _diagnosis(notice.incident)
             if notice.event == "updated":
@@ -179,7 +199,8 @@ class Outbox:
 
     def _repeat(self, alive: bool, just_sent: set[str]) -> None:
         if self._receiver.forgets:
-            firing = [key for key, track in self._state.tracks.items() if track.stages_told and key not in just_sent]
+            told = (key for key, one in self._state.tracks.items() if one.stages_told and not one.acknowledgement_told)
+            firing = [key for key in told if key not in just_sent]
             for batch in self._batches([self._notice("firing", key) for key in firing]):
                 self._receiver.deliver(batch)
         if self._beats and alive:
@@ -209,4 +230,4 @@ def _diagnosis(incident: Incident) -> str:
 
 def _urgency(notice: Notice) -> tuple[bool, int, int]:
     """After an outage, what is burning now comes before what is over."""
-    return notice.event in ("resolved", "silenced"), -SEVERITY_RANK[notice.incident.severity], notice.revision
+    return notice.event in ENDINGS, -SEVERITY_RANK[notice.incident.severity], notice.revision

@@ -8,7 +8,7 @@ import time
 import uuid
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Annotated, Any, Self
 
 import polars as pl
@@ -94,6 +94,7 @@ class PlannedSilence(Scope):
     start: Time
     end: Time
     reason: Name
+    author: Name = "config file"
 
     @model_validator(mode="after")
     def _lasts(self) -> Self:
@@ -109,6 +110,7 @@ class Silence:
     start_ns: int
     end_ns: int
     reason: str
+    author: str | None = None
 
     def state(self, at_ns: int | None = None) -> str:
         """scheduled, active or expired."""
@@ -131,7 +133,7 @@ class Silences:
         with self._lock:
             versions = [self._store.version(table.name) for table in (SILENCES, LINKS, DEVICES)]
             if versions != self._versions:
-                rows = self._store.read(SILENCES.name).drop_nulls().sort("start_ns", "id")
+                rows = self._store.read(SILENCES.name).drop_nulls(pl.selectors.exclude("author")).sort("start_ns", "id")
                 self._silences = [Silence(**row) for row in rows.iter_rows(named=True)]
                 self._versions, self._topology, self._reaches = versions, None, {}
             return self._silences
@@ -150,7 +152,9 @@ class Silences:
         found = [silence for silence in active if (reach := self._reach(silence.scope)) and reach.covers(incident)]
         return max(found, key=lambda silence: silence.end_ns, default=None)
 
-    def add(self, scope: Scope, duration_ns: int, reason: str, start_ns: int | None = None) -> Silence:
+    def add(
+        self, scope: Scope, duration_ns: int, reason: str, start_ns: int | None = None, author: str | None = None
+    ) -> Silence:
         now = time.time_ns()
         start_ns = now if start_ns is None else start_ns
         end_ns = start_ns + duration_ns
@@ -160,7 +164,7 @@ class Silences:
             raise InputError("a silence must lie between the years 1970 and 2261")
         if not reason.strip():
             raise InputError("a silence needs a reason, for whoever finds it later")
-        silence = Silence(uuid.uuid4().hex[:8], str(scope), start_ns, end_ns, reason)
+        silence = Silence(uuid.uuid4().hex[:8], str(scope), start_ns, end_ns, reason, author)
         self._write([silence])
         return silence
 
@@ -180,7 +184,7 @@ class Silences:
         for one in planned:
             fields = (str(one), one.start, one.end, one.reason)
             silence_id = _FROM_CONFIG + hashlib.sha256(repr(fields).encode()).hexdigest()[:8]
-            wanted[silence_id] = Silence(silence_id, *fields)
+            wanted[silence_id] = Silence(silence_id, *fields, one.author)
         dropped = [_ended(one) for one in self.last_known() if one.id.startswith(_FROM_CONFIG) and one.id not in wanted]
         self._write([*wanted.values(), *dropped])
 
@@ -211,7 +215,7 @@ class Silences:
 
 def _ended(silence: Silence) -> Silence:
     now = time.time_ns()
-    return Silence(silence.id, silence.scope, min(silence.start_ns, now), min(silence.end_ns, now), silence.reason)
+    return replace(silence, start_ns=min(silence.start_ns, now), end_ns=min(silence.end_ns, now))
 
 
 def _pattern(wildcard: str) -> str:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 
 from fabricscope.analytics.alerts.endpoint import Endpoint
-from fabricscope.analytics.alerts.notice import FORMAT_VERSION, Notice, describe, document
+from fabricscope.analytics.alerts.notice import ENDINGS, FORMAT_VERSION, Notice, describe, document
 from fabricscope.analytics.alerts.settings import AlertSettings
 
 _DETAILS = {
@@ -40,6 +40,7 @@ class Webhook:
             self._labels,
             event=notice.event,
             missed=notice.missed,
+            note=notice.note.model_dump() if notice.note else None,
             silence=notice.silence.id if notice.silence else None,
         )
 
@@ -49,7 +50,7 @@ class Slack(Webhook):
         texts, severity = describe(notice), notice.stages[-1].severity
         tag = {"firing": severity, "updated": f"{severity}, updated"}.get(notice.event, notice.event).upper()
         lines = [f"[{tag}] {texts['title']}"]
-        if notice.event in ("resolved", "silenced"):
+        if notice.event in ENDINGS:
             lines.append(texts["status"])
         if notice.event in ("firing", "updated") or notice.missed:
             lines.append(texts.get("summary", ""))

@@ -1,9 +1,11 @@
 """The stretch of event time that a page or a named query looks at."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from fabricscope.ingest.store import Store
 from fabricscope.model.errors import InputError
+from fabricscope.model.incident import Incident
 from fabricscope.model.tables import TABLES
 from fabricscope.model.units import DAY, HOUR, MINUTE, SECOND, format_time, parse_duration, parse_time
 
@@ -45,6 +47,14 @@ def extent(store: Store) -> Window:
     """From the first sample of any table to the last. A store without times has an extent of no length, at 0."""
     ranges = [found for table in TIMED if (found := store.time_range(table.name))] or [(0, 0)]
     return Window(min(first for first, _ in ranges), max(last for _, last in ranges), everything=True)
+
+
+def extent_with(store: Store, incidents: Iterable[Incident]) -> Window:
+    """The same, widened to incidents whose samples are gone."""
+    whole = extent(store)
+    known = [whole.start_ns, whole.end_ns, *(ns for one in incidents for ns in (one.start_ns, one.last_seen_ns))]
+    times = [ns for ns in known if ns > 0] or [0]
+    return Window(min(times), max(times), everything=True)
 
 
 def choose(whole: Window, last: str | None = None, start: str | None = None, end: str | None = None) -> Window:

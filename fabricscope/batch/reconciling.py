@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 
 import polars as pl
 
@@ -15,6 +16,7 @@ from fabricscope.ingest.event_time.times import AFTER_ALL
 from fabricscope.ingest.store import Store
 from fabricscope.ingest.store.analyses import Analysed, analyses, record_analysis
 from fabricscope.ingest.store.incident_log import Entry, cut_off, is_served, revise_incidents
+from fabricscope.ingest.store.incident_notes import copy_notes
 from fabricscope.model.incident import Incident
 from fabricscope.model.schema import Batch
 from fabricscope.model.tables import DEVICES, LINKS, PLACEMENT, SWITCH_SETTINGS
@@ -46,7 +48,7 @@ def reconcile(store: Store, config: Config, own: Analysed, verdict: Verdict, new
             replay.rework_rates(store, recording, Topology.build(static[LINKS.name], static[DEVICES.name]))
             found = replay.diagnose(store, recording, static, config)
             again = [one for one in again if not one.recording.ids & recording.ids] + [Rediagnosis(recording, found)]
-        revise = partial(_revised, recording, found.incidents, is_served(store), expired_ns)
+        revise = partial(_revised, store, recording, found.incidents, is_served(store), expired_ns)
         revise_incidents(store, recording.members[0].id, revise)
         done.add(recording.ids)
     return again
@@ -72,7 +74,7 @@ def _touched(store: Store, own: Analysed, news: Batch) -> Iterator[Recording]:
 
 
 def _revised(
-    recording: Recording, found: list[Incident], served: bool, expired_ns: int, known: list[Entry]
+    store: Store, recording: Recording, found: list[Incident], served: bool, expired_ns: int, known: list[Entry]
 ) -> tuple[list[Incident], set[str]]:
     """The incidents to record, and the ids to withdraw. A service's own are never touched, nor told a second time."""
     ids, spans = recording.ids, recording.spans
@@ -88,11 +90,23 @@ def _revised(
         began = {"id": old.id, "start_ns": old.start_ns, "detected_ns": old.detected_ns}
         later = [one.model_copy(update=began) for one in twins if one.last_seen_ns > old.last_seen_ns]
         found = [one for one in found if one not in twins] + (later or [old if twins else cut_off(old)])
-    return [cut_off(one) if served else one for one in found], {one.id for one in ours} - {one.id for one in found}
+    withdrawn = {one.id for one in ours} - {one.id for one in found}
+    copy_notes(store, {old.id: new.id for old in ours if old.id in withdrawn and (new := _successor(old, found))})
+    return [cut_off(one) if served else one for one in found], withdrawn
+
+
+def _successor(old: Incident, found: list[Incident]) -> Incident | None:
+    """More data may show that it began earlier, which changes its id, or that another fault stopped its job."""
+    same = (one for one in found if _is_same_fault(one, old))
+    causes = (one for one in found if _overlap(one, old) and any(hit.job == old.root.job for hit in one.jobs))
+    return next(chain(same, causes), None)
+
+
+def _overlap(one: Incident, other: Incident) -> bool:
+    return max(one.start_ns, other.start_ns) <= min(one.end_ns or AFTER_ALL, other.end_ns or AFTER_ALL)
 
 
 def _is_same_fault(one: Incident, other: Incident) -> bool:
-    overlap = max(one.start_ns, other.start_ns) <= min(one.end_ns or AFTER_ALL, other.end_ns or AFTER_ALL)
     return one.id == other.id or (
-        overlap and (one.key == other.key or (one.kind, one.root) == (other.kind, other.root))
+        _overlap(one, other) and (one.key == other.key or (one.kind, one.root) == (other.kind, other.root))
     )

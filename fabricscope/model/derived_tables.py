@@ -81,6 +81,33 @@ INCIDENTS = replace(
     columns=INCIDENT_LOG.columns[2:],
 )
 
+INCIDENT_JOBS = Table(
+    "incident_jobs",
+    "One row for each job that an incident hit, or began in.",
+    (
+        Column("incident", TEXT, "Its `id` in `incidents`", "key"),
+        Column("job", TEXT, "Training job", "key"),
+        Column("gpus", INTEGER, "GPUs of the job"),
+        Column("slowdown", FLOAT, "Step time over the job's baseline; empty if it was stalled, or not measured"),
+        Column("gpu_hours_lost", FLOAT, "Training time that the job lost to it", unit="GPU-hours"),
+    ),
+)
+
+INCIDENT_NOTES = Table(
+    "incident_notes",
+    "What people and programs have said of an incident, or done about it.",
+    (
+        Column("incident", TEXT, "Its `id` in `incidents`", "key"),
+        Column("ts_ns", INTEGER, "When it was written, by the wall clock", "key", EPOCH),
+        Column("author", TEXT, "Who wrote it", "key"),
+        Column("action", TEXT, "ack, note, close or false_alarm", "key"),
+        Column("text", TEXT, "What they said"),
+        Column("severity", TEXT, "Of the incident then"),
+        Column("kind", TEXT, "Of the incident then"),
+        Column("seen_ns", INTEGER, "Event time up to which the incident was known then", unit=EPOCH),
+    ),
+)
+
 SILENCES = Table(
     "silences",
     "Maintenance windows. Incidents inside one are recorded but alert nobody.",
@@ -90,6 +117,7 @@ SILENCES = Table(
         Column("start_ns", INTEGER, "When it begins", unit=EPOCH),
         Column("end_ns", INTEGER, "When it expires", unit=EPOCH),
         Column("reason", TEXT, "Why it was made"),
+        Column("author", TEXT, "Who made it; empty if that was not recorded"),
     ),
 )
 
@@ -160,5 +188,8 @@ ROLLUPS = {
     ),
 }
 
-STORED = {table.name: _with_rates(table) for table in (*TABLES.values(), REJECTS, TAILS, INCIDENT_LOG, SILENCES)}
+STORED = {
+    table.name: _with_rates(table)
+    for table in (*TABLES.values(), REJECTS, TAILS, INCIDENT_LOG, INCIDENT_NOTES, SILENCES)
+}
 STORED |= {rollup.name: rollup.stored for rollup in ROLLUPS.values()}

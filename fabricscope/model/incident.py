@@ -151,6 +151,14 @@ class Incident(_Record):
     def episode_count(self) -> int:
         return max(len(self.episodes), self.relapses + 1)
 
+    def ended(self) -> "Incident":
+        """As resolved when it was last seen."""
+        if self.state == "resolved":
+            return self
+        end_ns = max(self.last_seen_ns, self.start_ns)
+        episodes = tuple(one.model_copy(update={"end_ns": one.end_ns or end_ns}) for one in self.episodes)
+        return self.model_copy(update={"state": "resolved", "end_ns": end_ns, "episodes": episodes})
+
 
 def by_harm(incidents: list[Incident]) -> list[Incident]:
     """Most harmful first."""

@@ -22,6 +22,7 @@ from fabricscope.ingest.store.incident_log import (
     record_incidents,
     standing,
 )
+from fabricscope.ingest.store.incident_notes import Notes
 from fabricscope.ingest.wire.digest_intake import DigestIntake
 from fabricscope.ingest.wire.digest_tables import DIGEST_TABLES
 from fabricscope.ingest.wire.topics import Layout
@@ -53,7 +54,7 @@ class Correlation(Assignment):
         self._config, self._store, self._transport, self._announce = config, store, transport, announce
         self.layout, self._correlator = layout, Correlator(config.diagnosis)
         self._dispatcher = Dispatcher(store, config.alerts, transport, config.kafka)
-        self._maintenance = Maintenance(store, config)
+        self._maintenance, self._incident_notes = Maintenance(store, config), Notes(store)
         self._static: Batch = {}
         self._versions: dict[str, int | None] = {}
         self._described: object = None
@@ -170,13 +171,14 @@ class Correlation(Assignment):
         return [incident for _, incident in new.values()]
 
     def _record(self, changed: list[Incident]) -> None:
-        correlator = self._correlator
+        correlator, changed = self._correlator, self._incident_notes.applied(changed)
         diagnosed_ns = max(correlator.diagnosed_ns, self.recorded_ns or 0)
         if changed or diagnosed_ns != self.recorded_ns:
             checkpoints = WriterState(self._claims, self._intake.checkpoints(diagnosed_ns, correlator.look_back_ns))
             if entries := record_incidents(self._store, changed, diagnosed_ns, checkpoints):
                 self._dispatcher.wake(entries)
             self._store.save(_BASELINES, correlator.jobs.baselines)
-        self.recorded_ns, self.open, self._written_ns = diagnosed_ns, correlator.tracker.open, time.monotonic_ns()
+        self.recorded_ns, self._written_ns = diagnosed_ns, time.monotonic_ns()
+        self.open = [one for one in self._incident_notes.applied(correlator.tracker.open) if one.state == "open"]
         for incident in changed:
             self._announce(incident)

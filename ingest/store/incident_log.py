@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import polars as pl
 
-from fabricscope.ingest.store.delta.table import Change, Reader, WriterState
+from fabricscope.ingest.store.delta.table import Change, Reader, WriterState, field
+from fabricscope.ingest.store.incident_notes import Notes
 from fabricscope.ingest.store.store import Store
 from fabricscope.model.derived_tables import INCIDENT_LOG
 from fabricscope.model.incident import Incident
@@ -78,7 +79,9 @@ def revise_incidents(
         known = standing(store)
         found, withdrawn = revise(known)
         before = {entry.incident.id: entry.incident for entry in known}
-        entries = _numbered(store, ((one, analysis) for one in found if before.get(one.id) != one))
+        entries = _numbered(
+            store, ((one, analysis) for one in Notes(store).applied(found) if before.get(one.id) != one)
+        )
         ids = pl.DataFrame({"id": sorted(withdrawn)}, {"id": pl.String})
         # Receivers keep their places by revision, so the entry sees to it that a withdrawn one is never given again.
         return Change(_rows(entries), supersedes=ids, progress={_REVISION: last_revision(store)})
@@ -90,10 +93,7 @@ def cut_off(incident: Incident) -> Incident:
     """As resolved when it was last seen, for an incident that nothing will follow any further."""
     if incident.state == "resolved":
         return incident
-    end_ns = max(incident.last_seen_ns, incident.start_ns)
-    episodes = tuple(one.model_copy(update={"end_ns": one.end_ns or end_ns}) for one in incident.episodes)
-    ended = {"state": "resolved", "end_ns": end_ns, "episodes": episodes}
-    return incident.model_copy(update={**ended, "missing": (*incident.missing, _CUT_OFF)})
+    return incident.ended().model_copy(update={"missing": (*incident.missing, _CUT_OFF)})
 
 
 def cut_off_analysed(store: Store) -> None:
@@ -102,6 +102,18 @@ def cut_off_analysed(store: Store) -> None:
     def plan(_: Reader) -> Change:
         left = [one for one in standing(store) if one.analysis and one.incident.state == "open"]
         return Change(_rows(_numbered(store, ((cut_off(one.incident), one.analysis) for one in left))))
+
+    store.tables[INCIDENT_LOG.name].commit(plan)
+
+
+def record_closed(store: Store, incident_id: str) -> None:
+    """Resolves an incident that a note has just closed."""
+
+    def plan(read: Reader) -> Change | None:
+        for entry in entries_of(read(field("id") == incident_id).sort("revision").tail(1)):
+            if (closed := Notes(store).applied([entry.incident])[0]) != entry.incident:
+                return Change(_rows(_numbered(store, [(closed, entry.analysis)])))
+        return None
 
     store.tables[INCIDENT_LOG.name].commit(plan)
 

@@ -38,7 +38,7 @@ def test_every_command_parses():
     for line in lines:
         _, name, *arguments = shlex.split(re.split(r" [<>&]", line)[0], comments=True)
         command = typer.main.get_command(build_app(name)).commands[name]
-        if name == "silence":
+        if name in ("silence", "incidents"):
             command = command.commands[arguments.pop(0)]
         command.make_context(name, arguments)
 

@@ -33,9 +33,11 @@ def add(
     ] = None,
     end: Annotated[str | None, typer.Option(help="When it expires.", metavar="TIME")] = None,
     duration: Annotated[str | None, typer.Option(help="How long it lasts, such as 2h, in place of --end.")] = None,
+    by: Annotated[str | None, typer.Option(help="Who you are. By default your login name.", metavar="NAME")] = None,
 ) -> None:
     """Add a silence and print its id. In a device, port or job, * stands for any text."""
     from fabricscope.analytics.alerts.silences import Scope, Silences
+    from fabricscope.analytics.incidents.desk import author
     from fabricscope.ingest.store import Store
     from fabricscope.model.settings import validate
 
@@ -49,7 +51,7 @@ def add(
     silences = Silences(opened)
     if incident and all(one.id != incident for one in opened.incidents()):
         raise InputError(f"{store} has no incident {incident!r}")
-    silence = silences.add(scope, duration_ns, reason, start_ns)
+    silence = silences.add(scope, duration_ns, reason, start_ns, author(by))
     note(f"Silenced {scope} from {_when(silence.start_ns)} until {_when(silence.end_ns)}.")
     if silences.names_unknown_place(scope):
         note("Warning: nothing in the stored topology matches it. Check the spelling.")
@@ -69,10 +71,10 @@ def list_silences(
     rows = [{**asdict(silence), "state": silence.state()} for silence in Silences(Store.open(store)).all()]
     rows = [row for row in rows if expired or row["state"] != "expired"]
     if output is not Format.TABLE:
-        print_rows(rows, output, ["id", "state", "scope", "start_ns", "end_ns", "reason"])
+        print_rows(rows, output, ["id", "state", "scope", "start_ns", "end_ns", "reason", "author"])
     elif rows:
         spelled = [{**row, "start": _when(row["start_ns"]), "end": _when(row["end_ns"])} for row in rows]
-        print_rows(spelled, output, ["id", "state", "scope", "start", "end", "reason"])
+        print_rows(spelled, output, ["id", "state", "scope", "start", "end", "reason", "author"])
     else:
         note("No silences." if expired else "No active or scheduled silences.")
 

@@ -10,7 +10,7 @@ from deltalake import DeltaTable
 from fabricscope.ingest.store.delta.table import Change, DeltaFolder, Reader, field
 from fabricscope.ingest.store.maintenance.table_files import File
 from fabricscope.ingest.store.store import Store
-from fabricscope.model.derived_tables import INCIDENT_LOG, SILENCES
+from fabricscope.model.derived_tables import INCIDENT_LOG, INCIDENT_NOTES, SILENCES
 from fabricscope.model.tables import JOBS, PLACEMENT
 from fabricscope.model.units import HOUR
 
@@ -37,14 +37,17 @@ def forget_placements(store: Store, before_ns: int) -> None:
 
 
 def forget_incidents(store: Store, before_ns: int) -> None:
-    """Every revision of the incidents that were resolved before then, and the silences that ended."""
+    """Every revision of the incidents that were resolved before then, their notes, and the silences that ended."""
     _delete_ended(store.tables[SILENCES.name], before_ns)
-    log = store.tables[INCIDENT_LOG.name]
+    log, notes = store.tables[INCIDENT_LOG.name], store.tables[INCIDENT_NOTES.name]
 
     def plan(read: Reader) -> Change:
         standing = log.read(columns=["revision", "id", "end_ns"]).sort("revision").unique("id", keep="last")
         # Revisions count on from the highest that is stored, so that one stays.
         over = standing.filter(pl.col("end_ns") < before_ns, pl.col("revision") < pl.max("revision"))
+        ids = over.select(incident="id")
+        if notes.read(columns=["incident"]).join(ids, "incident", "semi").height:
+            notes.commit(lambda _: Change(notes.table.empty(), supersedes=ids))
         return Change(log.table.empty(), supersedes=over.select("id"))
 
     if _has_ended(log, before_ns):
