@@ -13,7 +13,7 @@ import polars as pl
 from fabricscope.analytics.tails import JUDGED_SQL, QUANTILES, instances_sql, tails_of
 from fabricscope.model.derived_tables import TAILS
 from fabricscope.model.errors import UnavailableError
-from fabricscope.model.tables import COLLECTIVES, COMPUTE, DUMP
+from fabricscope.model.tables import ALL_TO_ALL, COLLECTIVES, COMPUTE, DUMP
 
 if TYPE_CHECKING:
     import duckdb
@@ -92,6 +92,13 @@ def _out_of_core(db: duckdb.DuckDBPyConnection) -> pl.DataFrame:
     """DuckDB spills sorts and plain aggregates, but not quantiles, so those are picked from a sorted stream."""
     keys, last_known = ", ".join(COLLECTIVES.keys), ", ".join(f"arg_max({v}, arrival) AS {v}" for v in _VALUES)
     db.execute(f"CREATE TABLE collectives AS SELECT {keys}, {last_known} FROM spilled GROUP BY {keys}")
+    instance = "job, attempt, communicator, op, seq"
+    db.execute(
+        f"""UPDATE collectives SET bytes = uneven.bytes
+            FROM (SELECT ({instance}) AS instance, CASE WHEN min(bytes) = max(bytes) THEN min(bytes) END AS bytes
+                  FROM collectives WHERE op = '{ALL_TO_ALL}' GROUP BY {instance}) uneven
+            WHERE ({instance}) IS NOT DISTINCT FROM uneven.instance"""
+    )
     db.execute(f"CREATE TABLE instances AS {instances_sql('true', 'count(duration_ns)')}")
     db.execute(
         f"""CREATE TABLE pooled AS

@@ -12,7 +12,7 @@ from fabricscope.ingest.store import Store
 from fabricscope.ingest.store.delta.table import Change, Reader, field
 from fabricscope.ingest.store.maintenance.table_files import EXPIRED
 from fabricscope.model.derived_tables import TAILS
-from fabricscope.model.tables import COLLECTIVES, COMPUTE, SYNCHRONISING_OPS
+from fabricscope.model.tables import ALL_TO_ALL, COLLECTIVES, COMPUTE, SYNCHRONISING_OPS
 from fabricscope.model.text import sql_literal
 
 if TYPE_CHECKING:
@@ -36,15 +36,17 @@ def status_of(ratio: float | None, n: int = MIN_DURATIONS) -> str:
 def instances_sql(where: str, durations: str) -> str:
     """One row an instance, with an aggregate of its durations.
 
-    It has a transfer time only when every rank known to take part has left.
+    It has a transfer time only when every rank known to take part has left. An all-to-all whose ranks send different
+    amounts, as for a mixture of experts, is one instance and has no size.
     """
     return f"""
-        SELECT job, communicator, op, bytes, min(start_ns) AS first_ns, max(start_ns + duration_ns) AS last_ns,
+        SELECT job, communicator, op, CASE WHEN min(bytes) = max(bytes) THEN min(bytes) END AS bytes,
+               min(start_ns) AS first_ns, max(start_ns + duration_ns) AS last_ns,
                {durations} AS durations,
                CASE WHEN op IN {SYNCHRONISING_OPS} AND count(duration_ns) >= coalesce(max(n_ranks), count(*))
                     THEN min(duration_ns) END AS transfer_ns
         FROM collectives WHERE op <> '{COMPUTE}' AND ({where})
-        GROUP BY job, attempt, communicator, op, bytes, seq
+        GROUP BY job, attempt, communicator, op, seq, CASE WHEN op <> '{ALL_TO_ALL}' THEN collectives.bytes END
         HAVING count(duration_ns) > 0"""
 
 

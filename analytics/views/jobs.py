@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from fabricscope.analytics.tails import MIN_DURATIONS, tails_sql
+from fabricscope.analytics.tails import MIN_DURATIONS, instances_sql, tails_sql
 from fabricscope.analytics.views.period import Period
 from fabricscope.analytics.views.signals import POINTS, bucket_of
 from fabricscope.ingest.store import Store
-from fabricscope.model.tables import COLLECTIVES, COMPUTE, SYNCHRONISING_OPS
+from fabricscope.model.tables import ALL_TO_ALL, COLLECTIVES, COMPUTE, SYNCHRONISING_OPS
 from fabricscope.model.text import sql_literal
 
 TAIL_POINTS = 90
@@ -30,8 +30,13 @@ class Collective:
     bytes: int | None
 
     @property
+    def is_uneven(self) -> bool:
+        """Its ranks send different amounts, so it has no size."""
+        return self.op == ALL_TO_ALL and self.bytes is None
+
+    @property
     def where(self) -> str:
-        return self._matching("job", "communicator", "op", "bytes")
+        return self.in_any_size if self.is_uneven else self._matching("job", "communicator", "op", "bytes")
 
     @property
     def in_any_size(self) -> str:
@@ -69,11 +74,13 @@ def tails_over_time(period: Period, collective: Collective | None = None) -> pl.
                 GROUP BY job, communicator, op, bytes, start_ns // {period.window.bucket_ns(POINTS, stored_ns)}"""
         )
     else:
-        counts = f"SELECT count(duration_ns) AS n FROM collectives WHERE {where} GROUP BY job, communicator, op, bytes"
+        instances = instances_sql(where, "count(duration_ns)")
+        counts = f"SELECT sum(durations) AS n FROM ({instances}) GROUP BY job, communicator, op, bytes"
         usual_n = period.query(f"SELECT median(n) FROM ({counts})").item() or 0
         points = min(TAIL_POINTS, int(usual_n / (1.5 * MIN_DURATIONS)))
         width_ns = period.window.bucket_ns(points) if points > 1 else None
         rows = period.query(tails_sql(where, width_ns)).drop_nulls("start_ns")
+    rows = rows.filter(pl.col("bytes").is_null()) if collective and collective.is_uneven else rows
     middle = pl.col("start_ns") + (pl.col("end_ns") - pl.col("start_ns")) // 2
     return rows.with_columns(ts_ns=middle.clip(period.window.start_ns, period.window.end_ns)).sort("ts_ns")
 
@@ -171,8 +178,7 @@ def collective_heat(period: Period, collective: Collective, lateness: bool) -> R
     """
     late = "max(max(duration_ns)) OVER (PARTITION BY attempt, seq) - min(duration_ns)"
     # The ranks of one all-to-all can differ in size, and all of them belong to it.
-    size = "bytes IS NULL" if collective.bytes is None else f"bytes = {collective.bytes}"
-    instance = f"bool_or(bool_or({size})) OVER (PARTITION BY attempt, seq)"
+    instance = f"bool_or(bool_or({collective.where})) OVER (PARTITION BY attempt, seq)"
     ranks = ranks_of(period, collective.job, collective)
     return _heat(period, collective.in_any_size, ranks, late if lateness else "max(duration_ns)", instance)
 

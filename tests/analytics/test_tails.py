@@ -34,7 +34,7 @@ def untidy_collectives(n):
         "job": random.choice(["a", "it's"], n),
         "attempt": some(random.integers(0, 2, n)),
         "communicator": some(random.choice(["dp", "tp"], n)),
-        "op": random.choice(["all_reduce", "send", "compute"], n),
+        "op": random.choice(["all_reduce", "all_to_all", "send", "compute"], n),
         "seq": random.integers(0, 30, n),
         "rank": random.integers(0, 4, n),
         "start_ns": some(EPOCH + random.integers(0, MINUTE, n)),

@@ -11,11 +11,12 @@ from fabricscope.model.keys import ABSENT, NAME, KeyIndex, extended, repeats
 from fabricscope.model.topology import Ints, Mask
 from fabricscope.model.units import HOUR
 
-_NAMES = [*(one.name for one in PORT_SIGNALS), *PREVIOUS, *TRENDS, SEEN_PFC, *NORMALS]
+_NAMES = [*(one.name for one in PORT_SIGNALS), *PREVIOUS, *TRENDS, SEEN_PFC, "level", *NORMALS]
 ROW = {name: row for row, name in enumerate(_NAMES)}
 _SIGNALS, _FIRST_NORMAL = len(PORT_SIGNALS), ROW[NORMALS[0]]
 _COUNTS, _STATES = (np.array([one.over_time == how for one in PORT_SIGNALS]) for how in ("count", "state"))
 _ABNORMAL = np.array([one.abnormal_above for one in PORT_SIGNALS], np.float32)[:, None]
+_NEVER_NORMAL = np.array([not one.can_be_normal for one in PORT_SIGNALS])
 _FEWEST_FORGOTTEN, _ABNORMAL_KEPT_NS = 1024, 2 * HOUR
 
 
@@ -29,7 +30,7 @@ class Arrived:
             rows["interval_ns"].to_numpy(),
         )
         self.values: Reals = rows[_NAMES].to_numpy()
-        self.notable = rows["level"].to_numpy() > 0
+        self.notable = self.values[:, ROW["level"]] > 0
 
 
 class Latest:
@@ -106,7 +107,8 @@ class Latest:
 
     def is_abnormal(self, entries: Ints) -> Mask:
         """By its last values, however old."""
-        return np.asarray((self.values[:_SIGNALS, entries] > _ABNORMAL).any(axis=0))
+        beyond = (self.values[:_SIGNALS, entries] > _ABNORMAL)[_NEVER_NORMAL].any(axis=0)
+        return np.asarray(beyond | (self.values[ROW["level"], entries] > 0))
 
     def forget(self, now_ns: int) -> Mask | None:
         """Once most entries are stale. Returns those that were kept, which have new places in the same order."""

@@ -1,0 +1,220 @@
+"""A cluster is always a little broken. Each of the rules of diagnosis, on telemetry that has such wear."""
+
+import json
+import random
+
+import polars as pl
+import pytest
+
+from fabricscope.analytics.state.jobs.baselines import Baselines
+from fabricscope.batch.analysis import analyze_batches
+from fabricscope.config import Config
+from fabricscope.model.tables import LINKS, PLACEMENT, PORTS, PROBES
+from fabricscope.model.units import HOUR, MS, SECOND
+from tests.analytics.made_up import EPOCH, FULL, STORM, analysis, job, links, ports, queues, raised
+
+SECONDS = (pl.col("ts_ns") - EPOCH) // SECOND
+SAMPLES = 60
+
+
+def stretched(rows, factor):
+    return rows.with_columns((pl.col("ts_ns") - EPOCH) * factor + EPOCH)
+
+
+def spare_link(a, b, state):
+    """A link that carries nothing, and its rows. `state(second)` says what differs from a port that is up."""
+    cable = LINKS.complete(pl.DataFrame([dict(zip(LINKS.keys, (*a, *b), strict=False), speed_gbps=100)]))
+    idle = {"up": True, "rx_bytes": 0, "tx_bytes": 0, "rx_errors": 0, "link_transitions": 0}
+    rows = [
+        {"ts_ns": EPOCH + second * SECOND, "device": device, "port": port} | idle | state(second)
+        for second in range(SAMPLES)
+        for device, port in (a, b)
+        if not device.startswith("host")
+    ]
+    return cable, PORTS.complete(pl.DataFrame(rows))
+
+
+STANDING = {
+    "dead": lambda second: {"up": False},
+    "slow": lambda second: {"speed_gbps": 25},
+    "erring": lambda second: {"rx_errors": 50 * second},
+    "flapping": lambda second: {"up": second % 7 != 3, "link_transitions": (second + 4) // 7 + (second + 3) // 7},
+}
+
+
+def faulty_cluster(rng):
+    """One fault from 15 s on or later, which slows the job for about 20 s."""
+    first, slower_by = rng.randint(15, 25), rng.uniform(2, 5)
+    steps, during = range(2 * first, 2 * first + 25), range(first + 1, first + 21)
+    kind = rng.choice(["incast", "slow receiver", "drops", "straggler", "no fault of a part"])
+    faults = {
+        "incast": {"leaf0:p1": FULL},
+        "slow receiver": {"leaf0:p1": {"load": 0.2, "paused": 0.6, "depth": 4e6}},
+        "drops": {"leaf1:p3": {"drops": 100}},
+    }
+    timings = job(
+        compute_ms=lambda step, rank: 400 + 100 * slower_by * (kind == "straggler" and rank == 2 and step in steps),
+        transfer_ms=lambda step: 100 + 100 * slower_by * (kind != "straggler" and step in steps),
+        steps=95,
+    )
+    rows = {"queues": queues(faults.get(kind), during, SAMPLES), "ports": ports(lambda *_: None, SAMPLES)}
+    return rows | {"links": links(), "collectives": timings}, 4 * 25 * 100 * MS * slower_by / HOUR
+
+
+def incidents_of(tables):
+    return analyze_batches([{"links": tables.pop("links")}, tables], Config()).incidents
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_a_standing_condition_changes_no_other_incident_and_no_more_is_charged_than_was_lost(seed):
+    rng = random.Random(seed)
+    tables, hours_lost = faulty_cluster(rng)
+    clean, worn = incidents_of(dict(tables)), set()
+    for nth in range(rng.randint(1, 3)):
+        leaf = f"leaf{rng.randrange(3)}", f"p9{nth}"
+        other = rng.choice([(f"host9{nth}", "p1"), (f"spine{rng.randrange(2)}", f"p9{nth}")])
+        cable, rows = spare_link(other, leaf, STANDING[rng.choice(sorted(STANDING))])
+        tables |= {"links": pl.concat([tables["links"], cable]), "ports": pl.concat([tables["ports"], rows])}
+        worn |= {leaf, other}
+    found = incidents_of(tables | {"ports": tables["ports"].sort("ts_ns", maintain_order=True)})
+    own = [one for one in found if (one.root.device, one.root.port) in worn]
+    fields = {"id", "kind", "severity", "root", "start_ns", "end_ns", "detected_ns", "jobs", "symptoms", "victims"}
+    assert [one.model_dump(include=fields) for one in found if one not in own] == [
+        one.model_dump(include=fields) for one in clean
+    ]
+    assert len(own) == len(worn) // 2
+    assert [(one.severity, one.gpu_hours_lost) for one in own] == [("warn", None)] * len(own)
+    assert 0.7 * hours_lost < sum(one.gpu_hours_lost or 0 for one in found) <= hours_lost * (1 + 1e-6)
+
+
+def test_two_faults_in_a_row_are_each_charged_their_own_time():
+    def fault(sample):
+        return {"leaf0:p1": FULL} if sample < 25 else {"leaf1:p1": FULL} if sample > 36 else {}
+
+    timings = job(transfer_ms=lambda step: 400 if 30 <= step < 42 or 66 <= step < 72 else 100, steps=100)
+    found = analysis(queues=queues(fault, [*range(16, 25), *range(37, 42)], SAMPLES), collectives=timings).incidents
+    assert [str(one.root) for one in found] == ["leaf0:p1", "leaf1:p1"]
+    assert [one.gpu_hours_lost * HOUR / (4 * 300 * MS) for one in found] == pytest.approx([12, 6], abs=1.5)
+
+
+def test_a_fault_of_the_fabric_explains_no_slow_compute():
+    timings = job(lambda step, rank: 900 if step >= 40 else 400, steps=80)
+    cut = ports(lambda sample, port: {"up": sample < 20 or port not in ("leaf0:p3", "spine0:p1")}, SAMPLES)
+    found = {one.kind: one for one in analysis(ports=cut, collectives=timings).incidents}
+    assert (found["tail_latency"].layer, found["link_down"].severity, found["link_down"].jobs) == (
+        "compute",
+        "warn",
+        (),
+    )
+
+
+@pytest.mark.parametrize("factor", [1, 15])
+def test_a_leaf_with_two_links_long_dead_is_not_down(factor):
+    rows = ports(lambda sample, port: {"up": port not in ("leaf0:p1", "leaf0:p3", "spine0:p1")})
+    late = pl.col("ts_ns") + (pl.col("device") != "spine0") * 700 * MS
+    found = raised(ports=stretched(rows.filter(pl.col("device") != "host0").with_columns(late).sort("ts_ns"), factor))
+    assert sorted(found) == [("link_down", "leaf0:p1"), ("link_down", "spine0:p1")]
+
+
+def test_a_dead_host_with_several_links_is_one_incident():
+    spares = [spare_link(("host9", f"p{leaf}"), (f"leaf{leaf}", "p9"), STANDING["dead"]) for leaf in range(3)]
+    tables = {"links": pl.concat([links(), *(one[0] for one in spares)])}
+    tables["ports"] = pl.concat([ports(lambda *_: None, SAMPLES), *(one[1] for one in spares)]).sort("ts_ns")
+    assert [(one.kind, str(one.root), one.severity) for one in incidents_of(tables)] == [("link_down", "host9", "warn")]
+
+
+@pytest.mark.parametrize("factor", [1, 15, 60])
+@pytest.mark.parametrize(("errors_an_hour", "expected"), [(6, []), (36_000, [("corruption", "leaf0:p3")])])
+def test_damage_has_the_same_verdict_at_any_rate_of_polling(factor, errors_an_hour, expected):
+    def state(sample, port):
+        errors = (sample > 5) + errors_an_hour * max(0, sample - 5) * factor // 3600
+        return {"rx_errors": errors * (port == "leaf0:p3"), "rx_bytes": 10**9 * sample * factor}
+
+    assert raised(ports=stretched(ports(state), factor)) == expected
+
+
+def test_an_optic_that_errs_in_bursts_is_one_incident_with_its_episodes():
+    rows = ports(lambda sample, port: {"rx_errors": 900 * (sample // 20) * (port == "leaf0:p3")}, samples=130)
+    (optic,) = analysis(ports=stretched(rows, 15)).incidents
+    assert (optic.kind, len(optic.episodes), optic.relapses) == ("corruption", 6, 5)
+
+
+@pytest.mark.parametrize("apart_ms", [40, 500, 1000])
+def test_two_collectors_give_the_incident_of_one(apart_ms):
+    rows = queues(STORM, during=range(10, 16), samples=22, every=10 * SECOND)
+    counters = [name for name in rows.columns[4:] if name not in ("depth_bytes", "peak_bytes")]
+    share = apart_ms / 10_000
+    later = rows.with_columns(
+        pl.col("ts_ns") + apart_ms * MS,
+        *(
+            (pl.col(name) + share * (pl.col(name).shift(-1) - pl.col(name))).over("device", "port").cast(pl.Int64)
+            for name in counters
+        ),
+    )
+    both = pl.concat([rows, later.drop_nulls("tx_bytes")]).sort("ts_ns")
+    assert raised(queues=both) == [("pause_storm", "host0:p1")]
+
+
+def test_a_cached_reading_is_no_storm():
+    rows = queues(usual={"depth": 2e5, "paused": 0.001})
+    frozen = pl.when(SECONDS % 5 == 3).then(pl.col("tx_bytes").shift().over("device", "port")).otherwise("tx_bytes")
+    assert (
+        raised(queues=rows.with_columns(tx_bytes=frozen, pfc_rx_pause_ns=None, pfc_tx_pause_ns=None).cast(rows.schema))
+        == []
+    )
+
+
+def test_a_watermark_that_never_falls_keeps_no_incast_open():
+    rows = queues({"leaf0:p1": FULL | {"depth": 3e6}}, usual={"load": 0.6})
+    (incast,) = analysis(queues=rows.with_columns(pl.col("peak_bytes").cum_max().over("device", "port"))).incidents
+    assert (incast.kind, incast.end_ns) == ("incast", EPOCH + 19 * SECOND)
+
+
+@pytest.mark.parametrize("quick", [range(18), range(30, 36), range(30, 50)])
+def test_evaluation_steps_do_not_become_the_pace_of_a_job(quick):
+    assert raised(collectives=job(lambda step, rank: 100 if step in quick else 400, steps=120)) == []
+
+
+def test_another_attempt_is_compared_only_with_itself():
+    again = job(lambda step, rank: 1600, lambda step: 400, steps=40)
+    again = again.with_columns(pl.col("start_ns") + 40 * SECOND, attempt=pl.lit(1, pl.Int64))
+    assert raised(collectives=pl.concat([job(), again])) == []
+
+
+def test_a_transfer_that_creeps_is_reported():
+    assert raised(collectives=job(transfer_ms=lambda step: 100 * 1.003**step, steps=400)) == [("tail_latency", "train")]
+
+
+def test_a_path_that_has_never_answered_is_reported():
+    rows = [
+        (EPOCH + second * SECOND, "host0", dst, rtt)
+        for second in range(20)
+        for dst, rtt in (("host2", 9000), ("host4", None))
+    ]
+    assert raised(probes=pl.DataFrame(rows, PROBES.schema, orient="row")) == [("tail_latency", "host4")]
+
+
+def test_an_all_to_all_of_uneven_sizes_shows_its_straggler_and_has_one_tail():
+    rows = job(lambda step, rank: 700 if rank == 2 else 400).filter(pl.col("op") != "compute")
+    found = analysis(
+        collectives=rows.with_columns(op=pl.lit("all_to_all"), bytes=1000 + 7 * pl.col("seq") + pl.col("rank"))
+    )
+    assert [(one.kind, one.root.ranks) for one in found.incidents] == [("straggler", (2,))]
+    assert found.tails.select("bytes", "n", "transfer_p50_ns").rows() == [(None, 240, 100 * MS)]
+
+
+def test_with_only_hosts_counters_no_port_of_a_victim_is_to_be_shut():
+    (storm,) = analysis(queues=queues(STORM).filter(pl.col("device").str.starts_with("host"))).incidents
+    assert (str(storm.root), "host2" in storm.action) == ("host0:p1", False)
+
+
+def test_a_job_that_is_only_placed_is_named_and_its_cost_is_unknown():
+    placed = pl.DataFrame({"job": ["near", "near", "far"], "rank": [0, 1, 0], "host": ["host0", "host1", "host5"]})
+    (storm,) = analysis(queues=queues({"leaf0:p1": STORM["leaf0:p1"]}), placement=PLACEMENT.complete(placed)).incidents
+    assert [(one.job, one.gpus, one.gpu_hours_lost) for one in storm.jobs] == [("near", 2, None)]
+
+
+def test_baselines_that_the_first_release_saved_are_read():
+    saved = Baselines.model_validate_json(json.dumps({"ns": {"train": {"step": 5e8}}}))
+    assert (saved.of("train", 0)["step"].ns, saved.of("train", 0)["step"].is_settled) == (5e8, True)
+    assert saved.of("train", 1) == {}
