@@ -148,7 +148,7 @@ class Correlator:
             rows = rows | {PROBES.name: probes.filter(newer) if resuming else probes}
         times = {name: event_times(DIGEST_TABLES[name], frame) for name, frame in rows.items() if frame.height}
         latest_ns, ordered = max([self._now_ns, 0, *(int(ns.max()) for ns in times.values())]), {}
-        if EVENTS.name in times:
+        if EVENTS.name in times and not self._rules:  # whose windows need each row in its time
             times[EVENTS.name] = due_times(rows[EVENTS.name], times[EVENTS.name])
         for name, ns in times.items():
             frame = rows[name].hstack([event_ns := pl.Series("event_ns", np.where(ns == BEFORE_ALL, latest_ns, ns))])

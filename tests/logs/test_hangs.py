@@ -1,9 +1,14 @@
 """Whom a job's logs point to, and which faults of hosts and links explain its timeout."""
 
+import polars as pl
 import pytest
 
 import fabricscope
+from fabricscope.batch.analysis import analyze_batches
+from fabricscope.config import Config
 from fabricscope.ingest.readers import open_inputs
+from fabricscope.model.tables import EVENTS
+from tests.analytics.made_up import EPOCH, job
 from tests.environment import hardware_case, samples
 from tests.fabricscope.test_service import stream
 from tests.logs import written as w
@@ -265,3 +270,20 @@ def test_the_service_tells_of_a_hang_although_nothing_follows_the_log(tmp_path):
     batches = open_inputs([saved(tmp_path, "slurm-77.out", w.joined(8), lines)]).batches()
     (hang,) = stream(f"file:{tmp_path}/log", tmp_path / "store", *batches).incidents()
     assert (hang.kind, hang.root.ranks) == ("hang", (3,))
+
+
+def test_a_log_whose_local_time_lags_by_hours_is_still_judged(tmp_path):
+    files = (
+        saved(tmp_path, "a.log", w.flaps("other", first=30_000, times=1)),
+        saved(tmp_path, "b.log", HANGS["never enqueued"][0]),
+    )
+    batches = [batch for file in files for batch in open_inputs([file]).batches()]
+    assert analyze_batches(batches, Config()).incidents[0].root.ranks == (3,)
+
+
+def test_a_log_that_outlasts_a_jobs_timings_shows_no_hang():
+    rows = job()
+    in_flight = rows.with_columns(duration_ns=pl.when(pl.col("start_ns") < pl.max("start_ns")).then("duration_ns"))
+    later = EVENTS.complete(pl.DataFrame({"ts_ns": [EPOCH + 900 * SECOND], "kind": "nic_warning", "device": "n"}))
+    assert in_flight["duration_ns"].has_nulls()
+    assert analyze_batches([{"collectives": in_flight}, {"events": later}], Config()).incidents == []

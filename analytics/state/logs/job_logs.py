@@ -52,6 +52,8 @@ class JobLog:
     failed_ns: int = 0
     """Its latest failure."""
     heard_ns: int = 0
+    arrived_ns: int = 0
+    """When its latest line came, which is later than it says if its zone was not known."""
     revision: int = 0
 
     def members(self) -> Members:
@@ -145,11 +147,11 @@ class JobLogs:
                     self.by_name.pop(event.job) if event.job in self.by_name else JobLog(event.job)
                 )
                 log.add(event)
-                self.troubled[event.job] = log
+                self.troubled[event.job], log.arrived_ns = log, now_ns
         while len(self.by_name) > _KEPT_JOBS:
             self.troubled.pop(self.by_name.pop(next(iter(self.by_name))).name, None)
         for log in self.troubled.values():
-            if now_ns - log.heard_ns > _GIVEN_UP_NS:
+            if now_ns - log.arrived_ns > _GIVEN_UP_NS:
                 log.forget()
         self.troubled = {name: log for name, log in self.troubled.items() if log.failures or log.calls or log.reports}
         return self
