@@ -44,6 +44,7 @@ class PrometheusPoll:
         self._through_ns = {server: (store.load(_cursor(server), Cursor) or first).through_ns for server in servers}
         self._polled = Polled(settings, " and ".join(server.name for server in servers))
         self._windows, self._assembler = Windows(self._polled.reading), assembler_of(self._polled.reading.session)
+        self._assembler.expects_replicas = len(servers) > 1
         self._newest_ns: dict[bytes, int] = {}
         """By a series' labels, whichever server it came from."""
         self._resumed: set[Server] = set()

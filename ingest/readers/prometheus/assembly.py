@@ -23,6 +23,8 @@ class Assembler:
 
     def __init__(self, session: Session) -> None:
         self.exporters, self._facts = Exporters(session.settings.paths), Facts(session.settings.aliases)
+        self.expects_replicas = False
+        """Any series may turn out to have one, on a server that has not answered yet."""
         self.forget_series()
 
     def forget_series(self) -> None:
@@ -87,7 +89,7 @@ class Assembler:
         used = (places.feed != UNUSED) & (places.rank == self._best_rank[places.cell])
         kept = used[series]
         # A sample that came twice would also count twice in a sum.
-        shared = used & ((_counts(places.feed, used) > 1) | (_counts(places.cell, used) > 1))
+        shared = used & ((_counts(places.cell, used) > 1) | self.expects_replicas)
         if shared.any() and len(at := np.flatnonzero(shared[series])):
             kept[at] = self._replicas.chosen(places.feed[series[at]], series[at], ts_ns[at], self.catalog.preference())
         return _where(kept, series, ts_ns, values)
