@@ -1,19 +1,40 @@
 """What logs and exporters show to be wrong with GPUs, sign by sign."""
 
 from collections.abc import Iterator
+from statistics import median
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import polars as pl
 from pydantic import Field
 
 from fabricscope.analytics.detectors.gpus import xids
 from fabricscope.model.settings import Duration, Settings
+from fabricscope.model.topology import Floats, Ints, Mask
 from fabricscope.model.units import MINUTE, SECOND
 
 # Bits of `clock_reasons`. A power cap is left out: every busy GPU meets it.
 _IDLE, _POWER_CAP = 0x1, 0x4
 _SLOWDOWNS = {0x20 | 0x40: "heat", 0x80: "the power supply's brake", 0x8: "a hardware slowdown"}
 _BUSY, _HOT_C, _MOSTLY, _CRAWLING = 0.5, 85, 0.2, 0.5
+_ERRORS = (
+    "last_xid",
+    "ecc_uncorrected",
+    "uncorrected",
+    "failed_rows",
+    "recoveries",
+    "nvlink_errors_per_s",
+    "remap_failed",
+)
+_JUDGED = [
+    *_ERRORS,
+    "healthy",
+    "utilization",
+    "clock_mhz",
+    "clock_reasons",
+    "thermal_throttled_fraction",
+    "temperature_c",
+]
 
 Row = dict[str, Any]
 
@@ -73,18 +94,30 @@ class Signs:
                 yield Sign("stops", row["ts_ns"], 0, device, gpu, *_of_xid(code), True, pci)
 
     def in_samples(self, rows: pl.DataFrame, limits: Limits) -> Iterator[Sign]:
-        """Rows of `gpus`, with their rates."""
-        self.cleared, rows = [], rows.with_columns(pl.col("device").cast(pl.String), busy=_IS_BUSY)
-        working_mhz = pl.when("busy").then("clock_mhz")
-        rows = rows.with_columns(peers_mhz=working_mhz.median().over("device", "ts_ns"), working_mhz=working_mhz)
-        polls = rows.group_by("device", "ts_ns").agg(pl.max("working_mhz")).sort("ts_ns")
-        intervals = {(device, ts_ns): self._hear(device, ts_ns, mhz) for device, ts_ns, mhz in polls.iter_rows()}
+        """Rows of `gpus`, with their rates. Scrapes are spread out, so a few rows come at every snapshot."""
+        self.cleared, devices = [], rows["device"].to_list()
+        values = {name: rows.get_column(name).to_numpy().astype(np.float64) for name in _JUDGED}
+        reasons = np.nan_to_num(values["clock_reasons"]).astype(np.int64)
+        busy = ~(values["utilization"] < _BUSY) & (reasons & _IDLE == 0)
+        working_mhz = [mhz if mhz >= 0 else None for mhz in np.where(busy, values["clock_mhz"], np.nan).tolist()]
+        poll_of = list(zip(rows["ts_ns"].to_list(), devices, strict=True))
+        polls: dict[tuple[int, str], list[float]] = {poll: [] for poll in sorted(set(poll_of))}
+        for poll, mhz in zip(poll_of, working_mhz, strict=True):
+            polls[poll] += [] if mhz is None else [mhz]
+        intervals = {(device, ns): self._hear(device, ns, max(own, default=0)) for (ns, device), own in polls.items()}
+        peers_mhz = {poll: median(own) for poll, own in polls.items() if own}
         if new := [device for (device, _), interval_ns in intervals.items() if not interval_ns]:
             placed = rows.filter(pl.col("device").is_in(new)).select("device", "pci_address", "gpu").drop_nulls()
             self._at_address |= {(device, address): gpu for device, address, gpu in placed.iter_rows()}
-        slow = pl.col("working_mhz") < limits.clock_below * pl.col("peers_mhz")
-        marked = pl.col("device").is_in({device for device, _ in self._shown})
-        for row in rows.filter(_IS_ODD | slow | marked).sort("ts_ns").iter_rows(named=True):
+        marked, odd = {device for device, _ in self._shown}, _is_odd(values, reasons).tolist()
+        suspects = [
+            at
+            for at, (poll, mhz) in enumerate(zip(poll_of, working_mhz, strict=True))
+            if odd[at] or poll[1] in marked or (mhz is not None and mhz < limits.clock_below * peers_mhz[poll])
+        ]
+        for at in sorted(suspects, key=lambda at: poll_of[at][0]):
+            row = rows.row(at, named=True)
+            row |= {"busy": busy[at], "working_mhz": working_mhz[at], "peers_mhz": peers_mhz.get(poll_of[at])}
             interval_ns = intervals[row["device"], row["ts_ns"]]
             found = (*self._in_gauges(row, not interval_ns), *self._in_counters(row, limits))
             for effect, *told in (*found, *self._in_clock(row, limits)):
@@ -154,16 +187,10 @@ class Signs:
             yield effect, what, remedy, ("clock", mhz, "MHz", usual_mhz)
 
 
-_REASONS = pl.col("clock_reasons")
-_IS_BUSY = (pl.col("utilization") >= _BUSY).fill_null(True) & ((_REASONS & _IDLE) == 0).fill_null(True)
-_IS_ODD = pl.any_horizontal(
-    pl.col("last_xid", "ecc_uncorrected", "uncorrected", "failed_rows", "recoveries", "nvlink_errors_per_s") > 0,
-    pl.col("remap_failed"),
-    ~pl.col("healthy"),
-    (_REASONS & sum(_SLOWDOWNS)) > 0,
-    pl.col("thermal_throttled_fraction") > _MOSTLY,
-    pl.col("temperature_c") >= _HOT_C,
-)
+def _is_odd(values: dict[str, Floats], reasons: Ints) -> Mask:
+    counted = np.any([values[name] > 0 for name in _ERRORS], axis=0) | (values["healthy"] == 0)
+    hot = (values["thermal_throttled_fraction"] > _MOSTLY) | (values["temperature_c"] >= _HOT_C)
+    return counted | hot | (reasons & sum(_SLOWDOWNS) > 0)
 
 
 def _slowdown(row: Row) -> str | None:

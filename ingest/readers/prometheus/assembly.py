@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 
 from fabricscope.ingest.readers.prometheus.catalog import UNUSED, Catalog, Places
 from fabricscope.ingest.readers.prometheus.exporters import Exporters
@@ -13,7 +14,7 @@ from fabricscope.ingest.readers.prometheus.replicas import Replicas
 from fabricscope.ingest.readers.prometheus.values import NO_VALUE, Values
 from fabricscope.ingest.readers.reading import InputReading, Session
 from fabricscope.ingest.readers.schedulers.pods import POD_METRICS, Pods
-from fabricscope.model.keys import extended
+from fabricscope.model.keys import by_group, extended
 from fabricscope.model.schema import FLOAT, Column, Table
 from fabricscope.model.topology import Ints, Mask
 
@@ -96,13 +97,12 @@ class Assembler:
 
     def _rows(self, table: Table, series: Ints, ts_ns: Ints, values: Ints) -> pl.DataFrame:
         places, keys, present = self._places, self.catalog.keys(table), _distinct(series)
-        times = np.unique(ts_ns)
-        rows, row = np.unique(times.searchsorted(ts_ns) * keys.height + places.key[series], return_inverse=True)
+        row, row_keys, row_times = _numbered_rows(places.key[series], ts_ns)
         names = [each.target.column.name for each in self.catalog.renderings]
         numbers = np.array([table.schema.names().index(name) if name in table.schema else 0 for name in names])
         column = numbers[places.rendering]
-        cells = np.full((len(table.columns), len(rows)), NO_VALUE)
-        place = column[series] * len(rows) + row
+        cells = np.full((len(table.columns), len(row_keys)), NO_VALUE)
+        place = column[series] * len(row_keys) + row
         cells.ravel()[place] = values
         parts = _feeds_of_cells(places, present)
         if parts.max() > 1:
@@ -110,7 +110,7 @@ class Assembler:
             counts = np.array([each.role == "counter" for each in table.columns])[column[series[at]]]
             _combine(cells.ravel(), place[at], values[at], parts[series[at]], counts)
         filled = [_series(table.columns[number], cells[number]) for number in np.unique(column[present])]
-        return keys[rows % keys.height].with_columns(pl.Series("ts_ns", times[rows // keys.height]), *filled)
+        return keys[row_keys].with_columns(pl.Series("ts_ns", row_times), *filled)
 
 
 def assembler_of(session: Session) -> Assembler:
@@ -119,6 +119,17 @@ def assembler_of(session: Session) -> Assembler:
 
 def _where(kept: Mask, series: Ints, ts_ns: Ints, values: Ints) -> tuple[Ints, Ints, Ints]:
     return (series, ts_ns, values) if kept.all() else (series[kept], ts_ns[kept], values[kept])
+
+
+def _numbered_rows(key: Ints, ts_ns: Ints) -> tuple[Ints, Ints, Ints]:
+    """Each sample's row, and each row's key and time. Rows are in time order."""
+    times = np.unique(ts_ns)
+    # By key and then time, a series is one sorted run. Asking for the index makes NumPy merge such runs.
+    rows, _, row = np.unique(key * len(times) + times.searchsorted(ts_ns), return_index=True, return_inverse=True)
+    time, order = by_group(rows % len(times))
+    place = np.empty(len(rows), np.int64)
+    place[order] = np.arange(len(rows))
+    return place[row], rows[order] // len(times), times[time]
 
 
 def _distinct(series: Ints) -> Ints:
@@ -145,5 +156,5 @@ def _combine(cells: Ints, place: Ints, values: Ints, parts: Ints, counts: Mask) 
 
 
 def _series(column: Column, cells: Ints) -> pl.Series:
-    values = pl.Series(column.name, cells.view(np.float64) if column.dtype == FLOAT else cells)
-    return values.scatter(np.flatnonzero(cells < 0), None).cast(column.dtype)
+    values = pa.array(cells.view(np.float64) if column.dtype == FLOAT else cells, mask=cells < 0)
+    return pl.Series(column.name, values).cast(column.dtype)

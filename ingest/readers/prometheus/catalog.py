@@ -15,7 +15,8 @@ from fabricscope.ingest.readers.prometheus.matrix import Matrix, parsed_labels
 from fabricscope.ingest.readers.reading import InputReading
 from fabricscope.ingest.readers.schedulers.pods import POD_METRICS
 from fabricscope.ingest.readers.source import LimitError
-from fabricscope.model.schema import INTEGER, Table
+from fabricscope.model.schema import Table
+from fabricscope.model.tables import GPUS
 from fabricscope.model.topology import Ints
 
 UNUSED = -1
@@ -140,12 +141,12 @@ class Catalog:
             return None
         device = self._facts.device(reading.detail("device", given))
         part = tags[target.port_tag]
-        if target.table.schema[target.table.series_keys[1]] == INTEGER:
+        if target.table is GPUS:
             if part.isdecimal() and len(part) < 6:
                 return device, int(part)
-            reading.unmapped(f"{target.table.series_keys[1]} {part}")
+            reading.unmapped(f"gpu {part}")
             return None
-        if "queue" not in target.table.keys:
+        if target.queue_tag is None and target.queue is None:
             return device, self._facts.port(device, part)
         spelled = tags[target.queue_tag] if target.queue_tag else str(target.queue)
         if (queue := queue_number(spelled, reading.settings.aliases)) is None:

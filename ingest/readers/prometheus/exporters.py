@@ -11,7 +11,7 @@ from pydantic import BeforeValidator
 
 from fabricscope.ingest.readers.formats.telegraf import full_path
 from fabricscope.ingest.readers.metrics.paths import PathMap, Target, built_in_rules, plain
-from fabricscope.ingest.readers.prometheus.gnmi_names import GnmiNames, tags_of
+from fabricscope.ingest.readers.prometheus.gnmi_names import GnmiNames, tag_names
 from fabricscope.ingest.readers.settings import PathRule
 from fabricscope.model.settings import Settings
 
@@ -96,8 +96,8 @@ class Exporters:
         for guess in self._guesses(labels["__name__"]):
             if guess.whole or "source" in labels:
                 path = guess.path if guess.whole else full_path(labels.get("path", ""), guess.path)
-                tags = tags_of(labels, guess.keys)
-                if target := self._find(path, tuple(tags)):
+                if target := self._find(path, names := tag_names(tuple(labels), guess.keys)):
+                    tags = dict(zip(names, labels.values(), strict=True))
                     # With strings-as-labels, gnmic gives a text as the label of its leaf's name.
                     return Named(GNMI, labels.get("source"), target, tags, labels.get(path.rpartition("/")[2]))
         return None

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 
 from fabricscope.ingest.readers.formats import ibnetdiscover, lldp
 from fabricscope.ingest.readers.prometheus.exporters import HOST_LABELS, Labels
@@ -89,6 +90,7 @@ class Facts:
         ibnetdiscover.add_rows(subnet, reading)
 
 
+@lru_cache(maxsize=65536)
 def _host(address: str) -> str:
     match = _WITH_PORT.fullmatch(address)
     return (match[1] or match[2]) if match else address

@@ -5,7 +5,8 @@ subscription's name. So a name is matched from its end, against the elements of 
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from fabricscope.ingest.readers.metrics.paths import plain, split_path
@@ -55,9 +56,10 @@ class GnmiNames:
         return [guess for _, guess in sorted(found, key=lambda each: -each[0])]
 
 
-def tags_of(labels: Mapping[str, str], keys: Sequence[str]) -> dict[str, str]:
+@lru_cache(maxsize=4096)
+def tag_names(labels: tuple[str, ...], keys: tuple[str, ...]) -> tuple[str, ...]:
     """Telegraf puts the whole path before a key whose name has been taken."""
-    return {next((key for key in keys if label.endswith(f"_{key}")), label): text for label, text in labels.items()}
+    return tuple(next((key for key in keys if label.endswith(f"_{key}")), label) for label in labels)
 
 
 def _pattern(elements: list[tuple[str, dict[str, str]]]) -> _Pattern:

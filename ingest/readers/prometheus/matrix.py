@@ -52,7 +52,7 @@ class Matrix:
 
 
 def parsed_labels(text: bytes) -> dict[str, str]:
-    return json.loads(b"{%s}" % text)
+    return json.loads(f"{{{text.decode(errors='replace')}}}")
 
 
 def split_answer(body: bytes) -> tuple[dict[str, Any], Matrix]:
