@@ -6,7 +6,7 @@ from typing import Any
 from fabricscope.analytics.detectors.registry import DETECTORS
 from fabricscope.cli.output import Format, print_json, print_rows, say
 from fabricscope.ingest.readers import Inputs
-from fabricscope.ingest.readers.prometheus.advice import ways_to_get
+from fabricscope.ingest.readers.prometheus.advice import left_off, ways_to_get
 from fabricscope.ingest.readers.report import Report, why_unread
 from fabricscope.ingest.validation.survey import Survey, survey
 from fabricscope.model.tables import LINKS
@@ -92,6 +92,8 @@ def _to_enable(signals: set[str], programs: set[str]) -> list[dict[str, Any]]:
         for choices in (need.split("|") for need in detector.needs):
             for way in () if signals.intersection(choices) else ways_to_get(choices, programs):
                 helped.setdefault(way, []).append(detector.name)
+    for program, step, name in left_off(signals, programs):
+        helped.setdefault((program, step), []).append(name)
     return [
         {"program": program, "step": step, "running": program in programs, "detectors": list(dict.fromkeys(names))}
         for (program, step), names in sorted(helped.items(), key=lambda each: (each[0][0] not in programs, each[0][0]))

@@ -42,7 +42,9 @@ def survey(static: Batch, batches: Iterable[Batch]) -> Survey:
     links = static.get(LINKS.name, LINKS.empty())
     cabled = {end for side in "ab" for end in links.select(f"{side}_device", f"{side}_port").iter_rows()}
     heard = set(every.select("device", "port").unique().iter_rows())
-    unknown = sorted(heard - cabled, key=lambda end: [natural_key(name) for name in end])
+    unknown = sorted(
+        {end for end in heard if end[1] is not None} - cabled, key=lambda end: [natural_key(name) for name in end]
+    )
     silent = {device for device, _ in cabled} - {device for device, _ in heard}
     return Survey(signals, devices, unknown, sorted(silent, key=natural_key))
 
@@ -69,4 +71,5 @@ def _by_signal(table: Table, spans: pl.DataFrame) -> Iterable[pl.DataFrame]:
     for name in table.names("counter", "value"):
         interval = pl.col(name).list.diff().list.median().cast(pl.Int64)
         sampled = spans.filter(pl.col(name).list.len() > 0)
-        yield sampled.select("device", "port", signal=pl.lit(f"{table.name}.{name}"), interval_ns=interval)
+        port = pl.col("port") if "port" in table.schema else pl.lit(None, pl.String).alias("port")
+        yield sampled.select("device", port, signal=pl.lit(f"{table.name}.{name}"), interval_ns=interval)

@@ -227,9 +227,12 @@ def test_a_saved_answer_that_is_no_use_says_why(tmp_path, saved, cause):
 
 def test_inspect_says_why_an_input_was_refused_and_what_to_switch_on(tmp_path):
     write(tmp_path, "jobs.txt", "JobID|State\n7|RUNNING\n")
-    page(tmp_path, f'node_infiniband_link_downed_total{{{HOST},device="mlx5_0",port="1"}} 0')
+    page(tmp_path, *(line for line in LINES if line.startswith(("node_infiniband", "DCGM"))))
     report = inspect_inputs(open_inputs([tmp_path], assume=True))
     assert next(iter(report)) == "refused"
     assert "does not list the jobs' nodes; run sacct" in report["refused"][0]["reason"]
     (step,) = [each for each in report["enable"] if "pause_source" in each["detectors"]]
     assert (step["program"], step["step"]) == ("node_exporter", "start it with --collector.ethtool")
+    assert "add DCGM_FI_DEV_ECC_DBE_VOL_TOTAL to the file of --collectors" in [
+        each["step"] for each in report["enable"] if each["detectors"] == ["gpu_fault"]
+    ]

@@ -10,6 +10,7 @@
 #   beside    the series gives this as well as what another entry makes of it
 #   true_at   the number that means up, or stormed; by default 1
 #   enable    what makes the exporter give these. {counter} stands for the end of the path
+#   off_by_default   by detector, the counters without which it runs but misses faults
 #
 # {name} stands for a group of the expression, or else a label. Of a list, the first whose names are all there is used.
 
@@ -49,6 +50,8 @@
   device: &gpu_node [node, kubernetes_node, hostname, Hostname, instance]
   tags: {gpu: "{gpu}"}
   enable: add DCGM_FI_DEV_{counter} to the file of --collectors
+  off_by_default:
+    gpu_fault: [ECC_DBE_VOL_TOTAL, CLOCKS_EVENT_REASONS, THERMAL_VIOLATION, NVLINK_RECOVERY_ERROR_COUNT_TOTAL]
 - program: dcgm-exporter
   metrics: DCGM_FI_DEV_(GPU_TEMP|SM_CLOCK)
   path: dcgm/pci_bus_id

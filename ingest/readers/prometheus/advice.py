@@ -15,9 +15,22 @@ def ways_to_get(signals: Collection[str], running: Collection[str]) -> list[tupl
     return [way for way in ways.items() if way[0] in running] or list(ways.items())
 
 
+def left_off(signals: Collection[str], running: Collection[str]) -> Iterator[tuple[str, str, str]]:
+    """A program, what to do, and the detector that would then see more."""
+    columns = {rule.path: rule.column for rule in built_in_rules()}
+    for exporter in (each for each in built_in_exporters() if each.program in running):
+        for detector, counters in exporter.off_by_default.items():
+            for counter in counters:
+                if columns[exporter.path[0].format(counter=counter)] not in signals:
+                    yield exporter.program, exporter.enable.format(counter=counter), detector
+
+
 def _ways(signal: str) -> Iterator[tuple[str, str]]:
-    # Link-level pause is no stand-in for that of a priority.
-    for rule in (rule for rule in built_in_rules() if rule.column == signal and rule.queue is None):
+    table, _, column = signal.partition(".")
+    for rule in built_in_rules():
+        # Any of a table's columns brings its time. Link-level pause is no stand-in for that of a priority.
+        if not rule.column.startswith(f"{table}.") or not (column == "ts_ns" or rule.column == signal) or rule.queue:
+            continue
         if rule.path.startswith("/"):
             yield (
                 GNMI,
@@ -26,4 +39,4 @@ def _ways(signal: str) -> Iterator[tuple[str, str]]:
         origin, _, counter = rule.path.rpartition("/")
         for exporter in built_in_exporters():
             if exporter.enable and exporter.path[0].startswith(f"{origin}/"):
-                yield exporter.program, exporter.enable.replace("{counter}", counter)
+                yield exporter.program, "run it" if column == "ts_ns" else exporter.enable.format(counter=counter)

@@ -37,6 +37,7 @@ class Exporter(Settings):
     beside: bool = False
     true_at: int = 1
     enable: str = ""
+    off_by_default: dict[str, tuple[str, ...]] = {}  # noqa: RUF012
 
 
 class Named(NamedTuple):
