@@ -71,7 +71,7 @@
   path: snmp/{counter}
   device: [instance]
   tags: {port: ["{ifName}", "{ifDescr}"], queue: "{cpfcIfPriorityValue}"}
-  enable: walk {counter}; only the names that start with "if" are in the module if_mib
+  enable: walk {counter}, in if_mib or a module of your own
 
 - program: sonic-exporter
   metrics: sonic_(?P<counter>(interface|queue)_.+?)(_total)?

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator
 
 from fabricscope.ingest.readers.metrics.paths import built_in_rules
 from fabricscope.ingest.readers.prometheus.exporters import GNMI, built_in_exporters
+from fabricscope.model.tables import TABLES
 
 
 def ways_to_get(signals: Collection[str], running: Collection[str]) -> list[tuple[str, str]]:
@@ -27,9 +28,10 @@ def left_off(signals: Collection[str], running: Collection[str]) -> Iterator[tup
 
 def _ways(signal: str) -> Iterator[tuple[str, str]]:
     table, _, column = signal.partition(".")
+    is_key = table in TABLES and column in TABLES[table].keys
     for rule in built_in_rules():
-        # Any of a table's columns brings its time. Link-level pause is no stand-in for that of a priority.
-        if not rule.column.startswith(f"{table}.") or not (column == "ts_ns" or rule.column == signal) or rule.queue:
+        # Any of a table's columns brings its keys. Link-level pause is no stand-in for that of a priority.
+        if not rule.column.startswith(f"{table}.") or not (is_key or rule.column == signal) or rule.queue:
             continue
         if rule.path.startswith("/"):
             yield (
@@ -39,4 +41,4 @@ def _ways(signal: str) -> Iterator[tuple[str, str]]:
         origin, _, counter = rule.path.rpartition("/")
         for exporter in built_in_exporters():
             if exporter.enable and exporter.path[0].startswith(f"{origin}/"):
-                yield exporter.program, "run it" if column == "ts_ns" else exporter.enable.format(counter=counter)
+                yield exporter.program, "run it" if is_key else exporter.enable.format(counter=counter)

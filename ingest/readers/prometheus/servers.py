@@ -10,11 +10,13 @@ from fabricscope.ingest.readers.prometheus.client import Server
 from fabricscope.ingest.readers.prometheus.windows import Windows
 from fabricscope.ingest.readers.reading import InputReading
 from fabricscope.ingest.readers.time_range import period_of
-from fabricscope.model.units import HOUR, MINUTE, SECOND, format_duration, format_time
+from fabricscope.model.errors import InputError
+from fabricscope.model.units import DAY, HOUR, MINUTE, SECOND, format_duration, format_time
 
 # A `Path` keeps only one of the two slashes.
 _URL = re.compile(r"(?i)(https?):/+")
 _BY_DEFAULT_NS, _TO_INSPECT_NS = HOUR, 10 * MINUTE
+_MOST_DAYS = 400
 
 
 def url_of(path: Path) -> str | None:
@@ -39,13 +41,16 @@ def read(servers: Sequence[Server], reading: InputReading, progress: Callable[[i
             f"From {format_time(low_ns)} to {format_time(high_ns)} it has {what} that fabricscope knows. "
             "Check --from and --to, and see readers.paths in the config."
         )
+    elif reading.settings.from_time is None:
+        reading.note(f"Without --from, the {format_duration(high_ns - low_ns)} up to {format_time(high_ns)} were read.")
 
 
 def _period(reading: InputReading) -> tuple[int, int]:
     low_ns, high_ns = period_of(reading.settings)
-    high_ns = min(high_ns or time.time_ns(), time.time_ns() + HOUR)
+    now_ns = time.time_ns() // SECOND * SECOND
+    high_ns = min(high_ns or now_ns, now_ns + HOUR)
     if low_ns is None:
-        length_ns = _TO_INSPECT_NS if reading.session.assume else _BY_DEFAULT_NS
-        reading.note(f"Without --from, {format_duration(length_ns)} up to {format_time(high_ns)} were read.")
-        return high_ns - length_ns, high_ns
+        return high_ns - (_TO_INSPECT_NS if reading.session.assume else _BY_DEFAULT_NS), high_ns
+    if high_ns - low_ns > _MOST_DAYS * DAY:
+        raise InputError(f"--from is more than {_MOST_DAYS} days before --to; ask a server for less at a time")
     return low_ns, high_ns
