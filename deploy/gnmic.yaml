@@ -1,7 +1,7 @@
 # gnmic, streaming switch counters into Kafka for fabricscope:  gnmic --config gnmic.yaml subscribe
 #
 # Name each target as the topology names that switch, and keep the subscriptions of its vendor. A switch refuses a
-# whole subscription for one path that it lacks, which is why they are separate. See docs/connect.md.
+# whole subscription for one path that it lacks, which is why they are separate. See docs/streaming.md.
 #
 # For SONiC, first fill in each {port}:  python gnmic_sonic.py gnmic.yaml */config_db.json > site.yaml
 

@@ -71,13 +71,13 @@ def show(report: dict[str, Any], output: Format) -> None:
         f"{each['detector']}: needs {'; '.join(each['needs'])}" for each in report["detectors"] if not each["can_run"]
     ]
     _section("Detectors that cannot", unable)
-    steps = [
-        f"{each['program']}{'' if each['running'] else ' (not seen)'}: {each['step']}; for {', '.join(each['detectors'])}"
-        for each in report["enable"]
-    ]
-    _section("To enable more", steps)
+    _section("To enable more", [_step(**each) for each in report["enable"]])
     reasons = {each["reason"] for each in report["refused"]}
     _section("Notes", [note for note in report["notes"] if not note.endswith(tuple(reasons))])
+
+
+def _step(program: str, step: str, running: bool, detectors: list[str]) -> str:
+    return f"{program}{'' if running else ' (not seen)'}: {step}; for {', '.join(detectors)}"
 
 
 def _is_refused(report: Report) -> bool:

@@ -10,7 +10,7 @@ from fabricscope.ingest.readers.schedulers.host_lists import expand
 from fabricscope.ingest.readers.schedulers.slurm_fields import SACCT_FIELDS
 from fabricscope.ingest.store import Store
 from fabricscope.model.errors import InputError
-from tests.environment import samples
+from tests.environment import cli, samples
 from tests.readers.harness import SECOND, T0, read, write
 from tests.site.test_metric_names import answer, page
 from tests.slurm_cluster import slurm_cluster
@@ -171,7 +171,8 @@ def test_a_real_slurm_with_a_job_that_is_requeued(tmp_path, monkeypatch):
         slurm.run("scancel", job)
         slurm.wait_for(job, "CANCELLED")
         poll_all()
-    for store in stores.values():
+        cli("run", "--slurm", "sacct", "--store", tmp_path / "served", "--until-idle", "1s", "--metrics", "off")
+    for store in (*stores.values(), Store.open(tmp_path / "served")):
         jobs, placement = store.read("jobs").sort("attempt"), store.read("placement")
         assert jobs["attempt", "state", "start_ns"].rows() == [(0, "REQUEUED", first[4]), (1, "CANCELLED", second[4])]
         assert (placement.height, placement["end_ns"].null_count()) == (32, 0)

@@ -42,7 +42,7 @@ _NO_START = "It gives no start times, so its jobs are taken to have been running
 
 def run_of(record: Mapping[str, str], reading: InputReading, taken_ns: int | None = None) -> Run | None:
     """None if it is no job that has started. `taken_ns` is when the command was run. Raises ValueError."""
-    known = {title: text for title, cell in record.items() if (text := cell.strip()).lower() not in _NOTHING}
+    known = {title: text for title, cell in record.items() if (text := cell.strip().strip('"')).lower() not in _NOTHING}
     field = {name: next(filter(None, map(known.get, titles)), "") for name, titles in TITLES.items()}
     job, nodes, state = field["job"], field["nodes"], re.split(r"[ +,]", field["state"].upper())[0]
     state = _CODES.get(state, state)
@@ -53,7 +53,7 @@ def run_of(record: Mapping[str, str], reading: InputReading, taken_ns: int | Non
     if state == "PENDING" or not nodes or nodes.startswith("(") or (timed and not field["start"]):
         reading.skip("jobs that have not started")
         return None
-    if not re.fullmatch(r"\d+([_+]\d+)?", job):
+    if not re.fullmatch(r"\d+([_+]\d+)?", job, re.ASCII):
         raise ValueError(f"{job[:40]!r} is not the id of a job")
     if nodes.endswith("+"):
         raise ValueError("its list of nodes is cut short; run sacct with -P")
