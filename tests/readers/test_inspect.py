@@ -24,7 +24,7 @@ def test_it_reports_formats_signals_gaps_and_detectors(tmp_path):
     assert report["devices_without_telemetry"] == ["host0", "host1"]
     detectors = {each["detector"]: each for each in report["detectors"]}
     assert any(each["can_run"] for name, each in detectors.items() if "pause" in name)
-    assert (detectors["hang"]["can_run"], detectors["hang"]["needs"]) == (False, ["collectives.start_ns"])
+    assert (detectors["hang"]["can_run"], detectors["hang"]["needs"]) == (False, ["collectives.start_ns or events.job"])
     assert detectors["lossless_drop"]["needs"] == ["a second sample of queues.dropped_packets"]
 
 
