@@ -51,7 +51,11 @@
   tags: {gpu: "{gpu}"}
   enable: add DCGM_FI_DEV_{counter} to the file of --collectors
   off_by_default:
-    gpu_fault: [ECC_DBE_VOL_TOTAL, CLOCKS_EVENT_REASONS, THERMAL_VIOLATION, NVLINK_RECOVERY_ERROR_COUNT_TOTAL]
+    gpu_fault:
+      - ECC_DBE_VOL_TOTAL
+      - CLOCKS_EVENT_REASONS
+      - NVLINK_CRC_FLIT_ERROR_COUNT_TOTAL
+      - NVLINK_RECOVERY_ERROR_COUNT_TOTAL
 - program: dcgm-exporter
   metrics: DCGM_FI_DEV_(GPU_TEMP|SM_CLOCK)
   path: dcgm/pci_bus_id
