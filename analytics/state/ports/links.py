@@ -114,7 +114,7 @@ class Links(ById):
         """By the port's own count of them, or else as its state is seen to change."""
         counted, told = fabric.signal("transitions"), fabric.troubled
         told = told[counted[told] > 0]
-        told = told[fabric.heard_ns("transitions", told) > fabric.since_ns]
+        told = told[fabric.heard_ns("transitions", told) > fabric.since_ns] if len(told) else told
         seen = seen[self.was_up[seen] & np.isnan(counted[seen])]
         self.just_changed = changed = np.union1d(told, seen)
         self.changes[changed] *= 0.5 ** ((fabric.now_ns - self.changed_ns[changed]).clip(0) / FLAP_HALF_LIFE_NS)

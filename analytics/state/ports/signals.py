@@ -11,7 +11,7 @@ from fabricscope.analytics.state.ports.latest import ROW, Latest
 from fabricscope.analytics.state.ports.links import Links
 from fabricscope.analytics.state.topology.wiring import Wiring
 from fabricscope.ingest.counters.series import NEVER
-from fabricscope.ingest.wire.digest_tables import BIT_OF, LOADS, PORT_SIGNALS
+from fabricscope.ingest.wire.digest_tables import BIT_OF, FRESH_INTERVALS, LOADS, PORT_SIGNALS
 from fabricscope.model.keys import ABSENT
 from fabricscope.model.topology import Ints, Mask
 
@@ -74,17 +74,15 @@ class Signals:
         """The time, the interval and the event time of each port's newest recent sample; NEVER where it has none."""
         if name not in self._clocks:
             latest, devices, row = self.of.latest, self.of.devices, ROW[name]
-            found = np.stack(
-                [one[row, self.entries] for one in (latest.sampled_ns, latest.interval_ns, latest.heard_ns)]
-            )
-            order = np.lexsort((-found[1], found[0]))
-            order = order[self.of.now_ns - found[2, order] <= 5 * found[1, order]]
-            every_ns = devices.every_ns(self._devices, self.of.usual_ns)
-            summed_up = np.stack([devices.sampled_ns[self._devices], every_ns, devices.heard_ns[self._devices]])
-            self._clocks[name] = np.full((3, len(self.ports)), NEVER)
-            self._clocks[name][:, self._place[order]] = found[:, order]
-            implied = self._implied(name) & np.isnan(self._most(self._fresh(name)))
-            self._clocks[name][:, implied] = summed_up[:, implied]
+            times = [one[row].take(self.entries) for one in (latest.sampled_ns, latest.interval_ns, latest.heard_ns)]
+            recent = np.flatnonzero(self.of.now_ns - times[2] <= 5 * times[1])
+            found = self._clocks[name] = np.full((3, len(self.ports)), NEVER)
+            np.maximum.at(found[0], self._place[recent], times[0][recent])
+            newest = recent[times[0][recent] == found[0, self._place[recent]]]
+            found[1, self._place[newest]], found[2, self._place[newest]] = times[1][newest], times[2][newest]
+            implied = np.flatnonzero(self._implied(name) & (self.of.now_ns - found[2] > FRESH_INTERVALS * found[1]))
+            own = self._devices[implied]
+            found[:, implied] = devices.sampled_ns[own], devices.every_ns(own, self.of.usual_ns), devices.heard_ns[own]
         return self._clocks[name]
 
     def normal(self, name: str) -> Reals:
@@ -143,8 +141,8 @@ class Signals:
 
     def _fresh(self, name: str) -> Reals:
         latest, row = self.of.latest, ROW[name]
-        fresh = latest.fresh_until_ns[row, self.entries] >= self.of.now_ns
-        return np.where(fresh, latest.values[row, self.entries], np.float32(np.nan))
+        fresh = latest.fresh_until_ns[row].take(self.entries) >= self.of.now_ns
+        return np.where(fresh, latest.values[row].take(self.entries), np.float32(np.nan))
 
     def _most(self, values: Reals, chosen: Mask | slice = slice(None)) -> Reals:
         found = np.full(len(self.ports), np.nan, np.float32)
