@@ -34,7 +34,7 @@ class Alertmanager:
         self._endpoint.post([_alert(labels, texts, self._started_ns, ends_ns)])
 
     def _alerts(self, notice: Notice, now_ns: int) -> Iterator[dict[str, Any]]:
-        texts, over = describe(notice), notice.event in ENDINGS
+        texts, over = describe(notice, self._settings.dashboard_url), notice.event in ENDINGS
         # Newest first, so that the incident is never without a firing alert.
         for nth in reversed(range(notice.stages_told if over else len(notice.stages))):
             stage = notice.stages[nth]
@@ -51,4 +51,5 @@ class Alertmanager:
 
 def _alert(labels: Mapping[str, str], texts: Mapping[str, str], starts_ns: int, ends_ns: int) -> dict[str, Any]:
     starts, ends = (datetime.fromtimestamp(ns / SECOND, UTC).isoformat() for ns in (min(starts_ns, ends_ns), ends_ns))
-    return {"labels": labels, "annotations": texts, "startsAt": starts, "endsAt": ends}
+    link = {"generatorURL": texts["url"]} if "url" in texts else {}
+    return {"labels": labels, "annotations": texts, "startsAt": starts, "endsAt": ends, **link}

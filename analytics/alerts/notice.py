@@ -1,11 +1,12 @@
 """What a receiver is told, as data and in words."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
 from pydantic import BaseModel
 
+from fabricscope.analytics.alerts.settings import AlertSettings
 from fabricscope.analytics.alerts.silences import Silence
 from fabricscope.ingest.store.incident_notes import Note
 from fabricscope.model.errors import UnavailableError
@@ -15,6 +16,7 @@ from fabricscope.model.units import format_duration, format_time
 FORMAT_VERSION = 1
 _LIST_LIMIT = 500
 _TEXT_LIMIT = 2000
+_NAMES_SHOWN, _JOBS_LABELLED = 8, 20
 
 Event = Literal["firing", "updated", "silenced", "acknowledged", "resolved"]
 ENDINGS = ("resolved", "silenced", "acknowledged")
@@ -66,40 +68,68 @@ class Receiver(Protocol):
     def heartbeat(self) -> None: ...
 
 
-def document(revision: int, incident: Incident, labels: Mapping[str, str], **more: Any) -> dict[str, Any]:
+def linked(incident: Incident, settings: AlertSettings) -> dict[str, Any]:
+    """Its JSON, with a link that works from anywhere."""
+    return incident.model_dump(mode="json") | {"url": settings.dashboard_url + incident.url}
+
+
+def place_labels(incident: Incident) -> dict[str, str]:
+    """To route and inhibit by. What is unknown has no label."""
+    root, remedy = incident.root, incident.remedy
+    jobs = [job for job in dict.fromkeys((root.job, *(hit.job for hit in incident.jobs), *remedy.jobs)) if job]
+    labels = {
+        "node": remedy.nodes[0] if remedy.nodes else None,
+        "device": root.device,
+        "port": root.port,
+        "job": jobs[0] if jobs else None,
+        "jobs": ",".join(sorted(jobs[:_JOBS_LABELLED])),
+    }
+    return {name: value for name, value in labels.items() if value}
+
+
+def document(revision: int, incident: Incident, settings: AlertSettings, **more: Any) -> dict[str, Any]:
     """The JSON of the incidents topic and of webhooks. Long lists are cut, so that it fits in a message."""
-    body = incident.model_dump(mode="json")
+    body = linked(incident, settings)
     return {
         "version": FORMAT_VERSION,
         "revision": revision,
         **more,
-        "labels": dict(labels),
+        "labels": dict(settings.labels),
         "victim_count": len(incident.victims),
         "incident": {key: value[:_LIST_LIMIT] if isinstance(value, list) else value for key, value in body.items()},
     }
 
 
-def describe(notice: Notice) -> dict[str, str]:
+def describe(notice: Notice, dashboard_url: str = "") -> dict[str, str]:
     """Short texts by name, most important first. What is unknown is left out."""
     incident = notice.incident
     jobs = [f"{job.job} ({job.gpus:,} GPUs, {_effect(job)})" for job in incident.jobs]
+    victims = [f"{one.device}:{one.port}" if one.port else one.device for one in incident.victims]
     texts = {
         "title": f"{incident.kind.replace('_', ' ').capitalize()} at {incident.root}",
         "status": _status(notice),
         "summary": incident.summary,
         "action": incident.action,
+        "url": dashboard_url + incident.url,
+        "remedy": incident.remedy.model_dump_json(),
         "root": str(incident.root),
         "kind": incident.kind,
         "layer": incident.layer,
         "onset": format_time(incident.start_ns),
-        "jobs": ", ".join(jobs[:5]) + (f" and {len(jobs) - 5} more" if len(jobs) > 5 else ""),
+        "jobs": _some(jobs, 5),
+        "stalled": _some([job.job for job in incident.jobs if job.is_stalled], _NAMES_SHOWN),
         "gpu_hours_lost": _hours_lost(incident),
         "victims": f"{len(incident.victims):,}" if incident.victims else "",
+        "victim_names": _some(victims, _NAMES_SHOWN),
         "evidence": "; ".join(map(str, incident.evidence[:3])),
         "missing": "; ".join(incident.missing),
         "sql": incident.sql if len(incident.sql) <= _TEXT_LIMIT else "",
     }
     return {name: text[:_TEXT_LIMIT] for name, text in texts.items() if text}
+
+
+def _some(names: Sequence[str], most: int) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def _effect(job: JobImpact) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pydantic import BaseModel
 
 from fabricscope.analytics.alerts.log import IncidentLog
-from fabricscope.analytics.alerts.notice import ENDINGS, DeliveryError, Event, Notice, Receiver, Stage
+from fabricscope.analytics.alerts.notice import ENDINGS, DeliveryError, Event, Notice, Receiver, Stage, place_labels
 from fabricscope.analytics.alerts.settings import AlertSettings
 from fabricscope.analytics.alerts.silences import Silence, Silences
 from fabricscope.analytics.detectors.registry import precedence
@@ -32,6 +32,7 @@ class _Track(BaseModel):
     stages_told: int = 0
     diagnosis_told: str = ""
     acknowledgement_told: bool = False
+    stall_told: bool = False
 
 
 class _State(BaseModel):
@@ -50,6 +51,7 @@ class Outbox:
         self._notebook, own = Notes(store), settings.receivers[name]
         self._least = SEVERITY_RANK[own.min_severity]
         self._beats = own.type == "alertmanager" if own.heartbeat is None else own.heartbeat
+        self._tells_stalls = own.type == "slack"
         self._interval_s = settings.repeat_interval / SECOND
         head = log.head()
         state = store.load(self._key, _State)
@@ -122,7 +124,7 @@ class Outbox:
                 "kind": incident.kind,
                 "layer": incident.layer,
             }
-            labels = {**self._labels, "alertname": "FabricIncident", **own}
+            labels = {**place_labels(incident), **self._labels, "alertname": "FabricIncident", **own}
             track.stages.append(Stage(labels=labels, severity=incident.severity, since_ns=at_ns))
             self._dirty = True
 
@@ -146,6 +148,8 @@ class Outbox:
             self._escalate(track, incident, time.time_ns())
         if track.stages_told < len(track.stages):
             return self._notice("updated" if track.stages_told else "firing", key)
+        if self._tells_stalls and track.stages and not track.stall_told and _stalls_a_job(incident):
+            return self._notice("updated", key)
         # A diagnosis that wavers must not flood a channel.
         if track.stages and track.diagnosis_told != _diagnosis(incident) and now >= self._next_update.get(key, 0):
             return self._notice("updated", key)
@@ -193,6 +197,7 @@ class Outbox:
             track.acknowledgement_told = True
         else:
             track.stages_told, track.diagnosis_told = len(notice.stages), _diagnosis(notice.incident)
+            track.stall_told |= _stalls_a_job(notice.incident)
             if notice.event == "updated":
                 self._next_update[key] = time.monotonic() + self._interval_s
         self.backlog, self.delivered, self._dirty = self.backlog - 1, self.delivered + 1, True
@@ -226,6 +231,10 @@ class Outbox:
 
 def _diagnosis(incident: Incident) -> str:
     return f"{incident.kind} at {incident.root}"
+
+
+def _stalls_a_job(incident: Incident) -> bool:
+    return any(job.is_stalled for job in incident.jobs)
 
 
 def _urgency(notice: Notice) -> tuple[bool, int, int]:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from fabricscope.analytics.alerts.silences import PlannedSilence
 from fabricscope.model.http_access import HttpAccess, checked_url
@@ -17,6 +17,12 @@ OWN_LABELS = ("alertname", "incident", "severity", "kind", "layer")
 
 def _text_or_secret(given: object) -> str | Secret:
     return checked_url(given) if isinstance(given, str) else Secret.model_validate(given)
+
+
+def _base_url(url: str) -> str:
+    if "?" in url or "#" in url:
+        raise ValueError("expected the address of the dashboard's first page, without ? or #")
+    return checked_url(url).rstrip("/")
 
 
 _Url = Annotated[str | Secret, BeforeValidator(_text_or_secret)]
@@ -46,6 +52,8 @@ class AlertSettings(Settings):
     """Whether every change to an incident goes to the incidents topic."""
     labels: dict[_LabelName, _LabelValue] = Field(default_factory=dict)
     """Added to every alert, such as the cluster's name."""
+    dashboard_url: Annotated[str, AfterValidator(_base_url)] = "http://127.0.0.1:8501"
+    """Where people open the dashboard. Each incident's link starts with it."""
     repeat_interval: Duration = MINUTE
     """How often firing alerts and the heartbeat are posted again."""
     silences: tuple[PlannedSilence, ...] = ()

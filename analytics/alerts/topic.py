@@ -29,7 +29,7 @@ class TopicOutbox:
         log: IncidentLog,
         silences: Silences,
     ) -> None:
-        self._transport, self._topics, self._labels = transport, topics, settings.labels
+        self._transport, self._topics, self._settings = transport, topics, settings
         self._store, self._log, self._silences = store, log, silences
         self._producer: Producer | None = None
         saved = (store.load(_KEY, _Cursor) or _Cursor()).revision
@@ -64,7 +64,7 @@ class TopicOutbox:
             silence = self._silences.covering(incident, recorded_ns, silences)
             history = analysis is not None or self._log.is_history(revision)
             more = {"catching_up": history, "silence": silence.id if silence else None}
-            value = json.dumps(document(revision, incident, self._labels, **more)).encode()
+            value = json.dumps(document(revision, incident, self._settings, **more)).encode()
             self._producer.send(Partition(self._topics.incidents, 0), value, incident.id.encode())
         self._producer.flush()
         return through

@@ -14,7 +14,7 @@ from fabricscope.analytics.state.ports.pause_graph import PauseGraph, PauseSetti
 from fabricscope.analytics.state.probes import Probes
 from fabricscope.analytics.state.reuse import Reuse
 from fabricscope.analytics.state.topology.wiring import PortName, Wiring
-from fabricscope.model.incident import Evidence, JobImpact, Kind, Layer, Root, Severity, Victim
+from fabricscope.model.incident import Evidence, JobImpact, Kind, Layer, RemedyAction, Root, Severity, Victim
 from fabricscope.model.schema import Batch
 from fabricscope.model.settings import Settings
 from fabricscope.model.text import sql_literal
@@ -174,6 +174,8 @@ class Finding:
     """Whether a job's time goes to transfers, which the fabric can slow. None if that is unknown."""
     drain: PortName | None = None
     """The link that the action would take out of service."""
+    remedy: RemedyAction | None = None
+    """By default, that of its kind."""
     standing: bool = False
     """The part has never been seen to work."""
     level: float | None = None
@@ -200,6 +202,8 @@ class FaultKind(NamedTuple):
     families: tuple[Family, ...] = ()
     explains: tuple[Kind, ...] = ()
     """Beyond what its families do: the kinds that it can cause on its ports, on its host or in that host's jobs."""
+    remedy: RemedyAction = "inspect"
+    """`drain_node` holds where the root is a host, and `drain_link` where the finding has a `drain`."""
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from fabricscope.analytics.detectors.finding import LINKS_DOWN, Finding, Key, Me
 from fabricscope.analytics.detectors.registry import FABRIC, OUTAGES, STOPPAGES, kind_of
 from fabricscope.analytics.state.ports.fabric import Sample
 from fabricscope.analytics.state.topology.port_names import PortName, PortSet
-from fabricscope.model.incident import Episode, Incident, JobImpact, Kind, Severity, Victim
+from fabricscope.model.incident import Episode, Incident, JobImpact, Kind, Remedy, Severity, Victim
 from fabricscope.model.text import plural
 from fabricscope.model.units import SECOND
 
@@ -80,6 +80,7 @@ class Track:
     drain_advice: DrainVerdict | None = None
     advised_beside: list[PortName] = field(default_factory=list)
     """The other faulty links that the advice allowed for."""
+    remedy: Remedy = field(default_factory=Remedy)
     ready_ns: int | None = None
     """When it had persisted long enough, with nothing to explain it."""
     incident: Incident | None = None
@@ -261,6 +262,7 @@ class Track:
             updated_ns=now_ns,
             summary=finding.summary + (again if self.relapses and not self.restored else ""),
             action=self._action(finding),
+            remedy=self.remedy,
             episodes=episodes,
             relapses=self.relapses,
             victims=tuple(sorted(self.victims.values(), key=lambda one: (one.hops or 0, one.device, one.port or ""))),
@@ -283,6 +285,7 @@ class Track:
         """Takes up an incident: one that was open when the service last stopped, or one that has come back."""
         episodes = incident.episodes or (Episode(start_ns=incident.start_ns, end_ns=incident.end_ns),)
         self.incident, self.severity, self.relapses = incident, incident.severity, incident.relapses
+        self.remedy = incident.remedy
         self.start_ns, self.quiet = episodes[-1].start_ns, episodes[-1].end_ns is not None
         self.episodes = [episode for episode in episodes if episode.end_ns is not None]
         lulls = [later.start_ns - (one.end_ns or 0) for one, later in pairwise(episodes[1:])]

@@ -15,12 +15,13 @@ from fabricscope.analytics.incidents.losses import Ledger
 from fabricscope.analytics.incidents.persistence import clear_ns, has_persisted, hold_ns, leader
 from fabricscope.analytics.incidents.places import Places
 from fabricscope.analytics.incidents.recovery import clean_ns, cover_outage, still_unseen
+from fabricscope.analytics.incidents.remedies import remedy_of
 from fabricscope.analytics.incidents.reported import ResolvedFaults
 from fabricscope.analytics.incidents.severity import gravest, severity_of
 from fabricscope.analytics.incidents.track import Track, members_of
 from fabricscope.analytics.settings import DiagnosisSettings
 from fabricscope.analytics.state.topology.wiring import PortName
-from fabricscope.model.incident import Incident, JobImpact
+from fabricscope.model.incident import Incident, JobImpact, Remedy
 from fabricscope.model.units import MINUTE, SECOND
 
 # Details such as cost and victims are published again this often, in event time.
@@ -287,7 +288,7 @@ class Tracker:
             cause.start_ns = min(cause.start_ns, symptom.start_ns)
         else:
             symptom.end_episode()
-            ended = {"action": f"Part of incident {cause.incident.id}; follow that.", "jobs": ()}
+            ended = {"action": f"Part of incident {cause.incident.id}; follow that.", "remedy": Remedy(), "jobs": ()}
             closed = [symptom.describe(now_ns, resolved=True).model_copy(update=ended)]
         symptom.is_over, symptom.incident = True, None
         return closed
@@ -329,6 +330,7 @@ class Tracker:
         faulty = sorted({other.latest.drain for other in beside if other is not track and other.latest.drain})
         if revised or faulty != track.advised_beside:
             track.drain_advice, track.advised_beside = drain_advice(this.snapshot, drain, faulty), faulty
+        track.remedy = remedy_of(track, this.snapshot)
 
     def _resolve(self, snapshot: Snapshot, seen: set[Track]) -> list[Incident]:
         now_ns, changed = snapshot.fabric.now_ns, []

@@ -1,8 +1,9 @@
 """An incident: one fault, with its root, its victims, its evidence and its cost."""
 
 from typing import Literal
+from urllib.parse import quote
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, computed_field
 
 from fabricscope.model.units import format_bytes, format_duration
 
@@ -10,6 +11,7 @@ Kind = str
 """Such as pause_storm. Detectors declare them."""
 Severity = Literal["page", "warn", "info"]
 Layer = Literal["fabric", "host", "compute", "application", "telemetry", "unknown"]
+RemedyAction = Literal["drain_node", "drain_link", "repair_link", "reconfigure", "inspect"]
 SEVERITY_RANK: dict[Severity, int] = {"info": 0, "warn": 1, "page": 2}
 
 
@@ -103,6 +105,27 @@ class Episode(_Record):
     end_ns: int | None = None
 
 
+class Port(_Record):
+    device: str
+    port: str
+
+
+class Remedy(_Record):
+    """What to do, for programs."""
+
+    action: RemedyAction = "inspect"
+    nodes: tuple[str, ...] = ()
+    """The servers at the root. Only `drain_node` asks for them to be drained."""
+    ports: tuple[Port, ...] = ()
+    """The root's port, and then the far end of its link."""
+    safe: bool | None = None
+    """Of a drain: false if a running job would lose a rank or a link would be overloaded; empty if not known."""
+    jobs: tuple[str, ...] = ()
+    """The running jobs that have a rank on a node to be drained."""
+    direct: bool = False
+    """The evidence is a fault in itself, and not only a pattern or a weak sign."""
+
+
 class Incident(_Record):
     id: str
     key: tuple[str, ...] = ()
@@ -121,6 +144,7 @@ class Incident(_Record):
     """Event time of this revision."""
     summary: str
     action: str
+    remedy: Remedy = Remedy()
     episodes: tuple[Episode, ...] = ()
     """Oldest first. Of many, only the first and the latest are listed."""
     relapses: int = 0
@@ -136,6 +160,12 @@ class Incident(_Record):
     """A query that reproduces the evidence."""
     harm: float = 0.0
     """Orders incidents of one severity: roughly the port-seconds or GPU-seconds lost."""
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def url(self) -> str:
+        """Its page on the dashboard. The API and alerts put the dashboard's address in front."""
+        return f"/incident?id={quote(self.id)}"
 
     @property
     def gpu_hours_lost(self) -> float | None:

@@ -40,7 +40,8 @@ def test_one_firing_and_one_resolved_whatever_the_event_time_and_later_revisions
     assert (statuses(hook, "pager"), statuses(hook, "chat")) == (["firing", "resolved"], [])
     (_, first), (_, last) = hook.notifications("pager")
     own = {"incident": "a", "severity": "page", "kind": "pause_storm", "layer": "host"}
-    assert first["labels"] == last["labels"] == {"alertname": "FabricIncident", "cluster": "east", **own}
+    place = {"device": "host6", "port": "p1"}
+    assert first["labels"] == last["labels"] == {"alertname": "FabricIncident", "cluster": "east", **own, **place}
     assert abs(datetime.now(UTC) - datetime.fromisoformat(first["startsAt"])) < timedelta(minutes=10)
 
 

@@ -44,7 +44,8 @@ def test_an_incident_fires_once_reports_changes_that_matter_and_resolves(service
     assert hook.events() == [("firing", "a"), ("updated", "a"), ("updated", "a"), ("resolved", "a")]
     last = hook.bodies[-1]
     assert (last["version"], last["labels"], last["missed"], last["revision"]) == (1, {"cluster": "east"}, False, 6)
-    assert last["incident"] == incident(resolved=True).model_dump(mode="json")
+    link = {"url": "http://127.0.0.1:8501/incident?id=a"}
+    assert last["incident"] == incident(resolved=True).model_dump(mode="json") | link
 
 
 def test_a_restart_repeats_nothing_and_still_resolves(service, hook, receivers):
@@ -235,8 +236,14 @@ def test_slack_gets_words_in_which_names_stay_text(service, hook):
             "Evidence: paused: 98% (normally 0.1%)",
             "Next: Shut leaf1:p3.",
             "Incident a",
+            "http://127.0.0.1:8501/incident?id=a",
         ],
-        ["[RESOLVED] Pause storm at &lt;!channel&gt;:p1", "Resolved after 5 s", "Incident a"],
+        [
+            "[RESOLVED] Pause storm at &lt;!channel&gt;:p1",
+            "Resolved after 5 s",
+            "Incident a",
+            "http://127.0.0.1:8501/incident?id=a",
+        ],
     ]
 
 

@@ -54,7 +54,7 @@ def detect(snapshot: Snapshot, _: Settings) -> Iterator[Finding]:
         )
 
 
-_KINDS = (FaultKind("class_interference", 120, ("fabric", "congestion")),)
+_KINDS = (FaultKind("class_interference", 120, ("fabric", "congestion"), remedy="reconfigure"),)
 DETECTOR = Detector(
     "class_interference",
     Settings,

@@ -75,5 +75,5 @@ def _finding(snapshot: Snapshot, port: int, count: float, lately: int) -> Findin
     )
 
 
-_KINDS = (FaultKind("corruption", 80, ("fabric", "cable")),)
+_KINDS = (FaultKind("corruption", 80, ("fabric", "cable"), remedy="drain_link"),)
 DETECTOR = Detector("corruption", Limits, ("ports.rx_errors|ports.fec_uncorrected",), detect, _KINDS)

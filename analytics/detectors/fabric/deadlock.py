@@ -65,5 +65,5 @@ def detect(snapshot: Snapshot, _: Settings) -> Iterator[Finding]:
         )
 
 
-_KINDS = (FaultKind("pause_deadlock", 50, ("fabric", "stoppage")),)
+_KINDS = (FaultKind("pause_deadlock", 50, ("fabric", "stoppage"), remedy="drain_link"),)
 DETECTOR = Detector("deadlock", Settings, (PAUSE_SIGNALS, "links.a_device"), detect, _KINDS, follows_pause=True)

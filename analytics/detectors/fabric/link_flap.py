@@ -54,5 +54,5 @@ def detect(snapshot: Snapshot, limits: Limits) -> Iterator[Finding]:
         )
 
 
-_KINDS = (FaultKind("link_flap", 30, ("fabric", "outage", "cable")),)
+_KINDS = (FaultKind("link_flap", 30, ("fabric", "outage", "cable"), remedy="drain_link"),)
 DETECTOR = Detector("link_flap", Limits, ("ports.link_transitions|ports.up",), detect, _KINDS)

@@ -48,5 +48,5 @@ def detect(snapshot: Snapshot, limits: Limits) -> Iterator[Finding]:
         )
 
 
-_KINDS = (FaultKind("slow_link", 110, ("fabric", "congestion", "cable")),)
+_KINDS = (FaultKind("slow_link", 110, ("fabric", "congestion", "cable"), remedy="drain_link"),)
 DETECTOR = Detector("link_speed", Limits, ("ports.speed_gbps", "links.speed_gbps"), detect, _KINDS)

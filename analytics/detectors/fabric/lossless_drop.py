@@ -64,5 +64,5 @@ def detect(snapshot: Snapshot, _: Settings) -> Iterator[Finding]:
         )
 
 
-_KINDS = (FaultKind("lossless_drop", 100, ("fabric",)),)
+_KINDS = (FaultKind("lossless_drop", 100, ("fabric",), remedy="reconfigure"),)
 DETECTOR = Detector("lossless_drop", Settings, ("queues.dropped_packets|priorities.ingress_drops",), detect, _KINDS)

@@ -230,6 +230,6 @@ def _host(snapshot: Snapshot, port: int, others: int, *more: int) -> Finding:
 _KINDS = (
     FaultKind("plane_down", 10, ("fabric", "outage")),
     FaultKind("switch_down", 20, ("fabric", "outage")),
-    FaultKind("link_down", 40, ("fabric", "outage", "cable")),
+    FaultKind("link_down", 40, ("fabric", "outage", "cable"), remedy="repair_link"),
 )
 DETECTOR = Detector("outage", Limits, ("ports.up",), detect, _KINDS)

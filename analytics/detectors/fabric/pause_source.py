@@ -142,7 +142,7 @@ def _untraced(snapshot: Snapshot) -> Iterator[Finding]:
 
 
 _KINDS = (
-    FaultKind("pause_storm", 60, ("fabric", "stoppage")),
-    FaultKind("slow_receiver", 70, ("fabric", "stoppage")),
+    FaultKind("pause_storm", 60, ("fabric", "stoppage"), remedy="drain_node"),
+    FaultKind("slow_receiver", 70, ("fabric", "stoppage"), remedy="drain_node"),
 )
 DETECTOR = Detector("pause_source", Limits, (PAUSE_SIGNALS,), detect, _KINDS, follows_pause=True)

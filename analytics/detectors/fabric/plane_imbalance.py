@@ -74,5 +74,5 @@ def _loads(snapshot: Snapshot, by_plane: list[Ints]) -> tuple[dict[int, Ints], F
     return {plane: by_plane[plane][own] for plane, own in counts.items()}, np.array(means)
 
 
-_KINDS = (FaultKind("plane_imbalance", 90, ("fabric",)),)
+_KINDS = (FaultKind("plane_imbalance", 90, ("fabric",), remedy="reconfigure"),)
 DETECTOR = Detector("plane_imbalance", Limits, (THROUGHPUT_SIGNALS, "links.a_device"), detect, _KINDS)

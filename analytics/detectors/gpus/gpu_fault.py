@@ -156,6 +156,7 @@ def _undated(sign: Sign) -> Finding:
         missing=("The exporter does not say when, and goes on showing an error after the GPU has recovered.",),
         samples_to_open=1,
         effects=(),
+        remedy="inspect",
     )
 
 
@@ -184,5 +185,5 @@ def _part(sign: Sign) -> str:
 
 
 # It comes before any fault of the fabric, none of which can cause it.
-_KINDS = (FaultKind("gpu_fault", 5, explains=("hang", "straggler", "tail_latency")),)
+_KINDS = (FaultKind("gpu_fault", 5, explains=("hang", "straggler", "tail_latency"), remedy="drain_node"),)
 DETECTOR = Detector("gpu_fault", Limits, ("gpus.gpu|events.code",), detect, _KINDS)

@@ -173,5 +173,5 @@ def _finding(snapshot: Snapshot, job: Job, place: str, ranks: list[_Slow], measu
     )
 
 
-_KINDS = (FaultKind("straggler", 160, ("job",)),)
+_KINDS = (FaultKind("straggler", 160, ("job",), remedy="drain_node"),)
 DETECTOR = Detector("straggler", Limits, ("collectives.duration_ns",), detect, _KINDS)

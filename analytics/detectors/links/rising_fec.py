@@ -62,5 +62,5 @@ def detect(snapshot: Snapshot, limits: Limits) -> Iterator[Finding]:
 
 
 # Whatever loses packets makes hosts send them again, so it comes after all of those.
-_KINDS = (FaultKind("degrading_link", 155, ("fabric", "cable")),)
+_KINDS = (FaultKind("degrading_link", 155, ("fabric", "cable"), remedy="drain_link"),)
 DETECTOR = Detector("rising_fec", Limits, ("ports.fec_corrected",), detect, _KINDS)

@@ -214,6 +214,7 @@ def _failed_nic(snapshot: Snapshot, event: Event) -> Finding:
         sample=Sample(snapshot.fabric.now_ns, SECOND),
         summary=f"The firmware of NIC {name[1]} of {device} has stopped answering its driver.",
         action=f"Drain {device} and restart it. If that happens again, have the NIC replaced.",
+        remedy="drain_node",
         query=port_events([name]),
         samples_to_open=1,
         onset_ns=event.ts_ns,
