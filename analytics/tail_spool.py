@@ -13,7 +13,7 @@ import polars as pl
 from fabricscope.analytics.tails import JUDGED_SQL, QUANTILES, instances_sql, tails_of
 from fabricscope.model.derived_tables import TAILS
 from fabricscope.model.errors import UnavailableError
-from fabricscope.model.tables import ALL_TO_ALL, COLLECTIVES, COMPUTE, DUMP
+from fabricscope.model.tables import ALL_TO_ALL, COLLECTIVES, NO_TRANSFERS
 
 if TYPE_CHECKING:
     import duckdb
@@ -36,7 +36,7 @@ class TailSpool:
         self._folder: tempfile.TemporaryDirectory[str] | None = None
 
     def add(self, collectives: pl.DataFrame) -> None:
-        self._held.append(collectives.select(self._held[0].columns).filter(~pl.col("op").is_in([COMPUTE, DUMP])))
+        self._held.append(collectives.select(self._held[0].columns).filter(~pl.col("op").is_in(NO_TRANSFERS)))
         self._held_rows += self._held[-1].height
         if self._held_rows > self._rows_in_memory:
             self._spill()

@@ -12,7 +12,7 @@ from fabricscope.ingest.store import Store
 from fabricscope.ingest.store.delta.table import Change, Reader, field
 from fabricscope.ingest.store.maintenance.table_files import EXPIRED
 from fabricscope.model.derived_tables import TAILS
-from fabricscope.model.tables import ALL_TO_ALL, COLLECTIVES, COMPUTE, SYNCHRONISING_OPS
+from fabricscope.model.tables import ALL_TO_ALL, COLLECTIVES, NO_TRANSFERS, SYNCHRONISING_OPS
 from fabricscope.model.text import sql_literal
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ def instances_sql(where: str, durations: str) -> str:
                {durations} AS durations,
                CASE WHEN op IN {SYNCHRONISING_OPS} AND count(duration_ns) >= coalesce(max(n_ranks), count(*))
                     THEN min(duration_ns) END AS transfer_ns
-        FROM collectives WHERE op <> '{COMPUTE}' AND ({where})
+        FROM collectives WHERE op NOT IN {NO_TRANSFERS} AND ({where})
         GROUP BY job, attempt, communicator, op, seq, CASE WHEN op <> '{ALL_TO_ALL}' THEN collectives.bytes END
         HAVING count(duration_ns) > 0"""
 

@@ -9,7 +9,7 @@ from fabricscope.analytics.tails import MIN_DURATIONS, instances_sql, tails_sql
 from fabricscope.analytics.views.period import Period
 from fabricscope.analytics.views.signals import POINTS, bucket_of
 from fabricscope.ingest.store import Store
-from fabricscope.model.tables import ALL_TO_ALL, COLLECTIVES, COMPUTE, SYNCHRONISING_OPS
+from fabricscope.model.tables import ALL_TO_ALL, COLLECTIVES, COMPUTE, NO_TRANSFERS, SYNCHRONISING_OPS
 from fabricscope.model.text import sql_literal
 
 TAIL_POINTS = 90
@@ -61,7 +61,7 @@ def tails(period: Period, job: str | None = None) -> pl.DataFrame:
 
 def tails_over_time(period: Period, collective: Collective | None = None) -> pl.DataFrame:
     """Rows of `tails` with their middles as ts_ns, in windows wide enough for a meaningful P99."""
-    where = collective.where if collective else f"op <> '{COMPUTE}'"
+    where = collective.where if collective else f"op NOT IN {NO_TRANSFERS}"
     stored_ns, stored_n = period.query(f"SELECT max(end_ns - start_ns), median(n) FROM tails WHERE {where}").row(0)
     if stored_ns and stored_n >= MIN_DURATIONS and period.window.length_ns >= _FEWEST_STORED * stored_ns:
         # Where several stored windows fall on one point, each figure is the worst of theirs.

@@ -11,10 +11,13 @@ ROLES = ("host", "leaf", "spine", "core")
 COMPUTE = "compute"
 DUMP = "dump"
 """No collective: the moment at which a rank of a hung job wrote its Flight Recorder dump."""
+WAITING = "waiting"
+"""No collective: a moment at which a rank was still inside one. Without it, no time would pass while a job hangs."""
+NO_TRANSFERS = (COMPUTE, DUMP, WAITING)
 ALL_TO_ALL = "all_to_all"
 # Ranks leave these together, so an instance's shortest duration is its transfer time and the rest is waiting.
 SYNCHRONISING_OPS = ("all_reduce", "all_gather", "reduce_scatter", ALL_TO_ALL)
-OPS = (*SYNCHRONISING_OPS, "broadcast", "reduce", "send", "recv", COMPUTE, DUMP)
+OPS = (*SYNCHRONISING_OPS, "broadcast", "reduce", "send", "recv", *NO_TRANSFERS)
 
 _TS = Column("ts_ns", INTEGER, "When the sample was taken", "key", EPOCH)
 _DEVICE = Column("device", TEXT, "Switch or host", "key")

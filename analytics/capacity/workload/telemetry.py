@@ -12,7 +12,7 @@ from fabricscope.analytics.capacity.settings import DEFAULT_WINDOW_NS
 from fabricscope.analytics.capacity.workload.placed import running_at
 from fabricscope.ingest.store import Store
 from fabricscope.model.errors import InputError
-from fabricscope.model.tables import COLLECTIVES, COMPUTE, PLACEMENT, PORTS, QUEUES, SYNCHRONISING_OPS
+from fabricscope.model.tables import COLLECTIVES, NO_TRANSFERS, PLACEMENT, PORTS, QUEUES, SYNCHRONISING_OPS
 from fabricscope.model.topology import Floats, Ints, Mask, Topology
 from fabricscope.model.units import format_time
 
@@ -49,7 +49,7 @@ _SHARE_SQL = f"""
                CASE WHEN op IN {SYNCHRONISING_OPS}
                     THEN min(duration_ns) OVER (PARTITION BY job, attempt, communicator, op, seq)
                     ELSE duration_ns END AS took
-        FROM samples WHERE op <> '{COMPUTE}' AND duration_ns > 0),
+        FROM samples WHERE op NOT IN {NO_TRANSFERS} AND duration_ns > 0),
     transfers AS (
         SELECT job, rank, op, stop,
                stop - least(took, 1.5 * median(took) OVER (PARTITION BY job, communicator, op, bytes))::BIGINT AS start

@@ -15,7 +15,7 @@ from fabricscope.analytics.state.jobs.waits import Wait
 from fabricscope.analytics.state.ports.fabric import Sample
 from fabricscope.model.incident import Evidence
 from fabricscope.model.settings import Duration, Settings
-from fabricscope.model.tables import COMPUTE, DUMP
+from fabricscope.model.tables import NO_TRANSFERS
 from fabricscope.model.text import plural
 from fabricscope.model.units import MINUTE, SECOND, format_duration
 
@@ -50,7 +50,8 @@ def _in_timings(snapshot: Snapshot, limits: Limits) -> Iterator[Finding]:
     for job in snapshot.jobs.by_name.values():
         if job.ended_ns is not None and job.ended_ns <= snapshot.fabric.now_ns:
             continue
-        usual_ns, silence_ns = job.baseline_ns, snapshot.paced_ns - job.last_ns
+        # Ranks that have stopped saying that they wait were killed, perhaps in a wait that was no hang.
+        usual_ns, silence_ns = job.baseline_ns, min(snapshot.paced_ns, job.waited_ns or snapshot.paced_ns) - job.last_ns
         usual_ns = usual_ns and max(usual_ns, median(step.ns for step in job.steps.latest(PACE_STEPS)))
         limit_ns = max(limits.after, limits.after_steps * usual_ns) if usual_ns else limits.after_without_baseline
         # A dump taken during a hang is all there is: no clock runs on after it to show the wait.
@@ -103,7 +104,7 @@ def _finding(snapshot: Snapshot, job: Job, wait: Wait) -> Finding:
             job.name,
             "communicator, op, seq, max(n_ranks) AS members, list(rank ORDER BY rank) AS entered, "
             "max(duration_ns) AS ns",
-            f"op NOT IN ('{COMPUTE}', '{DUMP}')",
+            f"op NOT IN {NO_TRANSFERS}",
             "GROUP BY ALL ORDER BY ns DESC NULLS FIRST LIMIT 20",
         ),
         weight=0,

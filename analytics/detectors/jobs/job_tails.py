@@ -19,7 +19,7 @@ from fabricscope.analytics.state.jobs.steps import PACE_STEPS, RECENT
 from fabricscope.analytics.tails import status_of
 from fabricscope.model.incident import Evidence, Root
 from fabricscope.model.settings import Settings
-from fabricscope.model.tables import COMPUTE
+from fabricscope.model.tables import NO_TRANSFERS
 from fabricscope.model.units import format_duration
 
 _NEARLY_ALL = 0.9
@@ -145,7 +145,7 @@ def _finding(snapshot: Snapshot, job: Job, tail: _Tail) -> Finding:
         query=job_query(
             job.name,
             "communicator, op, seq, min(duration_ns) AS transfer_ns, max(duration_ns) AS longest_ns",
-            f"op <> '{COMPUTE}'",
+            f"op NOT IN {NO_TRANSFERS}",
             "GROUP BY ALL ORDER BY transfer_ns DESC LIMIT 50",
         ),
         missing=() if seen else ("No switch counters, so the fabric could be neither blamed nor cleared.",),

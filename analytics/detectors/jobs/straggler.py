@@ -22,7 +22,7 @@ from fabricscope.analytics.state.jobs.jobs import Job
 from fabricscope.ingest.event_time.times import AFTER_ALL
 from fabricscope.model.incident import Evidence
 from fabricscope.model.settings import Settings
-from fabricscope.model.tables import COMPUTE
+from fabricscope.model.tables import COMPUTE, NO_TRANSFERS
 from fabricscope.model.topology import Floats, Ints
 from fabricscope.model.units import format_duration
 
@@ -161,7 +161,7 @@ def _finding(snapshot: Snapshot, job: Job, place: str, ranks: list[_Slow], measu
         query=job_query(
             name,
             "rank, op, count(*) AS n, median(duration_ns) AS median_ns",
-            f"op {'=' if measured else '<>'} '{COMPUTE}'",
+            f"op = '{COMPUTE}'" if measured else f"op NOT IN {NO_TRANSFERS}",
             "GROUP BY ALL ORDER BY median_ns" + (" DESC" if measured else ""),
         ),
         missing=tuple(gap for gap, lacking in gaps.items() if lacking),

@@ -15,7 +15,7 @@ from fabricscope.analytics.state.jobs.instances import KEPT_NS, Instance, Instan
 from fabricscope.analytics.state.jobs.steps import PACE_STEPS, RECENT, Steps
 from fabricscope.analytics.state.jobs.waits import Wait, ended_wait, present_wait
 from fabricscope.ingest.event_time.times import AFTER_ALL, BEFORE_ALL
-from fabricscope.model.tables import COLLECTIVES, COMPUTE, DUMP, PLACEMENT
+from fabricscope.model.tables import COLLECTIVES, COMPUTE, DUMP, NO_TRANSFERS, PLACEMENT, WAITING
 
 _STALLED_AFTER_STEPS = 3
 _SLOW_TRANSFERS = 1.1
@@ -47,6 +47,8 @@ class Job:
     """When its placement ends, if it does."""
     waiting: bool = False
     """Some rank is inside a collective."""
+    waited_ns: int | None = None
+    """When a rank last said that it was still inside one, if its ranks say so."""
     dumped: bool = False
     """Its newest rows say that its ranks wrote their dumps."""
     ended_wait: Wait | None = None
@@ -174,8 +176,10 @@ class Jobs:
         if job.compute.meet(parts, rows):
             self._unplaced.add(job.name)
         job.ranks, job.dumped = max(job.ranks, *[part.n_ranks for part in parts]), any(one.op == DUMP for one in parts)
-        collectives = [part for part in parts if part.op not in (COMPUTE, DUMP)]
-        self._follow_progress(job, [part for part in parts if part.op != DUMP], collectives, rows)
+        collectives = [part for part in parts if part.op not in NO_TRANSFERS]
+        if still_ns := [part.event_ns for part in parts if part.op == WAITING]:
+            job.waited_ns = max(job.waited_ns or 0, *still_ns)
+        self._follow_progress(job, [part for part in parts if part.op not in (DUMP, WAITING)], collectives, rows)
         job.compute.add([part for part in parts if part.op == COMPUTE], rows, now_ns)
         self._follow_transfers(job, job.instances.add(collectives, rows, now_ns), now_ns)
         starts = {step: start_ns for (attempt, step), start_ns in begun.items() if attempt == job.attempt}
@@ -187,6 +191,7 @@ class Jobs:
     def _restart(self, job: Job, attempt: int) -> None:
         job.attempt, job.instances, job.steps = attempt, Instances(), Steps(self.baselines.of(job.name, attempt))
         job.compute, job.ranks, job.transfer_slowdown = ComputeTimes(job.instances), 0, None
+        job.waited_ns = None
         job.stalls.clear()
 
     def _follow_progress(self, job: Job, parts: list[Part], collectives: list[Part], rows: Arrivals) -> None:
