@@ -153,6 +153,25 @@ def _holds_known_json(source: Source, reading: InputReading) -> bool:
     return False
 
 
+def read_only_whole(source: Source, reading: InputReading) -> str | None:
+    """What a text with this start is, if its lines mean nothing by themselves."""
+    if lines.has_events(source, reading) or holds_messages(source, reading):
+        return None
+    first = next(json_text.first_documents(source), None) if json_text.is_json(source) else None
+    names = [
+        each.name for each in JSON_FORMATS if isinstance(first, dict) and not each.streamed and each.recognises(first)
+    ]
+    found = _formats_of(source, reading, json_text.is_json(source), has_events=False)
+    return next(iter(names + [each.name for each in found if each not in (_CSV, _TELEGRAF, _NCCL_TESTS)]), None)
+
+
+def holds_messages(source: Source, reading: InputReading) -> bool:
+    """Whether it has a collector's records, as `read_message` takes them, and is not just a log."""
+    documents = (one[0] if one and isinstance(one, list) else one for one in json_text.first_documents(source))
+    kinds = (_format_of(one, reading) for one in documents if isinstance(one, dict))
+    return any(kind not in (None, _JSON_LOG) for kind in kinds) or _TELEGRAF.recognises(source)
+
+
 def read_messages(messages: Sequence[tuple[int, bytes]], reading: InputReading) -> None:
     """Offsets and values."""
     for reading.position, value in messages:

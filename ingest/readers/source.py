@@ -25,6 +25,10 @@ _ALWAYS_ALLOWED = 32 * MB
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ": "lzma", b"\x28\xb5\x2f\xfd": "zstandard"}
 
 
+def is_compressed(start: bytes) -> bool:
+    return start.startswith(tuple(_COMPRESSIONS))
+
+
 class LimitError(InputError):
     """Input beyond a stated limit."""
 
@@ -42,8 +46,14 @@ codecs.register_error("fabricscope-windows", _as_windows_text)
 
 
 class Source:
-    def __init__(self, path: Path, limits: Limits, reached: Callable[[int], None] = lambda position: None) -> None:
-        """`reached` is told how far into the file the reading has come."""
+    def __init__(
+        self,
+        path: Path,
+        limits: Limits,
+        reached: Callable[[int], None] = lambda position: None,
+        data: bytes | None = None,
+    ) -> None:
+        """`reached` is told how far into the file the reading has come. `data` is a part of it, read already."""
         self.path = path
         self._reached = reached
         self.limits = limits
@@ -51,7 +61,7 @@ class Source:
         """The compressed stream broke off. What came before it was read."""
         self._compressed = False
         # A pipe can be read only once, and recognising a format needs a second look.
-        self._piped = None if path.is_file() else self._drain()
+        self._piped = io.BytesIO(data) if data is not None else None if path.is_file() else self._drain()
 
     @cached_property
     def head_bytes(self) -> bytes:

@@ -1,6 +1,6 @@
 import time
 from collections import deque
-from contextlib import closing
+from contextlib import ExitStack, closing
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -13,7 +13,9 @@ from fabricscope.model.errors import InputError
 from fabricscope.model.text import plural
 
 if TYPE_CHECKING:
+    from fabricscope.config import Config
     from fabricscope.ingest.readers import Inputs
+    from fabricscope.model.schema import Batch
 
 
 @with_input_options
@@ -29,18 +31,85 @@ def command(
         bool,
         typer.Option("--replace-links", help="These links are the whole fabric: others sent before end now."),
     ] = False,
+    follow: Annotated[
+        bool, typer.Option("--follow", help="Go on sending lines as they arrive in these files, folders and pipes.")
+    ] = False,
+    positions: Annotated[
+        Path | None,
+        typer.Option(help="Where --follow notes how far it has come. By default under ~/.local/state.", metavar="DIR"),
+    ] = None,
 ) -> None:
     """Publish telemetry and topology to Kafka, creating the topics."""
     from fabricscope.config import load_config
+
+    settings = load_config(config)
+    settings = settings.model_copy(update={"readers": inputs.apply(settings.readers)})
+    if follow:
+        _follow(paths, kafka, settings, topology, replace_links, positions)
+    elif positions:
+        raise InputError("--positions is for --follow")
+    else:
+        _send(paths, kafka, settings, topology, replace_links)
+
+
+def _follow(
+    paths: list[Path],
+    kafka: str,
+    settings: "Config",
+    topology: Path | None,
+    replace_links: bool,
+    positions: Path | None,
+) -> None:
+    from fabricscope.cli.serving import stop_on_signal
+    from fabricscope.ingest.collectors.follow import sending
+    from fabricscope.ingest.collectors.follow.follower import Follower, check_paths
+    from fabricscope.ingest.collectors.follow.positions import Positions
+    from fabricscope.ingest.kafka.connect import connect
+    from fabricscope.ingest.readers.names import Names
+    from fabricscope.ingest.readers.time_range import period_of, within
+    from fabricscope.ingest.validation.recabling import published_links, refuse_second_peers
+    from fabricscope.ingest.wire import Publisher, Topics
+    from fabricscope.model.tables import DEVICES, EVENTS, LINKS
+
+    readers, topics = settings.readers, Topics(settings.kafka)
+    check_paths(paths, readers)
+    names, period = Names(readers.aliases), period_of(readers)
+    if topology:
+        of_no_path = readers.model_copy(
+            update=dict.fromkeys(("device", "interface", "time"), ()) | dict.fromkeys(("from_time", "to_time"))
+        )
+        static = _send([], kafka, settings.model_copy(update={"readers": of_no_path}), topology, replace_links)
+        names.know(static.get(LINKS.name, LINKS.empty()), static.get(DEVICES.name))
+    elif replace_links:
+        raise InputError("--replace-links with --follow needs the links as --topology")
+
+    def prepare(rows: "Batch") -> "Batch":
+        rows = names.apply(within(rows, *period))
+        if LINKS.name in rows:
+            refuse_second_peers(published_links(transport, topics), rows[LINKS.name])
+        return rows
+
+    with ExitStack() as stack:
+        transport = stack.enter_context(closing(connect(kafka, settings.kafka)))
+        publisher = stack.enter_context(closing(Publisher(transport, settings.kafka)))
+        sent_so_far = Positions(positions, transport.topic_id(topics.of(EVENTS)))
+        follower = stack.enter_context(closing(Follower(paths, readers, sent_so_far)))
+        stop = stack.enter_context(stop_on_signal())
+        note(f"Following {plural(len(paths), 'path')} into {kafka}.")
+        sending.send(follower, publisher, prepare, stop)
+    _sum_up(publisher.rows, kafka)
+
+
+def _send(paths: list[Path], kafka: str, settings: "Config", topology: Path | None, replace_links: bool) -> "Batch":
+    """Returns the untimed tables."""
     from fabricscope.ingest.kafka.connect import connect
     from fabricscope.ingest.readers import open_inputs
     from fabricscope.ingest.readers.recorded_clocks import RecordedClocks
     from fabricscope.ingest.validation.recabling import Recabling, published_links, refuse_second_peers
     from fabricscope.ingest.wire import Publisher, Topics
-    from fabricscope.model.tables import LINKS, REJECTS
+    from fabricscope.model.tables import LINKS
 
-    settings = load_config(config)
-    opened = open_inputs(paths, topology, inputs.apply(settings.readers), clocks=(clocks := RecordedClocks()))
+    opened = open_inputs(paths, topology, settings.readers, clocks=(clocks := RecordedClocks()))
     static, change = opened.static, None
     if replace_links:
         _require_whole_topology(opened)
@@ -61,13 +130,20 @@ def command(
         publisher.flush()
     for line in opened.notes + clocks.notes:
         note(line)
-    sent = dict(publisher.rows)
+    _sum_up(publisher.rows, kafka)
+    if change:
+        say(f"Added {plural(change.added, 'link')} and removed {change.removed:,}.")
+    return opened.static
+
+
+def _sum_up(rows: dict[str, int], kafka: str) -> None:
+    from fabricscope.model.tables import REJECTS
+
+    sent = dict(rows)
     if rejected := sent.pop(REJECTS.name, 0):
         note(f"Sent as rejects, each with its reason: {rejected:,}. The store's rejects table will have them.")
     tables = ", ".join(f"{count:,} {name}" for name, count in sent.items())
     say(f"Sent {sum(sent.values()):,} rows to {kafka}{': ' if sent else ''}{tables}.")
-    if change:
-        say(f"Added {plural(change.added, 'link')} and removed {change.removed:,}.")
 
 
 def _require_agreement(opened: "Inputs") -> None:

@@ -53,9 +53,8 @@ def find_header(source: Source, fits: Callable[[list[str]], object]) -> Header |
     return next((header for header in headers(source) if fits(header.titles)), None)
 
 
-def frames(source: Source, header: Header, reading: InputReading) -> Iterator[pl.DataFrame]:
-    """The rows below the header as text, by position, with their line numbers last."""
-    line = 1
+def frames(source: Source, header: Header, reading: InputReading, line: int = 1) -> Iterator[pl.DataFrame]:
+    """The rows below the header as text, by position, with their line numbers last. `line` is the source's first."""
     for block in source.blocks():
         lines = pl.Series([block.removesuffix("\n")]).str.split("\n")[0]
         first, line = max(line, header.line + 1), line + len(lines)
@@ -79,13 +78,18 @@ def _is_prose(header: Header, table: Table) -> bool:
     return header.separator == _BLANKS and 2 * known <= len(header.titles)
 
 
-def read(source: Source, reading: InputReading) -> None:
-    header = find_header(source, lambda titles: rows.table_of(titles, reading.table))
+def header_of(source: Source, reading: InputReading) -> Header | None:
+    return find_header(source, lambda titles: rows.table_of(titles, reading.table))
+
+
+def read(source: Source, reading: InputReading, header: Header | None = None, line: int = 1) -> None:
+    """With a `header`, the source is a later part of a file, from that `line` on."""
+    header = header or header_of(source, reading)
     table = rows.table_of(header.titles, reading.table) if header else None
     assert header is not None
     assert table is not None
     columns, mark = rows.our_columns(table, header.titles, reading), reading.settings.decimal_mark
-    for cells in frames(source, header, reading):
+    for cells in frames(source, header, reading, line):
         frame = tidied(cells.select(pl.nth(index).alias(name) for name, index in columns.items()), table.schema)
         mark = mark or _decimal_mark(table, frame, cells[LINE], header)
         reading.add(table, frame, cells[LINE], replace(reading.spelling(table, frame), decimal_mark=mark or "."))

@@ -1,0 +1,1 @@
+"""`send --follow`: growing files and pipes, published as their lines arrive."""
