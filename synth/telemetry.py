@@ -168,7 +168,7 @@ class Collector:
     def _priority_columns(self) -> Columns:
         world, queues = self._world, self._world.network.queues
         refused = world.network.counters[world.queues_of(np.arange(world.topology.n_ports) ^ 1), state.REFUSED]
-        columns = {"ingress_drops": refused / world.hardware.packet}
+        columns = {"ingress_drops": np.where(queues["at_host"], np.nan, refused / world.hardware.packet)}
         if world.spec.switch.watchdog:
             guarded = np.where(~queues["at_host"] & (queues["flow_control"] == state.PFC), 1.0, np.nan)
             columns |= {"stormed": world.tripped * guarded, "watchdog_storms": world.storms * guarded}
@@ -216,5 +216,5 @@ class Collector:
                     *(pl.Series(name, column, nan_to_null=True) for name, column in named),
                     ts_ns=stamps + epoch_ns,
                 )
-                batch[table.name] = table.complete(frame)
+                batch[table.name] = table.complete(frame.drop_nulls("ingress_drops") if table is PRIORITIES else frame)
         return batch

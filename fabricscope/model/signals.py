@@ -121,7 +121,7 @@ BUILT_IN = (
     _bytes("ports", "rx_bytes", "Bytes received", "rx_gbps", "Throughput in"),
     _bytes("ports", "tx_bytes", "Bytes sent", "tx_gbps", "Throughput out"),
     counter("ports", "rx_errors", "Frames received with errors", "frames", "errors", **_EVENTS),
-    counter("ports", "rx_discards", "Packets discarded on the way in", "packets"),
+    counter("ports", "rx_discards", "Packets discarded on the way in", "packets", "discarded_in", over_time="count"),
     counter("ports", "tx_discards", "Packets discarded on the way out", "packets"),
     Signal("ports", None, Column("discards", INTEGER, "Packets discarded, in and out", unit="packets"),
            formula=pl.coalesce(_IN + _OUT, _IN, _OUT)),

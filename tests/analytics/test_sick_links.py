@@ -7,7 +7,7 @@ from fabricscope.model.tables import PORTS, PRIORITIES
 from fabricscope.model.units import SECOND
 from tests.analytics.made_up import EPOCH, PEERS, STORM, analysis, queues, raised
 
-SOUND = {"gbps": 40, "fec_corrected": 50, "retransmits": 0, "rx_errors": 0, "link_transitions": 0}
+SOUND = {"gbps": 40, "fec_corrected": 50, "retransmits": 0, "rx_errors": 0, "link_transitions": 0, "rx_discards": 0}
 ANY_POLL = pytest.mark.parametrize("every", [3, 60])
 UPLINK = ("leaf1:p3", "spine0:p2")
 
@@ -121,6 +121,17 @@ def priorities(odd, samples=40):
 def test_only_a_lossless_priority_may_not_drop_on_ingress(queue, expected):
     rows = priorities(lambda n, *where: where == ("leaf1:p2", queue) and {"ingress_drops": 50 * n})
     assert raised(priorities=rows) == expected
+
+
+@pytest.mark.parametrize(("resent", "expected"), [(5000, [("lossless_drop", "leaf1:p1")]), (0, [])])
+def test_discards_at_a_pausing_port_are_drops_only_if_packets_are_sent_again(resent, expected):
+    sick = {"leaf1:p1": {"rx_discards": 5000}, "host0:p1": {"retransmits": resent}}
+    pausing = queues({"host2:p1": {"paused": 0.001}}, range(10, 40))
+    assert raised(ports=ports(lambda t, port: t >= 10 and sick.get(port), 1, 39), queues=pausing) == expected
+
+
+def test_priorities_that_are_no_longer_polled_are_no_gap():
+    assert raised(priorities=priorities(lambda *_: None), queues=queues(samples=8, every=15 * SECOND)) == []
 
 
 @pytest.mark.parametrize("counted", [False, True], ids=["alone", "with pause counters"])

@@ -66,6 +66,10 @@ class Signals:
             self._known[name] = own
         return self._known[name]
 
+    def as_sent(self, name: str) -> Reals:
+        """Unknown, and not calm, where no recent sample has it."""
+        return self._most(self._fresh(name), self._lossless)
+
     def trend(self, name: str, of: str) -> Reals:
         """One of `TRENDS`, while the signal that it is worked out from is fresh."""
         return self._most(self.of.latest.values[ROW[name], self.entries] + 0 * self._fresh(of))

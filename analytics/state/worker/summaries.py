@@ -10,6 +10,7 @@ from fabricscope.analytics.state.worker.trends import find_stranded
 from fabricscope.ingest.event_time.times import AFTER_ALL
 from fabricscope.ingest.wire.digest_tables import LOADS, SIDES
 from fabricscope.model.keys import KeyIndex
+from fabricscope.model.tables import PRIORITIES
 from fabricscope.model.topology import Ints
 from fabricscope.model.units import MS
 
@@ -23,7 +24,8 @@ def summarise(series: PortSeries, taken: Taken, roster: Roster, forms: Ints) -> 
     """And each sample's level beside its device's others. `forms` is 0 for a mere change of state."""
     ports, (clocks, values) = series.port.take(taken.series), taken.samples
     poll, firsts = _polls(roster.device.take(ports), clocks[AT], clocks[INTERVAL])
-    size, paced = len(firsts), (clocks[INTERVAL] > 0) & (forms != 0)
+    # The watchdog is polled at a pace of its own, and only while it is on, so its silence is not its device's.
+    size, paced = len(firsts), (clocks[INTERVAL] > 0) & (forms != 0) & (series.table != PRIORITIES.name)
     at_ns, interval_ns, signals = np.zeros(size, np.int64), np.full(size, AFTER_ALL), np.zeros(size, np.int64)
     np.maximum.at(at_ns, poll, clocks[AT])
     np.minimum.at(interval_ns, poll, np.where(paced, clocks[INTERVAL], AFTER_ALL))
