@@ -11,11 +11,14 @@ from fabricscope.model.errors import FabricscopeError, InputError, UnavailableEr
 if TYPE_CHECKING:
     from fabricscope.analytics.incidents.desk import Incidents, incidents
     from fabricscope.analytics.sql import Connection, connect
+    from fabricscope.analytics.why.answer import Answer
     from fabricscope.batch.analysis import Analysis, analyze
+    from fabricscope.batch.why import why
     from fabricscope.model.incident import Incident
 
 __all__ = [
     "Analysis",
+    "Answer",
     "Connection",
     "FabricscopeError",
     "Incident",
@@ -25,12 +28,15 @@ __all__ = [
     "analyze",
     "connect",
     "incidents",
+    "why",
 ]
 
 # Imported on first use, so that a command pays only for what it needs.
 _HOMES = {
     "Analysis": "fabricscope.batch.analysis",
     "analyze": "fabricscope.batch.analysis",
+    "Answer": "fabricscope.analytics.why.answer",
+    "why": "fabricscope.batch.why",
     "Connection": "fabricscope.analytics.sql",
     "connect": "fabricscope.analytics.sql",
     "Incident": "fabricscope.model.incident",

@@ -11,7 +11,7 @@ from fabricscope.analytics.alerts.silences import Silence
 from fabricscope.ingest.store.incident_notes import Note
 from fabricscope.model.errors import UnavailableError
 from fabricscope.model.incident import Incident, JobImpact, Severity
-from fabricscope.model.units import format_duration, format_time
+from fabricscope.model.units import format_duration, format_number, format_time
 
 FORMAT_VERSION = 1
 _LIST_LIMIT = 500
@@ -141,7 +141,7 @@ def _effect(job: JobImpact) -> str:
 def _hours_lost(incident: Incident) -> str:
     if (lost := incident.gpu_hours_lost) is None:
         return ""
-    return "at least " * bool(incident.unmeasured_jobs) + (f"{lost:,.0f}" if lost >= 100 else f"{lost:.3g}")
+    return "at least " * bool(incident.unmeasured_jobs) + format_number(lost)
 
 
 def _status(notice: Notice) -> str:

@@ -24,7 +24,12 @@ from fabricscope.model.units import MINUTE, SECOND, format_duration, format_time
 Status = Literal["healthy", "degraded", "warning", "unknown", "resolved"]
 
 _TAILS, _LOSS = "Tail ratio, P99/P50", "Lossless drops"
-_KIND_NAMES = {"ecmp_collision": "hash collision", "lossless_drop": "loss in a lossless class", "rule": "rule breach"}
+_KIND_NAMES = {
+    "gpu_fault": "GPU fault",
+    "ecmp_collision": "hash collision",
+    "lossless_drop": "loss in a lossless class",
+    "rule": "rule breach",
+}
 _LAYERS = {
     "fabric": "It is the network",
     "host": "It is a host, not the switches",

@@ -8,13 +8,17 @@ import streamlit as st
 from fabricscope.analytics.views import incidents, jobs
 from fabricscope.analytics.views.health import Indicator, Status
 from fabricscope.analytics.views.jobs import Collective
+from fabricscope.analytics.why.records import Records
+from fabricscope.analytics.why.verdict import explain
 from fabricscope.dashboards import job_charts, markup
 from fabricscope.dashboards.charts import AMBER, BLUE, GREEN, GREY, PURPLE, Panel
+from fabricscope.dashboards.job_answer import answer_card
 from fabricscope.dashboards.pages import job_comparison
 from fabricscope.dashboards.pages.job_comparison import MEASURES
 from fabricscope.dashboards.spelling import count, spell
 from fabricscope.dashboards.visit import Visit, chart, pick, split, switch
 from fabricscope.model.tables import COMPUTE, SYNCHRONISING_OPS
+from fabricscope.model.topology import natural_key
 from fabricscope.model.units import format_bytes
 
 _VIEWS = {"time": "Over time", "ranks": "Ranks", "compare": "Compare periods", "all": "All collectives"}
@@ -23,18 +27,21 @@ _MOST_ROWS = 200
 
 
 def show(visit: Visit) -> None:
-    names = jobs.names(visit.period)
+    names, records = jobs.names(visit.period), Records([visit.site.store], visit.incidents, visit.window)
     if not visit.window.everything and (left_out := jobs.untimed(visit.site.store)):
         st.html(markup.notes([f"Left out, as they have no start time: {count(left_out, 'row')}."]))
         visit.link("jobs", "Show the whole store, with them", last="all")
-    if not names and not st.query_params.get("job"):
+    if not records.jobs and not st.query_params.get("job"):
         st.html(markup.empty("No job timings in this range.", _SOURCES))
         return
     controls = st.container(horizontal=True, vertical_alignment="bottom")
     with controls:
-        worst = next((job for one in visit.incidents for job in incidents.jobs_of(one) if job in names), None)
-        options = {name: name for name in names}
+        hit = (job for one in visit.incidents for job in incidents.jobs_of(one))
+        worst = next(hit, None) or next(iter(names or records.jobs), None)
+        options = {name: name for name in sorted(records.jobs, key=natural_key)}
         job = pick("Job", "job", options, default=worst, clears=("collective",), any_value=True, pin=True, width=220)
+    if job in records.jobs:
+        st.html(answer_card(explain(records, job), is_stale=visit.current and bool(visit.fresh.why)))
     visit.list_incidents(incidents.of_job(visit.incidents, job))
     if job not in names:
         advice = "Choose another job, or widen the range." if names else _SOURCES

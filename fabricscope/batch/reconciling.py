@@ -81,12 +81,12 @@ def _revised(
     unowned = [entry.incident for entry in known if entry.analysis is None]
     ours = [entry.incident for entry in known if entry.analysis in ids]
     if served:
-        found = [one for one in found if not any(_is_same_fault(one, other) for other in unowned)]
+        found = [one for one in found if not any(is_same_fault(one, other) for other in unowned)]
     else:
         ours += [one for one in unowned if any(one.start_ns <= b and one.last_seen_ns >= a for a, b in spans)]
     # What began among rows that have expired cannot be found again as it was, only followed on.
     for old in [one for one in ours if one.start_ns < expired_ns]:
-        twins = sorted((one for one in found if _is_same_fault(one, old)), key=lambda one: one.start_ns)[:1]
+        twins = sorted((one for one in found if is_same_fault(one, old)), key=lambda one: one.start_ns)[:1]
         began = {"id": old.id, "start_ns": old.start_ns, "detected_ns": old.detected_ns}
         later = [one.model_copy(update=began) for one in twins if one.last_seen_ns > old.last_seen_ns]
         found = [one for one in found if one not in twins] + (later or [old if twins else cut_off(old)])
@@ -97,7 +97,7 @@ def _revised(
 
 def _successor(old: Incident, found: list[Incident]) -> Incident | None:
     """More data may show that it began earlier, which changes its id, or that another fault stopped its job."""
-    same = (one for one in found if _is_same_fault(one, old))
+    same = (one for one in found if is_same_fault(one, old))
     causes = (one for one in found if _overlap(one, old) and any(hit.job == old.root.job for hit in one.jobs))
     return next(chain(same, causes), None)
 
@@ -106,7 +106,7 @@ def _overlap(one: Incident, other: Incident) -> bool:
     return max(one.start_ns, other.start_ns) <= min(one.end_ns or AFTER_ALL, other.end_ns or AFTER_ALL)
 
 
-def _is_same_fault(one: Incident, other: Incident) -> bool:
+def is_same_fault(one: Incident, other: Incident) -> bool:
     return one.id == other.id or (
         _overlap(one, other) and (one.key == other.key or (one.kind, one.root) == (other.kind, other.root))
     )

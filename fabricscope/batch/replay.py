@@ -42,8 +42,19 @@ def rework_rates(store: Store, recording: Recording, topology: Topology) -> None
 
 
 def diagnose(store: Store, recording: Recording, static: Batch, config: Config) -> Verdict:
-    described = {name: rows for name, rows in static.items() if rows.height}
-    return diagnose_batches(chain([described], _samples(store, recording)), config)
+    return diagnose_together([(store, recording)], static, config)
+
+
+def diagnose_together(parts: list[tuple[Store, Recording]], given: Batch, config: Config) -> Verdict:
+    """`given` has the tables without a time, and any rows to add to those of the recordings."""
+    described = {name: rows for name, rows in given.items() if rows.height and not TABLES[name].time}
+    merge = TimeMerge()
+    merge.add({name: rows for name, rows in given.items() if rows.height and TABLES[name].time})
+    for store, recording in parts:
+        clocks = [clock for one in recording.members for clock in one.clocks]
+        for table in (table for table in TABLES.values() if table.time):
+            _defer(store, recording, table, merge, [clock for clock in clocks if clock.table == table.name])
+    return diagnose_batches(chain([described], merge.batches()), config)
 
 
 def diagnose_batches(batches: Iterable[Batch], config: Config) -> Verdict:
@@ -68,13 +79,6 @@ def stored_rows(store: Store, recording: Recording, table: Table) -> Iterator[pl
     """The columns of `table`, in the order of their stored times."""
     _defer(store, recording, table, merge := TimeMerge(), [])
     return (batch[table.name] for batch in merge.batches() if table.name in batch)
-
-
-def _samples(store: Store, recording: Recording) -> Iterator[Batch]:
-    merge, clocks = TimeMerge(), [clock for one in recording.members for clock in one.clocks]
-    for table in (table for table in TABLES.values() if table.time):
-        _defer(store, recording, table, merge, [clock for clock in clocks if clock.table == table.name])
-    return merge.batches()
 
 
 def _defer(store: Store, recording: Recording, table: Table, merge: TimeMerge, clocks: list[WrongClock]) -> None:

@@ -2,7 +2,7 @@
 
 from fabricscope.cli.output import say
 from fabricscope.model.incident import Episode, Incident, JobImpact
-from fabricscope.model.units import format_duration, format_time
+from fabricscope.model.units import format_duration, format_gpu_time, format_time
 
 _STYLES = {"page": "bold red", "warn": "bold yellow", "info": "bold"}
 _MOST_LISTED = 8
@@ -71,7 +71,7 @@ def _cost(job: JobImpact, ended: bool) -> str:
         return "slowdown and cost not measured"
     pace = "was " * ended + "stalled" if job.is_stalled else f"up to {job.slowdown:.2f}x slower"
     return f"{pace}, " + (
-        "cost not measured" if job.gpu_hours_lost is None else f"{job.gpu_hours_lost:.3g} GPU-hours lost"
+        "cost not measured" if job.gpu_hours_lost is None else f"{format_gpu_time(job.gpu_hours_lost)} lost"
     )
 
 

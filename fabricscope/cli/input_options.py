@@ -54,15 +54,17 @@ class InputOptions:
 
 def with_input_options(command: Callable[..., None]) -> Callable[..., None]:
     """Shows a command's parameter `inputs: InputOptions` to Typer as a flag for each field."""
-    own = [each for each in inspect.signature(command).parameters.values() if each.name != "inputs"]
-    flags = list(inspect.signature(InputOptions).parameters.values())
+    parameters = inspect.signature(command).parameters
+    own = [each for each in parameters.values() if each.name != "inputs"]
+    # A command may give a flag a meaning of its own.
+    flags = [flag for flag in inspect.signature(InputOptions).parameters.values() if flag.name not in parameters]
 
     @functools.wraps(command)
     def with_flags(**arguments: Any) -> None:
         inputs = InputOptions(**{flag.name: arguments.pop(flag.name, None) for flag in flags})
         command(**arguments, inputs=inputs)
 
-    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*own, *flags)]
-    with_flags.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    with_flags.__annotations__ = {each.name: each.annotation for each in parameters}
+    shown = [each.replace(kind=each.KEYWORD_ONLY) for each in (*own, *flags)]
+    with_flags.__signature__ = inspect.Signature(shown)  # type: ignore[attr-defined]
+    with_flags.__annotations__ = {each.name: each.annotation for each in shown}
     return with_flags

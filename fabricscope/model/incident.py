@@ -5,7 +5,7 @@ from urllib.parse import quote
 
 from pydantic import BaseModel, ConfigDict, computed_field
 
-from fabricscope.model.units import format_bytes, format_duration
+from fabricscope.model.units import format_bytes, format_duration, format_number
 
 Kind = str
 """Such as pause_storm. Detectors declare them."""
@@ -76,9 +76,8 @@ class Evidence(_Record):
         if self.unit in ("B", "ns"):
             return format_bytes(value) if self.unit == "B" else format_duration(value)
         if self.unit == "fraction":
-            return f"{value:.0%}" if value >= 0.1 or value == 0 else f"{100 * value:.2g}%"
-        number = f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
-        return number + {"x": "x", "count": ""}.get(self.unit, f" {self.unit}")
+            return f"{value:.0%}" if value >= 0.1 or value == 0 else f"{format_number(100 * value, 2)}%"
+        return format_number(value) + {"x": "x", "count": ""}.get(self.unit, f" {self.unit}")
 
 
 class JobImpact(_Record):

@@ -52,6 +52,20 @@ def format_duration(ns: float) -> str:
     return _scaled(ns, [*units, (1, "ns")])
 
 
+def format_gpu_time(hours: float) -> str:
+    """In GPU-hours, GPU-minutes or GPU-seconds."""
+    if 0 < hours * 3600 < 1:
+        return "under 1 GPU-second"
+    return _scaled(
+        hours, [(1, "GPU-hours"), (1 / 60, "GPU-minutes"), (1 / 3600, "GPU-seconds")] if hours else [(1, "GPU-hours")]
+    )
+
+
+def format_number(value: float, digits: int = 3) -> str:
+    """That many digits, or all of those before the point, and never an exponent."""
+    return f"{value:,.0f}" if abs(value) >= 10 ** (digits - 1) else f"{Decimal(f'{value:.{digits}g}'):f}"
+
+
 def format_bytes(count: float) -> str:
     """Three digits in decimal units: `6.86 MB`."""
     return _scaled(count, [(1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB"), (1, "B")])

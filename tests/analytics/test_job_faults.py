@@ -26,7 +26,7 @@ def test_a_straggler_is_named_with_what_it_costs():
 def test_without_compute_times_the_last_to_arrive_is_named_with_a_caveat():
     (one,) = analysis(collectives=job(slow_rank).filter(pl.col("op") != "compute")).incidents[:1]
     assert (one.kind, one.root.ranks, one.layer) == ("straggler", (2,), "unknown")
-    assert "No compute times" in one.missing[0]
+    assert "Compute times" in one.missing[0]
 
 
 def test_jitter_names_nobody():

@@ -24,7 +24,7 @@ from tests.dashboards.browsing import (
     tile,
     visit,
 )
-from tests.environment import cli, hardware_case
+from tests.environment import REPOSITORY, cli, hardware_case
 from tests.sql.stores import append, at, record, storm
 
 pytestmark = pytest.mark.slow
@@ -319,3 +319,24 @@ def test_a_flapping_port_of_a_real_router(tab, tmp_path):
         assert set(down["text"]) >= {"up", "down"}
         assert sum(filter(None, changes["y"])) == 11
         screenshot(tab, "a flapping port")
+
+
+def test_the_jobs_page_says_why_a_job_hung_that_has_only_a_log(tab, tmp_path):
+    fabricscope.analyze(REPOSITORY / "examples/hung-job", store=tmp_path)
+    answer = fabricscope.why(store=tmp_path)
+    with DashboardServer(tmp_path, 0) as server:
+        visit(tab, server.url + "/jobs?last=all", "Jobs")
+        expect(headline(tab)).to_have_text(answer.headline)
+        expect(tab.locator(".fs-answer .fs-banner")).to_contain_text("GPU 1 of gpu08 fell off the bus")
+        expect(tile(tab, "Suspects")).to_contain_text("gpu08, GPU 1, rank 5")
+        expect(tile(tab, "Timeline").locator("li")).to_have_count(len(answer.timeline))
+        screenshot(tab, "why")
+
+
+def test_each_job_has_its_own_answer(site, tab):
+    visit(tab, site[0] + "/jobs?job=grid", "Jobs")
+    expect(tile(tab, "Suspects")).to_contain_text("rank 3")
+    screenshot(tab, "why-slow")
+    choose(tab, "Job", "vision-finetune")
+    expect(headline(tab)).to_have_text("Nothing was found that harmed this job.")
+    expect(tile(tab, "Suspects")).to_have_count(0)

@@ -103,7 +103,7 @@ def test_flight_recorder_hang():
     # Rank 8 had completed 45264 and enqueued up to 45267.
     assert sorted(rows.filter(communicator="72", rank=8)["seq"]) == [45265, 45266, 45267]
     assert sorted(result["placement"]["rank"]) == list(range(16))
-    assert "group 72 waits in all_to_all 45265 for ranks 9, 14" in result.notes
+    assert "group 72 waits in all_to_all #45,265 for ranks 9, 14" in result.notes
 
 
 def runs(file):

@@ -86,7 +86,7 @@ def _finding(snapshot: Snapshot, job: Job, wait: Wait) -> Finding:
         late = f" for {ranks_text(blame.ranks)}" if blame.ranks else ""
         time = f"{format_duration(waited)} in {collective(blame.at)}{late}"
         summary = f"Job {job.name} hung: {plural(waiting, 'rank')} waited {time}."
-        action = f"It has moved on. Look at the logs of {root} for that time."
+        action = f"It has moved on. Read what {ranks_text(blame.ranks) if blame.ranks else 'its ranks'} logged then."
     return Finding(
         kind="hang",
         layer=told.layer,

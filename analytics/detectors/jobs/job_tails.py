@@ -23,6 +23,7 @@ from fabricscope.model.tables import NO_TRANSFERS
 from fabricscope.model.units import format_duration
 
 _NEARLY_ALL = 0.9
+NO_COUNTERS = "Switch or NIC counters for that time, without which the network can be neither blamed nor cleared."
 
 
 class Limits(Settings):
@@ -107,7 +108,7 @@ def _judge(
     if recent >= limits.slower_by * baseline:
         summary = f"{what} is {format_duration(recent)}, {recent / baseline:.1f}x its baseline"
     elif long_tail:
-        summary = f"{what} has a P99 of {format_duration(p99)}, {p99 / p50:.1f}x its median"
+        summary = f"{what} now and then reaches {format_duration(p99)}, {p99 / p50:.1f}x its median"
     else:
         return None
     evidence = (
@@ -139,7 +140,7 @@ def _finding(snapshot: Snapshot, job: Job, tail: _Tail) -> Finding:
         root=Root(job=job.name),
         key=("job", job.name),
         sample=job_sample(snapshot, job),
-        summary=f"{job.name}: {tail.summary}.",
+        summary=f"Job {job.name} is slow: its {tail.summary}.",
         action=action,
         evidence=tail.evidence,
         query=job_query(
@@ -148,7 +149,7 @@ def _finding(snapshot: Snapshot, job: Job, tail: _Tail) -> Finding:
             f"op NOT IN {NO_TRANSFERS}",
             "GROUP BY ALL ORDER BY transfer_ns DESC LIMIT 50",
         ),
-        missing=() if seen else ("No switch counters, so the fabric could be neither blamed nor cleared.",),
+        missing=() if seen or tail.in_transfers is False else (NO_COUNTERS,),
         weight=0,
         in_transfers=tail.in_transfers,
         samples_to_open=None if uniform else 1,

@@ -14,6 +14,7 @@ import numpy as np
 from pydantic import Field
 
 from fabricscope.analytics.detectors.finding import Detector, FaultKind, Finding, Snapshot
+from fabricscope.analytics.detectors.jobs.hang_wording import ranks_text
 from fabricscope.analytics.detectors.jobs.parts import job_query, job_sample, root_of_ranks
 from fabricscope.analytics.state.arrays import middle_of
 from fabricscope.analytics.state.jobs.compute_times import ComputeTimes
@@ -137,16 +138,18 @@ def _late_arrivals(job: Job, limits: Limits) -> list[_Slow]:
 def _finding(snapshot: Snapshot, job: Job, place: str, ranks: list[_Slow], measured: bool) -> Finding:
     name, root = job.name, root_of_ranks(job, [slow.rank for slow in ranks])
     _, took, normal, start_ns = max(ranks, key=lambda slow: slow.duration_ns - slow.normal_ns)
+    who = f"{ranks_text(set(root.ranks))}{f' on {root.device}' * bool(root.device)}"
     if measured:
-        summary = f"{root} computes for {format_duration(took)} a step, {took / normal:.1f}x as long as its peers."
+        pace = f"{format_duration(took)} a step, {took / normal:.1f}x as long as its peers"
+        summary = f"In job {name}, {who} computes for {pace}."
         evidence = Evidence(what="compute time in a step", value=took, unit="ns", normal=normal, device=root.device)
     else:
-        summary = f"{root} arrives last, and keeps the other ranks waiting for {format_duration(took)} each time."
+        summary = f"In job {name}, {who} arrives last, and the others wait {format_duration(took)} each time."
         evidence = Evidence(what="time that the others wait", value=took, unit="ns", normal=0, device=root.device)
     step_ns = job.step_ns
     gaps = {
-        "No compute times: a rank that is last may only be waiting for its pipeline.": not measured,
-        "No step times, so its cost is unknown.": not step_ns,
+        "Compute times, without which a rank that is last may only be waiting for its pipeline.": not measured,
+        "Step times, without which its cost is unknown.": not step_ns,
     }
     return Finding(
         kind="straggler",
@@ -156,7 +159,7 @@ def _finding(snapshot: Snapshot, job: Job, place: str, ranks: list[_Slow], measu
         key=("rank", name, place),
         sample=job_sample(snapshot, job),
         summary=summary + (" The network is not at fault." if measured else ""),
-        action=f"Check the GPU clocks, temperature, errors and data loading of {root}; replace the worker if it lasts.",
+        action=f"Check the GPU clocks, temperature, errors and data loading of {who}; replace the worker if it lasts.",
         evidence=(evidence,),
         query=job_query(
             name,

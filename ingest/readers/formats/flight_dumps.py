@@ -204,7 +204,7 @@ class _Job:
                 absent = set(members if entry.peer is None else members[entry.peer : entry.peer + 1]) - waiting
             if absent and not any(absent <= ranks for ranks in named):
                 named.append(absent)
-                place = f"group {entry.group} waits in {entry.op} {entry.seq}"
+                place = f"process group {entry.group} waits in {entry.op} #{entry.seq:,}"
                 self._notes.append(f"Job {self._name}: {place} for {_ranks(absent)}.")
         return set().union(*named)
 
