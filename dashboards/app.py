@@ -9,12 +9,13 @@ from typing import Any
 
 import streamlit as st
 
-from fabricscope.analytics.sql.window import Window, choose, extent
+from fabricscope.analytics.review.summary import USUAL_LENGTH
+from fabricscope.analytics.sql.window import Window, choose, extent, extent_with
 from fabricscope.analytics.views.freshness import Freshness, freshness
 from fabricscope.analytics.views.health import Verdict
 from fabricscope.analytics.views.period import Period
 from fabricscope.dashboards import markup
-from fabricscope.dashboards.pages import capacity, fabric, incident, inject, jobs, overview, pipeline, sql
+from fabricscope.dashboards.pages import capacity, fabric, incident, inject, jobs, overview, pipeline, review, sql
 from fabricscope.dashboards.spelling import moment, span
 from fabricscope.dashboards.visit import Site, Visit, range_in_url, set_range
 from fabricscope.model.errors import FabricscopeError, InputError
@@ -24,7 +25,8 @@ _FRAME_STYLE = (files("fabricscope.dashboards") / "frame.css").read_text(encodin
 _HISTORY = (files("fabricscope.dashboards") / "history.js").read_text(encoding="utf-8")
 _LOGO = (files("fabricscope.dashboards") / "logo.svg").read_text(encoding="utf-8")
 LIVE_RANGE = "15m"
-_PRESETS = ("1m", "5m", "15m", "1h", "6h", "1d")
+_PRESETS = ("1m", "5m", "15m", "1h", "6h", "1d", "7d", "30d")
+_ROLLED_UP = "Drawn from roll-ups of {} each: the highest load, pause, marking and buffer, and the mean of other rates."
 _IDLE_REFRESH_S = 15
 # A page that costs more CPU than this follows the data only every so many times its cost.
 _CHEAP_S, _REST_RATIO, _LONGEST_HOLD_S = 1.0, 4, 20
@@ -36,6 +38,8 @@ class PageSpec:
     show: Callable[[Visit], None]
     refresh_s: int | None
     """While data is streaming in."""
+    usual_range: str | None = None
+    """Where the URL gives none. By default, the last minutes of a stream and the whole of a recording."""
 
 
 PAGES = {
@@ -43,6 +47,7 @@ PAGES = {
     "incident": PageSpec("Incident", incident.show, 5),
     "fabric": PageSpec("Fabric", fabric.show, 5),
     "jobs": PageSpec("Jobs", jobs.show, 5),
+    "review": PageSpec("Review", review.show, None, USUAL_LENGTH),
     "capacity": PageSpec("Capacity", capacity.show, None),
     "sql": PageSpec("SQL", sql.show, None),
     "pipeline": PageSpec("Pipeline", pipeline.show, 5),
@@ -83,12 +88,18 @@ def _render(site: Site, pages: dict[str, Any], name: str) -> None:
     held, held_until = st.session_state.get("held", (None, 0))
     try:
         fresh, whole = freshness(site.store, time.time_ns()), held if began < held_until else extent(site.store)
-        window, follows = _header(PAGES[name].title, fresh, whole)
+        if name == "review":  # incidents outlive their samples
+            whole = extent_with(site.store, site.store.incidents())
+        window, follows = _header(PAGES[name], fresh, whole)
+        # The Pipeline page is about the samples themselves.
+        period = Period(site.store, window, rolled_up=name != "pipeline")
         with st.container():
             if fresh.why and not (name in ("overview", "inject") and follows):
                 st.html(markup.banner(Verdict("warning", "This data is not live.", f"{fresh.why}.")))
+            if name in ("overview", "fabric") and period.rollup_ns:
+                st.html(markup.tag("div", _ROLLED_UP.format(format_duration(period.rollup_ns)), style="detail"))
         used = time.process_time()
-        PAGES[name].show(Visit(site, pages, fresh, whole, Period(site.store, window), follows and fresh.streaming))
+        PAGES[name].show(Visit(site, pages, fresh, whole, period, follows and fresh.streaming))
     except FabricscopeError as error:
         st.html(markup.empty("This page cannot be shown.", str(error)))
         return
@@ -96,10 +107,10 @@ def _render(site: Site, pages: dict[str, Any], name: str) -> None:
         st.session_state["held"] = (whole, began + min(_REST_RATIO * cost, _LONGEST_HOLD_S))
 
 
-def _header(title: str, fresh: Freshness, whole: Window) -> tuple[Window, bool]:
+def _header(page: PageSpec, fresh: Freshness, whole: Window) -> tuple[Window, bool]:
     """The range in the URL, and whether it ends at the newest sample."""
     asked = st.session_state["range"] = range_in_url()
-    given = asked or {"last": LIVE_RANGE if fresh.streaming else "all"}
+    given = asked or {"last": page.usual_range or (LIVE_RANGE if fresh.streaming else "all")}
     last, problem = given.get("last"), ""
     try:
         window = choose(whole, None if last == "all" else last, given.get("from"), given.get("to"))
@@ -114,7 +125,7 @@ def _header(title: str, fresh: Freshness, whole: Window) -> tuple[Window, bool]:
         else "Fixed range"
     )
     with st.container(horizontal=True, vertical_alignment="center"):
-        st.html(markup.tag("div", markup.tag("h2", title), _describe(fresh, window, follows), style="top"))
+        st.html(markup.tag("div", markup.tag("h2", page.title), _describe(fresh, window, follows), style="top"))
         if not follows:
             st.button(
                 "Back to live" if fresh.streaming else "Show all", on_click=set_range, args=({},), type="tertiary"

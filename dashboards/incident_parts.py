@@ -1,5 +1,6 @@
 """An incident in words and tables, for its page, its report and its card."""
 
+from fabricscope.analytics.incidents.handling import HandledIncident
 from fabricscope.analytics.views import health
 from fabricscope.analytics.views.health import Verdict
 from fabricscope.analytics.views.incidents import FACING, REST, ROOT, VICTIMS, PauseTree, Timeline
@@ -8,9 +9,10 @@ from fabricscope.dashboards.charts import AMBER, GREY, PURPLE, VERMILLION, Panel
 from fabricscope.dashboards.markup import Html, tag
 from fabricscope.dashboards.spelling import clock, count, moment, sentence, spell
 from fabricscope.model.incident import Incident, JobImpact
-from fabricscope.model.units import format_duration
+from fabricscope.model.units import HOUR, format_duration
 
 _MOST_VICTIMS = 200
+_DONE = {"ack": "acknowledged", "note": "noted", "close": "closed", "false_alarm": "closed as a false alarm"}
 
 
 def lasted_ns(incident: Incident, now_ns: int) -> int:
@@ -58,13 +60,24 @@ def card(incident: Incident, now_ns: int, silenced: bool) -> Html:
 
 def _badges(incident: Incident, silenced: bool) -> Html:
     tone = health.status_of(incident) if incident.state == "open" else "unknown"
+    handled = incident.mark if isinstance(incident, HandledIncident) else None
     return tag(
         "div",
         markup.badge(incident.severity, tone),
         markup.badge(incident.layer),
         markup.badge(incident.state, tone),
+        markup.badge(handled) if handled else None,
         markup.badge("silenced") if silenced else None,
     )
+
+
+def notes(incident: HandledIncident) -> Html:
+    rows = [
+        (moment(one.ts_ns, HOUR), one.author, _DONE[one.action], tag("span", one.text, style="said"))
+        for one in incident.notes
+    ]
+    table = markup.table(["When", "Who", "Did", "Said"], rows) if rows else None
+    return markup.join([markup.heading("Handover", sentence(incident.standing)), table])
 
 
 def banner(incident: Incident) -> Html:

@@ -10,6 +10,15 @@ from fabricscope.analytics.views.health import Indicator, Verdict
 STYLE = (files("fabricscope.dashboards") / "style.css").read_text(encoding="utf-8")
 # Status is told by a shape and a word as well as by colour.
 _MARKS = {"healthy": "✓", "degraded": "!", "warning": "✕", "unknown": "?", "resolved": "\N{BLACK SQUARE}"}
+_POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"
+_PAGE_STYLE = """
+body { max-width: 68rem; margin: 1.5rem auto; padding: 0 1rem; font: 15px/1.45 system-ui, sans-serif; color: #262a33;
+       background: #fff; }
+body > * { margin-bottom: 1.2rem; }
+pre { white-space: pre-wrap; overflow-wrap: anywhere; background: rgba(128, 138, 154, 0.12); padding: 0.8rem; }
+"""
+# Charts are drawn for a white page.
+_DARK_STYLE = "@media screen and (prefers-color-scheme: dark) { body { color: #e6e8ec; background: #14171d; } }"
 
 
 class Html(str):
@@ -28,6 +37,19 @@ def tag(name: str, *children: object, style: str = "", **attributes: str) -> Htm
         attributes["class"] = " ".join(f"fs-{one}" for one in style.split())
     listed = "".join(f' {key}="{html.escape(value)}"' for key, value in attributes.items())
     return Html(f"<{name}{listed}>{join(children)}</{name}>")
+
+
+def document(title: str, *body: object, script: Html | None = None) -> str:
+    """A whole page, which loads nothing."""
+    head = tag(
+        "head",
+        Html(f'<meta charset="utf-8"><meta http-equiv="Content-Security-Policy" content="{_POLICY}">'),
+        Html('<meta name="viewport" content="width=device-width, initial-scale=1">'),
+        tag("title", title),
+        tag("style", Html(STYLE + _PAGE_STYLE + _DARK_STYLE * (script is None))),
+        script and tag("script", script),
+    )
+    return "<!doctype html>\n" + tag("html", head, tag("body", *body), lang="en")
 
 
 def plain(text: str) -> str:

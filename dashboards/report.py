@@ -5,6 +5,7 @@ import time
 import plotly.io
 import plotly.offline
 
+from fabricscope.analytics.incidents.desk import Incidents
 from fabricscope.analytics.sql.window import extent
 from fabricscope.analytics.views import incidents
 from fabricscope.analytics.views.period import Period
@@ -15,22 +16,16 @@ from fabricscope.ingest.store import Store
 from fabricscope.model.incident import Incident
 from fabricscope.model.units import SECOND, format_time
 
-_POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"
-_PAGE_STYLE = """
-body { max-width: 68rem; margin: 1.5rem auto; padding: 0 1rem; font: 15px/1.45 system-ui, sans-serif; color: #262a33;
-       background: #fff; }
-body > * { margin-bottom: 1.2rem; }
-pre { white-space: pre-wrap; overflow-wrap: anywhere; background: rgba(128, 138, 154, 0.12); padding: 0.8rem; }
-"""
-
 
 def incident_report(store: Store, incident: Incident) -> str:
-    period = Period(store, incidents.around(store, incident, extent(store)))
+    period = Period(store, incidents.around(store, incident, extent(store)), rolled_up=True)
     parts = [
         incident_parts.banner(incident),
         incident_parts.facts(incident, period.window.end_ns),
         incident_parts.evidence(incident, period.window.end_ns),
     ]
+    if (handled := Incidents(store).handled([incident])[0]).notes:
+        parts.append(incident_parts.notes(handled))
     if tree := incidents.pause_tree(period, incident):
         parts += [incident_parts.tree_heading(tree), _drawn(maps.pause_tree(tree))]
     if panels := incident_parts.panels(incidents.timeline(period, incident)):
@@ -43,16 +38,8 @@ def incident_report(store: Store, incident: Incident) -> str:
     if incident.sql:
         parts += [markup.heading("SQL that reproduces the evidence"), tag("pre", incident.sql)]
     written = format_time(time.time_ns() // SECOND * SECOND)
-    head = tag(
-        "head",
-        Html(f'<meta charset="utf-8"><meta http-equiv="Content-Security-Policy" content="{_POLICY}">'),
-        Html('<meta name="viewport" content="width=device-width, initial-scale=1">'),
-        tag("title", incident_parts.label(incident)),
-        tag("style", Html(markup.STYLE + _PAGE_STYLE)),
-        tag("script", Html(plotly.offline.get_plotlyjs())),
-    )
     footer = tag("p", f"Incident {incident.id}, as fabricscope knew it at {written}.", style="detail")
-    return "<!doctype html>\n" + tag("html", head, tag("body", *parts, footer), lang="en")
+    return markup.document(incident_parts.label(incident), *parts, footer, script=Html(plotly.offline.get_plotlyjs()))
 
 
 def _drawn(figure: charts.Figure) -> Html:

@@ -13,6 +13,7 @@ from typing import Any
 
 import streamlit as st
 
+from fabricscope.analytics.incidents.desk import Incidents
 from fabricscope.analytics.sql.window import LATEST_NS, Window
 from fabricscope.analytics.views import incidents
 from fabricscope.analytics.views.freshness import Freshness
@@ -53,7 +54,7 @@ class Visit:
     def incidents(self) -> list[Incident]:
         """A range that follows a stream may be a few seconds behind it, but its incidents never are."""
         window = replace(self.window, end_ns=LATEST_NS) if self.current else self.window
-        return incidents.in_window(self.site.store.incidents(), window)
+        return incidents.in_window([*Incidents(self.site.store).list()], window)
 
     def link(self, page: str, label: str, **selection: str | None) -> None:
         """To another page, in the same range unless `selection` gives one."""

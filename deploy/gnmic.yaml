@@ -12,7 +12,7 @@ tls-ca: ca.pem
 targets:
   leaf1:
     address: 192.0.2.1:6030
-    subscriptions: [ports, ethernet, queues, lldp, arista-pfc, arista-fec]
+    subscriptions: [ports, ethernet, queues, lldp, optics, arista-pfc, arista-fec]
   leaf2:
     address: 192.0.2.2:9339
     subscriptions: [ports, ethernet, queues, lldp, cumulus-pfc, cumulus-fec]
@@ -52,6 +52,17 @@ subscriptions:
       - /lldp/interfaces/interface/neighbors/neighbor/state
     stream-mode: sample
     sample-interval: 5m
+    encoding: proto
+  # For `fabricscope review`. No diagnosis needs it.
+  optics:
+    paths:
+      - /components/component/transceiver/physical-channels/channel/state/input-power/instant
+      - /components/component/transceiver/physical-channels/channel/state/output-power/instant
+      - /components/component/state/temperature/instant
+      - /components/component/state/serial-no
+      - /interfaces/interface/state/transceiver
+    stream-mode: sample
+    sample-interval: 15m
     encoding: proto
   arista-pfc:
     paths:

@@ -10,6 +10,7 @@ from fabricscope.model.errors import FabricscopeError, InputError, UnavailableEr
 
 if TYPE_CHECKING:
     from fabricscope.analytics.incidents.desk import Incidents, incidents
+    from fabricscope.analytics.review.summary import Review, review
     from fabricscope.analytics.sql import Connection, connect
     from fabricscope.analytics.why.answer import Answer
     from fabricscope.batch.analysis import Analysis, analyze
@@ -24,10 +25,12 @@ __all__ = [
     "Incident",
     "Incidents",
     "InputError",
+    "Review",
     "UnavailableError",
     "analyze",
     "connect",
     "incidents",
+    "review",
     "why",
 ]
 
@@ -40,6 +43,8 @@ _HOMES = {
     "Connection": "fabricscope.analytics.sql",
     "connect": "fabricscope.analytics.sql",
     "Incident": "fabricscope.model.incident",
+    "Review": "fabricscope.analytics.review.summary",
+    "review": "fabricscope.analytics.review.summary",
     "Incidents": "fabricscope.analytics.incidents.desk",
     "incidents": "fabricscope.analytics.incidents.desk",
 }

@@ -61,6 +61,13 @@ class HandledIncident(Incident):
         }
         return words.get(self.status, self.status) + f" by {by}" * bool(by)
 
+    @property
+    def mark(self) -> str | None:
+        """A word or three for a list, unless nobody has done anything about it."""
+        if self.status in ("new", "resolved"):
+            return None
+        return self.standing if self.status in ("acknowledged", "closed") else self.status.replace("_", " ")
+
     @classmethod
     def of(cls, incident: Incident, notes: Sequence[Note]) -> Self:
         closing = next((note for note in reversed(notes) if note.action in CLOSINGS), None)

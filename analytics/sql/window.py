@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from fabricscope.ingest.store import Store
+from fabricscope.ingest.store.maintenance.table_files import EXPIRED
+from fabricscope.model.derived_tables import ROLLUPS
 from fabricscope.model.errors import InputError
 from fabricscope.model.incident import Incident
 from fabricscope.model.tables import TABLES
@@ -44,8 +46,11 @@ class Window:
 
 
 def extent(store: Store) -> Window:
-    """From the first sample of any table to the last. A store without times has an extent of no length, at 0."""
+    """From the first sample or roll-up to the last sample. A store without times has an extent of no length, at 0."""
     ranges = [found for table in TIMED if (found := store.time_range(table.name))] or [(0, 0)]
+    for table, rollup in ROLLUPS.items():
+        if store.tables[table].committed(EXPIRED) and (rolled := store.time_range(rollup.name)):
+            ranges.append((rolled[0], rolled[0]))
     return Window(min(first for first, _ in ranges), max(last for _, last in ranges), everything=True)
 
 

@@ -116,7 +116,8 @@ def loss_rule(period: Period) -> Indicator:
     drops, others = drops.filter(lossless), drops.filter(~lossless)
     if others.height:
         listed = ", ".join(map(str, others["queue"].unique().sort()))
-        seen = period.query(f"SELECT DISTINCT device, port, queue FROM queues WHERE queue IN ({listed}) AND {SEEN_PFC}")
+        paused = f"({SEEN_PFC} OR greatest(pfc_rx_per_s, pfc_tx_per_s, paused_fraction, pausing_fraction) > 0)"
+        seen = period.query(f"SELECT DISTINCT device, port, queue FROM queues WHERE queue IN ({listed}) AND {paused}")
         drops = pl.concat([drops, others.join(seen, on=seen.columns, how="semi")])
     drops = drops.sort("n", "device", "port")
     if drops.is_empty():

@@ -14,6 +14,7 @@ import polars as pl
 from fabricscope.analytics.sql.catalog import mentioned, type_name
 from fabricscope.analytics.sql.connection import open_duckdb
 from fabricscope.analytics.sql.window import TIMED, Window
+from fabricscope.analytics.views.rolled import Rolled
 from fabricscope.ingest.store import Store
 from fabricscope.ingest.store.backends.location import Folder
 from fabricscope.model.derived_tables import ROLLUPS, STORED, TAILS
@@ -32,20 +33,36 @@ class Period:
     dataset. It cannot reach S3 without an extension from the network.
     """
 
-    def __init__(self, store: Store, window: Window) -> None:
-        self.store, self.window = store, window
+    def __init__(self, store: Store, window: Window, rolled_up: bool = False) -> None:
+        """With `rolled_up`, `queues` and `ports` may have a roll-up's row in place of its samples, and no counters."""
+        self.store, self.window, self._rolled_up = store, window, rolled_up
         self._listed: dict[str, pl.DataFrame] = {}
+
+    @property
+    def rollup_ns(self) -> int:
+        """The time that one row stands for where roll-ups are used; 0 if none is."""
+        return max((rolled.period_ns for rolled in self._rolled.values()), default=0)
+
+    @cached_property
+    def _rolled(self) -> dict[str, Rolled]:
+        found = (Rolled(self.store, name, self.window, self._files(name)) for name in ROLLUPS if self._rolled_up)
+        return {rolled.rollup.of.name: rolled for rolled in found if rolled.period_ns}
 
     def query(self, sql: str, **parameters: Any) -> pl.DataFrame:
         """The tables with a time column hold only the window's rows, with their rates beside their counters."""
-        files = {table.name: self._paths(table.name) for table in _IN_WINDOW if table.name in mentioned(sql)}
+        sources = {table.name: self._sources(table.name) for table in _IN_WINDOW if table.name in mentioned(sql)}
         # Data files never change, so the same question of the same files has the same answer.
-        key = (sql, repr(parameters), self.window, tuple(files.items()))
+        key = (
+            sql,
+            repr(parameters),
+            self.window,
+            *(self._paths(*one) for own in sources.values() for one in own.items()),
+        )
         if (answer := _ANSWERS.get(key)) is None:
             try:
                 with _database().cursor() as cursor:
-                    for name, paths in files.items():
-                        cursor.execute(f"CREATE TEMP VIEW {name} AS {self._rows(cursor, name, paths)}")
+                    for name in sources:
+                        cursor.execute(f"CREATE TEMP VIEW {name} AS {self._view(cursor, name)}")
                     answer = cursor.sql(sql, params=parameters or None).pl()
             except (duckdb.IOException, duckdb.OutOfMemoryException, duckdb.InvalidInputException) as error:
                 raise self.store.explain(error) from None
@@ -54,12 +71,16 @@ class Period:
 
     def has(self, table: str, column: str) -> bool:
         """Whether the files around the window hold any value of it. This reads only their statistics."""
-        files, nulls = self._files(table), f"null_count.{column}"
-        return nulls in files.columns and bool((files[nulls] < files["num_records"]).any())
+        rolled = self._rolled.get(table)
+        if rolled and (source := rolled.source_of(column)) and _has_values(rolled.files, source[0]):
+            return True
+        return _has_values(self._files(table), column)
 
     @cached_property
     def sample_ns(self) -> int:
         """The usual time between a switch's samples; 1 if there are none."""
+        if self.rollup_ns:
+            return self.rollup_ns
         for table in ("queues", "ports"):
             some = f"SELECT interval_ns FROM {table} WHERE interval_ns > 0 LIMIT 20000"
             if self.has(table, "interval_ns") and (
@@ -82,17 +103,26 @@ class Period:
             self._listed[table] = self.store.tables[table].listing().between(self.window.start_ns, self.window.end_ns)
         return self._listed[table]
 
-    def _paths(self, table: str) -> tuple[str, ...]:
-        files = self._files(table)
+    def _sources(self, table: str) -> dict[str, pl.DataFrame]:
+        """The files that make up its rows, by the table that they are of."""
+        rolled = self._rolled.get(table)
+        return {table: rolled.samples, rolled.rollup.name: rolled.files} if rolled else {table: self._files(table)}
+
+    def _view(self, cursor: duckdb.DuckDBPyConnection, table: str) -> str:
+        own, *rolled_up = (self._rows(cursor, name, files) for name, files in self._sources(table).items())
+        own = f"FROM ({own}) WHERE {self.window.on(str(STORED[table].time))}"
+        return self._rolled[table].beside(own, rolled_up[0], self.window) if rolled_up else own
+
+    def _paths(self, table: str, files: pl.DataFrame) -> tuple[str, ...]:
         names = [] if files.is_empty() else sorted(files["path"])
         return tuple(f"{self.store.tables[table].uri}/{unquote(name)}" for name in names)
 
-    def _rows(self, cursor: duckdb.DuckDBPyConnection, name: str, paths: tuple[str, ...]) -> str:
+    def _rows(self, cursor: duckdb.DuckDBPyConnection, name: str, files: pl.DataFrame) -> str:
         """Files from an older release lack the columns added since."""
-        table, folder = STORED[name], self.store.tables[name]
+        table, folder, paths = STORED[name], self.store.tables[name], self._paths(name, files)
         if paths and not isinstance(folder.location, Folder):
-            cursor.register(f"{name}_files", folder.dataset_of(self._files(name)))
-            return f"FROM {name}_files WHERE {self.window.on(str(table.time))}"
+            cursor.register(f"{name}_files", folder.dataset_of(files))
+            return f"FROM {name}_files"
         listed = ", ".join(sql_literal(glob.escape(path)) for path in paths)
         source = f"read_parquet([{listed}], union_by_name = true, hive_partitioning = false)"
         present = cursor.sql(f"FROM {source}").columns if paths else []
@@ -100,7 +130,12 @@ class Period:
             f'"{one.name}"' if one.name in present else f'NULL::{type_name(one)} AS "{one.name}"'
             for one in table.columns
         )
-        return f"SELECT {columns} " + (f"FROM {source} WHERE {self.window.on(str(table.time))}" if paths else "LIMIT 0")
+        return f"SELECT {columns} " + (f"FROM {source}" if paths else "LIMIT 0")
+
+
+def _has_values(files: pl.DataFrame, column: str) -> bool:
+    nulls = f"null_count.{column}"
+    return nulls in files.columns and bool((files[nulls] < files["num_records"]).any())
 
 
 @cache

@@ -1,25 +1,26 @@
 """One incident: its root, how it spread, the evidence, and what to do."""
 
 import re
-from collections.abc import Callable
 from functools import partial
 
 import streamlit as st
 
 from fabricscope.analytics.alerts.silences import Scope, Silences
+from fabricscope.analytics.incidents.desk import STATES, Incidents
 from fabricscope.analytics.sql.window import Window
 from fabricscope.analytics.views import incidents
 from fabricscope.analytics.views.fabric_map import peers_of
 from fabricscope.analytics.views.period import Period
 from fabricscope.dashboards import charts, incident_parts, maps, markup
+from fabricscope.dashboards.handover import ask_name, attempt, handover, name_given, show_problem
 from fabricscope.dashboards.report import incident_report
-from fabricscope.dashboards.spelling import count, moment, span
+from fabricscope.dashboards.spelling import count, moment, sentence, span
 from fabricscope.dashboards.visit import Visit, chart, fixed_range, once, pick, range_in_url, select, split, time_figure
-from fabricscope.model.errors import FabricscopeError
 from fabricscope.model.incident import Incident
 from fabricscope.model.units import HOUR, parse_duration
 
 _PANEL_HEIGHT = 125
+_STATES = {"": "All incidents"} | {state: sentence(state.replace("_", " ")) for state in STATES}
 
 
 def show(visit: Visit) -> None:
@@ -28,10 +29,16 @@ def show(visit: Visit) -> None:
         return
     store = visit.site.store
     # A fixed range was asked for, perhaps by dragging. Any other would leave the incident a sliver.
-    period = visit.period if "to" in range_in_url() else Period(store, incidents.around(store, incident, visit.whole))
+    period = (
+        visit.period
+        if "to" in range_in_url()
+        else Period(store, incidents.around(store, incident, visit.whole), rolled_up=True)
+    )
     st.html(incident_parts.banner(incident))
     _actions(visit, incident, period.window)
     st.html(incident_parts.facts(incident, visit.whole.end_ns))
+    desk = Incidents(store)
+    handover(desk, desk.handled([incident])[0])
     left, right = split("incident", 1, 1)
     with left:
         if tree := incidents.pause_tree(period, incident):
@@ -70,8 +77,16 @@ def _chosen(visit: Visit) -> Incident | None:
     if not listed:
         st.html(markup.empty("No incident in this range.", "Widen the range to look further back."))
         return None
-    labels = {key: incident_parts.label(one) for key, one in listed.items()}
-    chosen = pick("Incident", "id", labels, pin=True, label_visibility="collapsed")
+    with st.container(horizontal=True):
+        box = st.container()
+        state = pick("Only those that are", "state", _STATES, clears=["id"], label_visibility="collapsed", width=220)
+    wanted_ids = {one.id for one in Incidents(visit.site.store).list(state=state)} | {wanted} if state else listed
+    # One stays listed once it has been chosen, even if acknowledging it takes it out of the filter.
+    if not (labels := {key: incident_parts.label(one) for key, one in listed.items() if key in wanted_ids}):
+        st.html(markup.empty("No such incident in this range."))
+        return None
+    with box:
+        chosen = pick("Incident", "id", labels, pin=True, label_visibility="collapsed")
     return listed[chosen]
 
 
@@ -91,8 +106,7 @@ def _actions(visit: Visit, incident: Incident, window: Window) -> None:
             visit.link("capacity", "Load without it", fail=f"{root.device}:{root.port}" if root.port else root.device)
         st.space("stretch")
         _silence(Silences(store), incident)
-        if problem := st.session_state.pop("silence-problem", None):
-            st.toast(markup.plain(problem), icon=":material/error:", duration="long")
+        show_problem()
         name = re.sub(r"[^\w-]", "_", incident.id)
         report = partial(incident_report, store, incident)
         st.download_button(
@@ -102,11 +116,14 @@ def _actions(visit: Visit, incident: Incident, window: Window) -> None:
 
 def _silence(silences: Silences, incident: Incident) -> None:
     if covering := silences.covering(incident):
-        words = f"{covering.scope}, until {moment(covering.end_ns, HOUR)}: {covering.reason}"
+        words = (
+            f"{covering.scope}, until {moment(covering.end_ns, HOUR)}: {covering.reason}"
+            + f" ({covering.author})" * bool(covering.author)
+        )
         st.html(
             markup.tag("span", markup.badge("silenced"), markup.tag("span", words, style="detail")), width="content"
         )
-        st.button("End silence", on_click=_try, args=(partial(silences.expire, covering.id),))
+        st.button("End silence", on_click=attempt, args=(partial(silences.expire, covering.id),))
         return
     scopes = {"This incident": Scope(incident=incident.id)}
     if incident.root.device and "*" not in incident.root.device:
@@ -114,18 +131,12 @@ def _silence(silences: Silences, incident: Incident) -> None:
 
     def add() -> None:
         scope, length, reason = (st.session_state[f"silence-{key}"] for key in ("scope", "length", "reason"))
-        _try(lambda: silences.add(scopes[scope], parse_duration(length), reason))
+        attempt(lambda: silences.add(scopes[scope], parse_duration(length), reason, author=name_given("silence")))
 
     with st.popover("Silence", icon=":material/notifications_off:"), st.form("silence", border=False):
         st.radio("Send no alerts for", list(scopes), key="silence-scope")
         st.text_input("For how long, such as 45m, 1h or 2d", "2h", key="silence-length")
         st.text_input("Reason", key="silence-reason")
+        ask_name("silence")
         key, clicked = once("silence", add)
         st.form_submit_button("Silence alerts", key=key, on_click=clicked, type="primary")
-
-
-def _try(change: Callable[[], object]) -> None:
-    try:
-        change()
-    except (FabricscopeError, OSError) as error:
-        st.session_state["silence-problem"] = f"Nothing was changed: {error}"

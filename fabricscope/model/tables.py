@@ -179,6 +179,25 @@ EVENTS = Table(
     partition_key="device",
 )
 
+# It is for whoever repairs a link, and no detector reads it. As events, its slow polls set no pace and leave no gap.
+TRANSCEIVERS = Table(
+    "transceivers",
+    "What an optic or cable said of itself. One reading may take several rows.",
+    (
+        _TS,
+        _DEVICE,
+        Column("port", TEXT, "Port that it sits in, if that was said"),
+        Column("component", TEXT, "The switch's own name for it"),
+        Column("lane", INTEGER, "Optical lane; empty for the whole of it, or its weakest lane"),
+        Column("rx_power_dbm", FLOAT, "Light received", unit="dBm"),
+        Column("tx_power_dbm", FLOAT, "Light sent", unit="dBm"),
+        Column("temperature_c", FLOAT, "Its temperature", unit="C"),
+        Column("serial", TEXT, "Its serial number"),
+    ),
+    shape="events",
+    partition_key="device",
+)
+
 PLACEMENT = Table(
     "placement",
     "Which host and port each rank uses.",
@@ -286,6 +305,6 @@ TABLES = {
     table.name: table
     for table in (
         *(LINKS, DEVICES, PLACEMENT, JOBS, DEMAND, SWITCH_SETTINGS, BANDWIDTH_TESTS),
-        *(QUEUES, PORTS, PRIORITIES, COLLECTIVES, PROBES, EVENTS, GPUS),
+        *(QUEUES, PORTS, PRIORITIES, COLLECTIVES, PROBES, EVENTS, GPUS, TRANSCEIVERS),
     )
 }

@@ -157,7 +157,7 @@ def _range_faults(table: Table, column: Column, values: pl.Series) -> Iterator[_
         return
     if column.dtype == pl.Float64:
         yield ~values.is_finite(), f"{name} is not a finite number"
-    if values.min() < 0 and name != "step":  # type: ignore[operator]
+    if values.min() < 0 and name != "step" and column.unit not in ("dBm", "C"):  # type: ignore[operator]
         yield values < 0, f"{name} is before 1970" if column.unit == EPOCH else f"{name} is negative"
     if name == table.time and values.max() > (latest := cells.latest_ns()):  # type: ignore[operator]
         yield values > latest, f"{name} is more than a year in the future"

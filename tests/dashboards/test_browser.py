@@ -65,6 +65,7 @@ def test_from_the_verdict_to_the_roots_queue(tab, demo, tmp_path):
 
     tab.get_by_role("button", name="Silence").click()
     tab.get_by_label("Reason").fill("NIC swap")
+    tab.get_by_test_id("stPopoverBody").get_by_label("Your name").fill("ana")
     tab.get_by_role("button", name="Silence alerts").click()
     expect(tab.get_by_role("button", name="End silence")).to_be_visible()
     assert Silences(store).covering(incident).reason == "NIC swap"

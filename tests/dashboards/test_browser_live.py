@@ -163,6 +163,7 @@ def test_a_silence_stops_the_alerts_to_a_receiver(tab, site):
         tab.get_by_text("Its root device").click()
         tab.get_by_label("For how long").fill("1h")
         tab.get_by_label("Reason").fill("NIC swap")
+        tab.get_by_test_id("stPopoverBody").get_by_label("Your name").fill("ana")
         tab.get_by_role("button", name="Silence alerts").click()
         eventually(lambda: site.told("host0")[-1] == "silenced", _PATIENCE_S)
         expect(tab.get_by_role("button", name="End silence")).to_be_visible()

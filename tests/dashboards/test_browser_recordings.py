@@ -267,6 +267,7 @@ def test_a_silence_lasts_as_long_as_is_typed(tab, site):
     visit(tab, site[0] + "/incident?id=slow", "Incident")
     tab.get_by_role("button", name="Silence").click()
     tab.get_by_label("Reason").fill("GPU swap")
+    tab.get_by_test_id("stPopoverBody").get_by_label("Your name").fill("ana")
     tab.get_by_label("For how long").fill("a while")
     tab.get_by_role("button", name="Silence alerts").click()
     expect(tab.get_by_test_id("stToast")).to_contain_text("is not a duration")

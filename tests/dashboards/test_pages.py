@@ -21,7 +21,7 @@ from tests.sql import stores
 from tests.sql.stores import ODD, append, at, collective_rows, record, storm
 
 VIEWS = [
-    *((page, {}) for page in ("overview", "incident", "fabric", "jobs", "sql", "pipeline")),
+    *((page, {}) for page in ("overview", "incident", "fabric", "jobs", "review", "sql", "pipeline")),
     ("fabric", {"by": "plane"}),
     ("fabric", {"device": ODD}),
     ("fabric", {"device": ODD, "port": "p1"}),

@@ -7,6 +7,7 @@ import sys
 import pytest
 import yaml
 
+from fabricscope.ingest.readers.formats.transceivers import column_of
 from fabricscope.ingest.readers.metrics.paths import built_in_rules, plain, split_path
 from tests.environment import REPOSITORY
 from tests.readers.harness import event, read, write
@@ -29,7 +30,8 @@ def test_gnmic_subscribes_to_every_mapped_path_and_to_no_other():
     mapped = [names(rule.path) for rule in built_in_rules() if rule.path.startswith("/")]
     paths = [names(path) for target in CONFIG["targets"] for path in subscribed(CONFIG, target) if path[0] == "/"]
     assert [rule for rule in mapped if not any(rule[: len(path)] == path for path in paths)] == []
-    assert {path[0] for path in paths if not any(rule[: len(path)] == path for rule in mapped)} == {"lldp"}
+    others = [path for path in paths if not any(rule[: len(path)] == path for rule in mapped)]
+    assert {path[0] for path in others if not column_of("/".join(path))} == {"lldp"}
     used = {name for target in CONFIG["targets"].values() for name in target["subscriptions"]}
     assert used == set(CONFIG["subscriptions"])
     assert CONFIG["outputs"]["kafka"]["insert-key"] is True

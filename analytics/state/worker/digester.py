@@ -8,7 +8,7 @@ from fabricscope.ingest.wire.digest import SHARD, Digest
 from fabricscope.ingest.wire.digest_tables import DIGEST_TABLES, FOR_RULES, PORT_TABLES
 from fabricscope.model.derived_tables import RATES_OF
 from fabricscope.model.schema import Batch, Table
-from fabricscope.model.tables import TABLES
+from fabricscope.model.tables import TABLES, TRANSCEIVERS
 from fabricscope.model.topology import Topology
 
 
@@ -22,6 +22,7 @@ class Digester:
 
     def digest(self, batch: Batch) -> Digest:
         """`batch` has rows with their rates."""
+        batch = {name: frame for name, frame in batch.items() if name != TRANSCEIVERS.name}
         rows = self._watcher.watch(batch) | {name: frame for name, frame in batch.items() if name not in PORT_TABLES}
         rows |= {FOR_RULES + name: batch[name] for name in self._whole if name in batch}
         signals = frozenset(signal for name, frame in batch.items() for signal in signals_in(name, frame))

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from fabricscope.ingest.readers import scalars
-from fabricscope.ingest.readers.formats import lldp, sonic_counters
+from fabricscope.ingest.readers.formats import lldp, sonic_counters, transceivers
 from fabricscope.ingest.readers.json_text import too_deep
 from fabricscope.ingest.readers.metrics.paths import plain, split_path
 from fabricscope.ingest.readers.reading import InputReading
@@ -14,7 +14,7 @@ from fabricscope.ingest.readers.reading import InputReading
 # gnmic writes `queue.0/name`, and Telegraf `queue/0/name`.
 _POSITION = re.compile(r"([\w:-]+)[./]\d+(?=/)")
 _LIST_KEYS = ("name", "index", "id", "interface_id", "priority", "queue_name", "queue_number")
-_PLAIN, _LISTED, _SONIC, _LLDP, _LANZ = range(5)
+_PLAIN, _LISTED, _SONIC, _LLDP, _LANZ, _TRANSCEIVER = range(6)
 
 
 def notification(
@@ -36,6 +36,8 @@ def notification(
         neighbour = {path: leaves.pop(path) for path in list(leaves) if _kind(path) == _LLDP}
         if neighbour:
             reading.session.collector(lldp.Neighbours).add(reading, device, tags | keys, neighbour)
+        if optics := {path: leaves.pop(path) for path in list(leaves) if _kind(path) == _TRANSCEIVER}:
+            transceivers.read_leaves(reading, device, ts_ns, tags | keys, optics)
         reading.counters(device, ts_ns, tags | keys, leaves)
 
 
@@ -68,6 +70,8 @@ def _kind(path: str) -> int:
         return _LANZ
     if _POSITION.search(path):
         return _LISTED
+    if transceivers.column_of(path):
+        return _TRANSCEIVER
     return _LLDP if lldp.is_leaf(lower) else _PLAIN
 
 

@@ -1,4 +1,4 @@
-"""`mlxlink`, as text or JSON: one port's state, speed and physical error counters."""
+"""`mlxlink`, as text or JSON: one port's state, speed, physical error counters and transceiver."""
 
 import re
 from collections.abc import Mapping
@@ -8,10 +8,18 @@ from fabricscope.ingest.readers.formats.ibnetdiscover import LANE_GBPS
 from fabricscope.ingest.readers.formats.terminal import FROM_HOST, Transcript
 from fabricscope.ingest.readers.reading import InputReading
 from fabricscope.ingest.readers.source import Source
+from fabricscope.model.tables import TRANSCEIVERS
 
-_SECTIONS = ("Operational Info", "Physical Counters and BER Info")
+_SECTIONS = ("Operational Info", "Physical Counters and BER Info", "Module Info")
+_MODULE = {
+    "Rx Power Current [dBm]": "rx_power_dbm",
+    "Tx Power Current [dBm]": "tx_power_dbm",
+    "Temperature [C]": "temperature_c",
+    "Vendor Serial Number": "serial",
+}
 _COUNTERS = ("Effective Physical Errors", "Raw Physical Errors Per Lane", "Link Down Counter")
-_FIELD = re.compile(rf"{FROM_HOST}\s*(?P<name>State|Speed|Width|{'|'.join(_COUNTERS)})\s+: *(?P<value>\S.*)")
+_NAMES = "|".join(map(re.escape, (*_COUNTERS, *_MODULE)))
+_FIELD = re.compile(rf"{FROM_HOST}\s*(?P<name>State|Speed|Width|{_NAMES})\s+: *(?P<value>\S.*)")
 _TARGET = re.compile(r"m(?:lx|st)link\b.*? (?:-d|--device)[ =]+(?:\S*/)?([\w:.-]+)(?!\S)")
 _PORT = re.compile(r" (?:-p|--port)[ =]+([\d/]+)")
 # What a loop over adapters echoes before each.
@@ -39,7 +47,7 @@ def read(source: Source, reading: InputReading) -> None:
             # The width follows the speed, and is nothing without it.
             known = {"Speed": fields.pop("Speed", ""), name: fields[name]} if name == "Width" else {name: fields[name]}
             with reading.rejecting(line):
-                reading.counters(device, transcript.time(), {"port": port}, _values(known))
+                _report(reading, device, port, transcript.time(), known)
 
 
 def is_json(record: dict[str, Any]) -> bool:
@@ -50,12 +58,24 @@ def is_json(record: dict[str, Any]) -> bool:
 def read_json(record: dict[str, Any], reading: InputReading) -> None:
     output = record["result"]["output"]
     fields = {
-        name: ",".join(map(str, value["values"])) if isinstance(value, dict) else str(value)
+        name: ",".join(map(str, value.get("values", ()))) if isinstance(value, dict) else str(value)
         for title in _SECTIONS
         for name, value in output.get(title, {}).items()
     }
-    tags = {"port": _port_name(reading.detail("interface"))}
-    reading.counters(reading.detail("device"), reading.time(), tags, _values(fields))
+    _report(reading, reading.detail("device"), _port_name(reading.detail("interface")), reading.time(), fields)
+
+
+def _report(reading: InputReading, device: str, port: str, ts_ns: int, fields: Mapping[str, str]) -> None:
+    if values := _values(fields):
+        reading.counters(device, ts_ns, {"port": port}, values)
+    module: dict[str, str | float] = {}
+    for name in fields.keys() & _MODULE.keys():
+        # A figure for each lane, and then the module's own limits: `0.8,-14.2 [-11.1..4.0]`.
+        text = fields[name].partition("[")[0].strip()
+        if known := [lane for lane in text.split(",") if lane not in ("", "N/A")]:
+            module[_MODULE[name]] = text if _MODULE[name] == "serial" else min(map(float, known))
+    if module:
+        reading.row(TRANSCEIVERS, ts_ns=ts_ns, device=device, port=port, **module)
 
 
 def _port_name(adapter: str) -> str:

@@ -1,0 +1,1 @@
+"""Looking back on a period: what was lost, to what, and which parts to repair."""

@@ -1,0 +1,110 @@
+"""A review in plain words and rows, for the terminal, the page and the report."""
+
+from fabricscope.analytics.review.losses import Loss
+from fabricscope.analytics.review.parts import Part
+from fabricscope.analytics.review.summary import Review
+from fabricscope.analytics.sql.window import Window
+from fabricscope.analytics.views.health import kind_name
+from fabricscope.dashboards.spelling import count, sentence, span, spell
+from fabricscope.model.units import format_duration, format_time
+
+Rows = tuple[str, tuple[str, ...], list[tuple[str, ...]]]
+"""A title, a header and its rows."""
+
+_TYPES = {"nic": "NIC", "gpu": "GPU", "host": "server"}
+_TRENDS = {"rising": "getting worse", "steady": "steady", "falling": "getting better"}
+
+
+def hours(loss: Loss | Part) -> str:
+    if loss.gpu_hours_lost is None:
+        return "not measured"
+    return "at least " * bool(loss.unmeasured) + spell(loss.gpu_hours_lost, "count")
+
+
+def headline(review: Review) -> str:
+    incidents = count(review.incidents, "incident")
+    if not review.incidents:
+        return "No incident in this period." if review.end_ns else "No data yet."
+    if review.gpu_hours_lost is None:
+        return f"{incidents}, at a cost that was not measured."
+    return f"{sentence(hours(review))} GPU-hours were lost to {incidents}."
+
+
+def period(review: Review) -> str:
+    window = Window(review.start_ns, review.end_ns)
+    return f"{span(window)}, {format_duration(window.length_ns)}." if review.end_ns else "The data has no times."
+
+
+def change(review: Review) -> str:
+    if review.change is None:
+        return "no comparison"
+    return (
+        f"{abs(review.change):,.0%} {'more' if review.change > 0 else 'less'}"
+        if abs(review.change) >= 0.005
+        else "no change"
+    )
+
+
+def comparison(review: Review) -> str:
+    if (before := review.before) is None:
+        return "The store does not cover the period before."
+    cost = "cost not measured" if before.gpu_hours_lost is None else f"{hours(before)} GPU-hours"
+    now = "" if review.change is None else f"; now {change(review)}"
+    return f"The period before: {count(before.incidents, 'incident')}, {cost}{now}."
+
+
+def alerts(review: Review) -> str:
+    of = review.alerts
+    if of.false_share is None:
+        return "Nothing called for an alert."
+    return (
+        f"Of {count(of.raised, 'alert')}, {of.pages:,} paged, {of.acknowledged:,} had an answer, "
+        f"and {of.false_alarms:,} ({spell(of.false_share, 'fraction')}) turned out false."
+    )
+
+
+def tables(review: Review) -> list[Rows]:
+    figures, compared = ("Incidents", "GPU-hours lost"), review.before is not None
+
+    def row(name: str, loss: Loss, *more: str) -> tuple[str, ...]:
+        return name, f"{loss.incidents:,}", hours(loss), *more
+
+    kinds = [row(_cause(one.kind), one, *([hours(one.before)] if one.before else [])) for one in review.by_kind]
+    jobs = [
+        row(one.job + (f" ({', '.join(known)})" if (known := [n for n in (one.name, one.user) if n]) else ""), one)
+        for one in review.by_job
+    ]
+    weeks = [row(one.week + " (part)" * one.partial, one) for one in review.by_week]
+    return [
+        ("By cause", ("Cause", *figures, *["Period before"] * compared), kinds),
+        ("By job", ("Job", *figures), jobs),
+        ("By week", ("Week of", *figures), weeks),
+    ]
+
+
+def _cause(kind: str) -> str:
+    return sentence(kind_name(kind)).replace("Gpu", "GPU")
+
+
+def marks(part: Part) -> list[str]:
+    """What it is, and how it stands."""
+    return [_TYPES.get(part.type, part.type), *["open"] * part.is_open, *([_TRENDS[part.trend]] if part.trend else [])]
+
+
+def record(part: Part) -> str:
+    cost = "cost not measured" if part.gpu_hours_lost is None else f"{hours(part)} GPU-hours lost"
+    seen = f" Last seen {format_time(part.last_seen_ns)[:16]} UTC." * bool(part.last_seen_ns)
+    return (
+        f"{', '.join(map(_cause, part.kinds))}: {count(part.relapses, 'relapse')}, "
+        f"{count(part.incidents, 'incident')}, {cost}.{seen}"
+    )
+
+
+def evidence(part: Part) -> list[str]:
+    ends: dict[str, list[str]] = {}
+    for one in part.counts:
+        ends.setdefault(f"{one.device}:{one.port}", []).append(
+            f"{one.count:,} {one.what}" + f" ({one.trend})" * bool(one.trend)
+        )
+    counted = [f"{end} counted {', '.join(figures)}." for end, figures in ends.items()]
+    return [*part.evidence, *counted, *(f"Transceiver {one}." for one in part.transceivers)]
