@@ -16,6 +16,8 @@ LONGEST_LINE = 4000
 
 _COLOUR = r"\x1b\[[0-9;?]*[A-Za-z]"
 _PROMPT_OR_DATE = r"\$ |# | UTC(?: 20[0-9][0-9])? *$"
+# A search for more than 64 words loses its vector instructions, and takes three times as long.
+_WORDS_A_SEARCH = 56
 _KEPT_LAST = 16
 
 
@@ -35,12 +37,14 @@ class Patterns:
         for number, (pattern, _) in enumerate(self._all):
             for word in pattern.contains:
                 self._words.setdefault(word, []).append(number)
-        self._any_word = "|".join([*map(pl.escape_regex, self._words), _PROMPT_OR_DATE])
+        parts = [*map(pl.escape_regex, self._words), _PROMPT_OR_DATE]
+        searches = ("|".join(parts[at : at + _WORDS_A_SEARCH]) for at in range(0, len(parts), _WORDS_A_SEARCH))
+        self._has_a_word = pl.any_horizontal(map(pl.col("line").str.contains, searches))
 
     def candidates(self, lines: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
         """Of rows with a `line`: those to read now, and those of which only the last of each `owner` are wanted."""
         line = pl.col("line")
-        found = lines.filter(line.str.contains(self._any_word))
+        found = lines.filter(self._has_a_word)
         last = [found.clear().with_columns(owner=line)]
         for pattern in (pattern for pattern, _ in self._all if pattern.once_for or pattern.last_of):
             if not (ours := found["line"].str.contains_any(list(pattern.contains))).any():
