@@ -202,5 +202,5 @@ def _patterns(reading: InputReading) -> Patterns:
 
 
 def _numbered(block: str, before: int) -> pl.DataFrame:
-    lines = pl.Series([block]).str.split("\n")[0].alias("line")
-    return lines[: len(lines) - block.endswith("\n")].to_frame().with_row_index("number", before + 1)
+    """The empty line in front keeps any text from being taken for compressed data."""
+    return pl.read_lines(b"\n" + block.encode(errors="replace"), name="line").with_row_index("number", before)[1:]

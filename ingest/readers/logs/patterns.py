@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from functools import cache
+from functools import cache, lru_cache
 from importlib.resources import files
 from typing import Any
 
@@ -18,6 +18,7 @@ _COLOUR = r"\x1b\[[0-9;?]*[A-Za-z]"
 _PROMPT_OR_DATE = r"\$ |# | UTC(?: 20[0-9][0-9])? *$"
 # A search for more than 64 words loses its vector instructions, and takes three times as long.
 _WORDS_A_SEARCH = 56
+_ANY_DIGIT = str.maketrans("123456789", "000000000")
 _KEPT_LAST = 16
 
 
@@ -32,7 +33,9 @@ class Patterns:
             for pattern in patterns
         ]
         self._all = [(pattern, re.compile(pattern.match)) for pattern in (*added, *built_in)]
-        self._prefixes = [re.compile(prefix) for prefix in (*data["prefixes"], *added_prefixes)]
+        self._prefixes = [re.compile(prefix) for prefix in data["prefixes"]]
+        self._added_prefixes = [re.compile(prefix) for prefix in added_prefixes]
+        self._prefixes_in = lru_cache(4096)(self._find_prefixes)
         self._words: dict[str, list[int]] = {}
         for number, (pattern, _) in enumerate(self._all):
             for word in pattern.contains:
@@ -80,9 +83,13 @@ class Patterns:
                 yield pattern, before, fields
                 start = match.end()
 
+    def _find_prefixes(self, shape: str) -> list[re.Pattern[str]]:
+        """Most lines' prefixes differ only in their digits, which no built-in one tells apart."""
+        return [prefix for prefix in self._prefixes if prefix.search(shape)] + self._added_prefixes
+
     def _prefix_fields(self, before: str) -> dict[str, Any]:
         fields: dict[str, Any] = {}
-        for prefix in self._prefixes if before else ():
+        for prefix in self._prefixes_in(before.translate(_ANY_DIGIT)):
             at = 0
             while at <= len(before) and (match := prefix.search(before, at)):
                 fields, at = fields | _filled(match), max(match.end(), at + 1)

@@ -2,6 +2,7 @@
 # Only the text that `match` covers is stored, so let it cover nothing that a user's program could have written.
 
 # What launchers and collectors put before a message. Where two give the same field, the later in this list wins.
+# None may tell one digit from another.
 prefixes:
   - '^(?!rank)(?P<device>[A-Za-z][\w.-]*\d[\w.-]*|\d+\.\d+\.\d+\.\d+): '  # pdsh, clush, DeepSpeed
   - '^\[pod/(?P<device>[\w.-]+)/'  # kubectl logs --prefix
