@@ -9,7 +9,7 @@ from fabricscope.dashboards.charts import AMBER, GREY, PURPLE, VERMILLION, Panel
 from fabricscope.dashboards.markup import Html, tag
 from fabricscope.dashboards.spelling import clock, count, moment, sentence, spell
 from fabricscope.model.incident import Incident, JobImpact
-from fabricscope.model.units import HOUR, format_duration
+from fabricscope.model.units import HOUR, format_duration, format_gpu_time
 
 _MOST_VICTIMS = 200
 _DONE = {"ack": "acknowledged", "note": "noted", "close": "closed", "false_alarm": "closed as a false alarm"}
@@ -45,7 +45,7 @@ def card(incident: Incident, now_ns: int, silenced: bool) -> Html:
     if incident.jobs:
         reach.append(f"{count(len(incident.jobs), 'job')} on {count(sum(job.gpus for job in incident.jobs), 'GPU')}")
     if incident.gpu_hours_lost:
-        reach.append("at least " * bool(incident.unmeasured_jobs) + f"{_gpu_time(incident.gpu_hours_lost)} lost")
+        reach.append("at least " * bool(incident.unmeasured_jobs) + f"{format_gpu_time(incident.gpu_hours_lost)} lost")
     elif incident.unmeasured_jobs:
         reach.append("cost not measured")
     return tag(
@@ -117,16 +117,11 @@ def facts(incident: Incident, now_ns: int) -> Html:
             ("Victim ports", f"{len(victims):,}", spread if victims else "None was traced to it"),
             (
                 "Training time lost",
-                _gpu_time(lost) if lost is not None else "not measured" if incident.jobs else "unknown",
+                format_gpu_time(lost) if lost is not None else "not measured" if incident.jobs else "unknown",
                 gpus if incident.jobs else "No job is linked to it",
             ),
         ]
     )
-
-
-def _gpu_time(hours: float) -> str:
-    size, unit = (1, "GPU-h") if hours >= 1 else (60, "GPU-min") if hours >= 1 / 60 else (3600, "GPU-s")
-    return spell(hours * size, unit)
 
 
 def _place(device: str | None, port: str | None) -> str | None:
@@ -170,7 +165,7 @@ def evidence(incident: Incident, now_ns: int) -> Html:
                 one.job,
                 f"{one.gpus:,}",
                 _step_time(one),
-                "not measured" if one.gpu_hours_lost is None else _gpu_time(one.gpu_hours_lost),
+                "not measured" if one.gpu_hours_lost is None else format_gpu_time(one.gpu_hours_lost),
             )
             for one in incident.jobs
         ]

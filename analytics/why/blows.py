@@ -43,8 +43,9 @@ def sort_incidents(run: Run) -> Bearing:
         elif incident.severity != "info" and not is_of_a_job(incident) and _is_in_time(run, incident):
             (near if _is_near(run, incident) else elsewhere).append(incident)
     slack_ns = min(SLACK_NS, run.span.length_ns // 10) if run.span else SLACK_NS
-    survived = [one for one in near if (run.heard_ns or 0) > one.start_ns + slack_ns]
-    near = [one for one in near if one not in survived]
+    outlived_ns = run.heard_ns - slack_ns if run.heard_ns else -1
+    survived = [one for one in near if one.start_ns < outlived_ns]
+    near = [one for one in near if one.start_ns >= outlived_ns]
     # The diagnosis has weighed them as causes of what the job reported, and found against them.
     if any(one.is_proven and one.incident.layer != "unknown" and one.incident.severity == "page" for one in blows):
         near, elsewhere = [], near + elsewhere

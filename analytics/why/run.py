@@ -121,9 +121,13 @@ class Run:
         if window:
             begun, going = pl.col("start_ns") <= window.end_ns, pl.col("end_ns") >= window.start_ns
             placed = placed.filter(begun.fill_null(True), going.fill_null(True))
+        return self._reporting_hosts.union(map(self.host_of, placed["host"].drop_nulls().unique()))
+
+    @cached_property
+    def _reporting_hosts(self) -> set[str]:
         # RAS knows a host only by its address.
         logged = (one.device for one in self.events if one.source != "ras")
-        return {self.host_of(name) for name in (*placed["host"], *self._ranks["host"], *logged) if name}
+        return {self.host_of(name) for name in {*self._ranks["host"], *logged} if name}
 
     def host_of(self, device: str) -> str:
         """The server that a NIC or a full name stands for."""

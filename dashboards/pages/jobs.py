@@ -34,12 +34,10 @@ def show(visit: Visit) -> None:
     if not records.jobs and not st.query_params.get("job"):
         st.html(markup.empty("No job timings in this range.", _SOURCES))
         return
-    controls = st.container(horizontal=True, vertical_alignment="bottom")
-    with controls:
-        hit = (job for one in visit.incidents for job in incidents.jobs_of(one))
-        worst = next(hit, None) or next(iter(names or records.jobs), None)
-        options = {name: name for name in sorted(records.jobs, key=natural_key)}
-        job = pick("Job", "job", options, default=worst, clears=("collective",), any_value=True, pin=True, width=220)
+    hit = (job for one in visit.incidents for job in incidents.jobs_of(one))
+    worst = next(hit, None) or next(iter(names or records.jobs), None)
+    options = {name: name for name in sorted(records.jobs, key=natural_key)}
+    job = pick("Job", "job", options, default=worst, clears=("collective",), any_value=True, pin=True, width=220)
     if job in records.jobs:
         st.html(answer_card(explain(records, job), is_stale=visit.current and bool(visit.fresh.why)))
     visit.list_incidents(incidents.of_job(visit.incidents, job))
@@ -53,7 +51,7 @@ def show(visit: Visit) -> None:
         st.html(markup.empty("This job finished no collective in this range."))
         _ranks(visit, job, None)
         return
-    with controls:
+    with st.container(horizontal=True, vertical_alignment="bottom"):
         labels = {key: _label(rows[key]) for key in sorted(rows)}
         chosen = pick("Collective", "collective", labels, default=next(iter(rows)), any_value=True, pin=True, width=300)
         st.space("stretch")

@@ -135,7 +135,10 @@ class _Inquiry:
             readers = readers.model_copy(update={"from_time": str(spans[-1][0]), "to_time": str(spans[-1][1])})
         # What was said of each file is not about a server.
         readers = readers.model_copy(update={name: getattr(type(readers)(), name) for name in _OF_FILES})
-        self.read(urls, None, self._config.model_copy(update={"readers": readers}))
+        try:
+            self.read(urls, None, self._config.model_copy(update={"readers": readers}))
+        except InputError as error:  # the job may be older than all that the server keeps
+            self.notes.append(f"The answer is without Prometheus: {error}")
 
     def diagnosed_together(self, job: str | None) -> Records:
         """Only a diagnosis of all sources at once can lay a timeout in one to a fault in another."""

@@ -172,6 +172,9 @@ def test_prometheus_is_asked_for_the_time_of_the_job(tmp_path):
     ]
     with prometheus(tmp_path / "server", "--storage.tsdb.retention.time=100y", history=history) as url:
         answer = fabricscope.why([hang(tmp_path), url])
+        older = fabricscope.why([saved(tmp_path, "slurm-9.out", joined(4, second=-9 * HOURS)), url])
+    assert older.verdict == "unknown"
+    assert "without Prometheus" in older.notes[-1]
     assert (answer.verdict, places(answer)) == ("host", [("gpu1", None, 1, (3,))])
 
 
