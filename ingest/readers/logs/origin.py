@@ -22,6 +22,8 @@ def slurm_job(path: Path) -> str | None:
 
 def folder_job(path: Path) -> str:
     """The nearest folder that is not one of a single rank, host or attempt."""
+    if path.resolve().parent.name == "fd":  # as in /dev/stdin
+        return "stdin"
     return next((one.name for one in path.resolve().parents if not _PART_OF_A_JOB.fullmatch(one.name)), "") or "job"
 
 
