@@ -36,6 +36,8 @@ log = logging.getLogger(__name__)
 
 # Slow polls are spread over their interval, so they are evaluated as they come.
 LONGEST_TICK_NS = SECOND
+# A tick's work, and so an alert's delay, grows with the devices polled in it. With more than these, it is halved.
+_POLLS_A_TICK = 12_000
 # A silence of more polls than this is evaluated before it ends, so that it is seen as a gap.
 _GAP_POLLS = 3
 # Rows that are late by up to this many ticks join the next snapshot. One of their own would show half a tick.
@@ -68,7 +70,10 @@ class Correlator:
 
     @property
     def tick_ns(self) -> int:
-        return min(self.ports.interval_ns, LONGEST_TICK_NS)
+        if (interval_ns := self.ports.interval_ns) <= LONGEST_TICK_NS:
+            return interval_ns
+        polls = len(self.ports.devices) * LONGEST_TICK_NS // interval_ns
+        return LONGEST_TICK_NS // 2 if polls > _POLLS_A_TICK else LONGEST_TICK_NS
 
     @property
     def look_back_ns(self) -> int:

@@ -17,6 +17,7 @@ from fabricscope.config import Config
 from fabricscope.model.tables import COLLECTIVES, LINKS
 from fabricscope.model.topology import Topology, numbered_names
 from fabricscope.model.units import MINUTE, MS, SECOND
+from fabricscope.recorder import Recorder
 from tests.analytics.made_up import EPOCH, FULL, STORM, analysis, job, links, queues, raised
 from tests.analytics.test_job_faults import hung_job, slow_rank
 
@@ -117,6 +118,14 @@ def test_more_snapshots_a_second_open_and_end_nothing_sooner_than_its_samples_al
     assert len(sooner) > 2
     assert [one[:3] for one in sooner] == [one[:3] for one in each_second]
     assert all(abs(one[3] - other[3]) <= 1 for one, other in zip(sooner, each_second, strict=True))
+
+
+@pytest.mark.parametrize(("every_s", "most", "tick_ms"), [(2, 5, 1000), (2, 4, 500), (1, 1, 1000)])
+def test_a_large_fabric_that_is_polled_slowly_is_evaluated_more_often(monkeypatch, every_s, most, tick_ms):
+    monkeypatch.setattr(correlation, "_POLLS_A_TICK", most)
+    correlator = Correlator(DiagnosisSettings())
+    correlator.feed(Recorder(Config(), None).take({"queues": queues(samples=3, every=every_s * SECOND)}), -1)
+    assert correlator.tick_ns == tick_ms * MS
 
 
 @pytest.mark.parametrize("groups", [1, 2])
