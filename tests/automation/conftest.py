@@ -1,0 +1,1 @@
+from tests.alerts.conftest import hook, service  # noqa: F401
