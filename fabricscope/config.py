@@ -11,6 +11,7 @@ from fabricscope.ingest.kafka.connect import KafkaSettings
 from fabricscope.ingest.readers import ReaderSettings
 from fabricscope.ingest.store.maintenance.schedule import UpkeepSettings
 from fabricscope.model.errors import InputError
+from fabricscope.model.secret import Secret
 from fabricscope.model.settings import Duration, Settings, parse_yaml, validate
 from fabricscope.model.units import SECOND
 
@@ -24,12 +25,18 @@ class PipelineSettings(UpkeepSettings):
     """The time that one row of the `tails` table covers."""
 
 
+class ApiSettings(Settings):
+    token: Secret | None = None
+    """What clients send as a bearer token. Without one, the API is served only on loopback."""
+
+
 class Config(Settings):
     kafka: KafkaSettings = KafkaSettings()
     readers: ReaderSettings = ReaderSettings()
     pipeline: PipelineSettings = PipelineSettings()
     diagnosis: DiagnosisSettings = DiagnosisSettings()
     alerts: AlertSettings = AlertSettings()
+    api: ApiSettings = ApiSettings()
     capacity: CapacitySettings = CapacitySettings()
 
 

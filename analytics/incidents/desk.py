@@ -45,6 +45,7 @@ class Incidents:
         job: str | None = None,
         device: str | None = None,
         since_ns: int | None = None,
+        revision: int | None = None,
     ) -> Sequence[HandledIncident]:
         """Open ones first, and then the most harmful. `state` may also be a `status`; `severity` is the lowest."""
         for name, value, known in (
@@ -56,7 +57,7 @@ class Incidents:
                 raise InputError(f"the {name} is one of {', '.join(known)}, not {value!r}")
         least = next((rank for name, rank in SEVERITY_RANK.items() if name == severity), 0)
         on_device = self._names_of(device) if device else set()
-        found = self.handled(sorted(by_harm(self._store.incidents()), key=lambda one: one.state != "open"))
+        found = self.handled(sorted(by_harm(self._store.incidents(revision)), key=lambda one: one.state != "open"))
         return [
             one
             for one in found

@@ -20,6 +20,7 @@ from fabricscope.model.incident import Incident, Severity, by_harm
 from fabricscope.model.status import ServiceStatus
 from fabricscope.model.tables import REJECTS
 from fabricscope.model.units import SECOND
+from fabricscope.service.api import Api, is_loopback
 
 MAX_ROOTS = 20
 MAX_TAILS = 50
@@ -135,15 +136,23 @@ class MetricsServer:
         registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         registry.register(latest)
+        self.api: Api | None = None
+        """Answers what is under /api, once there is a store."""
+        outer = self
 
         class Handler(BaseHTTPRequestHandler):
             timeout = 10
 
             def do_GET(self) -> None:
-                code, body = _answer(self.path.partition("?")[0], latest, registry)
+                code: int
+                if outer.api and self.path.startswith("/api/"):
+                    code, body, headers = outer.api.answer(self.path, self.headers)
+                else:
+                    code, body = _answer(self.path.partition("?")[0], latest, registry)
+                    headers = {"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
                 self.send_response(code)
-                self.send_header("Content-Type", CONTENT_TYPE_PLAIN_0_0_4)
-                self.send_header("Content-Length", str(len(body)))
+                for name, value in {**headers, "Content-Length": str(len(body))}.items():
+                    self.send_header(name, value)
                 self.end_headers()
                 self.wfile.write(body)
 
@@ -163,6 +172,7 @@ class MetricsServer:
                 f"cannot serve /metrics on {host}:{port}: {error.strerror}; choose another address"
             ) from None
         self.port: int = self._server.server_address[1]
+        self.on_loopback = is_loopback(str(self._server.server_address[0]))
         threading.Thread(target=self._server.serve_forever, args=(0.1,), name="metrics", daemon=True).start()
 
     def update(
@@ -185,8 +195,10 @@ class MetricsServer:
 def _answer(path: str, latest: _Latest, registry: CollectorRegistry) -> tuple[int, bytes]:
     if path == "/metrics":
         return 200, generate_latest(registry)
+    if path.startswith("/api/"):
+        return 503, b"Starting.\n"
     if path not in ("/healthz", "/readyz"):
-        return 404, b"Try /metrics, /healthz or /readyz.\n"
+        return 404, b"Try /metrics, /healthz, /readyz or /api/v1/incidents.\n"
     if latest.age_s > STALLED_S:
         return 503, b"The service's loop has stalled.\n"
     return (503, b"Starting.\n") if path == "/readyz" and not latest.families else (200, b"OK\n")

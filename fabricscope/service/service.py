@@ -23,6 +23,7 @@ from fabricscope.model.errors import UnavailableError
 from fabricscope.model.incident import Incident
 from fabricscope.model.status import Role, ServiceStatus
 from fabricscope.model.units import SECOND
+from fabricscope.service.api import Api
 from fabricscope.service.assignment import POLL_S, Assignment, InterruptedAssignmentError
 from fabricscope.service.correlation import Correlation, is_behind
 from fabricscope.service.metrics import MetricsServer
@@ -56,6 +57,8 @@ class Service:
     ) -> None:
         self._config, self._store, self._transport = config, store, transport
         self._metrics, self._announce, self._role = metrics, announce, role
+        if metrics:
+            metrics.api = Api(store, config, metrics.on_loopback)
         place = hashlib.sha256(os.fsencode(store.location)).hexdigest()[:8]
         self.worker_id, self._group = worker_id or f"worker-{place}", f"{config.kafka.consumer_group}.{place}"
         self.tally = Tally()

@@ -127,9 +127,10 @@ class Store:
         ).sort("revision")
         return [(revision, Incident.model_validate_json(document)) for revision, document in rows.iter_rows()]
 
-    def incidents(self) -> list[Incident]:
-        """Every incident as it now stands."""
+    def incidents(self, revision: int | None = None) -> list[Incident]:
+        """Every incident as it now stands, or as it stood at that revision of the log."""
         log = self.read(INCIDENT_LOG.name, columns=["revision", "id", "document"]).sort("revision")
+        log = log if revision is None else log.filter(pl.col("revision") <= revision)
         newest = log.unique("id", keep="last", maintain_order=True)
         return [Incident.model_validate_json(document) for document in newest["document"]]
 

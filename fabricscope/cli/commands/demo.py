@@ -48,7 +48,10 @@ def command(
         opened, control = Store.create(store or scratch / "store"), None
         if not headless:
             control = DemoControl(scratch / "control")
-            say(f"Dashboard: {stack.enter_context(DashboardServer(opened.location, port, control)).url}", "bold")
+            url = stack.enter_context(DashboardServer(opened.location, port, control)).url
+            say(f"Dashboard: {url}", "bold")
+            linked = settings.alerts.model_copy(update={"dashboard_url": url.rstrip("/")})
+            settings = settings.model_copy(update={"alerts": linked})
         if kafka == "local":
             kafka = stack.enter_context(LocalBroker(0, scratch / "kafka", progress=note)).address
             note(f"Kafka: {kafka}")

@@ -47,7 +47,9 @@ def command(
     ] = None,
     metrics: Annotated[
         str | None,
-        typer.Option(help="Where to serve /metrics, or off. By default 127.0.0.1:9464.", metavar="HOST:PORT"),
+        typer.Option(
+            help="Where to serve /metrics and the API, or off. By default 127.0.0.1:9464.", metavar="HOST:PORT"
+        ),
     ] = None,
     role: Annotated[
         Role, typer.Option(help="Only store some shards of the telemetry, or only diagnose and alert.")
