@@ -51,6 +51,7 @@ SelectType=select/cons_tres
 SelectTypeParameters=CR_Core
 SchedulerParameters=batch_sched_delay=0,sched_interval=1,sched_min_interval=0
 GresTypes=gpu
+SlurmdTimeout=0
 AccountingStorageType=accounting_storage/slurmdbd
 AccountingStorageHost=127.0.0.1
 AccountingStoragePort={dbd}
@@ -97,8 +98,8 @@ class Slurm:
 
 
 @contextmanager
-def slurm_cluster():
-    """Starts every daemon with state of its own, and stops them and their jobs."""
+def slurm_cluster(absent=()):
+    """Starts every daemon with state of its own, and stops them and their jobs. `absent` nodes have no daemon."""
     require(*_PROGRAMS)
     host = socket.gethostname()
     if not ipaddress.ip_address(socket.gethostbyname(host)).is_loopback:
@@ -106,7 +107,11 @@ def slurm_cluster():
     with ExitStack() as stack:
         # A socket's path must be short, which pytest's folders are not.
         slurm = Slurm(folder := Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm-"))))
-        ports = _configure(folder, host.partition(".")[0])
+        # Their ports are held and never listened on, so the controller's calls reach no other program.
+        held = {node: stack.enter_context(socket.socket()) for node in absent}
+        for one in held.values():
+            one.bind(("127.0.0.1", 0))
+        ports = _configure(folder, host.partition(".")[0], {node: one.getsockname()[1] for node, one in held.items()})
 
         def start(name, *command):
             with_config = ["env", f"SLURM_CONF={folder}/slurm.conf", *command]
@@ -126,18 +131,20 @@ def slurm_cluster():
         eventually(lambda: _listens(ports["controller"]))
         for node in NODES:
             start(node, "slurmd", "-D", "-N", node)
-        eventually(lambda: slurm.run("sinfo", "-h", "-o", "%T %D", check=False).split() == ["idle", str(len(NODES))])
+        states = ("sinfo", "-h", "-n", ",".join(NODES), "-o", "%T %D")
+        eventually(lambda: slurm.run(*states, check=False).split() == ["idle", str(len(NODES))])
         stack.callback(eventually, lambda: not slurm.run("squeue", "-h"))
         stack.callback(slurm.run, "scancel", "--partition=train")
         yield slurm
 
 
-def _configure(folder, host):
+def _configure(folder, host, absent):
     ports = {name: free_port() for name in ("database", "dbd", "controller")}
     values = {"folder": folder, "host": host, "user": getpass.getuser(), "password": os.urandom(12).hex(), **ports}
     nodes = [
         f"NodeName={node} NodeHostname={host} NodeAddr=127.0.0.1 Port={free_port()} CPUs=8 Gres=gpu:8" for node in NODES
     ]
+    nodes += [f"NodeName={node} NodeHostname={host} NodeAddr=127.0.0.1 Port={port}" for node, port in absent.items()]
     files = {
         "munge.key": os.urandom(64).hex(),
         "slurmdbd.conf": (_SHARED + _ACCOUNTING).format(**values),

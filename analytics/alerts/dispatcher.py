@@ -9,6 +9,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from fabricscope.analytics.alerts.alertmanager import Alertmanager
+from fabricscope.analytics.alerts.draining.drainer import Drainer
+from fabricscope.analytics.alerts.draining.schedulers import SCHEDULERS
 from fabricscope.analytics.alerts.log import IncidentLog
 from fabricscope.analytics.alerts.notice import DeliveryError, Receiver
 from fabricscope.analytics.alerts.outbox import Outbox
@@ -30,6 +32,8 @@ FIRST_RETRY_S, LONGEST_RETRY_S = 0.5, 30.0
 STALLED_S = 120.0
 _LONGEST_RETRY_AFTER_S = 300.0
 
+_Outbox = Outbox | TopicOutbox | Drainer
+
 
 class Delivery(NamedTuple):
     receiver: str
@@ -40,7 +44,7 @@ class Delivery(NamedTuple):
 
 
 class _Courier(threading.Thread):
-    def __init__(self, name: str, outbox: Outbox | TopicOutbox, dispatcher: "Dispatcher", idle_s: float) -> None:
+    def __init__(self, name: str, outbox: _Outbox, dispatcher: "Dispatcher", idle_s: float) -> None:
         super().__init__(name=f"alerts-{name}", daemon=True)
         self.woken, self.closing = threading.Event(), threading.Event()
         self._receiver, self._outbox, self._dispatcher, self._idle_s = name, outbox, dispatcher, idle_s
@@ -96,6 +100,7 @@ class Dispatcher:
         self._store, self._transport, self._topics = store, transport, Topics(kafka_settings)
         self._settings = settings = settings or AlertSettings()
         self._receivers = {name: _receiver(name, settings) for name in settings.receivers}
+        self._scheduler = SCHEDULERS[settings.drain.scheduler](settings.drain) if settings.drain else None
         self._log, self.silences = IncidentLog(store), Silences(store)
         self._couriers: list[_Courier] = []
         self._catching_up, self._pulse = False, time.monotonic()
@@ -106,11 +111,13 @@ class Dispatcher:
         self.set_catching_up(self._catching_up)
         self.silences.plan(settings.silences)
         shared = (settings, self._store, self._log, self.silences)
-        outboxes: dict[str, Outbox | TopicOutbox] = {
+        outboxes: dict[str, _Outbox] = {
             name: Outbox(name, receiver, *shared) for name, receiver in self._receivers.items()
         }
         if settings.kafka and self._transport:
             outboxes[TOPIC] = TopicOutbox(self._transport, self._topics, *shared)
+        if settings.drain and self._scheduler:
+            outboxes[f"drain:{settings.drain.scheduler}"] = Drainer(self._scheduler, settings.drain, *shared[1:])
         idle_s = min(1.0, settings.repeat_interval / SECOND / 2)
         self._couriers = [_Courier(name, outbox, self, idle_s) for name, outbox in outboxes.items()]
         for courier in self._couriers:

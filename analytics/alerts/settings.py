@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
+from fabricscope.analytics.alerts.draining.settings import DrainSettings
 from fabricscope.analytics.alerts.silences import PlannedSilence
 from fabricscope.model.http_access import HttpAccess, checked_url
 from fabricscope.model.incident import Severity
@@ -57,6 +58,8 @@ class AlertSettings(Settings):
     repeat_interval: Duration = MINUTE
     """How often firing alerts and the heartbeat are posted again."""
     silences: tuple[PlannedSilence, ...] = ()
+    drain: DrainSettings | None = None
+    """The scheduler in which faulty nodes are drained."""
 
     @field_validator("repeat_interval")
     @classmethod

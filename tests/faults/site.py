@@ -24,9 +24,9 @@ from tests.waiting import eventually
 class Site:
     """A fabric that publishes to Kafka, and services that read it into one store."""
 
-    def __init__(self, stack, folder, address, kafka_settings, receivers):
+    def __init__(self, stack, folder, address, kafka_settings, receivers, epoch_ns=None, **alerts):
         self._stack, self._folder, self._address = stack, folder, address
-        self.simulation, self.sent = Simulation(load_scenario("pause_storm"), seed=1), []
+        self.simulation, self.sent = Simulation(load_scenario("pause_storm"), seed=1, epoch_ns=epoch_ns), []
         self.transport = stack.enter_context(closing(connect(address)))
         self.publisher = stack.enter_context(closing(Publisher(self.transport, kafka_settings)))
         self.publisher.publish(self.simulation.static)
@@ -34,7 +34,7 @@ class Site:
         config = {
             "kafka": {"topic_prefix": kafka_settings.topic_prefix},
             "pipeline": {"commit_every": "500ms"},
-            "alerts": {"receivers": receivers},
+            "alerts": {"receivers": receivers, **alerts},
         }
         (folder / "config.yaml").write_text(yaml.safe_dump(config))
 

@@ -1,0 +1,1 @@
+"""The receiver that takes a faulty node out of its scheduler, and puts it back."""
