@@ -84,6 +84,7 @@ HUNG = {
     "timed out": (lambda rank: recorder(done(1), *[recorder_entry(2, retired=True, **TIMEOUT)] * (rank != 1)), 10),
     "gloo": (lambda rank: gloo(1) if rank == 1 else gloo(2, retired=False), 0),
     "gloo, timed out": (lambda rank: gloo(1 if rank == 1 else 2), 1),
+    "gloo, dumped as it raised": (lambda rank: gloo(1 if rank == 1 else 2, retired=rank > 1), 0),
     "a batch": (lambda rank: recorder(*batch(1, rank), *batch(2, rank, "scheduled") * (rank == 0)), 0),
     "a subgroup": (subgroups, 0),
     "for hours": (lambda rank: recorder(done(1), *[started(2, dumped_s=7202)] * (rank != 1)), 59),

@@ -132,6 +132,9 @@ class _Job:
             seqs = sorted({entry.seq for entry in by_rank.values()})
             # Ranks that fail all stop at one place. Dumps of a running job, taken one after another, do not.
             behind = [entry for entry in by_rank.values() if entry.seq < seqs[-1]]
+            if len(behind) == 1 and behind[0].on_cpu and len(seqs) == 2:
+                # All the others have gone past it, so it has ended and is only not retired yet.
+                behind[0].pending = False
             calls = {(entry.op, entry.op == ALL_TO_ALL or entry.size) for entry in by_rank.values()}
             differ = len(seqs) == 1 < len(calls)
             if differ or (len(seqs) == 2 and not any(entry.pending for entry in behind)):
