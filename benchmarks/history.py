@@ -1,12 +1,12 @@
-"""SQL over the last five minutes as history grows, and what upkeep costs. Times are CPU time; the rows are generated.
+"""SQL over the last five minutes as history grows, and what maintenance costs. In CPU time, on generated rows.
 
     python -m benchmarks.history files [--files 40000] [--ports 1024]
-    python -m benchmarks.history queries [--ports 1024] [--no-upkeep]
-    python -m benchmarks.history upkeep [--ports 1048576] [--polls 12]
+    python -m benchmarks.history queries [--ports 1024] [--no-maintenance]
+    python -m benchmarks.history maintenance [--ports 1048576] [--polls 12]
 
 `files` compares 400 live files with many, and exits with 1 if a cost that should be flat is not.
 `queries` writes every row of its history, which is therefore shorter.
-Without upkeep every commit stays a file, as it does in a fabric so large that no file is small.
+Without maintenance every commit stays a file, as it does in a fabric so large that no file is small.
 """
 
 import argparse
@@ -35,7 +35,7 @@ from fabricscope.analytics.views.freshness import freshness
 from fabricscope.analytics.views.period import Period, forget_answers
 from fabricscope.ingest.store import Store
 from fabricscope.ingest.store.delta.table import WriterState
-from fabricscope.ingest.store.maintenance.schedule import MERGED_ROWS_A_ROUND, Upkeep, UpkeepSettings
+from fabricscope.ingest.store.maintenance.schedule import MERGED_ROWS_A_ROUND, MaintenanceSettings, StoreMaintenance
 from fabricscope.model.units import SECOND
 
 EPOCH, INTERVAL_NS = 1_767_225_600 * SECOND, 10 * SECOND
@@ -81,16 +81,16 @@ def polls(ports: int, numbers: range) -> pl.DataFrame:
 def build(path: Path, ports: int, scale: int, tidied: bool) -> Store:
     """Older history has a commit a minute. The last ten minutes have one a poll, and are the same at every scale."""
     store, end = Store.create(path), max(SCALES) * POLLS_AT_1X
-    upkeep = Upkeep(store, UpkeepSettings())
+    maintenance = StoreMaintenance(store, MaintenanceSettings())
     older = range(end - scale * POLLS_AT_1X, end - POLLS_AT_1X, 6)
     for number, first in enumerate(older, 1):
         store.tables["queues"].append(polls(ports, range(first, first + 6)))
         if tidied and (number % 30 == 0 or first == older[-1]):
-            upkeep.round()
+            maintenance.round()
     for number, poll in enumerate(range(end - POLLS_AT_1X, end), 1):
         store.tables["queues"].append(polls(ports, range(poll, poll + 1)))
         if tidied and number % 6 == 0:
-            upkeep.round()
+            maintenance.round()
     return store
 
 
@@ -209,19 +209,19 @@ def files(folder: Path, ports: int, many: int) -> list[str]:
     return [name for name, ratio in ratios.items() if ratio > FLAT]
 
 
-def one_round(path: Path, settings: UpkeepSettings) -> tuple[float, float]:
+def one_round(path: Path, settings: MaintenanceSettings) -> tuple[float, float]:
     """CPU seconds, and this process's peak memory in GB. A small store goes first, to load the compiled code."""
     with tempfile.TemporaryDirectory() as folder:
         small = Store.create(folder)
         small.tables["queues"].append(polls(64, range(1)))
-        Upkeep(small, settings, thorough=True).round()
-    seconds = cpu_seconds(Upkeep(Store.open(path), settings, thorough=True).round)
+        StoreMaintenance(small, settings, thorough=True).round()
+    seconds = cpu_seconds(StoreMaintenance(Store.open(path), settings, thorough=True).round)
     status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
     return seconds, int(status["VmHWM"].split()[0]) / 1e6
 
 
-def upkeep(folder: Path, ports: int, count: int) -> None:
-    def measure(path: Path, settings: UpkeepSettings) -> tuple[float, float]:
+def maintenance(folder: Path, ports: int, count: int) -> None:
+    def measure(path: Path, settings: MaintenanceSettings) -> tuple[float, float]:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             return process.submit(one_round, path, settings).result()
 
@@ -230,7 +230,7 @@ def upkeep(folder: Path, ports: int, count: int) -> None:
         for poll in numbers:
             for part in polls(ports, range(poll, poll + 1)).iter_slices(2**20):
                 store.tables["queues"].append(part)
-        seconds, peak = measure(folder / "large", UpkeepSettings())
+        seconds, peak = measure(folder / "large", MaintenanceSettings())
         costs.append(seconds)
         print(f"Rolling up {numbers.stop} polls of {ports:,} ports: {seconds:.1f} s, {peak:.2f} GB")
     assert store.read("queue_rollups", columns=["samples"])["samples"].sum() == ports * count
@@ -240,18 +240,18 @@ def upkeep(folder: Path, ports: int, count: int) -> None:
     store = Store.create(folder / "small")
     for poll in range(20):
         store.tables["queues"].append(polls(MERGED_ROWS_A_ROUND // 20, range(poll, poll + 1)))
-    seconds, peak = measure(folder / "small", UpkeepSettings(rollup_period=None))
+    seconds, peak = measure(folder / "small", MaintenanceSettings(rollup_period=None))
     print(f"Merging a round's {MERGED_ROWS_A_ROUND:,} rows from 20 files into {store.tables['queues'].files().height}:")
     print(f"  {seconds:.1f} s, {peak:.2f} GB: {seconds / 60:.0%} of a core at a round a minute")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("part", choices=["files", "queries", "upkeep"])
+    parser.add_argument("part", choices=["files", "queries", "maintenance"])
     parser.add_argument("--files", type=int, default=40_000)
     parser.add_argument("--ports", type=int)
     parser.add_argument("--polls", type=int, default=12)
-    parser.add_argument("--no-upkeep", action="store_true")
+    parser.add_argument("--no-maintenance", action="store_true")
     given = parser.parse_args()
     if given.files < FEW_FILES:
         parser.error(f"--files must be at least {FEW_FILES}")
@@ -260,9 +260,9 @@ def main() -> None:
             if growing := files(Path(folder), given.ports or 1024, given.files):
                 sys.exit(f"More than {FLAT} times the cost: {'; '.join(growing)}")
         elif given.part == "queries":
-            queries(Path(folder), given.ports or 1024, not given.no_upkeep)
+            queries(Path(folder), given.ports or 1024, not given.no_maintenance)
         else:
-            upkeep(Path(folder), given.ports or 2**20, given.polls)
+            maintenance(Path(folder), given.ports or 2**20, given.polls)
 
 
 if __name__ == "__main__":

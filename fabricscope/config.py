@@ -9,14 +9,14 @@ from fabricscope.analytics.capacity import CapacitySettings
 from fabricscope.analytics.settings import DiagnosisSettings
 from fabricscope.ingest.kafka.connect import KafkaSettings
 from fabricscope.ingest.readers import ReaderSettings
-from fabricscope.ingest.store.maintenance.schedule import UpkeepSettings
+from fabricscope.ingest.store.maintenance.schedule import MaintenanceSettings
 from fabricscope.model.errors import InputError
 from fabricscope.model.secret import Secret
 from fabricscope.model.settings import Duration, Settings, parse_yaml, validate
 from fabricscope.model.units import SECOND
 
 
-class PipelineSettings(UpkeepSettings):
+class PipelineSettings(MaintenanceSettings):
     lateness: Duration = Field(SECOND // 2, gt=0)
     """How long rows are held for slower partitions. Later rows are still stored."""
     commit_every: Duration = Field(2 * SECOND, gt=0)

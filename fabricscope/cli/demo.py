@@ -50,10 +50,10 @@ class Player(threading.Thread):
     def _play(self) -> None:
         scenario = load_scenario("demo")
         # Compiling takes seconds on a first start, and must not leave the stream behind the clock.
-        rehearsal = Simulation(scenario, self._seed)
-        rehearsal.advance(SECOND)
+        warm_up = Simulation(scenario, self._seed)
+        warm_up.advance(SECOND)
         stored = self._store.read(LINKS.name)
-        if stored.height and not stored.equals(rehearsal.static[LINKS.name]):
+        if stored.height and not stored.equals(warm_up.static[LINKS.name]):
             raise InputError(f"{self._store.location} holds another fabric; give the demo a store of its own")
         simulation = Simulation(scenario, self._seed, self._epoch_ns(), self._duration_ns or FOREVER)
         if self._control:

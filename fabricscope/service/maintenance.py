@@ -10,19 +10,19 @@ from fabricscope.analytics.lossless import record_lossless_queues
 from fabricscope.background import give_way
 from fabricscope.config import Config
 from fabricscope.ingest.store import Store
-from fabricscope.ingest.store.maintenance.schedule import Upkeep
+from fabricscope.ingest.store.maintenance.schedule import StoreMaintenance
 
 log = logging.getLogger(__name__)
 
 _HEADROOM_EVERY_S, _TIDY_EVERY_S = 1, 60
-_UPKEEP_NICENESS = 12
+_MAINTENANCE_NICENESS = 12
 
 
 class Maintenance(threading.Thread):
     def __init__(self, store: Store, config: Config) -> None:
         super().__init__(name="maintenance", daemon=True)
         room = threading.Semaphore()
-        self._upkeep = Upkeep(store, config.pipeline, room=room)
+        self._store_maintenance = StoreMaintenance(store, config.pipeline, room=room)
         record_lossless_queues(store, config.diagnosis.lossless_queues)
         self._watch = CapacityWatch(store, config.capacity, room=room)
         self._closing = threading.Event()
@@ -31,12 +31,12 @@ class Maintenance(threading.Thread):
         """The capacity fields of the service's status."""
 
     def run(self) -> None:
-        # Upkeep can take minutes, during which headroom is still checked.
-        upkeep = threading.Thread(target=self._keep_up, name="upkeep", daemon=True)
-        upkeep.start()
+        # Maintenance can take minutes, during which headroom is still checked.
+        maintenance = threading.Thread(target=self._keep_up, name="maintenance", daemon=True)
+        maintenance.start()
         while not self._closing.wait(_HEADROOM_EVERY_S):
             self._attempt("N+1 headroom", self._check_headroom)
-        upkeep.join()
+        maintenance.join()
 
     def close(self) -> None:
         self._closing.set()
@@ -44,9 +44,9 @@ class Maintenance(threading.Thread):
         self._watch.close()
 
     def _keep_up(self) -> None:
-        give_way(_UPKEEP_NICENESS)
+        give_way(_MAINTENANCE_NICENESS)
         while not self._closing.wait(_TIDY_EVERY_S):
-            self._attempt("store maintenance", lambda: self._upkeep.round(self._closing))
+            self._attempt("store maintenance", lambda: self._store_maintenance.round(self._closing))
 
     def _check_headroom(self) -> None:
         before, self.outlook = self.outlook.get("advisories", {}), self._outlook()

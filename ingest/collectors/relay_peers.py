@@ -96,15 +96,15 @@ class Peers:
     def __init__(self, store: Store) -> None:
         self._store, self._watermark = store, Watermark()
         self._seen: dict[Partition, tuple[Cursor | None, float]] = {}
-        self._looked_at, self._through_ns = 0.0, BEFORE_ALL
+        self._loaded_at, self._through_ns = 0.0, BEFORE_ALL
         self.published_ns = BEFORE_ALL
         """While some relay is behind, the event time up to which all have published."""
 
     def advance(self, own: Collection[Foreign], others: set[Partition], urgent: bool) -> int:
         """The event time up to which this relay may publish."""
         now = time.monotonic()
-        if urgent or others != self._seen.keys() or now - self._looked_at > SAVE_EVERY_S / 2:
-            self._seen, self._looked_at = {each: self._look(each, now) for each in others}, now
+        if urgent or others != self._seen.keys() or now - self._loaded_at > SAVE_EVERY_S / 2:
+            self._seen, self._loaded_at = {each: self._load_cursor(each, now) for each in others}, now
         steps = [(one, one.step_ns if others else AFTER_ALL) for one in own]
         states = [(min(one.watermark_ns, step_ns), one.behind or step_ns < AFTER_ALL) for one, step_ns in steps]
         states += [
@@ -122,7 +122,7 @@ class Peers:
         self.published_ns = AFTER_ALL if live else min(self._through_ns, held_ns - 1)
         return self._through_ns
 
-    def _look(self, partition: Partition, now: float) -> tuple[Cursor | None, float]:
+    def _load_cursor(self, partition: Partition, now: float) -> tuple[Cursor | None, float]:
         cursor = self._store.load(cursor_name(partition), Cursor)
         # At first sight it may be left from long ago.
         before, renewed_at = self._seen.get(partition, (cursor, float("-inf")))

@@ -24,7 +24,7 @@ class DigestPublisher:
     ) -> None:
         """`tables` describes the digests' rows, by name."""
         self._tables = tables
-        self._topics, self._format, self._shift = layout.topics, DigestFormat(store_id), uuid.uuid4().hex[:12]
+        self._topics, self._format, self._assignment = layout.topics, DigestFormat(store_id), uuid.uuid4().hex[:12]
         self._shards, self._producer = shards, transport.producer()
         self._said: tuple[object, ...] = ()
         self._changed_ns = self._said_ns = 0
@@ -39,7 +39,7 @@ class DigestPublisher:
             cuts = (np.flatnonzero(shards[1:] != shards[:-1]) + 1).tolist()
             for part, payload in pack_rows(rows[[column for column in rows.columns if column != SHARD]], cuts):
                 header = Rows(
-                    assignment=self._shift,
+                    assignment=self._assignment,
                     table=name,
                     count=part.stop - part.start,
                     earliest_ns=int(times[part].min()),
@@ -60,7 +60,7 @@ class DigestPublisher:
             return
         self._said, self._said_ns = saying, now_ns
         common = Progress(
-            assignment=self._shift,
+            assignment=self._assignment,
             through_ns=through_ns,
             sent_ns=time.time_ns(),
             current_ns=current_ns,

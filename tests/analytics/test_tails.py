@@ -10,7 +10,7 @@ from fabricscope.analytics import tails
 from fabricscope.analytics.tail_spool import TailSpool
 from fabricscope.analytics.tails import refresh_tails, tails_of
 from fabricscope.ingest.store import Store
-from fabricscope.ingest.store.maintenance.schedule import Upkeep, UpkeepSettings
+from fabricscope.ingest.store.maintenance.schedule import MaintenanceSettings, StoreMaintenance
 from fabricscope.model.tables import COLLECTIVES
 from fabricscope.model.units import DAY, MINUTE, SECOND
 from tests.analytics.made_up import EPOCH, job
@@ -80,7 +80,7 @@ def test_a_late_duration_does_not_replace_tails_whose_durations_have_expired(sto
     store.tables["collectives"].append(job())
     before = refresh_tails(store, EPOCH, EPOCH + MINUTE, WINDOW)
     store.tables["collectives"].append(job(name="later").with_columns(pl.col("start_ns") + 2 * DAY))
-    Upkeep(store, UpkeepSettings(retention="1d")).round()
+    StoreMaintenance(store, MaintenanceSettings(retention="1d")).round()
     store.tables["collectives"].append(job().filter(seq=30, rank=0))
     refresh_tails(store, EPOCH + 15 * SECOND, EPOCH + 15 * SECOND, WINDOW)
     assert_frame_equal(store.read("tails").sort("start_ns"), before)

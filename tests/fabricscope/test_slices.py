@@ -13,7 +13,7 @@ from fabricscope.config import Config
 from fabricscope.ingest.store import Store
 from fabricscope.ingest.store.delta.table import Change
 from fabricscope.ingest.store.incident_log import last_revision
-from fabricscope.ingest.store.maintenance.schedule import Upkeep, UpkeepSettings
+from fabricscope.ingest.store.maintenance.schedule import MaintenanceSettings, StoreMaintenance
 from fabricscope.model.derived_tables import STORED
 from fabricscope.model.tables import TABLES
 from fabricscope.model.units import DAY, HOUR, MINUTE, SECOND
@@ -150,7 +150,7 @@ def test_an_incident_whose_first_rows_have_expired_is_followed_on(tmp_path):
     rows, shift_ns = {"queues": queues(STORM, during=range(10, 30))}, HOUR - 15 * SECOND
     store = load(tmp_path, moved(seconds(0, 25, rows), shift_ns))
     (before,) = store.incidents()
-    Upkeep(store, UpkeepSettings(retention="5s"), thorough=True, clock=lambda: EPOCH + DAY).round()
+    StoreMaintenance(store, MaintenanceSettings(retention="5s"), thorough=True, clock=lambda: EPOCH + DAY).round()
     assert store.time_range("queues")[0] == EPOCH + HOUR
     (after,) = load(tmp_path, moved(seconds(26, 99, rows), shift_ns)).incidents()
     assert (after.id, after.start_ns, before.state, after.state) == (before.id, before.start_ns, "open", "resolved")

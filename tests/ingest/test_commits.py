@@ -12,7 +12,7 @@ from fabricscope.ingest.store.backends.location import Folder
 from fabricscope.ingest.store.delta.commits import Committer, InDoubtError
 from fabricscope.ingest.store.delta.table import Change, FencedError, WriterState
 from fabricscope.ingest.store.maintenance import compaction
-from fabricscope.ingest.store.maintenance.schedule import Upkeep, UpkeepSettings
+from fabricscope.ingest.store.maintenance.schedule import MaintenanceSettings, StoreMaintenance
 from fabricscope.model.errors import InputError
 from fabricscope.model.units import SECOND
 from tests.analytics.made_up import links
@@ -57,7 +57,7 @@ def before_commit(monkeypatch):
 
 
 def tidy(location):
-    return Upkeep(Store.open(location), UpkeepSettings(rollup_period=None), thorough=True).round()
+    return StoreMaintenance(Store.open(location), MaintenanceSettings(rollup_period=None), thorough=True).round()
 
 
 def test_processes_append_merge_and_compact_at_once_until_one_is_fenced(location, monkeypatch):
@@ -74,9 +74,9 @@ def test_processes_append_merge_and_compact_at_once_until_one_is_fenced(location
         steady, late = start("steady", 20_000), [start(device, rounds, "late") for device in "ab"]
         folder = table(location)
         eventually(lambda: all(folder.committed(f"rounds-{device}") for device in ("steady", "a", "b")))
-        upkeep = Upkeep(Store.open(location), UpkeepSettings(rollup_period=None))
+        maintenance = StoreMaintenance(Store.open(location), MaintenanceSettings(rollup_period=None))
         for _ in range(2):
-            eventually(lambda: upkeep.round().get("queues"))
+            eventually(lambda: maintenance.round().get("queues"))
         assert ([process.wait(120) for process in late], steady.poll()) == ([0, 0], None)
         folder.claim(["claim-steady"])
         written = folder.committed("rounds-steady")

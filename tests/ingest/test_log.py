@@ -18,7 +18,7 @@ from fabricscope.ingest.store.delta import checkpoints, listing, properties
 from fabricscope.ingest.store.delta import table as delta
 from fabricscope.ingest.store.delta.table import Change, WriterState
 from fabricscope.ingest.store.maintenance import compaction, expiry
-from fabricscope.ingest.store.maintenance.schedule import Upkeep, UpkeepSettings
+from fabricscope.ingest.store.maintenance.schedule import MaintenanceSettings, StoreMaintenance
 from fabricscope.model.errors import UnavailableError
 from tests.ingest.writers import EPOCH, merge, samples
 
@@ -63,11 +63,13 @@ def test_readers_old_and_new_list_what_delta_lists_whatever_happens(request, mon
     monkeypatch.setattr(expiry, "UNUSED_FILES_KEPT_HOURS", 0)
     place, chance = request.getfixturevalue(where), random.Random(0)
     writer, follower, seldom = table(place), table(place), table(place)
-    upkeep = Upkeep(Store.open(place), UpkeepSettings(retention="1h", rollup_period=None), thorough=True)
+    maintenance = StoreMaintenance(
+        Store.open(place), MaintenanceSettings(retention="1h", rollup_period=None), thorough=True
+    )
     for number in range(rounds):
         seconds = [3600 * number + 10 * step for step in range(5)]
         steps = [
-            upkeep.round,
+            maintenance.round,
             lambda late=seconds[0] + 1: merge(writer, samples("a", late), WriterState()),
             lambda last=seconds[-1]: writer.commit(
                 lambda _: Change(samples("b", last), supersedes=samples("b", 0).select("device"))

@@ -7,7 +7,7 @@ import pytest
 from deltalake import DeltaTable, TableFeatures
 
 from fabricscope.ingest.store import Store
-from fabricscope.ingest.store.maintenance.schedule import Upkeep, UpkeepSettings
+from fabricscope.ingest.store.maintenance.schedule import MaintenanceSettings, StoreMaintenance
 from fabricscope.model.errors import UnavailableError
 from tests.analytics.made_up import STORM, analysis, job, links, queues
 from tests.environment import REPOSITORY
@@ -28,11 +28,13 @@ def assert_every_column_filters(store):
 
 def test_deltalakes_arrow_reader_can_filter_on_any_column(tmp_path):
     analysis(store=(store := Store.create(tmp_path)), queues=queues(STORM), collectives=job())
-    Upkeep(store, UpkeepSettings(), thorough=True).round()
+    StoreMaintenance(store, MaintenanceSettings(), thorough=True).round()
     assert_every_column_filters(store)
 
 
-@pytest.mark.parametrize("write", [Store.create, lambda path: Upkeep(Store.open(path), UpkeepSettings()).round()])
+@pytest.mark.parametrize(
+    "write", [Store.create, lambda path: StoreMaintenance(Store.open(path), MaintenanceSettings()).round()]
+)
 def test_so_it_can_in_an_older_store_once_that_is_opened_for_writing(tmp_path, write):
     with tarfile.open(REPOSITORY / "tests" / "fixtures" / "store-v1.tar.gz") as archive:
         archive.extractall(tmp_path, filter="data")
@@ -69,5 +71,5 @@ def test_a_table_with_a_writer_feature_that_we_lack_is_read_and_not_written(tmp_
         with pytest.raises(UnavailableError, match=f"cannot write .*{feature}"):
             opened.upsert("links", links().with_columns(speed_gbps=0.5))
         with pytest.raises(UnavailableError, match=feature):
-            Upkeep(opened, UpkeepSettings()).round()
+            StoreMaintenance(opened, MaintenanceSettings()).round()
         assert (opened.read("links").equals(links()), opened.version("links")) == (True, theirs.version())

@@ -11,7 +11,7 @@ from fabricscope.ingest.store import Store
 from fabricscope.ingest.store.delta.checkpoints import CHECKPOINT_COMMITS
 from fabricscope.ingest.store.delta.table import Change, WriterState
 from fabricscope.ingest.store.maintenance import expiry
-from fabricscope.ingest.store.maintenance.schedule import Upkeep, UpkeepSettings
+from fabricscope.ingest.store.maintenance.schedule import MaintenanceSettings, StoreMaintenance
 from fabricscope.model.derived_tables import STORED
 from tests.ingest.writers import merge, samples
 
@@ -74,7 +74,7 @@ def writes(store):
     yield lambda: queues.append(samples("a", 0, 2), WriterState(progress={"offset": 1}))
     yield lambda: queues.append(samples("b", 0, 2), WriterState(progress={"offset": 2}))
     yield lambda: merge(queues, samples("a", 1), WriterState(progress={"offset": 3}))
-    yield lambda: Upkeep(store, UpkeepSettings(rollup_period=None), thorough=True).round()
+    yield lambda: StoreMaintenance(store, MaintenanceSettings(rollup_period=None), thorough=True).round()
     yield lambda: queues.commit(
         lambda _: Change(samples("b", 5), supersedes=samples("b", 0).select("device")),
         WriterState(progress={"offset": 4}),

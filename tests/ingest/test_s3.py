@@ -15,7 +15,7 @@ from fabricscope.cli.main import build_app
 from fabricscope.ingest.store import Store
 from fabricscope.ingest.store.backends.s3_access import find_access
 from fabricscope.ingest.store.maintenance import compaction, expiry
-from fabricscope.ingest.store.maintenance.schedule import Upkeep, UpkeepSettings
+from fabricscope.ingest.store.maintenance.schedule import MaintenanceSettings, StoreMaintenance
 from fabricscope.model.errors import FabricscopeError, InputError
 from fabricscope.model.status import ServiceStatus
 from tests.analytics.made_up import STORM, links, queues
@@ -64,7 +64,7 @@ def test_state_documents(s3):
     assert store.statuses() == statuses[1:]
 
 
-def test_upkeep_merges_files_and_then_deletes_them(s3, monkeypatch):
+def test_maintenance_merges_files_and_then_deletes_them(s3, monkeypatch):
     monkeypatch.setattr(compaction, "SMALL_FILES_ALLOWED", 1)
     store = Store.create(s3)
     folder = store.tables["queues"]
@@ -72,7 +72,7 @@ def test_upkeep_merges_files_and_then_deletes_them(s3, monkeypatch):
         folder.append(samples("a", second))
     folder.write_file(samples("never committed", 0))
     reader = folder.dataset()
-    Upkeep(store, UpkeepSettings(), thorough=True).round()
+    StoreMaintenance(store, MaintenanceSettings(), thorough=True).round()
     assert (folder.files().height, reader.to_table().num_rows, store.read("queue_rollups").height) == (1, 3, 1)
     monkeypatch.setattr(expiry, "UNUSED_FILES_KEPT_HOURS", 0)
     folder.maintain(lambda delta: expiry.vacuum(folder, delta, now_ns=0))

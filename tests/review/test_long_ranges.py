@@ -7,7 +7,7 @@ import fabricscope
 from fabricscope.analytics.sql.window import Window, extent
 from fabricscope.analytics.views import health, signals
 from fabricscope.analytics.views.period import Period
-from fabricscope.ingest.store.maintenance.schedule import Upkeep, UpkeepSettings
+from fabricscope.ingest.store.maintenance.schedule import MaintenanceSettings, StoreMaintenance
 from fabricscope.model.units import DAY, HOUR, MINUTE
 from tests.dashboards.test_pages import shown
 from tests.review.test_handover import holding
@@ -31,7 +31,9 @@ def rolled_up(path, **settings):
         "queues",
         [sample(ns, queue=3, drops=1, paused_fraction=0.9 if n == 1 else 0.0) for n, ns in enumerate(TIMES)],
     )
-    Upkeep(store, UpkeepSettings(rollup_period="12h", **settings), thorough=True, clock=lambda: TIMES[-1] + DAY).round()
+    StoreMaintenance(
+        store, MaintenanceSettings(rollup_period="12h", **settings), thorough=True, clock=lambda: TIMES[-1] + DAY
+    ).round()
     return store
 
 

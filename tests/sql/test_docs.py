@@ -7,7 +7,7 @@ from fabricscope.analytics.sql import connect
 from fabricscope.analytics.sql.named_queries import named_queries
 from fabricscope.analytics.sql.reference import reference_page
 from fabricscope.config import Config
-from fabricscope.ingest.store.maintenance.schedule import Upkeep
+from fabricscope.ingest.store.maintenance.schedule import StoreMaintenance
 from tests.environment import REPOSITORY
 from tests.sql import stores
 
@@ -40,5 +40,5 @@ def test_the_examples_run(known):
 def test_the_examples_of_history_run(tmp_path):
     page, store = (DOCS / "history.md").read_text(encoding="utf-8"), stores.build(tmp_path)
     (settings,), (query,) = (re.findall(rf"```{kind}\n(.*?)```", page, re.DOTALL) for kind in ("yaml", "sql"))
-    Upkeep(store, Config(**yaml.safe_load(settings)).pipeline, thorough=True).round()
+    StoreMaintenance(store, Config(**yaml.safe_load(settings)).pipeline, thorough=True).round()
     assert connect(store).sql(query).fetchall()[0] == ("leaf1", "p2", pytest.approx(20), 1, 7)

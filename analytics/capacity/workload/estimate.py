@@ -74,8 +74,8 @@ def _hypotheses(fabric: FabricState, measured: Measured, hosts: HostRates) -> It
     in_rings = [name in measured.shares and name not in measured.exchanging for name in measured.jobs]
     members = np.flatnonzero(np.array([*in_rings, False])[hosts.job])
     rail = fabric.topology.devices["rail"].rank("dense").fill_null(0).to_numpy()[hosts.device[members]]
-    for lane in [np.zeros_like(rail), rail][: bool(len(members)) + bool(rail.any())]:
-        ring, _ = numbered(mix(hosts.job[members], lane))
+    for ring_key in [np.zeros_like(rail), rail][: bool(len(members)) + bool(rail.any())]:
+        ring, _ = numbered(mix(hosts.job[members], ring_key))
         order = np.lexsort((measured.host_rank[hosts.device[members]], ring))
         following = np.arange(1, len(order) + 1)
         sizes = np.bincount(ring)

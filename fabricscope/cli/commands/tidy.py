@@ -1,4 +1,4 @@
-"""`fabricscope tidy`: the upkeep that a service does every minute, for a store that has none."""
+"""`fabricscope tidy`: the maintenance that a service does every minute, for a store that has none."""
 
 from pathlib import Path
 from typing import Annotated
@@ -20,10 +20,10 @@ def command(
     """Compact a store, roll it up and apply its retention."""
     from fabricscope.config import load_config
     from fabricscope.ingest.store import Store
-    from fabricscope.ingest.store.maintenance.schedule import Upkeep
+    from fabricscope.ingest.store.maintenance.schedule import StoreMaintenance
 
     settings = load_config(config).pipeline
-    done = Upkeep(Store.open(store), settings, thorough=True).round()
+    done = StoreMaintenance(Store.open(store), settings, thorough=True).round()
     if done or output != Format.TABLE:
         print_rows(
             [{"table": name} | {what: counts[what] for what in _COUNTS} for name, counts in done.items()], output

@@ -1,4 +1,4 @@
-"""The periods that upkeep cuts time into. Files are merged, rolled up and expired a period at a time."""
+"""The periods that maintenance cuts time into. Files are merged, rolled up and expired a period at a time."""
 
 from bisect import bisect_right
 from collections.abc import Iterable

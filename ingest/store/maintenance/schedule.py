@@ -33,7 +33,7 @@ _REST_NS_A_ROW = 2_000
 _VACUUM_EVERY_NS = 10 * MINUTE
 
 
-class UpkeepSettings(Settings):
+class MaintenanceSettings(Settings):
     retention: Duration | None = Field(None, gt=0)
     """How long samples, collectives and rejects are kept; by default for ever."""
     rollup_period: Duration | None = Field(HOUR, gt=0)
@@ -54,8 +54,8 @@ class _StoppedError(Exception):
     pass
 
 
-class Upkeep:
-    """Safe beside writers, readers and another upkeep: every step is one commit, and may be lost or repeated.
+class StoreMaintenance:
+    """Safe beside writers, readers and another like it: every step is one commit, and may be lost or repeated.
 
     With `thorough`, a round does all that there is to do. Without, it waits for periods to settle and limits its work.
     A roll-up takes much memory, so it is left for a later round while other such work holds `room`.
@@ -64,7 +64,7 @@ class Upkeep:
     def __init__(
         self,
         store: Store,
-        settings: UpkeepSettings,
+        settings: MaintenanceSettings,
         thorough: bool = False,
         clock: Callable[[], int] = time.time_ns,
         room: threading.Semaphore | None = None,

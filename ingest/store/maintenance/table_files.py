@@ -1,4 +1,4 @@
-"""A table's data files as upkeep sees them: one snapshot, followed through upkeep's own changes."""
+"""A table's data files as maintenance sees them: one snapshot, followed through its own changes."""
 
 import hashlib
 import json

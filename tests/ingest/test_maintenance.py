@@ -13,8 +13,8 @@ import fabricscope
 from fabricscope.ingest.store import Store
 from fabricscope.ingest.store.incident_log import record_incidents
 from fabricscope.ingest.store.maintenance import compaction
-from fabricscope.ingest.store.maintenance import schedule as upkeep
-from fabricscope.ingest.store.maintenance.schedule import Upkeep, UpkeepSettings
+from fabricscope.ingest.store.maintenance import schedule
+from fabricscope.ingest.store.maintenance.schedule import MaintenanceSettings, StoreMaintenance
 from fabricscope.ingest.store.maintenance.table_files import TableFiles
 from fabricscope.ingest.store.maintenance.totals import Totals
 from fabricscope.model.derived_tables import STORED
@@ -54,7 +54,7 @@ def write(store, *frames):
 
 
 def tidy(store, **settings):
-    return Upkeep(store, UpkeepSettings(**settings), thorough=True).round()
+    return StoreMaintenance(store, MaintenanceSettings(**settings), thorough=True).round()
 
 
 def assert_rolled_up(store, rows, period_ns=HOUR):
@@ -116,7 +116,7 @@ def test_a_worker_behind_by_more_than_the_retention_is_counted_once(store):
 
 def test_beside_a_service_periods_settle_first_but_never_expire_unrolled(store):
     rows, ahead = write(store, samples(range(300))), [0]
-    keeper = Upkeep(store, UpkeepSettings(retention="2h"), clock=lambda: time.time_ns() + ahead[0])
+    keeper = StoreMaintenance(store, MaintenanceSettings(retention="2h"), clock=lambda: time.time_ns() + ahead[0])
     keeper.round()
     assert store.time_range("queues")[0] == EPOCH + 2 * HOUR
     assert_rolled_up(store, rows.filter(pl.col("ts_ns") < EPOCH + 2 * HOUR))
@@ -127,7 +127,7 @@ def test_beside_a_service_periods_settle_first_but_never_expire_unrolled(store):
 
 def test_without_room_a_roll_up_waits_and_so_does_expiry(store):
     rows, room = write(store, samples(range(300))), threading.Semaphore(0)
-    keeper = Upkeep(store, UpkeepSettings(retention="2h"), thorough=True, room=room)
+    keeper = StoreMaintenance(store, MaintenanceSettings(retention="2h"), thorough=True, room=room)
     keeper.round()
     assert (store.read("queue_rollups").height, store.read("queues").height) == (0, rows.height)
     room.release()
@@ -175,7 +175,7 @@ def test_a_crash_before_any_commit_loses_and_repeats_nothing(store, monkeypatch,
 
 
 @pytest.mark.parametrize("rolled_before", [False, True])
-def test_an_upkeep_that_was_overtaken_does_not_commit_its_older_rows(store, monkeypatch, rolled_before):
+def test_a_round_that_was_overtaken_does_not_commit_its_older_rows(store, monkeypatch, rolled_before):
     frames, rows_of = [write(store, samples(range(60)))], Totals.rows
     if rolled_before:
         tidy(store)
@@ -223,7 +223,7 @@ def test_each_kind_of_row_has_its_own_retention(store):
     tidy(store, incident_retention="5d")
     assert left() == ["open", "last"]
     with pytest.raises(InputError, match="outlive their samples"):
-        validate(UpkeepSettings, {"retention": "7d", "rollup_retention": "1d"}, "config.yaml")
+        validate(MaintenanceSettings, {"retention": "7d", "rollup_retention": "1d"}, "config.yaml")
 
 
 def test_rejects_and_untimed_collectives_expire_by_the_wall_clock(store):
@@ -232,15 +232,17 @@ def test_rejects_and_untimed_collectives_expire_by_the_wall_clock(store):
     store.tables["rejects"].append(rejects)
     store.tables["collectives"].append(job(steps=2).with_columns(start_ns=None))
     for days, sizes in [(0, [1, 16]), (2, [0, 0])]:
-        Upkeep(store, UpkeepSettings(retention="1d"), clock=lambda days=days: time.time_ns() + days * DAY).round()
+        StoreMaintenance(
+            store, MaintenanceSettings(retention="1d"), clock=lambda days=days: time.time_ns() + days * DAY
+        ).round()
         assert [store.read(name).height for name in ("rejects", "collectives")] == sizes
 
 
 def test_merging_keeps_files_narrow_in_time_and_within_its_allowance(store, monkeypatch):
     monkeypatch.setattr(compaction, "FILE_ROWS", 20)
-    monkeypatch.setattr(upkeep, "MERGED_ROWS_A_ROUND", 20)
+    monkeypatch.setattr(schedule, "MERGED_ROWS_A_ROUND", 20)
     write(store, *(samples(range(minute, minute + 1)) for minute in (5, 2, 7, 0, 3, 6, 1, 4, 70, 71)))
-    keeper = Upkeep(store, UpkeepSettings())
+    keeper = StoreMaintenance(store, MaintenanceSettings())
     assert [keeper.round() for _ in range(3)] == [{"queues": {"files_merged": n}} for n in (5, 3)] + [{}]
     spans = store.tables["queues"].files().select((pl.col("min.ts_ns", "max.ts_ns") - EPOCH) // MINUTE)
     assert sorted(spans.rows()) == [(0, 4), (5, 7), (70, 70), (71, 71)]
@@ -253,7 +255,7 @@ def test_a_merge_in_parts_keeps_columns_that_only_some_files_have(store, monkeyp
         write(store, rows.with_columns(depth_bytes=7 if minute == 2 else None, gbps=None if minute < 2 else 1.5))
     write(store, samples(range(70, 71)))
     before = store.read("queues").sort("device", "port", "queue", "ts_ns")
-    assert Upkeep(store, UpkeepSettings()).round() == {"queues": {"files_merged": 4}}
+    assert StoreMaintenance(store, MaintenanceSettings()).round() == {"queues": {"files_merged": 4}}
     assert_frame_equal(store.read("queues").sort("device", "port", "queue", "ts_ns"), before)
 
 
@@ -262,7 +264,9 @@ def test_collectives_without_a_time_are_merged_whole(store):
     for part in rows.partition_by("seq"):
         store.tables["collectives"].append(part)
     before = store.read("collectives").sort("op", "seq", "rank")
-    assert Upkeep(store, UpkeepSettings(), thorough=True).round() == {"collectives": {"files_merged": 20}}
+    assert StoreMaintenance(store, MaintenanceSettings(), thorough=True).round() == {
+        "collectives": {"files_merged": 20}
+    }
     assert_frame_equal(store.read("collectives").sort("op", "seq", "rank"), before)
 
 
@@ -290,7 +294,7 @@ def test_a_damaged_table_is_reported_and_holds_up_no_other(store):
     assert store.read("port_rollups").height == 24
 
 
-def test_readers_count_right_while_two_writers_append_and_two_upkeeps_race(store):
+def test_readers_count_right_while_two_writers_append_and_two_rounds_of_maintenance_race(store):
     """Each commit is whole and in order, so a device's samples in any one snapshot have no hole and no repeat."""
     finished = threading.Event()
 
