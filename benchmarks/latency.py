@@ -109,7 +109,7 @@ def has_stored(path: Path, rows: Mapping[str, int]) -> bool:
     if not (path / "store.json").exists():
         return False
     store = Store.open(path)
-    return all(store.dataset(name).count_rows() >= count for name, count in rows.items())
+    return all(store.tables[name].dataset().count_rows() >= count for name, count in rows.items())
 
 
 def spread(name: str, seconds: list[float]) -> str:

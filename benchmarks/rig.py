@@ -126,7 +126,9 @@ def store_problems(path: Path, sent: Ledger, tiles: Tiles) -> list[str]:
     """Empty if every row is stored once, none was rejected, and the incidents are the injected faults."""
     store, stored = Store.open(path), Ledger()
     for name in sent.rows:
-        for rows in store.dataset(name).to_batches(columns=TABLES[name].keys, batch_readahead=1, fragment_readahead=1):
+        for rows in (
+            store.tables[name].dataset().to_batches(columns=TABLES[name].keys, batch_readahead=1, fragment_readahead=1)
+        ):
             stored.add({name: pl.DataFrame(rows)})
     problems = [
         f"{name}: {rows:,} rows were sent, and the {stored.rows[name]:,} stored are not the same ones"

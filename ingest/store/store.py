@@ -15,7 +15,7 @@ from pydantic import BaseModel, ValidationError
 from fabricscope.ingest.store.backends import locate
 from fabricscope.ingest.store.backends.location import Folder, Location
 from fabricscope.ingest.store.delta.checkpoints import Checkpoints
-from fabricscope.ingest.store.delta.table import Change, DeltaFolder, Reader, WriterState, field
+from fabricscope.ingest.store.delta.table import Change, DeltaFolder, Reader, WriterState
 from fabricscope.model.derived_tables import INCIDENT_LOG, STORED
 from fabricscope.model.errors import FabricscopeError, InputError, UnavailableError
 from fabricscope.model.incident import Incident
@@ -92,9 +92,6 @@ class Store:
         """For another library's failure to read the store's files. The message holds no secret."""
         return self._place.explain("", error)
 
-    def dataset(self, name: str) -> ds.Dataset:
-        return self.tables[name].dataset()
-
     def read(self, name: str, where: ds.Expression | None = None, columns: list[str] | None = None) -> pl.DataFrame:
         return self.tables[name].read(where, columns)
 
@@ -119,13 +116,6 @@ class Store:
             return None if after.equals(before) else Change(after, replaces_all=True)
 
         self.tables[name].commit(plan, state)
-
-    def incident_log(self, after: int = 0) -> list[tuple[int, Incident]]:
-        """The changes after that revision, oldest first."""
-        rows = self.read(
-            INCIDENT_LOG.name, field("revision") > after if after else None, ["revision", "document"]
-        ).sort("revision")
-        return [(revision, Incident.model_validate_json(document)) for revision, document in rows.iter_rows()]
 
     def incidents(self, revision: int | None = None) -> list[Incident]:
         """Every incident as it now stands, or as it stood at that revision of the log."""

@@ -53,7 +53,7 @@ def test_a_fault_that_comes_and_goes_during_a_short_stop_is_not_history(tmp_path
     stream(log, tmp_path / "store", {"links": links(), "queues": rows.filter(SECONDS < 5)})
     store = stream(log, tmp_path / "store", {"queues": rows.filter(SECONDS >= 5)})
     assert [(one.kind, one.state) for one in store.incidents()] == [("pause_storm", "resolved")]
-    assert not any(IncidentLog(store).is_history(revision) for revision, _ in store.incident_log())
+    assert not any(map(IncidentLog(store).is_history, store.read("incident_log")["revision"]))
 
 
 def test_a_relapse_after_a_restart_reopens_its_incident_and_alerts_again(tmp_path):

@@ -12,8 +12,7 @@ from polars.testing import assert_frame_equal
 import fabricscope
 from fabricscope.ingest.store import Store
 from fabricscope.ingest.store.incident_log import record_incidents
-from fabricscope.ingest.store.maintenance import compaction
-from fabricscope.ingest.store.maintenance import schedule
+from fabricscope.ingest.store.maintenance import compaction, schedule
 from fabricscope.ingest.store.maintenance.schedule import MaintenanceSettings, StoreMaintenance
 from fabricscope.ingest.store.maintenance.table_files import TableFiles
 from fabricscope.ingest.store.maintenance.totals import Totals
@@ -272,7 +271,7 @@ def test_collectives_without_a_time_are_merged_whole(store):
 
 def test_what_a_killed_writer_left_goes_after_an_hour_and_files_in_use_stay(store):
     rows = write(store, samples(range(10)), samples(range(10, 20)), samples(range(70, 80)))
-    folder, reader = store.path / "queues", store.dataset("queues")
+    folder, reader = store.path / "queues", store.tables["queues"].dataset()
     left = [folder / name for name in ("part-1.parquet", "part-2.parquet#1", "part-3.parquet", "part-4.parquet#1")]
     for file in left[:2]:
         file.write_bytes(b"PAR1")

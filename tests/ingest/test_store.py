@@ -67,7 +67,7 @@ def test_analysing_the_same_rows_again_stores_nothing_twice(store):
     for _ in range(2):
         analysis(store=store, **tables)
     assert {name: store.read(name).height for name in tables} == {name: rows.height for name, rows in tables.items()}
-    assert (len(store.incident_log()), store.read("tails")["n"].sum()) == (1, 240)
+    assert (store.read("incident_log").height, store.read("tails")["n"].sum()) == (1, 240)
 
 
 def test_what_cannot_be_a_store_is_refused_with_the_reason(store, tmp_path):

@@ -30,7 +30,7 @@ def append(store, name, rows):
 def record(store, incident):
     row = incident.model_dump(include={"id", "kind", "severity", "layer", "state", "start_ns", "end_ns", "summary"})
     row |= {"root_device": incident.root.device, "root_port": incident.root.port, "action": incident.action}
-    row |= {"revision": len(store.incident_log()) + 1, "victims": len(incident.victims)}
+    row |= {"revision": store.read("incident_log").height + 1, "victims": len(incident.victims)}
     append(store, "incident_log", [row | {"document": incident.model_dump_json()}])
 
 

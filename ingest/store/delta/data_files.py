@@ -6,6 +6,7 @@ half the time of Delta's own writer, and Arrow encodes without the interpreter's
 
 import json
 import math
+from collections.abc import Iterable, Iterator
 from functools import cache
 from itertools import compress
 
@@ -61,6 +62,17 @@ def read_parquet(table: Table, source: pa.NativeFile, columns: list[str] | None 
     rows = pl.DataFrame(file.read(present)) if present else pl.DataFrame(height=file.metadata.num_rows)
     absent = [pl.lit(None).alias(name) for name in wanted if name not in present]
     return rows.with_columns(absent).select(pl.col(name).cast(table.schema[name]) for name in wanted)
+
+
+def in_batches(frames: Iterable[pl.DataFrame], least_rows: int) -> Iterator[pl.DataFrame]:
+    held: list[pl.DataFrame] = []
+    for frame in frames:
+        held.append(frame)
+        if sum(map(len, held)) >= least_rows:
+            yield pl.concat(held)
+            held = []
+    if any(map(len, held)):
+        yield pl.concat(held)
 
 
 @cache

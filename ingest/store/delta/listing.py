@@ -34,7 +34,6 @@ class Part:
     def __init__(self, files: pl.DataFrame) -> None:
         self.files = files
         self._ranges: dict[str, tuple[int | None, int | None, bool]] = {}
-        self._nulls: dict[str, int] = {}
 
     def range(self, column: str) -> tuple[int | None, int | None, bool]:
         """The lowest and highest value that is known, and whether every file's are."""
@@ -49,11 +48,6 @@ class Part:
         if first is None or last is None or not complete:
             return True
         return (low is None or last >= low) and (high is None or first <= high)
-
-    def nulls(self, column: str) -> int:
-        if column not in self._nulls:
-            self._nulls[column] = int(self.files[f"null_count.{column}"].sum())
-        return self._nulls[column]
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +77,7 @@ class Listing:
         return (min(low for low, _ in known), max(high for _, high in known)) if known else None
 
     def nulls(self, column: str) -> int:
-        return sum(part.nulls(column) for part in self.parts)
+        return sum(int(part.files[f"null_count.{column}"].sum()) for part in self.parts)
 
     def between(self, low: int | None, high: int | None) -> pl.DataFrame:
         """Like `near`, with every column's `null_count`. A checkpoint has most of those only in JSON."""

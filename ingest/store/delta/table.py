@@ -22,7 +22,13 @@ from deltalake.transaction import AddAction
 from fabricscope.ingest.store.backends.location import Location
 from fabricscope.ingest.store.delta.checkpoints import Checkpoints
 from fabricscope.ingest.store.delta.commits import Committer, FencedError, InDoubtError, WriterState
-from fabricscope.ingest.store.delta.data_files import ROW_GROUP_ROWS, arrow_schema, read_parquet, write_parquet
+from fabricscope.ingest.store.delta.data_files import (
+    ROW_GROUP_ROWS,
+    arrow_schema,
+    in_batches,
+    read_parquet,
+    write_parquet,
+)
 from fabricscope.ingest.store.delta.fragments import dataset_of
 from fabricscope.ingest.store.delta.listing import Action, Listing
 from fabricscope.ingest.store.delta.log import Log
@@ -66,10 +72,9 @@ class Change:
 
 
 class DeltaFolder:
-    def __init__(self, location: Location, table: Table, checkpoints: Checkpoints | None = None) -> None:
+    def __init__(self, location: Location, table: Table, checkpoints: Checkpoints) -> None:
         self.location, self.table, self.uri = location, table, f"{location.uri}/{table.name}"
         self._log = Log(location, table)
-        checkpoints = checkpoints or Checkpoints(location)
         self._writing = Committer(location, table.name, self._log, checkpoints, self._definition)
 
     @cached_property
@@ -130,16 +135,11 @@ class DeltaFolder:
             return
         if (lowest := f"min.{self.table.time}") in files.columns:
             files = files.sort(lowest, maintain_order=True)
-        held: list[pl.DataFrame] = []
         with self.explained():
-            for file in self.dataset_of(files).get_fragments(where):
-                for group in file.split_by_row_group(where, self.schema):
-                    held.append(pl.DataFrame(group.to_table(self.schema, columns, where)))
-                    if sum(part.height for part in held) >= ROW_GROUP_ROWS:
-                        yield pl.concat(held)
-                        held = []
-        if any(part.height for part in held):
-            yield pl.concat(held)
+            fragments = self.dataset_of(files).get_fragments(where)
+            groups = (group for file in fragments for group in file.split_by_row_group(where, self.schema))
+            frames = (pl.DataFrame(group.to_table(self.schema, columns, where)) for group in groups)
+            yield from in_batches(frames, ROW_GROUP_ROWS)
 
     def upgrade(self) -> None:
         """Gives a table from an older release the columns and properties that it lacks."""

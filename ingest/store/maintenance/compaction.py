@@ -1,11 +1,11 @@
 """Rewrites files so that each lies within one period, and few are small."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import groupby
 
 import polars as pl
 
-from fabricscope.ingest.store.delta.data_files import ROW_GROUP_ROWS
+from fabricscope.ingest.store.delta.data_files import ROW_GROUP_ROWS, in_batches
 from fabricscope.ingest.store.maintenance.periods import Periods
 from fabricscope.ingest.store.maintenance.table_files import File, TableFiles, fingerprint
 from fabricscope.model.keys import NAME
@@ -25,7 +25,7 @@ def split(table: TableFiles, file: File, periods: Periods) -> None:
     """Replaces a file by one for each period that it has rows in."""
     assert table.time is not None
     drafts = []
-    for batch in _batches(table.read([file]), FILE_ROWS):
+    for batch in in_batches(table.read([file]), FILE_ROWS):
         rows = batch.sort(table.time, nulls_last=True, maintain_order=True)
         while rows.height:
             first_ns, last_ns = rows[table.time][0], rows[table.time][-1]
@@ -56,7 +56,7 @@ def merge(table: TableFiles, files: list[File]) -> None:
     """The files come by time, so sorting a part at a time will do, and all the rows are in memory only once."""
     schema = table.folder.table.schema
     coded = pl.Schema({name: NAME if name in ("device", "port") else dtype for name, dtype in schema.items()})
-    parts = [_in_order(part, table.time) for part in _batches(table.read(files, coded), ROW_GROUP_ROWS // 2)]
+    parts = [_in_order(part, table.time) for part in in_batches(table.read(files, coded), ROW_GROUP_ROWS // 2)]
     rows = pl.concat(parts or [table.folder.table.empty()], how="diagonal")
     table.swap(files, [table.write(rows, fingerprint(files), max(file.written_ns for file in files))])
 
@@ -77,14 +77,3 @@ def _runs(files: list[File]) -> Iterator[list[File]]:
         run.append(file)
         rows, size = rows + file.rows, size + file.size
     yield run
-
-
-def _batches(frames: Iterable[pl.DataFrame], least_rows: int) -> Iterator[pl.DataFrame]:
-    held: list[pl.DataFrame] = []
-    for frame in frames:
-        held.append(frame)
-        if sum(map(len, held)) >= least_rows:
-            yield pl.concat(held)
-            held = []
-    if held:
-        yield pl.concat(held)

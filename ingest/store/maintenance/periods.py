@@ -4,9 +4,8 @@ from bisect import bisect_right
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from fabricscope.ingest.event_time.times import AFTER_ALL
 from fabricscope.ingest.store.maintenance.table_files import File
-
-_LAST_NS = 2**63 - 1
 
 
 class Span(NamedTuple):
@@ -23,13 +22,13 @@ class Periods:
         self._edges = [edge for span in sorted(set(settled)) for edge in span]
 
     def around(self, time_ns: int) -> Span:
-        time_ns = min(time_ns, _LAST_NS - 1)
+        time_ns = min(time_ns, AFTER_ALL - 1)
         at = bisect_right(self._edges, time_ns)
         if at % 2:
             return Span(self._edges[at - 1], self._edges[at])
         start_ns = time_ns // self._length_ns * self._length_ns
         before, after = self._edges[max(at - 1, 0) : at], self._edges[at : at + 1]
-        return Span(max([start_ns, *before]), min([start_ns + self._length_ns, _LAST_NS, *after]))
+        return Span(max([start_ns, *before]), min([start_ns + self._length_ns, AFTER_ALL, *after]))
 
     def straddles(self, file: File) -> bool:
         if file.first_ns is None or file.last_ns is None:
