@@ -12,10 +12,11 @@ from contextlib import closing
 import polars as pl
 from kafka import KafkaProducer
 
+from benchmarks.notifications import encode_notifications
 from benchmarks.processes import run
 from benchmarks.rig import Ledger, Rig, against, arguments, commits, conclude, rig, store_problems
 from benchmarks.tiles import FAULTS, LABEL, Tiles
-from fabricscope.ingest.collectors.gnmic_events import SUBSCRIPTIONS, encode_notifications
+from fabricscope.ingest.collectors.gnmic_events import SUBSCRIPTIONS
 from fabricscope.ingest.store import Store
 from fabricscope.ingest.wire.publisher import partition_of
 from fabricscope.model.tables import PLACEMENT, TABLES

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import polars as pl
 
-from fabricscope.ingest.collectors.gnmic_events import SUBSCRIPTIONS, encode_events, encode_notifications
+from benchmarks.notifications import encode_notifications
+from fabricscope.ingest.collectors.gnmic_events import SUBSCRIPTIONS, encode_events
 from fabricscope.ingest.readers import ReaderSettings, open_inputs, registry
 from fabricscope.ingest.readers.reading import InputReading, Session
 from fabricscope.model.tables import QUEUES
@@ -38,7 +39,8 @@ def read_messages(messages: list[bytes]) -> None:
     reading = InputReading(Session(ReaderSettings(), lambda batch: None, streaming=True), "benchmark")
     step = 2**21 // len(messages[0])
     for start in range(0, len(messages), step):
-        registry.read_messages(list(enumerate(messages[start : start + step], start)), reading)
+        for reading.position, value in enumerate(messages[start : start + step], start):
+            registry.read_message(value, reading)
         reading.flush()
     assert not reading.report.rejected
     assert not reading.report.unmapped

@@ -93,44 +93,15 @@ def encode_events(batch: Batch) -> tuple[list[tuple[str, bytes]], Batch]:
     return messages, {name: frame for name, frame in rest.items() if frame.height}
 
 
-def encode_notifications(subscription: Subscription, rows: pl.DataFrame) -> pl.DataFrame:
-    """`key`, `ts_ns` and `message`, as gnmic's Kafka output writes them with `encoding: proto` and `insert-key`.
-
-    A message is one notification, here of one port or queue, with an event for each leaf. Names need no escaping.
-    """
-    source = pl.col("device") + ":9339"
-    tags = {tag: pl.col(column) for tag, column in subscription.tags.items()}
-    tags |= {"source": source, "subscription-name": pl.lit(subscription.name)}
-    written = pl.concat_str((pl.format(f'"{tag}":"{{}}"', value) for tag, value in sorted(tags.items())), separator=",")
-    start = [pl.lit(f'{{"name":"{subscription.name}","timestamp":'), pl.col("ts_ns"), pl.lit(',"tags":{'), written]
-    events = [
-        pl.concat_str(*start, pl.lit(f'}},"values":{{"{path}":'), _typed(column), pl.lit("}}"))
-        for column, path in subscription.paths.items()
-    ]
-    return rows.filter(pl.any_horizontal(pl.col(list(subscription.paths)).is_not_null())).select(
-        key=source + f"_{subscription.name}",
-        ts_ns="ts_ns",
-        message=pl.format("[{}]", pl.concat_str(events, separator=",", ignore_nulls=True)).cast(pl.Binary),
-    )
-
-
-def _typed(column: str) -> pl.Expr:
-    """Protobuf has typed values, so integers are bare."""
-    value = pl.col(column)
-    if column in ("up", "speed_gbps"):
-        return value.map_elements(lambda one: json.dumps(_spelled(column, one)), pl.String)
-    return value // 1000 if column.endswith("_pause_ns") else value
-
-
 def _events(subscription: Subscription, row: dict[str, Any]) -> Iterator[dict[str, Any]]:
     tags = {tag: str(row[column]) for tag, column in subscription.tags.items()}
     tags |= {"source": f"{row['device']}:9339", "subscription-name": subscription.name}
-    values = {path: _spelled(name, row[name]) for name, path in subscription.paths.items() if row[name] is not None}
+    values = {path: spelled(name, row[name]) for name, path in subscription.paths.items() if row[name] is not None}
     if values:
         yield {"name": subscription.name, "timestamp": row["ts_ns"], "tags": tags, "values": values}
 
 
-def _spelled(column: str, value: Any) -> str:
+def spelled(column: str, value: Any) -> str:
     """JSON_IETF writes 64-bit integers as strings."""
     if column == "up":
         return "UP" if value else "DOWN"

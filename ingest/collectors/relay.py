@@ -198,7 +198,8 @@ class Relay:
             position, oldest = consumer.position(partition), consumer.seek(partition, source.position)
             self._report_gap(source, min(oldest, first))
             consumer.seek(partition, position)
-        registry.read_messages([message[:2] for message in messages], source.reading)
+        for source.reading.position, value, _ in messages:
+            registry.read_message(value, source.reading)
         source.add(self._take(source.reading), messages[-1].offset + 1)
 
     def _report_gap(self, source: Foreign, oldest: int) -> None:

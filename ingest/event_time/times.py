@@ -37,6 +37,12 @@ def event_times(table: Table, rows: pl.DataFrame) -> Ints:
     return np.where(starts == BEFORE_ALL, BEFORE_ALL, starts + filled(rows["duration_ns"], 0))
 
 
+def sort_times(table: Table, rows: pl.DataFrame) -> pl.Series:
+    """To put rows in order by: wrong clocks are corrected, and rows without a time come last."""
+    times = rows.select(event_time(table)).to_series().fill_null(AFTER_ALL)
+    return times - rows[AHEAD].fill_null(0) if AHEAD in rows.columns else times
+
+
 def moved_by(rows: pl.DataFrame, ahead_ns: pl.Expr) -> pl.DataFrame:
     """Adds to `AHEAD`, which stays empty where there was and is no offset."""
     given = pl.col(AHEAD) if AHEAD in rows.columns else pl.lit(None, pl.Int64)

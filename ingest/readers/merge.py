@@ -13,7 +13,7 @@ from typing import IO
 import numpy as np
 import polars as pl
 
-from fabricscope.ingest.event_time.times import AFTER_ALL, AHEAD, event_time
+from fabricscope.ingest.event_time.times import AFTER_ALL, sort_times
 from fabricscope.model.errors import UnavailableError
 from fabricscope.model.schema import Batch, concat
 from fabricscope.model.tables import REJECTS, TABLES
@@ -75,7 +75,7 @@ class TimeMerge:
             if not waiting or arrived < 0.8 * self._batch_rows:
                 continue
             rest, arrived, horizon = concat(held), 0, waiting[0].first_ns
-            if any((_times(name, frame) < horizon).any() for name, frame in rest.items()):
+            if any((sort_times(TABLES[name], frame) < horizon).any() for name, frame in rest.items()):
                 ready, rest = _split(_sorted(rest), horizon)
                 yield from self._cut(ready)
             held, fresh = [rest], min(fresh, _rows(rest))
@@ -92,7 +92,9 @@ class TimeMerge:
         """Sorted rows as batches of about equal size, never cut inside a timestamp."""
         parts = -(-_rows(rows) * 5 // (6 * self._batch_rows))
         if parts > 1:
-            times = np.sort(np.concatenate([_times(name, frame).to_numpy() for name, frame in rows.items()]))
+            times = np.sort(
+                np.concatenate([sort_times(TABLES[name], frame).to_numpy() for name, frame in rows.items()])
+            )
             for cut in np.unique(times[np.arange(1, parts) * len(times) // parts]):
                 before, rows = _split(rows, int(cut))
                 if before:
@@ -112,7 +114,7 @@ class TimeMerge:
                     part.write_ipc(buffer, compression="lz4")
                     offset = self._file.seek(0, io.SEEK_END)
                     load = partial(_read_back, self._file, name, offset, self._file.write(buffer.getbuffer()))
-                    yield _Piece(_times(name, part)[0], next(self._numbers), load, spilled=True)
+                    yield _Piece(sort_times(TABLES[name], part)[0], next(self._numbers), load, spilled=True)
         except OSError as error:
             raise UnavailableError(
                 f"cannot sort the input by time in {tempfile.gettempdir()}: {error.strerror}; "
@@ -129,15 +131,9 @@ def _rows(batch: Batch) -> int:
     return sum(frame.height for frame in batch.values())
 
 
-def _times(name: str, frame: pl.DataFrame) -> pl.Series:
-    """Rows without a time come last."""
-    times = frame.select(event_time(TABLES[name])).to_series().fill_null(AFTER_ALL)
-    return times - frame[AHEAD].fill_null(0) if AHEAD in frame.columns else times
-
-
 def _sorted(batch: Batch) -> Batch:
     """Stable, since of two rows with one key the later wins."""
-    times = {name: _times(name, frame) for name, frame in batch.items()}
+    times = {name: sort_times(TABLES[name], frame) for name, frame in batch.items()}
     return {
         name: frame if times[name].is_sorted() else frame.sort(pl.lit(times[name]), maintain_order=True)
         for name, frame in batch.items()
@@ -145,6 +141,6 @@ def _sorted(batch: Batch) -> Batch:
 
 
 def _split(rows: Batch, at_ns: int) -> tuple[Batch, Batch]:
-    cuts = {name: int((_times(name, frame) < at_ns).sum()) for name, frame in rows.items()}
+    cuts = {name: int((sort_times(TABLES[name], frame) < at_ns).sum()) for name, frame in rows.items()}
     before = {name: rows[name][:cut] for name, cut in cuts.items() if cut}
     return before, {name: rows[name][cut:] for name, cut in cuts.items() if cut < rows[name].height}

@@ -1,6 +1,6 @@
 """Recognises a file or a message by its content, and hands it to its reader."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -170,12 +170,6 @@ def holds_messages(source: Source, reading: InputReading) -> bool:
     documents = (one[0] if one and isinstance(one, list) else one for one in json_text.first_documents(source))
     kinds = (_format_of(one, reading) for one in documents if isinstance(one, dict))
     return any(kind not in (None, _JSON_LOG) for kind in kinds) or _TELEGRAF.recognises(source)
-
-
-def read_messages(messages: Sequence[tuple[int, bytes]], reading: InputReading) -> None:
-    """Offsets and values."""
-    for reading.position, value in messages:
-        read_message(value, reading)
 
 
 def read_message(value: bytes, reading: InputReading) -> None:

@@ -8,7 +8,7 @@ import polars as pl
 import pyarrow as pa
 from confluent_kafka import murmur2
 
-from fabricscope.ingest.event_time.times import AHEAD, event_time
+from fabricscope.ingest.event_time.times import sort_times
 from fabricscope.ingest.kafka.base import Partition, Transport
 from fabricscope.ingest.kafka.settings import KafkaSettings
 from fabricscope.ingest.validation.rows import rejects_frame
@@ -76,8 +76,7 @@ class Publisher:
     def _parts(self, table: Table, frame: pl.DataFrame) -> Iterator[tuple[Table, int, pa.Table, Ints]]:
         """Each partition's rows in time order, with their times. Rows without one come last."""
         numbers = partition_numbers(table, frame, self._partitions[self._topics.of(table)])
-        times = frame.select(event_time(table)).to_series().fill_null(np.iinfo(np.int64).max)
-        times = times - frame[AHEAD].fill_null(0) if AHEAD in frame.columns else times
+        times = sort_times(table, frame)
         placed = frame.with_columns(_number=numbers, _time=times)
         if not times.is_sorted():
             placed = placed.sort("_time", maintain_order=True)

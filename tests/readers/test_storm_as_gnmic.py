@@ -6,7 +6,8 @@ import shutil
 import polars as pl
 import pytest
 
-from fabricscope.ingest.collectors.gnmic_events import SUBSCRIPTIONS, encode_events, encode_notifications
+from benchmarks.notifications import encode_notifications
+from fabricscope.ingest.collectors.gnmic_events import SUBSCRIPTIONS, encode_events
 from fabricscope.model.tables import PORTS, QUEUES
 from tests.environment import samples
 from tests.readers.diagnosis import diagnose, raised
