@@ -6,6 +6,8 @@ from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
+from fabricscope.model.text import listed
+
 Severity = Literal["warning", "degraded"]
 Outcome = Literal["passed", "findings", "not_enough_data", "not_applicable"]
 
@@ -55,12 +57,7 @@ class Report(BaseModel):
     notes: list[str]
 
 
-def some(names: Sequence[object], most: int = 4) -> str:
-    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(map(str, names[:most])) + rest
-
-
 def place_of(device: str, ports: Sequence[str | None], queue: int | None = None) -> str:
     """`leaf0:p1, p2 and 6 more, queue 3`."""
     named = [port for port in ports if port is not None]
-    return device + (f":{some(named, 2)}" if named else "") + ("" if queue is None else f", queue {queue}")
+    return device + (f":{listed(named, 2)}" if named else "") + ("" if queue is None else f", queue {queue}")

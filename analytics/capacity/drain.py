@@ -11,10 +11,10 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from fabricscope.analytics.capacity.workload.placed import Placed, running_at, some_jobs
+from fabricscope.analytics.capacity.workload.placed import Placed, running_at
 from fabricscope.model.errors import InputError
 from fabricscope.model.islands import islands
-from fabricscope.model.text import plural
+from fabricscope.model.text import listed, plural
 from fabricscope.model.topology import Floats, Ints, Mask, Topology
 
 _DETOURS_TRIED = 4
@@ -60,7 +60,7 @@ class Drains:
         at_hosts = drain.ports[topology.is_host[topology.port_device[drain.ports]]]
         ranks = placed() if len(at_hosts) else None
         if ranks and (lost := ranks.ranks_lost(at_hosts, down)):
-            jobs, (job, rank) = some_jobs(list(dict.fromkeys(job for job, _ in lost))), lost[0]
+            jobs, (job, rank) = listed(dict.fromkeys(job for job, _ in lost), 3), lost[0]
             return _unsafe(subject, f"it stops {jobs}, as rank {rank} of {job} has no other link.")
         if topology.is_host[owner] and not port:
             return DrainVerdict(None, f"Draining {subject} stops the ranks on that host, and adds no load elsewhere.")

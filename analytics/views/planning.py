@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 import polars as pl
 
-from fabricscope.analytics.capacity.workload.placed import some_jobs
 from fabricscope.analytics.sql.window import Window
 from fabricscope.analytics.views.freshness import Freshness
 from fabricscope.analytics.views.health import Indicator, Status, link_speeds
 from fabricscope.analytics.views.period import Period
 from fabricscope.ingest.store import Store
 from fabricscope.model.errors import InputError
+from fabricscope.model.text import listed
 
 if TYPE_CHECKING:
     from fabricscope.analytics.capacity import Load, Ranking, Study
@@ -129,7 +129,7 @@ def load_reading(load: "Load", bounds: "Bounds") -> Indicator:
 def jobs_reading(load: "Load") -> Indicator:
     lost = f"{load.unreachable_gbps:,.0f} Gb/s has no path" if load.unreachable_gbps else "All traffic has a path"
     if stopped := load.stopped_jobs:
-        return Indicator("Jobs stopped", "warning", f"{len(stopped):,}", f"Stops {some_jobs(stopped)}. {lost}")
+        return Indicator("Jobs stopped", "warning", f"{len(stopped):,}", f"Stops {listed(stopped, 3)}. {lost}")
     if load.slowdown is None:
         return Indicator("Jobs stopped", "warning", "some", f"{lost}, and no placement says whose")
     if load.may_stop:

@@ -4,10 +4,8 @@ import polars as pl
 
 from fabricscope.batch.engines.base import Verdict
 from fabricscope.ingest.counters.stream import Tally
-from fabricscope.model.text import plural
+from fabricscope.model.text import listed, plural
 from fabricscope.model.topology import Topology, natural_key
-
-_NAMES_SHOWN = 4
 
 
 def notes_on_analysis(
@@ -41,6 +39,5 @@ def _never_reported(topology: Topology, reported: set[str]) -> str:
     silent, parts = topology.devices.remove(heard), []
     for noun, rows in (("switch", silent.remove(role="host")), ("host", silent.filter(role="host"))):
         if names := sorted(rows["device"], key=natural_key):
-            more = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
-            parts.append(f"{plural(len(names), noun)} ({', '.join(names[:_NAMES_SHOWN])}{more})")
+            parts.append(f"{plural(len(names), noun)} ({listed(names)})")
     return " and ".join(parts)

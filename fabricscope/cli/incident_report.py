@@ -2,6 +2,7 @@
 
 from fabricscope.cli.output import say
 from fabricscope.model.incident import Episode, Incident, JobImpact
+from fabricscope.model.text import listed
 from fabricscope.model.units import format_duration, format_gpu_time, format_time
 
 _STYLES = {"page": "bold red", "warn": "bold yellow", "info": "bold"}
@@ -35,8 +36,8 @@ def print_incident(incident: Incident, brief: bool = False) -> None:
     if not brief:
         lines += [f"- {evidence}" for evidence in incident.evidence]
         names = [f"{one.device}:{one.port}" if one.port else one.device for one in incident.victims]
-        lines += [f"Victims: {_some(names)}"] if names else []
-        lines += [f"Also explains: {_some(list(incident.symptoms))}"] if incident.symptoms else []
+        lines += [f"Victims: {listed(names, _MOST_LISTED)}"] if names else []
+        lines += [f"Also explains: {listed(incident.symptoms, _MOST_LISTED)}"] if incident.symptoms else []
     advice = f"{'Advice while it was open' if ended else 'Next'}: {incident.action}"
     for line in (*lines, *(f"Missing: {gap}" for gap in incident.missing), advice):
         say(f"  {line}")
@@ -55,9 +56,9 @@ def _episodes(incident: Incident) -> list[str]:
     """Nothing for an incident that never relapsed."""
     if incident.episode_count < 2:
         return []
-    listed = [*incident.episodes[:1], *incident.episodes[1:][1 - _MOST_LISTED :]]
-    lines = [f"  {_span(one)}" for one in listed]
-    if left_out := incident.episode_count - len(listed):
+    shown = [*incident.episodes[:1], *incident.episodes[1:][1 - _MOST_LISTED :]]
+    lines = [f"  {_span(one)}" for one in shown]
+    if left_out := incident.episode_count - len(shown):
         lines.insert(1, f"  ({left_out:,} not listed)")
     return [f"{incident.episode_count:,} episodes:", *lines]
 
@@ -73,7 +74,3 @@ def _cost(job: JobImpact, ended: bool) -> str:
     return f"{pace}, " + (
         "cost not measured" if job.gpu_hours_lost is None else f"{format_gpu_time(job.gpu_hours_lost)} lost"
     )
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:_MOST_LISTED]) + f" and {len(names) - _MOST_LISTED:,} more" * (len(names) > _MOST_LISTED)

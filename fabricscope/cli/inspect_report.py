@@ -10,11 +10,12 @@ from fabricscope.ingest.readers.prometheus.advice import left_off, ways_to_get
 from fabricscope.ingest.readers.report import Report, why_unread
 from fabricscope.ingest.validation.survey import Survey, survey
 from fabricscope.model.tables import LINKS
+from fabricscope.model.text import listed
 from fabricscope.model.topology import natural_key
 from fabricscope.model.units import format_duration
 
 _FILE_COLUMNS = ("file", "format", "rows", "rejected", "skipped", "unmapped")
-_MOST_LINES = 20
+_MOST_LINES, _NAMES_SHOWN = 20, 8
 
 
 def inspect_inputs(inputs: Inputs) -> dict[str, Any]:
@@ -60,9 +61,12 @@ def show(report: dict[str, Any], output: Format) -> None:
     _section("Signals", _signal_lines(report["devices"]), limit=4 * _MOST_LINES)
     if report["links"]:
         ports = [f"{each['device']}:{each['port']}" for each in report["ports_missing_from_topology"]]
-        _section("Ports missing from the topology (readers.aliases renames them)", [_some(ports)] if ports else [])
+        _section(
+            "Ports missing from the topology (readers.aliases renames them)",
+            [listed(ports, _NAMES_SHOWN)] if ports else [],
+        )
         silent = report["devices_without_telemetry"] if report["devices"] else []
-        _section("Devices without telemetry", [_some(silent)] if silent else [])
+        _section("Devices without telemetry", [listed(silent, _NAMES_SHOWN)] if silent else [])
     elif report["devices"]:
         _section("Topology", ["None: pauses cannot be followed to their root. Add it with --topology."])
     able = [each["detector"] for each in report["detectors"] if each["can_run"]]
@@ -157,11 +161,7 @@ def _signal_lines(devices: list[dict[str, Any]]) -> list[str]:
             groups.setdefault(f"{table}, {cadence}", []).append(column)
         lines = tuple(f"  {group}: {', '.join(columns)}" for group, columns in groups.items())
         alike.setdefault(lines, []).append(device["device"])
-    return [line for lines, names in alike.items() for line in (_some(names), *lines)]
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:8]) + (f" and {len(names) - 8:,} more" if len(names) > 8 else "")
+    return [line for lines, names in alike.items() for line in (listed(names, _NAMES_SHOWN), *lines)]
 
 
 def _section(title: str, lines: list[str], limit: int = _MOST_LINES) -> None:

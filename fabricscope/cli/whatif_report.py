@@ -8,9 +8,9 @@ import polars as pl
 from fabricscope.analytics.capacity import Load, Ranking, Study
 from fabricscope.analytics.capacity.ranking import HARM
 from fabricscope.analytics.capacity.workload.bounds import Bounds
-from fabricscope.analytics.capacity.workload.placed import some_jobs
 from fabricscope.cli.output import Format, note, print_json, print_rows, say
 from fabricscope.model.errors import InputError
+from fabricscope.model.text import listed
 
 _SHOWN, _LISTED_OUTCOMES, _LISTED_LINKS = 15, 1_000, 200_000
 _LONGEST_TABLE = 20_000
@@ -47,7 +47,7 @@ def print_load(
     else:
         say(f"After losing {', '.join(failed)}:", "bold")
         if load.stopped_jobs:
-            say(f"  jobs that stop: {some_jobs(load.stopped_jobs)}", "bold red")
+            say(f"  jobs that stop: {listed(load.stopped_jobs, 3)}", "bold red")
         if load.may_stop:
             say(f"  jobs may stop: {load.may_stop}", "bold")
         say(f"  traffic with no path: {load.unreachable_gbps:,.1f} Gb/s", "bold red" if load.unreachable_gbps else "")
@@ -67,7 +67,7 @@ def print_load(
 
 def _load_breach(load: Load, bounds: Bounds, limit: float) -> str | None:
     if load.stopped_jobs:
-        return f"{some_jobs(load.stopped_jobs)} would stop"
+        return f"{listed(load.stopped_jobs, 3)} would stop"
     if load.newly_unreachable_gbps or load.severed_gbps:
         return f"{load.unreachable_gbps:,.1f} Gb/s would have no path"
     if load.may_stop and bounds.within(limit) is not False:

@@ -12,6 +12,12 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('ch') else 's'}"
 
 
+def listed(names: Iterable[object], most: int = 4) -> str:
+    """`a, b and 3 more`."""
+    every = list(names)
+    return ", ".join(map(str, every[:most])) + (f" and {len(every) - most:,} more" if len(every) > most else "")
+
+
 def sql_literal(value: str | int) -> str:
     return "'" + value.replace("'", "''") + "'" if isinstance(value, str) else str(int(value))
 

@@ -2,9 +2,10 @@
 
 import polars as pl
 
-from fabricscope.analytics.audit.finding import Fault, Verdict, some
+from fabricscope.analytics.audit.finding import Fault, Verdict
 from fabricscope.analytics.audit.rules.uplinks import unknown_speeds
 from fabricscope.analytics.audit.subject import Subject
+from fabricscope.model.text import listed
 
 WARNING_BELOW = 0.75
 
@@ -66,7 +67,7 @@ def _absent_hosts(subject: Subject, labels: list[str]) -> list[Fault]:
             "degraded",
             device,
             f"a live link in each of {len(labels)} planes",
-            f"none in plane {some([label for label in labels if label not in planes])}",
+            f"none in plane {listed([label for label in labels if label not in planes])}",
             "Repair or recable the missing link.",
         )
         for device, planes in hosts.filter(pl.col("count") < len(labels)).select("device", "planes").iter_rows()

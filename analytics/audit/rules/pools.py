@@ -2,8 +2,9 @@
 
 import polars as pl
 
-from fabricscope.analytics.audit.finding import Fault, Verdict, some
+from fabricscope.analytics.audit.finding import Fault, Verdict
 from fabricscope.analytics.audit.subject import Subject
+from fabricscope.model.text import listed
 
 _TRAINING = "(?i)train|gradient|collective"
 # Congestion notifications are part of the training traffic's own control loop, and tiny.
@@ -31,13 +32,13 @@ def check(subject: Subject) -> Verdict:
             "warning" if in_use else "degraded",
             f"{device}, pool {pool}",
             "training traffic alone",
-            f"also {some(names)}",
+            f"also {listed(names)}",
             "Give the other classes a pool of their own.",
         )
         for device, pool, names, in_use in pools.iter_rows()
     ]
-    listed = pl.col("traffic").str.replace_all(_LISTED, ",").str.split(",")
-    mixed = training.filter(listed.list.eval(~pl.element().str.contains(f"{_TRAINING}|{_HARMLESS}")).list.any())
+    named = pl.col("traffic").str.replace_all(_LISTED, ",").str.split(",")
+    mixed = training.filter(named.list.eval(~pl.element().str.contains(f"{_TRAINING}|{_HARMLESS}")).list.any())
     faults += [
         Fault(
             "warning",

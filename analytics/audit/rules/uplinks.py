@@ -4,9 +4,10 @@ from collections import Counter
 
 import polars as pl
 
-from fabricscope.analytics.audit.finding import Fault, Verdict, some
+from fabricscope.analytics.audit.finding import Fault, Verdict
 from fabricscope.analytics.audit.subject import Subject, usual
 from fabricscope.model.islands import components
+from fabricscope.model.text import listed
 
 _PEERS = ("height", "plane", "site")
 
@@ -100,6 +101,6 @@ def _unlike_siblings(uplinks: pl.DataFrame) -> list[Fault]:
         found, expected = Counter(own), Counter(norm)
         if expected - found:
             differing = [*(expected - found), *(found - expected)]
-            wanted, had = (some([f"{counts[name]} to {name}" for name in differing]) for counts in (expected, found))
+            wanted, had = (listed([f"{counts[name]} to {name}" for name in differing]) for counts in (expected, found))
             faults.append(Fault("degraded", device, f"uplinks: {wanted}", had, "Cable it like the switches beside it."))
     return faults

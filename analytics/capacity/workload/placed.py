@@ -110,7 +110,3 @@ def running_at(placement: pl.DataFrame, time_ns: int) -> pl.DataFrame:
     """The latest row of each rank that has been placed by then, unless it has left."""
     begun = placement.filter(pl.col("start_ns").fill_null(0) <= time_ns).sort("start_ns", maintain_order=True)
     return begun.unique(["job", "rank"], keep="last").filter((pl.col("end_ns") > time_ns).fill_null(True))
-
-
-def some_jobs(names: list[str], most: int = 3) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")

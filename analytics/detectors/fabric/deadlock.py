@@ -6,7 +6,6 @@ import numpy as np
 
 from fabricscope.analytics.detectors.fabric.wording import (
     PAUSE_SIGNALS,
-    listed,
     pause_caveats,
     pause_query,
     pause_sample,
@@ -14,7 +13,7 @@ from fabricscope.analytics.detectors.fabric.wording import (
 from fabricscope.analytics.detectors.finding import Detector, FaultKind, Finding, Snapshot, measured
 from fabricscope.model.incident import Root, Victim
 from fabricscope.model.settings import Settings
-from fabricscope.model.text import plural
+from fabricscope.model.text import listed, plural
 
 
 def detect(snapshot: Snapshot, _: Settings) -> Iterator[Finding]:

@@ -8,12 +8,11 @@ from collections.abc import Iterator
 import numpy as np
 from pydantic import Field
 
-from fabricscope.analytics.detectors.fabric.wording import listed
 from fabricscope.analytics.detectors.finding import Detector, FaultKind, Finding, Query, Snapshot
 from fabricscope.analytics.state.ports.fabric import Sample
 from fabricscope.model.incident import Evidence, Root, Victim
 from fabricscope.model.settings import Settings
-from fabricscope.model.text import plural, sql_literal
+from fabricscope.model.text import listed, plural, sql_literal
 from fabricscope.model.topology import natural_key
 from fabricscope.model.units import MINUTE, format_duration
 

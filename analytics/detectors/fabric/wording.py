@@ -18,11 +18,6 @@ PAUSE_SIGNALS = (
 THROUGHPUT_SIGNALS = "queues.tx_bytes|ports.tx_bytes"
 
 
-def listed(names: Iterable[object], most: int = 4) -> str:
-    every = [str(name) for name in names]
-    return ", ".join(every[:most]) + (f" and {len(every) - most:,} more" if len(every) > most else "")
-
-
 def spread(victims: tuple[Victim, ...]) -> str:
     """A clause on how far pause has spread, or nothing."""
     hops = max(filter(None, map(attrgetter("hops"), victims)), default=0)
