@@ -13,7 +13,8 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from fabricscope.analytics.capacity import Routing, Study
+from fabricscope.analytics.capacity.settings import Routing
+from fabricscope.analytics.capacity.study import Study
 from fabricscope.ingest.counters.stream import TableStream
 from fabricscope.ingest.store import Store
 from fabricscope.model.schema import Batch

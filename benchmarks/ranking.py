@@ -15,8 +15,8 @@ from multiprocessing import get_context
 import numpy as np
 import polars as pl
 
-from fabricscope.analytics.capacity import Study
 from fabricscope.analytics.capacity.fabric import FabricState
+from fabricscope.analytics.capacity.study import Study
 from fabricscope.analytics.capacity.workload.demand import from_table, uniform
 from fabricscope.cli.designs import load_design, topology_of
 

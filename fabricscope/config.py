@@ -5,7 +5,7 @@ from pathlib import Path
 from pydantic import Field
 
 from fabricscope.analytics.alerts import AlertSettings
-from fabricscope.analytics.capacity import CapacitySettings
+from fabricscope.analytics.capacity.settings import CapacitySettings
 from fabricscope.analytics.settings import DiagnosisSettings
 from fabricscope.ingest.kafka.connect import KafkaSettings
 from fabricscope.ingest.readers import ReaderSettings

@@ -58,15 +58,11 @@ def audit(subject: Subject, only: Sequence[str] = (), skip: Sequence[str] = ()) 
     return Report(findings=findings, rules=results, notes=list(subject.topology.notes))
 
 
-def subject_of(store: Store) -> Subject:
-    """The stored design and settings, with the speeds and states that ports last reported."""
+def audit_store(store: Store) -> Report:
+    """Of the stored design and settings, with the speeds and states that ports last reported."""
     subject = Subject(store.topology(), store.read(SWITCH_SETTINGS.name))
     gbps, down = link_states(store, subject.topology)
-    return replace(subject, reported_gbps=gbps, down=down)
-
-
-def audit_store(store: Store) -> Report:
-    return audit(subject_of(store))
+    return audit(replace(subject, reported_gbps=gbps, down=down))
 
 
 def _verdict(name: str, subject: Subject) -> Verdict:

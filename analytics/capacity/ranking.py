@@ -149,10 +149,6 @@ class Ranking:
         )
         return self._named(_worst_first(rows, by).slice(0, limit)).drop("alike")
 
-    @cached_property
-    def failures(self) -> pl.DataFrame:
-        return self.each()
-
     def _named(self, rows: pl.DataFrame) -> pl.DataFrame:
         cases, topology = self.cases, self.now.traffic.folded.fabric.topology
         kind, element = rows["kind"].to_numpy(), cases.element[rows["failure"].to_numpy()]

@@ -17,7 +17,9 @@ from fabricscope.model.errors import InputError
 from fabricscope.model.text import listed
 
 if TYPE_CHECKING:
-    from fabricscope.analytics.capacity import Load, Ranking, Study
+    from fabricscope.analytics.capacity.load import Load
+    from fabricscope.analytics.capacity.ranking import Ranking
+    from fabricscope.analytics.capacity.study import Study
     from fabricscope.analytics.capacity.workload.bounds import Bounds
 
 _HEADROOM = "N+1 headroom"
@@ -42,8 +44,8 @@ def plan(period: Period) -> Plan:
 @lru_cache(maxsize=2)
 def _plan(store: Store, window: Window, _versions: tuple[int | None, ...]) -> Plan:
     # Imported here because it loads a compiler, which a live Overview never needs.
-    from fabricscope.analytics.capacity import Study
     from fabricscope.analytics.capacity.settings import DEFAULT_WINDOW_NS
+    from fabricscope.analytics.capacity.study import Study
 
     measured = Window(max(window.start_ns, window.end_ns - DEFAULT_WINDOW_NS), window.end_ns)
     study = Study.from_store(store, measured.start_ns, measured.end_ns)

@@ -16,7 +16,7 @@ from fabricscope.dashboards.visit import Visit, chart, range_in_url, split, swit
 from fabricscope.model.errors import InputError
 
 if TYPE_CHECKING:
-    from fabricscope.analytics.capacity import Load
+    from fabricscope.analytics.capacity.load import Load
 
 _RANKED, _BARS, _MOST_FINDINGS = 12, 12, 200
 _KEPT_S = 60

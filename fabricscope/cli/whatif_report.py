@@ -5,8 +5,9 @@ from typing import Any
 
 import polars as pl
 
-from fabricscope.analytics.capacity import Load, Ranking, Study
-from fabricscope.analytics.capacity.ranking import HARM
+from fabricscope.analytics.capacity.load import Load
+from fabricscope.analytics.capacity.ranking import HARM, Ranking
+from fabricscope.analytics.capacity.study import Study
 from fabricscope.analytics.capacity.workload.bounds import Bounds
 from fabricscope.cli.output import Format, note, print_json, print_rows, say
 from fabricscope.model.errors import InputError

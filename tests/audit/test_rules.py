@@ -10,8 +10,8 @@ import pytest
 from fabricscope.analytics.audit import RULES, Subject, audit
 from fabricscope.analytics.audit.rules.headroom import floor_bytes
 from fabricscope.analytics.audit.rules.thresholds import pause_bytes
-from fabricscope.analytics.capacity import Routing
 from fabricscope.analytics.capacity.fabric import ports_named
+from fabricscope.analytics.capacity.settings import Routing
 from fabricscope.model.tables import SWITCH_SETTINGS
 from fabricscope.model.topology import Topology
 from fabricscope.synth.presets import PRESETS

@@ -8,10 +8,11 @@ from collections import defaultdict, deque
 import numpy as np
 import polars as pl
 
-from fabricscope.analytics.capacity import Routing, Study
 from fabricscope.analytics.capacity.check import check
 from fabricscope.analytics.capacity.fabric import FabricState
 from fabricscope.analytics.capacity.outlook import Outlook
+from fabricscope.analytics.capacity.settings import Routing
+from fabricscope.analytics.capacity.study import Study
 from fabricscope.analytics.capacity.workload.demand import from_table, uniform
 from fabricscope.model.topology import Topology
 

@@ -16,9 +16,9 @@ def assert_ranking_is_plain(study):
     topology, ranking = study.topology, study.rank()
     between = ~topology.is_host[topology.port_device] & ~topology.is_host[topology.peer_device]
     switches = np.unique(topology.port_device[np.repeat(study.fabric.up, 2) & ~topology.is_host[topology.port_device]])
-    kinds = dict(ranking.failures["kind"].value_counts().iter_rows())
+    kinds = dict(ranking.each()["kind"].value_counts().iter_rows())
     assert (kinds.get("link", 0) + kinds["host_link"], kinds["switch"]) == (study.fabric.up.sum(), len(switches))
-    for row in ranking.failures.iter_rows(named=True):
+    for row in ranking.each().iter_rows(named=True):
         load, lost = plain_load(study, *named(row))
         judged = load[between] if study.fabric_only and study.now.fabric_utilization is not None else load
         found = (row["max_utilization"], row["utilization"], row["unreachable_gbps"])

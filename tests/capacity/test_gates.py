@@ -4,9 +4,10 @@ import numpy as np
 import polars as pl
 import pytest
 
-from fabricscope.analytics.capacity import CapacitySettings, Study
 from fabricscope.analytics.capacity.drain import Drains
 from fabricscope.analytics.capacity.ranking import HARM
+from fabricscope.analytics.capacity.settings import CapacitySettings
+from fabricscope.analytics.capacity.study import Study
 from fabricscope.analytics.sql.window import extent
 from fabricscope.analytics.views import planning
 from fabricscope.analytics.views.freshness import freshness

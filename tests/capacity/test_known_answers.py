@@ -128,7 +128,7 @@ def test_a_ranking_under_load_aware_routing_equals_naming_each_failure(split):
     study = study_of([*clos(2, 2, 2), ("leaf0", "spine0", 100)], 0.5, split=split)
     ranking = study.rank()
     assert ranking.notes == ()
-    for failure, utilization in ranking.failures.select("failure", "utilization").iter_rows():
+    for failure, utilization in ranking.each().select("failure", "utilization").iter_rows():
         assert utilization == pytest.approx(study.after([failure]).utilization)
 
 

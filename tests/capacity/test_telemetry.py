@@ -11,8 +11,9 @@ import polars as pl
 import pytest
 
 from benchmarks.prediction import CASES, compare
-from fabricscope.analytics.capacity import CapacitySettings, Study
 from fabricscope.analytics.capacity.check import affordable_window
+from fabricscope.analytics.capacity.settings import CapacitySettings
+from fabricscope.analytics.capacity.study import Study
 from fabricscope.analytics.capacity.watch import CapacityWatch
 from fabricscope.analytics.capacity.workload.burstiness import TUNING_STATE, Tuning, measure_burstiness
 from fabricscope.ingest.store import Store

@@ -70,8 +70,6 @@ _SHARE_SQL = f"""
 class Measured:
     """Arrays are by port, with NaN where nothing is known, unless they say otherwise."""
 
-    start_ns: int
-    end_ns: int
     mean_gbps: Floats
     """Sent, over the whole time."""
     busy_gbps: Floats
@@ -125,8 +123,6 @@ def measure(store: Store, topology: Topology, start_ns: int, end_ns: int) -> Mea
 
     shares = query_window(store, COLLECTIVES.name, "start_ns", start_ns, end_ns, _SHARE_SQL)
     return Measured(
-        start_ns,
-        end_ns,
         sent("mean"),
         sent("busy"),
         ports["paused"].to_numpy(),

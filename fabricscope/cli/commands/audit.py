@@ -49,7 +49,7 @@ def command(
     from dataclasses import replace
 
     from fabricscope.analytics.audit import audit
-    from fabricscope.analytics.capacity import Routing
+    from fabricscope.analytics.capacity.settings import Routing
     from fabricscope.cli.designs import audit_subject
     from fabricscope.config import load_config
 

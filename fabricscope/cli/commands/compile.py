@@ -6,7 +6,7 @@ from fabricscope.model.units import SECOND
 
 def command() -> None:
     """Compile the simulator and the capacity studies now, so that their first use does not have to."""
-    from fabricscope.analytics.capacity import Study
+    from fabricscope.analytics.capacity.study import Study
     from fabricscope.batch.analysis import analyze_batches
     from fabricscope.config import Config
     from fabricscope.ingest.store import Store

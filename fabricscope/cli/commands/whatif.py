@@ -13,7 +13,8 @@ from fabricscope.cli.planning_options import Down, Failover, FailoverOption, Fro
 from fabricscope.model.errors import InputError
 
 if TYPE_CHECKING:
-    from fabricscope.analytics.capacity import Routing, Study
+    from fabricscope.analytics.capacity.settings import Routing
+    from fabricscope.analytics.capacity.study import Study
 
 _DEMAND, _ROUTING, _REPORT = "Demand", "Routing", "Report"
 Split = StrEnum("Split", ["equal", "weighted", "adaptive", "hashed"])
@@ -85,7 +86,7 @@ def command(
     """Load after failures. With none named, rank all single failures."""
     from dataclasses import replace
 
-    from fabricscope.analytics.capacity import Routing
+    from fabricscope.analytics.capacity.settings import Routing
     from fabricscope.cli.whatif_report import print_load, print_ranking
     from fabricscope.model.settings import validate
 
@@ -114,9 +115,8 @@ def _study(
     period: tuple[str | None, str | None, str | None],
     routing: "Routing",
 ) -> "Study":
-    from fabricscope.analytics.capacity import Study
     from fabricscope.analytics.capacity.fabric import FabricState
-    from fabricscope.analytics.capacity.study import current_fabric
+    from fabricscope.analytics.capacity.study import Study, current_fabric
     from fabricscope.analytics.capacity.workload.demand import from_table, uniform
     from fabricscope.analytics.capacity.workload.placed import running_at
     from fabricscope.cli.designs import load_design, recent_period, topology_of
