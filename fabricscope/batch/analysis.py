@@ -118,16 +118,10 @@ def analyze_files(
     return analysis
 
 
-def analyze_batches(
-    batches: Iterable[Batch],
-    config: Config,
-    store: Store | None = None,
-    engine: str = "local",
-    workers: int | None = None,
-) -> Analysis:
+def analyze_batches(batches: Iterable[Batch], config: Config, store: Store | None = None) -> Analysis:
     """`batches` come in rising event time, but for wrong clocks, and the tables without a time first."""
     clocks = RecordedClocks()
-    analysis = _analyze(clocks.through(batches, correct=True), config, store, engine, workers)
+    analysis = _analyze(clocks.through(batches, correct=True), config, store, "local", None)
     analysis.notes.extend(clocks.notes)
     return analysis
 

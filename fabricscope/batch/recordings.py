@@ -84,15 +84,10 @@ class Recordings:
             if after_ns - before_ns <= _MISSED_POLLS * poll_ns:
                 return True
             if after_ns - before_ns <= LONGEST_SILENCE_NS and not (
-                self._same_counters_restart(one, other, before_ns, after_ns, poll_ns or MINUTE)
+                one.devices & other.devices and self._restarts(before_ns, after_ns, poll_ns or MINUTE)
             ):
                 return True
         return False
-
-    def _same_counters_restart(
-        self, one: Analysed, other: Analysed, before_ns: int, after_ns: int, poll_ns: int
-    ) -> bool:
-        return bool(one.devices & other.devices) and self._restarts(before_ns, after_ns, poll_ns)
 
     def _counters_restart(self, before_ns: int, after_ns: int, poll_ns: int) -> bool:
         """Across an outage they carry on. If most have fallen, these are two captures that only share names."""

@@ -2,8 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 import polars as pl
@@ -105,13 +104,8 @@ class RayEngine:
             self._under_way.append([self._diagnosis.describe.remote(static)])
 
     def _get(self, references: list[Any]) -> list[Any]:
-        with self._errors():
-            return self._ray.get(references)
-
-    @contextmanager
-    def _errors(self) -> Iterator[None]:
         try:
-            yield
+            return self._ray.get(references)
         except self._ray.exceptions.RayTaskError as error:
             if isinstance(error.cause, FabricscopeError | OSError):
                 raise error.cause from None

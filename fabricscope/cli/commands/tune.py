@@ -2,11 +2,12 @@
 
 import json
 from dataclasses import asdict
+from itertools import count
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fabricscope.cli.output import Format, FormatOption, note, print_json, print_rows, say
+from fabricscope.cli.output import Format, FormatOption, note, print_json, print_rows, progress_bar, say
 from fabricscope.cli.planning_options import From, Last, To
 from fabricscope.model.errors import InputError
 from fabricscope.model.units import format_bytes, format_duration
@@ -47,9 +48,6 @@ def command(
     output: FormatOption = Format.TABLE,
 ) -> None:
     """Recommend Kmin, Kmax and Pmax by searching with the simulator. No device is changed."""
-    from rich.console import Console
-    from rich.progress import Progress
-
     from fabricscope.cli.designs import recent_period
     from fabricscope.ingest.readers import read_table
     from fabricscope.ingest.store import Store
@@ -71,10 +69,9 @@ def command(
             raise InputError("give all of --kmin, --kmax and --pmax, with Kmin up to Kmax and Pmax above 0 and up to 1")
         current = Thresholds(kmin, kmax, pmax)
 
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task("Simulating", total=most_runs(trials))
-        effort = (trials, seed, lambda: progress.advance(task))
+    with progress_bar("Simulating") as progress:
+        done = count(1)
+        effort = (trials, seed, lambda: progress(next(done), most_runs(trials)))
         if store is not None:
             opened = Store.open(store)
             tuned = tune_store(opened, recent_period(opened, last, start, end), current, *effort)
