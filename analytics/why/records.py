@@ -8,10 +8,12 @@ from typing import Any
 
 import polars as pl
 
+from fabricscope.analytics.incidents.handling import HandledIncident
 from fabricscope.analytics.sql.window import LATEST_NS, Window
 from fabricscope.analytics.views.incidents import jobs_of
 from fabricscope.analytics.views.period import Period
 from fabricscope.ingest.store import Store
+from fabricscope.ingest.store.incident_notes import Notes
 from fabricscope.model.incident import Incident, by_harm
 from fabricscope.model.tables import JOBS, PLACEMENT, TABLES
 from fabricscope.model.topology import natural_key
@@ -25,7 +27,11 @@ class Records:
     """Reads, and never writes."""
 
     def __init__(self, stores: Sequence[Store], incidents: list[Incident], window: Window = ALWAYS) -> None:
-        self.stores, self.incidents, self.window = stores, incidents, window
+        notes = {name: own for store in stores for name, own in Notes(store).last_known().items()}
+        wrong = {one.id for one in incidents if one.id in notes and HandledIncident.of(one, notes[one.id]).false_alarm}
+        self.stores, self.window = stores, window
+        self.incidents = [one for one in incidents if one.id not in wrong]
+        """Without those that somebody has marked as false alarms."""
         self._static: dict[str, pl.DataFrame] = {}
 
     def query(self, sql: str, window: Window | None = None, **parameters: Any) -> pl.DataFrame:

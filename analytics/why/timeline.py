@@ -7,11 +7,10 @@ import polars as pl
 from fabricscope.analytics.detectors.jobs.hang_wording import ranks_text
 from fabricscope.analytics.sql.window import Window
 from fabricscope.analytics.state.logs.event import Event, events_in
-from fabricscope.analytics.views.health import kind_name
 from fabricscope.analytics.why.answer import Moment, Suspect
 from fabricscope.analytics.why.blows import SLACK_NS, Blow
 from fabricscope.analytics.why.run import Run
-from fabricscope.analytics.why.wording import capitalised
+from fabricscope.analytics.why.wording import capitalised, in_words
 from fabricscope.model.incident import Incident
 from fabricscope.model.tables import EVENTS
 from fabricscope.model.text import plural
@@ -76,7 +75,7 @@ def _progress(run: Run, lead: Blow | None) -> Iterator[tuple[int, str]]:
 
 def _of_incident(run: Run, incident: Incident, logged_ns: set[int]) -> Iterator[tuple[int, str]]:
     """One that began with a line of a log is told by that line."""
-    root, what = incident.root, kind_name(incident.kind)
+    root, what = incident.root, in_words(incident.kind)
     place = ":".join(filter(None, (root.device, root.port)))
     if incident.kind == "hang":
         began, ended = (

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from fabricscope.analytics.detectors.registry import CONGESTION
-from fabricscope.analytics.views.health import title
 from fabricscope.analytics.why import wording
 from fabricscope.analytics.why.answer import Answer, Suspect, Verdict
 from fabricscope.analytics.why.blows import Blow, is_of_a_job, sort_incidents, suspects_of
@@ -110,16 +109,17 @@ def _action(run: Run, incident: Incident, suspects: list[Suspect]) -> str:
 def _other_faults(survived: list[Incident], unrelated: list[Incident]) -> Iterator[str]:
     for faults, what in ((survived, "It carried on despite"), (unrelated, "Nothing ties it to")):
         if faults:
+            place = f" at {faults[0].root}" * faults[0].root.is_known
             more = f", and {plural(len(faults) - 1, 'other fault')}" * (len(faults) > 1)
-            yield f"{what} the {title(faults[0])}{more}."
+            yield f"{what} the {wording.in_words(faults[0].kind)}{place}{more}."
 
 
 def _missing(run: Run, verdict: Verdict, blows: list[Blow], checks: dict[str, Check]) -> list[str]:
     """Once the cause is known, only what would say more of that cause."""
     lead = blows[0] if blows else None
-    if lead is None or verdict == "unknown":
+    if run.name is not None and (lead is None or verdict == "unknown"):
         wanted = list(checks)
-    elif not lead.is_proven:
+    elif lead is None or not lead.is_proven:
         wanted = ["log"]
     else:
         wanted = ["gpus"] if verdict in ("compute", "host") and lead.incident.kind in ("hang", "straggler") else []

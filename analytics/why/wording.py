@@ -1,6 +1,7 @@
 """Faults in words for whoever trains a model, and need not know what a switch does."""
 
 from fabricscope.analytics.detectors.jobs.hang_wording import ranks_text
+from fabricscope.analytics.views.health import kind_name
 from fabricscope.analytics.why.blows import Blow, is_of_a_job
 from fabricscope.model.incident import Incident
 from fabricscope.model.text import plural
@@ -36,6 +37,11 @@ def fault(incident: Incident) -> str:
     if incident.kind in _FAULTS:
         return _FAULTS[incident.kind].format(place or "a port that could not be traced")
     return f"this fault: {incident.summary.rstrip('.')}"
+
+
+def in_words(kind: str) -> str:
+    """A noun, such as `switch failure`."""
+    return kind_name(kind).replace(" down", " failure")
 
 
 def summary(job: str | None, blow: Blow, is_sure: bool) -> str:

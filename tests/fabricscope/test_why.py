@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 import fabricscope
 from fabricscope.cli.main import build_app
 from fabricscope.ingest.store import Store
+from fabricscope.ingest.store.incident_notes import add_note
 from fabricscope.model.incident import Evidence, JobImpact, Root
 from fabricscope.model.units import format_gpu_time
 from tests.environment import REPOSITORY
@@ -139,6 +140,13 @@ def test_a_fault_that_cannot_be_tied_to_the_job_is_only_a_suspect(tmp_path):
     assert (fabricscope.why(log).job, fabricscope.why(log).verdict) == (None, "fabric")
     answer = fabricscope.why(log, job="7")
     assert (answer.verdict, places(answer)) == ("unknown", [("gpu1", "eth2", None, ())])
+
+
+def test_a_false_alarm_is_no_cause(tmp_path):
+    store = stores.build(tmp_path)
+    assert fabricscope.why(store=tmp_path).verdict == "host"
+    add_note(store, store.incidents()[0], "night shift", "false_alarm", "")
+    assert fabricscope.why(store=tmp_path).incidents == []
 
 
 def test_what_ended_the_job_comes_before_what_cost_more(tmp_path):
