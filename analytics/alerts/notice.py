@@ -11,6 +11,7 @@ from fabricscope.analytics.alerts.silences import Silence
 from fabricscope.ingest.store.incident_notes import Note
 from fabricscope.model.errors import UnavailableError
 from fabricscope.model.incident import Incident, JobImpact, Severity
+from fabricscope.model.text import listed
 from fabricscope.model.units import format_duration, format_number, format_time
 
 FORMAT_VERSION = 1
@@ -116,20 +117,16 @@ def describe(notice: Notice, dashboard_url: str = "") -> dict[str, str]:
         "kind": incident.kind,
         "layer": incident.layer,
         "onset": format_time(incident.start_ns),
-        "jobs": _some(jobs, 5),
-        "stalled": _some([job.job for job in incident.jobs if job.is_stalled], _NAMES_SHOWN),
+        "jobs": listed(jobs, 5),
+        "stalled": listed([job.job for job in incident.jobs if job.is_stalled], _NAMES_SHOWN),
         "gpu_hours_lost": _hours_lost(incident),
         "victims": f"{len(incident.victims):,}" if incident.victims else "",
-        "victim_names": _some(victims, _NAMES_SHOWN),
+        "victim_names": listed(victims, _NAMES_SHOWN),
         "evidence": "; ".join(map(str, incident.evidence[:3])),
         "missing": "; ".join(incident.missing),
         "sql": incident.sql if len(incident.sql) <= _TEXT_LIMIT else "",
     }
     return {name: text[:_TEXT_LIMIT] for name, text in texts.items() if text}
-
-
-def _some(names: Sequence[str], most: int) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def _effect(job: JobImpact) -> str:

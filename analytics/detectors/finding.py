@@ -203,7 +203,7 @@ class FaultKind(NamedTuple):
     explains: tuple[Kind, ...] = ()
     """Beyond what its families do: the kinds that it can cause on its ports, on its host or in that host's jobs."""
     remedy: RemedyAction = "inspect"
-    """`drain_node` holds where the root is a host, and `drain_link` where the finding has a `drain`."""
+    """`drain_node` holds where the root is a host, and `drain_link` for a cable's port or a finding's `drain`."""
 
 
 @dataclass(frozen=True)

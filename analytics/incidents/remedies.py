@@ -44,7 +44,8 @@ def _action(finding: Finding) -> RemedyAction:
     if action == "drain_node" and finding.root.device and finding.layer in _ON_A_HOST:
         return action
     if action in ("drain_node", "drain_link"):
-        return "drain_link" if finding.drain else "inspect"
+        # A sick cable is at the port that shows it, whether or not a topology has its far end.
+        return "drain_link" if finding.drain or (finding.kind in OF_CABLES and finding.root.port) else "inspect"
     return "inspect" if action == "repair_link" and not finding.root.port else action
 
 

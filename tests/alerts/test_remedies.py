@@ -51,6 +51,14 @@ def test_only_a_part_that_is_at_fault_is_ordered_out(scenario, action):
     assert remedy(*simulated(scenario)[1:]).action == action
 
 
+@pytest.mark.slow
+def test_a_corrupting_link_is_drained_without_a_topology_too_though_its_safety_is_unknown():
+    fault, _, rows = simulated("corruption")
+    found = remedy({}, {"ports": rows["ports"]})
+    assert (found.action, found.safe) == ("drain_link", None)
+    assert [end.device for end in found.ports] in ([fault.device], [fault.peer_device])
+
+
 def test_an_incident_stored_without_a_remedy_asks_for_nothing():
     stored = incident().model_dump_json(exclude={"remedy", "url"})
     assert Incident.model_validate_json(stored).remedy == Remedy(action="inspect", safe=None, direct=False)

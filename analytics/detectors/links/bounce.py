@@ -66,6 +66,7 @@ def _finding(snapshot: Snapshot, ports: Ints, device: str | None) -> Finding:
         evidence=measured(wiring, port, ("changes of state in one sample", 2, "count", 0)),
         query=port_query("port_rates", "transitions, errors, uncorrected", names[:20]),
         weight=len(ports),
+        remedy="inspect",
         is_a_change=True,
         samples_to_open=1,
     )

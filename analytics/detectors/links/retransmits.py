@@ -92,6 +92,7 @@ def _finding(snapshot: Snapshot, ports: Ints, limits: Limits, /, **told: Any) ->
         ),
         query=port_query("port_rates", "tx_gbps, retransmits_per_s", [wiring.names[one] for one in ports[:20]]),
         weight=len(ports),
+        remedy="inspect",
         **lasting(sample, limits.for_at_least),
         **told,
     )
