@@ -3,12 +3,30 @@
 import numpy as np
 
 from fabricscope.analytics.detectors.finding import Snapshot
+from fabricscope.analytics.incidents.persistence import clear_ns, hold_ns
 from fabricscope.analytics.incidents.track import Track
+from fabricscope.analytics.settings import DiagnosisSettings
 from fabricscope.analytics.state.ports.links import UNSAID
+from fabricscope.model.incident import Incident
 from fabricscope.model.topology import Ints
 
 # A switch or plane that has come back may have left a few links behind, of which nothing is said.
 _MOST_LINKS = 0.9
+
+
+def follow_recovery(track: Track, snapshot: Snapshot, settings: DiagnosisSettings) -> Incident | None:
+    """Silence from the root is no recovery."""
+    now_ns, well_ns = snapshot.fabric.now_ns, clean_ns(track, snapshot)
+    recovered, was_quiet = well_ns >= hold_ns(track, settings), track.quiet
+    given_up = now_ns - track.seen_ns - well_ns * was_quiet >= settings.give_up_after
+    if not (well_ns >= clear_ns(track, settings) or given_up) or (was_quiet and not (recovered or given_up)):
+        return None
+    track.end_episode()
+    incident = track.describe(now_ns, resolved=recovered or given_up)
+    if given_up and not recovered:
+        missing = (*incident.missing, "The root stopped reporting, so no recovery was seen.")
+        return incident.model_copy(update={"missing": missing})
+    return incident
 
 
 def still_unseen(track: Track, snapshot: Snapshot) -> bool:

@@ -1,20 +1,19 @@
 """Turns findings into incidents that open, change, resolve and come back, each under one id."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Set
 from dataclasses import replace
-from functools import cached_property
 from itertools import chain
 
-from fabricscope.analytics.detectors.finding import UNTRACED, Finding, Key, Snapshot
-from fabricscope.analytics.detectors.registry import OF_JOBS, are_related, kind_of
+from fabricscope.analytics.detectors.finding import Finding, Key, Snapshot
+from fabricscope.analytics.detectors.registry import are_related
 from fabricscope.analytics.incidents.advice import drain_advice
-from fabricscope.analytics.incidents.causes import Neighbours, explains, order
+from fabricscope.analytics.incidents.causes import explains, order
 from fabricscope.analytics.incidents.impact import Reach
 from fabricscope.analytics.incidents.losses import Ledger
-from fabricscope.analytics.incidents.persistence import clear_ns, has_persisted, hold_ns, leader
+from fabricscope.analytics.incidents.opening import Round, has_waited, matters, pass_on_loss
+from fabricscope.analytics.incidents.persistence import has_persisted, leader
 from fabricscope.analytics.incidents.places import Places
-from fabricscope.analytics.incidents.recovery import clean_ns, cover_outage, still_unseen
+from fabricscope.analytics.incidents.recovery import cover_outage, follow_recovery, still_unseen
 from fabricscope.analytics.incidents.remedies import remedy_of
 from fabricscope.analytics.incidents.reported import ResolvedFaults
 from fabricscope.analytics.incidents.severity import gravest, severity_of
@@ -26,33 +25,7 @@ from fabricscope.model.units import MINUTE, SECOND
 
 # Details such as cost and victims are published again this often, in event time.
 _REPUBLISH_NS = 5 * SECOND
-# A symptom waits this many polls for its cause to show, though never for longer than this.
-_POLLS_TO_SHOW, _LONGEST_WAIT_NS = 2.25, 2 * MINUTE
 _REMEMBERED_SAMPLES = 30
-
-
-class _Round:
-    """What one snapshot works out at most once."""
-
-    def __init__(self, snapshot: Snapshot, reach: Reach, tracks: Iterable[Track]) -> None:
-        self.snapshot, self.reach, self.now_ns, self._tracks = snapshot, reach, snapshot.fabric.now_ns, tracks
-        self.active: dict[Track, None] = {}
-        """Open, or opening, and showing."""
-        self.blamed: dict[Track, None] = {}
-        """Those of which a log's report has just been found, or ceased, to be a symptom."""
-
-    @cached_property
-    def neighbours(self) -> Neighbours:
-        return Neighbours(self._tracks)
-
-    @cached_property
-    def drains(self) -> dict[str, list[Track]]:
-        """By device, the faults that advise draining one of its links."""
-        found = defaultdict(list)
-        for track in (track for track in self.active if track.latest.drain):
-            for device in track.port_devices:
-                found[device].append(track)
-        return found
 
 
 class Tracker:
@@ -89,7 +62,7 @@ class Tracker:
         for track in [track for track in self._tracks.values() if track.restored]:
             cover_outage(track, snapshot)
         reach = Reach(snapshot, self._places, self._settings.jobs_suffer_above)
-        this, changed = _Round(snapshot, reach, [*self._tracks.values(), *self._ended]), list[Incident]()
+        this, changed = Round(snapshot, reach, [*self._tracks.values(), *self._ended]), list[Incident]()
         waiting = [track for track in self._tracks.values() if track.ready_ns is not None and not track.incident]
         for track in sorted({*seen, *waiting}, key=order):
             if not track.is_over and (track.incident or self._opens(track, this)):
@@ -174,12 +147,13 @@ class Tracker:
         same = past.root == root or (root.job is None and track.key[0] != "gap")
         return past if same and 0 <= track.start_ns - past.last_seen_ns <= self._settings.relapse_within else None
 
-    def _opens(self, track: Track, this: _Round) -> bool:
+    def _opens(self, track: Track, this: Round) -> bool:
         """Whether it has persisted and done harm enough, and no other fault explains it or is about to."""
         snapshot, now_ns, finding = this.snapshot, this.now_ns, track.latest
         # A sample or two is all there is to go on, and cannot show persistence.
         brief = snapshot.last and finding.proof == "direct" and len(self._snapshots) <= self._settings.samples_to_open
-        if not (brief or has_persisted(track, finding, self._settings)) or not self._matters(track, this.reach):
+        persisted = brief or has_persisted(track, finding, self._settings)
+        if not persisted or not matters(track, self._earlier(track), this.reach, self._ledger, self._settings):
             track.ready_ns = None
             return False
         cause = self._cause_of(track, this)
@@ -188,45 +162,16 @@ class Tracker:
             this.blamed[track.cause] = None
         if cause:
             cause.explain(track, now_ns)
-            self._pass_on_loss(track, cause, this.reach)
+            pass_on_loss(track, cause, this.reach, self._ledger)
             if finding.reported:
                 cause.severity, this.blamed[cause] = gravest(cause.severity, finding.severity), None
             track.votes.clear()
             track.ready_ns = None
             return False
         track.ready_ns = now_ns if track.ready_ns is None else track.ready_ns
-        in_grace = now_ns - track.ready_ns < min(finding.grace_ns, _LONGEST_WAIT_NS)
-        # Without jobs' timings the harm is a port's lower load, which is noisy and has to persist as well.
-        fleeting = now_ns - track.ready_ns < (self._settings.samples_to_open - 1) * track.interval_ns
-        if fleeting and finding.proof == "hint" and not this.reach.is_watched(track):
-            return False
-        return snapshot.last or not (in_grace or self._awaits_a_cause(track, this))
+        return has_waited(track, this, self._ledger, self._settings)
 
-    def _pass_on_loss(self, symptom: Track, cause: Track, reach: Reach) -> None:
-        finding, job = symptom.latest, reach.job(symptom.latest.root.job)
-        if symptom.kind in kind_of(cause.kind).explains:
-            cause.severity = gravest(cause.severity, finding.severity)
-        if job is None or cause.kind in OF_JOBS:
-            return
-        if symptom.kind == "hang":
-            self._ledger.stall(cause, job)
-        elif symptom.kind == "straggler" and finding.in_transfers is False and finding.lost_share:
-            self._ledger.slow(cause, job, finding.lost_share, symptom.start_ns)
-
-    def _matters(self, track: Track, reach: Reach) -> bool:
-        """A weak sign needs harm that began with it. So does congestion, to call back an incident that alerted."""
-        if track.latest.proof == "direct":
-            return True
-        watched, earlier = reach.is_watched(track), self._earlier(track)
-        if track.latest.proof == "pattern":
-            lasting = track.votes.total() >= self._settings.harmless_samples
-            if lasting or not watched or earlier is None or earlier.severity == "info":
-                return True
-        if not watched:
-            return reach.carries_less(track)
-        return any(self._ledger.has_new_loss(track, job, reach) for job in reach.slowed_by(track))
-
-    def _cause_of(self, track: Track, this: _Round) -> Track | None:
+    def _cause_of(self, track: Track, this: Round) -> Track | None:
         def holds(cause: Track) -> bool:
             would_hide = track.latest.proof == "direct" and not track.latest.reported
             alerted = cause.incident and not (cause.severity == "info" and would_hide)
@@ -238,24 +183,7 @@ class Tracker:
         past = (one for one in resolved if not (one.key in self._tracks and self._tracks[one.key].incident))
         return next(filter(holds, chain(this.neighbours.causes_of(track), past)), None)
 
-    def _awaits_a_cause(self, track: Track, this: _Round) -> bool:
-        """Counters are polled less often than jobs and probes report, and a cause needs samples to persist."""
-        now_ns, fabric, finding = this.now_ns, this.snapshot.fabric, track.latest
-        of_fabric = (track.kind in OF_JOBS and finding.in_transfers is not False) or track.key == UNTRACED
-        unpolled = now_ns - track.unexplained_ns < min(_POLLS_TO_SHOW * fabric.interval_ns, _LONGEST_WAIT_NS)
-        if of_fabric and unpolled and fabric.devices.first_times[1] > 0:
-            return True
-        wait_ns = min((self._settings.samples_to_open + 1) * fabric.interval_ns, _LONGEST_WAIT_NS)
-        return now_ns - (track.ready_ns or 0) < wait_ns and any(
-            not one.incident
-            and one.cause is None
-            and one.is_present(now_ns)
-            and now_ns - one.start_ns < 2 * wait_ns
-            and explains(one, track, this.reach, self._ledger)
-            for one in this.neighbours.causes_of(track)
-        )
-
-    def _open(self, track: Track, this: _Round) -> list[Incident]:
+    def _open(self, track: Track, this: Round) -> list[Incident]:
         """A cause that is found after its symptom takes over that incident, so nobody is alerted twice."""
         track.start_ns, closed = track.unexplained_ns, []
         if track.latest.proof == "hint":
@@ -293,7 +221,7 @@ class Tracker:
         symptom.is_over, symptom.incident = True, None
         return closed
 
-    def _publish(self, track: Track, this: _Round) -> Incident | None:
+    def _publish(self, track: Track, this: Round) -> Incident | None:
         now_ns, before = this.now_ns, track.incident
         track.severity = gravest(track.severity, severity_of(track, this.reach, self._settings))
         now = track.kind, track.severity, track.key, track.relapses
@@ -323,7 +251,7 @@ class Tracker:
             self._past[track.key] = after
         return after
 
-    def _advise(self, track: Track, this: _Round, revised: bool) -> None:
+    def _advise(self, track: Track, this: Round, revised: bool) -> None:
         """A drained link's traffic moves to the other links of its two devices, so only their faults count."""
         drain = track.strongest[track.kind].drain
         beside = (other for device in track.port_devices for other in this.drains.get(device, ())) if drain else ()
@@ -341,7 +269,7 @@ class Tracker:
                     del self._tracks[key]
             elif still_unseen(track, snapshot):
                 track.seen_ns = now_ns
-            elif incident := self._follow_recovery(track, snapshot):
+            elif incident := follow_recovery(track, snapshot, self._settings):
                 track.incident = incident
                 changed.append(incident)
                 if incident.state == "resolved":
@@ -349,20 +277,6 @@ class Tracker:
                     self._ended.append(self._tracks.pop(key))
                     self._resolved.add(track)
         return changed
-
-    def _follow_recovery(self, track: Track, snapshot: Snapshot) -> Incident | None:
-        """Silence from the root is no recovery."""
-        now_ns, well_ns, settings = snapshot.fabric.now_ns, clean_ns(track, snapshot), self._settings
-        recovered, was_quiet = well_ns >= hold_ns(track, settings), track.quiet
-        given_up = now_ns - track.seen_ns - well_ns * was_quiet >= settings.give_up_after
-        if not (well_ns >= clear_ns(track, settings) or given_up) or (was_quiet and not (recovered or given_up)):
-            return None
-        track.end_episode()
-        incident = track.describe(now_ns, resolved=recovered or given_up)
-        if given_up and not recovered:
-            missing = (*incident.missing, "The root stopped reporting, so no recovery was seen.")
-            return incident.model_copy(update={"missing": missing})
-        return incident
 
 
 def _named(key: Key, members: Iterable[str]) -> list[tuple[str, str]]:
