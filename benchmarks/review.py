@@ -112,7 +112,9 @@ def main() -> None:
         seconds = min(cpu_seconds(lambda: printed.append(subprocess.check_output(line))) for _ in range(2))
     parts = json.loads(printed[0])["parts"]
     print(f"{len(parts):,} parts reviewed in {seconds:.2f} CPU-seconds, start-up included")
-    sys.exit(seconds >= TARGET_S or parts[0]["port"] != links["a_port"][0] or parts[0]["device"] != links["a_device"][0])
+    sys.exit(
+        seconds >= TARGET_S or parts[0]["port"] != links["a_port"][0] or parts[0]["device"] != links["a_device"][0]
+    )
 
 
 if __name__ == "__main__":

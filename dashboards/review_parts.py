@@ -67,7 +67,7 @@ def review_report(review: Review) -> str:
         *(cards or [markup.empty("No fault was laid to a part.")]),
         tag(
             "p",
-            "A GPU-hour is one GPU idle or slowed for an hour's worth of work. A relapse is a failure of a part that "
+            "A GPU-hour lost is an hour's work of one GPU that was not done. A relapse is a failure of a part that "
             f"had failed before. Worked out by fabricscope from {count(review.incidents, 'incident')}.",
             style="detail",
         ),

@@ -38,6 +38,8 @@ def period(review: Review) -> str:
 def change(review: Review) -> str:
     if review.change is None:
         return "no comparison"
+    if review.change >= 1:
+        return f"{spell(review.change + 1, 'count')} times the loss"
     return (
         f"{abs(review.change):,.0%} {'more' if review.change > 0 else 'less'}"
         if abs(review.change) >= 0.005
@@ -49,8 +51,11 @@ def comparison(review: Review) -> str:
     if (before := review.before) is None:
         return "The store does not cover the period before."
     cost = "cost not measured" if before.gpu_hours_lost is None else f"{hours(before)} GPU-hours"
-    now = "" if review.change is None else f"; now {change(review)}"
-    return f"The period before: {count(before.incidents, 'incident')}, {cost}{now}."
+    partly = review.change is not None and (review.unmeasured or before.unmeasured)
+    return (
+        f"The period before: {count(before.incidents, 'incident')}, {cost}."
+        + " Only measured losses are compared." * bool(partly)
+    )
 
 
 def alerts(review: Review) -> str:
@@ -58,7 +63,7 @@ def alerts(review: Review) -> str:
     if of.false_share is None:
         return "Nothing called for an alert."
     return (
-        f"Of {count(of.raised, 'alert')}, {of.pages:,} paged, {of.acknowledged:,} had an answer, "
+        f"Of {count(of.raised, 'alert')}, {of.pages:,} paged, {of.acknowledged:,} were acknowledged or closed, "
         f"and {of.false_alarms:,} ({spell(of.false_share, 'fraction')}) turned out false."
     )
 

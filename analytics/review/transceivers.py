@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Collection
+from typing import Any
 
-import polars as pl
 from pydantic import BaseModel, ConfigDict
 
 from fabricscope.analytics.review.places import End
@@ -21,11 +21,11 @@ class Transceiver(BaseModel):
     device: str
     port: str
     ts_ns: int
-    serial: str | None
-    rx_power_dbm: float | None
+    serial: str | None = None
+    rx_power_dbm: float | None = None
     """Of its weakest lane."""
-    tx_power_dbm: float | None
-    temperature_c: float | None
+    tx_power_dbm: float | None = None
+    temperature_c: float | None = None
 
     def __str__(self) -> str:
         figures = (
@@ -47,20 +47,19 @@ def transceivers_at(period: Period, ends: Collection[End]) -> dict[End, Transcei
         f"""SELECT device, port, component, max(ts_ns) AS ts_ns, {newest}
             FROM transceivers WHERE device IN ({devices}) GROUP BY device, port, component, lane ORDER BY ts_ns"""
     )
-    found, by_device = {}, rows.partition_by("device", as_dict=True)
+    found, by_device = {}, rows.rows_by_key("device", named=True)
     for device, port in ends:
-        own = _of_port(by_device.get((device,), rows.clear()), port)
-        if own.height:
-            last = pl.col("temperature_c", "serial").last(ignore_nulls=True)
-            said = own.select(pl.max("ts_ns"), pl.min("rx_power_dbm", "tx_power_dbm"), last).row(0, named=True)
-            found[device, port] = Transceiver(device=device, port=port, **said)
+        if own := _of_port(by_device.get(device, []), port):
+            said = {name: [row[name] for row in own if row[name] is not None] for name in _READINGS}
+            values = {name: min(known) if "power" in name else known[-1] for name, known in said.items() if known}
+            found[device, port] = Transceiver(device=device, port=port, ts_ns=own[-1]["ts_ns"], **values)
     return found
 
 
-def _of_port(rows: pl.DataFrame, port: str) -> pl.DataFrame:
+def _of_port(rows: list[dict[str, Any]], port: str) -> list[dict[str, Any]]:
     """A switch may say which component sits in the port. Otherwise it is the one that is named after it."""
-    named = {_AFFIX.sub("", name): name for name in rows["component"].drop_nulls()}
-    said = rows.filter(port=port)["component"].drop_nulls().to_list()
+    named = {_AFFIX.sub("", name): name for name in {row["component"] for row in rows} if name}
+    said = [row["component"] for row in rows if row["port"] == port and row["component"]]
     component = said[-1] if said else named.get(port) or named.get(_BREAKOUT.sub("", port))
-    own = (pl.col("port") == port) | (pl.col("component") == pl.lit(component, pl.String))
-    return rows.filter(own, pl.any_horizontal(pl.col(_READINGS).is_not_null()))
+    own = (row for row in rows if row["port"] == port or (component and row["component"] == component))
+    return [row for row in own if any(row[name] is not None for name in _READINGS)]

@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Collection
-from typing import Literal
+from itertools import product
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
 from fabricscope.analytics.review.places import End
 from fabricscope.analytics.views.period import Period
-from fabricscope.model.text import sql_literal
 
 Trend = Literal["rising", "steady", "falling"]
 
@@ -43,20 +43,23 @@ def counts(period: Period, ends: Collection[End]) -> dict[End, list[Count]]:
     """Those above zero. Each half is judged by the time that its samples cover, so a gap is no recovery."""
     middle_ns = period.window.start_ns + period.window.length_ns // 2
     sums = ", ".join(
-        f"sum({value})::DOUBLE AS n{n}, n{n} / sum(interval_ns) FILTER ({value} IS NOT NULL) AS rate{n}"
+        f"sum({value})::DOUBLE AS n{n}, n{n} / sum(if({value} IS NULL, 0, interval_ns)) AS rate{n}"
         for n, value in enumerate(_COUNTED.values())
     )
-    devices, ports = (", ".join(map(sql_literal, sorted({end[n] for end in ends}))) or "NULL" for n in (0, 1))
-    among = f"device IN ({devices}) AND port IN ({ports})"
+    wanted = "SELECT unnest($devices::VARCHAR[]) AS device, unnest($ports::VARCHAR[]) AS port"
     halves = period.query(
         f"""SELECT device, port, ts_ns > {middle_ns} AS later, {sums}
-            FROM ports WHERE {among} AND interval_ns > 0 GROUP BY 1, 2, 3"""
+            FROM ports SEMI JOIN ({wanted}) USING (device, port) WHERE interval_ns > 0
+            GROUP BY 1, 2, 3 ORDER BY later""",
+        devices=[device for device, _ in sorted(ends)],
+        ports=[port for _, port in sorted(ends)],
     )
-    found = defaultdict[End, list[Count]](list)
-    for (device, port), rows in halves.sort("later").group_by("device", "port"):
-        for n, what in enumerate(_COUNTED):
-            total, rates = round(rows[f"n{n}"].sum()), rows[f"rate{n}"].drop_nulls()
-            if total:
-                trend = trend_of(rates[0], rates[1], total) if len(rates) == 2 else None
-                found[device, port].append(Count(what=what, device=device, port=port, count=total, trend=trend))
+    by_end, found = defaultdict[End, list[dict[str, Any]]](list), defaultdict[End, list[Count]](list)
+    for half in halves.iter_rows(named=True):
+        by_end[half["device"], half["port"]].append(half)
+    for (device, port), (n, what) in product(ends, enumerate(_COUNTED)):
+        known = [half for half in by_end[device, port] if half[f"n{n}"] is not None]
+        if total := round(sum(half[f"n{n}"] for half in known)):
+            trend = trend_of(known[0][f"rate{n}"], known[1][f"rate{n}"], total) if known[1:] else None
+            found[device, port].append(Count(what=what, device=device, port=port, count=total, trend=trend))
     return found

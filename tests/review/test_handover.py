@@ -1,7 +1,9 @@
 """Acknowledging, annotating and closing, and what that does to alerts."""
 
 import json
+import re
 
+import polars as pl
 import pytest
 from typer.testing import CliRunner
 
@@ -11,11 +13,16 @@ from fabricscope.ingest.store import Store
 from fabricscope.ingest.store.incident_log import record_incidents
 from fabricscope.ingest.store.maintenance.expiry import forget_incidents
 from fabricscope.model.incident import Episode, JobImpact, Root
+from fabricscope.model.status import Role
+from fabricscope.model.tables import TRANSCEIVERS
 from fabricscope.model.units import HOUR, MINUTE, SECOND
 from tests.alerts.conftest import hook, service  # noqa: F401
 from tests.alerts.harness import T0, alertmanager, incident
 from tests.alerts.test_alertmanager import firing
-from tests.fabricscope.test_slices import load, seconds
+from tests.analytics.made_up import EPOCH, STORM, queues
+from tests.environment import REPOSITORY
+from tests.fabricscope.test_service import serving
+from tests.fabricscope.test_slices import CABLES, load, seconds
 from tests.waiting import eventually
 
 
@@ -170,3 +177,29 @@ def test_bad_input_changes_nothing(tmp_path, attempt, message):
     with pytest.raises(fabricscope.InputError, match=message):
         attempt(desk)
     assert [(one.status, one.notes) for one in desk.list()] == [("new", ())] * 2
+
+
+@pytest.mark.slow
+def test_a_running_service_reopens_what_is_still_there_and_stores_transceivers(tmp_path):
+    lasting = {"queues": queues(STORM, during=range(10, 40))}
+    optic = TRANSCEIVERS.complete(pl.DataFrame({"ts_ns": EPOCH, "device": "leaf0", "port": "p1", "rx_power_dbm": -3.0}))
+    with serving(f"file:{tmp_path}/log", tmp_path / "store", [Role.ALL]) as (store, publisher):
+        desk = fabricscope.incidents(store)
+        for batch in (CABLES, {"transceivers": optic}, seconds(0, 15, lasting)):
+            publisher.publish(batch)
+        publisher.flush()
+        eventually(lambda: desk.list(kind="pause_storm"))
+        assert desk.close(storm(desk).id, by="ana").state == "resolved"
+        publisher.publish(seconds(15.001, 40, lasting))
+    assert storm(desk).status == "reopened"
+    assert store.read("transceivers").equals(optic)
+
+
+def test_the_examples_run(tmp_path):
+    store = load(tmp_path, seconds(0, 15))
+    pages = "".join((REPOSITORY / "docs" / name).read_text(encoding="utf-8") for name in ("incidents.md", "review.md"))
+    for code in re.findall(r"(?s)```python\n(.*?)```", pages):
+        exec(code.replace('"store"', repr(store.location)), {})
+    assert storm(fabricscope.incidents(store)).acknowledged_by == "ana"
+    (query,) = re.findall(r"(?s)```sql\n(.*?)```", pages)
+    assert fabricscope.connect(store).sql(query).fetchall() == []

@@ -49,7 +49,8 @@ def _print(review: "Review") -> None:
 
     say(words.headline(review), "bold")
     say(words.period(review))
-    say(f"{words.comparison(review)} {words.alerts(review)}")
+    say(words.comparison(review) + f" Change: {words.change(review)}." * (review.change is not None))
+    say(words.alerts(review))
     for title, header, rows in words.tables(review):
         if rows and (title != "By week" or len(rows) > 1):
             shown = rows if title == "By week" else rows[:_MOST_ROWS]
