@@ -1,11 +1,15 @@
 """The pieces of HTML that the pages and the report share. Anything that is not `Html` is escaped."""
 
+from __future__ import annotations
+
 import html
 import re
 from collections.abc import Iterable, Sequence
 from importlib.resources import files
+from typing import TYPE_CHECKING
 
-from fabricscope.analytics.views.health import Indicator, Verdict
+if TYPE_CHECKING:  # which takes a second to import
+    from fabricscope.analytics.views.health import Indicator, Verdict
 
 STYLE = (files("fabricscope.dashboards") / "style.css").read_text(encoding="utf-8")
 # Status is told by a shape and a word as well as by colour.

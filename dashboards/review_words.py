@@ -4,8 +4,8 @@ from fabricscope.analytics.review.losses import Loss
 from fabricscope.analytics.review.parts import Part
 from fabricscope.analytics.review.summary import Review
 from fabricscope.analytics.sql.window import Window
-from fabricscope.analytics.views.health import kind_name
 from fabricscope.dashboards.spelling import count, sentence, span, spell
+from fabricscope.model.incident import kind_name
 from fabricscope.model.units import format_duration, format_time
 
 Rows = tuple[str, tuple[str, ...], list[tuple[str, ...]]]

@@ -15,7 +15,7 @@ from fabricscope.analytics.tails import MIN_DURATIONS
 from fabricscope.analytics.views import jobs
 from fabricscope.analytics.views.freshness import Freshness
 from fabricscope.analytics.views.period import Period
-from fabricscope.model.incident import Incident
+from fabricscope.model.incident import Incident, kind_name
 from fabricscope.model.tables import SWITCH_SETTINGS
 from fabricscope.model.text import plural
 from fabricscope.model.topology import Floats
@@ -24,12 +24,6 @@ from fabricscope.model.units import MINUTE, SECOND, format_duration, format_time
 Status = Literal["healthy", "degraded", "warning", "unknown", "resolved"]
 
 _TAILS, _LOSS = "Tail ratio, P99/P50", "Lossless drops"
-_KIND_NAMES = {
-    "gpu_fault": "GPU fault",
-    "ecmp_collision": "hash collision",
-    "lossless_drop": "loss in a lossless class",
-    "rule": "rule breach",
-}
 _LAYERS = {
     "fabric": "It is the network",
     "host": "It is a host, not the switches",
@@ -168,10 +162,6 @@ def age_reading(fresh: Freshness) -> Indicator:
     return Indicator(
         name, "unknown", age, "A recording" if fresh.mode == "recording" else "Nothing has arrived", "not live"
     )
-
-
-def kind_name(kind: str) -> str:
-    return _KIND_NAMES.get(kind, kind.replace("_", " "))
 
 
 def title(incident: Incident) -> str:

@@ -1,9 +1,8 @@
 """Faults in words for whoever trains a model, and need not know what a switch does."""
 
 from fabricscope.analytics.detectors.jobs.hang_wording import ranks_text
-from fabricscope.analytics.views.health import kind_name
 from fabricscope.analytics.why.blows import Blow, is_of_a_job
-from fabricscope.model.incident import Incident
+from fabricscope.model.incident import Incident, kind_name
 from fabricscope.model.text import plural
 from fabricscope.model.units import format_gpu_time
 

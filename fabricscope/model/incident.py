@@ -13,6 +13,16 @@ Severity = Literal["page", "warn", "info"]
 Layer = Literal["fabric", "host", "compute", "application", "telemetry", "unknown"]
 RemedyAction = Literal["drain_node", "drain_link", "repair_link", "reconfigure", "inspect"]
 SEVERITY_RANK: dict[Severity, int] = {"info": 0, "warn": 1, "page": 2}
+_KIND_NAMES = {
+    "gpu_fault": "GPU fault",
+    "ecmp_collision": "hash collision",
+    "lossless_drop": "loss in a lossless class",
+    "rule": "rule breach",
+}
+
+
+def kind_name(kind: str) -> str:
+    return _KIND_NAMES.get(kind, kind.replace("_", " "))
 
 
 class _Record(BaseModel):

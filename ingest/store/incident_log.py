@@ -50,8 +50,8 @@ def entries_of(rows: pl.DataFrame) -> list[Entry]:
 
 def standing(store: Store) -> list[Entry]:
     """Each incident's latest entry."""
-    rows = store.read(INCIDENT_LOG.name, columns=["revision", "recorded_ns", "id", "document", "analysis"])
-    return entries_of(rows.sort("revision").unique("id", keep="last"))
+    log = store.tables[INCIDENT_LOG.name]
+    return entries_of(log.newest("id", "revision", ["revision", "recorded_ns", "document", "analysis"]))
 
 
 def record_incidents(

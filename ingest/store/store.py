@@ -119,9 +119,7 @@ class Store:
 
     def incidents(self, revision: int | None = None) -> list[Incident]:
         """Every incident as it now stands, or as it stood at that revision of the log."""
-        log = self.read(INCIDENT_LOG.name, columns=["revision", "id", "document"]).sort("revision")
-        log = log if revision is None else log.filter(pl.col("revision") <= revision)
-        newest = log.unique("id", keep="last", maintain_order=True)
+        newest = self.tables[INCIDENT_LOG.name].newest("id", "revision", ["revision", "document"], revision)
         return [Incident.model_validate_json(document) for document in newest["document"]]
 
     def save(self, name: str, state: BaseModel) -> None:

@@ -19,6 +19,7 @@ from fabricscope.ingest.counters.names import dictionaries_of
 from fabricscope.model.keys import NAME
 from fabricscope.model.schema import INTEGER, TEXT, Table
 
+_BATCH_ROWS = 1024
 ROW_GROUP_ROWS = 262_144
 _PAGE_ROWS = 65_536
 _SMALLEST_CHUNK_ROWS = 2_000
@@ -56,10 +57,20 @@ def write_parquet(table: Table, rows: pl.DataFrame, sink: pa.NativeFile) -> str:
     return _statistics(table, columns, rows.height)
 
 
-def read_parquet(table: Table, source: pa.NativeFile, columns: list[str] | None = None) -> pl.DataFrame:
+def read_parquet(
+    table: Table, source: pa.NativeFile, columns: list[str] | None = None, keep: pl.Series | None = None
+) -> pl.DataFrame:
+    """`keep` says of each row whether it is wanted. The others are never all in memory."""
     file, wanted = pq.ParquetFile(source, pre_buffer=True), columns or table.schema.names()
     present = [name for name in wanted if name in file.schema_arrow.names]
-    rows = pl.DataFrame(file.read(present)) if present else pl.DataFrame(height=file.metadata.num_rows)
+    if keep is None:
+        rows = pl.DataFrame(file.read(present)) if present else pl.DataFrame(height=file.metadata.num_rows)
+    else:
+        kept, done = [], 0
+        for batch in file.iter_batches(_BATCH_ROWS, columns=present, use_threads=False):
+            kept.append(batch.filter(keep.slice(done, len(batch)).to_arrow()))
+            done += len(batch)
+        rows = pl.DataFrame(pa.Table.from_batches(kept))
     absent = [pl.lit(None).alias(name) for name in wanted if name not in present]
     return rows.with_columns(absent).select(pl.col(name).cast(table.schema[name]) for name in wanted)
 

@@ -128,6 +128,18 @@ class DeltaFolder:
     def read(self, where: ds.Expression | None = None, columns: list[str] | None = None) -> pl.DataFrame:
         return self._read(self.listing().matching(where), where, columns)
 
+    def newest(self, by: str, order: str, columns: list[str], at_most: int | None = None) -> pl.DataFrame:
+        """Of the rows that share `by`, the one with the highest `order`, which is unique. They come in that order."""
+        with self.explained():
+            keys = {path: self._read_file(path, [by, order]) for path in self.files()["path"]}
+            parts = [self.table.empty().select(columns)]
+            if keys:
+                known = pl.concat(keys.values()).filter(at_most is None or pl.col(order) <= at_most)
+                wanted = known.group_by(by).max()[order].implode()
+                masks = ((path, rows[order].is_in(wanted)) for path, rows in keys.items())
+                parts += [self._read_file(path, columns, keep) for path, keep in masks if keep.any()]
+        return pl.concat(parts).sort(order)
+
     def scan(self, where: ds.Expression | None = None, columns: list[str] | None = None) -> Iterator[pl.DataFrame]:
         """One snapshot in batches of bounded size. Files come in order of their lowest time; rows are not sorted."""
         files = self.listing().matching(where)
@@ -242,9 +254,9 @@ class DeltaFolder:
                 return pl.concat(self._read_file(path, columns) for path in files["path"])
             return pl.DataFrame(self.dataset_of(files).to_table(filter=where, columns=columns))
 
-    def _read_file(self, path: str, columns: list[str] | None = None) -> pl.DataFrame:
+    def _read_file(self, path: str, columns: list[str] | None = None, keep: pl.Series | None = None) -> pl.DataFrame:
         with self.filesystem().open_input_file(unquote(path)) as source:
-            return read_parquet(self.table, source, columns)
+            return read_parquet(self.table, source, columns, keep)
 
     def _apply(self, base: Listing, change: Change, state: Mapping[str, int]) -> None:
         self._grow(base)
