@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 from fabricscope.analytics.review.losses import Ledger
-from fabricscope.analytics.review.places import End, PartType, Place
+from fabricscope.analytics.review.places import OF_A_RECEIVER, End, PartType, Place
 from fabricscope.analytics.review.stretches import Span, Stretches
 from fabricscope.analytics.review.transceivers import Transceiver
 from fabricscope.analytics.review.wear import Count, Trend, trend_of
@@ -121,7 +121,8 @@ def describe(
 
 def _advice(place: Place, incidents: Sequence[Incident], relapses: int) -> str:
     """For a repair. An incident's own is for the moment, and stands where its cause may be no hardware at all."""
-    if all(one.layer == "unknown" or one.kind in _OPEN_QUESTIONS or one.key[:1] == ("sockets",) for one in incidents):
+    unclear = (*_OPEN_QUESTIONS, *(OF_A_RECEIVER if place.type == "link" else ()))  # no cable sends pause
+    if all(one.layer == "unknown" or one.kind in unclear or one.key[:1] == ("sockets",) for one in incidents):
         return incidents[-1].action
     if relapses + 1 >= _REPEATED:
         return f"It keeps failing. {_FOR_A_REPEATER[place.type]}"

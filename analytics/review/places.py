@@ -13,7 +13,7 @@ from fabricscope.model.topology import Topology
 PartType = Literal["link", "nic", "gpu", "host", "switch"]
 End = tuple[str, str]
 
-_OF_A_RECEIVER = ("pause_storm", "slow_receiver")
+OF_A_RECEIVER = ("pause_storm", "slow_receiver")
 _OF_A_HOST = ("gpu_fault", "straggler", "hang")
 
 
@@ -76,11 +76,11 @@ class _Cabling:
             return Place("host" if root.gpu is None else "gpu", server, gpu=root.gpu)
         if kind == "switch_down":
             return Place("host", server) if root.device in self._hosts else Place("switch", root.device)
-        if kind not in _OF_A_RECEIVER and "cable" not in kind_of(kind).families:
+        if kind not in OF_A_RECEIVER and "cable" not in kind_of(kind).families:
             return None
         if not root.port:
             return Place("host" if root.job else "nic", server)
-        is_nic = kind in _OF_A_RECEIVER and incident.layer == "host"
+        is_nic = kind in OF_A_RECEIVER and incident.layer == "host"
         return Place(
             "nic" if is_nic else "link",
             root.device,

@@ -95,6 +95,11 @@ def test_a_server_with_several_sick_gpus_is_the_part_and_one_hang_blames_nobody(
     assert [(one.type, one.name, one.relapses) for one in fabricscope.review(store).parts] == [("host", "gpu01", 1)]
 
 
+def test_a_switch_that_storms_is_no_reason_to_change_a_cable(tmp_path):
+    store = holding(tmp_path, on_link("a", 0, "leaf1", "p1", kind="pause_storm", action="Restart the port."))
+    assert fabricscope.review(store).parts[0].advice == "Restart the port."
+
+
 def test_episodes_that_are_no_longer_listed_still_count(tmp_path):
     hourly = [Episode(start_ns=MONDAY + n * HOUR, end_ns=MONDAY + n * HOUR + MINUTE) for n in (0, *range(191, 240))]
     store = holding(tmp_path, on_link("a", 0, "leaf1", "p1", days=10, hours=240, episodes=hourly, relapses=239))
