@@ -113,10 +113,22 @@ def test_two_rotations_between_looks_lose_and_double_nothing(site, how, given, r
     assert site.numbers() == []
 
 
-def test_a_copy_that_is_seen_before_the_truncation_is_not_sent(site):
+@pytest.mark.parametrize("how", ["rename", "copy", "rename, gzip", "copy, gzip"])
+def test_a_file_that_was_empty_at_the_last_look_is_followed_through_a_rotation(site, how):
+    site.append("")
+    site.start()
+    assert site.numbers() == []
     site.append(probes(1))
+    site.rotate(how)
+    site.append(probes(2))
+    assert site.numbers() == [1, 2]
+
+
+@pytest.mark.parametrize("first", [[], [1]])
+def test_a_copy_that_is_seen_before_the_truncation_is_not_sent(site, first):
+    site.append(probes(*first))
     site.start(site.folder)
-    assert site.numbers() == [1]
+    assert site.numbers() == first
     site.append(probes(2))
     shutil.copy2(site.path, site.folder / "app.log-20260101")
     assert site.numbers() == [2]

@@ -4,6 +4,7 @@ A place in it is an offset with a digest of the bytes around its start and befor
 again in whichever file has those bytes now: the same one, a renamed one, or the copy made before a truncation.
 """
 
+import glob
 import gzip
 import hashlib
 import logging
@@ -55,10 +56,25 @@ class _Part:
             with self._file as packed, suppress(EOFError, gzip.BadGzipFile, zlib.error):
                 self._file = tempfile.TemporaryFile(prefix="fabricscope-", buffering=0)  # noqa: SIM115
                 shutil.copyfileobj(gzip.GzipFile(fileobj=packed), self._file)
+            os.utime(self._file.fileno(), ns=(status.st_atime_ns, status.st_mtime_ns))
+        self._first = self._at(0, 64)
+        """What tells the file from its successor until some of it has been read."""
 
     @property
     def is_over(self) -> bool:
         return not self.is_current and time.monotonic() - self._grew_at >= LINGER_S
+
+    @property
+    def may_be_cut(self) -> bool:
+        """While nothing has been read of it, any change may hide a truncation."""
+        if self.place.offset:
+            return not self.holds(self.place)
+        status = os.fstat(self._file.fileno())
+        return status.st_size > 0 or status.st_mtime_ns != self.place.modified_ns
+
+    def is_start_of(self, other: "_Part") -> bool:
+        size = os.fstat(self._file.fileno()).st_size
+        return self._digest(size) == other._digest(size)
 
     def retire(self) -> None:
         if self.is_current:
@@ -80,7 +96,12 @@ class _Part:
         end = start + len(data)
         # It may be truncated at any moment, and what was read must then not count.
         digest = self._digest(end) if data else ""
-        if not data or self._at(end - 1, 1) != data[-1:] or not self.holds(place):
+        is_same = (
+            self.holds(place)
+            if place.offset
+            else not self.is_current or (self._first and self._at(0, len(self._first)) == self._first)
+        )
+        if not data or self._at(end - 1, 1) != data[-1:] or not is_same:
             return None
         line, self._grew_at = place.line + data.count(b"\n"), time.monotonic()
         self.place = Place(inode=place.inode, offset=end, line=line, digest=digest, modified_ns=modified_ns)
@@ -115,7 +136,7 @@ class GrowingFile:
     def read(self) -> list[Chunk]:
         """Older files first, and about a chunk's worth in all."""
         current = next((part for part in self._parts if part.is_current), None)
-        if (current and current.place.inode) != _inode(self._path) or (current and not current.holds(current.place)):
+        if (current and current.place.inode) != _inode(self._path) or (current and current.may_be_cut):
             self._reopen(self.places)
         chunks = []
         for part in list(self._parts):
@@ -134,7 +155,12 @@ class GrowingFile:
             part.close()
 
     def _reopen(self, places: list[Place]) -> None:
-        found = self._open_since(min((place.modified_ns for place in places), default=None))
+        found = self._open_since(since_ns := min((place.modified_ns for place in places), default=None))
+        if places and not any(part.holds(places[-1]) for part in found):  # it may have been rotated just then
+            for part in found:
+                part.close()
+            found = self._open_since(since_ns)
+        rotated_ns = max((part.place.modified_ns for part in found if not part.is_current), default=0)
         before, resumed, copies = {part.place: part for part in self._parts}, list[_Part](), list[_Part]()
         for place in places:
             holders = [part for part in reversed(found) if part not in resumed and part.holds(place)]
@@ -143,7 +169,7 @@ class GrowingFile:
             )
             copies += [part for part in holders if not part.is_current]
             if holder:
-                holder.place = place.model_copy(update={"inode": holder.place.inode})
+                holder.place = place.model_copy(update={"inode": holder.place.inode}) if place.offset else holder.place
                 resumed.append(holder)
             elif (old := before.get(place)) and old.holds(place):  # moved elsewhere, or deleted
                 old.retire()
@@ -154,6 +180,7 @@ class GrowingFile:
                     self._path,
                     place.line - 1,
                 )
+        copies += [part for part in found if not part.is_current and any(map(part.is_start_of, resumed))]
         unread = [
             part
             for part in found
@@ -164,21 +191,29 @@ class GrowingFile:
         kept = sorted(resumed + unread, key=lambda part: part.is_current)
         for part in {*self._parts, *found}.difference(kept):
             part.close()
-        self._parts = kept
+        self._parts, self._newest_ns = kept, max(self._newest_ns, rotated_ns)
 
     def _open_since(self, since_ns: int | None) -> list[_Part]:
         """Its rotations that were written to since then, oldest first, and then the file itself."""
-        found = []
+        current, found = [], []
         with suppress(FileNotFoundError):
-            for path in () if since_ns is None else self._path.parent.iterdir():
-                is_being_packed = path.suffix == ".gz" and path.with_suffix("").exists()
-                if path.name.startswith(self._path.name) and self._path in rotated_from(path) and not is_being_packed:
-                    with suppress(FileNotFoundError, IsADirectoryError):
-                        found += [_Part(path, False)] if path.stat().st_mtime_ns >= (since_ns or 0) else []
+            current.append(_Part(self._path, True))
+        for path in () if since_ns is None else _rotations(self._path):
+            # It may be compressed at any moment, and goes when that is done.
+            for name in (path, Path(f"{path}.gz")):
+                with suppress(FileNotFoundError, IsADirectoryError):
+                    found += [_Part(name, False)] if name.stat().st_mtime_ns >= (since_ns or 0) else []
+                    break
         found.sort(key=lambda part: part.place.modified_ns)
-        with suppress(FileNotFoundError):
-            found.append(_Part(self._path, True))
-        return found
+        if found and current and found[-1].is_start_of(current[0]):  # a copy whose original is not truncated yet
+            found.pop().close()
+        return found + current
+
+
+def _rotations(path: Path) -> set[Path]:
+    """By their names before any compression."""
+    beside = (each for each in path.parent.glob(f"{glob.escape(path.name)}?*") if path in rotated_from(each))
+    return {each.with_name(each.name.removesuffix(".gz")) for each in beside}
 
 
 def _inode(path: Path) -> int | None:
