@@ -1,8 +1,9 @@
 """What the agent costs a DDP job in CPU time, its own threads included, as a share of a 100 ms step.
 
-`PYTHON_WITH_TORCH -m benchmarks.agent [--buckets 8] [--steps 60]`
+`PYTHON_WITH_TORCH -m benchmarks.agent [--buckets 8] [--steps 200]`
 
-One rank on gloo. The steps are nearly all sleep, so that the agent's work is not lost in the model's.
+Two jobs of one rank on gloo run side by side, one of them with the agent. Their steps are nearly all sleep, so that the
+agent's work is not lost in the model's.
 """
 
 import argparse
@@ -10,6 +11,9 @@ import os
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
 
@@ -35,35 +39,35 @@ def training(buckets: int) -> Callable[[], None]:
     return step
 
 
-def cpu_s(step: Callable[[], None], steps: int) -> float:
-    """Of one step, in the median round."""
-    rounds = []
+def cpu_s(buckets: int, steps: int, out: str | None) -> float:
+    """Of one step, in the median round. With `out`, the agent runs."""
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    if out:
+        fabricscope.agent.start(out=out)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    step, rounds = training(buckets), []
     for _ in range(1 + steps // _STEPS_A_ROUND):
         before = time.process_time()
         for _ in range(_STEPS_A_ROUND):
             step()
         rounds.append((time.process_time() - before) / _STEPS_A_ROUND)
+    fabricscope.agent.stop()
+    dist.destroy_process_group()
     return median(rounds[1:])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--buckets", type=int, default=8, help="collectives in a step")
-    parser.add_argument("--steps", type=int, default=60)
+    parser.add_argument("--steps", type=int, default=200)
     options = parser.parse_args()
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    step = training(options.buckets)
-    without = cpu_s(step, options.steps)
-    with tempfile.TemporaryDirectory() as folder:
-        fabricscope.agent.start(out=folder)
-        added = cpu_s(step, options.steps) - without
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(2, get_context("spawn")) as pool:
+        without, watched = pool.map(partial(cpu_s, options.buckets, options.steps), (None, folder))
         rows = sum(file.read_text().count("\n") for file in Path(folder).rglob("*.jsonl"))
-        print(f"PyTorch {torch.__version__}, {options.buckets} collectives a step, {rows} rows written")
-        print(f"CPU a step: {without * 1e3:.2f} ms, and {added * 1e3:.2f} ms more with the agent")
-        print(f"{added / STEP_S:.2%} of a {STEP_S * 1e3:.0f} ms step; the target is under 1%")
-        fabricscope.agent.stop()
+    print(f"PyTorch {torch.__version__}, {options.buckets} collectives a step, {rows:,} rows written")
+    print(f"CPU a step: {without * 1e3:.2f} ms without the agent, {watched * 1e3:.2f} ms with it")
+    print(f"It costs {(watched - without) / STEP_S:.2%} of a {STEP_S * 1e3:.0f} ms step; the target is under 1%")
 
 
 if __name__ == "__main__":

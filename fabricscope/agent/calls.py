@@ -1,5 +1,6 @@
 """What the training threads note down, and how much of a step was the rank's own work."""
 
+import time
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,6 +29,8 @@ class Call:
     """On a GPU, these stand for the times until the GPU has reached them."""
     work: Any = None
     """PyTorch's handle, where nothing else tells of the end. It keeps the tensors alive."""
+    group: Any = None
+    """The handle points into its group, so that has to stay as long."""
     held_bytes: int = 0
     exact: bool = True
     """Otherwise its end is only when it was seen to have ended."""
@@ -35,7 +38,8 @@ class Call:
     announced: bool = False
     """It has been reported as entered."""
 
-    def finish(self, future: Any, now_ns: int) -> None:
+    def finish(self, future: Any) -> None:
+        now_ns = time.time_ns()
         try:
             future.value()
             self.end_ns = now_ns

@@ -1,9 +1,4 @@
-"""The part that runs in the training threads. It takes the time, queues a note, and waits for nothing.
-
-Every collective passes PyTorch's dispatcher as an operator of `c10d`, whether Python, DDP or compiled code calls it,
-and whichever backend then runs it. So that is where they are seen. The Flight Recorder would not do: it has no end
-times on gloo, is copied whole at each look, and moved to another ring when PyTorch 2.15 replaced its NCCL backend.
-"""
+"""The part that runs in the training threads. It takes the time, queues a note, and waits for nothing."""
 
 import time
 import weakref
@@ -17,24 +12,10 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from fabricscope.agent.calls import Call, Step
 from fabricscope.agent.settings import Member
+from fabricscope.agent.taps import Group, tap
 
-# By op: the place of the argument whose size counts, and the operators.
-_OPERATORS = {
-    "all_reduce": (0, "allreduce_ allreduce_coalesced_"),
-    "all_gather": (0, "allgather_ _allgather_base_ allgather_coalesced_ allgather_into_tensor_coalesced_"),
-    "reduce_scatter": (1, "reduce_scatter_ _reduce_scatter_base_ reduce_scatter_tensor_coalesced_"),
-    "all_to_all": (1, "alltoall_ alltoall_base_"),
-    "broadcast": (0, "broadcast_"),
-    "reduce": (0, "reduce_"),
-    "gather": (1, "gather_ gather_into_tensor_"),
-    "scatter": (0, "scatter_"),
-    "barrier": (0, "barrier"),
-    "send": (0, "send"),
-    "recv": (0, "recv_"),
-}
 MOST_CALLS = 20_000
 _MOST_HELD_BYTES = 256 * 2**20
-_KEY = torch.DispatchKey.BackendSelect
 
 
 class Hooks:
@@ -44,8 +25,8 @@ class Hooks:
         self.member: Member | None = None
         """Known from the first collective on."""
         self.dropped = 0
-        self.released_bytes = self._held_bytes = 0
-        """Each is added to by one thread only."""
+        self.released_bytes = self.held_bytes = 0
+        """In all so far. Each is added to by one thread only."""
         self.on = True
         self._give_up, self._step = give_up, Step(0)
         self._seqs: Counter[tuple[str, str]] = Counter()
@@ -53,66 +34,43 @@ class Hooks:
         self._optimizer: Callable[[], Any] = lambda: None
         self._others: weakref.WeakSet[Any] = weakref.WeakSet()
         self._by_hand = False
-        self._library = torch.library.Library("c10d", "IMPL")
-        for op, (sized, names) in _OPERATORS.items():
-            for name in (name for name in names.split() if hasattr(torch.ops.c10d, name)):
-                kernel = self._kernel(getattr(torch.ops.c10d, name).default, op, sized)
-                self._library.impl(name, torch.compiler.disable(kernel), _KEY.name, with_keyset=True)
         register_optimizer_step_post_hook(torch.compiler.disable(self._after_optimizer))
         self.end_step_by_hand: Callable[[], None] = torch.compiler.disable(self._end_step_by_hand)
+        self.tap = tap(self)
 
-    def _kernel(self, operator: Any, op: str, sized: int) -> Callable[..., Any]:
-        names = [argument.name for argument in operator._schema.arguments]
-        group_at, async_at = (
-            names.index("process_group"),
-            names.index("async_op") if "async_op" in names else len(names),
-        )
+    def enter(self, op: str, group: Group, tensors: list[Any], is_async: bool, peer: Any) -> Call | None:
+        try:
+            return self._enter(op, group, tensors, is_async, peer) if self.on else None
+        except Exception as error:  # noqa: BLE001 - the collective must run
+            self._give_up(error)
+            return None
 
-        def kernel(keys: Any, *args: Any, **named: Any) -> Any:
-            call = None
-            try:
-                if self.on:
-                    # Arguments that have their defaults are left out. Before there was `async_op`, all calls were.
-                    is_async = len(args) <= async_at or args[async_at]
-                    call = self._enter(op, args[group_at], args[sized], is_async, args[group_at + 1 :])
-            except Exception as error:  # noqa: BLE001 - the collective must run
-                self._give_up(error)
-            try:
-                result = operator.redispatch(keys.remove(_KEY), *args, **named)
-            except BaseException:
-                if call:
-                    call.failed = True
-                raise
-            try:
-                if call:
-                    self._follow(call, result[-1] if isinstance(result, tuple) else result)
-            except Exception as error:  # noqa: BLE001
-                self._give_up(error)
-            return result
+    def issued(self, call: Call, work: Any, group: Group) -> None:
+        try:
+            self._follow(call, work, group)
+        except Exception as error:  # noqa: BLE001
+            self._give_up(error)
 
-        return kernel
-
-    def _enter(self, op: str, boxed: Any, tensors: Any, is_async: bool, rest: tuple[Any, ...]) -> Call | None:
-        tensors = _flat(tensors)
-        on_gpu = bool(tensors) and tensors[0].is_cuda
-        if _capturing() if on_gpu else not (tensors and tensors[0].is_cpu):
+    def _enter(self, op: str, group: Group, tensors: list[Any], is_async: bool, peer: Any) -> Call | None:
+        # A barrier may come without a tensor.
+        on_gpu = tensors[0].is_cuda if tensors else self._gpu is not None
+        if (_capturing() if on_gpu else tensors and not tensors[0].is_cpu) or (op == "recv" and peer < 0):
             return None
         if self.member is None:
             if not dist.is_initialized():
                 return None
             store = dist.distributed_c10d._get_default_store()
             self.member = Member(dist.get_rank(), dist.get_world_size(), store, time.time_ns())
-        group = dist.ProcessGroup.unbox(boxed)
-        name, n_ranks = group.group_name, group.size()
+        name, n_ranks = group.name, group.size
         if op in ("send", "recv"):
-            ends = self.member.rank, dist.get_global_rank(group, rest[0])
+            ends = self.member.rank, dist.get_global_rank(group.handle(), peer)
             name, n_ranks = "{}:{}>{}".format(name, *(ends if op == "send" else ends[::-1])), 2
         self._seqs[name, op] = seq = self._seqs[name, op] + 1
         size = None if op == "barrier" else sum([tensor.numel() * tensor.element_size() for tensor in tensors])
         backward = torch._C._current_graph_task_id()
         call = Call(name, op, seq, n_ranks, size, self._step.number, time.time_ns(), is_async, backward)
-        if on_gpu and group.name() != "gloo":
-            self._gpu = tensors[0].device
+        if on_gpu and not group.is_gloo:
+            self._gpu = tensors[0].device if tensors else self._gpu
             call.stream, call.start_event = self._gpu_event()
         else:
             call.start_ns = call.issued_ns
@@ -127,26 +85,27 @@ class Hooks:
             self._step.whole = False
         return call
 
-    def _follow(self, call: Call, boxed: Any) -> None:
+    def _follow(self, call: Call, work: Any, group: Group) -> None:
         if call.stream is not None and not call.is_async:
             call.end_event = self._gpu_event()[1]  # it runs on the caller's own stream
             return
-        work = dist.Work.unbox(boxed)
-        if call.stream is None and work is not None and call.op not in ("send", "recv"):
+        # A GPU's future is done as soon as the collective is queued.
+        on_cpu = call.stream is None and (call.op != "barrier" or group.is_gloo)
+        if on_cpu and work is not None and call.op not in ("send", "recv"):
             try:
-                work.get_future().add_done_callback(lambda future: call.finish(future, time.time_ns()))
+                work.get_future().add_done_callback(call.finish)
             except RuntimeError:  # it has no future
-                call.work = work
+                call.group, call.work = group.handle(), work
             return
         # No callback on a GPU: it would make one of the streams that PyTorch shares out wait for the collective.
         # Gradients outlive their all-reduce anyway.
         held = 0 if call.op == "all_reduce" and call.backward >= 0 else call.bytes or 0
-        if work is None or self._held_bytes + held - self.released_bytes > _MOST_HELD_BYTES:
+        if work is None or self.held_bytes + held - self.released_bytes > _MOST_HELD_BYTES:
             call.failed = True
             self._drop()
         else:
-            self._held_bytes += held
-            call.held_bytes, call.work = held, work
+            self.held_bytes += held
+            call.held_bytes, call.group, call.work = held, group.handle(), work
 
     def _drop(self) -> None:
         self.dropped, self._step.whole = self.dropped + 1, False
@@ -187,12 +146,6 @@ class Hooks:
             self._give_up(error)
 
 
-def _flat(tensors: Any) -> list[Any]:
-    if not isinstance(tensors, list):
-        return [tensors]
-    return [tensor for some in tensors for tensor in some] if tensors and isinstance(tensors[0], list) else tensors
-
-
 def _capturing() -> bool:
-    """What goes into a CUDA graph does not run now, and passes no dispatcher when it does."""
+    """What goes into a CUDA graph does not run now, and is not seen when it does."""
     return torch.cuda.is_current_stream_capturing()

@@ -7,7 +7,7 @@ from typing import Protocol
 
 MOST_ROWS = 20_000
 _ROWS_A_WRITE = 1000
-_EVERY_S, _RETRY_S = 0.2, 1.0
+_EVERY_S = _RETRY_S = 0.5
 
 log = logging.getLogger("fabricscope.agent")
 

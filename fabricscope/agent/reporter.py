@@ -6,6 +6,7 @@ import logging
 import os
 import threading
 import time
+from functools import lru_cache
 
 from fabricscope.agent.calls import Call, Step
 from fabricscope.agent.hooks import MOST_CALLS, Hooks
@@ -14,13 +15,17 @@ from fabricscope.agent.settings import Settings
 from fabricscope.agent.sinks import FileSink, KafkaSink
 from fabricscope.agent.timing import Timing
 
-_TICK_S = 0.1
+_TICK_S = 0.5
+# Where a collective's end shows only by asking, and its tensors are kept until then.
+_ASKING_TICK_S = 0.05
 # A job that is cancelled is nearly always inside some collective, and must not seem to hang in it.
 _WAITING_AFTER_NS = 10**9
 _LOSSES_EVERY_NS = 10 * 10**9
 _EXIT_S = 2.0
 # Ranks are compared by how long they were in these, which a rough end would spoil.
 _COMPARED = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
+
+_quoted = lru_cache(maxsize=4096)(json.dumps)
 
 log = logging.getLogger("fabricscope.agent")
 
@@ -53,6 +58,7 @@ class Reporter:
             return
         deadline, self.hooks.on = time.monotonic() + _EXIT_S, False
         self._stop.set()
+        self.hooks.tap.close()
         self._thread.join(_EXIT_S)
         unsent = self._outbox.close(deadline - time.monotonic()) if self._outbox else 0
         if lost := self.dropped + unsent:
@@ -65,7 +71,7 @@ class Reporter:
 
     def _run(self) -> None:
         try:
-            while not self._stop.wait(_TICK_S) and self.hooks.on:
+            while not self._stop.wait(_ASKING_TICK_S if self.hooks.held_bytes else _TICK_S) and self.hooks.on:
                 self._tick()
             if self._stop.is_set():
                 self._told_ns = 0
@@ -105,8 +111,8 @@ class Reporter:
         shared = {"table": "collectives", **self._who, "attempt": attempt, "host": settings.host}
         self._row_start = json.dumps(shared, separators=(",", ":"))[:-1] + ","
         self._placement = {"table": "placement", **self._who, "start_ns": member.since_ns, "host": settings.host}
-        sink = KafkaSink(settings, job) if settings.kafka else FileSink(settings.out, job, attempt, member.rank)
-        self._outbox = Outbox(sink)
+        to_file = FileSink(settings.out, job, attempt, member.rank)
+        self._outbox = Outbox(KafkaSink(settings, job, self.close) if settings.kafka else to_file)
         self._outbox.add([json.dumps(self._placement)])
         return self._outbox
 
@@ -129,12 +135,12 @@ class Reporter:
                 self._open.append(call)
                 continue
             self.hooks.released_bytes += call.held_bytes
-            call.work = call.start_event = call.end_event = None
+            call.work = call.group = call.start_event = call.end_event = None
         return rows
 
     def _row(self, call: Call, start_ns: int, duration_ns: int | str) -> str:
         return (
-            f'{self._row_start}"communicator":{json.dumps(call.communicator)},"op":"{call.op}","seq":{call.seq},'
+            f'{self._row_start}"communicator":{_quoted(call.communicator)},"op":"{call.op}","seq":{call.seq},'
             f'"start_ns":{start_ns},"duration_ns":{duration_ns},"bytes":{"null" if call.bytes is None else call.bytes},'
             f'"n_ranks":{call.n_ranks},"step":{call.step}}}'
         )

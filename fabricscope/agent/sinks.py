@@ -1,6 +1,8 @@
 """Where the agent's lines of JSON go: a file for each rank, or a Kafka topic that the service relays."""
 
+import atexit
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -32,8 +34,8 @@ class FileSink:
 
 
 class KafkaSink:
-    def __init__(self, settings: Settings, job: str) -> None:
-        self._settings, self._key = settings, job.encode(errors="replace")
+    def __init__(self, settings: Settings, job: str, at_exit: Callable[[], None]) -> None:
+        self._settings, self._key, self._at_exit = settings, job.encode(errors="replace"), at_exit
         self._producer: Any = None
 
     def __str__(self) -> str:
@@ -45,4 +47,6 @@ class KafkaSink:
 
             options = {"acks": "all", "compression_type": "gzip", **self._settings.kafka_options}
             self._producer = KafkaProducer(bootstrap_servers=str(self._settings.kafka).split(","), **options)
+            # The client closes itself at exit, and what was registered last runs first.
+            atexit.register(self._at_exit)
         self._producer.send(self._settings.topic, lines, self._key).get(_CONFIRMED_WITHIN_S)

@@ -14,10 +14,10 @@ from tests.environment import REPOSITORY, free_port, pytorch
 _SETTINGS = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(REPOSITORY)}
 
 
-def torchrun(folder, script, ranks, **settings):
+def torchrun(folder, program, ranks, **settings):
     variables = [f"{name}={value}" for name, value in (_SETTINGS | settings).items()]
     launcher = [f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    command = [pytorch(), "-m", "torch.distributed.run", *launcher, "-m", "fabricscope.agent", script, folder]
+    command = [pytorch(), "-m", "torch.distributed.run", *launcher, *program]
     return tethered(["env", *variables, *map(str, command)], folder / "job.log")
 
 

@@ -16,6 +16,7 @@ from tests.waiting import eventually
 pytestmark = pytest.mark.slow
 
 DDP = Path(__file__).with_name("ddp.py")
+WITHOUT_HOOKS = "if hasattr(dist.ProcessGroup, 'register_pre_hook'): del dist.ProcessGroup.register_pre_hook"
 
 
 def service(folder, *flags):
@@ -41,7 +42,7 @@ def test_the_service_names_a_slowed_rank_and_then_a_stuck_one(tmp_path, sink, re
     with (
         service(tmp_path, *flags),
         tethered(sender, tmp_path / "send.log"),
-        torchrun(tmp_path, DDP, 4, SLURM_JOB_ID=4711, **settings) as job,
+        torchrun(tmp_path, ["-m", "fabricscope.agent", DDP, tmp_path], 4, SLURM_JOB_ID=4711, **settings) as job,
     ):
         store = Store.open(tmp_path / "store")
         eventually(lambda: (store.read("collectives")["step"].max() or 0) >= 15, 200)
@@ -64,10 +65,11 @@ def test_the_service_names_a_slowed_rank_and_then_a_stuck_one(tmp_path, sink, re
     assert "fabricscope:" not in (tmp_path / "job.log").read_text()
 
 
-def test_each_kind_of_collective_is_reported_and_still_gives_its_result(tmp_path):
+@pytest.mark.parametrize("setup", ["", WITHOUT_HOOKS], ids=["hooks", "as before hooks"])
+def test_each_kind_of_collective_is_reported_and_still_gives_its_result(tmp_path, setup):
     script = tmp_path / "kinds.py"
-    script.write_text(KINDS)
-    with torchrun(tmp_path, script, 2, FABRICSCOPE_OUT=tmp_path / "rows") as job:
+    script.write_text(KINDS.format(setup))
+    with torchrun(tmp_path, [script], 2, FABRICSCOPE_OUT=tmp_path / "rows") as job:
         assert job.wait(200) == 0, (tmp_path / "job.log").read_text()
     rows = [row for row in rows_in(tmp_path / "rows") if row["rank"] == 1 and row.get("op") not in (None, "waiting")]
     ended = {
@@ -80,6 +82,8 @@ def test_each_kind_of_collective_is_reported_and_still_gives_its_result(tmp_path
         ("0", "all_to_all", 1): 16,
         ("0", "broadcast", 1): 16,
         ("0", "gather", 1): 16,
+        ("0", "scatter", 1): 16,
+        ("0", "reduce", 1): 16,
         ("0:0>1", "recv", 1): 16,
         ("0", "barrier", 1): None,
     }
@@ -87,7 +91,9 @@ def test_each_kind_of_collective_is_reported_and_still_gives_its_result(tmp_path
 
 
 KINDS = """
-import torch, torch.distributed as dist
+import torch, torch.distributed as dist, fabricscope.agent
+{}
+fabricscope.agent.start()
 dist.init_process_group("gloo")
 rank, other = dist.get_rank(), dist.new_group()
 dist.all_reduce(total := torch.ones(4))
@@ -97,6 +103,8 @@ dist.all_gather(both := [torch.zeros(4), torch.zeros(4)], total + rank)
 dist.all_to_all_single(swapped := torch.zeros(4), total + rank)
 dist.broadcast(told := total + rank, 1)
 dist.gather(total, None if rank else [torch.zeros(4), torch.zeros(4)])
+dist.scatter(torch.zeros(4), None if rank else both)
+dist.reduce(torch.ones(4), 0)
 dist.recv(total, 0) if rank else dist.send(total * 2, 1)
 assert [one[0] for one in (*both, swapped, told, total)] == [4, 5, 4, 5, 8 if rank else 4]
 dist.barrier()
