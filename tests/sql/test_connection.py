@@ -19,9 +19,13 @@ def test_every_table_is_there_with_exactly_its_columns(known, empty):
         "queue_rollups",
         "port_rollups",
         "port_rates",
+        "priority_rates",
+        "gpu_rates",
         "tails",
         "incidents",
         "incident_log",
+        "incident_jobs",
+        "incident_notes",
         "silences",
         "rejects",
     }
