@@ -5,8 +5,7 @@ import polars as pl
 from fabricscope.ingest.event_time.times import AHEAD
 from fabricscope.ingest.readers import Inputs
 from fabricscope.ingest.store import Store
-from fabricscope.ingest.store.delta.table import field
-from fabricscope.ingest.store.late_rows import among
+from fabricscope.ingest.store.delta.table import among, field
 from fabricscope.ingest.validation.conflicts import COUNTED, SOURCE, CounterCheck, cabling_conflict
 from fabricscope.model.errors import InputError
 from fabricscope.model.tables import LINKS, TABLES

@@ -5,8 +5,8 @@ import polars as pl
 
 from fabricscope.ingest.counters.series import SERIES, SeriesIndex
 from fabricscope.ingest.event_time.times import BEFORE_ALL
-from fabricscope.ingest.store.delta.table import DeltaFolder, field
-from fabricscope.ingest.store.late_rows import SAME_START_NS, among
+from fabricscope.ingest.store.delta.table import DeltaFolder, among, field
+from fabricscope.ingest.store.late_rows import SAME_START_NS
 from fabricscope.model.topology import Mask
 from fabricscope.model.units import HOUR
 

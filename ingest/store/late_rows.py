@@ -11,11 +11,10 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 import polars as pl
-import pyarrow as pa
 
 from fabricscope.ingest.counters.rates import Rates
 from fabricscope.ingest.counters.series import SeriesIndex
-from fabricscope.ingest.store.delta.table import Change, DeltaFolder, Reader, WriterState, field
+from fabricscope.ingest.store.delta.table import Change, DeltaFolder, Reader, WriterState, among, field
 from fabricscope.ingest.validation.conflicts import contradicted
 from fabricscope.model.derived_tables import RATES_OF, STORED
 from fabricscope.model.schema import Table
@@ -143,10 +142,6 @@ def _with_new_rates(table: Table, changed: pl.DataFrame, stored: pl.DataFrame, t
     worked = worked.join(stored.select(*table.keys, *rates), on=table.keys, how="left", suffix="_before")
     kept = (pl.coalesce(name, pl.when(~pl.col("reset")).then(f"{name}_before")) for name in rates)
     return _not_in(STORED[table.name].complete(worked.with_columns(kept)), stored, stored.columns)
-
-
-def among(texts: pl.Series) -> ds.Expression:
-    return field(texts.name).isin(pa.array(texts.unique().to_list(), pa.string()))
 
 
 def _between(column: str, low: int, high: int) -> ds.Expression:

@@ -73,7 +73,7 @@ def assert_rolled_up(store, rows, period_ns=HOUR):
 
 def test_rollups_are_weighted_by_time_and_leave_the_unknown_unknown(store):
     rows = write(store, samples(range(150)), samples(range(150, 200)))
-    assert tidy(store) == {"queues": {"files_split": 2, "periods_rolled_up": 4, "files_merged": 2}}
+    assert tidy(store) == {"queues": {"files_split": 2, "periods_rolled_up": 4, "rows_settled": 80}}
     assert_rolled_up(store, rows)
     assert_frame_equal(store.read("queues"), rows, check_row_order=False)
     assert tidy(store) == {}, "merging files is no reason to roll a period up again"
@@ -279,7 +279,7 @@ def test_what_a_killed_writer_left_goes_after_an_hour_and_files_in_use_stay(stor
         os.utime(file, (time.time() - 4000,) * 2)
     for file in left[2:]:
         file.write_bytes(b"PAR1")
-    assert [tidy(store).get("queues", {}).get("files_merged") for _ in range(2)] == [2, None]
+    assert [tidy(store).get("queues", {}).get("rows_settled") for _ in range(2)] == [12, None]
     assert [file.exists() for file in left] == [False, False, True, True]
     assert reader.count_rows() == store.read("queues").height == rows.height
 
@@ -336,6 +336,6 @@ def test_the_command_applies_a_configuration_file(store, tmp_path):
     rows = write(store, samples(range(120)), samples(range(120, 240)))
     (tmp_path / "config.yaml").write_text("pipeline: {retention: 1h, rollup_period: 2h}")
     done = cli("tidy", "--store", store.location, "--config", tmp_path / "config.yaml", "--format", "json")
-    counts = {"files_split": 0, "files_merged": 0, "periods_rolled_up": 2, "rows_expired": 48}
+    counts = {"files_split": 0, "files_merged": 0, "periods_rolled_up": 2, "rows_expired": 48, "rows_settled": 48}
     assert json.loads(done.stdout) == [{"table": "queues", **counts}]
     assert_rolled_up(store, rows, 2 * HOUR)

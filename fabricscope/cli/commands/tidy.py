@@ -7,7 +7,7 @@ import typer
 
 from fabricscope.cli.output import Format, FormatOption, note, print_rows
 
-_COUNTS = ("files_split", "files_merged", "periods_rolled_up", "rows_expired")
+_COUNTS = ("files_split", "files_merged", "periods_rolled_up", "rows_expired", "rows_settled")
 
 
 def command(

@@ -6,9 +6,8 @@ half the time of Delta's own writer, and Arrow encodes without the interpreter's
 
 import json
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
-from itertools import compress
 
 import numpy as np
 import polars as pl
@@ -16,52 +15,38 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fabricscope.ingest.counters.names import dictionaries_of
+from fabricscope.ingest.store.delta import encodings
 from fabricscope.model.keys import NAME
 from fabricscope.model.schema import INTEGER, TEXT, Table
 
 _BATCH_ROWS = 1024
 ROW_GROUP_ROWS = 262_144
-_PAGE_ROWS = 65_536
 _SMALLEST_CHUNK_ROWS = 2_000
-_SAMPLE_ROWS = 1_009
 
 
-def write_parquet(table: Table, rows: pl.DataFrame, sink: pa.NativeFile) -> str:
+def write_parquet(table: Table, rows: pl.DataFrame, sink: pa.NativeFile, settled: bool) -> str:
     """Returns the file's statistics as Delta's JSON. Columns with no value are left out, and read as empty."""
-    columns = [
-        _as_stored(rows[name], dtype)
-        for name, dtype in table.schema.items()
-        if name in rows.columns and rows[name].null_count() < rows.height
-    ]
+    columns = [_as_stored(one, table.schema.get(one.name, one.dtype)) for one in rows if one.null_count() < len(one)]
     arrays = [_to_arrow(column) for column in columns]
     # A column that is declared to have no gaps needs no levels that say where they are.
     schema = pa.schema(
         pa.field(column.name, array.type, column.has_nulls()) for column, array in zip(columns, arrays, strict=True)
     )
-    texts = [column.name for column in columns if table.schema[column.name] == TEXT]
-    # Where rows come by time, every row group holds every device, so a range of names or totals would exclude nothing.
-    unbounded = [*texts, *table.names("counter")] if table.shape == "samples" else []
+    # Every other column of samples has about the same range in every row group.
+    bounded = [table.time, table.series_keys[0]] if settled else [table.time]
+    arrow = pa.Table.from_arrays(arrays, schema=schema)
+    options = encodings.tight(arrow) if settled else encodings.quick(arrow)
     pq.write_table(
-        pa.Table.from_arrays(arrays, schema=schema),
-        sink,
-        row_group_size=ROW_GROUP_ROWS,
-        write_batch_size=_PAGE_ROWS,
-        max_rows_per_page=_PAGE_ROWS,
-        compression="zstd",
-        compression_level=1,
-        use_dictionary=texts,
-        column_encoding=dict.fromkeys(compress(schema.names, map(_suits_differences, arrays)), "DELTA_BINARY_PACKED"),
-        write_statistics=[name for name in schema.names if name not in unbounded],
-        store_schema=False,
+        arrow, sink, ROW_GROUP_ROWS, write_statistics=bounded if table.shape == "samples" else True, **options
     )
     return _statistics(table, columns, rows.height)
 
 
 def read_parquet(
-    table: Table, source: pa.NativeFile, columns: list[str] | None = None, keep: pl.Series | None = None
+    source: pa.NativeFile, wanted: Mapping[str, pl.DataType], keep: pl.Series | None = None
 ) -> pl.DataFrame:
     """`keep` says of each row whether it is wanted. The others are never all in memory."""
-    file, wanted = pq.ParquetFile(source, pre_buffer=True), columns or table.schema.names()
+    file = pq.ParquetFile(source, pre_buffer=True)
     present = [name for name in wanted if name in file.schema_arrow.names]
     if keep is None:
         rows = pl.DataFrame(file.read(present)) if present else pl.DataFrame(height=file.metadata.num_rows)
@@ -72,7 +57,7 @@ def read_parquet(
             done += len(batch)
         rows = pl.DataFrame(pa.Table.from_batches(kept))
     absent = [pl.lit(None).alias(name) for name in wanted if name not in present]
-    return rows.with_columns(absent).select(pl.col(name).cast(table.schema[name]) for name in wanted)
+    return rows.with_columns(absent).select(pl.col(name).cast(dtype) for name, dtype in wanted.items())
 
 
 def in_batches(frames: Iterable[pl.DataFrame], least_rows: int) -> Iterator[pl.DataFrame]:
@@ -111,18 +96,6 @@ def _to_arrow(column: pl.Series) -> pa.ChunkedArray:
         return pa.chunked_array(dictionaries_of(column, bounds, np.int32))
     level = pl.CompatLevel.newest() if column.dtype == TEXT else pl.CompatLevel.oldest()
     return column.to_frame().to_arrow(compat_level=level).column(0)
-
-
-def _suits_differences(column: pa.ChunkedArray) -> bool:
-    """Counters and gauges do. Zeros, and runs such as a device's time, compress faster as they are."""
-    if column.type != pa.int64() or len(chunk := max(column.chunks, key=len)) < 2:
-        return False
-    # Whatever stands in the gaps will do for a guess.
-    values = np.frombuffer(chunk.buffers()[1], np.int64, len(chunk), 8 * chunk.offset)
-    sample, before = (part[:: 1 + len(chunk) // _SAMPLE_ROWS] for part in (values[1:], values[:-1]))
-    if sample.min() == sample.max():
-        return bool(sample[0])  # zstd is slow on one small number repeated
-    return bool(4 * np.count_nonzero(sample != before) >= len(sample))
 
 
 def _statistics(table: Table, columns: list[pl.Series], height: int) -> str:

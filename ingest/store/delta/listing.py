@@ -8,10 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
 import polars as pl
+import pyarrow as pa
+from deltalake import Schema
 
 from fabricscope.ingest.store.delta.fragments import overlapping, times_wanted
 from fabricscope.model.schema import INTEGER, TEXT, Table
@@ -65,6 +67,11 @@ class Listing:
     @property
     def count(self) -> int:
         return sum(part.files.height for part in self.parts)
+
+    @property
+    def schema(self) -> pl.Schema:
+        """With the columns that a later release or a package has added, which must outlive a rewrite."""
+        return pl.Schema(declared_columns(self.metadata["schemaString"]) | dict(self.table.schema))
 
     @cached_property
     def files(self) -> pl.DataFrame:
@@ -136,6 +143,11 @@ class Listing:
 
     def _joined(self, frames: Iterable[pl.DataFrame]) -> pl.DataFrame:
         return pl.concat(list(frames) or [pl.DataFrame(schema=_columns(self.table))], rechunk=False)
+
+
+@lru_cache(64)
+def declared_columns(schema: str) -> dict[str, pl.DataType]:
+    return dict(pl.Schema(pa.schema(Schema.from_json(schema).to_arrow())))
 
 
 def of_kind(actions: Iterable[Action], kind: str) -> list[Action]:

@@ -30,20 +30,22 @@ from fabricscope.ingest.store.delta.data_files import (
     write_parquet,
 )
 from fabricscope.ingest.store.delta.fragments import dataset_of
-from fabricscope.ingest.store.delta.listing import Action, Listing
+from fabricscope.ingest.store.delta.listing import Action, Listing, declared_columns
 from fabricscope.ingest.store.delta.log import Log
 from fabricscope.ingest.store.delta.properties import PROTOCOL, initial_properties, upgraded
 from fabricscope.model.errors import FabricscopeError, UnavailableError
 from fabricscope.model.schema import Table
-from fabricscope.model.units import MS
+from fabricscope.model.units import MINUTE, MS
 
 if TYPE_CHECKING:  # it imports pandas, which takes longer than all else that a writer needs
     import pyarrow.dataset as ds
 
-__all__ = ["ROW_GROUP_ROWS", "Change", "DeltaFolder", "FencedError", "Reader", "WriterState", "field"]
+__all__ = ["ROW_GROUP_ROWS", "Change", "DeltaFolder", "FencedError", "Reader", "WriterState", "among", "field"]
 
 # Changes that were planned on the same snapshot all set this entry, so that only the first of them is committed.
 _PLANNED = {"planned": 0}
+
+_NARROW_NS = 10 * MINUTE
 
 Reader = Callable[["ds.Expression | None"], pl.DataFrame]
 
@@ -53,6 +55,10 @@ def field(name: str) -> ds.Expression:
     import pyarrow.dataset
 
     return pyarrow.dataset.field(name)
+
+
+def among(texts: pl.Series) -> ds.Expression:
+    return field(texts.name).isin(pa.array(texts.unique().to_list(), pa.string()))
 
 
 @dataclass(frozen=True)
@@ -174,12 +180,12 @@ class DeltaFolder:
         if rows.is_empty():
             return self.commit(lambda _: None, state)
         state = state or WriterState()
-        with self._drafts() as added:
+        with self.drafts() as added:
 
             def attempt(base: Listing) -> None:
                 self._grow(base)
                 if not added:
-                    added.append(self.write_file(rows))
+                    added.append(self.write_file(self._own(rows)))
                 self._writing.commit(base, _swap([], added), {**state.claims, **state.progress})
 
             return self._writing.run(attempt, state.claims)
@@ -234,12 +240,12 @@ class DeltaFolder:
             with self.explained():
                 action(DeltaTable(self.uri, storage_options=self.location.delta_options))
 
-    def write_file(self, rows: pl.DataFrame, name: str | None = None) -> AddAction:
+    def write_file(self, rows: pl.DataFrame, name: str | None = None, settled: bool = False) -> AddAction:
         """A data file, which is part of the table only once a commit adds it. `rows` may not be empty."""
         name = name or f"part-{uuid.uuid4().hex}.parquet"
         try:
             with self.explained(), self.filesystem().open_output_stream(name) as sink:
-                statistics, size = write_parquet(self.table, rows, sink), sink.tell()
+                statistics, size = write_parquet(self.table, rows, sink, settled), sink.tell()
             self.location.sync(self.table.name, [name])
         except BaseException:
             self._discard([name])
@@ -256,29 +262,37 @@ class DeltaFolder:
 
     def _read_file(self, path: str, columns: list[str] | None = None, keep: pl.Series | None = None) -> pl.DataFrame:
         with self.filesystem().open_input_file(unquote(path)) as source:
-            return read_parquet(self.table, source, columns, keep)
+            return read_parquet(source, {name: self.table.schema[name] for name in columns or self.table.schema}, keep)
+
+    def _own(self, rows: pl.DataFrame) -> pl.DataFrame:
+        return rows[[name for name in self.table.schema if name in rows.columns]]
 
     def _apply(self, base: Listing, change: Change, state: Mapping[str, int]) -> None:
         self._grow(base)
-        with self._drafts() as added:
+        with self.drafts() as added:
             gone = base.files.select("path", "size_bytes").rows() if change.replaces_all else []
             for path, size, rest in self._without(base, change.supersedes):
                 gone.append((path, size))
-                added += [self.write_file(rest)] if rest.height else []
-            added += [self.write_file(change.rows)] if change.rows.height else []
+                added += map(self.write_file, rest)
+            added += [self.write_file(self._own(change.rows))] if change.rows.height else []
             return self._writing.commit(base, _swap(gone, added), state)
 
-    def _without(self, base: Listing, keys: pl.DataFrame | None) -> Iterator[tuple[str, int, pl.DataFrame]]:
+    def _without(self, base: Listing, keys: pl.DataFrame | None) -> Iterator[tuple[str, int, list[pl.DataFrame]]]:
         """The path and size of each file that has one of these keys, and its other rows."""
         if keys is None or keys.is_empty():
             return
         order = self.table.order or self.table.time
         order = order if order in keys.columns and not keys[order].has_nulls() else None
         low, high = keys.select(low=pl.min(order), high=pl.max(order)).row(0) if order else (None, None)
-        for path, size in base.near(low, high, order).select("path", "size_bytes").iter_rows():
-            if self._read_file(path, keys.columns).join(keys, keys.columns, "semi", nulls_equal=True).height:
-                rows = self._read_file(path)
-                yield path, size, rows.join(keys, keys.columns, "anti", nulls_equal=True, maintain_order="left")
+        # A settled file knows the range of its devices, so most are passed over unread.
+        ours = among(keys[self.table.series_keys[0]]) if self.table.shape == "samples" else None
+        for file in base.near(low, high, order).iter_slices(1):
+            if self._read(file, ours, keys.columns).join(keys, keys.columns, "semi", nulls_equal=True).height:
+                path, size = file.select("path", "size_bytes").row(0)
+                with self.filesystem().open_input_file(unquote(path)) as source:
+                    rows = read_parquet(source, base.schema)
+                rest = rows.join(keys, keys.columns, "anti", nulls_equal=True, maintain_order="left")
+                yield path, size, _by_halves(rest) if ours is not None else [rest] * bool(rest.height)
 
     def _upgrade(self, base: Listing) -> None:
         if metadata := upgraded(base, self._delta_schema):
@@ -286,7 +300,7 @@ class DeltaFolder:
 
     def _grow(self, base: Listing) -> None:
         """Before rows are added. Further columns make a new snapshot to start from."""
-        if {*self.schema.names} - {one["name"] for one in json.loads(base.metadata["schemaString"])["fields"]}:
+        if self.table.schema.keys() - declared_columns(base.metadata["schemaString"]).keys():
             self._upgrade(base)
             raise CommitFailedError("the table has new columns")
 
@@ -303,7 +317,7 @@ class DeltaFolder:
         return [{"protocol": PROTOCOL}, {"metaData": metadata}]
 
     @contextmanager
-    def _drafts(self) -> Iterator[list[AddAction]]:
+    def drafts(self) -> Iterator[list[AddAction]]:
         """Deletes the files of a commit that certainly failed, which gives a full disk its space back."""
         added: list[AddAction] = []
         try:
@@ -317,6 +331,13 @@ class DeltaFolder:
         with suppress(UnavailableError):
             for name in names:
                 self.location.delete(f"{self.table.name}/{name}")
+
+
+def _by_halves(samples: pl.DataFrame) -> list[pl.DataFrame]:
+    """Changes that work their way through a settled hour would otherwise each rewrite all of it."""
+    time = pl.col("ts_ns")
+    is_wide = (pl.len() > ROW_GROUP_ROWS) & (time.max() - time.min() > _NARROW_NS)
+    return samples.with_columns(half=is_wide & (time > time.mean())).partition_by("half", include_key=False)
 
 
 def _swap(gone: Sequence[tuple[str, int]], added: Sequence[AddAction], new_rows: bool = True) -> list[Action]:

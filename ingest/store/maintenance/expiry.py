@@ -8,14 +8,12 @@ import pyarrow.fs
 from deltalake import DeltaTable
 
 from fabricscope.ingest.store.delta.table import Change, DeltaFolder, Reader, field
-from fabricscope.ingest.store.maintenance.table_files import File
+from fabricscope.ingest.store.maintenance.table_files import UNUSED_FILES_KEPT_HOURS, File
 from fabricscope.ingest.store.store import Store
 from fabricscope.model.derived_tables import INCIDENT_LOG, INCIDENT_NOTES, SILENCES
 from fabricscope.model.tables import JOBS, PLACEMENT
 from fabricscope.model.units import HOUR
 
-# A query that began before a compaction still reads the files that it replaced.
-UNUSED_FILES_KEPT_HOURS = 1
 _MOST_STRAYS = 1000
 _UNFINISHED_UPLOAD = re.compile(r"#\d+$")
 

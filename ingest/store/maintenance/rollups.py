@@ -36,15 +36,16 @@ class Rolled:
         """Replaces the period's rows in one commit. `check` is called between batches, and may raise."""
         totals, before, source = Totals(self._rollup), self.files.get(span, []), fingerprint(files)
         if samples.has_expired(span.start_ns):
-            totals.start_from(self.table.read(before))
+            totals.start_from(self.table.read(before, self._rollup.stored.schema))
         for batch in samples.read(files, totals.columns):
             check()
             totals.add(batch)
-        drafts = [self.table.write(rows) for rows in totals.rows(FILE_ROWS, source=source, **span._asdict())]
 
         def overtaken(listing: pl.DataFrame) -> bool:
             inside = (pl.col("min.start_ns") < span.end_ns) & (pl.col("min.end_ns") > span.start_ns)
             return listing.filter(inside).height != len(before)
 
-        self.table.swap(before, drafts, {_REVISION: self.table.snapshot.version}, unless=overtaken)
-        self.files[span], self._sources[span] = [draft.file for draft in drafts], source
+        with self.table.folder.drafts() as added:
+            added += map(self.table.folder.write_file, totals.rows(FILE_ROWS, source=source, **span._asdict()))
+            self.files[span] = self.table.swap(before, added, {_REVISION: self.table.snapshot.version}, overtaken)
+        self._sources[span] = source

@@ -1,4 +1,4 @@
-"""Keeps a store that is written every few seconds quick to read, rolled up, and within its retention."""
+"""Keeps a store that is written every few seconds quick to read, small, rolled up, and within its retention."""
 
 import math
 import threading
@@ -13,21 +13,25 @@ from deltalake.exceptions import CommitFailedError
 from pydantic import Field, model_validator
 
 from fabricscope.ingest.store.delta.table import DeltaFolder
-from fabricscope.ingest.store.maintenance import compaction, expiry
+from fabricscope.ingest.store.maintenance import compaction, expiry, settling
 from fabricscope.ingest.store.maintenance.periods import Periods, Span
 from fabricscope.ingest.store.maintenance.rollups import Rolled
-from fabricscope.ingest.store.maintenance.table_files import EXPIRED, File, TableFiles
+from fabricscope.ingest.store.maintenance.table_files import EXPIRED, File, TableFiles, rows_in
 from fabricscope.ingest.store.store import Store
 from fabricscope.model.derived_tables import ROLLUPS, TAILS
 from fabricscope.model.errors import UnavailableError
 from fabricscope.model.settings import Duration, Settings
 from fabricscope.model.tables import REJECTS, TABLES
-from fabricscope.model.units import HOUR, MINUTE
+from fabricscope.model.units import HOUR, MINUTE, SECOND
 
 # Beside a service, each table merges no more than this in a round, so that its cost is bounded at any rate.
 MERGED_ROWS_A_ROUND = 2_000_000
 # A period that nothing has been written to for this long is unlikely to change again.
 QUIET_NS = 2 * MINUTE
+# Queries of this much of the newest data never meet a settled hour.
+RECENT_NS = HOUR
+# Older rows are written only from a backlog, which leaves no pause. Hours of it can go by in minutes.
+_QUIET_IN_A_BACKLOG_NS = 10 * SECOND
 # A period is rolled up again no sooner than this for each of its rows, which is several times what that takes.
 _REST_NS_A_ROW = 2_000
 _VACUUM_EVERY_NS = 10 * MINUTE
@@ -57,8 +61,8 @@ class _StoppedError(Exception):
 class StoreMaintenance:
     """Safe beside writers, readers and another like it: every step is one commit, and may be lost or repeated.
 
-    With `thorough`, a round does all that there is to do. Without, it waits for periods to settle and limits its work.
-    A roll-up takes much memory, so it is left for a later round while other such work holds `room`.
+    With `thorough`, a round does all there is to do. Without, it waits for periods to go quiet and limits its work.
+    Rolling up and settling take much memory, so they are left for a later round while other such work holds `room`.
     """
 
     def __init__(
@@ -136,23 +140,42 @@ class StoreMaintenance:
             self._expire(table, periods, making, cutoff_ns, self._clock() - retention_ns)
         if rolled and settings.rollup_retention and newest_ns:
             self._expire_rollups(rolled, periods.group(table.files.values()), newest_ns - settings.rollup_retention)
+        if folder.table.shape == "samples" and newest_ns:
+            self._settle(table, periods, newest_ns)
         self._merge(table, periods, newest_ns or 0)
 
     def _roll_up(self, table: TableFiles, periods: Periods, rolled: Rolled, newest_ns: int, cutoff_ns: int) -> None:
         for span, files in periods.group(table.files.values()).items():
             if span is None or rolled.reflects(span, files):
                 continue
-            quiet_ns = self._clock() - max(file.written_ns for file in files)
-            settled = quiet_ns >= (QUIET_NS if span.end_ns <= newest_ns else max(QUIET_NS, self._period_ns))
-            rest_ns = _REST_NS_A_ROW * sum(file.rows for file in files)
+            rest_ns = _REST_NS_A_ROW * rows_in(files)
             rested = all(self._clock() - file.written_ns >= rest_ns for file in rolled.files.get(span, []))
             last_chance = span.end_ns <= cutoff_ns and not table.has_expired(span.start_ns)
-            if (self._thorough or last_chance or (settled and rested)) and self._room.acquire(blocking=False):
-                try:
-                    rolled.roll_up(span, table, files, self._check)
-                finally:
-                    self._room.release()
-                self._done[table.folder.table.name]["periods_rolled_up"] += 1
+            if self._thorough or last_chance or (rested and self._is_quiet(files, span.end_ns, newest_ns)):
+                self._with_room(partial(rolled.roll_up, span, table, files, self._check), table, "periods_rolled_up", 1)
+
+    def _settle(self, table: TableFiles, periods: Periods, newest_ns: int) -> None:
+        before_ns = math.inf if self._thorough else newest_ns - RECENT_NS
+        for span, files in periods.group(table.files.values()).items():
+            for run in settling.worth_settling(files, before_ns) if span else ():
+                if self._thorough or self._is_quiet(run, run[0].first_ns or 0, newest_ns):
+                    work = partial(settling.settle, table, run, newest_ns, self._check)
+                    with self._attempt(), table.folder.explained():
+                        self._with_room(work, table, "rows_settled", rows_in(run))
+
+    def _is_quiet(self, files: list[File], end_ns: int, newest_ns: int) -> bool:
+        quiet_ns = self._clock() - max(file.written_ns for file in files)
+        if end_ns > newest_ns:
+            return quiet_ns >= max(QUIET_NS, self._period_ns)
+        return quiet_ns >= (_QUIET_IN_A_BACKLOG_NS if end_ns <= newest_ns - RECENT_NS else QUIET_NS)
+
+    def _with_room(self, work: Callable[[], None], table: TableFiles, what: str, count: int) -> None:
+        if self._room.acquire(blocking=False):
+            try:
+                work()
+            finally:
+                self._room.release()
+            self._done[table.folder.table.name][what] += count
 
     def _expire(
         self, table: TableFiles, periods: Periods, rolled: Rolled | None, cutoff_ns: int, written_before_ns: int
@@ -167,18 +190,18 @@ class StoreMaintenance:
                 old, through_ns = old + files, span.end_ns
         if old:
             table.swap(old, [], {EXPIRED: through_ns})
-            self._done[table.folder.table.name]["rows_expired"] += sum(file.rows for file in old)
+            self._done[table.folder.table.name]["rows_expired"] += rows_in(old)
 
     def _expire_rollups(self, rolled: Rolled, sampled: dict[Span | None, list[File]], cutoff_ns: int) -> None:
         spans = [span for span in rolled.files if span.end_ns <= cutoff_ns and span not in sampled]
         if old := [file for span in spans for file in rolled.files[span]]:
             rolled.table.swap(old, [], {EXPIRED: max(spans).end_ns})
-            self._done[rolled.table.folder.table.name]["rows_expired"] += sum(file.rows for file in old)
+            self._done[rolled.table.folder.table.name]["rows_expired"] += rows_in(old)
 
     def _merge(self, table: TableFiles, periods: Periods, newest_ns: int) -> None:
         allowance = math.inf if self._thorough else MERGED_ROWS_A_ROUND
         for files in compaction.worth_merging(table, periods, newest_ns):
-            if (allowance := allowance - sum(file.rows for file in files)) < 0:
+            if (allowance := allowance - rows_in(files)) < 0:
                 return
             self._check()
             with suppress(CommitFailedError):

@@ -3,24 +3,34 @@
 import hashlib
 import json
 import re
+import tempfile
+import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from pathlib import Path
 from urllib.parse import unquote
 
 import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
+from deltalake.exceptions import CommitFailedError
 from deltalake.transaction import AddAction
 
+from fabricscope.ingest.counters.names import names_of
+from fabricscope.ingest.store.backends.location import Folder
 from fabricscope.ingest.store.delta.table import DeltaFolder
-from fabricscope.model.units import MS
+from fabricscope.model.errors import UnavailableError
+from fabricscope.model.keys import NAME
+from fabricscope.model.units import HOUR, MS
 
 # In a table's state: rows before this time have been removed, so any that it has there came later.
 EXPIRED = "expired_ns"
+# A query that began before a compaction still reads the files that it replaced.
+UNUSED_FILES_KEPT_HOURS = 1
 
-_NAMED_FINGERPRINT = re.compile(r"merged-([0-9a-f]{16})-")
+_NAMED_FINGERPRINT = re.compile(r"(?:merged|settled)-([0-9a-f]{16})-")
+_NAMES = ("device", "port", "src", "dst")
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,19 +46,23 @@ class File:
     """Rows without a time."""
 
     @property
+    def settled(self) -> bool:
+        """Its rows are in series order."""
+        return self.path.startswith("settled-")
+
+    @property
     def fingerprint(self) -> int:
         named = _NAMED_FINGERPRINT.match(self.path)
         return int(named[1] if named else hashlib.sha256(self.path.encode()).hexdigest()[:16], 16)
 
 
-class Draft(NamedTuple):
-    file: File
-    statistics: str
-
-
 def fingerprint(files: Iterable[File]) -> int:
-    """Changes whenever the rows do. It is a sum, which a merged file inherits by name, so compaction keeps it."""
+    """Changes whenever the rows do. It is a sum, which a rewritten file inherits by name, so compaction keeps it."""
     return sum(file.fingerprint for file in files) % 2**63
+
+
+def rows_in(files: Iterable[File]) -> int:
+    return sum(file.rows for file in files)
 
 
 class TableFiles:
@@ -57,6 +71,8 @@ class TableFiles:
     def __init__(self, folder: DeltaFolder, time_column: str | None = None) -> None:
         self.folder, self.snapshot, self._filesystem = folder, folder.listing(), folder.filesystem()
         self.time = time_column or folder.table.time
+        self.scratch = folder.location.path if isinstance(folder.location, Folder) else Path(tempfile.gettempdir())
+        """Where a sort may spill. In a container, the temporary folder can be memory."""
         first_ns, last_ns, untimed = (
             (pl.col(f"{kind}.{self.time}") if self.time else pl.lit(None)).alias(kind)
             for kind in ("min", "max", "null_count")
@@ -69,48 +85,68 @@ class TableFiles:
         """Whether, as of the snapshot, rows of that time may have been removed."""
         return time_ns < self.snapshot.state.get(EXPIRED, 0)
 
-    def read(self, files: Iterable[File], schema: pl.Schema | None = None) -> Iterator[pl.DataFrame]:
-        """A row group at a time. Text that `schema` wants as categories is looked up once a name, not once a row."""
-        wanted = schema or self.folder.table.schema
-        coded = [name for name, dtype in wanted.items() if dtype == pl.Categorical]
+    def filled_columns(self, files: Iterable[File]) -> pl.Schema:
+        """Those that any of the files has, even if only another installation knows them. Names are a `NAME`."""
+        present = set[str]()
         for file in files:
             with self._filesystem.open_input_file(unquote(file.path)) as stream:
-                parquet = pq.ParquetFile(stream, pre_buffer=True, read_dictionary=coded)
-                present = [name for name in wanted if name in parquet.schema_arrow.names]
+                present.update(pq.read_schema(stream).names)
+        known = self.snapshot.schema.items()
+        return pl.Schema({name: NAME if name in _NAMES else dtype for name, dtype in known if name in present})
+
+    def read(self, files: Iterable[File], schema: pl.Schema) -> Iterator[pl.DataFrame]:
+        """A row group at a time. Text that is wanted as a `NAME` is looked up once a name, not once a row."""
+        for file in files:
+            with self._filesystem.open_input_file(unquote(file.path)) as stream:
+                footer = pq.read_metadata(stream)
+                present = [name for name in footer.schema.to_arrow_schema().names if name in schema]
+                coded = [name for name in present if schema[name] == NAME]
+                parquet = pq.ParquetFile(stream, metadata=footer, pre_buffer=True, read_dictionary=coded)
                 for number in range(parquet.num_row_groups):
                     group = parquet.read_row_group(number, present, use_threads=False)
-                    yield pl.DataFrame([_column(group, name, dtype) for name, dtype in wanted.items()])
+                    yield pl.DataFrame([_column(group, name, dtype) for name, dtype in schema.items()])
 
-    def write(self, rows: pl.DataFrame, inherits: int | None = None, written_ns: int | None = None) -> Draft:
-        """A file that belongs to the table only once `swap` adds it."""
-        name = None if inherits is None else f"merged-{inherits:016x}-{uuid.uuid4().hex}.parquet"
-        added = self.folder.write_file(rows, name)
-        known = json.loads(added.stats)
-        first_ns, last_ns, untimed = (known[kind].get(self.time) for kind in ("minValues", "maxValues", "nullCount"))
-        written_ns = written_ns or added.modification_time * MS
-        return Draft(
-            File(added.path, added.size, rows.height, written_ns, first_ns, last_ns, untimed or 0), added.stats
-        )
+    def rewrite(self, old: list[File], frames: Iterable[pl.DataFrame], settled: bool = False) -> None:
+        """Replaces files of one period by a file for each frame. Together those have the same rows."""
+        inherited, written_ns = fingerprint(old), max(file.written_ns for file in old)
+        with self.folder.drafts() as added:
+            for rows in frames:
+                name = f"{'settled' if settled else 'merged'}-{0 if added else inherited:016x}-{uuid.uuid4().hex}"
+                added.append(self.folder.write_file(rows, f"{name}.parquet", settled))
+                del rows  # before the next are made
+            self.swap(old, added, written_ns=written_ns)
 
     def swap(
         self,
         old: list[File],
-        new: list[Draft],
+        added: list[AddAction],
         state: Mapping[str, int] | None = None,
         unless: Callable[[pl.DataFrame], bool] = lambda files: False,
-    ) -> None:
-        """As `DeltaFolder.swap`."""
-        added = [AddAction(file.path, file.size, {}, file.written_ns // MS, True, stats) for file, stats in new]
+        written_ns: int | None = None,
+    ) -> list[File]:
+        """As `DeltaFolder.swap`. Without `state`, the rows must be as many as before."""
+        if added and time.time_ns() - added[0].modification_time * MS > 0.9 * UNUSED_FILES_KEPT_HOURS * HOUR:
+            raise CommitFailedError("a clean-up may have taken these files for those of a killed writer")
+        added = [replace(one, modification_time=written_ns // MS) if written_ns else one for one in added]
+        new = [self._described(one) for one in added]
+        if state is None and all(file.rows for file in old) and rows_in(new) != rows_in(old):
+            raise UnavailableError(f"{self.folder.uri}: {old[0].path} and its like lack rows that the log lists")
         self.folder.swap([(file.path, file.size) for file in old], added, state, unless)
         for file in old:
             del self.files[file.path]
-        self.files |= {draft.file.path: draft.file for draft in new}
+        self.files |= {file.path: file for file in new}
+        return new
+
+    def _described(self, added: AddAction) -> File:
+        known = json.loads(added.stats)
+        first_ns, last_ns, untimed = (known[kind].get(self.time) for kind in ("minValues", "maxValues", "nullCount"))
+        rows, written_ns = known["numRecords"], added.modification_time * MS
+        return File(added.path, added.size, rows, written_ns, first_ns, last_ns, untimed or 0)
 
 
 def _column(rows: pa.Table, name: str, dtype: pl.DataType) -> pl.Series:
     if name not in rows.column_names:
         return pl.Series(name, dtype=dtype).clear(rows.num_rows)
-    if dtype == pl.Categorical:
-        coded = rows[name].combine_chunks()
-        return pl.Series(name, coded.dictionary).cast(dtype).gather(pl.Series(coded.indices))
+    if dtype == NAME:
+        return names_of(rows[name].combine_chunks()).alias(name)
     return pl.Series(name, rows[name]).cast(dtype)

@@ -10,19 +10,24 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from fabricscope.ingest.counters.series import filled
 from fabricscope.model.derived_tables import STORED, Rollup
 from fabricscope.model.keys import NAME, KeyIndex, extended
 from fabricscope.model.schema import TEXT
-from fabricscope.model.topology import Floats, Ints
+from fabricscope.model.topology import Ints
 
 _EARLIEST, _LATEST = np.iinfo(np.int64).min, np.iinfo(np.int64).max
 _DOWN = "down_samples"
+_ROWS, _ROWS_NS, _GAPS, _GAPS_NS = "rows", "time of rows", "gaps", "time of gaps"
 
 
 class Totals:
     def __init__(self, rollup: Rollup) -> None:
         self._rollup, self._table = rollup, rollup.stored
         types = {key: rollup.of.schema[key] for key in rollup.of.series_keys}
+        self._measures = {name: name for name in (*rollup.means, *rollup.sums)}
+        """Each column of the roll-up, and that of the samples behind it. No value is negative."""
+        self._measures |= {f"max_{name}": name for name in rollup.maxima}
         self._index = KeyIndex()
         self._keys = pl.DataFrame(schema={key: NAME if dtype == TEXT else dtype for key, dtype in types.items()})
         self._arrays: dict[str, NDArray[Any]] = {}
@@ -33,7 +38,7 @@ class Totals:
     def columns(self) -> pl.Schema:
         """What `add` needs of the stored samples."""
         rollup = self._rollup
-        measures = ("up" if name == _DOWN else name for name in (*rollup.means, *rollup.maxima, *rollup.sums))
+        measures = ("up" if name == _DOWN else name for name in self._measures.values())
         stored = {**STORED[rollup.of.name].schema, **self._keys.schema}
         return pl.Schema({name: stored[name] for name in (*rollup.of.keys, "interval_ns", "reset", *measures)})
 
@@ -42,7 +47,7 @@ class Totals:
         for rows in rolled:
             ids = self._ids(rows)
             self._count(ids, *(rows[name].to_numpy() for name in ("first_ns", "last_ns", "samples", "resets")))
-            self._measure(ids, rows.with_columns(interval_ns="covered_ns"), "max_")
+            self._measure(ids, rows.with_columns(interval_ns="covered_ns"), rolled_up=True)
         if self._arrays:
             self._counted = self._arrays["first_ns"].copy(), self._arrays["last_ns"].copy()
 
@@ -59,20 +64,22 @@ class Totals:
             samples = samples.with_columns((~pl.col("up")).alias(_DOWN))
         resets = samples["reset"].fill_null(False).cast(pl.Int64).to_numpy()
         self._count(ids, times, times, np.ones(len(ids), np.int64), resets)
-        self._measure(ids, samples, "")
+        self._measure(ids, samples, rolled_up=False)
 
     def rows(self, at_a_time: int, **constants: int) -> Iterator[pl.DataFrame]:
         rollup = self._rollup
         for start in range(0, self._keys.height, at_a_time):
             keys = self._keys.slice(start, at_a_time)
-            part = {name: array[start : start + keys.height] for name, array in self._arrays.items()}
-            weights = {name: part[f"time_{name}"] for name in (*rollup.means, *rollup.sums) if name in part}
-            covered_ns = np.zeros(keys.height)
-            for name, weight in weights.items():
-                covered_ns = covered_ns if name == _DOWN else np.maximum(covered_ns, weight)
+            part = {name: self._part(name, start, keys.height) for name in self._arrays}
+            part["covered_ns"] = np.zeros(keys.height)
+            for name in (name for name in self._measures if name in part):
+                gaps, gaps_ns = (self._part(f"{what} of {name}", start, keys.height) for what in (_GAPS, _GAPS_NS))
+                known_ns = np.where(gaps < part[_ROWS], part[_ROWS_NS] - gaps_ns, np.nan)
+                part[name] = np.where(np.isnan(known_ns), np.nan, part[name])
+                if name in (*rollup.means, *rollup.sums) and name != _DOWN:
+                    part["covered_ns"] = np.fmax(part["covered_ns"], known_ns)
                 if name in rollup.means:
-                    part[name] = part[name] / np.where(weight > 0, weight, np.nan)
-            part["covered_ns"] = covered_ns
+                    part[name] /= np.where(known_ns > 0, known_ns, np.nan)
             columns = (pl.Series(name, part[name], nan_to_null=True) for name in self._table.schema if name in part)
             yield self._table.complete(keys.with_columns(*columns, **constants))
 
@@ -89,35 +96,34 @@ class Totals:
         self._arrays[name] = extended(self._arrays.get(name, np.full(0, fill)), self._room, fill)
         return self._arrays[name]
 
+    def _part(self, name: str, start: int, length: int) -> NDArray[Any]:
+        """An array grows only when it is added to, and what it lacks is zero."""
+        part = self._arrays.get(name, np.zeros(0))[start : start + length]
+        return np.pad(part, (0, length - len(part)))
+
     def _count(self, ids: Ints, first_ns: Ints, last_ns: Ints, samples: Ints, resets: Ints) -> None:
         np.minimum.at(self._array("first_ns", _LATEST), ids, first_ns)
         np.maximum.at(self._array("last_ns", _EARLIEST), ids, last_ns)
         np.add.at(self._array("samples", 0), ids, samples)
         np.add.at(self._array("resets", 0), ids, resets)
 
-    def _measure(self, ids: Ints, rows: pl.DataFrame, maximum_prefix: str) -> None:
-        """A column that never has a value takes no memory."""
-
-        def values(name: str) -> Floats:
-            return rows[name].cast(pl.Float64).to_numpy()
-
-        def wanted(name: str, array: str) -> bool:
-            return rows[name].null_count() < rows.height or array in self._arrays
-
-        rollup, interval_ns = self._rollup, rows["interval_ns"].fill_null(0).cast(pl.Float64).to_numpy()
-        for name in (*rollup.means, *rollup.sums):
-            if wanted(name, name):
-                total, time_ns = self._array(name, np.nan), self._array(f"time_{name}", 0.0)
-                _accumulate(ids, values(name), interval_ns, name in rollup.means, total, time_ns)
-        for name in rollup.maxima:
-            if wanted(maximum_prefix + name, f"max_{name}"):
-                np.fmax.at(self._array(f"max_{name}", np.nan), ids, values(maximum_prefix + name))
-
-
-def _accumulate(ids: Ints, values: Floats, interval_ns: Floats, weighted: bool, total: Floats, time_ns: Floats) -> None:
-    """A total is unknown until its series has had a value."""
-    if not (known := ~np.isnan(values)).all():
-        ids, values, interval_ns = ids[known], values[known], interval_ns[known]
-    total[ids[np.isnan(total[ids])]] = 0
-    np.add.at(total, ids, values * interval_ns if weighted else values)
-    np.add.at(time_ns, ids, interval_ns)
+    def _measure(self, ids: Ints, rows: pl.DataFrame, rolled_up: bool) -> None:
+        """Most measures are zero or known nearly everywhere, so only other values and gaps take time and memory."""
+        interval_ns = filled(rows["interval_ns"], 0)
+        for name, sampled in self._measures.items():
+            column = rows[name if rolled_up else sampled]
+            if name not in self._arrays:
+                if column.null_count() == rows.height:
+                    continue
+                self._arrays[name] = np.zeros(0)
+                for gaps, every in ((_GAPS, _ROWS), (_GAPS_NS, _ROWS_NS)):  # all that came before was a gap
+                    self._arrays[f"{gaps} of {name}"] = self._arrays.get(every, np.zeros(0, np.int64)).copy()
+            values = column.cast(pl.Float64).to_numpy()
+            if len(at := np.flatnonzero(np.isnan(values))):
+                np.add.at(self._array(f"{_GAPS} of {name}", 0), ids[at], 1)
+                np.add.at(self._array(f"{_GAPS_NS} of {name}", 0), ids[at], interval_ns[at])
+            if len(at := np.flatnonzero(values > 0)):
+                found = values[at] * interval_ns[at] if name in self._rollup.means else values[at]
+                (np.add if name == sampled else np.maximum).at(self._array(name, 0.0), ids[at], found)
+        np.add.at(self._array(_ROWS, 0), ids, 1)
+        np.add.at(self._array(_ROWS_NS, 0), ids, interval_ns)
