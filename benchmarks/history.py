@@ -2,9 +2,11 @@
 
     python -m benchmarks.history files [--files 40000] [--ports 1024]
     python -m benchmarks.history queries [--ports 1024] [--no-maintenance]
+    python -m benchmarks.history settled [--ports 8192]
     python -m benchmarks.history maintenance [--ports 1048576] [--polls 12]
 
 `files` compares 400 live files with many, and exits with 1 if a cost that should be flat is not.
+`settled` compares three hours as they were written, after a service's maintenance, and after `tidy`.
 `queries` writes every row of its history, which is therefore shorter.
 Without maintenance every commit stays a file, as it does in a fabric so large that no file is small.
 """
@@ -12,7 +14,9 @@ Without maintenance every commit stays a file, as it does in a fabric so large t
 import argparse
 import json
 import multiprocessing
+import os
 import resource
+import shutil
 import statistics
 import subprocess
 import sys
@@ -35,8 +39,9 @@ from fabricscope.analytics.views.freshness import freshness
 from fabricscope.analytics.views.period import Period, forget_answers
 from fabricscope.ingest.store import Store
 from fabricscope.ingest.store.delta.table import WriterState
+from fabricscope.ingest.store.maintenance.compaction import FILE_ROWS
 from fabricscope.ingest.store.maintenance.schedule import MERGED_ROWS_A_ROUND, MaintenanceSettings, StoreMaintenance
-from fabricscope.model.units import SECOND
+from fabricscope.model.units import HOUR, SECOND
 
 EPOCH, INTERVAL_NS = 1_767_225_600 * SECOND, 10 * SECOND
 POLLS_AT_1X, SCALES = 60, (1, 10, 100)
@@ -156,6 +161,28 @@ def queries(folder: Path, ports: int, tidied: bool) -> None:
     compare("`fabricscope sql --named --last 5m`", [partial(command, store, *named) for store in stores], 3)
 
 
+def settled(folder: Path, ports: int) -> None:
+    written, hour = Store.create(folder / "written"), HOUR // INTERVAL_NS
+    for first in range(0, 3 * hour, step := max(1, FILE_ROWS // ports)):
+        written.tables["queues"].append(polls(ports, range(first, min(first + step, 3 * hour))))
+    stores = [written]
+    for thorough in (False, True):
+        stores.append(Store.open(shutil.copytree(written.path, folder / str(thorough), copy_function=os.link)))
+        StoreMaintenance(stores[-1], MaintenanceSettings(), thorough, lambda: time.time_ns() + HOUR // 4).round()
+    print("| | As written | A service's | Tidied | Tidied over written |\n|---|---|---|---|---|")
+    one_port = "device = 'leaf3' AND port = 'Ethernet5'"
+    conditions = {
+        **{f"All ports, the last {span}": f"ts_ns > ago_ns('{span}')" for span in ("5m", "15m", "1h")},
+        "One port, the last 5m": f"{one_port} AND ts_ns > ago_ns('5m')",
+        "One port, the last 15m": f"{one_port} AND ts_ns > ago_ns('15m')",
+        "One port, all three hours": one_port,
+        "All ports, all three hours": "true",
+        "All ports, 5m of the first hour": "ts_ns BETWEEN ago_ns('150m') AND ago_ns('145m')",
+    }
+    for name, condition in conditions.items():
+        compare(name, [partial(ask, fabricscope.connect(s.location), BUSIEST.format(condition)) for s in stores], 5)
+
+
 def with_listed_history(path: Path, count: int) -> Store:
     """Files of 2 s each, which the log lists but which do not exist, so a query that opened one would fail."""
     store = Store.create(path)
@@ -247,7 +274,7 @@ def maintenance(folder: Path, ports: int, count: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("part", choices=["files", "queries", "maintenance"])
+    parser.add_argument("part", choices=["files", "queries", "settled", "maintenance"])
     parser.add_argument("--files", type=int, default=40_000)
     parser.add_argument("--ports", type=int)
     parser.add_argument("--polls", type=int, default=12)
@@ -261,6 +288,8 @@ def main() -> None:
                 sys.exit(f"More than {FLAT} times the cost: {'; '.join(growing)}")
         elif given.part == "queries":
             queries(Path(folder), given.ports or 1024, not given.no_maintenance)
+        elif given.part == "settled":
+            settled(Path(folder), given.ports or 8192)
         else:
             maintenance(Path(folder), given.ports or 2**20, given.polls)
 

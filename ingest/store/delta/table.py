@@ -285,14 +285,15 @@ class DeltaFolder:
         order = order if order in keys.columns and not keys[order].has_nulls() else None
         low, high = keys.select(low=pl.min(order), high=pl.max(order)).row(0) if order else (None, None)
         # A settled file knows the range of its devices, so most are passed over unread.
-        ours = among(keys[self.table.series_keys[0]]) if self.table.shape == "samples" else None
+        is_samples, device = self.table.shape == "samples", self.table.partition_key
+        ours = among(keys[device]) if is_samples and device in keys.columns else None
         for file in base.near(low, high, order).iter_slices(1):
             if self._read(file, ours, keys.columns).join(keys, keys.columns, "semi", nulls_equal=True).height:
                 path, size = file.select("path", "size_bytes").row(0)
                 with self.filesystem().open_input_file(unquote(path)) as source:
                     rows = read_parquet(source, base.schema)
                 rest = rows.join(keys, keys.columns, "anti", nulls_equal=True, maintain_order="left")
-                yield path, size, _by_halves(rest) if ours is not None else [rest] * bool(rest.height)
+                yield path, size, _by_halves(rest) if is_samples else [rest] * bool(rest.height)
 
     def _upgrade(self, base: Listing) -> None:
         if metadata := upgraded(base, self._delta_schema):
