@@ -3,18 +3,22 @@
 import os
 import signal
 import sys
+from collections.abc import Sequence
 
 import polars as pl
 
-from fabricscope.analytics.capacity.outlook import Answer, Outlook, Request
+from fabricscope.analytics.capacity.fabric import FabricState
+from fabricscope.analytics.capacity.outlook import Answer, LinkNews, Outlook, Request
 from fabricscope.analytics.capacity.ranking import Ranking
 from fabricscope.analytics.capacity.settings import CapacitySettings
 from fabricscope.analytics.capacity.study import Study
 from fabricscope.analytics.capacity.workload.burstiness import TUNING_STATE, Tuning, drift, measure_burstiness
-from fabricscope.analytics.capacity.workload.telemetry import time_window
+from fabricscope.analytics.capacity.workload.counters import Window
+from fabricscope.analytics.capacity.workload.telemetry import measure, time_window
 from fabricscope.ingest.store import Store
 from fabricscope.model.errors import InputError
 from fabricscope.model.tables import PORTS, QUEUES
+from fabricscope.model.topology import Topology
 from fabricscope.model.units import SECOND
 
 N1_HEADROOM, N1_UNKNOWN, ECN_DRIFT = "n1_headroom", "n1_unknown", "ecn_drift"
@@ -23,7 +27,7 @@ _CLEARS_AT = 0.95
 _FEWEST_POLLS = 2
 
 
-def check(store: Store, settings: CapacitySettings, before: Outlook) -> Answer:
+def check(store: Store, settings: CapacitySettings, before: Outlook, news: Sequence[LinkNews] = ()) -> Answer:
     advisories: dict[str, str | None] = {}
     utilization, worst, problems = None, None, []
     try:
@@ -35,7 +39,7 @@ def check(store: Store, settings: CapacitySettings, before: Outlook) -> Answer:
         if tuning and (bursts := measure_burstiness(store, topology, *window)):
             factor = settings.drift_factor * (_CLEARS_AT if ECN_DRIFT in before.advisories else 1)
             advisories[ECN_DRIFT] = drift(tuning, bursts, factor)
-        ranking = Study.from_store(store, *window, settings.routing, topology).rank()
+        ranking = _study(store, topology, window, settings, news).rank()
         limit, worst = settings.max_utilization, ranking.worst_failure
         utilization = ranking.bounds.figure(limit)
         advisories[N1_HEADROOM] = _headroom(ranking, utilization, limit, N1_HEADROOM in before.advisories)
@@ -49,7 +53,15 @@ def check(store: Store, settings: CapacitySettings, before: Outlook) -> Answer:
     return Answer(outlook=outlook, problems=problems)
 
 
-def affordable_window(store: Store, settings: CapacitySettings) -> tuple[int, int]:
+def _study(
+    store: Store, topology: Topology, window: Window, settings: CapacitySettings, news: Sequence[LinkNews]
+) -> Study:
+    """Without the ranks on the fabric, as headroom does not ask which jobs a failure stops."""
+    measured = measure(store, topology, window, news)
+    return Study.estimated(FabricState.of(topology, measured.speed_gbps, measured.down), measured, settings.routing)
+
+
+def affordable_window(store: Store, settings: CapacitySettings) -> Window:
     """As much of `window` as holds about `max_rows`, going by the files' statistics."""
     start, end = time_window(store, None, None, settings.window)
     first, last = pl.col("min.ts_ns"), pl.col("max.ts_ns")
@@ -83,4 +95,4 @@ if __name__ == "__main__":
     request = Request.model_validate_json(sys.stdin.buffer.read())
     # Without a handler the signal ends the process, even inside a compiled loop.
     signal.setitimer(signal.ITIMER_PROF, request.settings.max_cpu / SECOND)
-    print(check(Store.open(request.store), request.settings, request.before).model_dump_json())
+    print(check(Store.open(request.store), request.settings, request.before, request.news).model_dump_json())

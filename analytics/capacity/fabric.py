@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
+from fabricscope.analytics.capacity.routing.trunks import Trunks
 from fabricscope.analytics.capacity.workload.placed import Placed
 from fabricscope.model.errors import InputError
 from fabricscope.model.islands import components
@@ -44,6 +45,10 @@ class FabricState:
         """The live links that can carry traffic through the fabric: not loops, nor cables between two hosts."""
         a, b = self.topology.port_device[::2], self.topology.port_device[1::2]
         return self.up & (a != b) & ~(self.topology.is_host[a] & self.topology.is_host[b])
+
+    @cached_property
+    def trunks(self) -> Trunks:
+        return Trunks.of(self.topology, self.gbps, self.routable)
 
     def running(self, ranks: pl.DataFrame) -> "FabricState":
         """With these rows of `placement` on it."""

@@ -6,6 +6,9 @@ from pydantic import BaseModel
 
 from fabricscope.analytics.capacity.settings import CapacitySettings
 
+LinkNews = tuple[str, str, float | None]
+"""A device, a port, and the Gb/s at which its link runs: 0 if it is down, and None if it is up again."""
+
 
 @dataclass(frozen=True)
 class Outlook:
@@ -18,6 +21,8 @@ class Request(BaseModel):
     store: str
     settings: CapacitySettings
     before: Outlook
+    news: list[LinkNews]
+    """What the correlator knows, and the store may not have yet."""
 
 
 class Answer(BaseModel):

@@ -66,13 +66,14 @@ class Ranking:
 
     @cached_property
     def worst_failure(self) -> str | None:
-        return next(iter(self.distinct(limit=1)["failure"]), None)
+        worst = self.outcomes.filter(pl.col("utilization") == pl.max("utilization"))
+        return next(map(self.cases.name, _worst_first(worst, "utilization")["failure"][:1]), None)
 
     @cached_property
     def severing_failure(self) -> str | None:
         """The single failure that cuts off most traffic between hosts whose own links stay up, if any does."""
         severing = self.outcomes.filter(pl.col("severed_gbps") > TRACE_GBPS).top_k(1, by=["severed_gbps", "kind"])
-        return next(iter(self._named(severing)["failure"]), None)
+        return next(map(self.cases.name, severing["failure"]), None)
 
     @property
     def bounds(self) -> Bounds:
@@ -157,7 +158,7 @@ class Ranking:
         named = rows.with_columns(
             kind=pl.Series(KINDS).gather(kind),
             device=_pick(topology.devices["device"], device),
-            port=_pick(topology.ports["port"], port),
+            port=_pick(topology.port_names, np.where(port < 0, -1, topology.port_code[port])),
             plane=_pick(pl.Series(cases.planes, dtype=pl.String), np.where(kind == PLANE, element, -1)),
             busiest=self._link_names(rows["slot"].to_numpy()),
         )

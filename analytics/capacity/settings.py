@@ -34,13 +34,13 @@ class CapacitySettings(Settings):
     enabled: bool = True
     """Whether the service works out N+1 headroom and ECN drift."""
     interval: Duration = 5 * SECOND
-    """Least time between two checks. They come less often where that is needed to use at most a tenth of a core."""
+    """Least time between two checks. While no link changes, they use at most a tenth of a core."""
     window: Annotated[Duration, Field(gt=0)] = DEFAULT_WINDOW_NS
     """How much recent telemetry demand and burstiness are taken from."""
     max_rows: int = Field(5_000_000, ge=1)
     """The window is cut short where it holds more rows of counters than this, but not to under two polls."""
-    max_ports: int = Field(1_500_000, ge=0)
-    """A larger fabric is not checked, as a check takes about 1 GB for each million ports."""
+    max_ports: int = Field(10_000_000, ge=0)
+    """A larger fabric is not checked, as a check takes about 0.3 GB for each million ports."""
     max_cpu: Annotated[Duration, Field(gt=0)] = MINUTE
     """A check is given up after this much CPU time."""
     max_utilization: Annotated[float, Field(gt=0)] = 1.0

@@ -19,7 +19,6 @@ from fabricscope.analytics.capacity.workload.host_rates import IDLE
 from fabricscope.analytics.capacity.workload.placed import running_at
 from fabricscope.analytics.capacity.workload.telemetry import Measured, measure, time_window
 from fabricscope.ingest.store import Store
-from fabricscope.model.errors import InputError
 from fabricscope.model.tables import PLACEMENT, PORTS, QUEUES
 from fabricscope.model.topology import Topology
 
@@ -47,7 +46,10 @@ class Study:
         topology: Topology | None = None,
     ) -> "Study":
         """The fabric as it stood at the end of that time, by default the last five minutes, with the demand then."""
-        fabric, measured = _observe(store, start_ns, end_ns, topology)
+        return cls.estimated(*_observe(store, start_ns, end_ns, topology), routing)
+
+    @classmethod
+    def estimated(cls, fabric: FabricState, measured: Measured, routing: Routing) -> "Study":
         demand, doubt, notes = estimate(fabric, measured, routing)
         return cls(fabric, demand, routing, True, tuple(notes), doubt)
 
@@ -133,9 +135,7 @@ def _observe(
 ) -> tuple[FabricState, Measured]:
     window = time_window(store, start_ns, end_ns, DEFAULT_WINDOW_NS)
     topology = topology or store.topology(end_ns)
-    if not topology.n_ports:
-        raise InputError(f"{store.location}: the store has no links; load them with --topology")
-    measured = measure(store, topology, *window)
+    measured = measure(store, topology, window)
     fabric = FabricState.of(topology, measured.speed_gbps, measured.down).running(measured.ranks)
     idle = np.repeat(measured.mean_gbps.reshape(-1, 2).max(axis=1) <= IDLE * measured.speed_gbps, 2)
     unplaced = (topology.is_host & ~measured.in_placement)[topology.port_device] & ~idle

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from fabricscope.analytics.capacity.watch import CapacityWatch
+from fabricscope.analytics.capacity.watch import WHOLE, CapacityWatch
 from fabricscope.analytics.lossless import record_lossless_queues
 from fabricscope.background import give_way
 from fabricscope.config import Config
@@ -29,6 +29,8 @@ class Maintenance(threading.Thread):
         self._failing: set[str] = set()
         self.outlook: dict[str, Any] = {}
         """The capacity fields of the service's status."""
+        self.broken_links = WHOLE
+        """As the correlator last saw them."""
 
     def run(self) -> None:
         # Maintenance can take minutes, during which headroom is still checked.
@@ -54,7 +56,7 @@ class Maintenance(threading.Thread):
             log.warning("%s", self.outlook["advisories"][name])
 
     def _outlook(self) -> dict[str, Any]:
-        found = self._watch.check()
+        found = self._watch.check(self.broken_links)
         return {name: getattr(found, name) for name in ("n1_utilization", "n1_worst_failure", "advisories")}
 
     def _attempt(self, name: str, task: Callable[[], object]) -> None:

@@ -123,5 +123,5 @@ def _towards(out, dst, is_host, routing):
     return hops, weights
 
 
-def outlook_of(store, settings, before=None):
-    return check(store, settings, before or Outlook()).outlook
+def outlook_of(store, settings, before=None, news=()):
+    return check(store, settings, before or Outlook(), news).outlook

@@ -1,5 +1,7 @@
 """Folding, sparse routes and incremental failures change no figure."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -43,6 +45,20 @@ def test_every_single_failure_equals_the_plain_calculation(seed):
     cables, demand = uneven(seed)
     split, failover = MODES[seed % 4]
     assert_ranking_is_plain(study_of(cables, demand if seed % 3 else 0.7, seed % 5 < 2, split=split, failover=failover))
+
+
+@pytest.mark.parametrize("seed", range(200, 208))
+def test_every_single_failure_of_broken_islands_equals_the_plain_calculation(seed):
+    """Two of the islands are twins, until links go down. A little traffic has no path from the start."""
+    cables, demand = [], []
+    for prefix, one in zip("xyz", (seed, seed, seed + 100), strict=True):
+        own_cables, own_demand = uneven(one)
+        cables += [(f"{prefix}-{a}", f"{prefix}-{b}", gbps) for a, b, gbps in own_cables]
+        demand += [(f"{prefix}-{a}", f"{prefix}-{b}", gbps) for a, b, gbps in own_demand[:6]]
+    split, failover = MODES[seed % 4]
+    study = study_of(cables, [*demand, (demand[0][0], demand[-1][1], 5)], seed % 3 > 0, split=split, failover=failover)
+    down = np.random.default_rng(seed).choice(study.topology.n_ports, 3)
+    assert_ranking_is_plain(replace(study, fabric=study.fabric.without_ports(down)))
 
 
 @pytest.mark.parametrize("failover", ["host", "fabric"])

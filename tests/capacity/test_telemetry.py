@@ -12,9 +12,10 @@ import pytest
 
 from benchmarks.prediction import CASES, compare
 from fabricscope.analytics.capacity.check import affordable_window
+from fabricscope.analytics.capacity.outlook import Answer
 from fabricscope.analytics.capacity.settings import CapacitySettings
 from fabricscope.analytics.capacity.study import Study
-from fabricscope.analytics.capacity.watch import CapacityWatch
+from fabricscope.analytics.capacity.watch import WHOLE, CapacityWatch
 from fabricscope.analytics.capacity.workload.burstiness import TUNING_STATE, Tuning, measure_burstiness
 from fabricscope.ingest.store import Store
 from fabricscope.model.derived_tables import STORED
@@ -30,9 +31,11 @@ def ring(order, gbps):
     return [(f"host{a}", f"host{b}", gbps) for a, b in zip(order, [*order[1:], order[0]], strict=True)]
 
 
-def record(path, demand, duty=(0.25,) * 20, ranks=range(16), op="all_reduce", down=(), start=0, **columns):
+def record(
+    path, demand, duty=(0.25,) * 20, ranks=range(16), op="all_reduce", down=(), start=0, cables=CABLES, **columns
+):
     """A sample a second of `demand`, which runs for that share of each. `op` times a step a second."""
-    store, study = Store.create(path), study_of(CABLES, demand)
+    store, study = Store.create(path), study_of(cables, demand)
     load = study.after(down)
     store.upsert("links", study.topology.links)
     seconds = pl.DataFrame({"duty": duty}).with_columns(ts_ns=EPOCH + (start + pl.int_range(1, len(duty) + 1)) * SECOND)
@@ -103,6 +106,18 @@ def test_a_link_that_reports_a_lower_speed_counts_at_that_speed(tmp_path):
     slow = pl.when(device="spine0", port="p1").then(100.0)
     study = Study.from_store(record(tmp_path, ring(range(16), 300), speed_gbps=slow))
     assert study.now.fabric_utilization == pytest.approx(0.75)
+
+
+def test_hosts_of_one_job_that_no_cable_joins_are_not_taken_to_talk_to_each_other(tmp_path):
+    def moved(name):
+        kind = name.rstrip("0123456789")
+        return f"{kind}{int(name.removeprefix(kind)) + 8}"
+
+    cables = clos(2, 4, 4) + [(moved(a), moved(b), gbps) for a, b, gbps in clos(2, 4, 4)]
+    demand = [(f"host{a}", f"host{b}", 10 + a) for a, b in itertools.permutations(range(16), 2) if a // 8 == b // 8]
+    ranking = Study.from_store(record(tmp_path, demand, cables=cables, op="all_to_all")).rank()
+    assert (ranking.now.unreachable_gbps, ranking.safe) == (0, True)
+    assert ranking.n1_utilization == pytest.approx(study_of(cables, demand, True).rank().n1_utilization, abs=0.02)
 
 
 def test_missing_counters_are_an_error_and_idle_ones_are_no_load(tmp_path):
@@ -201,6 +216,37 @@ def test_the_watch_rests_after_a_slow_check_that_failed(tmp_path, monkeypatch):
             watch.check()
         clock.now += 1
     assert started == [5, 105]
+
+
+def test_the_correlators_news_of_links_stands_over_the_window(tmp_path):
+    """The window may end before a change, or hold no row of a state that is sent only when it changes."""
+    order, settings = [0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15], CapacitySettings()
+    whole = record(tmp_path / "whole", ring(order, 120), ranks=order, up=None)
+    news = [[], [("leaf0", "p5", 0)], [("spine0", "p1", 200)], [("host0", "p1", None), ("nowhere", "p1", 0)]]
+    assert [outlook_of(whole, settings, news=one).n1_utilization for one in news] == pytest.approx([0.4, 0.6, 0.8, 0.4])
+    broken, mended = (
+        record(tmp_path / "broken", ring(order, 120), ranks=order, down=["leaf0:p5"]),
+        [("leaf0", "p5", None)],
+    )
+    assert [outlook_of(broken, settings, news=one).n1_utilization for one in ([], mended)] == pytest.approx([0.6, 0.4])
+
+
+def test_a_change_of_links_is_checked_once_it_has_settled_and_ends_a_routine_check(tmp_path, monkeypatch):
+    def slow_check(request):
+        began = clock.now
+        started.append((began, request.news))
+        process = SimpleNamespace(poll=lambda: 0 if clock.now >= began + 20 else None)
+        return SimpleNamespace(process=process, answer=Answer, stop=lambda: stopped.append(clock.now))
+
+    clock, started, stopped = Clock(), [], []
+    monkeypatch.setattr("fabricscope.analytics.capacity.watch._Apart", slow_check)
+    watch = CapacityWatch(record(tmp_path, ring(range(16), 100)), CapacitySettings(), clock)
+    one, two = [("leaf0", "p5", 0.0)], [("leaf0", "p5", 0.0), ("leaf0", "p6", 0.0)]
+    for clock.now in range(120):
+        broken = [] if clock.now < 10 else two if 13 <= clock.now < 25 else one
+        watch.check(pl.DataFrame(broken, WHOLE.schema, orient="row"))
+    assert started == [(5, []), (18, two), (43, [*one, ("leaf0", "p6", None)])]
+    assert stopped == [18]
 
 
 def test_a_check_warns_while_headroom_is_gone(tmp_path):

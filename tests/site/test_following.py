@@ -24,7 +24,7 @@ from tests.site.servers import exported, prometheus
 from tests.waiting import eventually
 
 
-class Fabric:
+class LiveCounters:
     """Counters that follow the wall clock. host0 storms from `began_s` to `ended_s`."""
 
     def __init__(self):
@@ -69,7 +69,7 @@ def scraped_times(url):
 
 @pytest.mark.slow
 def test_a_storm_fires_and_resolves_once_across_a_kill_and_every_scrape_is_stored_once(tmp_path):
-    fabric, store, links = Fabric(), tmp_path / "store", tmp_path / "links.csv"
+    fabric, store, links = LiveCounters(), tmp_path / "store", tmp_path / "links.csv"
     made_up.links().write_csv(links)
     with exporter(fabric) as target, closing(Hook()) as hook:
         scrapes = [{"job_name": "fabric", "scrape_interval": "1s", "static_configs": [{"targets": [target]}]}]

@@ -12,7 +12,7 @@ from fabricscope.analytics.audit.finding import Fault, Verdict
 from fabricscope.analytics.audit.subject import Subject
 from fabricscope.analytics.capacity.fabric import FabricState
 from fabricscope.analytics.capacity.routing.folded import Folded
-from fabricscope.analytics.capacity.routing.paths import route
+from fabricscope.analytics.capacity.routing.paths import Router
 from fabricscope.analytics.capacity.settings import Routing
 from fabricscope.model.topology import Ints
 
@@ -48,13 +48,13 @@ def _cycles(folded: Folded, routing: Routing) -> list[list[int]]:
     """A shortest cycle of arcs from each knot. It stops at the first destinations that show any."""
     graph, n_arcs, groups = folded.graph, folded.n_inner_arcs, np.arange(folded.n_groups)
     waits = sparse.csr_array((n_arcs, n_arcs), dtype=np.bool_)
-    step = max(1, _PAIRS_AT_ONCE // len(groups))
+    router, step = Router.of(graph, routing), max(1, _PAIRS_AT_ONCE // len(groups))
     for first in range(0, len(groups) if n_arcs else 0, step):
         targets = groups[first : first + step]
         hubs = np.repeat(targets, len(groups))
-        rows = route(graph, routing, hubs, np.tile(groups, len(targets)), np.zeros(len(hubs), np.bool_))
+        rows = router.routes(np.tile(groups, len(targets)), hubs)
         used = np.zeros((len(targets), len(graph.head)), np.bool_)
-        used[np.repeat(hubs - first, rows.ends - rows.starts), rows.arcs] = True
+        used[np.repeat(hubs - first, np.diff(rows.starts)), rows.arcs] = True
         target, arc = np.nonzero(used[:, :n_arcs])
         shape, ones = (n_arcs, len(targets) * len(folded.node_size)), np.ones(len(arc), np.bool_)
         enters, leaves = (

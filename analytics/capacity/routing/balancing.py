@@ -1,9 +1,8 @@
 """The two ways of spreading traffic whose result depends on all of it at once: adaptive routing and flow hashing."""
 
 import numpy as np
-from scipy import sparse, special
+from scipy import special
 
-from fabricscope.analytics.capacity.routing.paths import Routes
 from fabricscope.analytics.capacity.workload.traffic import Tally, Traffic, add_pairs
 from fabricscope.model.topology import Floats, Mask
 
@@ -52,12 +51,8 @@ def expected_worst(traffic: Traffic, gbps: Floats) -> tuple[float, float]:
     links_of_arc = links * np.repeat(folded.width, 2)
     sizes, chances = Tally.empty(traffic.n_slots), Tally.empty(traffic.n_slots)
     for pairs, rows in traffic.routes():
-        merged = as_matrix(rows, len(links))
-        starts = merged.indptr.astype(np.int64)
-        once = Routes(starts[:-1], starts[1:], merged.indices.astype(np.int64), merged.data)
-        add_pairs(sizes, sized, once, np.arange(len(pairs)), pairs, 1.0)
-        squared = once._replace(shares=once.shares**2 / links_of_arc[once.arcs])
-        add_pairs(chances, sized, squared, np.arange(len(pairs)), pairs, 1.0)
+        add_pairs(sizes, sized, rows, pairs)
+        add_pairs(chances, sized, rows._replace(shares=rows.shares**2 / links_of_arc[rows.arcs]), pairs)
     used = np.flatnonzero(gbps > 0)
     arc, cell = traffic.slot_arc[used], traffic.slot_cell[used]
     mean = gbps[used] / traffic.usable_gbps[used]
@@ -66,14 +61,6 @@ def expected_worst(traffic: Traffic, gbps: Floats) -> tuple[float, float]:
     copies = links_of_arc[arc] * np.where(cell < 0, 1, flows.cell_size[cell])
     described = np.column_stack([mean, size, chance])
     return _expected_maximum(described, copies), _expected_maximum(described[cell < 0], copies[cell < 0])
-
-
-def as_matrix(routes: Routes, n_arcs: int) -> sparse.csr_array:
-    """Routes whose rows were written in order, as a matrix with one entry for each row and arc."""
-    starts = np.append(routes.starts, len(routes.arcs))
-    matrix = sparse.csr_array((routes.shares, routes.arcs, starts), shape=(len(routes.starts), n_arcs), copy=True)
-    matrix.sum_duplicates()
-    return matrix
 
 
 def _expected_maximum(described: Floats, copies: Floats) -> float:

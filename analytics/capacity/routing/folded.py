@@ -53,10 +53,9 @@ class Folded:
     """Of each bundle: the slowest link in one trunk."""
 
     @classmethod
-    def of(cls, fabric: FabricState, trunks: Trunks | None = None, colours: Colours | None = None) -> "Folded":
-        trunks = trunks or Trunks.of(fabric)
-        colours = Symmetry(fabric, trunks).colours if colours is None else colours
-        is_host = fabric.topology.is_host
+    def of(cls, fabric: FabricState, colours: Colours | None = None) -> "Folded":
+        colours = Symmetry(fabric).colours if colours is None else colours
+        trunks, is_host = fabric.trunks, fabric.topology.is_host
         place = np.empty(len(is_host), np.int64)
         place[is_host], groups = _in_order(colours[is_host])
         place[~is_host], nodes = _in_order(colours[~is_host])

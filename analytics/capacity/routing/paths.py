@@ -1,227 +1,220 @@
 """Routes between groups of hosts: the share of a pair's traffic on each arc, as rows of a sparse matrix.
 
-One search from a hub serves every pair that starts or ends there, and a pair costs only the arcs on its own paths.
+One search from a receiver serves all its senders. A failure only takes paths away, so a pair that keeps one of its
+shortest paths needs no new search: it costs only the arcs of its own row, however large the fabric is.
 """
 
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fabricscope.analytics.capacity.routing.folded import Graph
 from fabricscope.analytics.capacity.settings import Routing
 from fabricscope.model.jit import compiled
 from fabricscope.model.topology import Floats, Ints, Mask
 
+Arcs = NDArray[np.int32]
+
+# What a search notes of a node: its distance, the span of its arcs in `inward`, and at no distance the receiver's gate.
+_HOPS, _FIRST, _LAST, _GATE, _SEEN = range(5)
+# What a split sums at a node: the capacity behind it, its arcs' weights without and with bias, and its traffic.
+_BEHIND, _PLAIN, _BIASED, _FLOW = range(4)
+_ROUNDING = 1e-15
+
 
 class Routes(NamedTuple):
-    """Row `r` puts `shares[i]` of its traffic on `arcs[i]`, for `i` from `starts[r]` to `ends[r]`. Empty: no path."""
+    """Row `r` puts `shares[i]` of its traffic on `arcs[i]`, for `i` from `starts[r]` to `starts[r + 1]`."""
 
     starts: Ints
-    ends: Ints
-    arcs: Ints
+    arcs: Arcs
+    """In the order of travel."""
     shares: Floats
 
 
-class _Trees(NamedTuple):
-    """Searches from a hub: the first from all its gates, then one from each gate if senders keep their split."""
+class _Search(NamedTuple):
+    """The room that searches work in."""
 
-    hops: Ints
-    first: Ints
-    last: Ints
+    nodes: Ints
     inward: Ints
-    """Node `n` gets closer to the hub by `inward[tree, first[tree, n] : last[tree, n]]`."""
-    gate: Ints
-    """The hub's gate at a node that is no hops away."""
+    """The arcs that lead closer to the receiver."""
+    reached: Ints
+    """The nodes that the last search found, and then -1."""
+    queue: Ints
+    arcs: Arcs
 
 
-def route(
-    graph: Graph, routing: Routing, hubs: Ints, partners: Ints, outbound: Mask, at_hub: Graph | None = None
-) -> Routes:
-    """A row for each partner: from the hub where `outbound`, else to it. `at_hub` has the hub's own gates."""
-    own, order = at_hub or graph, np.argsort(hubs, kind="stable")
-    modes = (routing.by_capacity, routing.failover == "fabric")
-    return Routes(*_route(graph, own.links, own.gbps, *modes, order, hubs, partners, outbound))
+class Router(NamedTuple):
+    graph: Graph
+    weight: Floats
+    """Of each arc: the live links of one trunk or, if `weighted`, their capacity. A failure lowers it for a while."""
+    weighted: bool
+    detour: bool
+    search: _Search
+    sums: Floats
+    shares: Floats
+
+    @classmethod
+    def of(cls, graph: Graph, routing: Routing) -> "Router":
+        n_nodes, n_arcs, weighted = len(graph.out_starts) - 1, len(graph.head), routing.by_capacity
+        nodes, reached, queue = np.full((n_nodes, 5), -1), np.full(n_nodes + 1, -1), np.empty(n_nodes, np.int64)
+        search = _Search(nodes, np.empty(n_arcs, np.int64), reached, queue, np.empty(n_arcs, np.int32))
+        weight, sums = np.repeat(graph.gbps if weighted else graph.links, 2), np.zeros((n_nodes + 2, 4))
+        return cls(graph, weight, weighted, routing.failover == "fabric", search, sums, np.empty(n_arcs))
+
+    def routes(self, src: Ints, dst: Ints) -> Routes:
+        """A row for each pair, which is empty if it has no path. Pairs with one receiver should come together."""
+        none = Routes(np.zeros(0, np.int64), np.zeros(0, np.int32), np.zeros(0))
+        return changes(self, none, np.arange(len(src)), src, dst)[0]
 
 
 @compiled
-def _route(
-    graph: Graph,
-    hub_links: Floats,
-    hub_gbps: Floats,
-    weighted: bool,
-    detour: bool,
-    order: Ints,
-    hubs: Ints,
-    partners: Ints,
-    outbound: Mask,
-) -> tuple[Ints, Ints, Ints, Floats]:
-    n_nodes, n_arcs, gate_starts = len(graph.out_starts) - 1, len(graph.head), graph.gate_starts
-    n_trees = 1
-    for row in range(len(hubs)):
-        if detour and outbound[row]:
-            n_trees = max(n_trees, 1 + gate_starts[hubs[row] + 1] - gate_starts[hubs[row]])
-    shape = (n_trees, n_nodes)
-    trees = _Trees(
-        np.empty(shape, np.int64),
-        np.empty(shape, np.int64),
-        np.empty(shape, np.int64),
-        np.empty((n_trees, len(graph.out_arcs)), np.int64),
-        np.empty(n_nodes, np.int64),
-    )
-    queue, seen, sums = np.empty(n_nodes + 1, np.int64), np.zeros(n_nodes, np.bool_), np.zeros((n_nodes + 2, 4))
-    starts, ends = np.empty(len(hubs), np.int64), np.empty(len(hubs), np.int64)
-    longest = n_trees * n_arcs
-    arcs = np.empty(longest + 64 * len(hubs), np.int64)
-    shares = np.empty(len(arcs), np.float64)
-    hub, used = -1, 0
-    for row in order:
-        low, high = gate_starts[hubs[row]], gate_starts[hubs[row] + 1]
-        if hubs[row] != hub:
-            hub = hubs[row]
-            for tree in range(min(n_trees, 1 + high - low)):
-                _search(graph, hub_links, trees, tree, low + max(tree - 1, 0), low + tree if tree else high, queue)
-        if used + longest > len(arcs):
+def changes(router: Router, old: Routes, pairs: Ints, src: Ints, dst: Ints) -> tuple[Routes, Mask]:
+    """What the router's present weights add to the `old` route of each of these pairs, and which lose their path."""
+    starts, lost = np.zeros(len(pairs) + 1, np.int64), np.zeros(len(pairs), np.bool_)
+    arcs, shares, searched, used = np.empty(1024, np.int32), np.empty(1024), -1, 0
+    for row, pair in enumerate(pairs):
+        low = high = found = 0
+        if len(old.starts):
+            low, high = old.starts[pair], old.starts[pair + 1]
+        had_none = low == high and len(old.starts) > 0
+        kept = low < high and _split(router, old.arcs[low:high])
+        if not (kept or had_none) and is_attached(router, src[pair]):
+            if dst[pair] != searched:
+                searched = dst[pair]
+                _search(router, searched)
+            found = _collect(router, src[pair])
+            _split(router, router.search.arcs[:found])
+        while used + high - low + found > len(arcs):
             arcs, shares = np.concatenate((arcs, arcs)), np.concatenate((shares, shares))
-        starts[row], out = used, outbound[row]
-        by_gate, sent = detour and out, 0.0
-        for tree in range(int(by_gate), 1 + (high - low) * int(by_gate)):
-            end = _collect(graph, trees, tree, partners[row], detour and not out, out, queue, seen, arcs, used)
-            gate = low + tree - 1
-            amount = (hub_gbps[gate] if weighted else hub_links[gate]) if by_gate else 1.0
-            _split(graph, hub_links, hub_gbps, weighted, detour, out, amount, sums, arcs, shares, used, end)
-            sent += amount * (end > used)
-            used = end
-        ends[row] = used
-        for at in range(starts[row], used * int(by_gate)):
-            shares[at] /= sent
-    return starts, ends, arcs[:used], shares[:used]
+        difference = kept * router.shares[: high - low] - old.shares[low:high]
+        used = _append(arcs, shares, used, old.arcs[low:high], difference)
+        used = _append(arcs, shares, used, router.search.arcs[:found], router.shares)
+        starts[row + 1], lost[row] = used, not (kept or had_none or found)
+    return Routes(starts, arcs[:used], shares[:used]), lost
 
 
 @compiled
-def _search(graph: Graph, hub_links: Floats, trees: _Trees, tree: int, low: int, high: int, queue: Ints) -> None:
-    hops, inward, head, links = trees.hops[tree], trees.inward[tree], graph.head, graph.links
-    hops[:] = -1
+def _append(arcs: Arcs, shares: Floats, used: int, more_arcs: Arcs, more_shares: Floats) -> int:
+    for at in range(len(more_arcs)):
+        if abs(more_shares[at]) > _ROUNDING:
+            arcs[used], shares[used] = more_arcs[at], more_shares[at]
+            used += 1
+    return used
+
+
+@compiled
+def is_attached(router: Router, group: int) -> bool:
+    """Whether its hosts have a link to send on."""
+    gates = router.graph.gate_starts
+    return bool(router.weight[2 * gates[group] : 2 * gates[group + 1] : 2].sum() > 0)
+
+
+@compiled
+def _search(router: Router, receiver: int) -> None:
+    """Breadth first. It touches only the receiver's island."""
+    graph, weight, nodes, reached = router.graph, router.weight, router.search.nodes, router.search.reached
+    for node in reached:
+        if node < 0:
+            break
+        nodes[node, _HOPS] = -1
     found = done = used = 0
-    for gate in range(low, high):
-        if hub_links[gate] > 0:
-            node = head[2 * gate]
-            hops[node], trees.gate[node], queue[found] = 0, gate, node
+    for gate in range(graph.gate_starts[receiver], graph.gate_starts[receiver + 1]):
+        if weight[2 * gate + 1] > 0:
+            node = graph.head[2 * gate]
+            nodes[node, _HOPS], nodes[node, _GATE], reached[found] = 0, gate, node
             found += 1
     while done < found:
-        node = queue[done]
+        node = reached[done]
         done += 1
-        trees.first[tree, node] = used
+        nodes[node, _FIRST] = used
         for at in range(graph.out_starts[node], graph.out_starts[node + 1]):
             arc = graph.out_arcs[at]
-            if links[arc >> 1] > 0:
-                if hops[head[arc]] < 0:
-                    hops[head[arc]], queue[found] = hops[node] + 1, head[arc]
-                    found += 1
-                elif hops[head[arc]] < hops[node]:
-                    inward[used] = arc
-                    used += 1
-        trees.last[tree, node] = used
+            far = graph.head[arc]
+            if weight[arc] > 0 and nodes[far, _HOPS] < 0:
+                nodes[far, _HOPS], reached[found] = nodes[node, _HOPS] + 1, far
+                found += 1
+            elif weight[arc] > 0 and nodes[far, _HOPS] < nodes[node, _HOPS]:
+                router.search.inward[used] = arc
+                used += 1
+        nodes[node, _LAST] = used
+    reached[found] = -1
 
 
 @compiled
-def _collect(
-    graph: Graph,
-    trees: _Trees,
-    tree: int,
-    partner: int,
-    every_gate: bool,
-    outbound: bool,
-    queue: Ints,
-    seen: Mask,
-    arcs: Ints,
-    start: int,
-) -> int:
-    """Writes the arcs between a partner and the hub in the order of travel, and returns where they end."""
-    head, hops, low, high = graph.head, trees.hops, graph.gate_starts[partner], graph.gate_starts[partner + 1]
-    nearest, farthest = len(seen), -1
+def _collect(router: Router, sender: int) -> int:
+    """Writes the arcs from a sender to the receiver of the last search, and returns how many there are."""
+    head, search = router.graph.head, router.search
+    nodes, inward, queue, arcs = search.nodes, search.inward, search.queue, search.arcs
+    low, high = router.graph.gate_starts[sender], router.graph.gate_starts[sender + 1]
+    nearest, farthest = len(nodes), -1
     for gate in range(low, high):
-        away = hops[tree, head[2 * gate]]
-        if graph.links[gate] > 0 and away >= 0:
+        away = nodes[head[2 * gate], _HOPS]
+        if router.weight[2 * gate] > 0 and away >= 0:
             nearest, farthest = min(nearest, away), max(farthest, away)
-    end, found, done = start, 0, 0
-    for level in range(farthest if every_gate else min(nearest, farthest), -1, -1):
+    end = found = done = 0
+    for level in range(farthest if router.detour else min(nearest, farthest), -1, -1):
         for gate in range(low, high if level >= nearest else low):
             node = head[2 * gate]
-            if graph.links[gate] > 0 and hops[tree, node] == level:
-                arcs[end], queue[found] = 2 * gate, node
-                end, found, seen[node] = end + 1, found + (not seen[node]), True
+            if router.weight[2 * gate] > 0 and nodes[node, _HOPS] == level:
+                arcs[end], end = 2 * gate, end + 1
+                if nodes[node, _SEEN] < 0:
+                    nodes[node, _SEEN], queue[found], found = 1, node, found + 1
         level_end = found
         for position in range(done, level_end):
             node = queue[position]
             if level == 0:
-                arcs[end] = 2 * trees.gate[node] + 1
-                end += 1
-            for at in range(trees.first[tree, node], trees.last[tree, node]):
-                arc = trees.inward[tree, at]
-                arcs[end] = arc
-                end += 1
-                if not seen[head[arc]]:
-                    seen[head[arc]], queue[found] = True, head[arc]
-                    found += 1
+                arcs[end], end = 2 * nodes[node, _GATE] + 1, end + 1
+            for at in range(nodes[node, _FIRST], nodes[node, _LAST]):
+                arc = inward[at]
+                arcs[end], end = arc, end + 1
+                if nodes[head[arc], _SEEN] < 0:
+                    nodes[head[arc], _SEEN], queue[found], found = 1, head[arc], found + 1
         done = level_end
-    _finish(queue, found, seen, arcs, start, end if outbound else start)
+    for position in range(found):
+        nodes[queue[position], _SEEN] = -1
     return end
 
 
 @compiled
-def _finish(queue: Ints, found: int, seen: Mask, arcs: Ints, start: int, end: int) -> None:
-    """Clears the marks of a walk, and turns round the arcs from `start` to `end`."""
-    for position in range(found):
-        seen[queue[position]] = False
-    for step in range((end - start + 1) // 2):
-        arcs[start + step], arcs[end - 1 - step] = arcs[end - 1 - step] ^ 1, arcs[start + step] ^ 1
+def _split(router: Router, arcs: Arcs) -> bool:
+    """Weighs the arcs from the receiver backwards, then sends the traffic down them, into the router's `shares`.
 
-
-_BEHIND, _PLAIN, _BIASED, _FLOW = range(4)
-
-
-@compiled
-def _split(
-    graph: Graph,
-    hub_links: Floats,
-    hub_gbps: Floats,
-    weighted: bool,
-    detour: bool,
-    outbound: bool,
-    amount: float,
-    sums: Floats,
-    arcs: Ints,
-    shares: Floats,
-    start: int,
-    end: int,
-) -> None:
-    """Weighs the arcs from the receiver backwards, then sends `amount` down them."""
-    sender = len(sums) - 2
-    receiver, tails, heads = sender + 1, graph.tail, graph.head
-    for at in range(end - 1, start - 1, -1):
+    Returns False if they no longer hold the shortest paths: no way is left, or a sender's link needs a detour.
+    """
+    tails, heads, fan, bias, weights = (
+        router.graph.tail,
+        router.graph.head,
+        router.graph.fan,
+        router.graph.bias,
+        router.weight,
+    )
+    sums, shares, sender, holds = router.sums, router.shares, len(router.sums) - 2, True
+    for at in range(len(arcs) - 1, -1, -1):
         arc = arcs[at]
-        tail, head, bundle = tails[arc], heads[arc], arc >> 1
-        at_hub = tail == sender if outbound else head == receiver
-        informed = head != receiver and not (detour and tail == sender)
-        if weighted:
-            weight = hub_gbps[bundle] if at_hub else graph.gbps[bundle]
-            weight = graph.fan[arc] * (min(weight, sums[head, _BEHIND]) if informed else weight)
-            # A leaf advertises all its hosts at once, so one host's link does not limit the weights above it.
-            sums[tail, _BEHIND] += np.inf if head == receiver else weight
-            sums[tail, _PLAIN] += weight
-            if informed:
-                weight *= graph.bias[arc] * sums[head, _BIASED] / sums[head, _PLAIN]
-            elif head == receiver:
-                weight *= graph.bias[arc]
-        else:
-            weight = graph.fan[arc] * (hub_links[bundle] if at_hub else graph.links[bundle])
+        tail, head, weight = tails[arc], heads[arc], weights[arc]
+        last, blind = head > sender, router.detour and tail == sender
+        if weight == 0 or not (last or sums[head, _BIASED]):
+            holds, shares[at] = holds and not (blind and weight > 0), 0.0
+            continue
+        informed = router.weighted and not (last or blind)
+        weight = fan[arc] * (min(weight, sums[head, _BEHIND]) if informed else weight)
+        # A leaf advertises all its hosts at once, so one host's link does not limit the weights above it.
+        sums[tail, _BEHIND] += np.inf if last else weight
+        sums[tail, _PLAIN] += weight
+        if informed:
+            weight *= bias[arc] * sums[head, _BIASED] / sums[head, _PLAIN]
+        elif last:
+            weight *= bias[arc]
         shares[at] = weight
         sums[tail, _BIASED] += weight
-    sums[sender, _FLOW] = amount
-    for at in range(start, end):
-        tail = tails[arcs[at]]
-        shares[at] *= sums[tail, _FLOW] / sums[tail, _BIASED]
-        sums[heads[arcs[at]], _FLOW] += shares[at]
-    for at in range(start, end):
+    holds, sums[sender, _FLOW] = holds and sums[sender, _BIASED] > 0, 1.0
+    for at in range(len(arcs)):
+        if shares[at]:
+            tail = tails[arcs[at]]
+            shares[at] *= sums[tail, _FLOW] / sums[tail, _BIASED]
+            sums[heads[arcs[at]], _FLOW] += shares[at]
+    for at in range(len(arcs)):
         tail = tails[arcs[at]]
         sums[tail, _BEHIND] = sums[tail, _PLAIN] = sums[tail, _BIASED] = sums[tail, _FLOW] = 0.0
+    return holds

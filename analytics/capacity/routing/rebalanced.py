@@ -22,7 +22,7 @@ def rebalanced(cases: Cases, now: Load) -> tuple[Cases, tuple[str, ...]]:
     rounds = ADAPTIVE_ROUNDS if traffic.routing.split == "adaptive" else 6
     work = rounds * (cases.route_entries + traffic.n_slots + 5_000) + 20 * fabric.topology.n_ports
     judged = found[:, INNER] if now.fabric_only else np.maximum(found[:, INNER], found[:, EDGE])
-    outcome = np.ascontiguousarray(np.round(found[:, [INNER, EDGE, LOST]], 6).T).view(np.uint64)
+    outcome = np.round(found[:, [INNER, EDGE, LOST]], 6).T
     lookalike, first = numbered(mix(cases.kind[cases.example], *outcome))
     repeat = first[lookalike] != np.arange(len(found))
     chosen = np.lexsort((-found[:, INNER], -judged, repeat))[: max(_FEWEST_CASES, _MOST_WORK // work)]

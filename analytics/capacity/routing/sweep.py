@@ -1,7 +1,7 @@
 """The outcome of one failure, by moving only the traffic that crossed what failed.
 
 Under shortest-path routing a pair that did not use a link is not affected by its loss. So the routes of the whole
-fabric are worked out once, as a sparse matrix, and a failure re-routes only the rows that have an entry in its columns.
+fabric are worked out once, as a sparse matrix, and a failure changes only the rows that have an entry in its columns.
 """
 
 from typing import NamedTuple
@@ -9,18 +9,32 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from fabricscope.analytics.capacity.routing.folded import Graph
-from fabricscope.analytics.capacity.routing.paths import Routes, route
-from fabricscope.analytics.capacity.workload.traffic import Flows, Tally, Traffic, add_pairs, add_row
+from fabricscope.analytics.capacity.routing.paths import Router, Routes, changes, is_attached
+from fabricscope.analytics.capacity.workload.traffic import Flows, Tally, Traffic, add, add_pairs
 from fabricscope.model.errors import InputError
 from fabricscope.model.jit import compiled
 from fabricscope.model.topology import Floats, Ints, group_members
 
 MOST_ROUTE_ENTRIES = 80_000_000
+_PAIRS_AT_ONCE = 4096
 
 # The columns of an outcome: the busiest slot between switches and at a host, and the traffic that lost its path.
 INNER, INNER_SLOT, EDGE, EDGE_SLOT, LOST, SEVERED = range(6)
 OWN_LINK = -2
+
+Members = tuple[Ints, Ints]
+"""As `group_members` gives them."""
+_End = tuple[int, float]
+"""Of a route: where its gates' slots lie, and the Gb/s of one host."""
+
+
+class Left(NamedTuple):
+    """For each failure, what remains of the trunks that it hits."""
+
+    weight: Floats
+    """For the router."""
+    usable: Floats
+    """The load that fills the busiest link; infinite if there is none."""
 
 
 class _Baseline(NamedTuple):
@@ -33,116 +47,174 @@ class _Baseline(NamedTuple):
     """After these come spare slots, for the remaining links of a host that lost one."""
 
 
+class _Pairs(NamedTuple):
+    src: Ints
+    dst: Ints
+    gbps: Floats
+    routes: Routes
+
+
 class Sweep:
     def __init__(self, traffic: Traffic) -> None:
-        self._traffic, graph, flows = traffic, traffic.folded.graph, traffic.flows
-        self._routes = _all_routes(traffic)
-        n_pairs, n_inner = len(traffic.pair_src), traffic.folded.n_inner_arcs
-        pattern = (np.ones(len(self._routes.arcs), np.bool_), self._routes.arcs // 2)
-        starts = np.append(self._routes.starts, len(self._routes.arcs))
-        self._users = sparse.csr_array((*pattern, starts), shape=(n_pairs, len(graph.links))).tocsc()
+        self._traffic, graph, routes = traffic, traffic.folded.graph, _all_routes(traffic)
+        self._pairs = _Pairs(traffic.pair_src, traffic.pair_dst, traffic.pair_gbps, routes)
+        every, n_inner, self.route_entries = (
+            np.arange(len(routes.starts) - 1),
+            traffic.folded.n_inner_arcs,
+            len(routes.arcs),
+        )
+        pattern = np.ones(len(routes.arcs), np.bool_), routes.arcs // 2, routes.starts
+        users = sparse.csr_array(pattern, shape=(len(every), len(graph.links))).tocsc()
+        self._users = users.indptr.astype(np.int64), users.indices.astype(np.int32, copy=False)
 
         spare = 2 * int(np.diff(graph.gate_starts).max(initial=0))
-        base, self._tally = Tally.empty(traffic.n_slots + spare), Tally.empty(traffic.n_slots + spare)
-        add_pairs(base, flows, self._routes, np.arange(n_pairs), np.arange(n_pairs), 1.0)
-        busiest = np.argsort(-base.gbps[: traffic.n_slots] / traffic.usable_gbps, kind="stable")
+        base, tally = Tally.empty(traffic.n_slots + spare), Tally.empty(traffic.n_slots + spare)
+        add_pairs(base, traffic.flows, routes, every)
+        idleness = -base.gbps[: traffic.n_slots] / traffic.usable_gbps
+        inner, edge = (np.argsort(part, kind="stable") for part in np.split(idleness, [n_inner]))
         usable = np.concatenate([traffic.usable_gbps, np.ones(spare)])
-        orders = busiest[busiest < n_inner], busiest[busiest >= n_inner]
-        self._base = _Baseline(base.gbps, usable, *orders, traffic.n_slots)
-
-        self._sent = group_members(flows.src, len(flows.cell_size))
-        self._received = group_members(flows.dst, len(flows.cell_size))
-        self._from = group_members(traffic.pair_src, traffic.folded.n_groups)
-        self._to = group_members(traffic.pair_dst, traffic.folded.n_groups)
-        self._row_of = np.zeros((2, n_pairs), np.int64)
+        baseline = _Baseline(base.gbps, usable, inner, edge + n_inner, traffic.n_slots)
+        self._state = Router.of(graph, traffic.routing), self._pairs, traffic.flows, baseline, tally
         self.cell_starts = np.searchsorted(traffic.cell_group, np.arange(traffic.folded.n_groups + 1))
 
-    @property
-    def route_entries(self) -> int:
-        return len(self._routes.arcs)
-
-    def lose_bundles(self, bundles: Ints) -> Floats:
-        """The outcome when every trunk of these bundles fails, as it does with a switch or a plane."""
-        graph = self._traffic.folded.graph
-        links = graph.links.copy()
-        links[bundles] = 0
-        return self._reroute(graph._replace(links=links), bundles)
-
-    def lose_link(self, bundle: int, speeds: Floats) -> Floats:
-        """The outcome when a trunk between switches is left with links of these speeds."""
-        graph, usable = self._thinned(bundle, speeds)
-        before = self._base.usable[2 * bundle]
-        self._base.usable[2 * bundle : 2 * bundle + 2] = usable
-        outcome = self._reroute(graph, np.array([bundle]))
-        self._base.usable[2 * bundle : 2 * bundle + 2] = before
-        return outcome
-
-    def lose_host_link(self, group: int, gate: int, speeds: Floats) -> Floats:
-        """For each cell of a group: the outcome when one of its hosts is left with these links in that gate."""
-        traffic, graph = self._traffic, self._traffic.folded.graph
-        thinned, usable = self._thinned(gate, speeds)
-        outgoing, incoming = (members[starts[group] : starts[group + 1]] for starts, members in (self._from, self._to))
-        partners = np.concatenate([traffic.pair_dst[outgoing], traffic.pair_src[incoming]])
-        rows = np.arange(len(partners))
-        self._row_of[0, outgoing], self._row_of[1, incoming] = np.split(rows, [len(outgoing)])
-        routes = route(graph, traffic.routing, np.full(len(rows), group), partners, rows < len(outgoing), thinned)
-
-        low, high = graph.gate_starts[group : group + 2]
-        first, last = self.cell_starts[group : group + 2]
-        own = traffic.usable_gbps[traffic.flows.cell_offset[first] + np.arange(2 * low, 2 * high)]
-        own[2 * (gate - low) : 2 * (gate - low) + 2] = usable
-        self._base.usable[traffic.n_slots : traffic.n_slots + len(own)] = own
-        outcomes = np.zeros((last - first, 6))
-        moves = (*self._sent, *self._received, traffic.flow_pair, self._row_of, self._routes, routes)
-        _move_hosts(self._tally, self._base, traffic.flows, *moves, first, 2 * low, 2 * high, outcomes)
-        outcomes[:, SEVERED] = outcomes[:, LOST] * thinned.links[low:high].any()
+    def lose_bundles(self, bundles: Members, left: Left | None = None) -> Floats:
+        """The outcome of each failure, which hits all trunks of its bundles. By default it leaves nothing of them."""
+        count = len(bundles[0]) - 1
+        outcomes = np.zeros((count, 6))
+        _lose_bundles(
+            *self._state, self._users, bundles, left or Left(np.zeros(count), np.full(count, np.inf)), outcomes
+        )
         return outcomes
 
-    def _thinned(self, bundle: int, speeds: Floats) -> tuple[Graph, float]:
-        graph = self._traffic.folded.graph
-        links, gbps = graph.links.copy(), graph.gbps.copy()
-        links[bundle], gbps[bundle] = len(speeds), speeds.sum()
-        usable = speeds.sum() if self._traffic.routing.by_capacity else len(speeds) * speeds.min(initial=1e30)
-        return graph._replace(links=links, gbps=gbps), usable or np.inf
-
-    def _reroute(self, graph: Graph, bundles: Ints) -> Floats:
-        traffic, users = self._traffic, self._users
-        affected = np.zeros(len(traffic.pair_src), np.bool_)
-        for bundle in bundles:
-            affected[users.indices[users.indptr[bundle] : users.indptr[bundle + 1]]] = True
-        pairs = np.flatnonzero(affected)
-        src, dst = traffic.pair_src[pairs], traffic.pair_dst[pairs]
-        # Searching from the end that more of these pairs share usually leaves a single search.
-        involved = np.bincount(np.concatenate([src, dst]))
-        outbound = involved[src] > 2 * involved[dst]
-        routes = route(graph, traffic.routing, np.where(outbound, src, dst), np.where(outbound, dst, src), outbound)
-        add_pairs(self._tally, traffic.flows, self._routes, pairs, pairs, -1.0)
-        add_pairs(self._tally, traffic.flows, routes, np.arange(len(pairs)), pairs, 1.0)
-        outcome = np.zeros(6)
-        _settle(self._tally, self._base, outcome)
-        lost = routes.starts == routes.ends
-        if lost.any():
-            live = np.concatenate([[0], np.cumsum(graph.links)])
-            attached = np.diff(live[graph.gate_starts]) > 0
-            outcome[LOST] = traffic.pair_gbps[pairs[lost]].sum()
-            outcome[SEVERED] = traffic.pair_gbps[pairs[lost & attached[src] & attached[dst]]].sum()
-        return outcome
+    def lose_host_links(self, groups: Ints, gates: Ints, left: Left) -> tuple[Ints, Floats]:
+        """`starts, outcomes`: for each gate, and each cell of its group, one of the cell's hosts loses a link there."""
+        traffic, flows = self._traffic, self._traffic.flows
+        starts = np.concatenate([[0], np.cumsum(np.diff(self.cell_starts)[groups])])
+        outcomes, n_cells, n_groups = np.zeros((starts[-1], 6)), len(flows.cell_size), traffic.folded.n_groups
+        of_cells = group_members(flows.src, n_cells), group_members(flows.dst, n_cells)
+        of_groups = group_members(traffic.pair_src, n_groups), group_members(traffic.pair_dst, n_groups)
+        members = of_cells, of_groups, traffic.flow_pair, self.cell_starts
+        _lose_host_links(*self._state, *members, groups, gates, left, outcomes)
+        return starts, outcomes
 
 
 def _all_routes(traffic: Traffic) -> Routes:
-    lengths, arcs, shares, entries = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)], [np.zeros(0)], 0
+    parts, entries = [Routes(np.zeros(1, np.int64), np.zeros(0, np.int32), np.zeros(0))], 0
     for _, rows in traffic.routes():
-        entries += len(rows.arcs)
-        if entries > MOST_ROUTE_ENTRIES:
+        parts.append(Routes(rows.starts[1:] + entries, rows.arcs.copy(), rows.shares.copy()))
+        if (entries := entries + len(rows.arcs)) > MOST_ROUTE_ENTRIES:
             raise InputError(
                 f"this fabric is too large and uneven to rank every failure: its routes have over "
                 f"{MOST_ROUTE_ENTRIES:,} entries. Name failures with --fail, or give a sparser demand with --demand"
             )
-        lengths.append(rows.ends - rows.starts)
-        arcs.append(rows.arcs.copy())
-        shares.append(rows.shares.copy())
-    ends = np.cumsum(np.concatenate(lengths))
-    return Routes(ends - np.concatenate(lengths), ends, np.concatenate(arcs), np.concatenate(shares))
+    return Routes(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+@compiled
+def _lose_bundles(
+    router: Router,
+    pairs: _Pairs,
+    flows: Flows,
+    base: _Baseline,
+    tally: Tally,
+    users: Members,
+    bundles: Members,
+    left: Left,
+    outcomes: Floats,
+) -> None:
+    weights, hit, hit_by = router.weight.copy(), np.empty(len(pairs.src), np.int64), np.full(len(pairs.src), -1)
+    for failure in range(len(outcomes)):
+        failed, outcome, count = _of(bundles, failure), outcomes[failure], 0
+        for bundle in failed:
+            router.weight[2 * bundle] = router.weight[2 * bundle + 1] = left.weight[failure]
+            for pair in _of(users, bundle):
+                if hit_by[pair] != failure:
+                    hit_by[pair], hit[count], count = failure, pair, count + 1
+        if len(failed) > 1:
+            hit[:count].sort()
+        for first in range(0, count, _PAIRS_AT_ONCE):
+            some = hit[first : min(count, first + _PAIRS_AT_ONCE)]
+            moved, lost = changes(router, pairs.routes, some, pairs.src, pairs.dst)
+            add_pairs(tally, flows, moved, some)
+            for row, pair in enumerate(some):
+                if lost[row]:
+                    attached = is_attached(router, pairs.src[pair]) and is_attached(router, pairs.dst[pair])
+                    outcome[LOST] += pairs.gbps[pair]
+                    outcome[SEVERED] += pairs.gbps[pair] * attached
+        # Only a link between switches leaves anything of its trunk, whose slots are then those of its arcs.
+        thinned = range(2 * failed[0], 2 * failed[0] + 2 * (left.weight[failure] > 0))
+        usable = base.usable[thinned.start]
+        for slot in thinned:
+            base.usable[slot] = left.usable[failure]
+            add(tally, slot, 0.0)
+        _settle(tally, base, outcome)
+        for slot in thinned:
+            base.usable[slot] = usable
+        for bundle in failed:
+            router.weight[2 * bundle] = router.weight[2 * bundle + 1] = weights[2 * bundle]
+
+
+@compiled
+def _lose_host_links(
+    router: Router,
+    pairs: _Pairs,
+    flows: Flows,
+    base: _Baseline,
+    tally: Tally,
+    of_cells: tuple[Members, Members],
+    of_groups: tuple[Members, Members],
+    flow_pair: Ints,
+    cell_starts: Ints,
+    groups: Ints,
+    gates: Ints,
+    left: Left,
+    outcomes: Floats,
+) -> None:
+    """The host's own links are in the spare slots. Of each twosome, the first is of what it sends."""
+    size, offset, width, gate_starts = flows.cell_size, flows.cell_offset, flows.inner_width, router.graph.gate_starts
+    row_of, done = np.empty((2, len(pairs.src)), np.int64), 0
+    for failure, group in enumerate(groups):
+        gate, low, high = gates[failure], 2 * gate_starts[group], 2 * gate_starts[group + 1]
+        moves = []
+        for side in range(2):
+            some, weight = _of(of_groups[side], group), router.weight[2 * gate + side]
+            for row, pair in enumerate(some):
+                row_of[side, pair] = row
+            router.weight[2 * gate + side] = left.weight[failure]
+            moves.append(changes(router, pairs.routes, some, pairs.src, pairs.dst))
+            router.weight[2 * gate + side] = weight
+        own = base.n_slots - low
+        for cell in range(cell_starts[group], cell_starts[group + 1]):
+            for arc in range(low, high):
+                slot = offset[cell] + arc
+                base.usable[own + arc] = left.usable[failure] if arc >> 1 == gate else base.usable[slot]
+                add(tally, own + arc, base.gbps[slot])
+                if size[cell] == 1:  # No other host is left in the cell's slots.
+                    add(tally, slot, -base.gbps[slot])
+            for side, (moved, lost) in enumerate(moves):
+                for flow in _of(of_cells[side], cell):
+                    row, other = row_of[side, flow_pair[flow]], flows.src[flow] if side else flows.dst[flow]
+                    gbps = flows.gbps[flow] / size[cell]
+                    here, there = (own, gbps), (offset[other], gbps / (size[other] - (other == cell)))
+                    _add_row(tally, width, moved, row, gbps, there if side else here, here if side else there)
+                    outcomes[done, LOST] += gbps * lost[row]
+            outcomes[done, SEVERED] = outcomes[done, LOST] * (high - low > 2 or left.weight[failure] > 0)
+            _settle(tally, base, outcomes[done])
+            done += 1
+
+
+@compiled
+def _add_row(tally: Tally, width: Ints, routes: Routes, row: int, total: float, up: _End, down: _End) -> None:
+    starts, arcs, shares = routes
+    for at in range(starts[row], starts[row + 1]):
+        arc = arcs[at]
+        offset, gbps = (0, total / width[arc]) if arc < len(width) else down if arc & 1 else up
+        add(tally, offset + arc, shares[at] * gbps)
+
+
+@compiled
+def _of(groups: Members, group: int) -> Ints:
+    return groups[1][groups[0][group] : groups[0][group + 1]]
 
 
 @compiled
@@ -162,45 +234,3 @@ def _settle(tally: Tally, base: _Baseline, outcome: Floats) -> None:
             outcome[column], outcome[column + 1] = utilization, slot if slot < base.n_slots else OWN_LINK
         tally.gbps[slot], tally.touched[slot] = 0.0, False
     tally.n_touched[0] = 0
-
-
-@compiled
-def _move_hosts(
-    tally: Tally,
-    base: _Baseline,
-    flows: Flows,
-    sent_starts: Ints,
-    sent: Ints,
-    received_starts: Ints,
-    received: Ints,
-    flow_pair: Ints,
-    row_of: Ints,
-    old: Routes,
-    new: Routes,
-    first_cell: int,
-    low_arc: int,
-    high_arc: int,
-    outcomes: Floats,
-) -> None:
-    """Moves one host of each cell from the old routes to the new, with its own links in the spare slots."""
-    size, offset, width, own = flows.cell_size, flows.cell_offset, flows.inner_width, base.n_slots - low_arc
-    for number in range(len(outcomes)):
-        cell = first_cell + number
-        for side, (starts, members) in enumerate(((sent_starts, sent), (received_starts, received))):
-            for flow in members[starts[cell] : starts[cell + 1]]:
-                pair, other = flow_pair[flow], flows.src[flow] if side else flows.dst[flow]
-                row, gbps = row_of[side, pair], flows.gbps[flow] / size[cell]
-                each = gbps / (size[other] - (other == cell))
-                if side:
-                    add_row(tally, width, old, pair, -gbps, offset[other], -each, own, 0.0)
-                    add_row(tally, width, new, row, gbps, offset[other], each, own, gbps)
-                else:
-                    add_row(tally, width, old, pair, -gbps, own, 0.0, offset[other], -each)
-                    add_row(tally, width, new, row, gbps, own, gbps, offset[other], each)
-                if new.starts[row] == new.ends[row] and old.starts[pair] < old.ends[pair]:
-                    outcomes[number, LOST] += gbps
-        if size[cell] == 1:  # No other host is left in the cell's own slots.
-            for slot in range(offset[cell] + low_arc, offset[cell] + high_arc):
-                tally.gbps[slot], tally.touched[slot], tally.slots[tally.n_touched[0]] = -base.gbps[slot], True, slot
-                tally.n_touched[0] += 1
-        _settle(tally, base, outcomes[number])

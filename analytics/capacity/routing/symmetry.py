@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fabricscope.analytics.capacity.fabric import FabricState
-from fabricscope.analytics.capacity.routing.trunks import Colours, Trunks, mix, numbered, sum_by
+from fabricscope.analytics.capacity.routing.trunks import Colours, mix, numbered, sum_by
 from fabricscope.analytics.capacity.workload.demand import Demand
 from fabricscope.model.islands import components
 from fabricscope.model.topology import Ints, Mask, group_members
@@ -34,7 +34,7 @@ class _Arcs(NamedTuple):
                 break
         return colours
 
-    def single_out(self, colours: Colours, switches: list[int]) -> Colours:
+    def single_out(self, colours: Colours, switches: Ints) -> Colours:
         mark = np.zeros(len(colours), np.int64)
         mark[switches] = np.arange(1, len(switches) + 1)
         return self.refine(mix(colours, mark))
@@ -52,25 +52,22 @@ class _Arcs(NamedTuple):
 class Symmetry:
     """Colours of the devices of one fabric. Hosts share a colour if they have the same links to the same switches."""
 
-    def __init__(self, fabric: FabricState, trunks: Trunks, apart: Ints | None = None) -> None:
+    def __init__(self, fabric: FabricState, apart: Ints | None = None) -> None:
         """Switches with different values of `apart` never share a colour."""
         topology, n = fabric.topology, fabric.topology.n_devices
-        self._trunks = trunks
-        fixed = np.zeros(n, np.bool_)
+        self._trunks = trunks = fabric.trunks
+        fixed, colours = np.zeros(n, np.bool_), np.zeros(n, np.uint64)
         fixed[trunks.b[trunks.to_host]] = True
-        near, far = np.concatenate([trunks.a, trunks.b]), np.concatenate([trunks.b, trunks.a])
-        signature = np.tile(trunks.signature, 2)
-        seen = fixed[far]
-        colours = sum_by(near[seen], mix(far[seen], signature[seen]), n)
+        for near, far in ((trunks.a, trunks.b), (trunks.b, trunks.a)):
+            colours += sum_by(near, mix(far, trunks.signature) * fixed[far], n)
         self._label = np.where(topology.is_host, -2, -1 if apart is None else apart)
         self._start = mix(colours, self._label, np.where(fixed, np.arange(n), -1))
         # Only links among the upper switches can tell more apart, and they are a small part of the fabric.
         upper = ~fixed & ~topology.is_host
         self._upper = np.flatnonzero(upper)
-        position = np.cumsum(upper) - 1
-        inner = upper[near] & upper[far]
-        self._arcs = _Arcs(position[near[inner]], position[far[inner]], signature[inner])
-        self._inner = np.flatnonzero(inner[: len(trunks.a)])
+        self._inner = np.flatnonzero(upper[trunks.a] & upper[trunks.b])
+        ends = (np.cumsum(upper) - 1)[np.stack([trunks.a[self._inner], trunks.b[self._inner]])]
+        self._arcs = _Arcs(ends.ravel(), ends[::-1].ravel(), np.tile(trunks.signature[self._inner], 2))
 
     @cached_property
     def colours(self) -> Colours:
@@ -103,7 +100,7 @@ class Symmetry:
         own, facing, shared = np.zeros(len(upper), np.uint64), np.zeros(len(self._arcs.near), np.uint64), ~_alone(upper)
         for switches, places, arcs in self._arcs.parts(len(upper)):
             for switch in np.flatnonzero(shared[switches]).tolist():
-                refined, leaving = arcs.single_out(upper[switches], [switch]), arcs.near == switch
+                refined, leaving = arcs.single_out(upper[switches], np.array([switch])), arcs.near == switch
                 own[switches[switch]], facing[places[leaving]] = refined.sum(), refined[arcs.far[leaving]]
         return own, facing
 
@@ -125,14 +122,18 @@ class Symmetry:
         return colours
 
     def _represent(self, colours: Colours, classes: Colours, a: Ints, b: Ints) -> Colours:
+        """Singles out the ends of one member of each class. That may do for others near it, so a part takes turns."""
+        part = components(len(colours), self._arcs.near, self._arcs.far)
         while True:
             alone = _alone(colours)
             ends_alone = alone[a].astype(np.int64) + alone[b]
-            lacking = ~np.isin(classes, classes[ends_alone == 2])
-            if not lacking.any():
+            lacking = np.flatnonzero(~np.isin(classes, classes[ends_alone == 2]))
+            if not len(lacking):
                 return colours
-            chosen = np.argmax(np.where(lacking, ends_alone, -1))
-            colours = self._arcs.single_out(colours, [a[chosen], b[chosen]])
+            chosen = lacking[np.argsort(-ends_alone[lacking], kind="stable")]
+            for one_for_each in (classes, part[a]):
+                chosen = chosen[np.sort(numbered(one_for_each[chosen])[1])]
+            colours = self._arcs.single_out(colours, np.concatenate([a[chosen], b[chosen]]))
 
     def _whole(self, upper: Colours) -> Colours:
         colours = self._start.copy()

@@ -7,7 +7,7 @@ import polars as pl
 from scipy import sparse
 
 from fabricscope.analytics.capacity.fabric import FabricState
-from fabricscope.analytics.capacity.routing.trunks import Trunks, mix, numbered, sum_by
+from fabricscope.analytics.capacity.routing.trunks import mix, numbered, sum_by
 from fabricscope.model.errors import InputError
 from fabricscope.model.islands import components
 from fabricscope.model.topology import Floats, Ints, Topology
@@ -78,7 +78,7 @@ def uniform(fabric: FabricState, load: float) -> Demand:
         raise InputError(f"--load is a share of line rate, above 0 and at most {MOST_LOAD:g}: write 70% as 0.7")
     topology, n = fabric.topology, fabric.topology.n_devices
     nominal = np.where(topology.speed_gbps[::2] > 0, topology.speed_gbps[::2], fabric.gbps)
-    trunks = Trunks.of(FabricState(topology, nominal, nominal > 0))
+    trunks = FabricState(topology, nominal, nominal > 0).trunks
     host, leaf = trunks.a[trunks.to_host], trunks.b[trunks.to_host]
     hosts = np.unique(host)
     if len(hosts) < 2:
@@ -86,7 +86,7 @@ def uniform(fabric: FabricState, load: float) -> Demand:
     line_rate = np.bincount(host, trunks.gbps[trunks.to_host], n)[hosts]
     leaves = sum_by(host, mix(leaf), n)[hosts]
     cluster = np.full(n, -1)
-    cluster[hosts], first = numbered(mix(leaves, line_rate.view(np.uint64)))
+    cluster[hosts], first = numbered(mix(leaves, line_rate))
     if len(first) > MOST_CLUSTERS:
         raise InputError(
             f"--load handles up to {MOST_CLUSTERS:,} sets of hosts on the same leaves, and this fabric has "
@@ -107,7 +107,7 @@ def uniform(fabric: FabricState, load: float) -> Demand:
     others = 1 - np.bincount(rack, size * part**2)[rack]
     rates /= np.where((rack[:, None] == rack) & (others > 1e-12), others, 1.0)
     shared_rack = np.where(np.bincount(rack)[rack] > 1, np.arange(len(rack)), -1)
-    kind, _ = numbered(mix(island[rack], size, offered.view(np.uint64), shared_rack))
+    kind, _ = numbered(mix(island[rack], size, offered, shared_rack))
     return Demand(cluster, sparse.csr_array(rates), kind=kind)
 
 

@@ -13,7 +13,6 @@ import numpy as np
 from scipy import sparse
 
 from fabricscope.analytics.capacity.fabric import FabricState, some_ports
-from fabricscope.analytics.capacity.routing.balancing import as_matrix
 from fabricscope.analytics.capacity.routing.folded import Folded
 from fabricscope.analytics.capacity.routing.trunks import mix, numbered
 from fabricscope.analytics.capacity.settings import Routing
@@ -35,7 +34,8 @@ _RINGS_MISS, _UNEXPLAINED = 0.05, 0.1
 
 def estimate(fabric: FabricState, measured: Measured, routing: Routing) -> tuple[Demand, Doubt | None, list[str]]:
     """The demand of the communication phase, as if all jobs were in it at once, and what to know about it."""
-    then = replace(fabric, up=~measured.always_down & (fabric.gbps > 0))
+    worked = ~measured.always_down & (fabric.gbps > 0)
+    then = fabric if np.array_equal(worked, fabric.up) else replace(fabric, up=worked)
     hosts, folded = host_rates(then, measured), Folded.of(then)
     for successor in _hypotheses(then, measured, hosts):
         guess = _Guess(folded, hosts, successor)
@@ -75,7 +75,7 @@ def _hypotheses(fabric: FabricState, measured: Measured, hosts: HostRates) -> It
     members = np.flatnonzero(np.array([*in_rings, False])[hosts.job])
     rail = fabric.topology.devices["rail"].rank("dense").fill_null(0).to_numpy()[hosts.device[members]]
     for ring_key in [np.zeros_like(rail), rail][: bool(len(members)) + bool(rail.any())]:
-        ring, _ = numbered(mix(hosts.job[members], ring_key))
+        ring, _ = numbered(mix(hosts.team[members], ring_key))
         order = np.lexsort((measured.host_rank[hosts.device[members]], ring))
         following = np.arange(1, len(order) + 1)
         sizes = np.bincount(ring)
@@ -98,11 +98,12 @@ class _Guess:
 
         ring, n = np.flatnonzero(self.in_ring), len(first)
         rates = sparse.csr_array((self.sent[ring], (ring, cluster[successor[first[ring]]])), shape=(n, n))
-        # Outside rings, each host sends to the others of its job in proportion to what they receive.
+        # Outside rings, each host sends to the others of its team in proportion to what they receive.
         rest = np.flatnonzero(~self.in_ring)
-        member, shape = (self.job[rest] + 1, rest), (self.job.max(initial=0) + 2, n)
-        job_total = np.bincount(self.job + 1, self.size * self.received)[member[0]]
-        senders = sparse.csr_array((self.sent[rest] / np.maximum(job_total, 1e-30), member), shape=shape)
+        team = hosts.team[first]
+        member, shape = (team[rest], rest), (team.max(initial=0) + 1, n)
+        team_total = np.bincount(team, self.size * self.received)[member[0]]
+        senders = sparse.csr_array((self.sent[rest] / np.maximum(team_total, 1e-30), member), shape=shape)
         rates = rates + senders.T @ sparse.csr_array((self.received[rest], member), shape=shape)
         of_device = np.full(len(folded.place), -1)
         of_device[hosts.device] = cluster
@@ -119,8 +120,8 @@ def _clusters(folded: Folded, hosts: HostRates, successor: Ints) -> tuple[Ints, 
     rates = np.log(np.maximum(np.stack([hosts.sent, hosts.received]) / hosts.line_rate, IDLE))
     for width in (_BAND, 4 * _BAND, 20 * _BAND, np.inf):
         bands = np.round(rates / width).astype(np.int64)
-        cluster, first = numbered(mix(folded.place[hosts.device], hosts.job, successor, *hosts.counted, *bands))
-        entries = (np.bincount(hosts.job[first[successor[first] < 0]] + 1) ** 2).sum()
+        cluster, first = numbered(mix(folded.place[hosts.device], hosts.team, successor, *hosts.counted, *bands))
+        entries = (np.bincount(hosts.team[first[successor[first] < 0]]) ** 2).sum()
         if entries <= (MOST_CLUSTERS**2 if width == np.inf else 1_000_000):
             return cluster, first
     raise InputError(f"a job spans more than {MOST_CLUSTERS:,} racks, too many to estimate its traffic: give --demand")
@@ -133,7 +134,11 @@ def _fit(traffic: Traffic, guess: _Guess, measured: Measured) -> tuple[Floats, f
     known = np.flatnonzero(~np.isnan(carried))
     if not len(flows.gbps):
         return flows.gbps, (float(carried[known].sum() > 1.0) if len(known) else None)
-    on_links = sparse.vstack([as_matrix(rows, len(folded.graph.head))[:, known] for _, rows in traffic.routes()], "csr")
+    parts = (
+        sparse.csr_array((rows.shares, rows.arcs, rows.starts), (len(pairs), len(folded.graph.head)))[:, known]
+        for pairs, rows in traffic.routes()
+    )
+    on_links = sparse.vstack(list(parts), "csr")
     src, dst = traffic.cell_cluster[flows.src], traffic.cell_cluster[flows.dst]
     wanted = (carried[known], guess.sent * guess.size, guess.received * guess.size)
     # A host's rate that was only guessed guides the fit where nothing else does, and yields to any measurement.

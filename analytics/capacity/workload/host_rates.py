@@ -5,8 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from fabricscope.analytics.capacity.fabric import FabricState, some_ports
+from fabricscope.analytics.capacity.routing.trunks import mix, numbered
 from fabricscope.analytics.capacity.workload.telemetry import Measured
 from fabricscope.model.errors import InputError
+from fabricscope.model.islands import components
 from fabricscope.model.topology import Floats, Ints, Mask
 
 IDLE = 1e-3
@@ -18,6 +20,8 @@ class HostRates:
 
     device: Ints
     job: Ints
+    team: Ints
+    """Shared by the hosts of one job that cables join. Only they can have sent to each other."""
     line_rate: Floats
     sent: Floats
     received: Floats
@@ -60,9 +64,11 @@ def host_rates(fabric: FabricState, measured: Measured) -> HostRates:
     phase = np.where(timed, least, np.maximum(line_rate, sent))
     active = np.maximum(sent, received) > IDLE * line_rate
     notes, doubts = _caveats(fabric, measured, ports[blind[owner]], job[active])
+    island = components(topology.n_devices, topology.port_device[::2], topology.port_device[1::2])
     return HostRates(
         device[active],
         job[active],
+        numbered(mix(job[active], island[device[active]]))[0],
         line_rate[active],
         sent[active],
         received[active],

@@ -1,5 +1,6 @@
 """What a store says about a stretch of time: the rate and state of each port, and when each job was communicating."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from tempfile import TemporaryDirectory
 
@@ -8,37 +9,18 @@ import numpy as np
 import polars as pl
 import pyarrow.dataset as ds
 
+from fabricscope.analytics.capacity.outlook import LinkNews
 from fabricscope.analytics.capacity.settings import DEFAULT_WINDOW_NS
+from fabricscope.analytics.capacity.workload.counters import Window, of_ports, of_queues
 from fabricscope.analytics.capacity.workload.placed import running_at
 from fabricscope.ingest.store import Store
 from fabricscope.model.errors import InputError
+from fabricscope.model.keys import ABSENT
 from fabricscope.model.tables import COLLECTIVES, NO_TRANSFERS, PLACEMENT, PORTS, QUEUES, SYNCHRONISING_OPS
 from fabricscope.model.topology import Floats, Ints, Mask, Topology
 from fabricscope.model.units import format_time
 
 _FEWEST_INSTANCES = 3
-
-
-def _rates(column: str, name: str) -> str:
-    """The mean over time, and the mean over bytes: the rate at which the typical byte was sent."""
-    return f"""
-        sum({column} * interval_ns) / nullif(sum(interval_ns) FILTER ({column} IS NOT NULL), 0) AS {name}_mean,
-        coalesce(sum({column} * {column} * interval_ns) / nullif(sum({column} * interval_ns), 0), max({column}))
-            AS {name}_busy"""
-
-
-_STATE = "arg_max(up, ts_ns) AS up, arg_max(speed_gbps, ts_ns) FILTER (speed_gbps > 0) AS speed"
-_STATES_SQL = f"SELECT device, port, {_STATE} FROM samples GROUP BY ALL"
-_PORTS_SQL = f"""
-    SELECT device, port, {_rates("tx_gbps", "tx")}, {_rates("rx_gbps", "rx")}, {_STATE}, bool_or(up) AS ever_up
-    FROM samples GROUP BY ALL"""
-
-_QUEUES_SQL = f"""
-    SELECT device, port, sum(queue_mean) AS queue_mean, greatest(max(queue_busy), sum(queue_mean)) AS queue_busy,
-           max(paused) AS paused
-    FROM (SELECT device, port, queue, {_rates("gbps", "queue")}, avg(paused_fraction) AS paused
-          FROM samples GROUP BY ALL)
-    GROUP BY ALL"""
 
 # A rank transfers during the last stretch of an instance, as long as the instance's shortest duration: before that it
 # waits. An instance that a fault stalled counts for little more than a usual one, or the fault would pass for lower
@@ -80,6 +62,7 @@ class Measured:
     down: Mask
     """By link, at the end."""
     always_down: Mask
+    """By link: it was down, and carried nothing."""
     jobs: list[str]
     host_job: Ints
     """By device: its index in `jobs`, or -1."""
@@ -109,27 +92,29 @@ def time_window(store: Store, start_ns: int | None, end_ns: int | None, length_n
     return start, end
 
 
-def measure(store: Store, topology: Topology, start_ns: int, end_ns: int) -> Measured:
-    ports = topology.ports
-    for table, query in ((PORTS, _PORTS_SQL), (QUEUES, _QUEUES_SQL)):
-        found = query_window(store, table.name, "ts_ns", start_ns, end_ns, query)
-        ports = ports.join(found, on=["device", "port"], how="left", maintain_order="left")
-    far = ports[np.arange(topology.n_ports) ^ 1]
-
-    def sent(figure: str) -> Floats:
-        """From the port's own count, else its peer's, else its queues', which may leave some classes out."""
-        sources = (ports[f"tx_{figure}"], far[f"rx_{figure}"], ports[f"queue_{figure}"])
-        return pl.select(pl.coalesce(*sources).cast(pl.Float64)).to_series().to_numpy()
-
-    shares = query_window(store, COLLECTIVES.name, "start_ns", start_ns, end_ns, _SHARE_SQL)
+def measure(store: Store, topology: Topology, window: Window, news: Sequence[LinkNews] = ()) -> Measured:
+    """`news` is later than the window, or older than it and still true, and so stands over what ports said in it."""
+    if not topology.n_ports:
+        raise InputError(f"{store.location}: the store has no links; load them with --topology")
+    sent, (gbps, down, seen_up) = of_ports(store, topology, window)
+    queued, paused = of_queues(store, topology, window)
+    sent = sent.otherwise(queued)
+    told = pl.DataFrame(news, {"device": pl.String, "port": pl.String, "gbps": pl.Float64}, orient="row")
+    ports = topology.port_ids(told)
+    links, runs_at = ports[ports != ABSENT] >> 1, told["gbps"].to_numpy()[ports != ABSENT]
+    down[links] = False
+    down[links[runs_at == 0]] = True
+    np.fmin.at(gbps, links[runs_at > 0], runs_at[runs_at > 0])
+    carried = (sent.mean[::2] > 0) | (sent.mean[1::2] > 0)
+    shares = query_window(store, COLLECTIVES.name, "start_ns", *window, _SHARE_SQL)
     return Measured(
-        sent("mean"),
-        sent("busy"),
-        ports["paused"].to_numpy(),
-        _link_speed(ports, topology),
-        _false_at_either_end(ports["up"]),
-        _false_at_either_end(ports["ever_up"]),
-        *_placement(store, topology, start_ns, end_ns),
+        sent.mean,
+        sent.busy,
+        paused,
+        gbps,
+        down,
+        (down | ~seen_up) & ~carried,
+        *_placement(store, topology, *window),
         dict(shares.select("job", "share").iter_rows()),
         set(shares.filter("exchanging")["job"]),
     )
@@ -138,19 +123,7 @@ def measure(store: Store, topology: Topology, start_ns: int, end_ns: int) -> Mea
 def link_states(store: Store, topology: Topology) -> tuple[Floats, Mask]:
     """The speed of each link and whether it is down, as its ports last reported."""
     _, end_ns = store.time_range(PORTS.name) or (0, 0)
-    found = query_window(store, PORTS.name, "ts_ns", end_ns - DEFAULT_WINDOW_NS, end_ns, _STATES_SQL)
-    ports = topology.ports.join(found, on=["device", "port"], how="left", maintain_order="left")
-    return _link_speed(ports, topology), _false_at_either_end(ports["up"])
-
-
-def _link_speed(ports: pl.DataFrame, topology: Topology) -> Floats:
-    reported = ports["speed"].to_numpy()
-    return np.fmin(np.fmin(reported[::2], reported[1::2]), topology.speed_gbps[::2])
-
-
-def _false_at_either_end(flags: pl.Series) -> Mask:
-    false = flags.eq_missing(False).to_numpy()
-    return false[::2] | false[1::2]
+    return of_ports(store, topology, (end_ns - DEFAULT_WINDOW_NS, end_ns))[1][:2]
 
 
 def query_window(store: Store, table: str, time: str, start_ns: int, end_ns: int, query: str) -> pl.DataFrame:

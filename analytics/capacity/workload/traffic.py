@@ -12,7 +12,7 @@ import numpy as np
 from scipy import sparse
 
 from fabricscope.analytics.capacity.routing.folded import Folded, Graph
-from fabricscope.analytics.capacity.routing.paths import Routes, route
+from fabricscope.analytics.capacity.routing.paths import Router, Routes
 from fabricscope.analytics.capacity.routing.trunks import numbered
 from fabricscope.analytics.capacity.settings import Routing
 from fabricscope.analytics.capacity.workload.demand import Demand
@@ -105,11 +105,10 @@ class Traffic:
 
     def routes(self, graph: Graph | None = None) -> Iterator[tuple[Ints, Routes]]:
         """The pairs and their routes, a few at a time, since an uneven fabric's routes need not fit in memory."""
-        done, step = 0, 4096
+        router, done, step = Router.of(graph or self.folded.graph, self.routing), 0, 4096
         while done < len(self.pair_src):
             pairs = np.arange(done, min(done + step, len(self.pair_src)))
-            inbound = np.zeros(len(pairs), np.bool_)
-            rows = route(graph or self.folded.graph, self.routing, self.pair_dst[pairs], self.pair_src[pairs], inbound)
+            rows = router.routes(self.pair_src[pairs], self.pair_dst[pairs])
             yield pairs, rows
             done, step = done + len(pairs), min(1 + _ARCS_AT_ONCE * len(pairs) // (len(rows.arcs) + 1), 4 * step)
 
@@ -117,8 +116,8 @@ class Traffic:
         """Gb/s on one trunk of each slot, and which pairs have no path."""
         tally, lost = Tally.empty(self.n_slots), np.zeros(len(self.pair_src), np.bool_)
         for pairs, rows in self.routes(graph):
-            add_pairs(tally, self.flows, rows, np.arange(len(pairs)), pairs, 1.0)
-            lost[pairs] = rows.starts == rows.ends
+            add_pairs(tally, self.flows, rows, pairs)
+            lost[pairs] = np.diff(rows.starts) == 0
         return tally.gbps, lost
 
     def by_arc(self, values: Floats) -> Floats:
@@ -138,40 +137,25 @@ class Traffic:
 
 
 @compiled
-def add_row(
-    tally: Tally,
-    inner_width: Ints,
-    routes: Routes,
-    row: int,
-    inner_gbps: float,
-    up_offset: int,
-    up_gbps: float,
-    down_offset: int,
-    down_gbps: float,
-) -> None:
-    """Adds traffic along one route: the total between switches, and one host's part at the gates of each end."""
-    count = tally.n_touched[0]
-    for at in range(routes.starts[row], routes.ends[row]):
-        slot = routes.arcs[at]
-        if slot < len(inner_width):
-            gbps = inner_gbps / inner_width[slot]
-        elif slot & 1:
-            slot, gbps = slot + down_offset, down_gbps
-        else:
-            slot, gbps = slot + up_offset, up_gbps
-        tally.gbps[slot] += gbps * routes.shares[at]
-        if not tally.touched[slot]:
-            tally.touched[slot], tally.slots[count] = True, slot
-            count += 1
-    tally.n_touched[0] = count
+def add(tally: Tally, slot: int, gbps: float) -> None:
+    tally.gbps[slot] += gbps
+    if not tally.touched[slot]:
+        tally.touched[slot], tally.slots[tally.n_touched[0]] = True, slot
+        tally.n_touched[0] += 1
 
 
 @compiled
-def add_pairs(tally: Tally, flows: Flows, routes: Routes, rows: Ints, pairs: Ints, sign: float) -> None:
-    """Adds, or takes away, all the traffic of `pairs[i]` along `rows[i]`."""
-    size, offset = flows.cell_size, flows.cell_offset
-    for at in range(len(pairs)):
-        for flow in range(flows.pair_starts[pairs[at]], flows.pair_starts[pairs[at] + 1]):
-            src, dst, gbps = flows.src[flow], flows.dst[flow], sign * flows.gbps[flow]
-            up, down = gbps / size[src], gbps / size[dst]
-            add_row(tally, flows.inner_width, routes, rows[at], gbps, offset[src], up, offset[dst], down)
+def add_pairs(tally: Tally, flows: Flows, routes: Routes, pairs: Ints) -> None:
+    """Adds the traffic of these pairs, each along its row: the total between switches, and a host's part at gates."""
+    src, dst, gbps, pair_starts, size, offset, width = flows
+    for row, pair in enumerate(pairs):
+        first, last = pair_starts[pair], pair_starts[pair + 1]
+        total = gbps[first:last].sum()
+        for at in range(routes.starts[row], routes.starts[row + 1]):
+            arc, share = routes.arcs[at], routes.shares[at]
+            if arc < len(width):
+                add(tally, arc, share * total / width[arc])
+                continue
+            for flow in range(first, last):
+                cell = dst[flow] if arc & 1 else src[flow]
+                add(tally, offset[cell] + arc, share * gbps[flow] / size[cell])

@@ -112,6 +112,13 @@ class PortState:
         """Ports that report and are in no link."""
         return self.wiring.names.of(np.arange(self.wiring.topology.n_ports, len(self.wiring)))
 
+    def broken_links(self) -> pl.DataFrame:
+        """The `device` and `port` of each link that is down or slow, and the `gbps` that it runs at."""
+        links, down = self._links, self._links.down_ports
+        down = down[(down % 2 == 0) & self.wiring.cabled[down]]
+        gbps = np.append(np.zeros(len(down)), links.reported_gbps[links.slow_ports])
+        return self.wiring.names.frame(np.append(down, links.slow_ports)).with_columns(gbps=gbps)
+
     def _grow(self) -> None:
         self._links.grow(len(self.wiring))
         self.devices.grow(len(self.wiring.devices))
