@@ -57,7 +57,9 @@ def test_every_reader_finds_the_same_values_in_series_order(store, monkeypatch):
         depth_bytes=pl.Series([2**63 - 1, 0] * 7),
         reset=pl.Series([True, None] * 7),
     )
-    rows = write(store, polled(range(0, 30, 2), fabric), polled(range(1, 30, 2), fabric), odd, polled(range(31, 50)))
+    monkeypatch.setattr(settling, "in_batches", lambda frames, _: frames)
+    frames = [polled(range(0, 30, 2), fabric), polled(range(1, 30, 2), fabric), odd, polled(range(31, 50))]
+    rows = write(store, *(one.with_columns(drops=pl.lit(one is odd, pl.Int64), ecn_fraction=0.0) for one in frames))
     assert tidy(store, rollup_period=None) == {"queues": {"rows_settled": rows.height}}
     files = [str(store.path / "queues" / path) for path in paths(store)]
     by_duckdb = QUEUES.complete(duckdb.read_parquet(files, union_by_name=True).pl())

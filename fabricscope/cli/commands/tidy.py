@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from fabricscope.cli.allocators import keep_freed_memory
 from fabricscope.cli.output import Format, FormatOption, note, print_rows
 
 _COUNTS = ("files_split", "files_merged", "periods_rolled_up", "rows_expired", "rows_settled")
@@ -18,6 +19,7 @@ def command(
     output: FormatOption = Format.TABLE,
 ) -> None:
     """Compact a store, roll it up and apply its retention."""
+    keep_freed_memory()
     from fabricscope.config import load_config
     from fabricscope.ingest.store import Store
     from fabricscope.ingest.store.maintenance.schedule import StoreMaintenance

@@ -7,7 +7,7 @@ about some stretch of time only those that reach into it.
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -57,16 +57,30 @@ class Listing:
     table: Table
     version: int = -1
     """-1 while there is no table."""
-    parts: tuple[Part, ...] = ()
-    """The files added last come first."""
+    older: tuple[Part, ...] = ()
     state: Mapping[str, int] = field(default_factory=dict)
     metadata: Action = field(default_factory=dict)
     """Delta's `metaData` action."""
     protocol: Action = field(default_factory=dict)
+    added: Mapping[str, Action] = field(default_factory=dict)
+    """The files since `older`, by path. Parsing their statistics is half the cost of a commit, so it is put off."""
+
+    @cached_property
+    def parts(self) -> tuple[Part, ...]:
+        """The files added last come first."""
+        if not self.added:
+            return self.older
+        columns = {name: [file.get(name) for file in self.added.values()][::-1] for name in _ADDED}
+        new, parts = described(self.table, pl.DataFrame(columns, _ADDED)), list(self.older)
+        if parts and parts[0].files.height < PART_FILES // 8:
+            new = pl.concat([new, parts.pop(0).files], rechunk=True)
+        elif len(parts) > 1 and parts[0].files.height + parts[1].files.height <= PART_FILES:
+            parts[:2] = [Part(pl.concat([parts[0].files, parts[1].files], rechunk=True))]
+        return (*in_parts(new), *parts)
 
     @property
     def count(self) -> int:
-        return sum(part.files.height for part in self.parts)
+        return len(self.added) + sum(part.files.height for part in self.older)
 
     @property
     def schema(self) -> pl.Schema:
@@ -115,7 +129,8 @@ class Listing:
         """The version that these next commits make."""
         if not commits:
             return self
-        added: dict[str, Action] = {}
+        parsed = "parts" in vars(self) or len(self.added) >= PART_FILES // 8
+        older, added = (self.parts, {}) if parsed else (self.older, dict(self.added))
         gone: set[str] = set()
         state, metadata, protocol = dict(self.state), self.metadata, self.protocol
         for actions in commits:
@@ -130,16 +145,10 @@ class Listing:
             state.update({entry["appId"]: entry["version"] for entry in of_kind(actions, "txn")})
             metadata = next(iter(of_kind(actions, "metaData")), metadata)
             protocol = next(iter(of_kind(actions, "protocol")), protocol)
-        parts = _without(self.parts, gone)
-        if added:
-            columns = {name: [file.get(name) for file in reversed(added.values())] for name in _ADDED}
-            new = described(self.table, pl.DataFrame(columns, _ADDED))
-            if parts and parts[0].files.height < PART_FILES // 8:
-                new = pl.concat([new, parts.pop(0).files], rechunk=True)
-            elif len(parts) > 1 and parts[0].files.height + parts[1].files.height <= PART_FILES:
-                parts[:2] = [Part(pl.concat([parts[0].files, parts[1].files], rechunk=True))]
-            parts[:0] = in_parts(new)
-        return Listing(self.table, self.version + len(commits), tuple(parts), state, metadata, protocol)
+        version = self.version + len(commits)
+        listing = Listing(self.table, version, tuple(_without(older, gone)), state, metadata, protocol, added)
+        # What another program wrote is parsed at once, in case it is damaged.
+        return replace(listing, older=listing.parts, added={}) if gone & added.keys() else listing
 
     def _joined(self, frames: Iterable[pl.DataFrame]) -> pl.DataFrame:
         return pl.concat(list(frames) or [pl.DataFrame(schema=_columns(self.table))], rechunk=False)

@@ -3,19 +3,19 @@
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 import polars as pl
-import pyarrow as pa
 
 from fabricscope.ingest.counters.series import filled
 from fabricscope.model.keys import NAME, KeyIndex, by_group
-from fabricscope.model.schema import Table
+from fabricscope.model.schema import FLOAT, INTEGER, Table
 from fabricscope.model.topology import Ints
 
 PILE_ROWS = 1_000_000
-_PACKED = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
 
 
 class Piles:
@@ -36,49 +36,57 @@ class Piles:
         self._overflows = counts > self._size
 
     def sorted(self, batches: Iterable[pl.DataFrame], scratch: Path) -> Iterator[pl.DataFrame]:
-        """A frame for each pile. The batches come by time, and their text is all in keys."""
-        pieces, names = defaultdict[int, list[int]](list), list[str]()
+        """A frame for each pile. The batches come by time, and have the same columns."""
+        piles, schema = defaultdict[int, list[tuple[int, int]]](list), pl.Schema()
         with tempfile.TemporaryFile(dir=scratch) as file:
-            writer = None
             for rows in batches:
-                names = [column.name for column in rows if column.dtype == NAME]
+                schema = rows.schema
                 for pile, piece in self._dealt(rows):
-                    writer = writer or pa.ipc.new_file(file, piece.schema, options=_PACKED)
-                    pieces[pile].append(writer.stats.num_record_batches)
-                    writer.write_batch(piece)
-            if writer is None:
-                return
-            writer.close()
-            reader = pa.ipc.open_file(file, options=pa.ipc.IpcReadOptions(use_threads=False))
-            for _, numbers in sorted(pieces.items()):
-                yield self._in_order(
-                    pa.Table.from_batches(map(reader.get_batch, numbers)).columns, reader.schema, names
-                )
+                    packed = piece.write_ipc_stream(None, compression="lz4").getbuffer()
+                    piles[pile].append((file.tell(), file.write(packed)))
+            for _, places in sorted(piles.items()):
+                yield self._in_order([_read_back(file, *place) for place in places], schema)
 
     def _codes(self, rows: pl.DataFrame) -> Ints:
         return filled(rows[self._device].to_physical(), 0).astype(np.int64)
 
-    def _dealt(self, rows: pl.DataFrame) -> Iterator[tuple[int, pa.RecordBatch]]:
+    def _dealt(self, rows: pl.DataFrame) -> Iterator[tuple[int, pl.DataFrame]]:
+        """Columns of zeros, as most errors and pauses are, are left out."""
         codes = self._codes(rows)
         piles, order = by_group((self._place // self._size)[codes])
         # A device with too many rows for one pile goes on into the next.
         self._place += self._overflows * np.bincount(codes, minlength=len(self._place))
         picks = pl.Series(order, dtype=pl.UInt32)
-        (dealt,) = pl.DataFrame([_picked(one.to_physical(), picks) for one in rows]).to_arrow().to_batches()
+        dealt = pl.DataFrame([one.to_physical().rechunk()[picks] for one in rows if not _is_zero(one)])
         starts = np.flatnonzero(np.diff(piles, prepend=-1))
-        for start, end in zip(starts, [*starts[1:], len(piles)], strict=True):
-            yield int(piles[start]), dealt[start:end]
+        for start, end in pairwise([*starts, len(piles)]):
+            yield int(piles[start]), dealt[int(start) : int(end)]
 
-    def _in_order(self, arrays: list[pa.ChunkedArray], schema: pa.Schema, names: list[str]) -> pl.DataFrame:
-        """Takes the arrays over, and frees each in turn, so that the pile is in memory only once."""
-        columns = {name: pl.Series(name, arrays.pop(0)) for name in schema.names}
-        columns |= {name: columns[name].cat.to(NAME) for name in names}
-        picks = pl.Series(_series_order(self._table, pl.DataFrame(columns)), dtype=pl.UInt32)
-        return pl.DataFrame([_picked(columns.pop(name), picks) for name in schema.names])
+    def _in_order(self, pieces: list[dict[str, pl.Series]], schema: pl.Schema) -> pl.DataFrame:
+        """Each column is taken out of the pieces in turn, so that the pile is in memory only once."""
+        lengths, present = [len(piece[self._device]) for piece in pieces], set[str]().union(*pieces)
+        zeros = {dtype: pl.zeros(sum(lengths), dtype, eager=True) for dtype in (INTEGER, FLOAT)}
+
+        def joined(name: str) -> pl.Series:
+            each = zip(pieces, lengths, strict=True)
+            column = pl.concat([one.pop(name) if name in one else zeros[schema[name]][:n] for one, n in each]).rechunk()
+            return column.cat.to(NAME) if schema[name] == NAME else column
+
+        counters = [name for name in self._table.names("counter") if name in present]
+        known = {name: joined(name) for name in (*self._table.keys, *counters[:1])}
+        picks = pl.Series(_series_order(self._table, pl.DataFrame(known)), dtype=pl.UInt32)
+        ordered = {name: (known.pop(name) if name in known else joined(name))[picks] for name in present}
+        return pl.DataFrame({name: ordered[name] if name in present else zeros[one] for name, one in schema.items()})
 
 
-def _picked(column: pl.Series, rows: pl.Series) -> pl.Series:
-    return column.rechunk()[rows]
+def _is_zero(column: pl.Series) -> bool:
+    """By its bits, which tell -0.0 apart."""
+    return column.dtype in (INTEGER, FLOAT) and not (column.has_nulls() or column.to_numpy().view(np.int64).any())
+
+
+def _read_back(file: IO[bytes], offset: int, size: int) -> dict[str, pl.Series]:
+    file.seek(offset)
+    return pl.read_ipc_stream(file.read(size)).to_dict()
 
 
 def _series_order(table: Table, rows: pl.DataFrame) -> Ints:

@@ -106,7 +106,9 @@ class TableFiles:
                     group = parquet.read_row_group(number, present, use_threads=False)
                     yield pl.DataFrame([_column(group, name, dtype) for name, dtype in schema.items()])
 
-    def rewrite(self, old: list[File], frames: Iterable[pl.DataFrame], settled: bool = False) -> None:
+    def rewrite(
+        self, old: list[File], frames: Iterable[pl.DataFrame], settled: bool = False, check: Callable[[], object] = list
+    ) -> None:
         """Replaces files of one period by a file for each frame. Together those have the same rows."""
         inherited, written_ns = fingerprint(old), max(file.written_ns for file in old)
         with self.folder.drafts() as added:
@@ -114,6 +116,7 @@ class TableFiles:
                 name = f"{'settled' if settled else 'merged'}-{0 if added else inherited:016x}-{uuid.uuid4().hex}"
                 added.append(self.folder.write_file(rows, f"{name}.parquet", settled))
                 del rows  # before the next are made
+                check()
             self.swap(old, added, written_ns=written_ns)
 
     def swap(
