@@ -8,7 +8,7 @@ from deltalake import write_deltalake
 
 import fabricscope
 from fabricscope.ingest.store import Store
-from fabricscope.ingest.store.delta import table as delta
+from fabricscope.ingest.store.delta import reading
 from fabricscope.ingest.store.delta.table import FencedError, WriterState
 from fabricscope.model.errors import InputError
 from fabricscope.model.tables import LINKS
@@ -43,7 +43,7 @@ def test_a_scan_takes_files_by_time_in_bounded_batches(store, monkeypatch):
     assert list(table.scan()) == []
     for number in (3, 0, 5, 1, 4, 2):
         table.append(parts[number])
-    monkeypatch.setattr(delta, "ROW_GROUP_ROWS", 48)
+    monkeypatch.setattr(reading, "ROW_GROUP_ROWS", 48)
     batches = list(table.scan(ds.field("ts_ns") > EPOCH, ["ts_ns"]))
     assert [batch.height for batch in batches] == [48, 48, 24]
     assert pl.concat(batches).equals(pl.concat(parts[1:]).select("ts_ns"))

@@ -65,7 +65,9 @@ class Piles:
     def _in_order(self, pieces: list[dict[str, pl.Series]], schema: pl.Schema) -> pl.DataFrame:
         """Each column is taken out of the pieces in turn, so that the pile is in memory only once."""
         lengths, present = [len(piece[self._device]) for piece in pieces], set[str]().union(*pieces)
-        zeros = {dtype: pl.zeros(sum(lengths), dtype, eager=True) for dtype in (INTEGER, FLOAT)}
+        zeros: dict[pl.DataType, pl.Series] = {
+            dtype: pl.zeros(sum(lengths), dtype, eager=True) for dtype in (INTEGER, FLOAT)
+        }
 
         def joined(name: str) -> pl.Series:
             each = zip(pieces, lengths, strict=True)
