@@ -41,11 +41,11 @@ from fabricscope.ingest.store import Store
 from fabricscope.ingest.store.delta.table import WriterState
 from fabricscope.ingest.store.maintenance.compaction import FILE_ROWS
 from fabricscope.ingest.store.maintenance.schedule import MERGED_ROWS_A_ROUND, MaintenanceSettings, StoreMaintenance
-from fabricscope.model.units import HOUR, SECOND
+from fabricscope.model.units import DAY, HOUR, SECOND
 
 EPOCH, INTERVAL_NS = 1_767_225_600 * SECOND, 10 * SECOND
 POLLS_AT_1X, SCALES = 60, (1, 10, 100)
-FULL_RATE = 420_000
+FULL_RATE, SETTLED_PORTS = 420_000, 32_768
 FEW_FILES, COMMITS, FLAT = 400, 320, 1.2
 BUSIEST = (
     "SELECT device, port, count(*) AS n, avg(gbps) FROM queue_rates WHERE {} GROUP BY ALL ORDER BY 4 DESC LIMIT 10"
@@ -236,21 +236,21 @@ def files(folder: Path, ports: int, many: int) -> list[str]:
     return [name for name, ratio in ratios.items() if ratio > FLAT]
 
 
-def one_round(path: Path, settings: MaintenanceSettings) -> tuple[float, float]:
-    """CPU seconds, and this process's peak memory in GB. A small store goes first, to load the compiled code."""
+def one_round(path: Path, settings: MaintenanceSettings, thorough: bool) -> tuple[float, float]:
+    """CPU seconds, and this process's peak memory in GB. A small store goes first, to load the libraries."""
     with tempfile.TemporaryDirectory() as folder:
         small = Store.create(folder)
         small.tables["queues"].append(polls(64, range(1)))
         StoreMaintenance(small, settings, thorough=True).round()
-    seconds = cpu_seconds(StoreMaintenance(Store.open(path), settings, thorough=True).round)
+    seconds = cpu_seconds(StoreMaintenance(Store.open(path), settings, thorough, lambda: time.time_ns() + DAY).round)
     status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
     return seconds, int(status["VmHWM"].split()[0]) / 1e6
 
 
 def maintenance(folder: Path, ports: int, count: int) -> None:
-    def measure(path: Path, settings: MaintenanceSettings) -> tuple[float, float]:
+    def measure(path: Path, settings: MaintenanceSettings, thorough: bool = False) -> tuple[float, float]:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            return process.submit(one_round, path, settings).result()
+            return process.submit(one_round, path, settings, thorough).result()
 
     store, costs = Store.create(folder / "large"), []
     for numbers in (range(count // 3), range(count // 3, count)):
@@ -263,6 +263,14 @@ def maintenance(folder: Path, ports: int, count: int) -> None:
     assert store.read("queue_rollups", columns=["samples"])["samples"].sum() == ports * count
     rate = ports * (count - count // 3) / (costs[1] - costs[0])
     print(f"  {rate:,.0f} further rows a second: {FULL_RATE / rate:.0%} of a core at {FULL_RATE:,} rows a second")
+
+    store = Store.create(folder / "hour")
+    for first in range(0, HOUR // INTERVAL_NS, 30):
+        store.tables["queues"].append(polls(SETTLED_PORTS, range(first, first + 30)))
+    seconds, peak = measure(folder / "hour", MaintenanceSettings(rollup_period=None), thorough=True)
+    rate = store.tables["queues"].files()["num_records"].sum() / seconds
+    print(f"Settling an hour of {SETTLED_PORTS:,} ports: {seconds:.1f} s, {peak:.2f} GB")
+    print(f"  {rate:,.0f} rows a second: {FULL_RATE / rate:.0%} of a core at {FULL_RATE:,} rows a second")
 
     store = Store.create(folder / "small")
     for poll in range(20):

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
-from typing import IO
 
 import numpy as np
 import polars as pl
@@ -34,6 +33,18 @@ class _Piece:
     parts: Parts = field(default=tuple, compare=False)
 
 
+class _Spill:
+    """A temporary file, which goes with the last piece that is in it."""
+
+    def __init__(self) -> None:
+        self.file = tempfile.TemporaryFile(prefix="fabricscope-")  # noqa: SIM115
+        weakref.finalize(self, self.file.close)
+
+    def read_back(self, name: str, offset: int, size: int) -> Batch:
+        self.file.seek(offset)
+        return {name: pl.read_ipc(self.file.read(size))}
+
+
 class TimeMerge:
     def __init__(self, batch_rows: int = BATCH_ROWS) -> None:
         self._batch_rows = batch_rows
@@ -41,7 +52,7 @@ class TimeMerge:
         self._numbers = count()
         self._held: list[Batch] = []
         self._held_rows = 0
-        self._file: IO[bytes] | None = None
+        self._spilled: _Spill | None = None
 
     def add(self, batch: Batch) -> None:
         """Rows of timed tables that have been read already."""
@@ -80,6 +91,8 @@ class TimeMerge:
                 yield from self._cut(ready)
             held, fresh = [rest], min(fresh, _rows(rest))
             if fresh > 1.5 * self._batch_rows:
+                # A store's settled hours spill one after another, and only one of them need be on disk.
+                self._spilled = self._spilled if any(one.spilled for one in waiting) else None
                 for part in self._spill(rest):
                     heapq.heappush(waiting, part)
                 held, fresh = [], 0
@@ -105,26 +118,19 @@ class TimeMerge:
     def _spill(self, rows: Batch) -> Iterator[_Piece]:
         """Writes a sorted run in slices small enough that one of every run fits in memory."""
         try:
-            if self._file is None:
-                self._file = tempfile.TemporaryFile(prefix="fabricscope-")  # noqa: SIM115
-                weakref.finalize(self, self._file.close)
+            spill = self._spilled = self._spilled or _Spill()
             for name, frame in _sorted(rows).items():
                 for part in frame.iter_slices(max(1, self._batch_rows // 32)):
                     buffer = io.BytesIO()
                     part.write_ipc(buffer, compression="lz4")
-                    offset = self._file.seek(0, io.SEEK_END)
-                    load = partial(_read_back, self._file, name, offset, self._file.write(buffer.getbuffer()))
+                    offset = spill.file.seek(0, io.SEEK_END)
+                    load = partial(spill.read_back, name, offset, spill.file.write(buffer.getbuffer()))
                     yield _Piece(sort_times(TABLES[name], part)[0], next(self._numbers), load, spilled=True)
         except OSError as error:
             raise UnavailableError(
                 f"cannot sort the input by time in {tempfile.gettempdir()}: {error.strerror}; "
                 "set TMPDIR to a folder with room"
             ) from None
-
-
-def _read_back(file: IO[bytes], name: str, offset: int, size: int) -> Batch:
-    file.seek(offset)
-    return {name: pl.read_ipc(file.read(size))}
 
 
 def _rows(batch: Batch) -> int:

@@ -1,5 +1,6 @@
 import math
 import shutil
+import tempfile
 import time
 from types import SimpleNamespace
 
@@ -11,6 +12,8 @@ from deltalake import DeltaTable, write_deltalake
 from polars.testing import assert_frame_equal
 
 import fabricscope
+from fabricscope.ingest.readers.formats.history import defer_files
+from fabricscope.ingest.readers.merge import TimeMerge
 from fabricscope.ingest.store import Store
 from fabricscope.ingest.store.delta import table as delta
 from fabricscope.ingest.store.maintenance import series_order, settling, table_files
@@ -154,3 +157,16 @@ def test_files_so_old_that_a_clean_up_may_have_taken_them_are_not_committed(stor
     monkeypatch.setattr(table_files, "time", SimpleNamespace(time_ns=lambda: time.time_ns() + HOUR))
     tidy(store, rollup_period=None)
     assert paths(store) == before == {file.name for file in (store.path / "queues").glob("*.parquet")}
+
+
+def test_settled_hours_are_read_back_by_time_with_one_at_a_time_on_disk(store, monkeypatch):
+    monkeypatch.setattr(series_order, "PILE_ROWS", 100)
+    rows = write(store, polled(range(240)))
+    tidy(store)
+    opened, make = [], tempfile.TemporaryFile
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda **named: opened.append(make(**named)) or opened[-1])
+    defer_files(folder := store.tables["queues"], folder.files(), QUEUES, merge := TimeMerge(64), lambda some: some)
+    batches = [(one["queues"], sum(not file.closed for file in opened)) for one in merge.batches()]
+    found = pl.concat(batch for batch, _ in batches)
+    same(found, rows)
+    assert (found["ts_ns"].is_sorted(), len(opened), max(count for _, count in batches)) == (True, 4, 1)
