@@ -13,6 +13,7 @@ from subprocess import Popen
 import numpy as np
 
 from fabricscope.ingest.kafka.broker.tether import tethered
+from fabricscope.model.topology import Floats
 
 FABRICSCOPE = (sys.executable, "-m", "fabricscope")
 _SAMPLE_S = 0.1
@@ -50,12 +51,23 @@ class Usage:
 class Running:
     def __init__(self, children: list[Popen[bytes]], logs: list[Path], usage: Usage) -> None:
         self._children, self.logs, self.usage = children, logs, usage
+        self.peaks, self.offspring_peak = [0] * len(children), 0
+        """The most bytes resident in each program, and in any one process that a program started."""
+        self._cpu = [(0.0, [0.0] * len(children))]
+
+    @property
+    def pids(self) -> list[int]:
+        return [child.pid for child in self._children]
 
     def sample(self) -> bool:
         """Notes the memory in use. Returns whether any process still runs, and exits if one has failed."""
-        statuses = {pid: _memory(pid) for child in self._children if child.poll() is None for pid in _family(child.pid)}
+        statuses = {pid: _memory(pid) for child in self._children if child.poll() is None for pid in family(child.pid)}
         self.usage.peak_bytes = max(self.usage.peak_bytes, sum(peak for _, peak in statuses.values()))
         self.usage.resident.append((time.time(), sum(resident for resident, _ in statuses.values())))
+        programs = self.pids
+        self.peaks = [max(peak, statuses.get(pid, (0, 0))[1]) for peak, pid in zip(self.peaks, programs, strict=True)]
+        self.offspring_peak = max([self.offspring_peak, *(statuses[pid][1] for pid in statuses.keys() - programs)])
+        self._cpu.append((time.time(), list(map(max, self._cpu[-1][1], map(cpu_seconds, programs)))))
         for child, log in zip(self._children, self.logs, strict=True):
             if child.returncode:
                 sys.exit(f"{log.stem} ended with status {child.returncode}:\n{log.read_text()[-3000:]}")
@@ -67,6 +79,11 @@ class Running:
             if time.monotonic() > deadline:
                 sys.exit(f"{self.logs[0].stem} did not finish in {limit_s:g} s:\n{self.logs[0].read_text()[-3000:]}")
             time.sleep(_SAMPLE_S)
+
+    def cpu_between(self, first_s: float, last_s: float) -> Floats:
+        """Each program's own CPU-seconds between two wall-clock times, as sampled."""
+        times, used = (np.array(column) for column in zip(*self._cpu, strict=True))
+        return used[times <= last_s][-1] - used[times <= first_s][-1]
 
     def progress(self) -> Progress:
         """From the lines `progress TIME ROWS` of programs that have no store to show it."""
@@ -101,17 +118,26 @@ def machine() -> str:
     return f"{len(os.sched_getaffinity(0))} cores ({model}), load {os.getloadavg()[0]:.1f} at the start"
 
 
+def cpu_seconds(pid: int) -> float:
+    """Without its children's. 0 if it has just ended."""
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    except OSError:
+        return 0
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
 def _children_cpu_s() -> float:
     used = resource.getrusage(resource.RUSAGE_CHILDREN)
     return used.ru_utime + used.ru_stime
 
 
-def _family(pid: int) -> Iterator[int]:
+def family(pid: int) -> Iterator[int]:
     yield pid
     with suppress(OSError):
         for children in list(Path(f"/proc/{pid}/task").glob("*/children")):
             for child in children.read_text().split():
-                yield from _family(int(child))
+                yield from family(int(child))
 
 
 def _memory(pid: int) -> tuple[int, int]:
