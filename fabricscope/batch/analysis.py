@@ -12,11 +12,10 @@ import polars as pl
 
 from fabricscope.analytics.bandwidth_tests import BandwidthReport, review_bandwidth_tests
 from fabricscope.analytics.lossless import record_lossless_queues
-from fabricscope.analytics.tail_spool import TailSpool
 from fabricscope.batch.agreement import check_against_store
 from fabricscope.batch.engines.base import Engine, Verdict
 from fabricscope.batch.engines.local import LocalEngine
-from fabricscope.batch.extent import extend
+from fabricscope.batch.extent import Coverage, extend
 from fabricscope.batch.notes import notes_on_analysis
 from fabricscope.batch.reconciling import Rediagnosis, reconcile
 from fabricscope.batch.replay import diagnose_batches
@@ -29,11 +28,11 @@ from fabricscope.ingest.store.analyses import Analysed, analyses, record_earlier
 from fabricscope.model.errors import InputError
 from fabricscope.model.incident import Incident, by_harm
 from fabricscope.model.schema import Batch, concat
-from fabricscope.model.tables import BANDWIDTH_TESTS, COLLECTIVES, LINKS, REJECTS, TABLES
+from fabricscope.model.tables import BANDWIDTH_TESTS, LINKS, REJECTS, TABLES
 from fabricscope.model.units import format_time
 from fabricscope.recorder import Recorder
 
-_REJECTS_SHOWN = 5
+Start = Callable[[Config, Recorder, Coverage], Engine]
 
 
 @dataclass(frozen=True)
@@ -111,9 +110,15 @@ def analyze_files(
     def again() -> Iterable[Batch] | None:
         return clocks.through(batches(), correct=False) if clocks.conclude() else None
 
-    analysis = _analyze(
-        clocks.through(batches(), correct=False), config, opened, engine, workers, inputs.has_text, again
-    )
+    if engine == "ray":
+        from fabricscope.batch.engines.on_ray import RayEngine
+
+        # Its workers read the timed rows.
+        given: Iterable[Batch] = [inputs.static, *inputs.begin()]
+        start: Start = partial(RayEngine, inputs, clocks, opened, workers, progress)
+    else:
+        given, start = clocks.through(batches(), correct=False), _local
+    analysis = _analyze(given, config, opened, start, inputs.has_text, again)
     analysis.notes[:0] = inputs.notes + doubts + clocks.notes
     return analysis
 
@@ -121,7 +126,7 @@ def analyze_files(
 def analyze_batches(batches: Iterable[Batch], config: Config, store: Store | None = None) -> Analysis:
     """`batches` come in rising event time, but for wrong clocks, and the tables without a time first."""
     clocks = RecordedClocks()
-    analysis = _analyze(clocks.through(batches, correct=True), config, store, "local", None)
+    analysis = _analyze(clocks.through(batches, correct=True), config, store, _local)
     analysis.notes.extend(clocks.notes)
     return analysis
 
@@ -130,27 +135,23 @@ def _analyze(
     batches: Iterable[Batch],
     config: Config,
     store: Store | None,
-    engine: str,
-    workers: int | None,
+    start: Start,
     from_text: bool = False,
     corrected: Callable[[], Iterable[Batch] | None] = lambda: None,
 ) -> Analysis:
     """`corrected` gives the batches once more, if their end has shown a clock to be wrong."""
-    rejects, own, described = REJECTS.empty(), Analysed(from_text=from_text), list[Batch]()
+    own, described = Analysed(from_text=from_text), list[Batch]()
     if store:
         record_earlier_rows(store)
     with ExitStack() as stack:
-        recorder, spool = stack.enter_context(closing(Recorder(config, store))), stack.enter_context(TailSpool())
-        running = stack.enter_context(closing(_engine(engine, config, recorder, store, workers)))
+        recorder, seen = stack.enter_context(closing(Recorder(config, store))), stack.enter_context(Coverage(own))
+        running = stack.enter_context(closing(start(config, recorder, seen)))
         before = recorder.static
         for batch in batches:
-            extend(own, batch)
+            seen.note(batch)
             described.append({name: rows for name, rows in batch.items() if name in before})
-            if COLLECTIVES.name in batch:
-                spool.add(batch[COLLECTIVES.name])
-            rejects = pl.concat([rejects, batch.get(REJECTS.name, REJECTS.empty())]).head(_REJECTS_SHOWN)
             running.push(batch)
-        verdict, tails = running.finish(), spool.result()
+        verdict, tails = running.finish(), seen.tails()
     if second_reading := corrected():
         verdict = diagnose_batches(chain([recorder.static], map(partial(extend, own), second_reading)), config)
     own.devices, own.interval_ns = recorder.tally.devices, recorder.tally.interval_ns
@@ -166,7 +167,7 @@ def _analyze(
         incidents=verdict.incidents,
         tails=tails,
         rows={name: rows[name] for name in (*TABLES, REJECTS.name) if rows[name]},
-        rejects=rejects,
+        rejects=seen.rejects,
         detectors=verdict.detectors,
         bandwidth_tests=review_bandwidth_tests(tests) if rows[BANDWIDTH_TESTS.name] else None,
         notes=notes_on_analysis(recorder.topology, recorder.tally, verdict, reported, own.jobs)
@@ -203,9 +204,5 @@ def _told(one: Rediagnosis) -> str:
     return f"The store already had part of this recording, so the whole was diagnosed again{when}."
 
 
-def _engine(name: str, config: Config, recorder: Recorder, store: Store | None, workers: int | None) -> Engine:
-    if name == "local":
-        return LocalEngine(config, recorder)
-    from fabricscope.batch.engines.on_ray import RayEngine
-
-    return RayEngine(config, recorder, store, workers)
+def _local(config: Config, recorder: Recorder, _: Coverage) -> Engine:
+    return LocalEngine(config, recorder)

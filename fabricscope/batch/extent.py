@@ -1,12 +1,51 @@
 """Notes, as an input's batches pass, which times and names it covers."""
 
+from typing import Self
+
 import numpy as np
 import polars as pl
 
+from fabricscope.analytics.tail_spool import TailSpool
 from fabricscope.ingest.event_time.times import AHEAD
 from fabricscope.ingest.store.analyses import LONGEST_SILENCE_NS, Analysed, Span, WrongClock, joined
 from fabricscope.model.schema import Batch
-from fabricscope.model.tables import COLLECTIVES, EVENTS, PROBES, TABLES
+from fabricscope.model.tables import COLLECTIVES, EVENTS, PROBES, REJECTS, TABLES
+
+_REJECTS_SHOWN = 5
+
+
+class Coverage:
+    """Also keeps the first few rejects, and the timings that tails are worked out from."""
+
+    def __init__(self, own: Analysed) -> None:
+        self.own, self.rejects = own, REJECTS.empty()
+        self._spool, self._tails = TailSpool(), list[pl.DataFrame]()
+
+    def note(self, batch: Batch) -> None:
+        extend(self.own, batch)
+        if COLLECTIVES.name in batch:
+            self._spool.add(batch[COLLECTIVES.name])
+        if REJECTS.name in batch:
+            self.rejects = pl.concat([self.rejects, batch[REJECTS.name]]).head(_REJECTS_SHOWN)
+
+    def add(self, other: Analysed, rejects: pl.DataFrame, tails: pl.DataFrame) -> None:
+        """What another noted of other devices and jobs."""
+        own = self.own
+        own.spans, own.untimed = joined([*own.spans, *other.spans]), own.untimed or other.untimed
+        own.clocks += other.clocks
+        for name in ("jobs", "hosts", "loggers", "probers"):
+            getattr(own, name).update(getattr(other, name))
+        self.note({REJECTS.name: rejects})
+        self._tails.append(tails)
+
+    def tails(self) -> pl.DataFrame:
+        return pl.concat([self._spool.result(), *self._tails]).sort("job", maintain_order=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._spool.close()
 
 
 def extend(analysed: Analysed, batch: Batch) -> Batch:

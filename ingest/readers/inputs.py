@@ -10,8 +10,9 @@ import polars as pl
 from fabricscope.ingest.readers import registry
 from fabricscope.ingest.readers.folders import details_given, details_in, size_of, table_named, walk
 from fabricscope.ingest.readers.formats import delimited, history, ib_sysfs, parquet
-from fabricscope.ingest.readers.merge import Load, TimeMerge
+from fabricscope.ingest.readers.merge import TimeMerge
 from fabricscope.ingest.readers.names import Names
+from fabricscope.ingest.readers.pieces import APART, Counted, Piece, Sifter, load_numbered, numbered, with_source
 from fabricscope.ingest.readers.prometheus import servers
 from fabricscope.ingest.readers.prometheus.client import Server
 from fabricscope.ingest.readers.reading import InputReading, Session, safe_text
@@ -19,14 +20,13 @@ from fabricscope.ingest.readers.recorded_clocks import RecordedClocks
 from fabricscope.ingest.readers.report import Report, notes_on, nothing_read, place_of_reject
 from fabricscope.ingest.readers.settings import ReaderSettings
 from fabricscope.ingest.readers.source import Source
-from fabricscope.ingest.readers.time_range import period_of, within
-from fabricscope.ingest.validation.conflicts import COUNTED, SOURCE, CounterCheck, cabling_conflict
+from fabricscope.ingest.readers.time_range import period_of
+from fabricscope.ingest.validation.conflicts import cabling_conflict
 from fabricscope.model.errors import FabricscopeError, InputError
 from fabricscope.model.schema import Batch, Table, concat
 from fabricscope.model.tables import DEVICES, LINKS, REJECTS, TABLES
 
 _MOST_REJECTS = 200_000
-_APART = "Analyse or send each capture by itself"
 
 Progress = Callable[[int, int | None], None]
 
@@ -63,7 +63,7 @@ class Inputs:
         """The place in `reports` of the file whose rows are coming."""
         self._links: dict[str, list[pl.DataFrame]] = {}
         """By capture: a file with a table's name, or else a folder."""
-        self._capture, self._counters = "", CounterCheck(_APART)
+        self._capture, self.sifter = "", Sifter(self._period, self._names, None)
 
     @property
     def notes(self) -> list[str]:
@@ -73,7 +73,7 @@ class Inputs:
     @property
     def general_notes(self) -> list[str]:
         """Those that are about no one file."""
-        notes = [*self._session.notes, *self._counters.notes]
+        notes = [*self._session.notes, *self.sifter.counters.notes]
         if matched := self._names.matched:
             name, known = min(matched.items())
             notes.append(
@@ -85,18 +85,28 @@ class Inputs:
 
     def batches(self) -> Iterator[Batch]:
         """In rising event time, with all rows of one timestamp in one batch."""
+        yield from self.begin()
+        merged = self._merge.batches()
+        yield from filter(None, map(self.sifter, self._clocks.in_true_order(merged) if self._clocks else merged))
+        self.end()
+
+    def begin(self) -> list[Batch]:
+        """Starts a reading, and returns the rejects so far. Whoever reads the `pieces` must do as `batches` does."""
         for report in self._deferred:
             report.rows.clear()
             report.rejected = 0
-        if self._rejects:
-            yield {REJECTS.name: pl.concat(self._rejects)}
-        timed, self._counters = False, CounterCheck(_APART)
-        merged = self._merge.batches()
-        for batch in self._clocks.in_true_order(merged) if self._clocks else merged:
-            if batch := within(batch, *self._period):
-                timed |= list(batch) != [REJECTS.name]
-                yield self._compared(self._names.apply(batch))
-        if self._period != (None, None) and not timed:
+        sources = None if self._session.assume else [report.source for report in self.reports]
+        self.sifter = Sifter(self._period, self._names, sources)
+        return [{REJECTS.name: pl.concat(self._rejects)}] if self._rejects else []
+
+    def pieces(self) -> Iterator[Piece]:
+        for first_ns, load, unread in self._merge.pieces():
+            own, report = (load.load, load.report) if isinstance(load, Counted) else (load, None)
+            yield Piece(first_ns, own, unread, report)
+
+    def end(self) -> None:
+        """Raises if the reading found nothing."""
+        if self._period != (None, None) and not self.sifter.kept_any:
             raise InputError("no sample lies in the time range of --from and --to")
         for report in self._deferred:
             if report.rejected and not report.rows.total() and not self._session.assume:
@@ -141,16 +151,11 @@ class Inputs:
         if len(self._links) > 1 and not self._session.assume:
             captures = {name: self._names.among_themselves(pl.concat(rows)) for name, rows in self._links.items()}
             if conflict := cabling_conflict(captures):
-                raise InputError(f"{conflict}. {_APART}, or name the links that hold with --topology")
-
-    def _compared(self, batch: Batch) -> Batch:
-        for name in () if self._session.assume else sorted(batch.keys() & COUNTED):
-            self._counters.among(TABLES[name], batch[name], [report.source for report in self.reports])
-        return {name: rows.drop(SOURCE, strict=False) for name, rows in batch.items()}
+                raise InputError(f"{conflict}. {APART}, or name the links that hold with --topology")
 
     def _end_recording(self) -> None:
         if self._clocks:
-            self._merge.add(_numbered(self._source, self._clocks.end()))
+            self._merge.add(numbered(self._source, self._clocks.end()))
 
     def _take_static(self) -> Batch:
         static, self._static = concat(self._static), []
@@ -173,7 +178,7 @@ class Inputs:
             self.has_text = True
             self.total_rows = (self.total_rows or 0) + sum(frame.height for frame in timed.values())
             self._merge.add(
-                _numbered(self._source, self._clocks.correct(timed, reject=False) if self._clocks else timed)
+                numbered(self._source, self._clocks.correct(timed, reject=False) if self._clocks else timed)
             )
 
     def _read_path(self, path: Path, given: dict[str, str], table: Table | None) -> None:
@@ -212,7 +217,7 @@ class Inputs:
     def _read_store(self, location: str, untimed_only: bool) -> None:
         reading = InputReading(self._session, location)
         self.reports.append(reading.report)
-        self._capture, number = location, partial(_with_source, len(self.reports) - 1)
+        self._capture, number = location, partial(with_source, len(self.reports) - 1)
         counts = history.read(location, reading, None if untimed_only else self._merge, self._period, number)
         reading.report.rows.update(counts)
         self.total_rows = (self.total_rows or 0) + sum(counts.values())
@@ -258,7 +263,7 @@ class Inputs:
         if parquet.recognises(source):
             pieces = parquet.read(source, reading)
             for first_ns, count, load in pieces:
-                self._merge.defer(first_ns, partial(_loaded, self._source, load))
+                self._merge.defer(first_ns, Counted(partial(load_numbered, self._source, load), reading.report))
                 self.total_rows = (self.total_rows or 0) + count
                 reading.report.rows["(unread)"] += count
             self._deferred += [reading.report] if pieces else []
@@ -283,18 +288,6 @@ class Inputs:
             empty = sorted(self.reports, key=lambda report: not report.formats)
         if empty:
             raise nothing_read(empty[0])
-
-
-def _with_source(source: int, rows: pl.DataFrame) -> pl.DataFrame:
-    return rows.with_columns(pl.lit(source, pl.UInt32).alias(SOURCE))
-
-
-def _numbered(source: int, batch: Batch) -> Batch:
-    return {name: _with_source(source, rows) if name in COUNTED else rows for name, rows in batch.items()}
-
-
-def _loaded(source: int, load: Load) -> Batch:
-    return _numbered(source, load())
 
 
 def open_inputs(

@@ -12,7 +12,7 @@ from itertools import count
 import numpy as np
 import polars as pl
 
-from fabricscope.ingest.event_time.times import AFTER_ALL, sort_times
+from fabricscope.ingest.event_time.times import AFTER_ALL, BEFORE_ALL, sort_times
 from fabricscope.model.errors import UnavailableError
 from fabricscope.model.schema import Batch, concat
 from fabricscope.model.tables import REJECTS, TABLES
@@ -70,14 +70,32 @@ class TimeMerge:
         """Like `defer`, for rows whose pieces are not even listed before their turn."""
         self._pieces.append(_Piece(first_ns, next(self._numbers), dict, parts=parts))
 
+    def pieces(self) -> Iterator[tuple[int, Load, bool]]:
+        """For others to merge: each piece's first time, in rising order, its load, and whether it is deferred."""
+        if self._held:
+            yield BEFORE_ALL, partial(concat, self._held), False
+        waiting = sorted(self._pieces)
+        while waiting:
+            if (piece := self._next(waiting)).load is not dict:
+                yield piece.first_ns, piece.load, not piece.spilled
+
+    def take_before(self, time_ns: int) -> Iterator[Batch]:
+        """As `batches`, but only the rows before that time, which are then gone. The others stay, and more may come."""
+        due = TimeMerge(self._batch_rows)
+        due._pieces, due._numbers = [one for one in self._pieces if one.first_ns < time_ns], self._numbers
+        self._pieces = [one for one in self._pieces if one.first_ns >= time_ns]
+        due._held, due._held_rows, self._held, self._held_rows = self._held, self._held_rows, [], 0
+        for batch in due.batches():
+            ready, rest = _split(batch, time_ns)
+            self.add(rest)
+            if ready:
+                yield ready
+
     def batches(self) -> Iterator[Batch]:
         waiting = sorted(self._pieces)
         held, arrived, fresh = list(self._held), self._held_rows, self._held_rows
         while waiting:
-            piece = heapq.heappop(waiting)
-            for first_ns, load in piece.parts():
-                heapq.heappush(waiting, _Piece(max(first_ns, piece.first_ns), next(self._numbers), load))
-            batch = piece.load()
+            batch = (piece := self._next(waiting)).load()
             if REJECTS.name in batch:
                 yield {REJECTS.name: batch.pop(REJECTS.name)}
             held.append(batch)
@@ -100,6 +118,12 @@ class TimeMerge:
         yield from self._cut(timed)
         for name, frame in untimed.items():
             yield from ({name: part} for part in frame.sort("seq", maintain_order=True).iter_slices(self._batch_rows))
+
+    def _next(self, waiting: list[_Piece]) -> _Piece:
+        piece = heapq.heappop(waiting)
+        for first_ns, load in piece.parts():
+            heapq.heappush(waiting, _Piece(max(first_ns, piece.first_ns), next(self._numbers), load))
+        return piece
 
     def _cut(self, rows: Batch) -> Iterator[Batch]:
         """Sorted rows as batches of about equal size, never cut inside a timestamp."""

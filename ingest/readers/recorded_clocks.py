@@ -57,7 +57,7 @@ class RecordedClocks:
         """Of batches that are sorted by time. The first reading is only surveyed; see `conclude`."""
         if not self._offsets:
             self._spans = {}
-            yield from map(self._survey, batches)
+            yield from map(self.survey, batches)
             return
         merge = TimeMerge()
         for batch in batches:
@@ -74,16 +74,25 @@ class RecordedClocks:
             self._found |= found
         return bool(self._offsets)
 
-    def _survey(self, batch: Batch) -> Batch:
+    def add(self, other: "RecordedClocks") -> None:
+        """What another found among other devices."""
+        self._found |= other._found
+        for name, spans in other._spans.items():
+            self._widen(name, spans)
+
+    def survey(self, batch: Batch) -> Batch:
         for name in [name for name in batch.keys() & TABLES if TABLES[name].shape == "samples"]:
             rows, at = batch[name], pl.col("at")
             seen = pl.DataFrame(
                 {"device": rows[str(TABLES[name].partition_key)], "at": event_times(TABLES[name], rows)}
             )
             spans = seen.group_by("device").agg(first=at.min(), last=at.max(), polls=(at // _PERIOD_NS).n_unique())
-            spans = pl.concat([self._spans.get(name, spans.clear()), spans])
-            self._spans[name] = spans.group_by("device").agg(pl.min("first"), pl.max("last"), pl.sum("polls"))
+            self._widen(name, spans)
         return batch
+
+    def _widen(self, table: str, spans: pl.DataFrame) -> None:
+        spans = pl.concat([self._spans.get(table, spans.clear()), spans])
+        self._spans[table] = spans.group_by("device").agg(pl.min("first"), pl.max("last"), pl.sum("polls"))
 
     def _with_offsets(self, table: str, rows: pl.DataFrame) -> pl.DataFrame:
         if table not in self._offsets:

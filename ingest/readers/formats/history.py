@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import polars as pl
 
@@ -64,20 +64,21 @@ def defer_files(
     """Leaves the columns of `table` to `merge`. `prepare` may move rows back in time by up to `early_ns`."""
 
     def row_groups(file: pl.DataFrame) -> Iterator[tuple[int, Load]]:
-        dataset = folder.dataset_of(file)
         with _reading(folder):
-            for fragment in dataset.get_fragments():
-                for group in fragment.split_by_row_group():
-                    lowest = group.row_groups[0].statistics.get(table.time, {}).get("min")
-                    yield (lowest or 0) - early_ns, partial(load, group, dataset.schema)
-
-    def load(group: Any, schema: Any) -> Batch:
-        with _reading(folder):
-            rows = prepare(pl.DataFrame(group.to_table(schema, list(table.schema))))
-        return {table.name: rows} if rows.height else {}
+            for group in next(folder.dataset_of(file).get_fragments()).row_groups:
+                lowest = group.statistics.get(table.time, {}).get("min")
+                yield (lowest or 0) - early_ns, partial(_load, folder, file, group.id, table, prepare)
 
     for file in files.iter_slices(1):
         merge.defer_parts((file[f"min.{table.time}"].item() or 0) - early_ns, partial(row_groups, file))
+
+
+def _load(folder: "DeltaFolder", file: pl.DataFrame, row_group: int, table: Table, prepare: Prepare) -> Batch:
+    dataset = folder.dataset_of(file)
+    with _reading(folder):
+        group = next(dataset.get_fragments()).subset(row_group_ids=[row_group])
+        rows = prepare(pl.DataFrame(group.to_table(dataset.schema, list(table.schema))))
+    return {table.name: rows} if rows.height else {}
 
 
 @contextmanager

@@ -30,7 +30,7 @@ def read(source: Source, reading: InputReading) -> list[Deferred]:
 
     try:
         metadata = pq.read_metadata(source.path)
-        scan = pl.scan_parquet(source.path, glob=False, hive_partitioning=False)
+        scan = pl.scan_parquet(source.path.absolute(), glob=False, hive_partitioning=False)
         titles = scan.collect_schema().names()
         table = rows.table_of(titles, reading.table)
         if table is None:
@@ -51,7 +51,7 @@ def read(source: Source, reading: InputReading) -> list[Deferred]:
             (
                 _earliest(lows, first.dtypes[0], spelling),
                 count,
-                partial(_load, reading, table, scan, start, count, spelling),
+                partial(_load, reading.report.source, table, scan, start, count, spelling),
             )
             for start, count, lows in _runs(metadata, leaves.index(titles[columns[table.time]]))
         ]
@@ -84,14 +84,12 @@ def _earliest(lows: list[Any], dtype: pl.DataType, spelling: Spelling) -> int:
     return min(low or 0 for low in times(pl.Series(lows, dtype=pl.Int64), spelling))
 
 
-def _load(reading: InputReading, table: Table, scan: pl.LazyFrame, start: int, count: int, spelling: Spelling) -> Batch:
+def _load(source: str, table: Table, scan: pl.LazyFrame, start: int, count: int, spelling: Spelling) -> Batch:
     try:
         frame = scan.slice(start, count).collect()
     except _DAMAGE as error:
-        raise InputError(f"{reading.report.source}: {_damaged(error)}") from None
-    batch = conform(table, frame, reading.report.source, start + 1, spelling)
-    reading.report.count(batch)
-    return batch
+        raise InputError(f"{source}: {_damaged(error)}") from None
+    return conform(table, frame, source, start + 1, spelling)
 
 
 def _damaged(error: BaseException) -> InputError:
