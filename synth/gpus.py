@@ -7,10 +7,10 @@ import polars as pl
 
 from fabricscope.model.schema import Batch
 from fabricscope.model.tables import EVENTS, GPUS
-from fabricscope.model.topology import Floats, Ints
+from fabricscope.model.topology import Floats, Ints, Mask
 from fabricscope.model.units import SECOND
 from fabricscope.synth.wear.part import WornPart
-from fabricscope.synth.workload.jobs import Job
+from fabricscope.synth.workload.training import Training
 from fabricscope.synth.world import World
 
 PCI = "0000:1b:00"
@@ -21,15 +21,17 @@ IDLE, POWER_CAP, THERMAL = 0x1, 0x4, 0x20
 class Gpus:
     """Arrays are by device."""
 
-    def __init__(self, world: World, jobs: list[Job]) -> None:
+    def __init__(self, world: World, jobs: list[Training]) -> None:
         self._world, self._jobs, self._rng = world, jobs, world.rng("gpus")
         self._hosts = np.unique(np.concatenate([np.empty(0, np.int64), *(job.hosts for job in jobs)]))
+        self._hosts = world.hardware.hosts if world.spec.cluster else self._hosts
         self._interval_ns = world.spec.telemetry.gpu_interval or max(world.spec.sample_interval, SECOND)
         self._due_ns = 0
         self._samples: list[dict[str, Any]] = []
         self._events: list[dict[str, Any]] = []
         n_devices = world.topology.n_devices
         self.throttled_by: Floats = np.ones(n_devices)
+        self.off: Mask = np.zeros(n_devices, np.bool_)
         self.last_xid: Ints = np.zeros(n_devices, np.int64)
         self.uncorrected: Ints = np.zeros(n_devices, np.int64)
         repaired = world.rng("worn gpus").permutation(self._hosts)[: world.spec.wear.old_xids]
@@ -59,6 +61,7 @@ class Gpus:
         self._samples.append(
             {
                 "ts_ns": np.full(len(hosts), now_ns),
+                "on": ~self.off[hosts],
                 "utilization": busy.astype(np.float64),
                 "temperature_c": np.where(hot, 88, np.where(busy, 66, 34)) + self._rng.integers(4, size=len(hosts)),
                 "clock_mhz": np.where(busy, working_mhz / self.throttled_by[hosts], IDLE_MHZ).round(),
@@ -76,5 +79,5 @@ class Gpus:
             names = self._world.topology.devices["device"].gather(np.tile(self._hosts, len(samples)))
             rows = pl.DataFrame({name: np.concatenate([one[name] for one in samples]) for name in samples[0]})
             address = int(PCI.replace(":", ""), 16)
-            batch[GPUS.name] = GPUS.complete(rows.with_columns(device=names, gpu=0, pci_address=address))
+            batch[GPUS.name] = GPUS.complete(rows.with_columns(device=names, gpu=0, pci_address=address).filter("on"))
         return {name: rows.with_columns(pl.col("ts_ns") + epoch_ns) for name, rows in batch.items()}

@@ -27,7 +27,7 @@ class Outcome:
 
 def outcome_of(simulation: Simulation) -> Outcome:
     world = simulation.world
-    counters, queues = world.network.counters, world.network.queues
+    counters, queues = world.counters(), world.network.queues
     steps = [time for job in simulation.jobs for time in job.step_times]
     p50, p99 = np.quantile(steps, [0.5, 0.99]).tolist() if steps else (None, None)
     sent = counters[:, state.SENT]

@@ -40,6 +40,11 @@ def scenario_names() -> list[str]:
     return sorted(entry.name.removesuffix(".yaml") for entry in _LIBRARY.iterdir() if entry.name.endswith(".yaml"))
 
 
+def scored_names() -> list[str]:
+    """The short scenarios, each with known faults or none, that detectors are scored on."""
+    return [name for name in scenario_names() if not name.startswith(("demo", "production"))]
+
+
 def describe(name: str) -> tuple[str, list[str]]:
     """What a built-in scenario shows, and the presets that it is meant for."""
     document, _ = _document(name, Path())

@@ -8,11 +8,14 @@ import numpy as np
 import polars as pl
 
 from fabricscope.model.errors import InputError
-from fabricscope.model.schema import Batch
+from fabricscope.model.schema import Batch, concat
 from fabricscope.model.tables import COLLECTIVES, PLACEMENT, PROBES
+from fabricscope.model.topology import Ints
 from fabricscope.model.units import SECOND
+from fabricscope.synth.cluster.failures import Failures
+from fabricscope.synth.cluster.scheduler import Scheduler
 from fabricscope.synth.faults import INCIDENT_KINDS, PLANNERS
-from fabricscope.synth.faults.stage import Stage, TrueFault
+from fabricscope.synth.faults.stage import Effect, Stage, TrueFault
 from fabricscope.synth.gpus import Gpus
 from fabricscope.synth.hardware import Hardware
 from fabricscope.synth.probes import Prober
@@ -25,6 +28,7 @@ from fabricscope.synth.wear.routine import Routine
 from fabricscope.synth.workload.jobs import Job
 from fabricscope.synth.workload.placement import domains_of, place
 from fabricscope.synth.workload.traffic import Replay, Stream
+from fabricscope.synth.workload.training import Training
 from fabricscope.synth.world import World
 
 FOREVER = 2**61
@@ -56,7 +60,15 @@ class Simulation:
         world = self.world = World(Hardware(topology, spec), self.seed)
         domains = domains_of(topology)
         placed, spare = place(world, domains[0])
-        self.jobs = [Job(world, job, hosts, domains) for job, hosts in zip(spec.jobs, placed, strict=True)]
+        self.worn: list[WornPart] = []
+        """The worn parts, and the breaks that jobs have taken so far."""
+        self._onsets_ns: list[int] = []
+        self._routines: list[Routine] = []
+        scheduler = self._scheduler = spec.cluster and Scheduler(world, spec.cluster, self.epoch_ns, self._routine_for)
+        listed: list[Training] = [Job(world, one, hosts, domains) for one, hosts in zip(spec.jobs, placed, strict=True)]
+        self.jobs = scheduler.jobs if scheduler else listed
+        """A cluster has only those that are running."""
+        self._first_jobs = scheduler.take_rows() if scheduler else {}
         busy = np.concatenate([spare[:0], *placed])
         for index, traffic in enumerate(spec.traffic):
             Stream(world, index, traffic, busy, spare)
@@ -70,16 +82,21 @@ class Simulation:
         self._collector, self._prober, self._gpus = Collector(world), Prober(world), Gpus(world, self.jobs)
         if spec.switch.watchdog:
             Watchdog(world)
-        self._stage = Stage(world, self._collector, self._gpus, self.jobs, spare, domains[0], world.rng("faults"))
-        self.worn: list[WornPart] = [*self._collector.worn, *self._gpus.worn]
-        """The worn parts, and the breaks that jobs have taken so far."""
-        self._onsets_ns: list[int] = []
-        takes_breaks = spec.wear.evaluate_every or spec.wear.checkpoint_every or spec.wear.restart_every
-        self._routines = [
-            Routine(world, job, self._onsets_ns, self.worn, self.epoch_ns) for job in self.jobs if takes_breaks
-        ]
+
+        def find_spare() -> Ints:
+            return scheduler.hosts[scheduler.idle].ravel() if scheduler else spare
+
+        self._stage = Stage(world, self._collector, self._gpus, self.jobs, find_spare, domains[0], world.rng("faults"))
+        self.worn += [*self._collector.worn, *self._gpus.worn]
+        if spec.wear.evaluate_every or spec.wear.checkpoint_every or spec.wear.restart_every:
+            self._routines = list(map(self._routine_for, listed))
+        if scheduler and spec.cluster:
+            Failures(self._stage, scheduler, spec.cluster, self._start)
         for index, fault in enumerate(spec.faults):
             self._schedule(fault, f"faults[{index}]")
+
+    def _routine_for(self, job: Training) -> Routine:
+        return Routine(self.world, job, self._onsets_ns, self.worn, self.epoch_ns)
 
     def _schedule(self, fault: Fault, key: str) -> None:
         topology = self.world.topology
@@ -99,15 +116,19 @@ class Simulation:
         self.world.at(fault.start + delay, partial(self._begin, fault, end, f"{self.scenario.name}: {key}"))
 
     def _begin(self, fault: Fault, end_ns: int | None, key: str) -> None:
-        stage, world = self._stage, self.world
         try:
-            effect = PLANNERS[fault.kind](stage, fault)
+            effect = PLANNERS[fault.kind](self._stage, fault)
         except InputError as error:
             raise InputError(f"{key}: {fault.kind}: {error}") from None
-        ends = [world.topology.device_id(effect.where[end]) for end in ("device", "peer_device") if end in effect.where]
-        stage.taken += ends
-        for routine in self._routines if fault.kind in INCIDENT_KINDS else ():
+        routines = [attempt.routine for attempt in self._scheduler.attempts] if self._scheduler else self._routines
+        for routine in routines if fault.kind in INCIDENT_KINDS else ():
             routine.hold(effect.where, end_ns)
+        self._start(fault.kind, effect, end_ns)
+
+    def _start(self, kind: str, effect: Effect, end_ns: int | None) -> None:
+        stage, world, ids = self._stage, self.world, self.world.topology.device_ids
+        ends = [ids[name] for end in ("device", "peer_device") if (name := effect.where.get(end)) in ids]
+        stage.taken += ends
         effect.begin()
 
         def finish() -> None:
@@ -117,14 +138,17 @@ class Simulation:
 
         if end_ns is not None:
             world.at(end_ns, finish)
-        if fault.kind in INCIDENT_KINDS:
+        if kind in INCIDENT_KINDS:
             start, end = (None if ns is None else self.epoch_ns + ns for ns in (world.now_ns, end_ns))
-            self.truth.append(TrueFault(fault.kind, **effect.where, start_ns=start or 0, end_ns=end))
+            self.truth.append(TrueFault(kind, **effect.where, start_ns=start or 0, end_ns=end))
 
     @cached_property
     def static(self) -> Batch:
-        placement = {PLACEMENT.name: pl.concat(job.placement(self.epoch_ns) for job in self.jobs)} if self.jobs else {}
-        return self._collector.worn_links.added_to(fabric_tables(self.world.hardware)) | placement
+        """A cluster's `jobs` and `placement` change, and `advance` gives the changes."""
+        jobs = self._first_jobs
+        if self.scenario.spec.jobs:
+            jobs = {PLACEMENT.name: pl.concat(job.placement(self.epoch_ns) for job in self.jobs)}
+        return self._collector.worn_links.added_to(fabric_tables(self.world.hardware)) | jobs
 
     @property
     def now_ns(self) -> int:
@@ -150,12 +174,13 @@ class Simulation:
             self._collector.sample()
             self._gpus.sample()
             for job in self.jobs:
-                job.note_stuck(stuck_after)
+                job.report(stuck_after)
         if self.done:
             self.world.run(self.duration_ns)
         batch = self._collector.take_rows(self.epoch_ns, last=self.done) | self._gpus.take_rows(self.epoch_ns)
         batch[COLLECTIVES.name] = pl.concat([COLLECTIVES.empty(), *(job.take_rows(self.epoch_ns) for job in self.jobs)])
         batch[PROBES.name] = self._prober.take_rows(self.epoch_ns)
+        batch = concat([batch, self._scheduler.take_rows()]) if self._scheduler else batch
         return {name: rows for name, rows in batch.items() if rows.height}
 
     @property

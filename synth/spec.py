@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from fabricscope.model.settings import Duration, Settings
-from fabricscope.model.units import MS, SECOND, US
+from fabricscope.model.units import HOUR, MINUTE, MS, SECOND, US
 
 Count = Annotated[int, Field(gt=0)]
 Positive = Annotated[float, Field(gt=0)]
@@ -126,19 +126,47 @@ class Timed(Settings):
         return self
 
 
-class Job(Timed):
+class Training(Timed):
     name: str
-    ranks: Annotated[int, Field(ge=2)] | None = None
-    share: Share = 1
-    """Of all hosts, if `ranks` is not given."""
-    placement: Placement | None = None
     compute: Period = 300 * MS
     jitter: Annotated[float, Field(ge=0, le=1)] = 0.01
     efficiency: Share = 0.95
     """The share of its line rate that a rank can drive."""
     window_bytes: Annotated[int, Field(ge=2**20)] = 64 * 2**20
     """How far a rank may run ahead of the slowest."""
+
+
+class Job(Training):
+    ranks: Annotated[int, Field(ge=2)] | None = None
+    share: Share = 1
+    """Of all hosts, if `ranks` is not given."""
+    placement: Placement | None = None
     collectives: Annotated[list[Collective], Field(min_length=1)]
+
+
+CauseName = Literal["gpu", "heat", "gpu_bus", "cable", "nic_speed", "nic_bus", "server", "unknown", "check"]
+
+
+class Cluster(Settings):
+    """A scheduler that keeps the nodes busy, and nodes that fail. It takes the place of `jobs`."""
+
+    step: Annotated[Duration, Field(ge=MS)] = 10 * SECOND
+    job_length: Period = 8 * HOUR
+    """Like `repair`, the median."""
+    time_limit: Period = 24 * HOUR
+    largest_job: Share = 0.25
+    spare_nodes: Annotated[int, Field(ge=0)] = 2
+    """Only requeued jobs may take them."""
+    fault_rate: Annotated[float, Field(ge=0, le=10**6)] = 1
+    """Times that of a real cluster."""
+    causes: list[CauseName] = Field(default_factory=list)
+    """Empty for all."""
+    timeout: Period = 10 * MINUTE
+    noticed_after: Period = 30 * MINUTE
+    repair: Period = 20 * HOUR
+    first_job: Count = 1001
+    end: Period | None = None
+    """When every job is cancelled, and no more come."""
 
 
 class Traffic(Timed):
@@ -317,6 +345,7 @@ class Spec(Settings):
     """Consecutive ranks under each leaf, in a striped placement."""
     flows: str | None = None
     jobs: list[Job] = Field(default_factory=list)
+    cluster: Cluster | None = None
     traffic: list[Traffic] = Field(default_factory=list)
     probes: Probes = Probes()
     faults: list[Fault] = Field(default_factory=list)
@@ -328,6 +357,8 @@ class Spec(Settings):
     def _consistent(self) -> Self:
         if len({job.name for job in self.jobs}) < len(self.jobs):
             raise ValueError("jobs: two have the same name")
+        if self.jobs and self.cluster:
+            raise ValueError("cluster: its scheduler makes the jobs, so leave `jobs` out")
         if len({kind.queue for kind in self.classes.values()}) < len(self.classes):
             raise ValueError("classes: two use the same queue")
         for index, traffic in enumerate(self.traffic):

@@ -147,8 +147,9 @@ class Collector:
 
     def _queue_columns(self) -> Columns:
         world, network = self._world, self._world.network
-        own, packet = network.counters.T, world.hardware.packet
-        facing = network.counters[world.queues_of(np.arange(world.topology.n_ports) ^ 1)].T
+        counters = world.counters()
+        own, packet = counters.T, world.hardware.packet
+        facing = counters[world.queues_of(np.arange(world.topology.n_ports) ^ 1)].T
         at_switch = np.where(network.queues["at_host"], np.nan, 1.0)
         pfc = np.where(network.queues["flow_control"] == state.PFC, 1.0, np.nan)
         columns = {
@@ -177,7 +178,7 @@ class Collector:
     def _port_columns(self) -> Columns:
         world, hardware, transport = self._world, self._world.hardware, self._world.spec.transport
         peer = np.arange(world.topology.n_ports) ^ 1
-        own = world.network.counters.reshape(len(peer), -1, state.N_COUNTERS).sum(axis=1).T
+        own = world.counters().reshape(len(peer), -1, state.N_COUNTERS).sum(axis=1).T
         facing, at_host = own[:, peer], np.where(hardware.at_host, 1.0, np.nan)
         # Bit errors come with time, whatever the load, since an idle link sends codewords too.
         uncorrected = world.bit_errors[peer] * hardware.rate / hardware.packet

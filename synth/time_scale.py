@@ -31,6 +31,7 @@ def scaled(spec: Spec) -> Spec:
     ]
     changes = {
         "jobs": jobs,
+        "cluster": spec.cluster and longer(spec.cluster, "step"),
         "traffic": [longer(_with_habit(one), "start", "end", "burst", "every") for one in spec.traffic],
         # A fault's spread is scaled when its delay is drawn.
         "faults": [longer(fault, "start", "end") for fault in spec.faults],

@@ -11,6 +11,7 @@ import numpy as np
 from fabricscope.model.topology import Floats, Ints, Mask
 from fabricscope.synth.engine import state
 from fabricscope.synth.engine.clock import Clock
+from fabricscope.synth.engine.coasting import Coasting
 from fabricscope.synth.engine.network import Route
 from fabricscope.synth.hardware import Hardware
 from fabricscope.synth.routes import Flow, Router
@@ -26,9 +27,13 @@ class World:
         salt = int(self.rng("fabric").integers(2**62))
         self.network = hardware.network(salt)
         self.clock = Clock(self.network, self.rng("clock"), self.spec.engine.fast_forward)
+        self.coasting = Coasting(self.network, self.clock, self.spec.engine.fast_forward)
         self.router = Router(hardware, salt)
         self.flows: list[Flow] = []
         self.routes: list[Route] = []
+        self.serials: list[int] = []
+        """Of each flow: the number that switches hash, which stays when others are retired."""
+        self._next_serial = itertools.count()
         self.routing_version = 0
         n_ports = self.topology.n_ports
         self.transitions: Ints = np.zeros(n_ports, np.int64)
@@ -66,6 +71,14 @@ class World:
     def up(self) -> Mask:
         return self._breaks == 0
 
+    def counters(self) -> Floats:
+        """The engine's, with the bytes that have coasted."""
+        if (coasted := self.coasting.sent()) is None:
+            return self.network.counters
+        counters = self.network.counters.copy()
+        counters[:, state.SENT] += coasted
+        return counters
+
     def at(self, when_ns: float, action: Action) -> None:
         heapq.heappush(self._agenda, (math.ceil(when_ns), next(self._order), action))
 
@@ -89,7 +102,9 @@ class World:
         """Declares flows that start together, none more than `window` bytes ahead of the slowest."""
         self.flows += flows
         self._pending.append((len(flows), window))
-        return len(self.network.transfers) + len(self._pending) - 1
+        self.serials += itertools.islice(self._next_serial, len(flows))
+        self.coasting.others.add(number := len(self.network.transfers) + len(self._pending) - 1)
+        return number
 
     def install(self) -> None:
         """Routes the transfers that have been declared since the last call."""
@@ -107,7 +122,7 @@ class World:
             [count for count, _ in self._pending], [window for _, window in self._pending], records
         )
         self._pending.clear()
-        self.routes += [self.router.route(number, flow) for number, flow in enumerate(new, first)]
+        self.routes += map(self.router.route, self.serials[first:], new)
         self.network.set_routes(dict(enumerate(self.routes[first:], first)))
 
     def start(self, transfer: int, when_done: Action, repeats: bool = True) -> None:
@@ -120,7 +135,21 @@ class World:
         flows = self.network.flows[self.flows_of(transfer).start : self.flows_of(transfer).stop]
         flows["size"] = flows["sent"].clip(1)
         self.network.transfers["window"][transfer], self.network.transfers["progress"][transfer] = ENDLESS, 0
+        self.coasting.others.discard(transfer)
         self.clock.forget()
+
+    def retire(self, transfers: range) -> None:
+        """Drops these transfers for good, with whatever they have in the fabric."""
+        self.install()
+        for transfer in sorted(self.network.active.intersection(transfers)):
+            self.clock.stop(transfer)
+        for transfer in transfers:
+            self._when_done.pop(transfer, None)
+            self._delays.pop(transfer, None)
+        self.clock.forget()
+        gone = self.network.remove_transfers(transfers)
+        for column in (self.flows, self.routes, self.serials):
+            del column[gone.start : gone.stop]
 
     def flush(self, queues: Ints) -> None:
         """Empties these queues, as an operator would."""
@@ -172,7 +201,7 @@ class World:
         self.router.converge(self._usable)
         self.routing_version += 1
         self._delays.clear()
-        old, self.routes = self.routes, [self.router.route(number, flow) for number, flow in enumerate(self.flows)]
+        old, self.routes = self.routes, list(map(self.router.route, self.serials, self.flows))
         self.clock.forget()
         self.network.set_routes({number: route for number, route in enumerate(self.routes) if route != old[number]})
 

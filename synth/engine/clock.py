@@ -57,6 +57,8 @@ class Clock:
         self.network, self._rng, self._fast_forward = network, rng, fast_forward
         self.now_ns = 0
         self.ticked_ns = 0
+        self.changes = 0
+        """How often the fabric has changed."""
         self.depth: Floats = np.zeros(len(network.queues))
         self.highest: Floats = np.zeros(len(network.queues))
         """Each queue's greatest depth in the whole run."""
@@ -90,6 +92,7 @@ class Clock:
             self._catch_up_senders(self._visit)
         self._visit, self._remembered_bytes = None, 0
         self._memory.clear()
+        self.changes += 1
         # What these transfers do next is the aftermath of the change, and must not be played back as normal.
         self._carried, self._just_changed = set(self.network.active), bool(self.network.active)
         self.network.touch()
@@ -151,6 +154,10 @@ class Clock:
     def _stride(self, visit: Visit, until_ns: int) -> None:
         network, tick = self.network, self.network.tick_ns
         until_age, stretch = visit.recording.stretches[visit.position]
+        wanted = min(math.ceil((until_ns - self.now_ns) / tick) * tick, visit.began_ns + until_age - self.now_ns)
+        if stretch.is_still:
+            self.now_ns, self.depth = self.now_ns + max(1, math.ceil(wanted / tick - 1e-6)) * tick, stretch.depth
+            return
         active, live, _ = network.working()
         flows, transfers = network.flows, network.transfers
         moving = live[stretch.goodput > 0]
@@ -162,7 +169,6 @@ class Clock:
             self._catch_up_senders(visit)
             visit.recording, visit.position, visit.keeping = Recording(), 0, False
             return
-        wanted = min(math.ceil((until_ns - self.now_ns) / tick) * tick, visit.began_ns + until_age - self.now_ns)
         span = min(wanted, last_whole_tick, runs_out[~queued].min(initial=np.inf))
         network.counters += stretch.counters * span
         flows["sent"][live] += stretch.goodput * span

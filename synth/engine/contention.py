@@ -12,11 +12,8 @@ from fabricscope.synth.engine.state import Records
 def contended(flows: Records, cells: Records, flow_of: Ints, ports: Records, queues: Records, ack_share: float) -> Mask:
     """Of each flow: whether it shares ports, directly or through other flows, with one that may queue or lose bytes."""
     port = cells["port"]
-    offered = np.bincount(port, cells["share"] * flows["limit"][flow_of], len(ports))
-    acknowledged = offered[np.arange(len(ports)) ^ 1] * ack_share
-    drain = np.where(queues["to_host"], queues["nic_drain"], np.inf).reshape(len(ports), -1).min(axis=1)
-    faulty = (queues["storming"] | queues["discarding"] | (queues["signal"] != 0)).reshape(len(ports), -1).any(axis=1)
-    risky = faulty | (offered + acknowledged > np.minimum(ports["rate"], drain)) | (ports["corruption"] > 0)
+    offered = np.bincount(port, cells["share"] * flows["limit"][flow_of], len(ports)).astype(np.float64)
+    risky = at_risk(offered, ports, queues, ack_share)
 
     troubled = (flows["sent"] - flows["delivered"] > 0.5) | (flows["rate"] < flows["limit"])
     troubled[flow_of[risky[port] | (cells["to"] == state.EXPIRED)]] = True
@@ -26,6 +23,14 @@ def contended(flows: Records, cells: Records, flow_of: Ints, ports: Records, que
     crossings = coo_array((np.ones(len(port), np.bool_), (flow_of, len(flows) + port)), shape=(size, size))
     group = connected_components(crossings, directed=False)[1][: len(flows)]
     return np.isin(group, group[troubled])
+
+
+def at_risk(offered: Floats, ports: Records, queues: Records, ack_share: float) -> Mask:
+    """Of each port: whether it may queue or lose bytes under this load."""
+    acknowledged = offered[np.arange(len(ports)) ^ 1] * ack_share
+    drain = np.where(queues["to_host"], queues["nic_drain"], np.inf).reshape(len(ports), -1).min(axis=1)
+    faulty = (queues["storming"] | queues["discarding"] | (queues["signal"] != 0)).reshape(len(ports), -1).any(axis=1)
+    return np.asarray(faulty | (offered + acknowledged > np.minimum(ports["rate"], drain)) | (ports["corruption"] > 0))
 
 
 def spread(entries: Ints, cells: Records, n_nodes: int, split: Floats, passing: Floats | float = 1.0) -> Floats:

@@ -51,6 +51,16 @@ class Network:
         self.transfers = _joined(self.transfers, transfers)
         self.flows = _joined(self.flows, flows)
 
+    def remove_transfers(self, transfers: range) -> range:
+        """They must have stopped. Their numbers stay taken. Returns their flows, whose places later ones move into."""
+        first, last = self.transfers["first"][transfers.start], self.transfers["last"][transfers.stop - 1]
+        self.flows = _joined(self.flows[:first], self.flows[last:])
+        keep = (self.nodes["flow"] < first) | (self.nodes["flow"] >= last)
+        for places in (self.transfers["first"], self.transfers["last"], self.nodes["flow"]):
+            places -= (places - first).clip(0, last - first)
+        self._arrange(self.nodes, self.cells, keep)
+        return range(first, last)
+
     def set_routes(self, routes: Mapping[int, Route]) -> None:
         """Moves these flows. What they have in switches stays there, on its old route."""
         flows, nodes, cells = self.flows, self.nodes, self.cells
@@ -139,11 +149,11 @@ class Network:
         if self._working is None:
             active = np.array(sorted(self.active), np.int64)
             live = spans(self.transfers["first"][active], self.transfers["last"][active])
-            self._working = active, live, self._cells_of(live)
+            self._working = active, live, self.cells_of(live)
             self._retire_idle_ports(self._working[2])
         return self._working
 
-    def _cells_of(self, flows: Ints) -> Ints:
+    def cells_of(self, flows: Ints) -> Ints:
         nodes = spans(self.flows["first"][flows], self.flows["last"][flows])
         return spans(self.nodes["first"][nodes], self.nodes["last"][nodes])
 
@@ -173,8 +183,8 @@ class Network:
                 slow = contended(
                     self.flows.take(live), cells, flow_of, self.ports, self.queues, self.model["ack_share"][0]
                 )
-            express, busy = live[~slow], self._ports_of(self._cells_of(live[slow]))
-            cells = self.cells.take(self._cells_of(express))
+            express, busy = live[~slow], self._ports_of(self.cells_of(live[slow]))
+            cells = self.cells.take(self.cells_of(express))
             flow_of = np.searchsorted(express, self.nodes["flow"][cells["node"]])
             self._plan = _Plan(
                 live[slow], express, np.flatnonzero(busy), flow_of, cells["queue"].copy(), cells["share"].copy()

@@ -1,6 +1,7 @@
 """What the fabric did over a stretch of ticks, as rates that can be carried forward without ticking."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -37,6 +38,11 @@ class Stretch:
     depth: Floats
     peak: Floats
     control: Records
+
+    @cached_property
+    def is_still(self) -> bool:
+        """Nothing was sent, held or queued."""
+        return not (len(self.pace) or self.counters.any() or self.peak.any())
 
 
 def measure(network: Network, mark: Mark, now_ns: int) -> Stretch:

@@ -89,7 +89,7 @@ def ecmp_collision(stage: Stage, fault: Fault) -> Effect:
     groups = [flows for (_, device), flows in leaving.items() if device == leaf and len(flows) > 1]
     groups = [flows for flows in groups if any(own == port for _, own in flows)] or groups
     flows = sorted(stage.pick(groups, "several flows that leave that switch"), key=lambda flow: flow[1] != port)
-    moved = [(number, leaf) for number, _ in flows[:3]]
+    moved = [(world.serials[number], leaf) for number, _ in flows[:3]]
 
     def set_to(colliding: bool) -> None:
         for key in moved:

@@ -8,7 +8,7 @@ from fabricscope.model.errors import InputError
 from fabricscope.model.topology import Floats, Ints
 from fabricscope.synth.faults.stage import Effect, Stage
 from fabricscope.synth.spec import Fault
-from fabricscope.synth.workload.jobs import Job
+from fabricscope.synth.workload.training import Training
 
 
 def _receiving_nic(stage: Stage, fault: Fault) -> tuple[int, Floats]:
@@ -48,7 +48,7 @@ def slow_receiver(stage: Stage, fault: Fault) -> Effect:
     return Effect(partial(drain, slow), partial(drain, line), stage.at_port(port))
 
 
-def _rank(stage: Stage, fault: Fault) -> tuple[Job, int]:
+def _rank(stage: Stage, fault: Fault) -> tuple[Training, int]:
     named = None if fault.device is None else stage.world.topology.device_id(fault.device)
     options = [
         (job, rank)

@@ -108,7 +108,7 @@ def degrading_link(stage: Stage, fault: Fault) -> Effect:
     return Effect(worsen, repair, stage.at_port(port))
 
 
-def _outage(stage: Stage, devices: Ints, where: dict[str, Any]) -> Effect:
+def outage(stage: Stage, devices: Ints, where: dict[str, Any]) -> Effect:
     ports = np.flatnonzero(np.isin(stage.world.topology.port_device, devices))
 
     def set_to(down: bool) -> None:
@@ -129,12 +129,12 @@ def _redundant_switch(stage: Stage, fault: Fault) -> int:
 
 def switch_down(stage: Stage, fault: Fault) -> Effect:
     device = _redundant_switch(stage, fault)
-    return _outage(stage, np.array([device]), stage.at_device(device))
+    return outage(stage, np.array([device]), stage.at_device(device))
 
 
 def plane_down(stage: Stage, fault: Fault) -> Effect:
     plane, switches = stage.plane(fault)
-    return _outage(stage, np.flatnonzero(switches), {"plane": plane})
+    return outage(stage, np.flatnonzero(switches), {"plane": plane})
 
 
 def drain(stage: Stage, fault: Fault) -> Effect:

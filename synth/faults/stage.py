@@ -1,6 +1,6 @@
 """What a fault can act on, and how the seed chooses a culprit where the fault will have an effect."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,7 +12,7 @@ from fabricscope.model.topology import Floats, Ints, Mask
 from fabricscope.synth.gpus import Gpus
 from fabricscope.synth.spec import Fault
 from fabricscope.synth.telemetry import Collector
-from fabricscope.synth.workload.jobs import Job
+from fabricscope.synth.workload.training import Training
 from fabricscope.synth.world import Action, World
 
 Option = TypeVar("Option")
@@ -34,6 +34,8 @@ class TrueFault:
     end_ns: int | None = None
     cycle: tuple[tuple[str, str], ...] = ()
     """Of a deadlock: the device and port of each held queue, any of which is its root."""
+    hosts: tuple[str, ...] = ()
+    """Of a whole server, which is then the `device`: its NICs."""
 
 
 class Effect(NamedTuple):
@@ -50,14 +52,18 @@ class Stage:
     world: World
     collector: Collector
     gpus: Gpus
-    jobs: list[Job]
-    spare: Ints
-    """Hosts that run no job."""
+    jobs: list[Training]
+    find_spare: Callable[[], Ints]
     leaf: Ints
     """Of each host."""
     rng: np.random.Generator
     taken: list[int] = field(default_factory=list)
     """Devices at either end of a fault that is still on, which a second one avoids."""
+
+    @property
+    def spare(self) -> Ints:
+        """Hosts that run no job."""
+        return self.find_spare()
 
     def pick(self, options: Sequence[Option] | Ints, lacking: str) -> Any:
         if not len(options):
@@ -67,13 +73,13 @@ class Stage:
     def strength(self, fault: Fault, mildest: float, worst: float) -> float:
         return mildest + (worst - mildest) * (self.rng.random() if fault.strength is None else fault.strength)
 
-    def jobs_of(self, fault: Fault) -> list[Job]:
+    def jobs_of(self, fault: Fault) -> list[Training]:
         return [job for job in self.jobs if fault.job == job.name or (fault.job is None and job.running)]
 
     def load(self, fault: Fault) -> Floats:
         """The most that one phase of one job, or else all other traffic, offers each port."""
         world = self.world
-        phases = [[transfer] for job in self.jobs_of(fault) for transfer in job.transfers]
+        phases = [phase for job in self.jobs_of(fault) for phase in job.phases]
         return np.max([world.load(some) for some in phases or [list(range(len(world.network.transfers)))]], axis=0)
 
     def free(self) -> Mask:

@@ -6,7 +6,7 @@ import numpy as np
 
 from fabricscope.model.topology import Floats
 from fabricscope.synth.wear.part import WornPart
-from fabricscope.synth.workload.jobs import Job, Step
+from fabricscope.synth.workload.training import Step, Training
 from fabricscope.synth.world import World
 
 EVALUATION_STEPS = (6, 20)
@@ -22,17 +22,25 @@ STEPS_BEFORE_FAULT, STEPS_OF_NEW_ATTEMPT = 3, 12
 class Routine:
     """Decides each step of one job. A break that is due waits while a fault is near, or is in the job's way."""
 
-    def __init__(self, world: World, job: Job, onsets_ns: list[int], log: list[WornPart], epoch_ns: int) -> None:
+    def __init__(self, world: World, job: Training, onsets_ns: list[int], log: list[WornPart], epoch_ns: int) -> None:
         self._world, self._job, self._onsets_ns, self._log, self._epoch_ns = world, job, onsets_ns, log, epoch_ns
         self._rng, wear = world.rng(f"routine {job.name}"), world.spec.wear
         every = {"restart": wear.restart_every, "checkpoint": wear.checkpoint_every, "evaluation": wear.evaluate_every}
+        if world.spec.cluster:  # whose scheduler restarts the jobs
+            del every["restart"]
         self._every = {kind: steps for kind, steps in every.items() if steps}
         self._due_in = {kind: int(self._rng.integers(steps)) + 1 for kind, steps in self._every.items()}
         self._rank_0_saves, self._metrics_only = (self._rng.random(2) < 0.5).tolist()
         self._attempt = 0 if wear.restart_every else None
-        self._batch, self._saved_step, self._evaluations_left = 1.0, 0, 0
+        self._batch, self.saved_step, self._evaluations_left = 1.0, 0, 0
+        self.starting = False
+        """The job has yet to load its checkpoint and warm up."""
         self._held_until_ns = 0.0
         job.next_step = self._next_step
+
+    @property
+    def held(self) -> bool:
+        return self._world.now_ns < self._held_until_ns
 
     def hold(self, where: dict[str, Any], until_ns: int | None) -> None:
         """Keeps the job training through a fault that is about to begin, if the fault is in its way."""
@@ -54,9 +62,12 @@ class Routine:
 
     def _has_time(self, needed_ns: float) -> bool:
         now = self._world.now_ns
-        return now >= self._held_until_ns and not any(now <= onset < now + needed_ns for onset in self._onsets_ns)
+        return not self.held and not any(now <= onset < now + needed_ns for onset in self._onsets_ns)
 
     def _next_step(self) -> Step:
+        if self.starting:
+            self.starting = False
+            return Step(self._attempt, WARM_UP, wait_ns=self._rng.uniform(*DOWN_STEPS) * self._step_ns(1))
         if self._evaluations_left and (step := self._evaluation_step()):
             return step
         self._evaluations_left = 0
@@ -87,7 +98,7 @@ class Routine:
         saving_ns = self._rng.uniform(*CHECKPOINT_STEPS) * step_ns
         if not self._has_time(saving_ns + (1 + STEPS_BEFORE_FAULT) * step_ns):
             return None
-        self._saved_step = self._job.step
+        self.saved_step = self._job.step
         if not self._rank_0_saves:
             return Step(self._attempt, self._batch, wait_ns=saving_ns)
         compute: Floats = np.full(len(self._job.hosts), self._batch)
@@ -100,4 +111,4 @@ class Routine:
         if not self._has_time(down_ns + (WARM_UP + STEPS_OF_NEW_ATTEMPT) * self._step_ns(batch)):
             return None
         self._attempt, self._batch = (self._attempt or 0) + 1, batch
-        return Step(self._attempt, WARM_UP * batch, wait_ns=down_ns, resume_at=self._saved_step)
+        return Step(self._attempt, WARM_UP * batch, wait_ns=down_ns, resume_at=self.saved_step)

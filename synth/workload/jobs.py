@@ -1,24 +1,18 @@
-"""Training jobs: compute, then collectives that wait for the last rank, step after step."""
+"""Jobs with one communicator: compute, then collectives that wait for the last rank, step after step."""
 
 from collections import Counter
-from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
-from fabricscope.model.tables import COLLECTIVES, COMPUTE, PLACEMENT
+from fabricscope.model.tables import COLLECTIVES, COMPUTE
 from fabricscope.model.topology import Floats, Ints
-from fabricscope.model.units import US
 from fabricscope.synth import spec
-from fabricscope.synth.routes import Flow
-from fabricscope.synth.workload.collectives import Phase, phases
+from fabricscope.synth.workload.collectives import phases
+from fabricscope.synth.workload.training import COMMUNICATOR, EXIT_SPREAD_NS, METRICS_BYTES, Step, Training
 from fabricscope.synth.world import World
-
-COMMUNICATOR = "world"
-EXIT_SPREAD_NS = 5 * US
-METRICS_BYTES = 64
 
 
 class Timing(NamedTuple):
@@ -43,90 +37,40 @@ class Operation(NamedTuple):
     """Of one that is too small to need transfers."""
 
 
-class Step(NamedTuple):
-    """How a step differs from ordinary training."""
-
-    attempt: int | None = None
-    compute: Floats | float = 1.0
-    """Times the usual, for each rank or for all."""
-    wait_ns: float = 0
-    """Before it begins."""
-    metrics_only: bool = False
-    """Whether one tiny all-reduce takes the place of the collectives."""
-    resume_at: int | None = None
-    """The step's number, if it is the first of a new attempt."""
-
-
-class Job:
+class Job(Training):
     def __init__(self, world: World, settings: spec.Job, hosts: Ints, domains: list[Ints]) -> None:
-        self.name, self.settings, self.hosts = settings.name, settings, hosts
-        self._world, self._rng = world, world.rng(f"job {settings.name}")
-        self.slowdown: Floats = np.ones(len(hosts))
-        """Of each rank's compute; infinite for a rank that hangs."""
-        self.hiccup: tuple[float, float] = (0.0, 0.0)
-        """The chance that a collective is held up in some host's software, and for how many times its length."""
-        self.step_times: list[int] = []
-        self.next_step: Callable[[], Step] = Step
+        super().__init__(world, settings, hosts, world.rng(f"job {settings.name}"))
         self._training = [self._plan(one, [labels[hosts] for labels in domains]) for one in settings.collectives]
         self._operations = self._training
-        self.transfers = [transfer for operation in self._training for transfer in operation.transfers]
+        self.phases = [[transfer] for operation in self._training for transfer in operation.transfers]
         self._attempt: int | None = None
         self._timings: list[Timing] = []
         self._seq: Counter[str] = Counter()
-        self.step, self._index, self._step_began = 0, 0, 0
+        self._index = self._step_began = 0
         self._entered: Floats = np.full(len(hosts), np.inf)
         self._computing = np.zeros(len(hosts), np.bool_)
         self._flagged = np.zeros(len(hosts), np.bool_)
-        world.at(settings.start, self._compute)
 
     def _plan(self, collective: spec.Collective, domains: list[Ints]) -> Operation:
         line = float(self._world.hardware.host_rate[self.hosts].min())
         size = collective.bytes or max(1, round((collective.at_line_rate or 0) * line))
         stages = phases(collective, size, len(self.hosts), domains)
-        declared = {id(phase): self._declare(phase) for phase in {id(one): one for one in stages}.values()}
+        declared = {id(phase): self._declare(phase, self.hosts) for phase in {id(one): one for one in stages}.values()}
         return Operation(collective.op, size, [declared[id(one)] for one in stages], [one.rounds for one in stages])
-
-    def _declare(self, phase: Phase) -> int:
-        world, pairs = self._world, self._world.spec.routing.queue_pairs
-        senders, _, sizes = zip(*phase.edges, strict=True)
-        total, hosts = np.bincount(senders, sizes), self.hosts.tolist()
-        # Ranks keep in step, so those with less to send take as long over it as the busiest.
-        drive = self.settings.efficiency * world.hardware.host_rate[self.hosts] / total.max()
-        flows = [
-            Flow(hosts[a], hosts[b], max(1.0, size / pairs), drive[a] * size / pairs)
-            for a, b, size in phase.edges
-            for _ in range(pairs)
-        ]
-        return world.add_transfer(flows, max(2**18, self.settings.window_bytes * max(sizes) / pairs / total.max()))
-
-    @property
-    def running(self) -> bool:
-        return self.settings.start <= self._world.now_ns < (self.settings.end or np.inf)
 
     @property
     def transfer_ns(self) -> float:
-        """Roughly how long a step's collectives take on an idle fabric."""
         line = self._world.hardware.host_rate[self.hosts].min()
         return float(sum(2 * operation.size for operation in self._training) / line)
-
-    def _compute(self) -> None:
-        if not self.running:
-            return
-        step = self.next_step()
-        if step.wait_ns:
-            self._world.after(step.wait_ns, partial(self._begin, step))
-        else:
-            self._begin(step)
 
     def _begin(self, step: Step) -> None:
         if not self.running:
             return
-        now = self._step_began = self._world.now_ns
+        self._step_began = self._world.now_ns
         if step.resume_at is not None:
             self.step, self._seq = step.resume_at, Counter()
         self._attempt, self._operations = step.attempt, [self._metrics()] if step.metrics_only else self._training
-        jitter = self._rng.lognormal(0, self.settings.jitter, len(self.hosts))
-        self._entered = now + np.round(self.settings.compute * jitter * self.slowdown * step.compute)
+        self._entered = self._computed_ns(step)
         self._computing[:], self._index = True, 0
         self._await_ranks()
 
@@ -135,7 +79,6 @@ class Job:
         return Operation("all_reduce", METRICS_BYTES, [], [], up_and_down_a_tree)
 
     def release(self) -> None:
-        """Lets a rank go on that was hung and is no longer."""
         freed = self._computing & np.isinf(self._entered) & np.isfinite(self.slowdown)
         if freed.any():
             self._entered[freed] = self._world.now_ns
@@ -143,9 +86,8 @@ class Job:
 
     def _await_ranks(self) -> None:
         if np.isfinite(last := self._entered.max()):
-            (chance, factor), operation = self.hiccup, self._operations[self._index]
-            length = 2 * operation.size / self._world.hardware.host_rate[self.hosts[0]]
-            held = factor * length * self._rng.uniform(1, 1.3) if chance and self._rng.random() < chance else 0
+            operation = self._operations[self._index]
+            held = self._held_ns(operation.size)
             self._world.at(last + held + operation.latency_ns, partial(self._transfer, 0))
 
     def _transfer(self, phase: int) -> None:
@@ -187,16 +129,14 @@ class Job:
             )
             self._computing[ranks] = False
 
-    def note_stuck(self, after_ns: int) -> None:
-        """Reports, once, the ranks that have been inside a collective for this long."""
-        ranks = np.flatnonzero(~self._flagged & (self._entered <= self._world.now_ns - after_ns))
+    def report(self, stuck_after_ns: int) -> None:
+        ranks = np.flatnonzero(~self._flagged & (self._entered <= self._world.now_ns - stuck_after_ns))
         if len(ranks):
             self._log_compute()
             self._log(self._operations[self._index], ranks, np.full(len(ranks), np.nan))
             self._flagged[ranks] = True
 
     def take_rows(self, epoch_ns: int) -> pl.DataFrame:
-        """The `collectives` rows logged since the last call."""
         timings, self._timings = self._timings, []
         if not timings:
             return COLLECTIVES.empty()
@@ -214,13 +154,3 @@ class Job:
             host=self._world.topology.devices["device"].gather(self.hosts[rank]),
         )
         return COLLECTIVES.complete(rows)
-
-    def placement(self, epoch_ns: int) -> pl.DataFrame:
-        start, end = self.settings.start, self.settings.end
-        rows = pl.DataFrame({"host": self._world.topology.devices["device"].gather(self.hosts)}).with_columns(
-            job=pl.lit(self.name),
-            rank=pl.int_range(pl.len()),
-            start_ns=pl.lit(epoch_ns + start if start else None),
-            end_ns=pl.lit(epoch_ns + end if end else None),
-        )
-        return PLACEMENT.complete(rows)

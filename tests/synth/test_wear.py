@@ -14,7 +14,7 @@ from fabricscope.model.tables import TABLES
 from fabricscope.model.topology import Topology
 from fabricscope.model.units import SECOND
 from fabricscope.synth.presets import PRESETS
-from fabricscope.synth.scenario import describe, load_scenario, scenario_names
+from fabricscope.synth.scenario import describe, load_scenario, scored_names
 from fabricscope.synth.simulation import Simulation
 from tests.synth.runs import growth, run
 from tests.synth.test_command import invoke
@@ -223,7 +223,7 @@ def test_a_time_scale_leaves_slow_counters_as_slow_as_they_are():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in scenario_names() if name != "demo"])
+@pytest.mark.parametrize("name", scored_names())
 def test_wear_and_slow_polls_leave_every_scenario_its_faults(name):
     preset = describe(name)[1][0]
     expected = scaled_back(run(name, preset=preset, duration_ns=19 * SECOND)[0])

@@ -23,7 +23,7 @@ from fabricscope.recorder import Recorder
 from fabricscope.studies.evaluation.baselines import BASELINES
 from fabricscope.studies.evaluation.scoring import Score, Truth, alerts_of, score
 from fabricscope.synth.presets import PRESETS
-from fabricscope.synth.scenario import describe, load_scenario, scenario_names
+from fabricscope.synth.scenario import describe, load_scenario, scored_names
 from fabricscope.synth.simulation import Simulation
 from fabricscope.synth.spec import Wear
 
@@ -74,7 +74,7 @@ def plan(
     """
     for preset in set(presets) - PRESETS.keys():
         raise InputError(f"--preset {preset}: no such preset; choose from {', '.join(PRESETS)}")
-    names = scenarios or [name for name in scenario_names() if name != "demo"]
+    names = scenarios or scored_names()
     fits = {name: [one for one in describe(name)[1] if not presets or one in presets] for name in names}
     quiet = [name for name in names if fits[name] and not _has_faults(name)]
     faulty = [name for name in names if fits[name] and name not in quiet]
@@ -106,9 +106,14 @@ def simulate(run: Run) -> Simulated:
         scenario = replace(scenario, spec=scenario.spec.model_copy(update={"wear": Wear()}))
     simulation = Simulation(scenario, run.seed, duration_ns=run.duration_ns)
     telemetry = simulation.advance(simulation.duration_ns)
-    peers, gpus = _peers(scenario.topology), len(simulation.world.hardware.hosts)
-    truth = Truth(simulation.truth, simulation.worn, peers, _GRACE_POLLS * run.poll_ns, simulation.duration_ns, gpus)
-    return Simulated(run, simulation.static, telemetry, truth)
+    return Simulated(run, simulation.static, telemetry, truth_of(simulation))
+
+
+def truth_of(simulation: Simulation) -> Truth:
+    """Of the time that has been simulated."""
+    scenario, gpus = simulation.scenario, len(simulation.world.hardware.hosts)
+    grace_ns = _GRACE_POLLS * scenario.spec.sample_interval
+    return Truth(simulation.truth, simulation.worn, _peers(scenario.topology), grace_ns, simulation.elapsed_ns, gpus)
 
 
 def diagnose(simulated: Simulated, config: Config) -> list[Incident]:

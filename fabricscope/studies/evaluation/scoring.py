@@ -138,7 +138,7 @@ def at_root(root: Root, fault: TrueFault, peers: Peers) -> bool:
     if fault.port:
         return (root.device, root.port) in ((fault.device, fault.port), (fault.peer_device, fault.peer_port))
     if fault.device:
-        return fault.device in (root.device, peers.get((root.device, root.port)))
+        return not {fault.device, *fault.hosts}.isdisjoint((root.device, peers.get((root.device, root.port))))
     return root.plane == fault.plane if fault.plane else root.job == fault.job
 
 
