@@ -34,8 +34,6 @@ from fabricscope.model.units import SECOND
 
 log = logging.getLogger(__name__)
 
-# Slow polls are spread over their interval, so they are evaluated as they come.
-LONGEST_TICK_NS = SECOND
 # A tick's work, and so an alert's delay, grows with the devices polled in it. With more than these, it is halved.
 _POLLS_A_TICK = 12_000
 # A silence of more polls than this is evaluated before it ends, so that it is seen as a gap.
@@ -70,10 +68,12 @@ class Correlator:
 
     @property
     def tick_ns(self) -> int:
-        if (interval_ns := self.ports.interval_ns) <= LONGEST_TICK_NS:
+        """Slow polls are spread over their interval, so they are evaluated as they come."""
+        longest_ns = self._settings.evaluate_every
+        if (interval_ns := self.ports.interval_ns) <= longest_ns:
             return interval_ns
-        polls = len(self.ports.devices) * LONGEST_TICK_NS // interval_ns
-        return LONGEST_TICK_NS // 2 if polls > _POLLS_A_TICK else LONGEST_TICK_NS
+        polls = len(self.ports.devices) * longest_ns // interval_ns
+        return longest_ns // 2 if polls > _POLLS_A_TICK else longest_ns
 
     @property
     def look_back_ns(self) -> int:

@@ -9,7 +9,7 @@ from fabricscope.analytics.detectors.rules import Rule
 from fabricscope.analytics.lossless import USUAL_LOSSLESS_QUEUES
 from fabricscope.analytics.state.ports.pause_graph import PauseSettings
 from fabricscope.model.settings import Duration, Settings
-from fabricscope.model.units import HOUR
+from fabricscope.model.units import HOUR, SECOND
 
 _LIMITS: dict[str, Any] = {detector.name: (detector.limits, detector.limits()) for detector in DETECTORS}
 DetectorLimits = create_model("DetectorLimits", __base__=Settings, **_LIMITS)
@@ -20,6 +20,8 @@ class DiagnosisSettings(Settings):
     """How many samples must show a fault before it is an incident."""
     samples_to_resolve: int = Field(5, ge=1)
     """How many samples in a row must be free of it before it is resolved."""
+    evaluate_every: Duration = Field(SECOND, gt=0)
+    """How often detectors run between slower polls. Longer takes less CPU, and delays an alert by up to that long."""
     give_up_after: Duration = HOUR
     """An incident whose root has stopped reporting stays open for this long."""
     relapse_within: Duration = HOUR

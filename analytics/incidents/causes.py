@@ -104,7 +104,8 @@ def _explains_job(cause: Track, symptom: Track, reach: Reach, ledger: Ledger) ->
         able = symptom.kind == "tail_latency"
     elif finding.in_transfers is False:
         # A rank that never arrived is its own fault, unless the network has cut it off.
-        able = symptom.kind == "hang" and finding.root.device in reach.unreachable(cause)
+        hosts = {job.hosts.get(rank) for rank in finding.root.ranks} or {finding.root.device}
+        able = symptom.kind == "hang" and hosts <= reach.unreachable(cause)
     else:
         able = reach.carries_traffic(cause)
     if not able or (ledger.is_worse(job) and not reach.is_recent(cause, job)):

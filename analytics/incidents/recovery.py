@@ -87,7 +87,7 @@ def _devices_at_root(track: Track, snapshot: Snapshot) -> Ints:
     names, plane_of = wiring.layout.planes
     if root.plane in names:
         return np.flatnonzero(plane_of == names.index(root.plane))
-    return np.array([wiring.device_ids[root.device]] if root.device in wiring.device_ids else [], np.int64)
+    return wiring.nics_of([root.device] if root.device else [])
 
 
 def _ports_at_root(track: Track, snapshot: Snapshot) -> Ints:

@@ -6,7 +6,7 @@ import pytest
 from fabricscope.analytics.tails import tails_of
 from fabricscope.batch.analysis import analyze_batches
 from fabricscope.config import Config
-from fabricscope.model.tables import PLACEMENT, PROBES
+from fabricscope.model.tables import COLLECTIVES, PLACEMENT, PROBES
 from fabricscope.model.units import MINUTE, MS, SECOND, US
 from tests.analytics.made_up import EPOCH, FULL, analysis, job, queues, raised
 from tests.environment import samples
@@ -121,3 +121,33 @@ def test_stalls_at_a_fixed_period_are_a_checkpoint_only_if_they_wait_for_one_ran
 
     assert raised(collectives=stalling(lambda step: step // 4 % 4)) == [("tail_latency", "train")]
     assert raised(collectives=stalling(lambda step: 0)) == []
+
+
+def test_a_hung_job_that_is_placed_anew_does_not_blame_its_new_hosts():
+    def placed(first_host, **times):
+        hosts = [f"host{(first_host + rank) % 6}" for rank in range(4)]
+        times = {name: EPOCH + seconds * SECOND for name, seconds in times.items()}
+        return PLACEMENT.complete(pl.DataFrame({"job": "train", "rank": range(4), "host": hosts, **times}))
+
+    placement = pl.concat([placed(0, start_ns=0, end_ns=20), placed(2, start_ns=22)])
+    (hang,) = analysis(collectives=hung_job(), queues=queues(), placement=placement).incidents
+    assert (hang.root.device, hang.state, hang.relapses) == ("host1", "resolved", 0)
+
+
+def test_a_checkpoint_of_rank_0_is_no_hang_when_other_groups_wait_for_its_peers():
+    """Ranks 0 and 1 share a tensor group, as do 2 and 3. Then all four meet, a second later."""
+    rows, now = [], EPOCH
+    for step in range(30):
+        computed = [now + (14 if step == 20 and rank == 0 else 1) * SECOND for rank in range(4)]
+        paired = [max(computed[rank & 2 : (rank & 2) + 2]) + 10 * MS for rank in range(4)]
+        end = max(paired) + SECOND
+        for rank in range(4):
+            parts = [
+                ("compute", None, 4, now, computed[rank]),
+                ("all_reduce", f"tp{rank // 2}", 2, computed[rank], paired[rank]),
+                ("all_reduce", "dp", 4, paired[rank], end),
+            ]
+            rows += [("train", step, step, rank, op, *more, start, left - start) for op, *more, start, left in parts]
+        now = end
+    names = ["job", "seq", "step", "rank", "op", "communicator", "n_ranks", "start_ns", "duration_ns"]
+    assert raised(collectives=COLLECTIVES.complete(pl.DataFrame(rows, names, orient="row"))) == []

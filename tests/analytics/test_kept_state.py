@@ -106,15 +106,14 @@ def test_a_communicator_that_no_longer_runs_is_let_go_of():
     assert list(kept.streams) == list(kept.members) == ["dp5", "dp6", "dp7"]
 
 
-def test_more_snapshots_a_second_open_and_end_nothing_sooner_than_its_samples_allow(monkeypatch):
-    def incidents():
-        found = analysis(queues=rows, collectives=job(slow_rank)).incidents
+def test_more_snapshots_a_second_open_and_end_nothing_sooner_than_its_samples_allow():
+    def incidents(**diagnosis):
+        found = analysis({"diagnosis": diagnosis}, queues=rows, collectives=job(slow_rank)).incidents
         return sorted((one.kind, str(one.root), one.state, round(one.detected_ns / SECOND - 0.3)) for one in found)
 
     rows = queues(STORM | {"leaf2:p1": FULL | {"drops": 5}})
     each_second = incidents()
-    monkeypatch.setattr(correlation, "LONGEST_TICK_NS", 250 * MS)
-    sooner = incidents()
+    sooner = incidents(evaluate_every="250ms")
     assert len(sooner) > 2
     assert [one[:3] for one in sooner] == [one[:3] for one in each_second]
     assert all(abs(one[3] - other[3]) <= 1 for one, other in zip(sooner, each_second, strict=True))

@@ -86,9 +86,10 @@ def _may_be_a_flap(snapshot: Snapshot, port: int) -> bool:
 
 
 def _together(snapshot: Snapshot, ports: Ints) -> Iterator[list[int]]:
-    """Links of one host that failed at the same time are one fault. Any other stands alone."""
+    """Links of one host or server that failed at the same time are one fault. Any other stands alone."""
     wiring, changed_ns = snapshot.wiring, snapshot.fabric.links.changed_ns
-    hosts = np.where(wiring.faces_host[ports], wiring.peer_device[ports], -1 - ports)
+    hosts, cabled = -1 - ports, wiring.faces_host[ports]
+    hosts[cabled] = wiring.layout.servers[wiring.peer_device[ports[cabled]]]
     order = np.lexsort((changed_ns[ports], hosts))
     apart = (np.diff(hosts[order]) != 0) | (
         np.diff(changed_ns[ports[order]]) > _TOGETHER_POLLS * snapshot.fabric.interval_ns
@@ -211,16 +212,22 @@ def _link(snapshot: Snapshot, port: int, _: int) -> Finding:
 
 def _host(snapshot: Snapshot, port: int, others: int, *more: int) -> Finding:
     wiring, links = snapshot.wiring, [_link(snapshot, one, others) for one in (port, *more)]
-    host, first = wiring.devices[wiring.peer_device[port]], links[0]
+    nics, first = np.unique(wiring.peer_device[[port, *more]]).tolist(), links[0]
+    host = wiring.topology.devices["node"][nics[0]] if nics[1:] else wiring.devices[nics[0]]
+    victims = tuple(dict.fromkeys(victim for link in links for victim in link.victims))
+    cut_off = len(victims) >= len(wiring.layout.nodes.get(host, nics))
     return replace(
         first,
         layer="host",
         root=Root(device=host),
-        summary=f"{len(links)} links of {host} are down{', which cuts it off' if first.victims else ''}.",
+        summary=f"{len(links)} links of {host} are down{', which cuts it off' if cut_off else ''}.",
         action=f"Check that {host} has power and has booted, then its NICs. If this is planned work, add a silence.",
         evidence=(Evidence(what=LINKS_DOWN, value=len(links), unit="count", normal=0, device=host),),
         query=_query(snapshot, [port, *more][:10]),
         ports=frozenset().union(*(link.ports for link in links)),
+        severity="page" if victims else "warn",
+        victims=victims,
+        devices=frozenset([host] if cut_off and nics[1:] else []),
         weight=first.weight + len(more),
         standing=all(link.standing for link in links),
         members=frozenset().union(*(link.members for link in links)),

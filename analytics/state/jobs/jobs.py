@@ -53,6 +53,7 @@ class Job:
     """Its newest rows say that its ranks wrote their dumps."""
     ended_wait: Wait | None = None
     """One that stalled it, and ended since the previous snapshot."""
+    stall_ended_ns: int = BEFORE_ALL
     stalls: deque[tuple[int, int]] = field(default_factory=lambda: deque(maxlen=3))
     """Of the last such waits: how many steps had ended before it, and its length."""
     transfers: list[Transfers] = field(default_factory=list)
@@ -160,6 +161,7 @@ class Jobs:
             del self.by_name[name]
             self.baselines.forget(name)
         if now_ns >= self._moves_ns:
+            self._drop_requeued(now_ns)
             self._list_untimed(now_ns)
             self._unplaced = set(self.by_name)
         if self._unplaced:
@@ -200,8 +202,10 @@ class Jobs:
         if job.baseline_ns and (long := [part for part in collectives if part.longest_ns > 2 * job.baseline_ns]):
             # The late rank's own compute may have been reported a moment before.
             silence_ns = max(silence_ns, job.usual_silence_ns)
-            if silence_ns > 2 * job.baseline_ns and (wait := ended_wait(long, rows, silence_ns)):
-                job.ended_wait = wait
+            wait = ended_wait(long, rows, silence_ns) if silence_ns > 2 * job.baseline_ns else None
+            # Other groups waited for this one's ranks in turn, and leave later. That is the same stall.
+            if wait and wait.since_ns >= job.stall_ended_ns:
+                job.ended_wait, job.stall_ended_ns = wait, wait.until_ns or last_ns
                 job.stalls.append((job.steps.count, min(silence_ns, last_ns - wait.since_ns)))
         job.usual_silence_ns = max(job.usual_silence_ns // 2, last_ns - job.last_ns if job.snapshots else 0)
         job.snapshots, job.last_ns = job.snapshots + 1, max(job.last_ns, last_ns)
@@ -225,6 +229,15 @@ class Jobs:
                 if max(times[-new:]) > _SLOW_TRANSFERS * baseline_ns:
                     job.slow_transfer_ns = job.last_ns
         job.transfer_slowdown = max(slowdowns, default=job.transfer_slowdown)
+
+    def _drop_requeued(self, now_ns: int) -> None:
+        """A job that has been placed anew no longer waits where it was killed, and its timings are of other hosts."""
+        start, end = pl.col("start_ns"), pl.col("end_ns")
+        begun = self.placement.filter(pl.col("job").is_in(list(self.by_name)), start.fill_null(0) <= now_ns)
+        for name, placed_ns, left_ns in _by_job(begun, start.max(), end.min()):
+            job = self.by_name[name]
+            if placed_ns and left_ns and left_ns <= placed_ns > max(job.last_ns, job.waited_ns or 0):
+                del self.by_name[name]
 
     def _list_untimed(self, now_ns: int) -> None:
         placement, before = self.placement, self.untimed

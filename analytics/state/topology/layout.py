@@ -28,6 +28,14 @@ class Layout:
         return dict(devices.drop_nulls("node").group_by("node").agg("id").iter_rows())
 
     @cached_property
+    def servers(self) -> Ints:
+        """Of each device: the first NIC of its server, or itself."""
+        first = np.arange(self._topology.n_devices)
+        for nics in self.nodes.values():
+            first[nics] = nics[0]
+        return first
+
+    @cached_property
     def parents(self) -> dict[int, list[int]]:
         """The leaves above each host in the scheduler's topology."""
         topology = self._topology
