@@ -4,6 +4,7 @@ They are separate clients, so that a rebalance never waits for a busy reader.
 """
 
 import logging
+import math
 import threading
 import time
 import zlib
@@ -23,6 +24,8 @@ log = logging.getLogger(__name__)
 
 _ASK_S, _SEEK_S, _REPORT_S = 2, 15, 2
 _JOIN_POLL_S = 0.1
+# A broker that has restarted can fence a member which once took a killed one's place, though nobody has replaced it.
+_AFTER_OUTAGE_S = 120
 # A fetch, and a poll, hold at most this many partitions' worth of bytes.
 _PARTITIONS_A_POLL = 4
 _OWN_OFFSETS = {"enable.auto.commit": False, "enable.auto.offset.store": False, "auto.offset.reset": "earliest"}
@@ -37,16 +40,19 @@ class KafkaMembership:
         self._failure: Exception | None = None
         self._cluster, self._group, self._member, self._closing = cluster, group, member, threading.Event()
         legal = "".join(char if char.isascii() and char.isalnum() else "_" for char in member)[:200]
-        options = {
-            "group.id": group,
-            # Kafka hands a returning member its old partitions, even if it now wants other topics.
-            "group.instance.id": f"{legal}-{zlib.crc32(repr((member, sorted(topics))).encode()):08x}",
-            "session.timeout.ms": SESSION_TIMEOUT_S * 1000,
-            "max.poll.interval.ms": 6 * SESSION_TIMEOUT_S * 1000,
-            "heartbeat.interval.ms": 500,
-        }
-        self._client = Consumer(cluster.options | _OWN_OFFSETS | options)
-        self._client.subscribe(list(topics), on_assign=self._on_assign, on_lost=self._on_lost)
+        self._topics, self._options = (
+            list(topics),
+            {
+                "group.id": group,
+                "error_cb": self._on_error,
+                # Kafka hands a returning member its old partitions, even if it now wants other topics.
+                "group.instance.id": f"{legal}-{zlib.crc32(repr((member, sorted(topics))).encode()):08x}",
+                "session.timeout.ms": SESSION_TIMEOUT_S * 1000,
+                "max.poll.interval.ms": 6 * SESSION_TIMEOUT_S * 1000,
+                "heartbeat.interval.ms": 500,
+            },
+        )
+        self._join()
         self._thread = threading.Thread(target=self._keep, name="kafka-membership", daemon=True)
         self._thread.start()
 
@@ -61,6 +67,15 @@ class KafkaMembership:
     def close(self) -> None:
         self._closing.set()
         self._thread.join(_ASK_S)  # without a broker, leaving takes a whole session
+
+    def _join(self) -> None:
+        self._in_doubt_until_s = -math.inf
+        self._client = Consumer(self._cluster.options | _OWN_OFFSETS | self._options)
+        self._client.subscribe(self._topics, on_assign=self._on_assign, on_lost=self._on_lost)
+
+    def _on_error(self, error: KafkaError) -> None:
+        if error.code() == KafkaError._TRANSPORT:
+            self._in_doubt_until_s = time.monotonic() + _AFTER_OUTAGE_S
 
     def _on_assign(self, client: Consumer, assigned: list[TopicPartition]) -> None:
         """Most partitions come straight back after a rebalance, so reading goes on until this says otherwise."""
@@ -94,9 +109,13 @@ class KafkaMembership:
 
     def _poll(self) -> None:
         if (event := self._client.poll(_JOIN_POLL_S)) is not None and (error := event.error()):
-            if error.code() in (KafkaError._FATAL, KafkaError.FENCED_INSTANCE_ID):
+            if error.code() not in (KafkaError._FATAL, KafkaError.FENCED_INSTANCE_ID):
+                raise KafkaException(error)
+            if time.monotonic() > self._in_doubt_until_s:
                 raise ReplacedError(self._group, self._member)
-            raise KafkaException(error)
+            log.warning("Kafka is back, and does not know %s in the group %s; joining again", self._member, self._group)
+            self._client.close()
+            self._join()
 
 
 class KafkaReader:

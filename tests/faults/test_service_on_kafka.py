@@ -4,13 +4,15 @@ import json
 import resource
 import signal
 import subprocess
+import time
 from contextlib import closing
 
 import polars as pl
 import pytest
 
-from fabricscope.ingest.kafka.base import Partition
+from fabricscope.ingest.kafka.base import Partition, ReplacedError
 from fabricscope.ingest.kafka.broker import LocalBroker
+from fabricscope.ingest.kafka.connect import connect
 from fabricscope.ingest.wire import Topics
 from fabricscope.model.tables import QUEUES
 from tests.alerts.harness import Hook, alertmanager, get
@@ -100,3 +102,22 @@ def test_every_row_is_stored_once_and_the_incident_keeps_its_id_through_every_fa
     assert site.is_root(storm)
     assert (storm.id, storm.state) == (storm_id, "resolved")
     assert list(dict.fromkeys(hook.events())) == [("firing", storm_id), ("resolved", storm_id)]
+
+
+def test_a_member_that_took_its_predecessors_place_outlasts_a_restart_of_the_broker(stack, tmp_path):
+    require("java", "mvn")
+    broker = stack.enter_context(LocalBroker(0, tmp_path / "kafka"))
+    transport = stack.enter_context(closing(connect(broker.address)))
+    transport.ensure_topics({"topic": 1})
+    first = stack.enter_context(closing(transport.join(["topic"], "group", "same")))
+    eventually(lambda: first.assignment()[1])
+    second = stack.enter_context(closing(transport.join(["topic"], "group", "same")))
+    eventually(lambda: second.assignment()[1])
+    second.report({Partition("topic", 0): 0})
+    with pytest.raises(ReplacedError):
+        eventually(lambda: not first.assignment())
+    broker.stop()
+    broker.start()
+    # The first heartbeat or report that the broker answers can fence it.
+    time.sleep(12)
+    eventually(lambda: second.assignment()[1])
