@@ -30,8 +30,9 @@ _SECONDS_TO_START, _SECONDS_A_PORT = 0.5, 4e-6
 # A switch's links are heard of over a whole poll. A check waits for them to settle, for up to this many intervals.
 _MOST_SETTLING = 3
 WHOLE = pl.DataFrame(schema={"device": pl.String, "port": pl.String, "gbps": pl.Float64})
+CHECK = sys.executable, "-P", "-m", "fabricscope.analytics.capacity.check"
 # Polars and Arrow each keep freed memory for a while, which the other then cannot use.
-_FREE_AT_ONCE = {"_RJEM_MALLOC_CONF": "dirty_decay_ms:0,muzzy_decay_ms:0", "MIMALLOC_PURGE_DELAY": "0"}
+FREE_AT_ONCE = {"_RJEM_MALLOC_CONF": "dirty_decay_ms:0,muzzy_decay_ms:0", "MIMALLOC_PURGE_DELAY": "0"}
 
 
 class _Apart:
@@ -46,9 +47,8 @@ class _Apart:
         with tempfile.TemporaryFile() as question:
             question.write(request.model_dump_json().encode())
             question.seek(0)
-            command = sys.executable, "-P", "-m", "fabricscope.analytics.capacity.check"
             self.process = subprocess.Popen(
-                command, stdin=question, stdout=self._answer, stderr=self._errors, env=os.environ | _FREE_AT_ONCE
+                CHECK, stdin=question, stdout=self._answer, stderr=self._errors, env=os.environ | FREE_AT_ONCE
             )
 
     def answer(self) -> Answer:
