@@ -52,7 +52,11 @@ def explains(cause: Track, symptom: Track, reach: Reach, ledger: Ledger) -> bool
         return symptom.last_ns - cause.last_ns <= 2 * HEAD_START_SAMPLES * cause.interval_ns
     # A hint rests on harm to jobs, which may have a better explanation.
     harmed = reach.slowed_by(symptom) if symptom.latest.proof == "hint" else []
-    if harmed and all(reach.may_slow(cause, job) and reach.is_recent(cause, job) for job in harmed):
+    beside = bool(harmed) and reach.shares_a_device(cause, symptom)
+    if harmed and all(
+        reach.may_slow(cause, job) and (reach.is_recent(cause, job) or (beside and ledger.charges(cause, job)))
+        for job in harmed
+    ):
         return True
     in_time = cause.shortly_before(symptom) or (cause.kind in OUTAGES | STOPPAGES and cause.ended_with(symptom))
     return in_time and _explains_signs(cause, symptom, reach)
@@ -131,6 +135,8 @@ def _explains_signs(cause: Track, symptom: Track, reach: Reach) -> bool:
         return shares or (able and (on_the_way or reach.shares_a_job(cause, symptom)))
     if symptom.kind in (*STOPPAGES, "corruption", "degrading_link"):
         return shares
+    if symptom.kind == "overload" and not reach.carries_traffic(cause):
+        return False  # its group has lost nothing with a link that was not in use
     if shares or any(port in cause.victims for port in finding.ports):
         return symptom.kind != "lossless_drop" or cause.kind != "plane_imbalance"
     return reach.carries_traffic(cause) and _displaces(cause, symptom, reach)

@@ -72,6 +72,10 @@ class Ledger:
         known = account.claimed + account.unclaimed_before(track)
         return (_WORSE if known else reach.suffer_above) * (1 - self._lost(job, account)) <= 1 - known > 0
 
+    def needs(self, track: Track, job: Job, reach: Reach) -> bool:
+        """Whether it takes this fault too to account for the job's pace."""
+        return self.has_new_loss(track, job, reach) and (not self._account(job).claimed or self.is_worse(job))
+
     def stall(self, track: Track, job: Job) -> None:
         """The fault is the cause of the job's hang."""
         self._account(job).claims[track] = 1

@@ -54,7 +54,7 @@ def matters(track: Track, earlier: Incident | None, reach: Reach, ledger: Ledger
             return True
     if not watched:
         return reach.carries_less(track)
-    return any(ledger.has_new_loss(track, job, reach) for job in reach.slowed_by(track))
+    return any(ledger.needs(track, job, reach) for job in reach.slowed_by(track))
 
 
 def has_waited(track: Track, this: Round, ledger: Ledger, settings: DiagnosisSettings) -> bool:
@@ -75,14 +75,18 @@ def _awaits_a_cause(track: Track, this: Round, ledger: Ledger, settings: Diagnos
     unpolled = now_ns - track.unexplained_ns < min(_POLLS_TO_SHOW * fabric.interval_ns, _LONGEST_WAIT_NS)
     if of_fabric and unpolled and fabric.devices.first_times[1] > 0:
         return True
-    wait_ns = min((settings.samples_to_open + 1) * fabric.interval_ns, _LONGEST_WAIT_NS)
-    return now_ns - (track.ready_ns or 0) < wait_ns and any(
-        not one.incident
-        and one.cause is None
-        and one.is_present(now_ns)
-        and now_ns - one.start_ns < 2 * wait_ns
-        and explains(one, track, this.reach, ledger)
-        for one in this.neighbours.causes_of(track)
+    waited_ns, wait_ns = now_ns - (track.ready_ns or 0), (settings.samples_to_open + 1) * fabric.interval_ns
+
+    def is_about_to_alert(cause: Track) -> bool:
+        """Plain evidence is worth the wait for a poll or two that were missed."""
+        if cause.cause or now_ns - cause.start_ns >= 2 * min(wait_ns, _LONGEST_WAIT_NS):
+            return False
+        if cause.latest.proof == "direct":
+            return (not cause.incident or cause.severity == "info") and now_ns <= cause.lapses_ns
+        return not cause.incident and waited_ns < wait_ns and cause.is_present(now_ns)
+
+    return waited_ns < min(2 * wait_ns, _LONGEST_WAIT_NS) and any(
+        is_about_to_alert(one) and explains(one, track, this.reach, ledger) for one in this.neighbours.causes_of(track)
     )
 
 

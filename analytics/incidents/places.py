@@ -128,7 +128,8 @@ def _extent(track: Track, wiring: Wiring, size: int) -> _Extent:
     inner, at_leaf = ~(tiers == HOST).any(axis=0), tiers == LEAF
     # Who is beneath a leaf's uncabled port is unknown, unless the scheduler has told who is beneath the leaf.
     loose = (ends[1] == NO_PEER) & ~np.isin(ends[0], wiring.layout.listed_leaves)
-    beyond = not (track.ports or track.whole or track.devices) or (inner & (~at_leaf.any(axis=0) | loose)).any()
+    # A link between two leaves also carries the traffic of others.
+    beyond = not (track.ports or track.whole or track.devices) or (inner & ((at_leaf.sum(axis=0) != 1) | loose)).any()
     leaves = {*_distinct(ends[at_leaf & inner]), *(ids[device] for device in track.devices if device in ids)}
     return _Extent(size, {*_distinct(ends[tiers == HOST]), *leaves}, leaves, bool(beyond))
 

@@ -9,7 +9,7 @@ from operator import is_not
 from typing import Any
 
 from fabricscope.analytics.capacity.drain import DrainVerdict
-from fabricscope.analytics.detectors.finding import LINKS_DOWN, Finding, Key, Measurement, Query
+from fabricscope.analytics.detectors.finding import LINKS_DOWN, RESENDING, Finding, Key, Measurement, Query
 from fabricscope.analytics.detectors.registry import FABRIC, OUTAGES, STOPPAGES, kind_of
 from fabricscope.analytics.state.ports.fabric import Sample
 from fabricscope.analytics.state.topology.port_names import PortName, PortSet
@@ -111,6 +111,11 @@ class Track:
         return self.latest.key
 
     @property
+    def family(self) -> tuple[Key, Kind]:
+        """What it is as a symptom. A fault that loses packets makes now one host send them again, and now another."""
+        return RESENDING if self.key[:1] == RESENDING else self.key, self.kind
+
+    @property
     def interval_ns(self) -> int:
         return self.latest.sample.interval_ns
 
@@ -197,7 +202,7 @@ class Track:
         delay_ns = _delay_ns(interval_ns, step_ns)
         if (since_ns < early_ns and not self.standing) or since_ns > self.seen_ns + delay_ns:
             return False
-        explained_ns = self.explained_ns.get((symptom.key, symptom.kind))
+        explained_ns = self.explained_ns.get(symptom.family)
         if explained_ns is not None and since_ns <= explained_ns + delay_ns + slack_ns:
             return True
         return since_ns <= self.explains_until(interval_ns, step_ns) + slack_ns
@@ -213,7 +218,7 @@ class Track:
         )
 
     def explain(self, symptom: "Track", now_ns: int) -> None:
-        self.explained_ns[symptom.key, symptom.kind] = symptom.unexplained_ns = now_ns
+        self.explained_ns[symptom.family] = symptom.unexplained_ns = now_ns
         self.own_severity = self.own_severity if self.reported.keys() - {self} else self.severity
         self.take_loss(symptom, symptom.latest)
         symptom.cause, root = self, symptom.latest.root

@@ -3,7 +3,7 @@
 import polars as pl
 import pytest
 
-from fabricscope.model.tables import PORTS, PRIORITIES
+from fabricscope.model.tables import LINKS, PORTS, PRIORITIES
 from fabricscope.model.units import SECOND
 from tests.analytics.made_up import EPOCH, PEERS, STORM, analysis, queues, raised
 
@@ -95,6 +95,36 @@ def test_an_idle_link(idle, taking_over, since, count, every):
     loads = dict.fromkeys(idle, 0) | dict.fromkeys(taking_over, 80)
     rows = ports(lambda t, port: t > since and port in loads and {"gbps": loads[port]}, every, 480)
     assert raised(ports=rows) == [("idle_link", "leaf1:p3")] * count
+
+
+@pytest.mark.parametrize(("loads", "count"), [([40] * 7, 1), ([80, 20, 20, 40, 10, 20, 60], 0)], ids=["even", "hashed"])
+def test_a_link_that_falls_idle_is_a_fault_only_where_traffic_is_spread_evenly(loads, count):
+    cables = [("leaf1", f"up{n}", f"spine{n + 2}", "p1") for n in range(8)]
+    cabled = LINKS.complete(
+        pl.DataFrame(cables, ["a_device", "a_port", "b_device", "b_port"], orient="row").with_columns(speed_gbps=100)
+    )
+    rows = [
+        {"ts_ns": EPOCH + second * SECOND, "device": "leaf1", "port": f"up{n}", "up": True}
+        | dict.fromkeys(("rx_bytes", "tx_bytes"), gbps * min(second, 999 if n else 150) * SECOND // 8)
+        for second in range(0, 300, 15)
+        for n, gbps in enumerate([20, *loads])
+    ]
+    found = raised(cabled=False, links=cabled, ports=PORTS.complete(pl.DataFrame(rows)))
+    assert found == [("idle_link", "leaf1:up0")] * count
+
+
+def test_a_link_that_is_down_does_not_lower_its_usual_corrections():
+    rows = ports(lambda t, port: port in UPLINK and {"fec_corrected": 1 if 60 < t <= 750 else 500_000}, 15, 900)
+    second = (pl.col("ts_ns") - EPOCH) // SECOND
+    down = pl.format("{}:{}", "device", "port").is_in(UPLINK) & second.is_between(61, 750)
+    assert raised(ports=rows.with_columns(up=~down)) == [("link_down", "spine0:p2")]
+
+
+def test_one_burst_of_retransmits_before_a_silence_is_no_fault():
+    def odd(t, port):
+        return port == "host2:p1" and {"retransmits": 9000 * (t == 100), "gbps": 40 * (t <= 105)}
+
+    assert raised(ports=ports(odd, 15, 240)) == []
 
 
 @ANY_POLL

@@ -2,6 +2,7 @@
 
 import json
 import random
+from types import SimpleNamespace
 
 import polars as pl
 import pytest
@@ -11,6 +12,7 @@ from fabricscope.batch.analysis import analyze_batches
 from fabricscope.config import Config
 from fabricscope.model.tables import LINKS, PLACEMENT, PORTS, PROBES
 from fabricscope.model.units import HOUR, MS, SECOND
+from fabricscope.studies.evaluation.runs import diagnose
 from tests.analytics.made_up import EPOCH, FULL, STORM, analysis, job, links, ports, queues, raised
 
 SECONDS = (pl.col("ts_ns") - EPOCH) // SECOND
@@ -59,6 +61,11 @@ def faulty_cluster(rng):
     )
     rows = {"queues": queues(faults.get(kind), during, SAMPLES), "ports": ports(lambda *_: None, SAMPLES)}
     return rows | {"links": links(), "collectives": timings}, 4 * 25 * 100 * MS * slower_by / HOUR
+
+
+def revisions(**tables):
+    """All that a receiver could have heard."""
+    return diagnose(SimpleNamespace(static={"links": links()}, telemetry=tables), Config())
 
 
 def incidents_of(tables):
@@ -114,6 +121,31 @@ def test_a_leaf_with_two_links_long_dead_is_not_down(factor):
     late = pl.col("ts_ns") + (pl.col("device") != "spine0") * 700 * MS
     found = raised(ports=stretched(rows.filter(pl.col("device") != "host0").with_columns(late).sort("ts_ns"), factor))
     assert sorted(found) == [("link_down", "leaf0:p1"), ("link_down", "spine0:p1")]
+
+
+def test_a_second_collector_does_not_make_a_switch_with_dead_links_look_down_at_the_start():
+    rows = stretched(ports(lambda _, port: {"up": port not in ("leaf0:p3", "leaf1:p3")}, 8), 15)
+    rows = rows.filter(pl.col("device").str.starts_with("leaf"))
+    doubled = rows.filter(pl.col("device") != "leaf2").with_columns(pl.col("ts_ns") + SECOND)
+    later = rows.filter(pl.col("device") == "leaf0").with_columns(pl.col("ts_ns") + 4 * SECOND, device=pl.lit("host0"))
+    both = (
+        pl.concat([rows, doubled, later.filter(port="p1")]).with_columns(up=pl.col("up") | (SECONDS == 0)).sort("ts_ns")
+    )
+    assert {one.kind for one in revisions(ports=both)} == {"link_down"}
+
+
+def test_an_unused_link_that_goes_down_explains_no_overload_beside_it():
+    cable, spare = spare_link(("spine0", "p9"), ("leaf0", "p9"), lambda second: {"up": second < 20})
+    tables = {"links": pl.concat([links(), cable]), "ports": spare}
+    tables["queues"] = queues(dict.fromkeys(("leaf0:p3", "leaf0:p4"), FULL), range(21, 40), SAMPLES)
+    assert sorted(one.kind for one in incidents_of(tables)) == ["link_down", "overload"]
+
+
+def test_probes_that_are_lost_wait_for_a_storm_whose_polls_were_missed():
+    rows = queues(STORM, range(10, 30)).filter(~SECONDS.is_in([11, 13, 14]))
+    sent = [(EPOCH + n * 100 * MS, "host2", "host0", None if 90 < n < 290 else 9000) for n in range(390)]
+    found = revisions(queues=rows, probes=pl.DataFrame(sent, PROBES.schema, orient="row"))
+    assert {one.kind for one in found} == {"pause_storm"}
 
 
 def test_a_dead_host_with_several_links_is_one_incident():

@@ -23,6 +23,7 @@ from fabricscope.model.incident import Evidence, Root, Victim
 from fabricscope.model.settings import Settings
 from fabricscope.model.text import plural
 from fabricscope.model.topology import Ints
+from fabricscope.model.units import MINUTE
 
 # However few of its links can be seen, at least this share of them all must be seen to be down.
 _SEEN_DOWN = 0.1
@@ -52,7 +53,8 @@ def _outages(snapshot: Snapshot, limits: Limits) -> Iterator[Finding]:
             continue
         if _mostly_down(snapshot, devices := np.flatnonzero(plane_of == plane), lost, limits):
             ports = left[_plane(snapshot, left) == plane]
-            yield _whole(snapshot, ports, Root(plane=names[plane]), devices)
+            switch = wiring.devices[devices[0]] if len(devices) == 1 else None
+            yield _whole(snapshot, ports, Root(plane=names[plane], device=switch), devices)
             left = _without(snapshot, left, ports)
     waits = time_to_wait(snapshot, left)
     devices, counts = np.unique(wiring.device[failed[~wiring.on_host[failed]]], return_counts=True)
@@ -110,8 +112,9 @@ def _mostly_down(snapshot: Snapshot, devices: Ints, lost: int, limits: Limits) -
     fabric, wiring = snapshot.fabric, snapshot.wiring
     if lost <= 1 or lost < _SEEN_DOWN * wiring.names.count_on(devices).sum():
         return False
-    last, every = fabric.heard
-    live = (last >= 0) & (fabric.now_ns - last < np.where(every > 0, every, fabric.interval_ns))
+    # At first, the interval may only be that between two collectors.
+    (last, every), usual_ns = fabric.heard, fabric.interval_ns if fabric.all_heard else MINUTE
+    live = (last >= 0) & (fabric.now_ns - last < np.where(every > 0, every, usual_ns))
     ports = wiring.ports_on(devices)
     failed_ns = snapshot.fabric.links.changed_ns[wiring.with_peers(ports[fabric.down[ports]])].max(initial=0)
     live |= last > failed_ns + fabric.interval_ns // 2

@@ -27,7 +27,8 @@ class Waits(NamedTuple):
 def time_to_wait(snapshot: Snapshot, failed: Ints) -> Waits:
     """How long an outage should wait, to be told as part of a larger one.
 
-    A lone link never waits, and none waits once a link beside it has been seen up since.
+    A lone link never waits, nor do a few once a link beside them has been seen up since. That reading may be a
+    cached one, so it does not outweigh most of a switch's links.
     """
     fabric, wiring = snapshot.fabric, snapshot.wiring
     failed = failed[wiring.cabled[failed] & ~wiring.on_host[failed]]
@@ -46,7 +47,7 @@ def time_to_wait(snapshot: Snapshot, failed: Ints) -> Waits:
     for device in set(devices[counts > 1].tolist()) - waits.planes.keys():
         ports = wiring.ports_of(device)
         news, wait_ns = _down_since_any_was_up(snapshot, ports[is_untold[ports]], ports)
-        if len(news) > 1:
+        if len(news) > 1 or 2 * is_untold[ports].sum() > wiring.cabled[ports].sum():
             waits.switches[device] = wait_ns
     return waits
 

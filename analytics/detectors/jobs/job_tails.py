@@ -73,7 +73,7 @@ def _slow_steps(job: Job, limits: Limits) -> _Tail | None:
     times, in_transfers = [step.ns for step in steps.done], job.slow_transfers_in(RECENT + 1)
     own_pace = steps.is_own_pace(RECENT)
     tail = _judge("step time", False if own_pace else in_transfers, times, steps.new, baseline.ns, limits)
-    if tail is None or tail.in_transfers:
+    if tail is None or (tail.in_transfers and (baseline.is_settled or tail.slowdown >= limits.slower_by)):
         return tail
     if tail.slowdown >= limits.slower_by:
         return None if own_pace is not False and baseline.may_be_a_phase(tail.slowdown * baseline.ns) else tail

@@ -226,7 +226,7 @@ class Fabric:
     @cached_property
     def all_heard(self) -> bool:
         """Whether the data has gone on for long enough for each device to have been polled."""
-        enough_ns = 1.5 * self.interval_ns if self.devices.usual_interval_ns() else MINUTE
+        enough_ns = 1.5 * self.interval_ns if self.devices.settled.any() else MINUTE
         return self.now_ns - self.devices.first_times[0] >= enough_ns
 
     @property

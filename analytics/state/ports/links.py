@@ -39,6 +39,8 @@ class Links(ById):
     changes: Reals
     """Between up and down, as of the latest, the older ones fading."""
     changed_ns: Ints
+    uncounted: Reals
+    """Changes that were seen while its own count of them was not to be had."""
     damage: Reals
     """Damaged frames or uncorrectable codewords, as of the latest, the older ones fading."""
     damaged_ns: Ints
@@ -47,7 +49,7 @@ class Links(ById):
 
     def __init__(self) -> None:
         times = dict.fromkeys(("said_ns", "down_ns", "changed_ns", "damaged_ns", "top_load_ns"), np.int64(0))
-        reals = dict.fromkeys(("reported_gbps", "changes", "damage", "top_load"), np.float32(0))
+        reals = dict.fromkeys(("reported_gbps", "changes", "uncounted", "damage", "top_load"), np.float32(0))
         super().__init__(**times, **reals, said=np.int8(UNSAID), was_up=np.False_, down=np.False_)
         self.down_ports = self.slow_ports = self._said_down = np.empty(0, np.int64)
         """The first leaves out those that are not in use. The second report less than their nominal speed."""
@@ -118,8 +120,9 @@ class Links(ById):
         seen = seen[self.was_up[seen] & np.isnan(counted[seen])]
         self.just_changed = changed = np.union1d(told, seen)
         self.changes[changed] *= 0.5 ** ((fabric.now_ns - self.changed_ns[changed]).clip(0) / FLAP_HALF_LIFE_NS)
-        self.changes[told] += counted[told]
+        self.changes[told] += np.maximum(counted[told] - self.uncounted[told], 0)
         self.changes[seen] += 1
+        self.uncounted[told], self.uncounted[seen] = 0, self.uncounted[seen] + 1
         self.changed_ns[changed] = fabric.now_ns
 
     def _list(self, ports: Ints, wiring: Wiring) -> None:

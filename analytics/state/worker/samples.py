@@ -28,6 +28,8 @@ _CHRONIC, _CHRONIC_AFTER = 0.9, 3
 # Adding this and taking it away keeps a fading mean from the subnormal numbers, which are slow on some processors.
 _LEAST_MEAN = np.float32(1e-12)
 _HOLDS_TRAFFIC = ("paused_fraction", "pfc_rx_per_s", "xmit_wait_per_s")
+# To repeat one of these for a cached reading would make one burst look like a lasting fault.
+_IN_BURSTS = ("retransmits_per_s",)
 
 
 class Samples(NamedTuple):
@@ -61,6 +63,7 @@ class Judge:
         self._remembered = [(self.row[name], self.row[f"{name}_previous"]) for name in remembered]
         self._learnt = [self.row[name] for name in (*learnt, "judged")]
         self._rates = [self.row[one.name] for one in signals if one.over_time == "rate"]
+        self._may_be_held = np.array([self.names[row] not in _IN_BURSTS for row in self._rates], np.bool_)[:, None]
         self._never_normal = [self.row[one.name] for one in signals if not one.can_be_normal]
         self._peaks = [self.row[one.name] for one in signals if one.over_time == "peak"]
         self._loads = [self.row[one.name] for one in signals if one.name in LOADS]
@@ -94,7 +97,8 @@ class Judge:
         if self.has_trends:
             past, present = self.by_name(before), self.by_name(now)
             trends.follow_load(past, present, gap)
-            np.fmax(present["level"], trends.follow_fec(past, present, gap, line_gbps), out=present["level"])
+            rising = trends.follow_fec(past, present, gap, clocks[INTERVAL], line_gbps)
+            np.fmax(present["level"], rising, out=present["level"])
 
     def by_name(self, samples: Samples) -> trends.Rows:
         return dict(zip(self.names, samples.values, strict=True))
@@ -116,7 +120,7 @@ class Judge:
         values, gap, bits = now.values, now.clocks[LAST_GAP], 1 << np.arange(len(self._rates))[:, None]
         old, new = before.values[self._rates], values[self._rates]
         was_held = before.clocks[HELD] & bits != 0
-        held = np.where(was_held, early & ~(new > 0), still & ~early & (new == 0) & (old > 0))
+        held = np.where(was_held, early & ~(new > 0), still & ~early & (new == 0) & (old > 0) & self._may_be_held)
         blended = np.where(early & (old == old), old + (new - old) * gap / before.clocks[INTERVAL].clip(1), new)
         together = new * gap / (gap + before.clocks[LAST_GAP]).clip(1)
         values[self._rates] = np.where(held, old, np.where(was_held, together, blended))

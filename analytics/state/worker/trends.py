@@ -22,14 +22,17 @@ _FIRST_SAMPLES, _SMOOTHING = 3, 1 / 8
 # Below the first, a link has only protocols' chatter. The second is of what it used to carry.
 _CHATTER_GBPS, _IDLE_BELOW = 0.1, 0.01
 _LONG_SPELL_S, _LEAST_WORK_S = 30, 20
+# Jain's index of loads that differ by about a third.
+_EVEN = 0.9
 
 
-def follow_fec(before: Rows, now: Rows, gap_ns: Ints, line_gbps: Reals) -> Mask:
+def follow_fec(before: Rows, now: Rows, gap_ns: Ints, interval_ns: Ints, line_gbps: Reals) -> Mask:
     """The baseline is the lowest level that the port has kept up, and takes a week to rise. Returns those to send."""
-    seconds = np.where(gap_ns > 0, gap_ns / SECOND, np.nan).astype(np.float32)
+    # A short gap may only be a late time stamp.
+    seconds = np.where(gap_ns > 0, np.maximum(gap_ns, interval_ns) / SECOND, np.nan).astype(np.float32)
     rate = now["corrected_per_s"][:] = now["corrected"] / seconds
-    # A link that may be down corrects nothing, however bad it is.
-    telling = (rate > 0) | ((rate == 0) & (now["up"] == 1))
+    # A link that may be down corrects next to nothing, however bad it is.
+    telling = ((rate > 0) & (now["up"] != 0)) | ((rate == 0) & (now["up"] == 1))
     level, usual = before["corrected_level"], before["corrected_baseline"]
     young = ~(before["learnt"] >= _FIRST_SAMPLES)
     moved = first_known(level + (rate - level) * np.where(young, np.float32(0.5), np.float32(_SMOOTHING)), rate)
@@ -58,11 +61,15 @@ def find_stranded(now: Rows, poll: Ints, upward: Mask) -> Mask:
     idle = upward & (now["idle_s"] > 0) & (now["carried_gbps"] > _CHATTER_GBPS) & (now["worked_s"] >= _LEAST_WORK_S)
     if not idle.any():
         return np.asarray(idle)
-    load = np.fmax(np.fmax(now["rx_gbps"], now["tx_gbps"]), 0) * upward
-    busy, carried = load > _CHATTER_GBPS, now["carried_gbps"]
+    rx, tx = (np.fmax(now[name], 0) * upward for name in ("rx_gbps", "tx_gbps"))
+    load, carried = np.maximum(rx, tx), now["carried_gbps"]
+    busy = load > _CHATTER_GBPS
     n_idle, n_busy, lost, gained = (
         np.bincount(poll, one).take(poll) for one in (idle, busy, idle * carried, busy * (load - carried))
     )
     few = idle & (n_busy > 0) & ((n_idle == 1) | (3 * n_idle <= n_busy))
-    now["stranded"][few] = np.where((3 * n_idle <= n_busy) | (2 * gained >= lost), ALONE, AMONG_FEW)[few]
+    # Where a few flows are hashed, loads are uneven, and a link falls idle whenever one of them ends or moves.
+    sums, squares = (sum(np.bincount(poll, busy * way**n).take(poll) ** (3 - n) for way in (rx, tx)) for n in (1, 2))
+    alone = (sums >= _EVEN * n_busy * squares) & ((3 * n_idle <= n_busy) | (2 * gained >= lost))
+    now["stranded"][few] = np.where(alone, ALONE, AMONG_FEW)[few]
     return np.asarray(few)
