@@ -34,7 +34,6 @@ class Drains:
     def __init__(self, topology: Topology) -> None:
         self.topology = topology
         self._broken: Ints | None = None
-        self._placed: tuple[pl.DataFrame, range, Placed] | None = None
 
     def verdict(
         self,
@@ -43,12 +42,13 @@ class Drains:
         device: str,
         port: str | None = None,
         averaged: bool = False,
-        placed: Callable[[], Placed | None] = lambda: None,
+        placement: pl.DataFrame | None = None,
+        now_ns: int = 0,
     ) -> DrainVerdict:
         """`gbps` gives what ports send, NaN where that is unknown.
 
         If `gbps` is `averaged` over whole steps, the load while jobs communicate can only be bounded, and a
-        host's link that is in use may hold a rank unless its host's ranks are `placed`.
+        host's link that is in use may hold a rank unless `placement` has its host's ranks.
         """
         topology, subject = self.topology, f"{device}:{port}" if port else device
         try:
@@ -58,7 +58,7 @@ class Drains:
             return _unknown(subject, "it is not in the topology, so the effect is unknown.")
         drain = _Drain(topology, gbps, down, drained)
         at_hosts = drain.ports[topology.is_host[topology.port_device[drain.ports]]]
-        ranks = placed() if len(at_hosts) else None
+        ranks = self._placed_on(at_hosts, placement, now_ns) if len(at_hosts) and placement is not None else None
         if ranks and (lost := ranks.ranks_lost(at_hosts, down)):
             jobs, (job, rank) = listed(dict.fromkeys(job for job, _ in lost), 3), lost[0]
             return _unsafe(subject, f"it stops {jobs}, as rank {rank} of {job} has no other link.")
@@ -86,15 +86,12 @@ class Drains:
         idle = np.maximum(gbps(unplaced), gbps(unplaced ^ 1)) <= _IDLE * topology.speed_gbps[unplaced]
         return drain.verdict(subject, max(map(drain.most_burst, takers), default=1.0), unplaced[~idle])
 
-    def placed(self, placement: pl.DataFrame, now_ns: int) -> Placed | None:
-        """Worked out again only when the table is another, or one of its ranks has come or gone."""
-        if placement.is_empty():
-            return None
-        if self._placed is None or self._placed[0] is not placement or now_ns not in self._placed[1]:
-            times = pl.concat([placement["start_ns"], placement["end_ns"]])
-            lasts = range(now_ns, int(times.filter(times > now_ns).to_numpy().min(initial=2**63 - 1)))
-            self._placed = placement, lasts, Placed.of(self.topology, running_at(placement, now_ns))
-        return self._placed[2]
+    def _placed_on(self, ports: Ints, placement: pl.DataFrame, now_ns: int) -> Placed:
+        """Only the ranks of these ports' hosts, as those of a large fabric would hold up an alert for a second."""
+        hosts = self.topology.devices[np.unique(self.topology.port_device[ports])]
+        here = pl.col("host").is_in(pl.concat([hosts["device"], hosts["node"]]).implode())
+        jobs = placement.filter(pl.col("job").is_in(pl.col("job").filter(here).implode()))
+        return Placed.of(self.topology, running_at(jobs, now_ns).filter(here))
 
     def islands(self, down: Mask) -> Ints:
         topology, ports = self.topology, np.flatnonzero(down)

@@ -90,7 +90,7 @@ class CapacityWatch:
         self._versions: list[int | None] = []
         self._problems: list[str] = []
         self._apart: _Apart | None = None
-        self._has_room = self._routine = False
+        self._first, self._routine, self._has_room = True, False, False
         self._excused_s = _COMPILING_S
         self._broken = self._checked = WHOLE
         self._cabling = store.version(LINKS.name)
@@ -158,7 +158,9 @@ class CapacityWatch:
                     if has_room:
                         self._room.release()
                     raise
-                self._has_room, self._routine, self._versions = has_room, not urgent, versions
+                # To the first check every broken link is news, though it may have been so for weeks.
+                self._routine, self._first = self._first or not urgent, False
+                self._has_room, self._versions = has_room, versions
                 self._checked, self._changes = self._broken, None
 
     def _has_two_polls(self, table: str) -> bool:

@@ -1,7 +1,5 @@
 """Whether the drain that an incident advises is safe, given what else has failed."""
 
-from functools import partial
-
 import numpy as np
 
 from fabricscope.analytics.capacity.drain import DrainVerdict
@@ -25,6 +23,6 @@ def drain_advice(snapshot: Snapshot, drain: PortName | None, faulty: list[PortNa
     if faulty:
         gone = gone.copy()
         gone[wiring.with_peers(wiring.names.known_ids(faulty))] = True
-    placed = partial(wiring.drains.placed, snapshot.jobs.placement, fabric.now_ns)
-    verdict = wiring.drains.verdict(gbps, gone[: wiring.topology.n_ports], *drain, averaged=True, placed=placed)
+    gone, placement = gone[: wiring.topology.n_ports], snapshot.jobs.placement
+    verdict = wiring.drains.verdict(gbps, gone, *drain, averaged=True, placement=placement, now_ns=fabric.now_ns)
     return verdict._replace(sentence=verdict.sentence + OTHERS_COUNTED) if faulty else verdict

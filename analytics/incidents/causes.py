@@ -212,10 +212,9 @@ class Neighbours:
                 for place in track.places:
                     self._at[place].append(track)
 
-    def causes_of(self, symptom: Track) -> list[Track]:
-        """In their order as causes."""
+    def causes_of(self, symptom: Track) -> set[Track]:
         distant = (track for kind in _distant_causes(symptom) for track in self._of_kind.get(kind, ()))
-        return sorted({*self._near(symptom), *distant} - {symptom}, key=order)
+        return {*self._near(symptom), *distant} - {symptom}
 
     def symptoms_of(self, cause: Track) -> list[Track]:
         distant = (track for kinds, tracks in self._waiting_on.items() if cause.kind in kinds for track in tracks)

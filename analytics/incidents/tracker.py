@@ -181,7 +181,9 @@ class Tracker:
             return track.cause
         resolved = self._resolved.newest_first(this.now_ns) if track.latest.reported else ()
         past = (one for one in resolved if not (one.key in self._tracks and self._tracks[one.key].incident))
-        return next(filter(holds, chain(this.neighbours.causes_of(track), past)), None)
+        # The hundreds of links of a switch that is going down all wait beside each other, and none is a cause yet.
+        near = [one for one in this.neighbours.causes_of(track) if one.incident or one in this.active]
+        return next(filter(holds, chain(sorted(near, key=order), past)), None)
 
     def _open(self, track: Track, this: Round) -> list[Incident]:
         """A cause that is found after its symptom takes over that incident, so nobody is alerted twice."""

@@ -174,9 +174,7 @@ def test_only_a_placement_says_that_a_rank_can_do_without_a_busy_link(tmp_path, 
     tile = planning.jobs_reading(Study.from_store(store).after(["host0:p1"]))
     assert tile.value == ("0" if placed else "unknown")
     drains, down = Drains(study.topology), np.zeros(study.topology.n_ports, np.bool_)
-    safe, said = drains.verdict(
-        study.now.port_gbps.take, down, "host0", "p1", True, lambda: drains.placed(ranks, EPOCH)
-    )
+    safe, said = drains.verdict(study.now.port_gbps.take, down, "host0", "p1", True, ranks, EPOCH)
     assert ("may not be safe: no placement says whether a rank depends on host0:p1" in said) != placed
     assert safe is None
 
@@ -188,7 +186,7 @@ def test_advice_follows_a_pinned_rank_as_it_comes_and_goes():
 
     def stops(second, port):
         safe, said = drains.verdict(
-            study.now.port_gbps.take, down, "host0", port, placed=lambda: drains.placed(ranks, EPOCH + second * SECOND)
+            study.now.port_gbps.take, down, "host0", port, placement=ranks, now_ns=EPOCH + second * SECOND
         )
         return safe is False and "is not safe: it stops train" in said
 

@@ -34,10 +34,11 @@ class Placed:
         devices = topology.devices.with_row_index("id").filter(pl.col("role") == "host")
         servers = devices.filter(pl.col("node") != pl.col("device")).select("id", host="node")
         hosts = pl.concat([devices.select("id", host="device"), servers]).cast({"id": pl.Int64})
-        ids = np.flatnonzero(topology.is_host[topology.port_device])
-        names = topology.port_names.gather(topology.port_code[ids])
-        ports = pl.DataFrame({"id": topology.port_device[ids].astype(np.int64), "port_id": ids, "name": names})
-        pairs = ranks.join(hosts, on="host").join(ports, on="id")
+        ranks, (starts, ports) = ranks.join(hosts, on="host"), topology.adjacency
+        first, end = starts[ranks["id"].to_numpy()], starts[ranks["id"].to_numpy() + 1]
+        pairs = ranks.with_columns(at=pl.int_ranges(pl.Series(first), pl.Series(end))).explode("at").drop_nulls("at")
+        ids = ports[pairs["at"].to_numpy()]
+        pairs = pairs.with_columns(port_id=ids, name=topology.port_names.gather(topology.port_code[ids]))
         named, own = pl.col("port").is_not_null(), pl.col("port").eq_missing(pl.col("name"))
         pairs = pairs.with_columns(unmatched=named & ~own.any().over("job", "host", "port"))
         pairs = pairs.filter(own | ~named | pl.col("unmatched")).with_columns(pin=pl.when(named).then("port_id"))
@@ -83,27 +84,15 @@ class Placed:
         return np.bincount(hit // max(1, len(self.jobs)), minlength=n_parts)
 
     def ranks_lost(self, drained: Ints, down: Mask) -> list[tuple[str, int]]:
-        """Each job and rank whose last live port is among those drained. The cost is that of their needs alone."""
-        order, ports, lost = self._by_port, set(drained.tolist()), set()
-        for port in ports:
-            for need in self.need[order[slice(*self._ports_in_order.searchsorted([port, port + 1]))]].tolist():
-                own = self.port[slice(*self.need.searchsorted([need, need + 1]))]
-                if ports.issuperset(own[~(down[own] | down[own ^ 1])].tolist()):
-                    lost.add((self.jobs[self.job[need]], int(self.rank[need])))
-        return sorted(lost)
+        """Each job and rank whose last live port is among those drained."""
+        taken, live = np.isin(self.port, drained), ~(down[self.port] | down[self.port ^ 1])
+        lost = np.setdiff1d(self.need[taken], self.need[live & ~taken])
+        return sorted({(self.jobs[self.job[need]], int(self.rank[need])) for need in lost})
 
     @cached_property
     def hosts(self) -> Mask:
         """By device: whether a rank is placed on it."""
         return np.bincount(self.topology.port_device[self.port], minlength=self.topology.n_devices) > 0
-
-    @cached_property
-    def _by_port(self) -> Ints:
-        return np.argsort(self.port, kind="stable")
-
-    @cached_property
-    def _ports_in_order(self) -> Ints:
-        return self.port[self._by_port]
 
 
 def running_at(placement: pl.DataFrame, time_ns: int) -> pl.DataFrame:

@@ -83,8 +83,8 @@ def _may_be_a_flap(snapshot: Snapshot, port: int) -> bool:
     fabric, changed_ns = snapshot.fabric, int(snapshot.fabric.links.changed_ns[snapshot.wiring.ends(port)].max())
     if snapshot.last or fabric.interval_ns <= snapshot.beat_ns:
         return False
-    seen_again = fabric.sample(port, "up").at_ns - changed_ns > fabric.interval_ns // 2
-    return not seen_again and fabric.now_ns - changed_ns < _NEXT_POLL * fabric.interval_ns
+    recent = fabric.now_ns - changed_ns < _NEXT_POLL * fabric.interval_ns
+    return recent and fabric.sample(port, "up").at_ns - changed_ns <= fabric.interval_ns // 2
 
 
 def _together(snapshot: Snapshot, ports: Ints) -> Iterator[list[int]]:
