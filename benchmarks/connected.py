@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -74,10 +75,13 @@ def live(bench: Rig, load: ConnectedLoad, workers: int, limit_s: float) -> tuple
         print(against("Seconds from the failure to its N+1 load", took_s, TARGET_N1_S, ".0f", most=True))
     else:
         problems.append(f"the N+1 load never became {N1_AFTER_FAILURE:.1%}")
-    interval_s, stored_s = load.interval_ns / SECOND, wall_s + sent_at[-1] - began + drained_s
-    cores = running.cpu_between(wall_s + _WARM_POLLS * interval_s, stored_s) / (load.polls - _WARM_POLLS) / interval_s
-    print(f"Cores after the first {_WARM_POLLS} polls, for each worker: {', '.join(f'{n:.2f}' for n in cores[:-1])}")
-    print(against("For the correlator", cores[-1], TARGET_CORRELATOR_CORES, ".3f", most=True))
+    warm_s, failure_s = _WARM_POLLS * load.interval_ns / SECOND, load.failure_ns / SECOND
+    calm = running.cpu_between(wall_s + warm_s, wall_s + failure_s) / (failure_s - warm_s)
+    length_s = sent_at[-1] - began
+    faulty = running.cpu_between(wall_s + failure_s, wall_s + length_s + drained_s) / (length_s - failure_s)
+    for when, cores in (("before the failure", calm), ("from then on", faulty)):
+        print(f"Cores {when}, of each worker: {', '.join(f'{one:.2f}' for one in cores[:-1])}; ", end="")
+        print(against("of the correlator", cores[-1], TARGET_CORRELATOR_CORES, ".3f", most=True))
     peaks = ", ".join(f"{peak / 1e9:.2f}" for peak in running.peaks[:-1])
     print(f"Peak GB of each worker: {peaks}; the correlator: {running.peaks[-1] / 1e9:.2f}; ", end="")
     print(f"a check: {running.offspring_peak / 1e9:.2f}. In all, {running.usage.memory()}", flush=True)
@@ -105,14 +109,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--gpus", type=int, default=131_072, help="default: %(default)s")
     parser.add_argument("--polls", type=int, default=12, help="default: %(default)s")
-    parser.add_argument("--workers", type=int, default=2, help="of the live feed; default: %(default)s")
+    parser.add_argument("--workers", type=int, default=2, help="of the live feed, or 0 for none; default: %(default)s")
     parser.add_argument("--backlog", type=int, nargs="*", default=[1, 2, 4], help="default: 1 2 4")
     parser.add_argument("--limit", type=float, default=600, help="seconds after which a process is given up")
     parser.add_argument("--keep", type=Path, help="a new folder in which to leave the topics, stores and logs")
     options = parser.parse_args()
     load = ConnectedLoad(options.gpus, options.polls, epoch_ns=time.time_ns())
     with rig(options.keep) as bench:
-        sent, problems = live(bench, load, options.workers, options.limit)
+        if options.workers:
+            sent, problems = live(bench, load, options.workers, options.limit)
+        else:
+            sent, problems = bench.fill(chain([load.static], load)), []
         print(f"\nCPU-seconds for the backlog of {sent.rows[QUEUES.name]:,} queue rows, with start-up")
         for workers in options.backlog:
             store = bench.folder / f"backlog{workers}"

@@ -9,10 +9,12 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 
 import polars as pl
 
-from fabricscope.analytics.capacity.outlook import Answer, LinkNews, Outlook, Request
+from fabricscope.analytics.capacity.link_changes import WHOLE, LinkChanges
+from fabricscope.analytics.capacity.outlook import Answer, Outlook, Request
 from fabricscope.analytics.capacity.settings import CapacitySettings
 from fabricscope.ingest.store import Store
 from fabricscope.model.errors import FabricscopeError
@@ -27,9 +29,6 @@ _REST = 9
 _COMPILING_S = 60
 # About what a check takes. The watch rests before the first too, while the service has most to do.
 _SECONDS_TO_START, _SECONDS_A_PORT = 0.5, 4e-6
-# A switch's links are heard of over a whole poll. A check waits for them to settle, for up to this many intervals.
-_MOST_SETTLING = 3
-WHOLE = pl.DataFrame(schema={"device": pl.String, "port": pl.String, "gbps": pl.Float64})
 CHECK = sys.executable, "-P", "-m", "fabricscope.analytics.capacity.check"
 # Polars and Arrow each keep freed memory for a while, which the other then cannot use.
 FREE_AT_ONCE = {"_RJEM_MALLOC_CONF": "dirty_decay_ms:0,muzzy_decay_ms:0", "MIMALLOC_PURGE_DELAY": "0"}
@@ -90,25 +89,22 @@ class CapacityWatch:
         self._versions: list[int | None] = []
         self._problems: list[str] = []
         self._apart: _Apart | None = None
-        self._first, self._routine, self._has_room = True, False, False
-        self._excused_s = _COMPILING_S
-        self._broken = self._checked = WHOLE
-        self._cabling = store.version(LINKS.name)
-        self._changes: tuple[float, float] | None = None
-        """When the first and the last came that no check has seen."""
+        self._holding, self._changes = ExitStack(), LinkChanges(settings.interval / SECOND, store.version(LINKS.name))
+        self._first, self._routine, self._excused_s = True, False, _COMPILING_S
 
     def check(self, broken: pl.DataFrame = WHOLE) -> Outlook:
-        """Cheap to call often: it works only when it is due and something has changed. Unknown stays None.
-
-        `broken` has the `device` and `port` of the links that are down or slow, and the `gbps` that they run at.
-        """
+        """Cheap to call often: it works only when it is due and something has changed. Unknown stays None."""
         if not self._settings.enabled:
             return self._outlook
-        if self._apart and self._apart.process.poll() is not None:
-            self._conclude(self._take(self._apart).answer)
-        if (urgent := self._follow_links(broken)) and self._routine:
+        if (apart := self._apart) and apart.process.poll() is not None:
+            self._apart = None
+            self._holding.close()
+            self._conclude(apart.answer)
+        now = self._clock()
+        changed = self._changes.follow(broken, self._store.version(LINKS.name), now)
+        if (urgent := changed and now >= self._ended + self._settings.interval / SECOND) and self._routine:
             self.close()
-        if not self._apart and (urgent or self._clock() >= self._due):
+        if not self._apart and (urgent or now >= self._due):
             versions = [self._store.version(table.name) for table in (LINKS, DEVICES, PORTS, QUEUES)]
             if urgent or versions != self._versions:
                 self._begin(versions, urgent)
@@ -116,26 +112,9 @@ class CapacityWatch:
 
     def close(self) -> None:
         if self._apart:
-            self._take(self._apart).stop()
-
-    def _follow_links(self, broken: pl.DataFrame) -> bool:
-        """Whether they have changed, and it is time to check."""
-        now, interval_s, cabling = self._clock(), self._settings.interval / SECOND, self._store.version(LINKS.name)
-        if cabling != self._cabling or not broken.equals(self._broken):
-            self._broken, self._cabling, self._changes = (
-                broken,
-                cabling,
-                (self._changes[0] if self._changes else now, now),
-            )
-        if self._changes is None or now < self._ended + interval_s:
-            return False
-        return now >= min(self._changes[0] + _MOST_SETTLING * interval_s, self._changes[1] + interval_s)
-
-    def _take(self, apart: _Apart) -> _Apart:
-        if self._has_room:
-            self._room.release()
-        self._apart, self._has_room = None, False
-        return apart
+            self._apart.stop()
+        self._apart = None
+        self._holding.close()
 
     def _begin(self, versions: list[int | None], urgent: bool) -> None:
         files, settings = self._store.tables[LINKS.name].files(), self._settings
@@ -150,27 +129,21 @@ class CapacityWatch:
             )
             self._conclude(lambda: Answer(problems=[problem]))
         elif urgent or self._started >= self._due:
-            request = Request(store=self._store.location, settings=settings, before=self._outlook, news=self._news())
-            if (has_room := self._room.acquire(blocking=False)) or urgent:
-                try:
-                    self._apart = _Apart(request)
-                except BaseException:
-                    if has_room:
-                        self._room.release()
-                    raise
-                # To the first check every broken link is news, though it may have been so for weeks.
-                self._routine, self._first = self._first or not urgent, False
-                self._has_room, self._versions = has_room, versions
-                self._checked, self._changes = self._broken, None
+            with ExitStack() as holding:
+                if self._room.acquire(blocking=False):
+                    holding.callback(self._room.release)
+                elif not urgent:
+                    return
+                store, news = self._store.location, self._changes.take_news()
+                self._apart = _Apart(Request(store=store, settings=settings, before=self._outlook, news=news))
+                self._holding, self._versions = holding.pop_all(), versions
+            # To the first check every broken link is news, though it may have been so for weeks.
+            self._routine, self._first = self._first or not urgent, False
 
     def _has_two_polls(self, table: str) -> bool:
         """Until then, some ports have no rate."""
         times, intervals = self._store.time_range(table), self._store.tables[table].bounds("interval_ns")
         return bool(times and intervals and times[1] - times[0] >= 2 * intervals[0])
-
-    def _news(self) -> list[LinkNews]:
-        mended = self._checked.filter(gbps=0).drop("gbps").join(self._broken, ["device", "port"], "anti")
-        return pl.concat([self._broken, mended], how="diagonal").rows()
 
     def _conclude(self, work: Callable[[], Answer]) -> None:
         # If the work fails, the last figure must not stand as if it were fresh, and the watch rests all the same.

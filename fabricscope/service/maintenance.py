@@ -5,7 +5,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from fabricscope.analytics.capacity.watch import WHOLE, CapacityWatch
+from fabricscope.analytics.capacity.link_changes import WHOLE
+from fabricscope.analytics.capacity.watch import CapacityWatch
 from fabricscope.analytics.lossless import record_lossless_queues
 from fabricscope.background import give_way
 from fabricscope.config import Config

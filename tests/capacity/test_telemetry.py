@@ -12,10 +12,11 @@ import pytest
 
 from benchmarks.prediction import CASES, compare
 from fabricscope.analytics.capacity.check import affordable_window
+from fabricscope.analytics.capacity.link_changes import WHOLE
 from fabricscope.analytics.capacity.outlook import Answer
 from fabricscope.analytics.capacity.settings import CapacitySettings
 from fabricscope.analytics.capacity.study import Study
-from fabricscope.analytics.capacity.watch import WHOLE, CapacityWatch
+from fabricscope.analytics.capacity.watch import CapacityWatch
 from fabricscope.analytics.capacity.workload.burstiness import TUNING_STATE, Tuning, measure_burstiness
 from fabricscope.ingest.store import Store
 from fabricscope.model.derived_tables import STORED
