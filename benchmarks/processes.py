@@ -85,6 +85,11 @@ class Running:
         times, used = (np.array(column) for column in zip(*self._cpu, strict=True))
         return used[times <= last_s][-1] - used[times <= first_s][-1]
 
+    def kill(self) -> None:
+        """With no chance to finish anything."""
+        for child in self._children:
+            child.kill()
+
     def progress(self) -> Progress:
         """From the lines `progress TIME ROWS` of programs that have no store to show it."""
         lines = [line.split() for log in self.logs for line in log.read_text().splitlines()]
