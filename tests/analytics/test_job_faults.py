@@ -151,3 +151,9 @@ def test_a_checkpoint_of_rank_0_is_no_hang_when_other_groups_wait_for_its_peers(
         now = end
     names = ["job", "seq", "step", "rank", "op", "communicator", "n_ranks", "start_ns", "duration_ns"]
     assert raised(collectives=COLLECTIVES.complete(pl.DataFrame(rows, names, orient="row"))) == []
+
+
+@pytest.mark.parametrize(("first", "found"), [(0, []), (1, ["tail_latency"])])
+def test_the_first_step_and_two_checkpoints_are_no_tail(first, found):
+    rows = job(lambda step, rank: 3000 if step in (first, 5, 45) else 400, steps=50)
+    assert [one.kind for one in analysis(collectives=rows).incidents] == found

@@ -78,6 +78,7 @@ def _slow_steps(job: Job, limits: Limits) -> _Tail | None:
     if tail.slowdown >= limits.slower_by:
         return None if own_pace is not False and baseline.may_be_a_phase(tail.slowdown * baseline.ns) else tail
     slow = np.flatnonzero(np.array(times) > 2 * max(median(times), baseline.ns, baseline.former_ns or 0))
+    slow = slow[slow + steps.count > len(times)]  # an attempt's first step warms up
     if len(slow) >= max(2, limits.outliers) and _waits_in_turn(job, times[slow[-1]] - baseline.ns, limits):
         status = "warning" if np.mean(times) >= limits.slower_by * baseline.ns else tail.status
         return replace(tail, status=status, summary=f"{tail.summary}, as it waits for a different rank each time")
