@@ -76,9 +76,15 @@ def stretches(sightings: pl.DataFrame, devices: Collection[str]) -> Iterator[tup
     """Each stretch of the sightings of these devices, after the last of those that were skipped before it."""
     wanted = sightings["device"].is_in(list(devices)).to_numpy()
     bounds, done = np.flatnonzero(np.diff(wanted, prepend=False, append=False)).tolist(), 0
+    # Slow polls with uneven time stamps give hundreds of stretches, and a slice of a frame costs more than its rows.
+    columns = [column.to_numpy() for column in sightings]
+
+    def between(start: int, stop: int) -> list[Sighting]:
+        return list(map(Sighting._make, zip(*(column[start:stop].tolist() for column in columns), strict=True)))
+
     for start, stop in zip(bounds[::2], bounds[1::2], strict=True):
-        yield listed(sightings[max(done, start - VOTERS) : start]), listed(sightings[start : (done := stop)])
-    yield listed(sightings[max(done, sightings.height - VOTERS) :]), []
+        yield between(max(done, start - VOTERS), start), between(start, done := stop)
+    yield between(max(done, sightings.height - VOTERS), sightings.height), []
 
 
 def listed(sightings: pl.DataFrame) -> list[Sighting]:
