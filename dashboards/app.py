@@ -24,7 +24,7 @@ from fabricscope.model.units import format_duration, parse_duration
 _FRAME_STYLE = (files("fabricscope.dashboards") / "frame.css").read_text(encoding="utf-8")
 _HISTORY = (files("fabricscope.dashboards") / "history.js").read_text(encoding="utf-8")
 _LOGO = (files("fabricscope.dashboards") / "logo.svg").read_text(encoding="utf-8")
-LIVE_RANGE = "15m"
+LIVE_RANGE, DEMO_RANGE = "15m", "2m"
 _PRESETS = ("1m", "5m", "15m", "1h", "6h", "1d", "7d", "30d")
 _ROLLED_UP = "Drawn from roll-ups of {} each: the highest load, pause, marking and buffer, and the mean of other rates."
 _IDLE_REFRESH_S = 15
@@ -90,7 +90,7 @@ def _render(site: Site, pages: dict[str, Any], name: str) -> None:
         fresh, whole = freshness(site.store, time.time_ns()), held if began < held_until else extent(site.store)
         if name == "review":  # incidents outlive their samples
             whole = extent_with(site.store, site.store.incidents())
-        window, follows = _header(PAGES[name], fresh, whole)
+        window, follows = _header(PAGES[name], fresh, whole, DEMO_RANGE if site.control else LIVE_RANGE)
         # The Pipeline page is about the samples themselves.
         period = Period(site.store, window, rolled_up=name != "pipeline")
         with st.container():
@@ -107,10 +107,10 @@ def _render(site: Site, pages: dict[str, Any], name: str) -> None:
         st.session_state["held"] = (whole, began + min(_REST_RATIO * cost, _LONGEST_HOLD_S))
 
 
-def _header(page: PageSpec, fresh: Freshness, whole: Window) -> tuple[Window, bool]:
+def _header(page: PageSpec, fresh: Freshness, whole: Window, live_range: str) -> tuple[Window, bool]:
     """The range in the URL, and whether it ends at the newest sample."""
     asked = st.session_state["range"] = range_in_url()
-    given = asked or {"last": page.usual_range or (LIVE_RANGE if fresh.streaming else "all")}
+    given = asked or {"last": page.usual_range or (live_range if fresh.streaming else "all")}
     last, problem = given.get("last"), ""
     try:
         window = choose(whole, None if last == "all" else last, given.get("from"), given.get("to"))

@@ -13,9 +13,13 @@ from fabricscope.synth.wear.part import WornPart
 from fabricscope.synth.workload.training import Training
 from fabricscope.synth.world import World
 
-PCI = "0000:1b:00"
+FIRST_BUS, BUSES_APART = 0x1B, 0x10
 BOOST_MHZ, IDLE_MHZ = 1980, 345
 IDLE, POWER_CAP, THERMAL = 0x1, 0x4, 0x20
+
+
+def _bus(index: Any) -> Any:
+    return (FIRST_BUS + BUSES_APART * index) % 256
 
 
 class Gpus:
@@ -31,6 +35,11 @@ class Gpus:
         self._events: list[dict[str, Any]] = []
         n_devices = world.topology.n_devices
         self.throttled_by: Floats = np.ones(n_devices)
+        self._index: Ints = np.zeros(n_devices, np.int64)
+        """Of each GPU within its node, in a cluster."""
+        if world.spec.cluster:
+            within = pl.int_range(pl.len()).over(pl.coalesce("node", "device"))
+            self._index = world.topology.devices.select(within).to_series().to_numpy()
         self.off: Mask = np.zeros(n_devices, np.bool_)
         self.last_xid: Ints = np.zeros(n_devices, np.int64)
         self.uncorrected: Ints = np.zeros(n_devices, np.int64)
@@ -40,12 +49,13 @@ class Gpus:
 
     def log_xid(self, host: int, code: int) -> None:
         self.last_xid[host], name = code, self._world.topology.names[host]
+        pci = f"0000:{_bus(self._index[host]):02x}:00"
         line = {
             "source": "kernel",
             "kind": "xid",
             "code": code,
-            "pci": PCI,
-            "message": f"NVRM: Xid (PCI:{PCI}): {code}",
+            "pci": pci,
+            "message": f"NVRM: Xid (PCI:{pci}): {code}",
         }
         self._events.append({"ts_ns": self._world.now_ns, "device": name, **line})
 
@@ -78,6 +88,8 @@ class Gpus:
         if samples:
             names = self._world.topology.devices["device"].gather(np.tile(self._hosts, len(samples)))
             rows = pl.DataFrame({name: np.concatenate([one[name] for one in samples]) for name in samples[0]})
-            address = int(PCI.replace(":", ""), 16)
-            batch[GPUS.name] = GPUS.complete(rows.with_columns(device=names, gpu=0, pci_address=address).filter("on"))
+            index = np.tile(self._index[self._hosts], len(samples))
+            batch[GPUS.name] = GPUS.complete(
+                rows.with_columns(device=names, gpu=index, pci_address=_bus(index) << 8).filter("on")
+            )
         return {name: rows.with_columns(pl.col("ts_ns") + epoch_ns) for name, rows in batch.items()}

@@ -151,6 +151,7 @@ class Cluster(Settings):
     """A scheduler that keeps the nodes busy, and nodes that fail. It takes the place of `jobs`."""
 
     step: Annotated[Duration, Field(ge=MS)] = 10 * SECOND
+    jitter: Annotated[float, Field(ge=0, le=1)] = 0.01
     job_length: Period = 8 * HOUR
     """Like `repair`, the median."""
     time_limit: Period = 24 * HOUR

@@ -3,18 +3,41 @@
 import threading
 import time
 from contextlib import closing
+from itertools import chain
 
+import polars as pl
+
+from fabricscope.batch.analysis import analyze_batches
 from fabricscope.cli.output import note
+from fabricscope.config import Config
 from fabricscope.dashboards.demo_control import DemoControl
 from fabricscope.ingest.kafka.base import Transport
 from fabricscope.ingest.kafka.connect import KafkaSettings
 from fabricscope.ingest.store import Store
 from fabricscope.ingest.wire import Publisher
 from fabricscope.model.errors import InputError
-from fabricscope.model.tables import LINKS, QUEUES
-from fabricscope.model.units import SECOND
+from fabricscope.model.tables import JOBS, LINKS, QUEUES
+from fabricscope.model.units import DAY, SECOND
 from fabricscope.synth.scenario import load_scenario
 from fabricscope.synth.simulation import FOREVER, Simulation
+from fabricscope.synth.spec import Cluster
+
+
+def write_history(store: Store, config: Config, seed: int, length_ns: int) -> None:
+    """The cluster's past, up to a poll ago, as `analyze` would have stored it."""
+    poll_ns = load_scenario("demo_history").spec.sample_interval
+    length_ns = max(2, length_ns // poll_ns) * poll_ns
+    scenario = load_scenario("demo_history", overrides={"cluster.end": f"{length_ns - poll_ns}ns"})
+    simulation = Simulation(scenario, seed, time.time_ns() // SECOND * SECOND - length_ns - poll_ns, length_ns)
+    days = (simulation.advance(DAY) for _ in range(0, length_ns, DAY))
+    # Once a poll is as often as there is anything new.
+    unhurried = config.diagnosis.model_copy(update={"evaluate_every": poll_ns})
+    analyze_batches(chain([simulation.static], days), config.model_copy(update={"diagnosis": unhurried}), store)
+
+
+def _next_job(store: Store) -> int:
+    numbers = store.read(JOBS.name)["job"].cast(pl.Int64, strict=False).drop_nulls()
+    return max([Cluster().first_job - 1, *numbers]) + 1
 
 
 class Player(threading.Thread):
@@ -48,7 +71,7 @@ class Player(threading.Thread):
             self._stopping.set()
 
     def _play(self) -> None:
-        scenario = load_scenario("demo")
+        scenario = load_scenario("demo_cluster", overrides={"cluster.first_job": _next_job(self._store)})
         # Compiling takes seconds on a first start, and must not leave the stream behind the clock.
         warm_up = Simulation(scenario, self._seed)
         warm_up.advance(SECOND)

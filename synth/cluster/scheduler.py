@@ -119,7 +119,9 @@ class Scheduler:
         world, hosts = self._world, self.hosts[nodes].ravel()
         exchanges = submission.split.exchanges(submission.step_ns, float(world.hardware.host_rate[hosts].min()))
         compute = round(submission.step_ns - sum(one.ns for one in exchanges[:-1]))
-        settings = spec.Training.model_construct(name=submission.job, start=world.now_ns, compute=compute)
+        settings = spec.Training.model_construct(
+            name=submission.job, start=world.now_ns, compute=compute, jitter=self._settings.jitter
+        )
         job = ParallelJob(world, settings, hosts, exchanges, submission.attempt)
         attempt = Attempt(submission, job, nodes, self._routine_for(job))
         job.step, job.after_step = submission.saved_step, partial(self._stepped, attempt)

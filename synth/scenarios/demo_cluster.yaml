@@ -3,7 +3,7 @@ topology: {preset: leaf-spine, hosts: 128, rails: 8, hosts_per_leaf: 4, spines: 
 presets: [leaf-spine]
 duration: 120s
 routing: {balance: spray}
-cluster: {step: 500ms, largest_job: 0.5, fault_rate: 0}
+cluster: {step: 500ms, jitter: 0.002, largest_job: 0.5, fault_rate: 0}
 probes: {pairs: 8}
 faults:
   - {kind: pause_storm, start: 12s, end: 26s}

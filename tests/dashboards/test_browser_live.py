@@ -197,7 +197,9 @@ def test_the_demo_injects_once_for_a_click_and_is_stopped_by_ctrl_c(tab, tmp_pat
     log, store = tmp_path / "log", tmp_path / "store"
     with (
         log.open("w") as output,
-        subprocess.Popen([*CLI, "demo", "--port", "0", "--store", store], stdout=output, stderr=output) as demo,
+        subprocess.Popen(
+            [*CLI, "demo", "--port", "0", "--history", "2h", "--store", store], stdout=output, stderr=output
+        ) as demo,
     ):
         try:
             eventually(lambda: "Ctrl-C" in log.read_text(), _PATIENCE_S)

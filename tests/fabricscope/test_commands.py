@@ -51,13 +51,26 @@ def test_the_headless_demo_covers_its_time_and_its_storm(tmp_path):
     with fabricscope.connect(tmp_path) as store:
         assert store.sql("SELECT kind, state FROM incidents").fetchall() == [("pause_storm", "resolved")]
         assert store.sql("SELECT (max(ts_ns) - min(ts_ns)) / 1e9 FROM queues").fetchall() == [(60,)]
-        assert store.sql("SELECT count(DISTINCT job) FROM tails").fetchall() == [(2,)]
+        assert store.sql("SELECT job FROM jobs WHERE state = 'RUNNING' EXCEPT SELECT job FROM tails").fetchall() == []
+        assert store.sql("SELECT count(DISTINCT job) > 1 FROM tails").fetchall() == [(True,)]
+
+
+@pytest.mark.slow
+def test_the_demos_history_gives_review_and_why_something_to_say(tmp_path):
+    cli("demo", "--headless", "--duration", "3s", "--history", "1d", "--store", tmp_path)
+    review = fabricscope.review(tmp_path)
+    assert review.gpu_hours_lost > 10
+    assert review.parts
+    with fabricscope.connect(tmp_path) as store:
+        [(job,)] = store.sql("SELECT min(job) FROM jobs WHERE state = 'NODE_FAIL'").fetchall()
+        assert store.sql("SELECT count(*) FROM incidents WHERE state = 'open'").fetchall() == [(0,)]
+    assert fabricscope.why(store=tmp_path, job=job).suspects
 
 
 def test_ctrl_c_stops_the_demo_and_leaves_nothing_behind(tmp_path):
     environment = os.environ | {"TMPDIR": str(tmp_path)}
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "env": environment}
-    with subprocess.Popen([*CLI, "demo", "--port", "0"], **options) as demo:
+    with subprocess.Popen([*CLI, "demo", "--port", "0", "--history", "0"], **options) as demo:
         try:
             url = demo.stdout.readline().split()[-1]
             assert urllib.request.urlopen(url).status == 200

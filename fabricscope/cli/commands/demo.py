@@ -8,7 +8,7 @@ import typer
 
 from fabricscope.cli.output import note, say
 from fabricscope.model.errors import InputError
-from fabricscope.model.units import parse_duration
+from fabricscope.model.units import format_duration, parse_duration
 
 
 def command(
@@ -23,12 +23,16 @@ def command(
         bool, typer.Option("--headless", help="No dashboard. With --duration, run as fast as possible.")
     ] = False,
     duration: Annotated[str | None, typer.Option(help="Stop after this much fabric time.", metavar="TIME")] = None,
+    history: Annotated[
+        str | None,
+        typer.Option(help="Of past days in a new store; by default 2d, or 0 if run flat out.", metavar="TIME"),
+    ] = None,
     port: Annotated[int | None, typer.Option(help="The dashboard's port; by default the first free from 8501.")] = None,
     seed: Annotated[int, typer.Option(min=0, help="Picks the culprits.")] = 0,
     config: Annotated[Path | None, typer.Option(help="Settings, in YAML.", metavar="FILE")] = None,
 ) -> None:
-    """Run a simulated fabric through the whole service: healthy, then a pause storm, then recovery."""
-    from fabricscope.cli.demo import Player
+    """Run a simulated cluster through the whole service: healthy, then a pause storm, then recovery."""
+    from fabricscope.cli.demo import Player, write_history
     from fabricscope.cli.incident_report import Announcer
     from fabricscope.cli.serving import serve_metrics, stop_on_signal
     from fabricscope.config import load_config
@@ -37,12 +41,14 @@ def command(
     from fabricscope.ingest.kafka.broker import LocalBroker
     from fabricscope.ingest.kafka.connect import connect
     from fabricscope.ingest.store import Store
+    from fabricscope.model.tables import LINKS, QUEUES
     from fabricscope.service import Service
 
     duration_ns = None if duration is None else parse_duration(duration)
     if duration_ns == 0:
         raise InputError("--duration must be more than 0")
     settings, paced = load_config(config), not (headless and duration_ns)
+    history_ns = parse_duration(history or ("2d" if paced else "0"))
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fabricscope-demo-")))
         opened, control = Store.create(store or scratch / "store"), None
@@ -52,6 +58,9 @@ def command(
             say(f"Dashboard: {url}", "bold")
             linked = settings.alerts.model_copy(update={"dashboard_url": url.rstrip("/")})
             settings = settings.model_copy(update={"alerts": linked})
+        if history_ns and opened.read(LINKS.name).is_empty() and opened.time_range(QUEUES.name) is None:
+            note(f"Simulating and diagnosing the past {format_duration(history_ns)}.")
+            write_history(opened, settings, seed, history_ns)
         if kafka == "local":
             kafka = stack.enter_context(LocalBroker(0, scratch / "kafka", progress=note)).address
             note(f"Kafka: {kafka}")
@@ -66,7 +75,7 @@ def command(
             settings, opened, transport, "demo", serve_metrics(None, stack) if paced else None, Announcer()
         )
         note(f"Store: {opened.location}")
-        note("Simulating a healthy fabric; a NIC will storm after 12 s. Ctrl-C stops the demo.")
+        note("Simulating a healthy cluster; a NIC will storm after 12 s. Ctrl-C stops the demo.")
         with stop_on_signal() as stop:
             player = Player(
                 transport,
