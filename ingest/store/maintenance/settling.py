@@ -59,6 +59,6 @@ def settle(table: TableFiles, files: list[File], newest_ns: int, check: Callable
         counted = pl.Schema({name: schema[name] for name in table.folder.table.keys[:2]})
         for some, wanted in ((before, time < cut_ns), (after, time >= cut_ns)):
             piles = Piles(table.folder.table, read(some, wanted, counted))
-            yield from piles.sorted(in_batches(read(some, wanted, schema), ROW_GROUP_ROWS), scratch)
+            yield from piles.sorted(in_batches(read(some, wanted, schema), ROW_GROUP_ROWS // 2), scratch)
 
     table.rewrite(files, in_order(), settled=True, check=check)
