@@ -83,7 +83,9 @@ def on_tiles(python: Path, tiles: Tiles, folder: Path) -> list[str]:
 
 def on_captures(python: Path, captures: Sequence[Path], folder: Path) -> None:
     """ClickHouse gets the counters alone, and then the rows as we store them, with their rates."""
-    print(f"\n| Bytes a row | Rows | Ours | ClickHouse: {FOR_COUNTERS} | {PLAIN} | With rates: the same | |")
+    print(
+        f"\n| Bytes a row | Rows | Ours | Counters: {FOR_COUNTERS} | {PLAIN} | With rates: {FOR_COUNTERS} | {PLAIN} |"
+    )
     print("|---" * 7 + "|")
     for number, capture in enumerate(captures):
         (own := folder / f"capture-{number}").mkdir()

@@ -1,14 +1,11 @@
 """SQL over the last five minutes as history grows, and what maintenance costs. In CPU time, on generated rows.
 
     python -m benchmarks.history files [--files 40000] [--ports 1024]
-    python -m benchmarks.history queries [--ports 1024] [--no-maintenance]
     python -m benchmarks.history settled [--ports 8192]
     python -m benchmarks.history maintenance [--ports 1048576] [--polls 12]
 
 `files` compares 400 live files with many, and exits with 1 if a cost that should be flat is not.
 `settled` compares three hours as they were written, after a service's maintenance, and after `tidy`.
-`queries` writes every row of its history, which is therefore shorter.
-Without maintenance every commit stays a file, as it does in a fabric so large that no file is small.
 """
 
 import argparse
@@ -44,16 +41,12 @@ from fabricscope.ingest.store.maintenance.schedule import MERGED_ROWS_A_ROUND, M
 from fabricscope.model.units import DAY, HOUR, SECOND
 
 EPOCH, INTERVAL_NS = 1_767_225_600 * SECOND, 10 * SECOND
-POLLS_AT_1X, SCALES = 60, (1, 10, 100)
 FULL_RATE, SETTLED_PORTS = 420_000, 32_768
 FEW_FILES, COMMITS, FLAT = 400, 320, 1.2
 BUSIEST = (
     "SELECT device, port, count(*) AS n, avg(gbps) FROM queue_rates WHERE {} GROUP BY ALL ORDER BY 4 DESC LIMIT 10"
 )
-CONDITIONS = {
-    "ago_ns('5m')": "ts_ns > ago_ns('5m')",
-    "a constant": "ts_ns > {since}",
-}
+RECENT = BUSIEST.format("ts_ns > ago_ns('5m')")
 
 
 def polls(ports: int, numbers: range) -> pl.DataFrame:
@@ -81,22 +74,6 @@ def polls(ports: int, numbers: range) -> pl.DataFrame:
         **dict.fromkeys(("paused_fraction", "pausing_fraction", "ecn_fraction"), paused),
         **dict.fromkeys(("pfc_rx_per_s", "pfc_tx_per_s", "ecn_marked_per_s"), 1e4 * paused),
     )
-
-
-def build(path: Path, ports: int, scale: int, tidied: bool) -> Store:
-    """Older history has a commit a minute. The last ten minutes have one a poll, and are the same at every scale."""
-    store, end = Store.create(path), max(SCALES) * POLLS_AT_1X
-    maintenance = StoreMaintenance(store, MaintenanceSettings())
-    older = range(end - scale * POLLS_AT_1X, end - POLLS_AT_1X, 6)
-    for number, first in enumerate(older, 1):
-        store.tables["queues"].append(polls(ports, range(first, first + 6)))
-        if tidied and (number % 30 == 0 or first == older[-1]):
-            maintenance.round()
-    for number, poll in enumerate(range(end - POLLS_AT_1X, end), 1):
-        store.tables["queues"].append(polls(ports, range(poll, poll + 1)))
-        if tidied and number % 6 == 0:
-            maintenance.round()
-    return store
 
 
 def cpu_seconds(action: Callable[[], object]) -> float:
@@ -141,24 +118,6 @@ def connect_and_ask(store: Store, query: str) -> list[tuple[object, ...]]:
 def command(store: Store, *words: str) -> list[list[bytes]]:
     line = [sys.executable, "-m", "fabricscope", "sql", *words, "--store", store.location, "--format", "csv"]
     return [row.split(b",")[:3] for row in subprocess.run(line, check=True, capture_output=True).stdout.split()]
-
-
-def queries(folder: Path, ports: int, tidied: bool) -> None:
-    stores = [build(folder / f"{scale}x", ports, scale, tidied) for scale in SCALES]
-    since = EPOCH + (max(SCALES) * POLLS_AT_1X - 31) * INTERVAL_NS
-    print(f"| History | {' | '.join(f'{scale}x' for scale in SCALES)} | Last over first |\n|---|---|---|---|---|")
-    tables = [store.tables["queues"] for store in stores]
-    print("| Rows |", *(f"{table.files()['num_records'].sum():,} |" for table in tables), "|")
-    print("| Commits, files |", *(f"{table.version():,}, {table.files().height:,} |" for table in tables), "|")
-
-    for name, condition in CONDITIONS.items():
-        query = BUSIEST.format(condition.format(since=since))
-        compare(f"Open connection, {name}", [partial(ask, fabricscope.connect(s.location), query) for s in stores], 15)
-        compare(f"New connection, {name}", [partial(connect_and_ask, store, query) for store in stores], 9)
-    query = BUSIEST.format(CONDITIONS["ago_ns('5m')"])
-    compare("`fabricscope sql`, ago_ns('5m')", [partial(command, store, query) for store in stores], 3)
-    named = ("--named", "paused_queues", "--last", "5m")
-    compare("`fabricscope sql --named --last 5m`", [partial(command, store, *named) for store in stores], 3)
 
 
 def settled(folder: Path, ports: int) -> None:
@@ -225,14 +184,12 @@ def files(folder: Path, ports: int, many: int) -> list[str]:
     ratios["Commit"] = report("Commit, median", [statistics.median(one) for one in costs])
     report("Commit, mean with checkpoints", [statistics.mean(one) for one in costs])
     report("Commit, longest", [max(one) for one in costs])
-    query = BUSIEST.format(CONDITIONS["ago_ns('5m')"])
-    asks: list[Callable[[], object]] = [partial(ask, fabricscope.connect(s.location), query) for s in stores]
+    asks: list[Callable[[], object]] = [partial(ask, fabricscope.connect(s.location), RECENT) for s in stores]
     flat("Open connection, after each commit, `ago_ns('5m')`", asks, 31, commit)
     flat("A dashboard's query, after each commit", [partial(page, Store.open(s.location)) for s in stores], 21, commit)
     # By now the larger table is half way between two checkpoints, as it is on average.
-    query = BUSIEST.format(CONDITIONS["ago_ns('5m')"])
-    compare("New connection, `ago_ns('5m')`", [partial(connect_and_ask, s, query) for s in stores], 15, commit)
-    flat("`fabricscope sql`, `ago_ns('5m')`", [partial(command, store, query) for store in stores], 7, commit)
+    compare("New connection, `ago_ns('5m')`", [partial(connect_and_ask, s, RECENT) for s in stores], 15, commit)
+    flat("`fabricscope sql`, `ago_ns('5m')`", [partial(command, store, RECENT) for store in stores], 7, commit)
     return [name for name, ratio in ratios.items() if ratio > FLAT]
 
 
@@ -282,11 +239,10 @@ def maintenance(folder: Path, ports: int, count: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("part", choices=["files", "queries", "settled", "maintenance"])
+    parser.add_argument("part", choices=["files", "settled", "maintenance"])
     parser.add_argument("--files", type=int, default=40_000)
     parser.add_argument("--ports", type=int)
     parser.add_argument("--polls", type=int, default=12)
-    parser.add_argument("--no-maintenance", action="store_true")
     given = parser.parse_args()
     if given.files < FEW_FILES:
         parser.error(f"--files must be at least {FEW_FILES}")
@@ -294,8 +250,6 @@ def main() -> None:
         if given.part == "files":
             if growing := files(Path(folder), given.ports or 1024, given.files):
                 sys.exit(f"More than {FLAT} times the cost: {'; '.join(growing)}")
-        elif given.part == "queries":
-            queries(Path(folder), given.ports or 1024, not given.no_maintenance)
         elif given.part == "settled":
             settled(Path(folder), given.ports or 8192)
         else:

@@ -47,6 +47,11 @@ def paths(store):
     return set(store.tables["queues"].files()["path"])
 
 
+def settled_hours(store):
+    files = store.tables["queues"].files().filter(pl.col("path").str.starts_with("settled"))
+    return sorted((files["min.ts_ns"] - EPOCH) // HOUR)
+
+
 def same(found, expected):
     assert_frame_equal(found.sort(QUEUES.keys), expected.sort(QUEUES.keys), check_exact=True)
 
@@ -94,10 +99,19 @@ def test_a_service_leaves_the_newest_hour_and_keeps_up_with_a_backlog(store):
     keeper = StoreMaintenance(store, MaintenanceSettings(), clock=lambda: time.time_ns() + ahead[0])
     for ahead[0], hours in [(0, 0), (11 * SECOND, 3), (2 * HOUR, 3)]:
         keeper.round()
-        settled = store.tables["queues"].files().filter(pl.col("path").str.starts_with("settled"))
-        assert sorted((settled["min.ts_ns"] - EPOCH) // HOUR) == list(range(hours))
+        assert settled_hours(store) == list(range(hours))
     same(store.read("queues"), rows)
     assert_rolled_up(store, rows)
+
+
+def test_a_service_that_is_short_of_time_settles_the_newest_first(store, monkeypatch):
+    write(store, polled(range(300)))
+    ahead, settle = [HOUR], settling.settle
+    monkeypatch.setattr(settling, "settle", lambda *given: (settle(*given), ahead.append(ahead[-1] + 2 * MINUTE)))
+    keeper = StoreMaintenance(store, MaintenanceSettings(), clock=lambda: time.time_ns() + ahead[-1])
+    for hours in ([2], [1, 2]):
+        keeper.round()
+        assert settled_hours(store) == hours
 
 
 def test_a_late_sample_rewrites_one_settled_file_and_the_diagnosis_stands(store, tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import polars as pl
 
-from fabricscope.ingest.store.maintenance.compaction import FILE_ROWS
+from fabricscope.ingest.store.delta.data_files import ROW_GROUP_ROWS
 from fabricscope.ingest.store.maintenance.periods import Span
 from fabricscope.ingest.store.maintenance.table_files import File, TableFiles, fingerprint
 from fabricscope.ingest.store.maintenance.totals import Totals
@@ -46,6 +46,6 @@ class Rolled:
             return listing.filter(inside).height != len(before)
 
         with self.table.folder.drafts() as added:
-            added += map(self.table.folder.write_file, totals.rows(FILE_ROWS, source=source, **span._asdict()))
+            added += map(self.table.folder.write_file, totals.rows(ROW_GROUP_ROWS, source=source, **span._asdict()))
             self.files[span] = self.table.swap(before, added, {_REVISION: self.table.snapshot.version}, overtaken)
         self._sources[span] = source

@@ -34,6 +34,8 @@ RECENT_NS = HOUR
 _QUIET_IN_A_BACKLOG_NS = 10 * SECOND
 # A period is rolled up again no sooner than this for each of its rows, which is several times what that takes.
 _REST_NS_A_ROW = 2_000
+# After this long no further hour of a table is begun, so that expiry and the other tables get their turn.
+_SETTLING_A_ROUND_NS = MINUTE
 _VACUUM_EVERY_NS = 10 * MINUTE
 
 
@@ -155,13 +157,15 @@ class StoreMaintenance:
                 self._with_room(partial(rolled.roll_up, span, table, files, self._check), table, "periods_rolled_up", 1)
 
     def _settle(self, table: TableFiles, periods: Periods, newest_ns: int) -> None:
+        """The newest first: if there is not time for all, they are the ones that stay longest."""
         before_ns = math.inf if self._thorough else newest_ns - RECENT_NS
-        for span, files in periods.group(table.files.values()).items():
-            for run in settling.worth_settling(files, before_ns) if span else ():
-                if self._thorough or self._is_quiet(run, run[0].first_ns or 0, newest_ns):
-                    work = partial(settling.settle, table, run, newest_ns, self._check)
-                    with self._attempt(), table.folder.explained():
-                        self._with_room(work, table, "rows_settled", rows_in(run))
+        until_ns = self._clock() + _SETTLING_A_ROUND_NS
+        timed = [files for span, files in periods.group(table.files.values()).items() if span]
+        for run in (run for files in reversed(timed) for run in settling.worth_settling(files, before_ns)):
+            if self._thorough or (self._clock() < until_ns and self._is_quiet(run, run[0].first_ns or 0, newest_ns)):
+                work = partial(settling.settle, table, run, newest_ns, self._check)
+                with self._attempt(), table.folder.explained():
+                    self._with_room(work, table, "rows_settled", rows_in(run))
 
     def _is_quiet(self, files: list[File], end_ns: int, newest_ns: int) -> bool:
         quiet_ns = self._clock() - max(file.written_ns for file in files)

@@ -99,7 +99,7 @@ class Totals:
     def _part(self, name: str, start: int, length: int) -> NDArray[Any]:
         """An array grows only when it is added to, and what it lacks is zero."""
         part = self._arrays.get(name, np.zeros(0))[start : start + length]
-        return np.pad(part, (0, length - len(part)))
+        return part if len(part) == length else np.pad(part, (0, length - len(part)))
 
     def _count(self, ids: Ints, first_ns: Ints, last_ns: Ints, samples: Ints, resets: Ints) -> None:
         np.minimum.at(self._array("first_ns", _LATEST), ids, first_ns)
