@@ -12,6 +12,8 @@ _CONTENDER_SHARE = 0.5
 # Samples that cover this long have averaged over a fault's ups and downs, and need no others to confirm them.
 # It is 10 s less some jitter, or half of all polls at that common period would fall short.
 _PERSISTENT_NS = 9500 * MS
+# Outages that are further apart than this no longer add up to a flap.
+_STILL_FLAPPING_NS = 3 * FLAP_HALF_LIFE_NS
 
 
 def has_persisted(track: Track, finding: Finding, settings: DiagnosisSettings) -> bool:
@@ -42,7 +44,7 @@ def leader(track: Track, settings: DiagnosisSettings) -> Finding:
     # Stale samples outlast a fault's end, and must not rename it.
     spans = {track.kind: 2 * lately_ns} if track.incident else {}
     kinds = [one for one in track.newest.values() if track.last_ns - one.sample.at_ns <= spans.get(one.kind, lately_ns)]
-    if (flap := track.newest.get("link_flap")) and track.last_ns - flap.sample.at_ns <= FLAP_HALF_LIFE_NS:
+    if (flap := track.newest.get("link_flap")) and track.last_ns - flap.sample.at_ns <= _STILL_FLAPPING_NS:
         kinds = [one for one in kinds if one.kind not in ("link_down", "link_flap")] + [flap]
     persistent = [finding for finding in kinds if has_persisted(track, finding, settings)]
     if track.incident and track.latest.proof != "hint":

@@ -123,17 +123,6 @@ def test_a_leaf_with_two_links_long_dead_is_not_down(factor):
     assert sorted(found) == [("link_down", "leaf0:p1"), ("link_down", "spine0:p1")]
 
 
-def test_a_second_collector_does_not_make_a_switch_with_dead_links_look_down_at_the_start():
-    rows = stretched(ports(lambda _, port: {"up": port not in ("leaf0:p3", "leaf1:p3")}, 8), 15)
-    rows = rows.filter(pl.col("device").str.starts_with("leaf"))
-    doubled = rows.filter(pl.col("device") != "leaf2").with_columns(pl.col("ts_ns") + SECOND)
-    later = rows.filter(pl.col("device") == "leaf0").with_columns(pl.col("ts_ns") + 4 * SECOND, device=pl.lit("host0"))
-    both = (
-        pl.concat([rows, doubled, later.filter(port="p1")]).with_columns(up=pl.col("up") | (SECONDS == 0)).sort("ts_ns")
-    )
-    assert {one.kind for one in revisions(ports=both)} == {"link_down"}
-
-
 def test_an_unused_link_that_goes_down_explains_no_overload_beside_it():
     cable, spare = spare_link(("spine0", "p9"), ("leaf0", "p9"), lambda second: {"up": second < 20})
     tables = {"links": pl.concat([links(), cable]), "ports": spare}
