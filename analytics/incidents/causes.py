@@ -164,6 +164,9 @@ def _displaces(cause: Track, symptom: Track, reach: Reach) -> bool:
     if cause.kind in OUTAGES:
         # Traffic moves onto what is left, and a host that has lost a link is a smaller target.
         far = not at_a_host or cause.kind in _SHIFTS_LOAD_TO_HOSTS
+        if hosts := reach.only_at_hosts(cause):
+            # Only their own traffic moves, so to share their switch is not enough.
+            return not hosts.isdisjoint(symptom.places) or (far and bool(reach.jobs(cause) & reach.jobs(symptom)))
         return reach.shares_a_device(cause, symptom) or (far and reach.shares_a_job(cause, symptom))
     # Flows that converge on a bottleneck, or are let go after a pause, also crowd the links on their way.
     sure_of_itself = at_a_host or (symptom.kind == "slow_link" and symptom.latest.proof != "hint")

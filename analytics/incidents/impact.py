@@ -100,6 +100,13 @@ class Reach:
         """Whether the topology knows where it is."""
         return bool(track.whole) or bool(self._wiring.cabled[self._wiring.names.known_ids(track.ports)].any())
 
+    def only_at_hosts(self, track: Track) -> set[str]:
+        """Its hosts, if it is of their links alone."""
+        ports, wiring = self._wiring.names.known_ids(track.ports), self._wiring
+        if track.whole or not (wiring.on_host[ports] | wiring.faces_host[ports]).all():
+            return set()
+        return {wiring.devices[device] for device in wiring.device[ports[wiring.on_host[ports]]].tolist()}
+
     def shares_a_device(self, one: Track, other: Track) -> bool:
         return not one.port_devices.isdisjoint(other.port_devices)
 

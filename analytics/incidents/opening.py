@@ -34,6 +34,12 @@ class Round:
         return Neighbours(self._tracks)
 
     @cached_property
+    def unexplained_tails(self) -> list[Track]:
+        """Of jobs whose transfers are slow, while they wait for a cause to show."""
+        waiting = (track for track in self._tracks if track.ready_ns is not None and not track.incident)
+        return [track for track in waiting if track.kind == "tail_latency" and track.latest.in_transfers]
+
+    @cached_property
     def drains(self) -> dict[str, list[Track]]:
         """By device, the faults that advise draining one of its links."""
         found = defaultdict(list)
@@ -43,18 +49,20 @@ class Round:
         return found
 
 
-def matters(track: Track, earlier: Incident | None, reach: Reach, ledger: Ledger, settings: DiagnosisSettings) -> bool:
+def matters(track: Track, earlier: Incident | None, this: Round, ledger: Ledger, settings: DiagnosisSettings) -> bool:
     """A weak sign needs harm that began with it. So does congestion, to call back an incident that alerted."""
     if track.latest.proof == "direct":
         return True
-    watched = reach.is_watched(track)
+    reach, watched = this.reach, this.reach.is_watched(track)
     if track.latest.proof == "pattern":
         lasting = track.votes.total() >= settings.harmless_samples
         if lasting or not watched or earlier is None or earlier.severity == "info":
             return True
     if not watched:
         return reach.carries_less(track)
-    return any(ledger.needs(track, job, reach) for job in reach.slowed_by(track))
+    # Transfers that are slow enough to alert are harm too, however little the steps show it.
+    tails = (tail for tail in this.unexplained_tails if explains(track, tail, reach, ledger))
+    return any(ledger.needs(track, job, reach) for job in reach.slowed_by(track)) or any(tails)
 
 
 def has_waited(track: Track, this: Round, ledger: Ledger, settings: DiagnosisSettings) -> bool:
@@ -92,7 +100,7 @@ def _awaits_a_cause(track: Track, this: Round, ledger: Ledger, settings: Diagnos
 
 def pass_on_loss(symptom: Track, cause: Track, reach: Reach, ledger: Ledger) -> None:
     finding, job = symptom.latest, reach.job(symptom.latest.root.job)
-    if symptom.kind in kind_of(cause.kind).explains:
+    if symptom.kind in kind_of(cause.kind).explains or (symptom.kind == "tail_latency" and finding.in_transfers):
         cause.severity = gravest(cause.severity, finding.severity)
     if job is None or cause.kind in OF_JOBS:
         return

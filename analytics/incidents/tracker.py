@@ -153,7 +153,7 @@ class Tracker:
         # A sample or two is all there is to go on, and cannot show persistence.
         brief = snapshot.last and finding.proof == "direct" and len(self._snapshots) <= self._settings.samples_to_open
         persisted = brief or has_persisted(track, finding, self._settings)
-        if not persisted or not matters(track, self._earlier(track), this.reach, self._ledger, self._settings):
+        if not persisted or not matters(track, self._earlier(track), this, self._ledger, self._settings):
             track.ready_ns = None
             return False
         cause = self._cause_of(track, this)

@@ -12,7 +12,7 @@ from fabricscope.batch.analysis import analyze_batches
 from fabricscope.config import Config
 from fabricscope.model.tables import LINKS, PLACEMENT, PORTS, PROBES
 from fabricscope.model.units import HOUR, MS, SECOND
-from fabricscope.studies.evaluation.runs import diagnose
+from fabricscope.studies.evaluation.runs import Run, diagnose, score_detectors, simulate
 from tests.analytics.made_up import EPOCH, FULL, STORM, analysis, job, links, ports, queues, raised
 
 SECONDS = (pl.col("ts_ns") - EPOCH) // SECOND
@@ -135,6 +135,29 @@ def test_probes_that_are_lost_wait_for_a_storm_whose_polls_were_missed():
     sent = [(EPOCH + n * 100 * MS, "host2", "host0", None if 90 < n < 290 else 9000) for n in range(390)]
     found = revisions(queues=rows, probes=pl.DataFrame(sent, PROBES.schema, orient="row"))
     assert {one.kind for one in found} == {"pause_storm"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("scenario", "preset", "seed", "poll_s"),
+    [
+        ("telemetry_gap", "leaf-spine", 70147, 15),
+        ("dual_plane_leaf_down", "dual-plane", 70153, 15),
+        ("slow_link", "leaf-spine", 80042, 15),
+        ("link_flap", "flattened-butterfly", 70135, 1),
+    ],
+    ids=["a second collector at the start", "a cached link", "a spare host flaps beside it", "a link between leaves"],
+)
+def test_hard_runs(scenario, preset, seed, poll_s):
+    simulated = simulate(Run(scenario, preset, seed, "ideal", poll_ns=poll_s * SECOND, wear=True))
+    assert score_detectors(simulated, Config()).mistakes == []
+
+
+def test_a_nic_whose_pause_slows_only_the_transfers_of_a_job_is_named():
+    slow = {"leaf0:p1": {"load": 0.4, "paused": 0.03, "depth": 4e6}}
+    timings = job(lambda step, rank: 9500, lambda step: 1200 if step >= 45 else 500, steps=90)
+    rows = queues(slow, range(16, 30), 30, 30 * SECOND)
+    assert raised(queues=rows, collectives=timings) == [("slow_receiver", "host0:p1")]
 
 
 def test_a_dead_host_with_several_links_is_one_incident():
