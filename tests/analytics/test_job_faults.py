@@ -123,14 +123,22 @@ def test_stalls_at_a_fixed_period_are_a_checkpoint_only_if_they_wait_for_one_ran
     assert raised(collectives=stalling(lambda step: 0)) == []
 
 
-def test_a_hung_job_that_is_placed_anew_does_not_blame_its_new_hosts():
+@pytest.mark.parametrize("repeated", [False, True])
+def test_a_hung_job_that_is_placed_anew_does_not_blame_its_new_hosts(repeated):
     def placed(first_host, **times):
         hosts = [f"host{(first_host + rank) % 6}" for rank in range(4)]
         times = {name: EPOCH + seconds * SECOND for name, seconds in times.items()}
         return PLACEMENT.complete(pl.DataFrame({"job": "train", "rank": range(4), "host": hosts, **times}))
 
     placement = pl.concat([placed(0, start_ns=0, end_ns=20), placed(2, start_ns=22)])
-    (hang,) = analysis(collectives=hung_job(), queues=queues(), placement=placement).incidents
+    rows, early = queues(samples=200), pl.col("ts_ns") < EPOCH + 30 * SECOND
+    # A worker that has restarted sends its last rows again.
+    again = {"collectives": hung_job().filter(pl.col("step") == 20)} if repeated else {}
+    batches = [
+        {"placement": placement, "collectives": hung_job(), "queues": rows.filter(early)},
+        again | {"queues": rows.filter(~early)},
+    ]
+    (hang,) = analyze_batches(batches, Config()).incidents
     assert (hang.root.device, hang.state, hang.relapses) == ("host1", "resolved", 0)
 
 

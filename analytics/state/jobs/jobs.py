@@ -1,7 +1,7 @@
 """The recent past of every training job: its pace, its collectives and its compute, against its own baseline."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import median
 from typing import Any, NamedTuple
@@ -160,8 +160,9 @@ class Jobs:
         for name in [name for name, job in self.by_name.items() if min(now_ns, paced_ns) - job.last_ns > KEPT_NS]:
             del self.by_name[name]
             self.baselines.forget(name)
-        if now_ns >= self._moves_ns:
-            self._drop_requeued(now_ns)
+        # Late or repeated rows can bring back a job that has been dropped, and it is then unplaced.
+        moved = now_ns >= self._moves_ns
+        if self._drop_requeued(self.by_name.keys() if moved else self._unplaced & self.by_name.keys(), now_ns) or moved:
             self._list_untimed(now_ns)
             self._unplaced = set(self.by_name)
         if self._unplaced:
@@ -230,14 +231,17 @@ class Jobs:
                     job.slow_transfer_ns = job.last_ns
         job.transfer_slowdown = max(slowdowns, default=job.transfer_slowdown)
 
-    def _drop_requeued(self, now_ns: int) -> None:
+    def _drop_requeued(self, names: Collection[str], now_ns: int) -> bool:
         """A job that has been placed anew no longer waits where it was killed, and its timings are of other hosts."""
-        start, end = pl.col("start_ns"), pl.col("end_ns")
-        begun = self.placement.filter(pl.col("job").is_in(list(self.by_name)), start.fill_null(0) <= now_ns)
+        if not names or self.placement.is_empty():
+            return False
+        start, end, before = pl.col("start_ns"), pl.col("end_ns"), len(self.by_name)
+        begun = self.placement.filter(pl.col("job").is_in(list(names)), start.fill_null(0) <= now_ns)
         for name, placed_ns, left_ns in _by_job(begun, start.max(), end.min()):
             job = self.by_name[name]
             if placed_ns and left_ns and left_ns <= placed_ns > max(job.last_ns, job.waited_ns or 0):
                 del self.by_name[name]
+        return len(self.by_name) < before
 
     def _list_untimed(self, now_ns: int) -> None:
         placement, before = self.placement, self.untimed
