@@ -9,8 +9,9 @@ from fabricscope.analytics.incidents.desk import Incidents
 from fabricscope.analytics.sql.window import extent
 from fabricscope.analytics.views import incidents
 from fabricscope.analytics.views.period import Period
-from fabricscope.dashboards import charts, incident_parts, maps, markup
+from fabricscope.dashboards import charts, maps, markup
 from fabricscope.dashboards.markup import Html, tag
+from fabricscope.dashboards.parts import incident_parts
 from fabricscope.dashboards.spelling import span
 from fabricscope.ingest.store import Store
 from fabricscope.model.incident import Incident

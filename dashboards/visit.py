@@ -18,9 +18,10 @@ from fabricscope.analytics.sql.window import LATEST_NS, Window
 from fabricscope.analytics.views import incidents
 from fabricscope.analytics.views.freshness import Freshness
 from fabricscope.analytics.views.period import Period
-from fabricscope.dashboards import incident_parts, markup
+from fabricscope.dashboards import markup
 from fabricscope.dashboards.charts import Figure, Panel, TimeAxis, over_time
 from fabricscope.dashboards.demo_control import DemoControl
+from fabricscope.dashboards.parts import incident_parts
 from fabricscope.dashboards.spelling import count
 from fabricscope.ingest.store import Store
 from fabricscope.model.incident import Incident

@@ -23,7 +23,7 @@ from fabricscope.model.tables import COLLECTIVES, DEVICES, LINKS, REJECTS, TABLE
 from fabricscope.model.topology import Topology
 from fabricscope.model.units import MINUTE
 
-ROWS_A_COMMIT = 1_000_000
+ROWS_A_COMMIT = 400_000
 _WRITER_NICENESS = 7
 _RECENT_WINDOWS = 6
 _TAILS_SHARE, _TAILS_BEHIND_NS = 0.04, 2 * MINUTE

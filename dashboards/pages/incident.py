@@ -11,8 +11,9 @@ from fabricscope.analytics.sql.window import Window
 from fabricscope.analytics.views import incidents
 from fabricscope.analytics.views.fabric_map import peers_of
 from fabricscope.analytics.views.period import Period
-from fabricscope.dashboards import charts, incident_parts, maps, markup
-from fabricscope.dashboards.handover import ask_name, attempt, handover, name_given, show_problem
+from fabricscope.dashboards import charts, maps, markup
+from fabricscope.dashboards.parts import incident_parts
+from fabricscope.dashboards.parts.handover import ask_name, attempt, handover, name_given, show_problem
 from fabricscope.dashboards.report import incident_report
 from fabricscope.dashboards.spelling import count, moment, sentence, span
 from fabricscope.dashboards.visit import Visit, chart, fixed_range, once, pick, range_in_url, select, split, time_figure

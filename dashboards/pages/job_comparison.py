@@ -6,7 +6,8 @@ from fabricscope.analytics.sql.window import Window, instant
 from fabricscope.analytics.views import incidents, jobs
 from fabricscope.analytics.views.jobs import Collective
 from fabricscope.analytics.views.period import Period
-from fabricscope.dashboards import job_charts, markup
+from fabricscope.dashboards import markup
+from fabricscope.dashboards.parts import job_charts
 from fabricscope.dashboards.spelling import moment, span, spell
 from fabricscope.dashboards.visit import Visit, chart, pick, split, typed
 from fabricscope.model.errors import InputError

@@ -10,11 +10,12 @@ from fabricscope.analytics.views.health import Indicator, Status
 from fabricscope.analytics.views.jobs import Collective
 from fabricscope.analytics.why.records import Records
 from fabricscope.analytics.why.verdict import explain
-from fabricscope.dashboards import job_charts, markup
+from fabricscope.dashboards import markup
 from fabricscope.dashboards.charts import AMBER, BLUE, GREEN, GREY, PURPLE, Panel
-from fabricscope.dashboards.job_answer import answer_card
 from fabricscope.dashboards.pages import job_comparison
 from fabricscope.dashboards.pages.job_comparison import MEASURES
+from fabricscope.dashboards.parts import job_charts
+from fabricscope.dashboards.parts.job_answer import answer_card
 from fabricscope.dashboards.spelling import count, spell
 from fabricscope.dashboards.visit import Visit, chart, pick, split, switch
 from fabricscope.model.tables import COMPUTE, SYNCHRONISING_OPS

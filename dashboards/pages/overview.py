@@ -11,8 +11,8 @@ from fabricscope.analytics.views.period import Period
 from fabricscope.analytics.views.planning import headroom_reading
 from fabricscope.dashboards import maps, markup
 from fabricscope.dashboards.charts import Panel
-from fabricscope.dashboards.incident_parts import banner_of, card
 from fabricscope.dashboards.markup import tag
+from fabricscope.dashboards.parts.incident_parts import banner_of, card
 from fabricscope.dashboards.spelling import count
 from fabricscope.dashboards.visit import Visit, chart, split
 from fabricscope.model.incident import Incident

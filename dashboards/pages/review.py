@@ -6,7 +6,8 @@ import streamlit as st
 
 from fabricscope.analytics.incidents.desk import Incidents
 from fabricscope.analytics.review.summary import review_of
-from fabricscope.dashboards import incident_parts, markup, review_parts
+from fabricscope.dashboards import markup
+from fabricscope.dashboards.parts import incident_parts, review_parts
 from fabricscope.dashboards.spelling import count
 from fabricscope.dashboards.visit import Visit, select, switch
 

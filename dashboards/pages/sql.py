@@ -11,8 +11,9 @@ from fabricscope.analytics.sql.catalog import VIEWS, type_name
 from fabricscope.analytics.sql.limited import Limits, Result, run_limited
 from fabricscope.analytics.sql.named_queries import for_range, named_queries, uses_range
 from fabricscope.analytics.sql.window import Window
-from fabricscope.dashboards import markup, result_chart
+from fabricscope.dashboards import markup
 from fabricscope.dashboards.markup import tag
+from fabricscope.dashboards.parts import result_chart
 from fabricscope.dashboards.spelling import count, span
 from fabricscope.dashboards.visit import Visit, chart, pick, range_in_url, select, split, switch
 from fabricscope.model.errors import InputError

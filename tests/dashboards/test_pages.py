@@ -8,7 +8,8 @@ from streamlit.testing.v1 import AppTest
 
 from fabricscope.analytics.sql.window import Window
 from fabricscope.cli.commands.report import command as report
-from fabricscope.dashboards import charts, result_chart
+from fabricscope.dashboards import charts
+from fabricscope.dashboards.parts import result_chart
 from fabricscope.dashboards.report import incident_report
 from fabricscope.dashboards.spelling import spell
 from fabricscope.dashboards.visit import Site

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import fabricscope
-from fabricscope.dashboards.review_parts import review_report
+from fabricscope.dashboards.parts.review_parts import review_report
 from fabricscope.ingest.store import Store
 from fabricscope.model.incident import Episode, JobImpact, Root
 from fabricscope.model.units import DAY, HOUR, MINUTE, parse_time

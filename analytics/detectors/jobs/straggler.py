@@ -27,8 +27,8 @@ from fabricscope.model.tables import COMPUTE, NO_TRANSFERS
 from fabricscope.model.topology import Floats, Ints
 from fabricscope.model.units import format_duration
 
-# A short look is quick to see a large slowdown; a long one sees a small slowdown through the noise.
-_LOOKS = (5, 20)
+# A short window is quick to see a large slowdown; a long one sees a small slowdown through the noise.
+_WINDOWS = (5, 20)
 _MEDIAN_OF_DIFFERENCES_TO_ERROR = 1.05 * 1.25
 
 
@@ -74,18 +74,18 @@ def _slow_compute(compute: ComputeTimes, limits: Limits) -> Iterator[_Slow]:
     new = np.array([np.zeros(len(suspects), np.bool_) if step.new is None else step.new[suspects] for step in steps])
     known_first, counts = np.argsort(np.isnan(normal), axis=0, kind="stable"), (~np.isnan(normal)).sum(axis=0)
     named, jitter = np.zeros(len(suspects), np.bool_), None
-    for look in _LOOKS:
-        among = np.flatnonzero((counts >= look) & ~named)
+    for window in _WINDOWS:
+        among = np.flatnonzero((counts >= window) & ~named)
         if not len(among):
             continue
-        recent = known_first[:look, among], among
+        recent = known_first[:window, among], among
         excess = np.log(took[recent] / normal[recent])
         steady = ((excess > least / 2).mean(axis=0) >= limits.in_share_of_steps) & new[recent].any(axis=0)
         for at in np.flatnonzero(steady):
             if (typical := median(excess[:, at].tolist())) <= least:
                 continue
             jitter = _jitter(compute) if jitter is None else jitter
-            if typical > limits.beyond_noise * _MEDIAN_OF_DIFFERENCES_TO_ERROR * jitter / look**0.5:
+            if typical > limits.beyond_noise * _MEDIAN_OF_DIFFERENCES_TO_ERROR * jitter / window**0.5:
                 own, column, named[among[at]] = (recent[0][:, at], among[at]), suspects[among[at]], True
                 start_ns = min(int(steps[step].start_ns[column]) for step in own[0])
                 yield _Slow(
@@ -119,14 +119,14 @@ def _jitter(compute: ComputeTimes) -> float:
 
 
 def _late_arrivals(job: Job, limits: Limits) -> list[_Slow]:
-    look, worst = 2 * _LOOKS[0], dict[int, _Slow]()
+    window, worst = 2 * _WINDOWS[0], dict[int, _Slow]()
     for group in job.transfers:
         late: dict[int, list[Instance]] = {}
-        for one in group.instances[-look:]:
+        for one in group.instances[-window:]:
             if one.ranks > 1 and one.longest_ns - one.transfer_ns > limits.late_by * one.transfer_ns:
                 late.setdefault(one.last_rank, []).append(one)
         for rank, own in late.items():
-            if len(own) >= limits.in_share_of_steps * look and any(
+            if len(own) >= limits.in_share_of_steps * window and any(
                 one.snapshot == job.instances.snapshot for one in own
             ):
                 waited = median(one.longest_ns - one.transfer_ns for one in own)

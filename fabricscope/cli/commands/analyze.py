@@ -3,6 +3,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
+from fabricscope.cli.allocators import keep_freed_memory
 from fabricscope.cli.input_options import InputOptions, with_input_options
 from fabricscope.cli.output import Format, FormatOption, note, print_json, print_rows, progress_bar, say
 
@@ -30,6 +31,7 @@ def command(
     output: FormatOption = Format.TABLE,
 ) -> None:
     """Diagnose captures and files: name each fault's root, and report latency tails."""
+    keep_freed_memory()
     from fabricscope.batch.analysis import analyze_files
     from fabricscope.config import load_config
 

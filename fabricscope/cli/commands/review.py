@@ -30,7 +30,7 @@ def command(
 ) -> None:
     """Say what was lost, to what, and which parts to repair. As CSV, it is the list of parts."""
     from fabricscope.analytics.review.summary import review
-    from fabricscope.dashboards.review_parts import review_report
+    from fabricscope.dashboards.parts.review_parts import review_report
 
     found = review(store, last, start=start, end=end, rank=rank)
     if out:
@@ -45,7 +45,7 @@ def command(
 
 
 def _print(review: "Review") -> None:
-    from fabricscope.dashboards import review_words as words
+    from fabricscope.dashboards.parts import review_words as words
 
     say(words.headline(review), "bold")
     say(words.period(review))

@@ -86,7 +86,8 @@ def command(
         with stop_on_signal() as stop:
             service.run(stop, lambda: idle_ns)
     read = ", ".join(f"{count:,} {name}" for name, count in service.tally.rows.items() if count)
-    note(f"Rows read: {read or 'none'}.")
+    if role is not Role.CORRELATOR:
+        note(f"Rows read: {read or 'none'}.")
     if late := service.tally.late_rows:
         note(f"Repeats, or older than their series' newest: {late:,}. They are stored once, but not diagnosed.")
 

@@ -6,8 +6,8 @@ from fabricscope.analytics.review.losses import Loss
 from fabricscope.analytics.review.parts import Part
 from fabricscope.analytics.review.summary import Review
 from fabricscope.dashboards import markup
-from fabricscope.dashboards import review_words as words
 from fabricscope.dashboards.markup import Html, tag
+from fabricscope.dashboards.parts import review_words as words
 from fabricscope.dashboards.spelling import count, spell
 
 _MOST_ROWS, _MOST_WEEKS, _MOST_PARTS = 10, 53, 50

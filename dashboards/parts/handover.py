@@ -7,7 +7,8 @@ import streamlit as st
 
 from fabricscope.analytics.incidents.desk import Incidents
 from fabricscope.analytics.incidents.handling import HandledIncident
-from fabricscope.dashboards import incident_parts, markup
+from fabricscope.dashboards import markup
+from fabricscope.dashboards.parts import incident_parts
 from fabricscope.dashboards.visit import once
 from fabricscope.model.errors import FabricscopeError, InputError
 
