@@ -143,10 +143,11 @@ def test_probes_that_are_lost_wait_for_a_storm_whose_polls_were_missed():
     [
         ("telemetry_gap", "leaf-spine", 70147, 15),
         ("dual_plane_leaf_down", "dual-plane", 70153, 15),
+        ("overload", "leaf-spine", 90012, 15),
         ("slow_link", "leaf-spine", 80042, 15),
         ("link_flap", "flattened-butterfly", 70135, 1),
     ],
-    ids=["a second collector at the start", "a cached link", "a spare host flaps beside it", "a link between leaves"],
+    ids=["two collectors at first", "a cached link", "a live switch", "a spare host flaps", "a link between leaves"],
 )
 def test_hard_runs(scenario, preset, seed, poll_s):
     simulated = simulate(Run(scenario, preset, seed, "ideal", poll_ns=poll_s * SECOND, wear=True))

@@ -19,6 +19,7 @@ from fabricscope.analytics.detectors.finding import (
     port_query,
 )
 from fabricscope.analytics.state.ports.fabric import Sample
+from fabricscope.analytics.state.ports.links import DOWN
 from fabricscope.model.incident import Evidence, Root, Victim
 from fabricscope.model.settings import Settings
 from fabricscope.model.text import plural
@@ -116,8 +117,12 @@ def _mostly_down(snapshot: Snapshot, devices: Ints, lost: int, limits: Limits) -
     (last, every), usual_ns = fabric.heard, fabric.interval_ns if fabric.all_heard else MINUTE
     live = (last >= 0) & (fabric.now_ns - last < np.where(every > 0, every, usual_ns))
     ports = wiring.ports_on(devices)
-    failed_ns = snapshot.fabric.links.changed_ns[wiring.with_peers(ports[fabric.down[ports]])].max(initial=0)
+    down = wiring.with_peers(ports[fabric.down[ports]])
+    failed_ns = fabric.links.changed_ns[down].max(initial=0)
     live |= last > failed_ns + fabric.interval_ns // 2
+    # A switch that has told of the last of them itself outlived them all.
+    newest = wiring.with_peers(down[fabric.links.changed_ns[down] == failed_ns])
+    live[np.intersect1d(devices, wiring.device[newest[fabric.links.said[newest] == DOWN]])] = True
     # A device that has told of one link would have told of another, even if it sends only changes.
     ends = wiring.with_peers(ports)
     live &= wiring.devices_with(ends[fabric.has_told(ends)])
