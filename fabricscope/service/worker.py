@@ -14,6 +14,7 @@ from fabricscope.ingest.event_time.times import BEFORE_ALL
 from fabricscope.ingest.kafka.base import Transport
 from fabricscope.ingest.store import Store
 from fabricscope.ingest.store.delta.table import WriterState
+from fabricscope.ingest.wire.digest import SHARD
 from fabricscope.ingest.wire.digest_publisher import DigestPublisher
 from fabricscope.ingest.wire.digest_tables import DIGEST_TABLES
 from fabricscope.ingest.wire.intake import TOPOLOGY, Intake
@@ -75,7 +76,7 @@ class Worker(Assignment):
         self._recorder = stack.enter_context(closing(recorder))
         self._through = {name: self._stored_through(name) for name in recorder.streams.keys() & held.keys()}
         for name, through_ns in self._through.items():
-            recorder.recall(name, through_ns, self._own_rows(TABLES[name]))
+            recorder.recall(name, through_ns, partial(self._own_rows, TABLES[name]))
 
     def turn(self) -> None:
         intake, recorder = self._intake, self._recorder
@@ -152,12 +153,11 @@ class Worker(Assignment):
             folder.commit(lambda _: None, WriterState(progress={f"through/{shard}": known[0] for shard in checkpoints}))
         return min(min(known) if (one := checkpoints[shard]) is None else one for shard in self._held[name])
 
-    def _own_rows(self, table: Table) -> Callable[[pl.DataFrame], pl.DataFrame]:
-        layout = self.layout
-        count = layout.counts[layout.topics.of(table)]
-        if len(self._held[table.name]) == min(count, layout.shards):
-            return lambda rows: rows
-        return lambda rows: rows.filter((partition_numbers(table, rows, count) % layout.shards).is_in(self.shards))
+    def _own_rows(self, table: Table, rows: pl.DataFrame) -> pl.DataFrame:
+        """With their shards, which the digests of their series will go to."""
+        numbers = partition_numbers(table, rows, self.layout.counts[self.layout.topics.of(table)])
+        shards = (numbers % self.layout.shards).cast(pl.UInt16).alias(SHARD)
+        return rows.hstack([shards]).filter(shards.is_in(self.shards))
 
     @contextmanager
     def _kafka(self) -> Iterator[None]:
