@@ -18,8 +18,14 @@ from fabricscope.model.errors import InputError, UnavailableError
 _SERVER = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9._-]+):([0-9]{1,5})")
 _TURNED_AWAY = re.compile("SSL|SASL|Disconnected|Invalid response size")
 _ASIDE = re.compile(r" \(after |: broker certificate could not")  # the library's state, and its own settings
-# A partition that was just created or moved. The admin client does not try again by itself.
-_NO_LEADER_YET = (KafkaError.NOT_LEADER_FOR_PARTITION, KafkaError.LEADER_NOT_AVAILABLE)
+# A partition that was just created, moved or given a new leader. The admin client does not try again by itself.
+_NO_LEADER_YET = (
+    KafkaError.NOT_LEADER_FOR_PARTITION,
+    KafkaError.LEADER_NOT_AVAILABLE,
+    KafkaError.FENCED_LEADER_EPOCH,
+    KafkaError.UNKNOWN_LEADER_EPOCH,
+    KafkaError.OFFSET_NOT_AVAILABLE,
+)
 _REFUSALS = (
     KafkaError.TOPIC_AUTHORIZATION_FAILED,
     KafkaError.GROUP_AUTHORIZATION_FAILED,
