@@ -59,9 +59,7 @@ def test_ray_reads_files_in_many_steps_with_the_result_of_one_process(tmp_path, 
             assert misdiagnoses(alone.incidents, load.truth) == []
             assert (alone.rows["rejects"], any("leaf9" in note for note in alone.notes)) == (1, ahead_ns > 0)
             found = [replace(one, rejects=one.rejects.drop("received_ns")).to_json() for one in (alone, spread)]
-            # The batch in which the polls' interval is learnt moves a standing fault's harm by a millisecond.
-            harms = [[incident.pop("harm") for incident in one["incidents"]] for one in found]
-            assert (found[0], harms[0]) == (found[1], pytest.approx(harms[1], abs=0.01))
+            assert found[0] == found[1]
 
 
 def test_a_piece_that_a_worker_cannot_see_is_left_to_the_driver(tmp_path):

@@ -73,6 +73,6 @@ def victoria_metrics(folder, *flags, history):
         eventually(lambda: get(f"{url}/health"))
         text = "".join(f"{line} {ts_ns // 10**6}\n" for line, ts_ns in history)
         urllib.request.urlopen(f"{url}/api/v1/import/prometheus", text.encode(), timeout=60).close()
-        eventually(lambda: f'vm_rows_inserted_total{{type="prometheus"}} {len(history)}\n' in get(f"{url}/metrics"))
+        eventually(lambda: f"vm_rows_added_to_storage_total {len(history)}\n" in get(f"{url}/metrics"))
         get(f"{url}/internal/force_flush")
         yield url

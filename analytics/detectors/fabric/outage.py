@@ -18,6 +18,7 @@ from fabricscope.analytics.detectors.finding import (
     on_link,
     port_query,
 )
+from fabricscope.analytics.state.ports.devices import without_jitter
 from fabricscope.analytics.state.ports.fabric import Sample
 from fabricscope.analytics.state.ports.links import DOWN
 from fabricscope.model.incident import Evidence, Root, Victim
@@ -137,9 +138,8 @@ def _without(snapshot: Snapshot, left: Ints, ports: Ints) -> Ints:
 
 def _sample(snapshot: Snapshot, port: int) -> Sample:
     """State may be sent only when it changes, so it persists by the clock and not by its samples."""
-    return Sample(
-        snapshot.fabric.now_ns, min(snapshot.fabric.sample(port, "up").interval_ns, snapshot.fabric.interval_ns)
-    )
+    fabric = snapshot.fabric
+    return Sample(fabric.now_ns, min(without_jitter(fabric.sample(port, "up").interval_ns), fabric.interval_ns))
 
 
 def _cut_off(snapshot: Snapshot, ports: Ints) -> tuple[Victim, ...]:

@@ -14,6 +14,10 @@ _COLUMNS = [f"{side}_{name}" for name in LOADS for side in SIDES]
 _DEVICES_ASKED = 256
 
 
+def without_jitter(interval_ns: float) -> int:
+    return int(float(f"{interval_ns:.1e}"))
+
+
 class Summaries:
     """Rows of `device_summaries` as arrays."""
 

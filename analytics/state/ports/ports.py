@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from fabricscope.analytics.lossless import configured_lossless
-from fabricscope.analytics.state.ports.devices import Devices, Summaries
+from fabricscope.analytics.state.ports.devices import Devices, Summaries, without_jitter
 from fabricscope.analytics.state.ports.fabric import Fabric
 from fabricscope.analytics.state.ports.latest import ROW, Arrived, Latest
 from fabricscope.analytics.state.ports.links import Links
@@ -62,7 +62,7 @@ class PortState:
             self._summaries = Summaries(batch[DEVICE_SUMMARIES.name])
             intervals = self._summaries.intervals
             if not self._interval_ns and intervals.any():
-                self._interval_ns = _rounded(float(np.median(intervals[intervals > 0])))
+                self._interval_ns = without_jitter(float(np.median(intervals[intervals > 0])))
 
     def add(self, table: str, part: slice, now_ns: int, diagnosed_ns: int) -> None:
         self._follow_cabling(now_ns)
@@ -92,7 +92,7 @@ class PortState:
         if (
             usual := self.devices.usual_interval_ns()
         ) and not self._interval_ns / 1.3 < usual < self._interval_ns * 1.3:
-            self._interval_ns = _rounded(usual)
+            self._interval_ns = without_jitter(usual)
         self._links.renew(self.wiring, self.devices, self.interval_ns)
         lossless, training = self._classes[0] | (latest.values[ROW[SEEN_PFC]] > 0), self._classes[1]
         kept = self.wiring, self.devices, self._links, latest
@@ -150,10 +150,6 @@ class PortState:
         named = self._settings.filter(pl.col("traffic").str.to_lowercase() == "training")["queue"].drop_nulls()
         training = queues["queue"].is_in(named.unique().to_list() or self._lossless_queues[:1]).to_numpy()
         return np.stack([configured_lossless(queues, self._settings, self._lossless_queues), training])
-
-
-def _rounded(interval_ns: float) -> int:
-    return int(float(f"{interval_ns:.1e}"))
 
 
 def _same(one: pl.DataFrame, other: pl.DataFrame) -> bool:
