@@ -97,7 +97,11 @@ def test_an_idle_link(idle, taking_over, since, count, every):
     assert raised(ports=rows) == [("idle_link", "leaf1:p3")] * count
 
 
-@pytest.mark.parametrize(("loads", "count"), [([40] * 7, 1), ([80, 20, 20, 40, 10, 20, 60], 0)], ids=["even", "hashed"])
+@pytest.mark.parametrize(
+    ("loads", "count"),
+    [([20] * 7, 1), ([20] * 6 + [90], 1), ([80, 20, 20, 40, 10, 20, 60], 0)],
+    ids=["even", "but for a border link", "hashed"],
+)
 def test_a_link_that_falls_idle_is_a_fault_only_where_traffic_is_spread_evenly(loads, count):
     cables = [("leaf1", f"up{n}", f"spine{n + 2}", "p1") for n in range(8)]
     cabled = LINKS.complete(
