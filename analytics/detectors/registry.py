@@ -37,4 +37,5 @@ CONGESTION, OF_CABLES, OF_JOBS = _family("congestion"), _family("cable"), _famil
 
 def are_related(one: Kind, other: Kind) -> bool:
     """Whether they may be two faces of one sick part."""
-    return one == other or any(one in family and other in family for family in (OF_CABLES, STOPPAGES, CONGESTION))
+    families = OF_CABLES, STOPPAGES, CONGESTION, ("hang", "tail_latency")
+    return one == other or any(one in family and other in family for family in families)

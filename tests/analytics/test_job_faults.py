@@ -123,6 +123,20 @@ def test_stalls_at_a_fixed_period_are_a_checkpoint_only_if_they_wait_for_one_ran
     assert raised(collectives=stalling(lambda step: 0)) == []
 
 
+def test_a_checkpoint_is_no_hang_in_an_attempt_that_began_with_quick_steps():
+    first = job(lambda step, rank: 3000, steps=40).with_columns(attempt=0)
+    second = job(lambda step, rank: 15_000 if (step, rank) == (12, 0) else 300 if step < 12 else 3000, steps=30)
+    later = second.with_columns(pl.col("start_ns") + 130 * SECOND, attempt=1)
+    assert raised(collectives=COLLECTIVES.complete(pl.concat([first, later]))) == []
+
+
+def test_transfers_that_keep_stalling_and_ending_page_as_a_hang_only_once():
+    rows = job(lambda step, rank: 900, lambda step: 9000 if step in (20, 33, 41, 58) else 100, steps=70)
+    entered = rows.filter(op="all_reduce").with_columns(duration_ns=pl.lit(None, pl.Int64))
+    found = analysis(collectives=pl.concat([entered, rows]), queues=queues(samples=110)).incidents
+    assert [(one.kind, one.relapses) for one in found] == [("tail_latency", 1)]
+
+
 @pytest.mark.parametrize("repeated", [False, True])
 def test_a_hung_job_that_is_placed_anew_does_not_blame_its_new_hosts(repeated):
     def placed(first_host, **times):

@@ -51,14 +51,15 @@ def _in_timings(snapshot: Snapshot, limits: Limits) -> Iterator[Finding]:
         if job.ended_ns is not None and job.ended_ns <= snapshot.fabric.now_ns:
             continue
         # Ranks that have stopped saying that they wait were killed, perhaps in a wait that was no hang.
-        usual_ns, silence_ns = job.baseline_ns, min(snapshot.paced_ns, job.waited_ns or snapshot.paced_ns) - job.last_ns
-        usual_ns = usual_ns and max(usual_ns, median(step.ns for step in job.steps.latest(PACE_STEPS)))
+        usual_ns, silence_ns = _step_ns(job), min(snapshot.paced_ns, job.waited_ns or snapshot.paced_ns) - job.last_ns
         limit_ns = max(limits.after, limits.after_steps * usual_ns) if usual_ns else limits.after_without_baseline
         # A dump taken during a hang is all there is: no clock runs on after it to show the wait.
         dumped = job.dumped or (snapshot.last and not job.measured)
         if job.waiting and (dumped or silence_ns > limit_ns):
             stalls = [*job.stalls, (job.steps.count, silence_ns)]
-            if dumped or not _may_be_a_checkpoint(job.wait, stalls, limit_ns, limits):
+            # It has come out of such a transfer before.
+            slow = not job.wait.absent and job.transfer_stall_ns > limit_ns and silence_ns <= _SLOW_TRANSFER * limit_ns
+            if dumped or not (slow or _may_be_a_checkpoint(job.wait, stalls, limit_ns, limits)):
                 yield _finding(snapshot, job, job.wait)
         elif (wait := job.ended_wait) and job.stalls[-1][1] > limit_ns * (1 if wait.absent else _SLOW_TRANSFER):
             yield from (
@@ -66,6 +67,14 @@ def _in_timings(snapshot: Snapshot, limits: Limits) -> Iterator[Finding]:
                 if _may_be_a_checkpoint(wait, list(job.stalls), limit_ns, limits)
                 else [_finding(snapshot, job, wait)]
             )
+
+
+def _step_ns(job: Job) -> float | None:
+    """The longest that may be usual. An attempt can begin with quick steps of evaluation."""
+    if (baseline := job.steps.baseline) is None:
+        return None
+    latest_ns = median(step.ns for step in job.steps.latest(PACE_STEPS))
+    return max(baseline.ns, latest_ns, 0 if baseline.is_settled else job.earlier_step_ns)
 
 
 def _may_be_a_checkpoint(wait: Wait, stalls: list[tuple[int, int]], limit_ns: float, limits: Limits) -> bool:

@@ -56,6 +56,8 @@ class Job:
     stall_ended_ns: int = BEFORE_ALL
     stalls: deque[tuple[int, int]] = field(default_factory=lambda: deque(maxlen=3))
     """Of the last such waits: how many steps had ended before it, and its length."""
+    transfer_stall_ns: int = 0
+    """The length of the last of them for which no rank was late."""
     transfers: list[Transfers] = field(default_factory=list)
     """Of the groups that completed an instance since the previous snapshot."""
     transfer_slowdown: float | None = None
@@ -64,6 +66,8 @@ class Job:
     """When a transfer that was slower than its baseline last ended."""
     measured: bool = False
     """It has had a baseline, in this attempt or an earlier one."""
+    earlier_step_ns: float = 0
+    """The baseline of the attempt before."""
     snapshots: int = 0
     """At how many snapshots it has shown progress."""
     usual_silence_ns: int = 0
@@ -192,9 +196,10 @@ class Jobs:
         job.revise()
 
     def _restart(self, job: Job, attempt: int) -> None:
+        job.earlier_step_ns = job.baseline_ns or job.earlier_step_ns
         job.attempt, job.instances, job.steps = attempt, Instances(), Steps(self.baselines.of(job.name, attempt))
         job.compute, job.ranks, job.transfer_slowdown = ComputeTimes(job.instances), 0, None
-        job.waited_ns = None
+        job.waited_ns, job.transfer_stall_ns = None, 0
         job.stalls.clear()
 
     def _follow_progress(self, job: Job, parts: list[Part], collectives: list[Part], rows: Arrivals) -> None:
@@ -208,6 +213,7 @@ class Jobs:
             if wait and wait.since_ns >= job.stall_ended_ns:
                 job.ended_wait, job.stall_ended_ns = wait, wait.until_ns or last_ns
                 job.stalls.append((job.steps.count, min(silence_ns, last_ns - wait.since_ns)))
+                job.transfer_stall_ns = job.transfer_stall_ns if wait.absent else job.stalls[-1][1]
         job.usual_silence_ns = max(job.usual_silence_ns // 2, last_ns - job.last_ns if job.snapshots else 0)
         job.snapshots, job.last_ns = job.snapshots + 1, max(job.last_ns, last_ns)
 
