@@ -223,7 +223,7 @@ class Detector(Generic[Limits]):
         return [finding for view in views for finding in self.detect(view, limits)]
 
     def can_run(self, signals: set[str]) -> bool:
-        return all(signals.intersection(need.split("|")) for need in self.needs)
+        return not any(signals.isdisjoint(need.split("|")) for need in self.needs)
 
 
 def on_link(wiring: Wiring, port: int, **instead: Any) -> dict[str, Any]:

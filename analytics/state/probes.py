@@ -39,7 +39,8 @@ class Probes:
                 extended(one, size, np.nan) for one in (self.normal_ns, self.worst_new_ns)
             )
         pair, order = by_group(rows[SERIES].to_numpy())
-        rtt, times = rows["rtt_ns"].cast(pl.Float64).fill_null(LOST).to_numpy()[order], rows["ts_ns"].to_numpy()[order]
+        rtt, times = rows["rtt_ns"].cast(pl.Float64).to_numpy()[order], rows["ts_ns"].to_numpy()[order]
+        rtt[np.isnan(rtt)] = LOST
         nth = np.arange(len(pair)) - pair.searchsorted(pair)
         gaps = (times - self._last_ns[pair])[(nth == 0) & (self.count[pair] > 0)]
         self.interval_ns = int(middle_of(gaps)) if len(gaps) else self.interval_ns

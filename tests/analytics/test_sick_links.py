@@ -99,8 +99,8 @@ def test_an_idle_link(idle, taking_over, since, count, every):
 
 @pytest.mark.parametrize(
     ("loads", "count"),
-    [([20] * 7, 1), ([20] * 6 + [90], 1), ([80, 20, 20, 40, 10, 20, 60], 0)],
-    ids=["even", "but for a border link", "hashed"],
+    [([20] * 7, 1), ([20] * 6 + [90], 1), ([80, 20, 20, 40, 10, 20, 60], 0), ([20, -20] * 3 + [20], 0)],
+    ids=["even", "but for a border link", "hashed", "hashed, with some flows only coming in"],
 )
 def test_a_link_that_falls_idle_is_a_fault_only_where_traffic_is_spread_evenly(loads, count):
     cables = [("leaf1", f"up{n}", f"spine{n + 2}", "p1") for n in range(8)]
@@ -109,7 +109,8 @@ def test_a_link_that_falls_idle_is_a_fault_only_where_traffic_is_spread_evenly(l
     )
     rows = [
         {"ts_ns": EPOCH + second * SECOND, "device": "leaf1", "port": f"up{n}", "up": True}
-        | dict.fromkeys(("rx_bytes", "tx_bytes"), gbps * min(second, 999 if n else 150) * SECOND // 8)
+        | {"rx_bytes": 0, "tx_bytes": 0}
+        | {"tx_bytes" if gbps > 0 else "rx_bytes": abs(gbps) * min(second, 999 if n else 150) * SECOND // 8}
         for second in range(0, 300, 15)
         for n, gbps in enumerate([20, *loads])
     ]

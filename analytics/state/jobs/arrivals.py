@@ -82,13 +82,17 @@ class Arrivals:
         """Each job's parts in order of `seq`, and when each of their steps began, earliest first."""
         starts, parts = self._starts, self._parts()
         bounds = np.flatnonzero(_changes(self._job[starts]))
-        names = self._rows["job"].gather(self._order[starts[bounds]]).to_list()
+        names = self._column("job", starts[bounds]).to_list()
         steps = self._steps(starts[bounds])
         for name, (first, end), begun in zip(names, pairwise([*bounds.tolist(), len(parts)]), steps, strict=True):
             yield name, parts[first:end], begun
 
     def hosts(self, at: Ints) -> list[str | None]:
-        return self._rows["host"].gather(self._order[at]).to_list()
+        return self._column("host", at).to_list()
+
+    def _column(self, name: str, at: Ints) -> pl.Series:
+        """`gather` would make a query of it, which takes twenty times as long."""
+        return self._rows[name][pl.Series(self._order[at].astype(np.uint32))]
 
     def _parts(self) -> list[Part]:
         starts, duration = self._starts, self.duration_ns
@@ -100,8 +104,7 @@ class Arrivals:
             *(shortest, np.maximum.reduceat(duration, starts), self.rank[quickest[quickest.searchsorted(starts)]]),
             *(starts, stops, self.rank[starts], self.rank[stops - 1]),
         )
-        firsts = pl.Series(self._order[starts])
-        communicators, ops, sizes = (self._rows[name].gather(firsts) for name in ("communicator", "op", "bytes"))
+        communicators, ops, sizes = (self._column(name, starts) for name in ("communicator", "op", "bytes"))
         if (uneven := ops == ALL_TO_ALL).any():
             most = np.maximum.reduceat(self._bytes, starts).clip(1)
             sizes = pl.Series(2 ** (np.round(2 * np.log2(most)) / 2)).cast(pl.Int64).zip_with(uneven, sizes)

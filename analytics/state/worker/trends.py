@@ -22,8 +22,8 @@ _FIRST_SAMPLES, _SMOOTHING = 3, 1 / 8
 # Below the first, a link has only protocols' chatter. The second is of what it used to carry.
 _CHATTER_GBPS, _IDLE_BELOW = 0.1, 0.01
 _LONG_SPELL_S, _LEAST_WORK_S = 30, 20
-# Load is even if this share of the uplinks carry alike, to within the factor. The others may lead elsewhere.
-_MOST, _ALIKE = 0.75, 1.3
+# Load is even if this share of the uplinks are within a quarter of the usual. The others may lead elsewhere.
+_MOST, _ALIKE = 0.8, 0.25
 
 
 def follow_fec(before: Rows, now: Rows, gap_ns: Ints, interval_ns: Ints, line_gbps: Reals) -> Mask:
@@ -61,16 +61,25 @@ def find_stranded(now: Rows, poll: Ints, upward: Mask) -> Mask:
     idle = upward & (now["idle_s"] > 0) & (now["carried_gbps"] > _CHATTER_GBPS) & (now["worked_s"] >= _LEAST_WORK_S)
     if not idle.any():
         return np.asarray(idle)
-    load, carried = np.fmax(np.fmax(now["rx_gbps"], now["tx_gbps"]), 0) * upward, now["carried_gbps"]
+    ways = np.fmax([now["rx_gbps"], now["tx_gbps"]], 0) * upward
+    load, carried = ways.max(axis=0), now["carried_gbps"]
     busy = load > _CHATTER_GBPS
     n_idle, n_busy, lost, gained = (
         np.bincount(poll, one).take(poll) for one in (idle, busy, idle * carried, busy * (load - carried))
     )
     few = idle & (n_busy > 0) & ((n_idle == 1) | (3 * n_idle <= n_busy))
     # Where a few flows are hashed, loads are uneven, and a link falls idle whenever one of them ends or moves.
-    each, shifted = lost / np.maximum(n_idle, 1), lost / np.maximum(n_busy, 1)
-    alike = busy & (_ALIKE * carried >= each) & (carried <= _ALIKE * (each + shifted))
-    even = np.bincount(poll, alike).take(poll) >= _MOST * n_busy
+    beside = np.flatnonzero(busy & np.isin(poll, poll[few]))
+    even = np.isin(poll, _even_polls(ways[:, beside], poll[beside]))
     alone = even & ((3 * n_idle <= n_busy) | (2 * gained >= lost))
     now["stranded"][few] = np.where(alone, ALONE, AMONG_FEW)[few]
     return np.asarray(few)
+
+
+def _even_polls(ways: Reals, poll: Ints) -> Ints:
+    """Those in which most links carry alike, in both directions."""
+    polls, of_link, counts = np.unique(poll, return_inverse=True, return_counts=True)
+    middles = counts.cumsum() - (counts + 1) // 2
+    usual = np.array([way[np.lexsort((way, poll))][middles] for way in ways])[:, of_link]
+    alike = (abs(ways - usual) <= _ALIKE * usual.max(axis=0)).all(axis=0)
+    return polls[np.bincount(of_link, alike) >= _MOST * counts]
