@@ -242,3 +242,11 @@ def test_opening_text_reports_its_progress_in_bytes(tmp_path, monkeypatch):
     size, seen = write(tmp_path, "probes.csv", f"ts_ns,src,dst,rtt_ns\n{rows}").stat().st_size, []
     open_inputs([tmp_path], progress=lambda done, total: seen.append((done, total)))
     assert seen == [(done, size) for done in [*range(100_000, size, 100_000), size]]
+
+
+def test_links_under_other_titles_are_refused_with_the_right_ones(tmp_path):
+    path = tmp_path / "links.csv"
+    path.write_text("device,port,peer_device,peer_port\nhost0,p1,leaf0,p1\n")
+    for paths, topology in (([path], None), ([], path)):
+        with pytest.raises(InputError, match="links needs a column a_device and a_port and b_device and b_port"):
+            open_inputs(paths, topology=topology)

@@ -36,6 +36,9 @@ def table_of(titles: Sequence[str], expected: Table | None = None) -> Table | No
     best = max(fitting, key=lambda table: len(names & set(table.schema)), default=None)
     if best is None or (expected is not None and expected.time):
         return None
+    # Links under the wrong titles often have `device` and `port`, which alone do not make them settings.
+    if expected is LINKS and names.isdisjoint(best.names("counter", "value")):
+        return None
     known = len(names & set(best.schema))
     # A list of flows has src and dst too, so keys alone prove nothing; nor does a table that lacks one of its own.
     nearly = max(len(names & set(table.schema)) for table in TABLES.values())
