@@ -74,10 +74,14 @@ class Snapshot:
     def pauses(self) -> PauseGraph:
         return PauseGraph(self.fabric, self.pause_settings, self.reuse)
 
-    @cached_property
+    @property
     def by_queue(self) -> list["Snapshot"]:
-        """As `Fabric.by_queue`."""
-        return [self if fabric is self.fabric else replace(self, fabric=fabric) for fabric in self.fabric.by_queue]
+        """One for each lossless priority that is backed up, if several are."""
+        return self._queue_views or [self]
+
+    @cached_property
+    def _queue_views(self) -> list["Snapshot"]:
+        return [replace(self, fabric=fabric) for fabric in self.fabric.queue_views()]
 
     def state(self, make: Callable[[], State]) -> State:
         """A detector's own, which is made at its first use and kept until the service restarts."""

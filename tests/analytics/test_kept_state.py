@@ -1,5 +1,7 @@
 """What is kept from one snapshot to the next must give what working it all out afresh would."""
 
+import gc
+
 import numpy as np
 import polars as pl
 import pytest
@@ -11,6 +13,7 @@ from fabricscope.analytics.detectors.finding import MOST_HINTS, worth_following
 from fabricscope.analytics.settings import DiagnosisSettings
 from fabricscope.analytics.state.jobs.arrivals import Arrivals
 from fabricscope.analytics.state.jobs.jobs import Jobs
+from fabricscope.analytics.state.ports.fabric import Fabric
 from fabricscope.analytics.state.topology.layout import Layout
 from fabricscope.batch.analysis import analyze_batches
 from fabricscope.config import Config
@@ -152,3 +155,14 @@ def test_arrivals_are_in_order_of_rank_and_the_last_of_a_repeat_stands(first_ran
 def test_names_are_numbered_as_they_appear_row_by_row():
     names, places = numbered_names(pl.Series(["b", "c", "b"]), pl.Series(["a", "b", "d"]))
     assert (names.to_list(), places.tolist()) == (["b", "a", "c", "d"], [0, 1, 2, 0, 0, 3])
+
+
+def test_snapshots_are_freed_without_the_garbage_collector():
+    """The service runs that seldom, and each snapshot has arrays as long as the fabric."""
+    gc.collect()
+    gc.disable()
+    try:
+        assert len(raised(queues=queues(STORM | {"leaf2:p1": FULL}), collectives=job(slow_rank))) > 1
+        assert not [one for one in gc.get_objects() if type(one) is Fabric]
+    finally:
+        gc.enable()

@@ -40,8 +40,14 @@ class Measure:
         return self._fabric.look_up(self._pick, ports) if np.size(ports) else np.empty(0, np.float32)
 
 
-def _measure(name: str) -> "cached_property[Measure]":
-    return cached_property(lambda fabric: Measure(fabric, attrgetter(name)))
+class _Measured:
+    """A fabric keeps nothing that refers back to it, so that its arrays are freed as soon as its snapshot is over."""
+
+    def __init__(self, name: str) -> None:
+        self._pick = attrgetter(name)
+
+    def __get__(self, fabric: "Fabric", _: type) -> Measure:
+        return Measure(fabric, self._pick)
 
 
 class Fabric:
@@ -50,23 +56,23 @@ class Fabric:
     Measures of queues cover a port's lossless queues, or only `queue` if that is given.
     """
 
-    speed_gbps, reported_gbps = _measure("speed_gbps"), _measure("reported_gbps")
+    speed_gbps, reported_gbps = _Measured("speed_gbps"), _Measured("reported_gbps")
     """The first is nominal, or as the port reports it where the topology does not say."""
-    gbps, utilization = _measure("gbps"), _measure("utilization")
+    gbps, utilization = _Measured("gbps"), _Measured("utilization")
     """What a port sends in all classes, by its own count or else by its peer's."""
     lossless_gbps, training_gbps, other_gbps = (
-        _measure("lossless_gbps"),
-        _measure("training_gbps"),
-        _measure("other_gbps"),
+        _Measured("lossless_gbps"),
+        _Measured("training_gbps"),
+        _Measured("other_gbps"),
     )
-    timed_pause = _measure("timed_pause")
+    timed_pause = _Measured("timed_pause")
     """The share of time that an egress was held, as either end of its link measured it."""
-    paused = _measure("paused")
+    paused = _Measured("paused")
     """`timed_pause`, or where no end measures time, the most that the frames counted could have held it."""
-    pausing = _measure("pausing")
+    pausing = _Measured("pausing")
     """The share of time that a port held its neighbour."""
-    peak, other_peak, previous_depth = _measure("peak"), _measure("other_peak"), _measure("previous_depth")
-    queue_delay_ns, ecn_fraction = _measure("queue_delay_ns"), _measure("ecn_fraction")
+    peak, other_peak, previous_depth = _Measured("peak"), _Measured("other_peak"), _Measured("previous_depth")
+    queue_delay_ns, ecn_fraction = _Measured("queue_delay_ns"), _Measured("ecn_fraction")
 
     def __init__(self, sources: Sources, since_ns: int, signals: Set[str], queue: int | None = None) -> None:
         self._of, self._signals, self.queue = sources, signals, queue
@@ -146,21 +152,16 @@ class Fabric:
         """A signal exists once some port has reported it."""
         return any(f"{table}.{name}" in self._signals for table in PORT_TABLES)
 
-    @cached_property
-    def by_queue(self) -> list["Fabric"]:
-        """Each lossless priority is paused by itself. Where several are backed up, each has a view of its own."""
+    def queue_views(self) -> list["Fabric"]:
+        """Each lossless priority is paused by itself. If several are backed up, each has a view; otherwise none has."""
         latest, entries = self._of.latest, self._entries
         entries = entries[self._of.lossless[entries] & (latest.queue[entries] != ABSENT)]
         if not len(entries) or np.ptp(latest.queue[entries]) == 0:
-            return [self]
+            return []
         backed_up = latest.queue[entries[(latest.values[np.ix_(_BACKED_UP, entries)] > 0).any(axis=0)]]
         # Pause may be counted under another number than the traffic that it holds.
         queues = np.intersect1d(backed_up, latest.queue[entries[~np.isnan(latest.values[ROW["gbps"], entries])]])
-        return (
-            [Fabric(self._of, self.since_ns, self._signals, one) for one in queues.tolist()]
-            if len(queues) > 1
-            else [self]
-        )
+        return [Fabric(self._of, self.since_ns, self._signals, one) for one in queues.tolist() if len(queues) > 1]
 
     @cached_property
     def classes_differ(self) -> bool:
