@@ -1,6 +1,7 @@
 """Why a job was slow, hung or died. Files are diagnosed in a store of their own, so that asking changes nothing."""
 
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Sequence
 from itertools import count
 from pathlib import Path
@@ -131,6 +132,10 @@ class _Inquiry:
 
     def ask(self, urls: list[Path], job: str | None) -> None:
         spans, readers = self._spans(job), self._config.readers
+        # A scheduler's list ends with the start of a job that is still running.
+        running = Run(self._records(), job).starts["end_ns"].has_nulls()
+        if running and not any(one.root.job in (None, job) for one in _incidents(self._read)):
+            spans = [((now_ns := time.time_ns()) - HOUR - _BEFORE_NS, now_ns)]
         if spans:
             readers = readers.model_copy(update={"from_time": str(spans[-1][0]), "to_time": str(spans[-1][1])})
         # What was said of each file is not about a server.

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import time
 
 import pytest
 from typer.testing import CliRunner
@@ -184,6 +185,21 @@ def test_prometheus_is_asked_for_the_time_of_the_job(tmp_path):
     assert older.verdict == "unknown"
     assert "without Prometheus" in older.notes[-1]
     assert (answer.verdict, places(answer)) == ("host", [("gpu1", None, 1, (3,))])
+
+
+@pytest.mark.slow
+def test_prometheus_is_asked_up_to_the_present_for_a_job_that_is_running(tmp_path):
+    now = int(time.time())
+    history = [
+        (f'DCGM_FI_DEV_XID_ERRORS{{Hostname="gpu1",gpu="1"}} {79 * (second > now - 300)}', second * SECOND)
+        for second in range(now - 900, now - 30, 15)
+    ]
+    (tmp_path / "sacct.txt").write_text(
+        f"JobID|Start|End|State|NodeList\n7|{now - 5 * 3600}|Unknown|RUNNING|gpu[0-1]\n"
+    )
+    with prometheus(tmp_path / "server", history=history) as url:
+        answer = fabricscope.why([tmp_path / "sacct.txt", url], job="7")
+    assert [place[0] for place in places(answer)] == ["gpu1"]
 
 
 def test_nothing_to_look_at(tmp_path):
