@@ -82,8 +82,7 @@ class Ledger:
 
     def slow(self, track: Track, job: Job, share: float, since_ns: int) -> None:
         """The fault is the job's straggler, or its cause, and has cost this share since then."""
-        account, baseline = self._account(job), job.steps.baseline
-        if track not in account.claims and (baseline is None or since_ns <= baseline.since_ns + 2 * baseline.ns):
+        if track not in (account := self._account(job)).claims and job.steps.is_in_baseline(since_ns):
             account.built_in = max(account.built_in, share)
         account.claims[track], account.losing_ns = share, self._now_ns
 
@@ -176,7 +175,7 @@ class Ledger:
         own_pace = any(track.kind == "tail_latency" and track.latest.layer == "compute" for track in claims)
         for step in (step for step in steps.done if step.end_ns > account.paid_ns):
             usual_ns = min(steps.expected_ns(step), job.baseline_ns or step.ns) if own_pace else steps.expected_ns(step)
-            usual_ns *= 1 - account.built_in
+            usual_ns -= account.built_in * min(usual_ns, job.baseline_ns or usual_ns)
             lost_ns = step.ns - usual_ns if step.ns > _JITTER * usual_ns else 0
             paid_ns = account.stall[1] if account.stall[0] == step.start_ns else 0
             begun = {track: share for track, share in claims.items() if track.start_ns < step.end_ns}

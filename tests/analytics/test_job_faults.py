@@ -123,6 +123,13 @@ def test_stalls_at_a_fixed_period_are_a_checkpoint_only_if_they_wait_for_one_ran
     assert raised(collectives=stalling(lambda step: 0)) == []
 
 
+@pytest.mark.parametrize("first_step_ms", [1200, 30_000])
+def test_a_rank_that_is_slow_from_the_start_is_charged(first_step_ms):
+    rows = job(lambda step, rank: first_step_ms if step == 0 else 1200 if rank == 1 else 400)
+    (straggler,) = [one for one in analysis(collectives=rows).incidents if one.severity != "info"]
+    assert straggler.jobs[0].gpu_hours_lost == pytest.approx(4 * 59 * 0.8 / 3600, rel=0.15)
+
+
 def test_a_checkpoint_is_no_hang_in_an_attempt_that_began_with_quick_steps():
     first = job(lambda step, rank: 3000, steps=40).with_columns(attempt=0)
     second = job(lambda step, rank: 15_000 if (step, rank) == (12, 0) else 300 if step < 12 else 3000, steps=30)

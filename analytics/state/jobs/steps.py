@@ -73,6 +73,13 @@ class Steps:
         latest = self.latest(max(PACE_STEPS, self.new))
         return sum([step.ns for step in latest]) / sum(map(self.expected_ns, latest)) if latest else 1
 
+    def is_in_baseline(self, since_ns: int) -> bool:
+        """Whether what began then was in most of the steps that gave the baseline. A job's first may take minutes."""
+        if self.baseline is None or since_ns <= self.baseline.since_ns + 2 * self.baseline.ns:
+            return True
+        firsts = list(islice(self.done, RECENT // 2 + 1))
+        return bool(firsts) and firsts[0].start_ns == self.baseline.since_ns and since_ns < firsts[-1].end_ns
+
     def is_own_pace(self, count: int) -> bool | None:
         """Whether all ranks compute for longer in the latest steps, as in another phase of the job; None if unknown."""
         computes = [step.compute_ns for step in self.latest(count) if step.compute_ns is not None]
