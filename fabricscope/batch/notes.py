@@ -18,7 +18,7 @@ def notes_on_analysis(
             "No topology was given, so pauses cannot be traced over links, nor load judged. Pass --topology FILE."
         )
     elif counters and (loose := verdict.uncabled):
-        notes.append(f"{len(loose):,} ports that report are not in the topology, such as {':'.join(loose[0])}.")
+        notes.append(f"The topology lacks {plural(len(loose), 'reporting port')}, such as {':'.join(loose[0])}.")
     if reported and (silent := _never_reported(topology, reported)):
         notes.append(f"Of the topology, {silent} never reported in what was analysed. A fault there may go unseen.")
     jobs = pl.DataFrame({"job": sorted(job_names)}, {"job": pl.String})

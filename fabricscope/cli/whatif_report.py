@@ -52,7 +52,8 @@ def print_load(
         if load.may_stop:
             say(f"  jobs may stop: {load.may_stop}", "bold")
         say(f"  traffic with no path: {load.unreachable_gbps:,.1f} Gb/s", "bold red" if load.unreachable_gbps else "")
-        say(f"  busiest link: {load.max_utilization:.1%}, from {study.now.max_utilization:.1%}")
+        estimate = " (not measured; see the notes)" * bool(bounds.reason)
+        say(f"  busiest link: {load.max_utilization:.1%}, from {study.now.max_utilization:.1%}{estimate}")
         if load.fabric_utilization is not None:
             say(f"  between switches: {load.fabric_utilization:.1%}, from {study.now.fabric_utilization:.1%}")
         if bounds.reason:

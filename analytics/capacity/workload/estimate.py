@@ -66,7 +66,7 @@ def estimate(fabric: FabricState, measured: Measured, routing: Routing) -> tuple
     if unbounded:
         return demand, Doubt(unbounded, least, None), notes
     most = raised_to(np.maximum(hosts.line_rate, hosts.phase)) if hidden else demand
-    return demand, Doubt(" and ".join(reasons), least, most) if (reasons := hosts.doubts + hidden) else None, notes
+    return demand, Doubt("; and ".join(reasons), least, most) if (reasons := hosts.doubts + hidden) else None, notes
 
 
 def _hypotheses(fabric: FabricState, measured: Measured, hosts: HostRates) -> Iterator[Ints]:

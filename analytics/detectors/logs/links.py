@@ -176,7 +176,7 @@ def _down(snapshot: Snapshot, port: _Port) -> Finding:
         sample=Sample(now_ns, SECOND),
         summary=f"The link at {link['root']} went down.",
         action="If nobody shut it, check its optics and cable, and the port at its far end.",
-        evidence=(Evidence(what="time down", value=now_ns - port.changed_ns, unit="ns", normal=0),),
+        evidence=(Evidence(what="link up", value=0, unit="count", normal=1),),
         samples_to_open=1,
         onset_ns=port.changed_ns,
     )
