@@ -141,17 +141,23 @@ def test_probes_that_are_lost_wait_for_a_storm_whose_polls_were_missed():
 @pytest.mark.parametrize(
     ("scenario", "preset", "seed", "poll_s"),
     [
-        ("telemetry_gap", "leaf-spine", 70147, 15),
-        ("dual_plane_leaf_down", "dual-plane", 70153, 15),
-        ("overload", "leaf-spine", 90012, 15),
-        ("slow_link", "leaf-spine", 80042, 15),
-        ("link_flap", "flattened-butterfly", 70135, 1),
+        pytest.param("telemetry_gap", "leaf-spine", 70147, 15, id="two collectors at first"),
+        pytest.param("dual_plane_leaf_down", "dual-plane", 70153, 15, id="a cached link"),
+        pytest.param("overload", "leaf-spine", 90012, 15, id="a live switch"),
+        pytest.param("slow_link", "leaf-spine", 80042, 15, id="a spare host flaps"),
+        pytest.param("link_flap", "flattened-butterfly", 70135, 1, id="a link between leaves"),
     ],
-    ids=["two collectors at first", "a cached link", "a live switch", "a spare host flaps", "a link between leaves"],
 )
 def test_hard_runs(scenario, preset, seed, poll_s):
     simulated = simulate(Run(scenario, preset, seed, "ideal", poll_ns=poll_s * SECOND, wear=True))
     assert score_detectors(simulated, Config()).mistakes == []
+
+
+@pytest.mark.slow
+def test_a_cached_link_does_not_make_a_dead_plane_page_as_its_switches():
+    simulated = simulate(Run("plane_down", "flat-planar", 130065, "ideal", poll_ns=15 * SECOND, wear=True))
+    score = score_detectors(simulated, Config()).figures()
+    assert (score["recall"], score["false_pages"]) == (1, 0)
 
 
 def test_a_nic_whose_pause_slows_only_the_transfers_of_a_job_is_named():

@@ -28,7 +28,7 @@ def time_to_wait(snapshot: Snapshot, failed: Ints) -> Waits:
     """How long an outage should wait, to be told as part of a larger one.
 
     A lone link never waits, nor do a few once a link beside them has been seen up since. That reading may be a
-    cached one, so it does not outweigh most of a switch's links.
+    cached one, so it does not outweigh most of a switch's links, nor two switches that have just lost several each.
     """
     fabric, wiring = snapshot.fabric, snapshot.wiring
     failed = failed[wiring.cabled[failed] & ~wiring.on_host[failed]]
@@ -39,7 +39,8 @@ def time_to_wait(snapshot: Snapshot, failed: Ints) -> Waits:
         lost = to_hosts[plane_of[wiring.device[to_hosts]] == plane]
         if plane >= 0 and len(lost) > 1 and len(sampled := wiring.layout.sampled_plane_links[plane]):
             news, wait_ns = _down_since_any_was_up(snapshot, lost, sampled)
-            if len(np.unique(wiring.device[news])) > 1:
+            fresh = wiring.device[lost[fabric.now_ns - fabric.links.changed_ns[lost ^ 1] <= wait_ns]]
+            if len(np.unique(wiring.device[news])) > 1 or np.count_nonzero(np.bincount(fresh) > 1) > 1:
                 waits.planes.update(dict.fromkeys(np.flatnonzero(plane_of == plane).tolist(), wait_ns))
     # A switch that has told of a link itself outlived that link.
     untold = failed[fabric.links.said[failed] != DOWN]
