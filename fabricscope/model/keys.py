@@ -95,7 +95,7 @@ def extended(array: NDArray[Scalar], size: int, fill: Any) -> NDArray[Scalar]:
     if used >= size:
         return array
     if not isinstance(room, np.ndarray) or room.dtype != array.dtype or room.shape[-1] < size:
-        room = np.empty((*array.shape[:-1], 2 * size), array.dtype)
+        room = np.empty((*array.shape[:-1], size + size // 4), array.dtype)
         room[..., :used] = array
     room[..., used:size] = fill
     return room[..., :size]
