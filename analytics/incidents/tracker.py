@@ -174,6 +174,10 @@ class Tracker:
     def _cause_of(self, track: Track, this: Round) -> Track | None:
         def holds(cause: Track) -> bool:
             would_hide = track.latest.proof == "direct" and not track.latest.reported
+            # A link that goes down drops what was queued for it, also while it may yet turn out a flap.
+            would_hide &= not (
+                track.kind == "lossless_drop" and cause.kind == "link_down" and track.ports <= cause.ports
+            )
             alerted = cause.incident and not (cause.severity == "info" and would_hide)
             return bool(cause in this.active or alerted) and explains(cause, track, this.reach, self._ledger)
 

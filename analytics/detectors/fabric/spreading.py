@@ -8,8 +8,8 @@ from fabricscope.analytics.detectors.finding import Snapshot
 from fabricscope.analytics.state.ports.links import DOWN
 from fabricscope.model.topology import Ints
 
-# By then every neighbour has had its say.
-_WAIT_POLLS = 1.5
+# By then every neighbour has had its say, even if it missed a poll.
+_WAIT_POLLS = 2.5
 
 
 class Waits(NamedTuple):
@@ -27,8 +27,8 @@ class Waits(NamedTuple):
 def time_to_wait(snapshot: Snapshot, failed: Ints) -> Waits:
     """How long an outage should wait, to be told as part of a larger one.
 
-    A lone link never waits, nor do a few once a link beside them has been seen up since. That reading may be a
-    cached one, so it does not outweigh most of a switch's links, nor two switches that have just lost several each.
+    A lone link never waits, nor do scattered ones once a link beside them has been seen up since. That reading may be
+    a cached one, so it does not outweigh several links that a switch has just lost.
     """
     fabric, wiring = snapshot.fabric, snapshot.wiring
     failed = failed[wiring.cabled[failed] & ~wiring.on_host[failed]]
@@ -39,18 +39,24 @@ def time_to_wait(snapshot: Snapshot, failed: Ints) -> Waits:
         lost = to_hosts[plane_of[wiring.device[to_hosts]] == plane]
         if plane >= 0 and len(lost) > 1 and len(sampled := wiring.layout.sampled_plane_links[plane]):
             news, wait_ns = _down_since_any_was_up(snapshot, lost, sampled)
-            fresh = wiring.device[lost[fabric.now_ns - fabric.links.changed_ns[lost ^ 1] <= wait_ns]]
-            if len(np.unique(wiring.device[news])) > 1 or np.count_nonzero(np.bincount(fresh) > 1) > 1:
+            if len(np.unique(wiring.device[news])) > 1 or _have_just_lost_several(snapshot, lost, wait_ns) > 1:
                 waits.planes.update(dict.fromkeys(np.flatnonzero(plane_of == plane).tolist(), wait_ns))
     # A switch that has told of a link itself outlived that link.
     untold = failed[fabric.links.said[failed] != DOWN]
     (devices, counts), is_untold = np.unique(wiring.device[untold], return_counts=True), wiring.mask(untold)
     for device in set(devices[counts > 1].tolist()) - waits.planes.keys():
         ports = wiring.ports_of(device)
-        news, wait_ns = _down_since_any_was_up(snapshot, ports[is_untold[ports]], ports)
-        if len(news) > 1 or 2 * is_untold[ports].sum() > wiring.cabled[ports].sum():
+        news, wait_ns = _down_since_any_was_up(snapshot, lost := ports[is_untold[ports]], ports)
+        most = 2 * len(lost) > wiring.cabled[ports].sum()
+        if len(news) > 1 or most or _have_just_lost_several(snapshot, lost, wait_ns):
             waits.switches[device] = wait_ns
     return waits
+
+
+def _have_just_lost_several(snapshot: Snapshot, lost: Ints, within_ns: int) -> int:
+    """How many switches have, by what the far ends say."""
+    fresh = lost[snapshot.fabric.now_ns - snapshot.fabric.links.changed_ns[lost ^ 1] <= within_ns]
+    return int(np.count_nonzero(np.unique(snapshot.wiring.device[fresh], return_counts=True)[1] > 1))
 
 
 def _down_since_any_was_up(snapshot: Snapshot, lost: Ints, beside: Ints) -> tuple[Ints, int]:
