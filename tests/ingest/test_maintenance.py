@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import polars as pl
 import pytest
+from deltalake.exceptions import CommitFailedError
 from polars.testing import assert_frame_equal
 
 import fabricscope
@@ -134,6 +135,18 @@ def test_without_room_a_roll_up_waits_and_so_does_expiry(store):
     assert_rolled_up(store, rows)
     assert store.time_range("queues")[0] == EPOCH + 2 * HOUR
     assert room.acquire(blocking=False)
+
+
+def test_old_rows_expire_while_a_writer_keeps_replacing_the_newest_file(store, monkeypatch):
+    def overtaken(*_):
+        raise CommitFailedError("another writer has changed these files")
+
+    old = write(store, samples(range(60)), samples(range(60, 120)))
+    new = write(store, samples(range(120, 150)), samples(range(150, 400)))
+    monkeypatch.setattr(compaction, "split", overtaken)
+    tidy(store, retention="1h")
+    assert store.read("queues").height == new.height
+    assert_rolled_up(store, old)
 
 
 def test_a_new_period_length_applies_from_then_on(store):

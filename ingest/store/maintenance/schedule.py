@@ -34,7 +34,7 @@ RECENT_NS = HOUR
 _QUIET_IN_A_BACKLOG_NS = 10 * SECOND
 # A period is rolled up again no sooner than this for each of its rows, which is several times what that takes.
 _REST_NS_A_ROW = 2_000
-# After this long no further hour of a table is begun, so that expiry and the other tables get their turn.
+# After this long no further hour of a table is begun, so that the next round and the other tables get their turn.
 _SETTLING_A_ROUND_NS = MINUTE
 _VACUUM_EVERY_NS = 10 * MINUTE
 
@@ -91,12 +91,19 @@ class StoreMaintenance:
         with suppress(_StoppedError):
             # Space comes first, since on a full disk nothing else can be written.
             self._vacuum()
+            packing = []
             for name, folder in self._store.tables.items():
                 with self._attempt(), folder.explained():
                     folder.upgrade()
                     if folder.version() is not None and name not in (rollup.name for rollup in ROLLUPS.values()):
-                        self._keep(folder)
+                        packing.append(self._keep(folder))
             self._forget()
+            # These can take minutes, and no table's retention should wait for them.
+            for table, periods, newest_ns in packing:
+                with self._attempt(), table.folder.explained():
+                    if table.folder.table.shape == "samples" and newest_ns:
+                        self._settle(table, periods, newest_ns)
+                    self._merge(table, periods, newest_ns)
         if self._failures:
             raise self._failures[0]
         return {name: +done for name, done in self._done.items() if +done}
@@ -116,7 +123,8 @@ class StoreMaintenance:
         if self._stop.is_set():
             raise _StoppedError
 
-    def _keep(self, folder: DeltaFolder) -> None:
+    def _keep(self, folder: DeltaFolder) -> tuple[TableFiles, Periods, int]:
+        """Rolls up and expires. Returns the files that are left, and their newest time."""
         name, settings, rolled = folder.table.name, self._settings, None
         if rollup := ROLLUPS.get(name):
             target = self._store.tables[rollup.name]
@@ -124,11 +132,9 @@ class StoreMaintenance:
             rolled = Rolled(rollup, TableFiles(target))
         table = TableFiles(folder, "received_ns" if name == REJECTS.name else None)
         periods = Periods(self._period_ns, rolled.files if rolled else ())
-        for file in compaction.straddlers(table, periods):
-            self._check()
-            compaction.split(table, file, periods)
-            self._done[name]["files_split"] += 1
+        unsplit_ns = self._split(table, periods)
         newest_ns = expiry.newest_believable(table.files.values(), self._clock())
+        table.files = {path: file for path, file in table.files.items() if (file.last_ns or 0) < unsplit_ns}
         if name in TABLES and newest_ns is not None:
             self._newest[name] = newest_ns
         retention_ns = settings.rollup_retention if name == TAILS.name else settings.retention
@@ -142,9 +148,19 @@ class StoreMaintenance:
             self._expire(table, periods, making, cutoff_ns, self._clock() - retention_ns)
         if rolled and settings.rollup_retention and newest_ns:
             self._expire_rollups(rolled, periods.group(table.files.values()), newest_ns - settings.rollup_retention)
-        if folder.table.shape == "samples" and newest_ns:
-            self._settle(table, periods, newest_ns)
-        self._merge(table, periods, newest_ns or 0)
+        return table, periods, newest_ns or 0
+
+    def _split(self, table: TableFiles, periods: Periods) -> float:
+        """Returns the time before which no file straddles. A writer may be replacing the newest as they are split."""
+        unsplit_ns = math.inf
+        for file in compaction.straddlers(table, periods):
+            self._check()
+            try:
+                compaction.split(table, file, periods)
+                self._done[table.folder.table.name]["files_split"] += 1
+            except CommitFailedError:
+                unsplit_ns = min(unsplit_ns, periods.around(file.first_ns or 0).start_ns)
+        return unsplit_ns
 
     def _roll_up(self, table: TableFiles, periods: Periods, rolled: Rolled, newest_ns: int, cutoff_ns: int) -> None:
         for span, files in periods.group(table.files.values()).items():
