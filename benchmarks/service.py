@@ -17,7 +17,7 @@ from fabricscope.ingest.store import Store
 from fabricscope.ingest.wire import Topics
 from fabricscope.model.tables import QUEUES
 
-TARGET_ROWS_A_SECOND, TARGET_OF_QUIX, TARGET_OF_FLOOR = 420_000, 10, 1 / 3
+TARGET_ROWS_A_SECOND, TARGET_OF_QUIX, TARGET_OF_FLOOR = 420_000, 10, 0.45
 HEADINGS = "                queue rows  seconds       rows/s       steady   CPU s     a CPU s  peak GB"
 
 
