@@ -25,7 +25,7 @@ from fabricscope.model.incident import Incident
 from fabricscope.model.tables import QUEUES
 
 PARTS = ("series", "length", "analyze")
-TARGET_GB, FLAT_BELOW = 4, 1.25
+TARGET_GB, FLAT_BELOW = 1.5, 1.25
 _ROWS_A_GROUP = 500_000
 
 
