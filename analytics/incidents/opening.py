@@ -80,7 +80,9 @@ def _awaits_a_cause(track: Track, this: Round, ledger: Ledger, settings: Diagnos
     """Counters are polled less often than jobs and probes report, and a cause needs samples to persist."""
     now_ns, fabric, finding = this.now_ns, this.snapshot.fabric, track.latest
     of_fabric = (track.kind in OF_JOBS and finding.in_transfers is not False) or track.key == UNTRACED
-    unpolled = now_ns - track.unexplained_ns < min(_POLLS_TO_SHOW * fabric.interval_ns, _LONGEST_WAIT_NS)
+    # A cycle shows only once each of its ports has been stopped for a whole sample.
+    polls = _POLLS_TO_SHOW + (track.key == UNTRACED and len(track.victims) > 2)
+    unpolled = now_ns - track.unexplained_ns < min(polls * fabric.interval_ns, _LONGEST_WAIT_NS)
     if of_fabric and unpolled and fabric.devices.first_times[1] > 0:
         return True
     waited_ns, wait_ns = now_ns - (track.ready_ns or 0), (settings.samples_to_open + 1) * fabric.interval_ns

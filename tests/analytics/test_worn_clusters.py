@@ -145,6 +145,8 @@ def test_probes_that_are_lost_wait_for_a_storm_whose_polls_were_missed():
         pytest.param("dual_plane_leaf_down", "dual-plane", 70153, 15, id="a cached link"),
         pytest.param("dual_plane_leaf_down", "dual-plane", 130103, 15, id="a neighbour's missed poll"),
         pytest.param("link_flap", "dual-plane", 130110, 15, id="drops on a link that may be flapping"),
+        pytest.param("pause_deadlock", "dual-plane", 140013, 15, id="a cycle that closes within a poll"),
+        pytest.param("two_storms", "three-tier", 140124, 15, id="neighbours that pause each other"),
         pytest.param("overload", "leaf-spine", 90012, 15, id="a live switch"),
         pytest.param("slow_link", "leaf-spine", 80042, 15, id="a spare host flaps"),
         pytest.param("link_flap", "flattened-butterfly", 70135, 1, id="a link between leaves"),

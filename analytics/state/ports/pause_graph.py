@@ -127,7 +127,7 @@ class PauseGraph:
         _, part = csgraph.connected_components(graph, connection="strong")
         here, there = part[near], part[far]
         closed = np.setdiff1d(here[here == there], here[here != there])
-        return [cycle for one in closed if len(cycle := stuck[here == one]) > 2]
+        return [stuck[here == one] for one in closed if _is_a_ring(near[here == one], far[here == one])]
 
     def tree(self, port: int) -> Tree:
         """The ports that wait, directly or not, on this source, congested egress or first port of a deadlock."""
@@ -245,6 +245,12 @@ class PauseGraph:
             intervals = self.fabric.samples(ports[doubted], "depth_bytes", "peak_bytes")[:, 1]
             queued[doubted] = intervals > 3 * self.fabric.interval_ns
         return queued
+
+
+def _is_a_ring(near: Ints, far: Ints) -> bool:
+    """Of connected switches. Neighbours that only pause each other are what two storms look like in between."""
+    pairs = np.unique(np.sort([near, far], axis=0), axis=1)
+    return bool(pairs.shape[1] >= len(np.unique(pairs)))
 
 
 def _has_cycle(near: Ints, far: Ints, n_devices: int) -> bool:
