@@ -25,6 +25,7 @@ _NO_LEADER_YET = (
     KafkaError.FENCED_LEADER_EPOCH,
     KafkaError.UNKNOWN_LEADER_EPOCH,
     KafkaError.OFFSET_NOT_AVAILABLE,
+    KafkaError._NOENT,
 )
 _REFUSALS = (
     KafkaError.TOPIC_AUTHORIZATION_FAILED,
@@ -70,10 +71,14 @@ class Cluster:
                 found = self.admin.list_offsets(
                     asked, isolation_level=IsolationLevel.READ_COMMITTED, request_timeout=wait_s
                 )
-                failures = [error.args[0].code() for answer in found.values() if (error := answer.exception())]
-                if time.monotonic() > deadline or not any(code in _NO_LEADER_YET for code in failures):
+                failures = {at: error.args[0].code() for at, answer in found.items() if (error := answer.exception())}
+                moved = {at.topic for at, code in failures.items() if code in _NO_LEADER_YET}
+                if time.monotonic() > deadline or not moved:
                     return {Partition(at.topic, at.partition): answer.result().offset for at, answer in found.items()}
                 time.sleep(0.05)
+                # Until it is made to look, the client keeps the old leader for half a minute.
+                for topic in moved:
+                    self.admin.list_topics(topic, wait_s)
 
     @contextmanager
     def errors(self, doing: str) -> Iterator[None]:
