@@ -126,7 +126,7 @@ def test_the_same_history_gives_the_same_incident_from_each_server_within_its_li
     for server in (
         prometheus(tmp_path / "p", "--query.max-samples=300", history=everything),
         victoria_metrics(
-            tmp_path / "v", "-search.maxExportSeries=60", "-search.maxUniqueTimeseries=60", history=everything
+            tmp_path / "v", "-search.maxExportSeries=20", "-search.maxUniqueTimeseries=20", history=everything
         ),
     ):
         with server as url:

@@ -11,15 +11,8 @@ from fabricscope.ingest.readers.schedulers.pods import POD_METRICS
 _QUERIES = 12
 # Labels with many values, of which a series has one.
 _SPLIT_BY = (
-    "source",
-    "instance",
-    "guid",
-    "pod",
-    "interface_name",
-    "interface_interface_id",
-    "ifName",
-    "device",
-    "port",
+    *("source", "instance", "node", "kubernetes_node", "host", "hostname", "Hostname", "guid", "pod"),
+    *("interface_name", "interface_interface_id", "ifName", "device", "port"),
 )
 
 
