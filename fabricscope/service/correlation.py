@@ -180,6 +180,7 @@ class Correlation(Assignment):
             self._store.save(_BASELINES, correlator.jobs.baselines)
         self.recorded_ns, self._written_ns = diagnosed_ns, time.monotonic_ns()
         self.open = [one for one in self._incident_notes.applied(correlator.tracker.open) if one.state == "open"]
-        self._maintenance.broken_links = correlator.ports.broken_links()
+        if not self.catching_up:  # a check for each change of the past would only slow the backlog
+            self._maintenance.broken_links = correlator.ports.broken_links()
         for incident in changed:
             self._announce(incident)
