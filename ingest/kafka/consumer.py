@@ -69,7 +69,7 @@ class KafkaMembership:
         self._thread.join(_ASK_S)  # without a broker, leaving takes a whole session
 
     def _join(self) -> None:
-        self._in_doubt_until_s = -math.inf
+        self._in_doubt_until_s, self._report_at_s = -math.inf, math.inf
         self._client = Consumer(self._cluster.options | _OWN_OFFSETS | self._options)
         self._client.subscribe(self._topics, on_assign=self._on_assign, on_lost=self._on_lost)
 
@@ -80,22 +80,21 @@ class KafkaMembership:
     def _on_assign(self, client: Consumer, assigned: list[TopicPartition]) -> None:
         """Most partitions come straight back after a rebalance, so reading goes on until this says otherwise."""
         client.assign([])
+        self._report_at_s = time.monotonic() + _REPORT_S
         self._assigned = self._assigned[0] + 1, frozenset(Partition(one.topic, one.partition) for one in assigned)
 
     def _on_lost(self, *_: Any) -> None:
         """While Kafka is down nobody can take over, and the correlator has to keep its alerts firing."""
+        self._report_at_s = math.inf
         if not self._closing.is_set() and self._cluster.answers(1):
             self._assigned = self._assigned[0] + 1, frozenset()
 
     def _keep(self) -> None:
-        reported = time.monotonic()
         while not self._closing.is_set() and not self._failure:
             try:
                 with self._cluster.errors(f"join the group {self._group}"):
                     self._poll()
-                    if self._positions and time.monotonic() - reported > _REPORT_S:
-                        reported = time.monotonic()
-                        self._client.commit(offsets=[TopicPartition(*one, at) for one, at in self._positions.items()])
+                    self._commit()
             except Exception as error:  # noqa: BLE001  raised again in the caller's thread, which would never know
                 if type(error) is UnavailableError:
                     log.warning("%s; trying again", error)
@@ -106,6 +105,16 @@ class KafkaMembership:
             self._client.unsubscribe()
             self._client.poll(_JOIN_POLL_S)
         self._client.close()
+
+    def _commit(self) -> None:
+        """Never while it may be joining again, as after being frozen: Kafka would fence it off as its own double."""
+        now_s = time.monotonic()
+        if now_s - self._report_at_s > _REPORT_S:
+            self._report_at_s = now_s + SESSION_TIMEOUT_S
+        elif now_s >= self._report_at_s:
+            self._report_at_s = now_s + _REPORT_S
+            if positions := self._positions:
+                self._client.commit(offsets=[TopicPartition(*one, at) for one, at in positions.items()])
 
     def _poll(self) -> None:
         if (event := self._client.poll(_JOIN_POLL_S)) is not None and (error := event.error()):
