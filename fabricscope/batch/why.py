@@ -131,10 +131,10 @@ class _Inquiry:
         raise InputError(f"the data has no job {job!r}. It has {known}")
 
     def ask(self, urls: list[Path], job: str | None) -> None:
-        spans, readers = self._spans(job), self._config.readers
+        run, troubles = Run(self._records(), job), self._troubles(job)
+        spans, readers = self._spans(run, troubles), self._config.readers
         # A scheduler's list ends with the start of a job that is still running.
-        running = Run(self._records(), job).starts["end_ns"].has_nulls()
-        if running and not any(one.root.job in (None, job) for one in _incidents(self._read)):
+        if run.starts["end_ns"].has_nulls() and not troubles:
             spans = [((now_ns := time.time_ns()) - HOUR - _BEFORE_NS, now_ns)]
         if spans:
             readers = readers.model_copy(update={"from_time": str(spans[-1][0]), "to_time": str(spans[-1][1])})
@@ -150,7 +150,7 @@ class _Inquiry:
         records = self._records()
         if len(records.stores) < 2:
             return records
-        spans = self._spans(job)
+        spans = self._spans(Run(records, job), self._troubles(job))
         parts = [(one, Recording(analyses(one), set())) for one in self._read]
         for store in self._kept:
             clocks = [clock for one in analyses(store) for clock in one.clocks]
@@ -166,12 +166,15 @@ class _Inquiry:
         stores = [*self._kept, *self._read]
         return Records(stores, in_window(_incidents(stores), self._window), self._window)
 
-    def _spans(self, job: str | None) -> list[Span]:
+    def _troubles(self, job: str | None) -> list[Incident]:
+        """Those in the files that may be this job's."""
+        return [one for one in _incidents(self._read) if one.root.job in (None, job)]
+
+    def _spans(self, run: Run, troubles: list[Incident]) -> list[Span]:
         """The times to look at again: the job's last hour, and its troubles and the files'. A store may hold months."""
-        span, troubles = Run(self._records(), job).span, _incidents(self._read)
         # A timeout is logged long after its cause.
-        spans = [(one.start_ns, one.start_ns + HOUR) for one in troubles if one.root.job in (None, job)]
-        if span:
+        spans = [(one.start_ns, one.start_ns + HOUR) for one in troubles]
+        if span := run.span:
             spans = [(a, min(b, span.end_ns)) for a, b in spans if a <= span.end_ns and b >= span.start_ns]
             spans.append((max(span.start_ns, span.end_ns - HOUR), span.end_ns))
         elif not spans:
