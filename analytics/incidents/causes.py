@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cache
 
-from fabricscope.analytics.detectors.finding import RESENDING, UNTRACED
+from fabricscope.analytics.detectors.finding import UNTRACED
 from fabricscope.analytics.detectors.registry import FABRIC, KINDS, OF_JOBS, OUTAGES, STOPPAGES, kind_of, precedence
 from fabricscope.analytics.incidents.impact import Reach
 from fabricscope.analytics.incidents.losses import Ledger
@@ -144,7 +144,7 @@ def _explains_signs(cause: Track, symptom: Track, reach: Reach) -> bool:
 
 def _upstream_causes(symptom: Track) -> frozenset[Kind]:
     """A NIC sends again what was lost anywhere on its paths, and a link falls idle when its flows stop elsewhere."""
-    if symptom.key[:1] == RESENDING:
+    if symptom.is_resending:
         return FABRIC - {"degrading_link"}
     return OUTAGES | STOPPAGES if symptom.kind == "idle_link" else frozenset()
 

@@ -111,9 +111,14 @@ class Track:
         return self.latest.key
 
     @property
+    def is_resending(self) -> bool:
+        """It is of hosts that send packets again."""
+        return self.key[:1] == RESENDING
+
+    @property
     def family(self) -> tuple[Key, Kind]:
         """What it is as a symptom. A fault that loses packets makes now one host send them again, and now another."""
-        return RESENDING if self.key[:1] == RESENDING else self.key, self.kind
+        return RESENDING if self.is_resending else self.key, self.kind
 
     @property
     def interval_ns(self) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Set
 from dataclasses import replace
 from itertools import chain
 
-from fabricscope.analytics.detectors.finding import RESENDING, Finding, Key, Snapshot
+from fabricscope.analytics.detectors.finding import Finding, Key, Snapshot
 from fabricscope.analytics.detectors.registry import are_related
 from fabricscope.analytics.incidents.advice import drain_advice
 from fabricscope.analytics.incidents.causes import explains, order
@@ -175,9 +175,7 @@ class Tracker:
         def holds(cause: Track) -> bool:
             would_hide = track.latest.proof == "direct" and not track.latest.reported
             # A link that goes down loses packets, also while it may yet turn out a flap.
-            would_hide &= not (
-                cause.kind == "link_down" and (track.kind == "lossless_drop" or track.key[:1] == RESENDING)
-            )
+            would_hide &= not (cause.kind == "link_down" and (track.kind == "lossless_drop" or track.is_resending))
             alerted = cause.incident and not (cause.severity == "info" and would_hide)
             return bool(cause in this.active or alerted) and explains(cause, track, this.reach, self._ledger)
 
