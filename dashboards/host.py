@@ -37,6 +37,9 @@ def options(launch: Launch) -> dict[str, Any]:
         "client.showErrorDetails": "type",
         "client.showErrorLinks": False,
         "global.developmentMode": False,
+        # A large element may be sent as a reference to the browser's copy. When a click meets a refresh, that copy
+        # can be gone, or the reference can outlive the elements before it, and either freezes the page.
+        "global.minCachedMessageSize": sys.maxsize,
         "logger.level": "warning",
         "logger.hideWelcomeMessage": True,
         "runner.postScriptGC": False,

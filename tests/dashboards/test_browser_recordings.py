@@ -5,6 +5,7 @@ import re
 
 import pytest
 from playwright.sync_api import expect
+from streamlit.proto.ForwardMsg_pb2 import ForwardMsg
 
 import fabricscope
 from fabricscope.analytics.alerts.silences import Silences
@@ -149,6 +150,17 @@ def test_the_editor_keeps_its_text_while_another_page_is_shown(tab, site):
         go(tab, "Pipeline")
         go(tab, "SQL")
         expect(editor(tab)).to_have_value(text)
+
+
+def test_a_page_that_is_shown_again_is_sent_whole(tab, site):
+    """A reference to what the browser once had freezes the page, if a click meets a refresh."""
+    sent = []
+    tab.on("websocket", lambda socket: socket.on("framereceived", lambda one: sent.append(ForwardMsg.FromString(one))))
+    visit(tab, site[0] + "/pipeline", "Pipeline")
+    go(tab, "SQL")
+    go(tab, "Pipeline")
+    assert max(one.ByteSize() for one in sent) > 10_000
+    assert not [one for one in sent if one.WhichOneof("type") == "ref_hash"]
 
 
 def test_times_can_be_subtracted_and_keep_their_nanoseconds(tab, site):
