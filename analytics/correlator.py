@@ -13,6 +13,7 @@ from fabricscope.analytics.detectors.registry import DETECTORS
 from fabricscope.analytics.detectors.rules import RuleWindow
 from fabricscope.analytics.incidents.tracker import Tracker
 from fabricscope.analytics.settings import DiagnosisSettings
+from fabricscope.analytics.state.gaps import LONGEST_DOUBT_NS
 from fabricscope.analytics.state.jobs.jobs import Jobs
 from fabricscope.analytics.state.logs.event import due_times
 from fabricscope.analytics.state.ports.ports import OF_PORTS, PortState
@@ -79,7 +80,7 @@ class Correlator:
     def look_back_ns(self) -> int:
         """How much of the ports' past rebuilds what the detectors know."""
         of_rules = (rule.window * (rule.windows_to_open + 1) for rule in self._settings.rules)
-        return max([_LOOK_BACK_POLLS * self._slow_ns, *of_rules])
+        return max([_LOOK_BACK_POLLS * self._slow_ns, LONGEST_DOUBT_NS + 3 * self._slow_ns, *of_rules])
 
     def describe(self, static: Batch) -> None:
         """Takes the tables that describe the cluster, whole."""

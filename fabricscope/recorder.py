@@ -12,6 +12,7 @@ from fabricscope.background import give_way
 from fabricscope.config import Config
 from fabricscope.ingest.counters.stream import TableStream, Tally, Unwritten
 from fabricscope.ingest.event_time.clock_offsets import Retimer
+from fabricscope.ingest.event_time.times import at_true_times
 from fabricscope.ingest.store import Store
 from fabricscope.ingest.store.delta.table import WriterState
 from fabricscope.ingest.store.late_rows import add_rejects
@@ -45,7 +46,7 @@ class Recorder:
         self.streams = {
             name: TableStream(table, self.topology, store, self.tally) for name, table in TABLES.items() if table.time
         }
-        self._retimers = {name: Retimer(stream.table) for name, stream in self.streams.items()}
+        self._retimers = {name: Retimer(stream) for name, stream in self.streams.items()}
         self._handed_on: Batch | None = None
         self._digester = Digester(config.diagnosis.rules, self.topology)
         self._arrived: dict[str, list[pl.DataFrame]] = {}
@@ -93,13 +94,13 @@ class Recorder:
                 self._arrived.setdefault(name, []).append(batch[name])
         taken = {}
         for name, rows in batch.items():
-            if (stream := self.streams.get(name)) and rows.height:
+            if name in self.streams and rows.height:
                 self.describe()
-                taken[name] = self._retimers[name].retime(rows, stream.take(rows), self.topology)
+                taken[name] = self._retimers[name].take(rows, self.topology)
         if COLLECTIVES.name in taken:
             self._job_times += [batch[COLLECTIVES.name]["job", "start_ns"]] if self._store else []
             # The store merges a rank's entering and leaving a collective, but to a detector they are two events.
-            taken[COLLECTIVES.name] = batch[COLLECTIVES.name]
+            taken[COLLECTIVES.name] = at_true_times(COLLECTIVES, batch[COLLECTIVES.name])
         return self._digester.digest(taken)
 
     def describe(self) -> None:

@@ -159,7 +159,7 @@ def _analyze(
     if store:
         record_lossless_queues(store, config.diagnosis.lossless_queues)
         news = _new_rows(before, recorder.static) if own.senders else concat(described)
-        again = reconcile(store, config, own, verdict, news)
+        again = reconcile(store, config, own, verdict, news, second_reading is not None)
         verdict = _as_part_of(again, own, verdict)
         reported = reported and reported.union(*(one.devices for one in analyses(store)))
     rows, tests = recorder.tally.rows, recorder.static[BANDWIDTH_TESTS.name]

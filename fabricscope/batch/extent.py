@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from fabricscope.analytics.tail_spool import TailSpool
-from fabricscope.ingest.event_time.times import AHEAD
+from fabricscope.ingest.event_time.times import AHEAD, clock_names
 from fabricscope.ingest.store.analyses import LONGEST_SILENCE_NS, Analysed, Span, WrongClock, joined
 from fabricscope.model.schema import Batch
 from fabricscope.model.tables import COLLECTIVES, EVENTS, PROBES, REJECTS, TABLES
@@ -78,9 +78,10 @@ def _spans(times: pl.Series) -> list[Span]:
 
 
 def _note_clocks(analysed: Analysed, table: str, rows: pl.DataFrame) -> None:
-    marked = rows.drop_nulls(AHEAD).group_by(TABLES[table].partition_key, AHEAD)
+    rows, time = rows.drop_nulls(AHEAD), pl.col(str(TABLES[table].time))
+    marked = rows.with_columns(clock=clock_names(TABLES[table], rows)).group_by("clock", AHEAD)
     known = {(one.table, one.device, one.ahead_ns): one for one in analysed.clocks}
-    for device, ahead_ns, first_ns, last_ns in marked.agg(first=pl.min("ts_ns"), last=pl.max("ts_ns")).iter_rows():
+    for device, ahead_ns, first_ns, last_ns in marked.agg(first=time.min(), last=time.max()).iter_rows():
         if clock := known.get((table, device, ahead_ns)):
             clock.span = min(clock.span[0], first_ns), max(clock.span[1], last_ns)
         else:

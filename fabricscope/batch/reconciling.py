@@ -32,8 +32,14 @@ class Rediagnosis:
     verdict: Verdict
 
 
-def reconcile(store: Store, config: Config, own: Analysed, verdict: Verdict, news: Batch) -> list[Rediagnosis]:
-    """`verdict` is of the input alone, and `news` its rows without a time. Returns what had to be diagnosed again."""
+def reconcile(
+    store: Store, config: Config, own: Analysed, verdict: Verdict, news: Batch, stale_rates: bool
+) -> list[Rediagnosis]:
+    """Returns what had to be diagnosed again.
+
+    `verdict` is of the input alone, and `news` its rows without a time. It has `stale_rates` if a clock was found to be
+    wrong only after its rows had been stored.
+    """
     if own.senders:
         record_analysis(store, own)
     if (links := news.get(LINKS.name, LINKS.empty())).height:
@@ -43,10 +49,12 @@ def reconcile(store: Store, config: Config, own: Analysed, verdict: Verdict, new
     # Another `analyze` may add to a recording meanwhile. Whichever writes its incidents last sees that here.
     while due := [one for one in _touched(store, own, news) if one.ids not in done]:
         recording, found, expired_ns = due[0], verdict, 0
+        if recording.ids != {own.id} or stale_rates:
+            cabling = store.read(LINKS.name), store.read(DEVICES.name)
+            replay.rework_rates(store, recording, Topology.build(*cabling))
         if recording.ids != {own.id}:
-            static, expired_ns = _static(store), replay.expired_until(store, recording)
-            replay.rework_rates(store, recording, Topology.build(static[LINKS.name], static[DEVICES.name]))
-            found = replay.diagnose(store, recording, static, config)
+            expired_ns = replay.expired_until(store, recording)
+            found = replay.diagnose(store, recording, _static(store), config)
             again = [one for one in again if not one.recording.ids & recording.ids] + [Rediagnosis(recording, found)]
         revise = partial(_revised, store, recording, found.incidents, is_served(store), expired_ns)
         revise_incidents(store, recording.members[0].id, revise)

@@ -13,7 +13,8 @@ from fabricscope.batch.recordings import Recording
 from fabricscope.config import Config
 from fabricscope.ingest.counters.rates import Rates
 from fabricscope.ingest.counters.series import SeriesIndex
-from fabricscope.ingest.event_time.times import AFTER_ALL, AHEAD
+from fabricscope.ingest.event_time.timelines import with_offsets
+from fabricscope.ingest.event_time.times import AFTER_ALL, AHEAD, as_stamped, at_true_times
 from fabricscope.ingest.readers.formats.history import defer_files
 from fabricscope.ingest.readers.merge import TimeMerge
 from fabricscope.ingest.store import Store
@@ -34,7 +35,10 @@ def rework_rates(store: Store, recording: Recording, topology: Topology) -> None
         worker = Rates(index, topology)
         for stored in stored_rows(store, recording, STORED[name]):
             first_ns = min(first_ns, stored["ts_ns"][0])
-            worked = worker.add_to(index.admit(stored.select(table.schema.names()))[0]).select(rates.schema.names())
+            counters = at_true_times(
+                table, stored.select(pl.selectors.by_name(*table.schema, AHEAD, require_all=False))
+            )
+            worked = as_stamped(table, worker.add_to(index.admit(counters)[0])).select(rates.schema.names())
             # A rate that was taken from a sample which is not among these, or has expired, stays.
             inherited = stored.filter(pl.col("ts_ns") - pl.col("interval_ns") < first_ns)
             changed = worked.join(stored, on=worked.columns, how="anti", nulls_equal=True)
@@ -51,9 +55,8 @@ def diagnose_together(parts: list[tuple[Store, Recording]], given: Batch, config
     merge = TimeMerge()
     merge.add({name: rows for name, rows in given.items() if rows.height and TABLES[name].time})
     for store, recording in parts:
-        clocks = [clock for one in recording.members for clock in one.clocks]
         for table in (table for table in TABLES.values() if table.time):
-            _defer(store, recording, table, merge, [clock for clock in clocks if clock.table == table.name])
+            _defer(store, recording, table, merge)
     return diagnose_batches(chain([described], merge.batches()), config)
 
 
@@ -76,12 +79,13 @@ def expired_until(store: Store, recording: Recording) -> int:
 
 
 def stored_rows(store: Store, recording: Recording, table: Table) -> Iterator[pl.DataFrame]:
-    """The columns of `table`, in the order of their stored times."""
-    _defer(store, recording, table, merge := TimeMerge(), [])
+    """The columns of `table`, in the order of their true times, and `AHEAD` if a clock was wrong."""
+    _defer(store, recording, table, merge := TimeMerge())
     return (batch[table.name] for batch in merge.batches() if table.name in batch)
 
 
-def _defer(store: Store, recording: Recording, table: Table, merge: TimeMerge, clocks: list[WrongClock]) -> None:
+def _defer(store: Store, recording: Recording, table: Table, merge: TimeMerge) -> None:
+    clocks = [clock for one in recording.members for clock in one.clocks if clock.table == table.name]
     folder, time = store.tables[table.name], pl.col(str(table.time))
     listing, spans = folder.listing(), recording.spans
     files, wanted = [listing.near(*span) for span in spans], [time.is_between(*span) for span in spans]
@@ -98,10 +102,4 @@ def _defer(store: Store, recording: Recording, table: Table, merge: TimeMerge, c
 
 
 def _prepared(table: Table, ours: pl.Expr, clocks: list[WrongClock], rows: pl.DataFrame) -> pl.DataFrame:
-    offsets = [
-        pl.when(pl.col(str(table.partition_key)) == one.device, pl.col("ts_ns").is_between(*one.span)).then(
-            pl.lit(one.ahead_ns, pl.Int64)
-        )
-        for one in clocks
-    ]
-    return rows.filter(ours).with_columns(pl.coalesce(offsets).alias(AHEAD)) if offsets else rows.filter(ours)
+    return with_offsets(table, rows.filter(ours), clocks)

@@ -9,11 +9,11 @@ import polars as pl
 
 from fabricscope.ingest.counters.job_floors import JobFloors
 from fabricscope.ingest.counters.rates import Rates, slow_interval
-from fabricscope.ingest.counters.series import SeriesIndex
+from fabricscope.ingest.counters.series import SERIES, SeriesIndex
 from fabricscope.ingest.store import Store
 from fabricscope.ingest.store.delta import table as delta
 from fabricscope.ingest.store.delta.table import DeltaFolder, WriterState
-from fabricscope.ingest.store.late_rows import merge_late_rows
+from fabricscope.ingest.store.late_rows import merge_late_rows, merge_rated_rows
 from fabricscope.ingest.validation.conflicts import contradicted
 from fabricscope.model.derived_tables import RATES_OF, STORED
 from fabricscope.model.schema import Table
@@ -52,6 +52,8 @@ class Unwritten:
     topology: Topology
     appended: list[pl.DataFrame] = field(default_factory=list)
     merged: list[pl.DataFrame] = field(default_factory=list)
+    rated: list[pl.DataFrame] = field(default_factory=list)
+    """Late too, but with rates that their neighbours in the table cannot give."""
     reach_ns: int = 0
     overwritten: int = 0
     """Once written: stored samples that were given another value of a counter."""
@@ -62,13 +64,16 @@ class Unwritten:
             return
         last = state or WriterState()
         first = last.without_progress()
+        late = self.merged or self.rated
         if self.appended:
-            self.folder.append(pl.concat(self.appended), first if self.merged else last)
+            self.folder.append(pl.concat(self.appended), first if late else last)
+        if self.rated:
+            merge_rated_rows(self.folder, pl.concat(self.rated), first)
         if self.merged:
             self.overwritten = merge_late_rows(
                 self.folder, self.table, pl.concat(self.merged), self.topology, self.reach_ns, first
             )
-        if last.progress and (self.merged or not self.appended):
+        if last.progress and (late or not self.appended):
             self.folder.commit(lambda _: None, last)
 
 
@@ -91,7 +96,7 @@ class TableStream:
 
     @property
     def unwritten_rows(self) -> int:
-        return sum(frame.height for frame in (*self._unwritten.appended, *self._unwritten.merged))
+        return sum(map(len, (*self._unwritten.appended, *self._unwritten.merged, *self._unwritten.rated)))
 
     def use(self, topology: Topology) -> None:
         self._unwritten.topology = topology
@@ -135,8 +140,15 @@ class TableStream:
         elif self._unknown_through is not None:
             newer &= frame["ts_ns"].to_numpy() > self._unknown_through
         if self._folder:
-            self._keep(frame, newer)
+            self._keep(frame, newer, self._unwritten.merged)
         return frame
+
+    def keep_with_rates(self, rows: pl.DataFrame) -> None:
+        """For rows that another stream has taken, by other times."""
+        frame, newer = self.index.admit(rows.drop(SERIES))
+        self._with_rates(frame[[*self.table.schema.names(), SERIES]])  # for the rows that `take` is given later
+        if self._folder:
+            self._keep(frame, newer & (frame["ts_ns"].to_numpy() > (self._unknown_through or 0)), self._unwritten.rated)
 
     def sum_up(self) -> None:
         if "device" in self.index.keys.columns:
@@ -144,7 +156,7 @@ class TableStream:
             self._tally.interval_ns = max(self._tally.interval_ns, self._interval_ns)
 
     def detach(self) -> Unwritten:
-        taken, self._unwritten = self._unwritten, replace(self._unwritten, appended=[], merged=[])
+        taken, self._unwritten = self._unwritten, replace(self._unwritten, appended=[], merged=[], rated=[])
         return replace(taken, reach_ns=_REACH_INTERVALS * (self._interval_ns or MINUTE))
 
     def _with_rates(self, frame: pl.DataFrame) -> pl.DataFrame:
@@ -154,7 +166,7 @@ class TableStream:
         self._interval_ns = max(self._interval_ns, slow_interval(frame, 0.95))
         return frame
 
-    def _keep(self, frame: pl.DataFrame, append: Mask) -> None:
+    def _keep(self, frame: pl.DataFrame, append: Mask, late: list[pl.DataFrame]) -> None:
         stored = STORED[self.table.name]
         frame = frame[stored.schema.names()] if self._rates else stored.complete(frame)
         if append.all():
@@ -162,4 +174,4 @@ class TableStream:
             return
         if append.any():
             self._unwritten.appended.append(frame.filter(append))
-        self._unwritten.merged.append(stored.complete(frame.filter(~append)))
+        late.append(stored.complete(frame.filter(~append)))

@@ -8,16 +8,18 @@ import polars as pl
 from pydantic import BaseModel
 
 from fabricscope.ingest.counters.stream import TableStream
-from fabricscope.ingest.event_time.times import AHEAD
+from fabricscope.ingest.event_time.times import AHEAD, as_stamped, at_true_times
 from fabricscope.ingest.store import Store
-from fabricscope.model.schema import Table
+from fabricscope.model.derived_tables import RATES_OF
+from fabricscope.model.text import listed
 from fabricscope.model.topology import Topology
 from fabricscope.model.units import MINUTE, format_duration
 
 log = logging.getLogger(__name__)
 
-# Once a clock is right again, its stored rates are no use until it has passed its wrong times, and one poll more.
+# Once a clock is right again, its rows are still kept apart until it has passed its wrong times, and one poll more.
 _SETTLING_NS = 5 * MINUTE
+_MOST_NOTICES = 3
 
 
 class Offset(BaseModel, frozen=True):
@@ -77,29 +79,43 @@ class Offsets:
 
 
 def clock_notice(device: str, ahead_ns: int) -> str:
-    way, moved = ("ahead", "earlier") if ahead_ns > 0 else ("behind", "later")
+    way, moved = ("ahead of", "earlier") if ahead_ns > 0 else ("behind", "later")
     return (
-        f"The clock of {device} was found {format_duration(abs(ahead_ns))} {way}. Its rows are diagnosed as that "
-        f"much {moved}, and stored as they came. Check its NTP or PTP."
+        f"The clock of {device} was found {format_duration(abs(ahead_ns))} {way} the others. Its rows are diagnosed as "
+        f"that much {moved}, and stored as they came. Check its NTP or PTP."
     )
 
 
-class Retimer:
-    """Gives the rows of wrong clocks their true times, and rates by those, since a step spoils the stored ones."""
+def clock_notices(offsets: dict[str, int]) -> list[str]:
+    if len(offsets) <= _MOST_NOTICES:
+        return [clock_notice(name, ahead_ns) for name, ahead_ns in sorted(offsets.items())]
+    most_ns = max(map(abs, offsets.values()))
+    return [
+        f"The clocks of {len(offsets):,} devices ({listed(sorted(offsets))}) were found up to "
+        f"{format_duration(most_ns)} off the others. Their rows are diagnosed at the others' time, and stored as they "
+        "came. Check NTP or PTP on both sides."
+    ]
 
-    def __init__(self, table: Table) -> None:
-        self._table = table
-        self._stream: TableStream | None = None
+
+class Retimer:
+    """Gives the rows of wrong clocks their true times, and rates by those, since a step would spoil any others."""
+
+    def __init__(self, stream: TableStream) -> None:
+        self._stream, self._table = stream, stream.table
+        self._of_true_times: TableStream | None = None
         self._topology: Topology | None = None
 
-    def retime(self, rows: pl.DataFrame, taken: pl.DataFrame, topology: Topology) -> pl.DataFrame:
-        """`taken` is what the table's own stream made of `rows`."""
-        if AHEAD not in rows.columns:
-            return taken
-        self._stream = self._stream or TableStream(self._table, topology, None)
+    def take(self, rows: pl.DataFrame, topology: Topology) -> pl.DataFrame:
+        """As `TableStream.take`, which stores them with their times as they came."""
+        if AHEAD not in rows.columns or self._table.name not in RATES_OF:
+            return at_true_times(self._table, self._stream.take(rows)).drop(AHEAD, strict=False)
+        self._of_true_times = self._of_true_times or TableStream(self._table, topology, None)
         if topology is not self._topology:
-            self._stream.use(topology)
+            self._of_true_times.use(topology)
             self._topology = topology
-        moved = rows.filter(pl.col(AHEAD).is_not_null()).with_columns(pl.col("ts_ns") - pl.col(AHEAD))
-        parts = [taken.filter(pl.col(AHEAD).is_null()), *([self._stream.take(moved)] if moved.height else [])]
+        sound, moved = rows.filter(pl.col(AHEAD).is_null()), rows.drop_nulls(AHEAD)
+        parts = [self._stream.take(sound)] if sound.height else []
+        if moved.height:
+            parts.append(self._of_true_times.take(at_true_times(self._table, moved)))
+            self._stream.keep_with_rates(as_stamped(self._table, parts[-1]))
         return pl.concat(parts).drop(AHEAD)

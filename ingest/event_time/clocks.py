@@ -11,17 +11,15 @@ import numpy as np
 import polars as pl
 
 from fabricscope.ingest.event_time.clock_offsets import Offsets
-from fabricscope.ingest.event_time.majority import TOLERANCE_NS, Majority, is_on_time
+from fabricscope.ingest.event_time.majority import POLL_NS, TOLERANCE_NS, Majority, is_on_time
 from fabricscope.ingest.event_time.sightings import VOTERS, Sighting, Sightings, listed, stretches
-from fabricscope.ingest.event_time.times import AFTER_ALL, BEFORE_ALL, WRITTEN, event_times, moved_by
+from fabricscope.ingest.event_time.times import AFTER_ALL, BEFORE_ALL, WRITTEN, clock_names, event_times, moved_by
 from fabricscope.ingest.validation.rows import rejects_frame
 from fabricscope.model.schema import Batch, Table, concat
 from fabricscope.model.tables import REJECTS
 from fabricscope.model.units import HOUR, MINUTE, MS, SECOND
 
 _POLLS_TO_DECIDE = 3
-# Times closer than this may be of one poll.
-_POLL_NS = 500 * MS
 _ROUNDED_TO_NS = 100 * MS
 # A doubt ends when its device has been silent for this long in event time, or its whole source by the wall clock.
 _DEVICE_SILENT_NS, _SOURCE_SILENT_NS = 6 * MINUTE, 90 * SECOND
@@ -55,9 +53,9 @@ class Clocks:
     def __init__(
         self, table: Table, source: str, offsets: Offsets | None = None, correct: bool = True, reject: bool = True
     ) -> None:
-        """Only samples are corrected: a host's offset in collectives could not be told from a straggler's lag."""
+        """Collectives have no steady pace, so theirs is a wrong clock only if it is ahead of their records."""
         self._table, self._source, self.offsets, self._reject = table, source, offsets or Offsets(), reject
-        self._key = "rank" if "rank" in table.keys else str(table.partition_key)
+        self._future_ns = TOLERANCE_NS if correct else HOUR
         self._least_ns = TOLERANCE_NS if correct and table.shape == "samples" else HOUR
         self._sightings, self._majority, self._doubts = Sightings(self._least_ns), Majority(), dict[str, _Doubt]()
         self._odd: set[str] = set()
@@ -84,8 +82,9 @@ class Clocks:
             return {self._table.name: rows}
         self._offset, self._came_ns, times = offset, time.monotonic_ns(), event_times(self._table, rows)
         skews, usual_ns = times - self._stamps(written), self._majority.skew_ns
-        seen = pl.DataFrame({"device": rows[self._key], "time": times, "skew": skews})
-        if self._odd or self.offsets.devices or usual_ns is None or self._sightings.has_jump(skews, usual_ns):
+        seen = pl.DataFrame({"device": clock_names(self._table, rows), "time": times, "skew": skews})
+        odd = self._odd or self.offsets.devices or skews.max() > self._future_ns >= abs(usual_ns or 0)
+        if odd or usual_ns is None or self._sightings.has_jump(skews, usual_ns):
             self._examine(self._sightings.of(seen))
         else:
             self._skipping, self._majority.skew_ns = True, int(skews[-1])
@@ -115,9 +114,13 @@ class Clocks:
         self._skipping = False
         if not majority.recent:  # the first devices are held against those that come after them
             firsts = sightings.filter(pl.col("last_ns").is_between(0, future_ns))
-            majority.recent.extend(listed(firsts.filter(pl.col("device").is_first_distinct()).head(VOTERS)))
+            majority.add(listed(firsts.filter(pl.col("skew_ns").abs() <= TOLERANCE_NS).head(1)))
+            majority.add(listed(firsts.filter(pl.col("device").is_first_distinct()).head(VOTERS)))
         watched = self._sightings.suspects(sightings, majority.skew_ns) | self._odd | self.offsets.devices.keys()
-        watched.update(sightings["device"].filter(sightings["first_ns"] > future_ns))
+        suspect = sightings["first_ns"] > future_ns
+        if majority.on_time or (sightings["skew_ns"].abs() <= TOLERANCE_NS).any():
+            suspect |= sightings["skew_ns"] > self._future_ns
+        watched.update(sightings["device"].filter(suspect))
         self._in_step_ns |= self._sightings.last_times(watched - self._odd)
         for skipped, stretch in stretches(sightings, watched):
             majority.skip_to(skipped)
@@ -126,8 +129,9 @@ class Clocks:
                 if majority.recent and one.first_ns > max(future_ns, majority.recent[-1].last_ns + HOUR):
                     verdict: _Verdict | None = _Verdict(stray=self._reject)
                 else:
+                    majority.follow_records(one)
                     verdict = self._judge(one)
-                    majority.recent.append(one)
+                    majority.add([one])
                 if verdict:
                     self._held_for.append((self._held.height + one.start, self._held.height + one.stop, verdict))
         self._in_step_ns = {device: self._in_step_ns[device] for device in self._odd & self._in_step_ns.keys()}
@@ -145,9 +149,15 @@ class Clocks:
             return
         self._checked_ns = usual_ns
         for doubt in list(self._doubts.values()):
-            if np.sign(doubt.lead_ns) * (doubt.last.skew_ns - (doubt.ahead_ns or 0) - usual_ns) <= self._least_ns:
+            if np.sign(doubt.lead_ns) * (doubt.last.skew_ns - (doubt.ahead_ns or 0) - usual_ns) <= self._least(
+                doubt.last
+            ):
                 del self._doubts[doubt.last.device]
                 self._in_step(doubt.last)
+
+    def _least(self, one: Sighting) -> int:
+        """By which it has to be off."""
+        return self._future_ns if one.skew_ns > TOLERANCE_NS else self._least_ns
 
     def _in_step(self, one: Sighting, late: bool = False) -> None:
         self._in_step_ns[one.device] = one.last_ns
@@ -157,7 +167,7 @@ class Clocks:
     def _judge(self, one: Sighting) -> _Verdict | None:
         usual_ns = self._majority.skew_ns
         plain = one.device not in self._doubts and one.device not in self.offsets.devices
-        if plain and usual_ns is not None and abs(one.skew_ns - usual_ns) <= self._least_ns:
+        if plain and usual_ns is not None and abs(one.skew_ns - usual_ns) <= self._least(one):
             self._in_step(one)
             return None
         witness = self._majority.witness(one)
@@ -181,7 +191,7 @@ class Clocks:
     def _has_jumped(self, doubt: _Doubt) -> bool:
         """A device whose own time went on as usual has not: its rows are late, or those of the others are."""
         one, lead_ns, before_ns = doubt.first, doubt.lead_ns, self._in_step_ns.get(doubt.first.device)
-        if abs(lead_ns) <= self._least_ns or is_on_time(one) or (lead_ns < 0 and self._least_ns == HOUR):
+        if abs(lead_ns) <= self._least(one) or is_on_time(one) or (lead_ns < 0 and self._least_ns == HOUR):
             return False
         if before_ns is None or (lead_ns > 0 and _is_future(doubt)):
             return True
@@ -194,13 +204,14 @@ class Clocks:
         if witness is None or 2 * abs(lead_ns - doubt.lead_ns) > abs(doubt.lead_ns):
             self._close(doubt)
             return False
-        if one.last_ns - doubt.last.last_ns >= _POLL_NS:
+        if one.last_ns - doubt.last.last_ns >= POLL_NS:
             doubt.polls, doubt.last = doubt.polls + 1, one
         # A time after that of its own record is proof enough after one poll.
         if doubt.polls >= (1 if lead_ns > 0 and _is_future(doubt) else _POLLS_TO_DECIDE):
             poll_ns = (one.last_ns - doubt.first.last_ns) // doubt.polls
             steady = abs(lead_ns - doubt.lead_ns) <= 0.4 * doubt.polls * poll_ns
-            self._close(doubt, steady and _POLLS_TO_DECIDE * poll_ns < abs(doubt.lead_ns) and doubt.lead_ns <= HOUR)
+            plain = _POLLS_TO_DECIDE * poll_ns < abs(doubt.lead_ns) or (_is_future(doubt) and is_on_time(witness))
+            self._close(doubt, steady and plain and doubt.lead_ns <= HOUR)
         return True
 
     def _close(self, doubt: _Doubt, proven: bool = False) -> None:
@@ -211,12 +222,12 @@ class Clocks:
         nearest_ns = self.offsets.nearest(device, found_ns)
         # Rows that are read again after a restart must be given the same times.
         found_ns = nearest_ns if abs(nearest_ns - found_ns) <= max(TOLERANCE_NS, abs(lead_ns) // 3) else found_ns
-        left_behind = doubt.witness.last_ns - doubt.first_witness.last_ns >= _POLL_NS
+        left_behind = doubt.witness.last_ns - doubt.first_witness.last_ns >= POLL_NS
         if proven:
             doubt.ahead_ns = self.offsets.put(device, found_ns, doubt.last.last_ns)
         elif lead_ns > HOUR:
             unopposed = doubt.witness is doubt.first_witness and doubt.witness.device == device
-            lone = doubt.last.last_ns - doubt.first.first_ns < _POLL_NS and not unopposed
+            lone = doubt.last.last_ns - doubt.first.first_ns < POLL_NS and not unopposed
             doubt.stray = self._reject and doubt.first.last_ns - doubt.witness.last_ns > HOUR and (left_behind or lone)
         elif _is_future(doubt) or doubt.ahead_ns is not None:
             doubt.ahead_ns = found_ns if _is_future(doubt) else nearest_ns

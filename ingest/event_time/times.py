@@ -25,16 +25,33 @@ def event_time(table: Table) -> pl.Expr:
     return pl.col("ts_ns").alias("event_ns")
 
 
+def clock_names(table: Table, rows: pl.DataFrame) -> pl.Series:
+    """What stamped each row."""
+    names = rows["host" if table.shape == "intervals" else str(table.partition_key)]
+    if table.shape == "intervals" and names.has_nulls():
+        names = rows.select(pl.coalesce("host", pl.format("rank {} of {}", "rank", "job"))).to_series()
+    return names.cast(pl.String)
+
+
 def event_times(table: Table, rows: pl.DataFrame) -> Ints:
-    """The same as an array, with wrong clocks corrected. A row without a time has `BEFORE_ALL`."""
+    """`event_time` as an array, with wrong clocks corrected. A row without a time has `BEFORE_ALL`."""
     if table.shape == "events":
         # A log's local time may pass for UTC, and must not take the clock into the future.
         return np.minimum(filled(rows["ts_ns"], BEFORE_ALL), time.time_ns())
+    rows = at_true_times(table, rows)
     if table.shape == "samples":
-        times, ahead = filled(rows["ts_ns"], BEFORE_ALL), rows.get_column(AHEAD, default=None)
-        return times if ahead is None else times - filled(ahead, 0)
+        return filled(rows["ts_ns"], BEFORE_ALL)
     starts = filled(rows["start_ns"], BEFORE_ALL)
     return np.where(starts == BEFORE_ALL, BEFORE_ALL, starts + filled(rows["duration_ns"], 0))
+
+
+def at_true_times(table: Table, rows: pl.DataFrame) -> pl.DataFrame:
+    """`AHEAD` stays, for `as_stamped`."""
+    return rows.with_columns(pl.col(str(table.time)) - pl.col(AHEAD).fill_null(0)) if AHEAD in rows.columns else rows
+
+
+def as_stamped(table: Table, rows: pl.DataFrame) -> pl.DataFrame:
+    return rows.with_columns(pl.col(str(table.time)) + pl.col(AHEAD).fill_null(0)) if AHEAD in rows.columns else rows
 
 
 def sort_times(table: Table, rows: pl.DataFrame) -> pl.Series:

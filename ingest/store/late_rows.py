@@ -51,6 +51,19 @@ def merge_late_rows(
     return overwritten
 
 
+def merge_rated_rows(folder: DeltaFolder, rows: pl.DataFrame, state: WriterState) -> None:
+    """For samples whose rates are right already. Those around them keep theirs."""
+    table = folder.table
+
+    def plan(read: Reader) -> Change | None:
+        known = _stored_near(table, rows, 0, read).join(rows, on=table.keys, how="semi", nulls_equal=True)
+        changed = _not_in(table.merge_duplicates(pl.concat([known, rows])), known, rows.columns)
+        replaced = known.join(changed, on=table.keys, how="semi", nulls_equal=True)
+        return Change(changed, supersedes=replaced.select(table.keys)) if changed.height else None
+
+    folder.commit(plan, state)
+
+
 def replace_rates(folder: DeltaFolder, rates: pl.DataFrame) -> None:
     """Gives stored samples these rates. `rates` has their keys."""
     table = folder.table

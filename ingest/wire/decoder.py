@@ -58,8 +58,8 @@ def _validate(table: Table, partition: Partition, alike: list[_Unpacked]) -> Bat
 def _times(table: Table, frame: pl.DataFrame, alike: list[_Unpacked], rejects: pl.DataFrame | None) -> list[pl.Series]:
     stamps = np.repeat([message.written_ns for message, _ in alike], [rows.num_rows for _, rows in alike])
     columns = [pl.Series(WRITTEN, stamps)]
-    if table.shape == "samples" and frame.schema.get(AHEAD) == frame.schema.get("ts_ns") == pl.Int64:
-        sound = (pl.col("ts_ns") - pl.col(AHEAD)).is_between(0, time.time_ns() + HOUR)
+    if table.shape != "events" and frame.schema.get(AHEAD) == frame.schema.get(str(table.time)) == pl.Int64:
+        sound = (pl.col(str(table.time)) - pl.col(AHEAD)).is_between(0, time.time_ns() + HOUR)
         columns += frame.select(pl.when(sound).then(AHEAD)).get_columns()
     if rejects is None:
         return columns

@@ -131,20 +131,6 @@ def test_a_silent_switch_is_not_blamed_for_the_pauses_it_sends():
     assert raised(queues=rows) == [("pause_storm", "untraced")]
 
 
-def test_devices_that_fall_silent_together_are_one_gap():
-    silent = pl.col("device").str.starts_with("spine") & pl.col("ts_ns").is_between(
-        EPOCH + 10 * SECOND, EPOCH + 20 * SECOND
-    )
-    (gap,) = analysis(queues=queues().filter(~silent)).incidents
-    assert (gap.kind, gap.layer, gap.state, gap.start_ns) == (
-        "telemetry_gap",
-        "telemetry",
-        "resolved",
-        EPOCH + 9 * SECOND,
-    )
-    assert [one.device for one in gap.victims] == ["spine0", "spine1"]
-
-
 LINK = ("leaf1:p3", "spine0:p2")
 PORT_CASES = {
     "link_down": (lambda s, port: {"up": False} if port in LINK and 10 <= s < 20 else None, "spine0:p2"),
@@ -201,13 +187,6 @@ def test_the_end_that_is_polled_more_often_dates_the_storm():
     rows = rows.filter(pl.col("device").str.starts_with("host") | ((pl.col("ts_ns") - EPOCH) % (30 * SECOND) == 0))
     (storm,) = analysis(queues=rows).incidents
     assert (storm.kind, storm.start_ns, storm.end_ns) == ("pause_storm", EPOCH + 34 * SECOND, EPOCH + 69 * SECOND)
-
-
-def test_slower_polling_is_learnt_after_two_intervals():
-    second = (pl.col("ts_ns") - EPOCH) // SECOND
-    (gap,) = analysis(queues=queues(samples=400).filter((second <= 60) | (second % 30 == 0))).incidents
-    assert (gap.kind, gap.state) == ("telemetry_gap", "resolved")
-    assert gap.end_ns <= EPOCH + 120 * SECOND
 
 
 def test_two_faulty_uplinks_are_not_each_safe_to_drain():

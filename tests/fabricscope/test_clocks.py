@@ -8,9 +8,13 @@ import fabricscope
 from fabricscope.batch.analysis import analyze_batches
 from fabricscope.cli.main import build_app
 from fabricscope.config import Config
+from fabricscope.ingest.event_time.timelines import Timelines, with_offsets
+from fabricscope.ingest.event_time.times import AHEAD
+from fabricscope.ingest.store import Store
 from fabricscope.model.status import Role
-from fabricscope.model.units import MINUTE, SECOND
-from tests.analytics.made_up import EPOCH, STORM, analysis, links, queues
+from fabricscope.model.tables import QUEUES
+from fabricscope.model.units import DAY, MINUTE, MS, SECOND
+from tests.analytics.made_up import EPOCH, STORM, analysis, job, links, queues
 from tests.fabricscope.test_service import serving, stream
 
 WRONG = {"always": range(40), "stepped": range(5, 40), "stepped back": range(3, 14)}
@@ -71,7 +75,73 @@ def test_sorted_parquet_and_its_store_show_the_clock(ahead_ns, said, with_sound_
     assert outline(fabricscope.analyze(folder, store=tmp_path / "store").incidents) == with_sound_clocks
 
 
-@pytest.mark.parametrize("missing", [range(15), range(25, 40), [*range(12), *range(28, 40)]])
+SECOND_OF, IS_SPINE0 = (pl.col("ts_ns") - EPOCH) // SECOND, pl.col("device") == "spine0"
+IS_SWITCH = ~pl.col("device").str.starts_with("host")
+IN_SORTED_ROWS = {
+    "a step": (IS_SPINE0 & (SECOND_OF > 5)) * (40 * SECOND),
+    "behind until it is set": (IS_SPINE0 & (SECOND_OF < 30)) * -MINUTE,
+    "all switches": IS_SWITCH * (-5 * MINUTE),
+    "all switches step": (IS_SWITCH & (SECOND_OF > 5)) * (5 * MINUTE),
+}
+
+
+@pytest.mark.parametrize("case", IN_SORTED_ROWS)
+def test_sorted_rows_show_a_step_and_many_wrong_clocks(case, with_sound_clocks, tmp_path):
+    folder = capture(tmp_path, queues(STORM).with_columns(pl.col("ts_ns") + IN_SORTED_ROWS[case]))
+    for _ in range(2):
+        found = fabricscope.analyze(folder, store=tmp_path / "store")
+        assert outline(found.incidents) == with_sound_clocks
+        assert len([note for note in found.notes if "clock" in note]) == 1
+        assert wrong_rates(Store.open(tmp_path / "store")) == []
+
+
+def wrong_rates(store):
+    """Of a port that always sends 40 Gb/s."""
+    rates = store.read("queues").filter(device="spine0", port="p3")["gbps"]
+    assert rates.null_count() <= 3
+    return [one for one in rates.drop_nulls() if one != pytest.approx(40, rel=0.01)]
+
+
+@pytest.mark.parametrize("ahead_ns", [5 * MINUTE, 12_500 * MS, -12_500 * MS, -12 * SECOND])
+@pytest.mark.parametrize("case", ["stepped", "stepped back"])
+def test_stored_rates_are_right_across_a_step(case, ahead_ns, tmp_path):
+    analyze_batches(polls(WRONG[case], ahead_ns), Config(), store := Store.create(tmp_path / "store"))
+    assert wrong_rates(store) == []
+
+
+@pytest.mark.parametrize("first_ns", [0, 5 * MINUTE])
+@pytest.mark.parametrize("gained_ns", [200 * SECOND, -200 * SECOND])
+def test_a_clock_that_drifts_through_a_long_recording_is_followed(first_ns, gained_ns):
+    at, timelines = pl.int_range(0, 4 * DAY, MINUTE, eager=True), Timelines()
+    rows = pl.DataFrame({"t": at}).join(pl.DataFrame({"device": list("abcd")}), how="cross")
+    ahead = (pl.col("device") == "a") * (first_ns + pl.col("t") // MINUTE * gained_ns // len(at))
+    rows = rows.with_columns(ts_ns=EPOCH + pl.col("t") + ahead, ahead=ahead).sort("ts_ns")
+    for part in rows.iter_slices(5000):
+        timelines.extend({"queues": part})
+    found = with_offsets(QUEUES, rows, timelines.wrong_clocks())
+    assert (found[AHEAD].fill_null(0) - found["ahead"]).abs().max() < 2 * SECOND
+
+
+@pytest.mark.parametrize("wrong", [pl.col("rank") == 2, pl.lit(True)], ids=["one host", "the job"])
+@pytest.mark.parametrize("ahead_ns", [5 * MINUTE, -40 * SECOND])
+def test_a_wrong_clock_in_timings_leaves_the_job_with_its_storm(wrong, ahead_ns, tmp_path):
+    folder = capture(tmp_path, queues(STORM, during=range(25, 35), samples=50))
+    timings = job(transfer_ms=lambda step: 900 if 50 <= step < 58 else 100, steps=86)
+    timings.with_columns(pl.col("start_ns") + wrong * ahead_ns).write_parquet(folder / "collectives.parquet")
+    for _ in range(2):
+        (storm,) = fabricscope.analyze(folder, store=tmp_path / "store").incidents
+        assert (storm.kind, [one.job for one in storm.jobs]) == ("pause_storm", ["train"])
+    CliRunner().invoke(build_app("send"), ["send", str(folder), "--kafka", log := f"file:{tmp_path / 'log'}"])
+    assert [one.id for one in stream(log, tmp_path / "served").incidents()] == [storm.id]
+
+
+def test_captures_of_one_device_after_another_have_no_wrong_clocks(tmp_path):
+    turn = pl.col("device").rank("dense").cast(pl.Int64)
+    folder = capture(tmp_path, queues().with_columns(pl.col("ts_ns") + turn * MINUTE))
+    assert not [note for note in fabricscope.analyze(folder).notes if "clock" in note]
+
+
+@pytest.mark.parametrize("missing", [range(15), range(25, 40), range(10, 30), [*range(12), *range(28, 40)]])
 def test_a_device_that_starts_late_or_stops_early_has_no_wrong_clock(missing, tmp_path):
     absent = (pl.col("device") == "spine1") & ((pl.col("ts_ns") - EPOCH) // SECOND).is_in(list(missing))
     assert not [

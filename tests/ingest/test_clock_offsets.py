@@ -11,9 +11,9 @@ from fabricscope.ingest.event_time.clocks import Clocks
 from fabricscope.ingest.event_time.times import AFTER_ALL, AHEAD, WRITTEN
 from fabricscope.ingest.store import Store
 from fabricscope.model.schema import concat
-from fabricscope.model.tables import QUEUES
+from fabricscope.model.tables import COLLECTIVES, QUEUES
 from fabricscope.model.units import DAY, MINUTE, MS, SECOND
-from tests.analytics.made_up import EPOCH
+from tests.analytics.made_up import EPOCH, job
 from tests.readers.harness import write
 
 T, DEVICE = pl.col("t"), pl.col("d")
@@ -79,6 +79,11 @@ SOUND = {
     "rows in no order": {"every": 10 * SECOND, "arrives": T * 7919 % 1009},
     "a row that comes early": {"every": 10 * SECOND, "arrives": T - (ONE & during(30, 30)) * (4 * MINUTE)},
     "two devices that disagree": {"ahead": ONE * -LEAD, "devices": 2},
+    "all are ahead of their sender": {"written": T - LEAD},
+    "a sender's clock steps back": {"written": T - during(5) * LEAD},
+    "a feed at ten times its pace": {"written": T // 10, "polls": 100},
+    "a feed that is sent as fast as it is made": {"written": T // 1000, "every": 10 * SECOND},
+    "the same, of many": {"written": T // 1000, "every": 10 * SECOND, "devices": 300, "polls": 8},
     "half against half": {"ahead": TWO * LEAD, "devices": 4},
     "a lead of two polls": {"every": MINUTE, "ahead": (ONE & during(5)) * 2 * MINUTE},
 }
@@ -116,6 +121,15 @@ WRONG = {
     "behind, with its sender's clock": {"ahead": (ONE & during(5)) * -LEAD, "written": T - (ONE & during(5)) * LEAD},
     "a step, among many": {"ahead": (ONE & during(5)) * LEAD, "devices": 300, "polls": 12},
     "a step into the past, among many": {"ahead": (TWO & during(5)) * -LEAD, "devices": 300, "polls": 12},
+    "most are ahead of their records": {"ahead": (DEVICE > 1) * LEAD, "written": T},
+    "half step ahead of their records": {"ahead": (TWO & during(5)) * LEAD, "devices": 4, "written": T},
+    "a hundred in a row": {
+        "ahead": (DEVICE.is_between(100, 199) & during(3)) * LEAD,
+        "arrives": pl.col("poll") * 1000 + DEVICE,
+        "written": pl.col("poll") * SECOND,
+        "devices": 400,
+        "polls": 9,
+    },
     "two devices": {"ahead": (TWO & during(5)) * LEAD},
     "through an outage": {"ahead": ONE * LEAD, "every": 10 * SECOND, "kept": ~during(10, 25)},
 }
@@ -127,6 +141,19 @@ def test_the_offset_is_right_to_a_poll_however_rows_are_batched(case):
     found = offsets(rows)
     assert ((found - rows["tx_bytes"]).abs() <= rows["tx_bytes"].sign().abs() * WRONG[case].get("every", SECOND)).all()
     assert offsets(rows, size=13 if len(rows) < 1000 else 170).to_list() == found.to_list()
+
+
+@pytest.mark.parametrize("step_ms", [500, 30_000])
+@pytest.mark.parametrize(("ahead_s", "found_s"), [(40, 40), (300, 300), (5, 0), (-40, 0)])
+def test_the_host_of_a_rank_is_corrected_only_if_it_is_ahead_of_its_records(step_ms, ahead_s, found_s):
+    """Rank 1 straggles, which is no matter of clocks."""
+    rows = job(lambda step, rank: step_ms * (1 + (rank == 1)), steps=12)
+    rows = rows.with_columns((pl.col("start_ns") + pl.col("duration_ns")).alias(WRITTEN)).sort(WRITTEN)
+    rows = rows.with_columns(pl.col("start_ns") + (pl.col("rank") == 2) * (ahead_s * SECOND))
+    for size in (3, 1000):
+        found = corrected(rows, size, Clocks(COLLECTIVES, "test"))["collectives"]
+        given = found.get_column(AHEAD, default=pl.repeat(0, rows.height, eager=True)).fill_null(0)
+        assert given.to_list() == [found_s * SECOND * (rank == 2) for rank in found["rank"]]
 
 
 def test_a_clock_that_drifts_past_its_records_is_kept_near_the_others():

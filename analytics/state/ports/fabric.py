@@ -230,11 +230,6 @@ class Fabric:
         enough_ns = 1.5 * self.interval_ns if self.devices.settled.any() else MINUTE
         return self.now_ns - self.devices.first_times[0] >= enough_ns
 
-    @property
-    def skew_ns(self) -> int:
-        """How far apart the devices' clocks may be, going by when they began to report."""
-        return max(0, min(self.devices.first_times[1] - self.devices.first_times[0], SECOND))
-
     @cached_property
     def heard(self) -> tuple[Ints, Ints]:
         """Of each device: when it last reported (-1 if never), and how often it does (0 if not known yet)."""

@@ -1,0 +1,177 @@
+"""Finds wrong clocks in a sorted recording, by where each device's rows begin and end against those of the others.
+
+A device that starts late or stops early is off at one end only. A wrong clock is off at both by the same amount, or the
+two ends differ by just the length of a hole in its rows (a step forward), or by no more than a crystal drifts.
+"""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from fabricscope.ingest.event_time.majority import TOLERANCE_NS
+from fabricscope.ingest.event_time.times import BEFORE_ALL, clock_names, event_times, moved_by
+from fabricscope.ingest.store.analyses import WrongClock
+from fabricscope.model.schema import Batch, Table
+from fabricscope.model.tables import COLLECTIVES, TABLES
+from fabricscope.model.units import HOUR, SECOND
+
+# Polls are counted by the periods of this length in which a device has rows, as its ports' times may differ.
+_PERIOD_NS = 3 * SECOND
+_LEAST_POLLS = 3
+# NTP gives up on a clock that drifts by half of this.
+_MOST_DRIFT = 0.001
+_MOST_DRIFT_STEPS = 200
+_KEYS = ("group", "device")
+
+
+class _Timeline(NamedTuple):
+    device: str
+    first: int
+    last: int
+    polls: int
+    hole: int
+    """The longest time between two of its rows, and when that ended."""
+    resumed: int
+    poll: int
+    """The usual time between them."""
+
+
+class _Usual(NamedTuple):
+    """Of the largest set of devices that agree."""
+
+    first: int
+    last: int
+    polls: int
+    share: float
+
+
+class Timelines:
+    """Ranks are held against the others of their job, and a whole job against the counters."""
+
+    def __init__(self) -> None:
+        self._of: dict[str, pl.DataFrame] = {}
+
+    def extend(self, batch: Batch) -> None:
+        """By later rows."""
+        for table in (TABLES[name] for name in batch.keys() & TABLES):
+            if table.shape in ("samples", "intervals") and (rows := batch[table.name]).height:
+                group = pl.col("job") if table is COLLECTIVES else pl.lit("")
+                seen = rows.select(group=group, device=clock_names(table, rows), at=event_times(table, rows))
+                periods = seen.filter(pl.col("at") > BEFORE_ALL).group_by(*_KEYS, period=pl.col("at") // _PERIOD_NS)
+                one = pl.lit(1, pl.Int64)
+                spans = periods.agg(first=pl.min("at"), last=pl.max("at"), polls=one, hole=one - 1, resumed=one - 1)
+                self._join(table.name, spans.drop("period"))
+
+    def add(self, other: "Timelines") -> None:
+        for name, spans in other._of.items():
+            self._join(name, spans)
+
+    def wrong_clocks(self) -> list[WrongClock]:
+        found, of_counters = list[WrongClock](), list[_Usual]()
+        for name in sorted(self._of, key=lambda name: (name == COLLECTIVES.name, name)):
+            for spans in _with_polls(self._of[name]).sort(*_KEYS).partition_by("group", include_key=False):
+                usual, shift_ns = _usual(spans), 0
+                if name != COLLECTIVES.name:
+                    of_counters.append(usual)
+                elif of_counters and usual.share >= 2 / 3:
+                    shift_ns = _shift_of_job(usual, of_counters, int(spans["poll"][0]))
+                found += _wrong_among(name, spans, usual, shift_ns)
+        return found
+
+    def _join(self, table: str, spans: pl.DataFrame) -> None:
+        spans = pl.concat([self._of.get(table, spans.clear()), spans]).sort(*_KEYS, "first")
+        follows = (pl.col("group") == pl.col("group").shift()) & (pl.col("device") == pl.col("device").shift())
+        before_ns = pl.when(follows).then(pl.col("last").shift())
+        between = (pl.col("first") - before_ns).fill_null(0)
+        spans = spans.with_columns(
+            # A period may be cut between two batches.
+            polls=pl.col("polls") - (pl.col("first") // _PERIOD_NS == before_ns // _PERIOD_NS).fill_null(False),
+            hole=pl.max_horizontal("hole", between),
+            resumed=pl.when(between > pl.col("hole")).then("first").otherwise("resumed"),
+        )
+        self._of[table] = spans.group_by(_KEYS).agg(
+            pl.min("first"), pl.max("last"), pl.sum("polls"), pl.max("hole"), pl.col("resumed").max_by("hole")
+        )
+
+
+def with_offsets(table: Table, rows: pl.DataFrame, clocks: list[WrongClock]) -> pl.DataFrame:
+    """Adds to `AHEAD` for the rows that lie in the spans of these clocks."""
+    if not clocks:
+        return rows
+    schema = {"device": pl.String, "first": pl.Int64, "last": pl.Int64, "ahead": pl.Int64}
+    spans = pl.DataFrame([(one.device, *one.span, one.ahead_ns) for one in clocks], schema, orient="row").sort("first")
+    seen = rows.select(device=clock_names(table, rows), at=str(table.time)).with_row_index().sort("at")
+    found = seen.join_asof(spans, left_on="at", right_on="first", by="device", check_sortedness=False).sort("index")
+    return moved_by(rows, pl.lit(found.select(pl.when(pl.col("at") <= pl.col("last")).then("ahead")).to_series()))
+
+
+def _with_polls(spans: pl.DataFrame) -> pl.DataFrame:
+    poll = (pl.col("last") - pl.col("first") - pl.col("hole")) // (pl.col("polls") - 2).clip(1)
+    poll = pl.max_horizontal(poll, poll.median().over("group").cast(pl.Int64), _PERIOD_NS)
+    return spans.with_columns(poll=poll)
+
+
+def _least_ns(poll_ns: int) -> int:
+    return max(3 * poll_ns, TOLERANCE_NS)
+
+
+def _usual(spans: pl.DataFrame) -> _Usual:
+    """Of two sets that are as large, the one without a hole, and else the earlier."""
+    least_ns, both = _least_ns(int(np.median(spans["poll"]))), spans["first", "last"].to_numpy()
+    # Some evenly spread devices are enough to have one of any large set among them.
+    tried = spans.sort(pl.col("hole") > least_ns, "first").gather_every(1 + spans.height // 64)["first", "last"]
+    agree = max(((abs(both - one) <= least_ns).all(axis=1) for one in tried.to_numpy()), key=np.count_nonzero)
+    middle = spans.filter(agree).select(pl.col("first", "last", "polls").sort().get(pl.len() // 2))
+    return _Usual._make((*middle.row(0), float(agree.mean())))
+
+
+def _shift_of_job(job: _Usual, of_counters: list[_Usual], poll_ns: int) -> int:
+    """A job has its own times, unless it is just as long as the counters' recording."""
+    counters = max(of_counters, key=lambda one: one.last - one.first)
+    poll_ns = max(poll_ns, (counters.last - counters.first) // max(1, counters.polls - 1))
+    start, end = job.first - counters.first, job.last - counters.last
+    alike = 2 * abs(end - start) <= 3 * poll_ns and counters.last - counters.first > 10 * poll_ns
+    return (start + end) // 2 if alike and _least_ns(poll_ns) < abs(start) <= HOUR else 0
+
+
+def _wrong_among(table: str, spans: pl.DataFrame, usual: _Usual, shift_ns: int) -> Iterator[WrongClock]:
+    least = pl.max_horizontal(3 * pl.col("poll"), TOLERANCE_NS)
+    is_off = ((pl.col("first") - usual.first).abs() > least) | ((pl.col("last") - usual.last).abs() > least)
+    off = map(_Timeline._make, spans.filter(is_off, pl.col("polls") >= _LEAST_POLLS).iter_rows())
+    wrong = {one.device: offsets for one in off if (offsets := _offsets(one, usual))}
+    # Several devices that are hours away are another recording. One or two have the wrong time zone, or no NTP.
+    if len(wrong) > 2 or usual.share < 2 / 3:
+        wrong = {name: offsets for name, offsets in wrong.items() if max(abs(ns) for _, ns in offsets) <= HOUR}
+    # Captures that were taken of one device after another agree with none.
+    if usual.share < 1 / 3 or usual.share * spans.height < 1.5 or usual.share + len(wrong) / spans.height < 2 / 3:
+        wrong = {}
+    named = spans if shift_ns else spans.filter(pl.col("device").is_in(list(wrong)))
+    for device, first_ns, last_ns in named["device", "first", "last"].iter_rows():
+        # Spans are of stamps, and a collective's is from before it ended.
+        offsets = wrong.get(device, [(first_ns, 0)])
+        bounds = [first_ns - HOUR * (table == COLLECTIVES.name), *(from_ns for from_ns, _ in offsets[1:]), last_ns + 1]
+        for (from_ns, until_ns), (_, ahead_ns) in zip(pairwise(bounds), offsets, strict=True):
+            yield WrongClock(table=table, device=device, ahead_ns=ahead_ns + shift_ns, span=(from_ns, until_ns - 1))
+
+
+def _offsets(one: _Timeline, usual: _Usual) -> list[tuple[int, int]]:
+    """From when on its clock is how far ahead. Empty if no clock explains it."""
+    start, end = one.first - usual.first, one.last - usual.last
+    gained, least_ns = end - start, _least_ns(one.poll)
+    if 2 * abs(gained) <= 3 * one.poll:
+        return [(one.first, start)] if abs(start) > least_ns else []
+    if min(gained, one.hole) > least_ns and 2 * abs(one.hole - gained) <= 5 * one.poll:
+        before, after = (
+            (0, gained) if abs(start) <= least_ns else (-gained, 0) if abs(end) <= least_ns else (start, end)
+        )
+        return [(one.first, before), (one.resumed - one.hole // 2, after)]
+    # One that began on time and merely stopped early has had fewer polls.
+    whole = abs(start) > least_ns or (one.polls == usual.polls and one.poll > _PERIOD_NS)
+    if whole and abs(gained) <= _MOST_DRIFT * (one.last - one.first):
+        steps = min(_MOST_DRIFT_STEPS, 10 * abs(gained) // min(one.poll, SECOND))
+        length_ns = one.last - one.first
+        return [(one.first + length_ns * nth // steps, start + gained * nth // steps) for nth in range(steps)]
+    return []
