@@ -116,6 +116,13 @@ def distinct(ids: Ints) -> Ints:
 
 def repeats(group: Ints) -> tuple[Ints, Ints]:
     """The positions whose group has come before, and for each the latest position at which it did."""
-    groups, positions = by_group(group)
+    # Most groups come once, and only the others need sorting.
+    last, own = np.empty(group.max(initial=0) + 1, np.int32), np.arange(len(group), dtype=np.int32)
+    last[group] = own
+    lasts = last.take(group)
+    shared = lasts != own
+    shared[lasts[shared]] = True
+    rows = np.flatnonzero(shared)
+    groups, order = by_group(group[rows])
     again = np.flatnonzero(groups[1:] == groups[:-1])
-    return positions[again + 1], positions[again]
+    return rows[order[again + 1]], rows[order[again]]

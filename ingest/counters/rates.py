@@ -59,15 +59,18 @@ class Rates:
             rows = slice(None) if newer.all() else np.flatnonzero(newer)
             own, again = series[rows], repeats(series[rows])
             before_ns = _previous(group.at_ns, own, times[rows], again)
-            elapsed = np.where(before_ns == NEVER, np.nan, times[rows] - before_ns)
+            elapsed, firsts = (times[rows] - before_ns).astype(np.float64), np.flatnonzero(before_ns == NEVER)
+            elapsed[firsts] = np.nan
             # A row's interval is that of the first counter which it has.
             interval[rows] = np.where(np.isnan(interval[rows]), elapsed, interval[rows])
             for name, last in group.values.items():
                 counts = filled(frame[name], NEVER)[rows]
-                increase, fell = _increase(_previous(last, own, counts, again), counts, before_ns)
-                rate = increase * self._scales[name] / elapsed if self._scales[name] else increase
+                rate, fell = _increase(_previous(last, own, counts, again), counts, firsts)
+                if self._scales[name]:
+                    rate *= self._scales[name]
+                    rate /= elapsed
                 found[name] = rate if isinstance(rows, slice) else _spread(rate, rows, frame.height)
-                reset[rows] |= fell
+                reset[fell if isinstance(rows, slice) else rows[fell]] = True
         speed_gbps = self._series_speeds()[series]
         _forget_implausible(found, reset, speed_gbps)
         return frame.hstack(self._columns(found | {LINE_GBPS: speed_gbps, "interval_ns": interval}, reset))
@@ -129,15 +132,14 @@ def _previous(last: Ints, series: Ints, values: Ints, again: tuple[Ints, Ints]) 
     return before
 
 
-def _increase(before: Ints, counts: Ints, before_ns: Ints) -> tuple[Floats, Mask]:
-    """And where the counter fell."""
-    increase = (counts - before).astype(np.float64)
-    increase[before_ns == NEVER] = np.nan
-    fell = increase < 0
-    if len(rows := np.flatnonzero(fell)):
-        fell[rows] = -increase[rows] > before[rows] // _PRINTED_PRECISION
-        increase[rows] = np.where(fell[rows], np.nan, 0)
-    return increase, fell
+def _increase(before: Ints, counts: Ints, firsts: Ints) -> tuple[Floats, Ints]:
+    """And the rows in which the counter fell. The `firsts` have none before them."""
+    increase = np.subtract(counts, before, out=np.empty(len(counts)))
+    increase[firsts] = np.nan
+    rows = np.flatnonzero(increase < 0)
+    fell = -increase[rows] > before[rows] // _PRINTED_PRECISION
+    increase[rows] = np.where(fell, np.nan, 0)
+    return increase, rows[fell]
 
 
 def _forget_implausible(found: dict[str, Floats], reset: Mask, speed_gbps: Floats) -> None:

@@ -33,7 +33,6 @@ class SeriesIndex:
 
     def admit(self, frame: pl.DataFrame) -> tuple[pl.DataFrame, Mask]:
         """The rows, one a key and each series in order, with a `series` column; and which are newer than all it had."""
-        frame = frame.rechunk()
         frame = frame.hstack([pl.Series(SERIES, self._ids(frame))])
         series, order = frame[SERIES].to_numpy(), frame[self._order].to_numpy()
         later, earlier = repeats(series)

@@ -24,7 +24,7 @@ _LOAD_BITS = sum(BIT_OF[name] for name in LOADS)
 
 @dataclass
 class Taken:
-    """The new samples of a batch."""
+    """The new samples of a batch. The next batch overwrites them."""
 
     series: Ints
     samples: Samples
@@ -38,6 +38,7 @@ class PortSeries:
         self.keys = TABLES[table].series_keys
         self.latest = self.judge.unknown(0)
         """By series."""
+        self._room = self.judge.unknown(0)
         self.port: Ints = np.empty(0, np.int64)
         self.queue, self.form = np.empty(0, np.int32), np.empty(0, np.int32)
         self.unsent: Mask = np.empty(0, np.bool_)
@@ -68,7 +69,8 @@ class PortSeries:
     def take(self, rows: pl.DataFrame, series: Ints, line_gbps: Floats) -> Taken:
         """Rows that are no newer than their series are left out. `line_gbps` is by port."""
         order, previous, rounds = _in_rounds(series, rows["ts_ns"].to_numpy(), self.latest.clocks[AT])
-        series, now = series[order], self._given(rows, order)
+        chosen = slice(None) if np.array_equal(order, np.arange(rows.height)) else order
+        series, now = series[chosen], self._given(rows, chosen, len(order))
         line = line_gbps.take(self.port.take(series)).astype(np.float32)
         for first, end in pairwise(rounds):
             for start in range(first, end, _SAMPLES_A_BLOCK):
@@ -102,16 +104,21 @@ class PortSeries:
                 form |= column.is_not_null().to_numpy() * BIT_OF[signal.name]
         return form
 
-    def _given(self, rows: pl.DataFrame, order: Ints) -> Samples:
-        now = Samples(np.empty((5, len(order)), np.int64), np.empty((len(self.judge.names), len(order)), np.float32))
-        now.clocks[AT] = rows["ts_ns"].to_numpy().take(order)
-        now.clocks[LAST_GAP] = filled(rows["interval_ns"], 0).take(order) if "interval_ns" in rows.columns else 0
+    def _given(self, rows: pl.DataFrame, order: Ints | slice, count: int) -> Samples:
+        # Fresh memory of this size costs more than filling it does.
+        self._room = Samples(extended(self._room.clocks, count, 0), extended(self._room.values, count, 0))
+        now = Samples(self._room.clocks[:, :count], self._room.values[:, :count])
+        now.clocks[AT] = rows["ts_ns"].to_numpy()[order]
+        now.clocks[LAST_GAP] = filled(rows["interval_ns"], 0)[order] if "interval_ns" in rows.columns else 0
         for row, name in enumerate(self.judge.given[:-1]):
-            known = rows[name].null_count() < rows.height
-            now.values[row] = rows[name].cast(pl.Float32).to_numpy().take(order) if known else np.nan
+            now.values[row] = _numbers(rows[name])[order] if rows[name].null_count() < rows.height else np.nan
         paused = [filled(rows[name], 0) > 0 for name in _PFC_COUNTERS if name in rows.columns]
-        now.values[self.judge.row[SEEN_PFC]] = np.any(paused, axis=0).take(order) if paused else 0
+        now.values[self.judge.row[SEEN_PFC]] = np.any(paused, axis=0)[order] if paused else 0
         return now
+
+
+def _numbers(column: pl.Series) -> Floats:
+    return (column.cast(pl.Float32) if column.dtype == pl.Boolean else column).to_numpy()
 
 
 def _in_rounds(series: Ints, times: Ints, latest_ns: Ints) -> tuple[Ints, Ints, list[int]]:
@@ -119,16 +126,17 @@ def _in_rounds(series: Ints, times: Ints, latest_ns: Ints) -> tuple[Ints, Ints, 
 
     Returns the rows, the place in that order of the one before each, and where each round begins and ends.
     """
-    new = np.flatnonzero(times > latest_ns.take(series))
-    groups, rows = by_group(series.take(new))
-    rows, same = new.take(rows), np.diff(groups, prepend=ABSENT) == 0
-    if (same[1:] & (np.diff(times.take(rows)) <= 0)).any():
-        rows = rows[np.lexsort((times[rows], groups))]
-        once = ~same | (np.diff(times[rows], prepend=0) != 0)
-        rows, same = rows[once], same[once]
-    nth = np.arange(len(rows))
-    turns, order = by_group(nth - np.maximum.accumulate(nth * ~same))
-    place = np.empty_like(order)
-    place[order] = nth
-    previous = np.where(same.take(order), place.take(order - 1), ABSENT)
-    return rows.take(order), previous, [0, *np.cumsum(np.bincount(turns)).tolist()]
+    rows = np.flatnonzero(times > latest_ns.take(series))
+    later, earlier = repeats(series.take(rows))
+    if (times[rows[later]] <= times[rows[earlier]]).any():
+        rows = rows[np.lexsort((times[rows], series[rows]))]
+        rows = rows[(np.diff(series[rows], prepend=ABSENT) != 0) | (np.diff(times[rows], prepend=0) != 0)]
+        later, earlier = repeats(series[rows])
+    nth, first = np.arange(len(later)), np.ones(len(rows), np.bool_)
+    turns, by_turn = by_group(nth - np.maximum.accumulate(nth * (earlier != np.roll(later, 1))))
+    first[later] = False
+    order, firsts = np.append(np.flatnonzero(first), later[by_turn]), len(rows) - len(later)
+    place, previous = np.empty_like(order), np.full(len(rows), ABSENT)
+    place[order] = np.arange(len(rows))
+    previous[firsts:] = place[earlier[by_turn]]
+    return rows.take(order), previous, np.cumsum([0, firsts, *np.bincount(turns)]).tolist()
