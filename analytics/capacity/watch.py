@@ -92,14 +92,19 @@ class CapacityWatch:
         self._holding, self._changes = ExitStack(), LinkChanges(settings.interval / SECOND, store.version(LINKS.name))
         self._first, self._routine, self._excused_s = True, False, _COMPILING_S
 
-    def check(self, broken: pl.DataFrame = WHOLE) -> Outlook:
-        """Cheap to call often: it works only when it is due and something has changed. Unknown stays None."""
+    def check(self, broken: pl.DataFrame | None = WHOLE) -> Outlook:
+        """Cheap to call often: it works only when it is due and something has changed. Unknown stays None.
+
+        `broken` is None while a backlog is read. A check would be of the past, and would only slow the backlog.
+        """
         if not self._settings.enabled:
             return self._outlook
         if (apart := self._apart) and apart.process.poll() is not None:
             self._apart = None
             self._holding.close()
             self._conclude(apart.answer)
+        if broken is None:
+            return self._outlook
         now = self._clock()
         changed = self._changes.follow(broken, self._store.version(LINKS.name), now)
         if (urgent := changed and now >= self._ended + self._settings.interval / SECOND) and self._routine:

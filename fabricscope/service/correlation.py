@@ -117,6 +117,8 @@ class Correlation(Assignment):
             due = time.monotonic_ns() - self._written_ns >= self._config.pipeline.commit_every
             if changed or due or intake.idle:
                 self._record(changed)
+            if intake.idle and correlator.diagnosed_ns == BEFORE_ALL:  # so that the first rows do not wait for it
+                correlator.ports.follow_cabling(time.time_ns())
             self.settled_ns = intake.current_ns if intake.idle else None
             self._current_ns = self._current_ns if intake.backlogged else intake.current_ns
             self.heard_ns = intake.heard_ns
@@ -180,7 +182,6 @@ class Correlation(Assignment):
             self._store.save(_BASELINES, correlator.jobs.baselines)
         self.recorded_ns, self._written_ns = diagnosed_ns, time.monotonic_ns()
         self.open = [one for one in self._incident_notes.applied(correlator.tracker.open) if one.state == "open"]
-        if not self.catching_up:  # a check for each change of the past would only slow the backlog
-            self._maintenance.broken_links = correlator.ports.broken_links()
+        self._maintenance.broken_links = None if self.catching_up else correlator.ports.broken_links()
         for incident in changed:
             self._announce(incident)

@@ -5,7 +5,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from fabricscope.analytics.capacity.link_changes import WHOLE
+import polars as pl
+
 from fabricscope.analytics.capacity.watch import CapacityWatch
 from fabricscope.analytics.lossless import record_lossless_queues
 from fabricscope.background import give_way
@@ -30,8 +31,8 @@ class Maintenance(threading.Thread):
         self._failing: set[str] = set()
         self.outlook: dict[str, Any] = {}
         """The capacity fields of the service's status."""
-        self.broken_links = WHOLE
-        """As the correlator last saw them."""
+        self.broken_links: pl.DataFrame | None = None
+        """As the correlator last saw them, unless it is catching up."""
 
     def run(self) -> None:
         # Maintenance can take minutes, during which headroom is still checked.

@@ -162,14 +162,16 @@ def test_a_check_in_another_process_has_the_same_result(tmp_path):
     assert list(expected.advisories) == ["n1_headroom"]
 
 
-def test_a_check_in_another_process_waits_for_room_and_gives_it_back(tmp_path, monkeypatch):
+def test_a_check_in_another_process_waits_for_room_and_for_a_backlog_and_gives_the_room_back(tmp_path, monkeypatch):
     clock, room = Clock(), threading.Semaphore(0)
     watch = CapacityWatch(record(tmp_path, ring(range(16), 330)), CapacitySettings(), clock, room)
     clock.now += 5
     with monkeypatch.context() as patch:
         patch.setattr("subprocess.Popen", lambda *_, **__: pytest.fail("started without room"))
         watch.check()
-    room.release()
+        room.release()
+        patch.setattr("subprocess.Popen", lambda *_, **__: pytest.fail("started in a backlog"))
+        watch.check(None)
     watch.check()
     assert not room.acquire(blocking=False)
     assert until_known(watch).n1_utilization is not None

@@ -7,6 +7,7 @@ from operator import attrgetter, methodcaller
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fabricscope.analytics.state.arrays import Reals
 from fabricscope.analytics.state.ports.latest import ROW
@@ -100,6 +101,13 @@ class Fabric:
     def _notable_ports(self) -> Ints:
         return self._notable.ports if len(self._entries) or len(self.links.slow_ports) else _NONE
 
+    @cached_property
+    def _notable_places(self) -> NDArray[np.int32]:
+        """By port, its place in `_notable_ports`. That of any other port is left as it happens to be."""
+        places = np.empty(len(self.wiring), np.int32)
+        places[self._notable_ports] = np.arange(len(self._notable_ports))
+        return places
+
     def _measures(self, ports: Ints) -> Measures:
         ports = distinct(self.wiring.with_peers(ports))
         own = self.wiring.mask(ports)[self._of.port[self._entries]]
@@ -107,10 +115,10 @@ class Fabric:
 
     def look_up(self, pick: Callable[[Measures], Any], ports: Any) -> Any:
         known = self._notable_ports
-        places = known.searchsorted(ports)
+        places = self._notable_places.take(ports)
         inside = known.take(places, mode="clip") == ports if len(known) else np.zeros(np.shape(ports), np.bool_)
         if inside.all():
-            return pick(self._notable)[..., places][()]
+            return pick(self._notable).take(places, axis=-1)
         ports = np.asarray(ports) % len(self.wiring)
         others = np.atleast_1d(ports)[~np.atleast_1d(inside)]
         if (key := others.tobytes()) not in self._elsewhere:
@@ -183,7 +191,7 @@ class Fabric:
         names = [
             name for name in ("drops", "ingress_dropped", "errors", "uncorrected", "transitions") if self.has(name)
         ]
-        return self.where(lambda of: np.any([of.signal(name) > 0 for name in names], axis=0)) if names else _NONE
+        return self.where(lambda of: of.has_events(names))
 
     @cached_property
     def damaged_ports(self) -> Ints:

@@ -1,7 +1,5 @@
 """Each link's state, which holds until it is said to have changed, and its recent past: flaps, damage and top load."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 import polars as pl
 
@@ -13,15 +11,10 @@ from fabricscope.ingest.wire.digest_tables import BIT_OF, FRESH_INTERVALS
 from fabricscope.model.topology import Ints, Mask
 from fabricscope.model.units import MINUTE
 
-if TYPE_CHECKING:
-    from fabricscope.analytics.state.ports.fabric import Fabric
-
 UNSAID, UP, DOWN = range(3)
 FLAP_HALF_LIFE_NS = 20 * MINUTE
 DAMAGE_OVER_NS = 10 * MINUTE
 """Damaged frames fade over this long."""
-# Long enough to span the swings of DCQCN at the finest sampling.
-_RECENT_SAMPLES = 16
 
 
 class Links(ById):
@@ -92,38 +85,6 @@ class Links(ById):
         self.down_ports = np.unique(wiring.with_peers(ports[~(outdated & self.is_said_up(far, wiring, devices))]))
         self.down[before], self.down[self.down_ports] = False, True
         self.just_changed = np.setxor1d(before, self.down_ports, assume_unique=True)
-
-    def observe(self, fabric: "Fabric") -> None:
-        """Before detection, so that the recent past includes the present."""
-        self.down_ns[self.down_ports] = fabric.now_ns
-        if len(seen := self.just_changed):
-            # A source that sends only changes of state may have said long ago that a link was up, but traffic shows it.
-            self.was_up[seen[fabric.is_detailed(seen) & (fabric.normal("utilization")[seen] > 0)]] = True
-        if len(seen) or len(fabric.troubled):
-            self._count_changes(fabric, seen)
-        if len(ports := fabric.damaged_ports):
-            at_ns = fabric.samples(ports, "errors", "uncorrected")[:, 0]
-            ports, at_ns = ports[at_ns > self.damaged_ns[ports]], at_ns[at_ns > self.damaged_ns[ports]]
-            left = np.exp((self.damaged_ns[ports] - at_ns) / DAMAGE_OVER_NS)
-            self.damage[ports], self.damaged_ns[ports] = self.damage[ports] * left + fabric.damage(ports), at_ns
-        if len(ports := fabric.where(lambda of: of.is_notable)):
-            load = fabric.utilization[ports] / np.fmax(1 - np.fmax(fabric.paused[ports], 0), 0.2)
-            recent = fabric.now_ns - self.top_load_ns[ports] <= _RECENT_SAMPLES * fabric.interval_ns
-            raised = ~(recent & (load < 0.98 * self.top_load[ports]))
-            self.top_load[ports[raised]], self.top_load_ns[ports[raised]] = load[raised], fabric.now_ns
-
-    def _count_changes(self, fabric: "Fabric", seen: Ints) -> None:
-        """By the port's own count of them, or else as its state is seen to change."""
-        counted, told = fabric.signal("transitions"), fabric.troubled
-        told = told[counted[told] > 0]
-        told = told[fabric.heard_ns("transitions", told) > fabric.since_ns] if len(told) else told
-        seen = seen[self.was_up[seen] & np.isnan(counted[seen])]
-        self.just_changed = changed = np.union1d(told, seen)
-        self.changes[changed] *= 0.5 ** ((fabric.now_ns - self.changed_ns[changed]).clip(0) / FLAP_HALF_LIFE_NS)
-        self.changes[told] += np.maximum(counted[told] - self.uncounted[told], 0)
-        self.changes[seen] += 1
-        self.uncounted[told], self.uncounted[seen] = 0, self.uncounted[seen] + 1
-        self.changed_ns[changed] = fabric.now_ns
 
     def _list(self, ports: Ints, wiring: Wiring) -> None:
         down = ports[(self.said[ports] == DOWN) & (wiring.cabled[ports] | self.was_up[ports])]

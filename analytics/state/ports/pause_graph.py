@@ -12,6 +12,7 @@ from pydantic import Field
 from fabricscope.analytics.state.ports.fabric import Fabric
 from fabricscope.analytics.state.ports.pause_trees import NO_TREE, Branches, Tree, Trees, spread
 from fabricscope.analytics.state.reuse import Reuse
+from fabricscope.model.keys import distinct
 from fabricscope.model.settings import Duration, Settings
 from fabricscope.model.topology import HOST, Floats, Ints, Mask
 from fabricscope.model.units import MS, US
@@ -183,12 +184,13 @@ class PauseGraph:
         deep_ns = self.settings.deep_queue
         ports = fabric.where(lambda of: (of.signal("ecn_marked_per_s") > 0) | (of.queue_delay_ns >= deep_ns))
         if len(self._pausing):
-            full = np.setdiff1d(np.concatenate([self._touched, fabric.loaded]), ports)
-            if len(full := full[self.pausing_devices[wiring.device[full]] & ~wiring.on_host[full]]):
+            full = np.concatenate([self._touched, fabric.loaded])
+            full = distinct(full[self.pausing_devices[wiring.device[full]] & ~wiring.on_host[full]])
+            if len(full := full[~np.isin(full, ports)]):
                 # How deep a queue gets before PFC acts depends on the buffer, so compare within the switch.
                 peak, deepest = fabric.peak[full], wiring.over_device(np.fmax, full, fabric.peak.__getitem__)
                 queued = ((peak >= _SHARE_OF_DEEPEST * deepest) | self.stopped[full]) & (peak > 0)
-                ports = np.union1d(ports, full[queued | np.isnan(peak)])
+                ports = np.sort(np.append(ports, full[queued | np.isnan(peak)]))
         return ports[~wiring.on_host[ports] & ~fabric.down[ports]]
 
     @cached_property

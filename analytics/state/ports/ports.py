@@ -9,6 +9,7 @@ from fabricscope.analytics.lossless import configured_lossless
 from fabricscope.analytics.state.ports.devices import Devices, Summaries, without_jitter
 from fabricscope.analytics.state.ports.fabric import Fabric
 from fabricscope.analytics.state.ports.latest import ROW, Arrived, Latest
+from fabricscope.analytics.state.ports.link_history import observe
 from fabricscope.analytics.state.ports.links import Links
 from fabricscope.analytics.state.ports.signals import Sources
 from fabricscope.analytics.state.topology.port_names import PortName
@@ -27,7 +28,8 @@ class PortState:
     def __init__(self, lossless_queues: tuple[int, ...]) -> None:
         self._lossless_queues = lossless_queues
         self._cabling, self._roles, self._settings = LINKS.empty(), DEVICES.empty(), SWITCH_SETTINGS.empty()
-        self._recabled_ns = AFTER_ALL
+        self._wired_ns = BEFORE_ALL, AFTER_ALL
+        """From and until when `wiring` holds."""
         self.wiring = Wiring(Topology.build(self._cabling), pl.Series(dtype=pl.String))
         self._latest, self._links, self.devices = Latest(), Links(), Devices()
         self._port: Ints = np.empty(0, np.int64)
@@ -46,7 +48,7 @@ class PortState:
     def describe(self, static: Batch) -> None:
         links, roles, settings = (static.get(one.name, one.empty()) for one in (LINKS, DEVICES, SWITCH_SETTINGS))
         if not (_same(links, self._cabling) and _same(roles, self._roles)):
-            self._recabled_ns = BEFORE_ALL
+            self._wired_ns = AFTER_ALL, BEFORE_ALL
         if not _same(settings, self._settings):
             self._classes = self._classes[:, :0]
         self._cabling, self._roles, self._settings = links, roles, settings
@@ -65,7 +67,7 @@ class PortState:
                 self._interval_ns = without_jitter(float(np.median(intervals[intervals > 0])))
 
     def add(self, table: str, part: slice, now_ns: int, diagnosed_ns: int) -> None:
-        self._follow_cabling(now_ns)
+        self.follow_cabling(now_ns)
         if table == PORT_SAMPLES.name:
             self._latest.add(self._arrived, part, diagnosed_ns + 1, self.interval_ns)
             return
@@ -79,7 +81,7 @@ class PortState:
             self.devices.add(self._summaries, part, self._ids[table][part], diagnosed_ns + 1)
 
     def fabric(self, now_ns: int, since_ns: int, signals: Set[str]) -> Fabric:
-        self._follow_cabling(now_ns)
+        self.follow_cabling(now_ns)
         latest = self._latest
         if len(self._port) < len(latest):
             self._port = np.append(self._port, self.wiring.admit(latest.keys[len(self._port) :]))
@@ -99,7 +101,7 @@ class PortState:
         fabric = Fabric(
             Sources(*kept, now_ns, self.interval_ns, self._paused, self._port, lossless, training), since_ns, signals
         )
-        self._links.observe(fabric)
+        observe(fabric)
         return fabric
 
     def remember(self, fabric: Fabric, faulty: Iterable[Set[PortName]]) -> None:
@@ -123,12 +125,13 @@ class PortState:
         self._links.grow(len(self.wiring))
         self.devices.grow(len(self.wiring.devices))
 
-    def _follow_cabling(self, now_ns: int) -> None:
-        if now_ns < self._recabled_ns:
+    def follow_cabling(self, now_ns: int) -> None:
+        if self._wired_ns[0] <= now_ns < self._wired_ns[1]:
             return
         links, before, loose = self._cabling, self.wiring.names, self.wiring.topology.n_ports
-        changes = pl.concat([links["valid_from_ns"], links["valid_to_ns"]]).drop_nulls()
-        self._recabled_ns = min(changes.filter(changes > now_ns).unique(), default=AFTER_ALL)
+        changes = pl.concat([links["valid_from_ns"], links["valid_to_ns"]]).drop_nulls().unique()
+        past, coming = changes.filter(changes <= now_ns), changes.filter(changes > now_ns)
+        self._wired_ns = max(past, default=BEFORE_ALL), min(coming, default=AFTER_ALL)
         del self.wiring  # so that the old and the new are not in memory together
         topology = Topology.build(links, self._roles, now_ns)
         # A device whose links are all in place cannot be retired.

@@ -66,6 +66,14 @@ class Signals:
             self._known[name] = own
         return self._known[name]
 
+    def has_events(self, names: list[str]) -> Mask:
+        """Whether one of these signals is above zero, which only a port that was sent can be."""
+        found = np.zeros(len(self.ports), np.bool_)
+        for name in names:
+            counted = self._lossless | (_SIGNALS[name].across_queues == "sum")
+            found[self._place[(self._fresh(name) > 0) & counted]] = True
+        return found
+
     def as_sent(self, name: str) -> Reals:
         """Unknown, and not calm, where no recent sample has it."""
         return self._most(self._fresh(name), self._lossless)
