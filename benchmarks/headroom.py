@@ -30,7 +30,7 @@ def measure(load: ConnectedLoad | Tiles, store: Path) -> str:
         for batch in chain([load.static], islice(load, _POLLS)):
             recorder.take(batch)
             recorder.write()
-        recorder.wait()
+        recorder.writer.wait()
     request = store.with_suffix(".json")
     request.write_text(
         Request(store=str(store), settings=CapacitySettings(), before=Outlook(), news=[]).model_dump_json()

@@ -1,14 +1,15 @@
 """A worker's half of the pipeline: validated rows in, stored rows and digests out. Files and streams both use it."""
 
+import math
 import time
 from collections.abc import Callable, Collection, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 
 import polars as pl
 
 from fabricscope.analytics.state.worker.digester import Digester
 from fabricscope.analytics.tails import refresh_tails
-from fabricscope.background import give_way
+from fabricscope.background import Stage
 from fabricscope.config import Config
 from fabricscope.ingest.counters.stream import TableStream, Tally, Unwritten
 from fabricscope.ingest.event_time.clock_offsets import Retimer
@@ -55,18 +56,12 @@ class Recorder:
         self._job_times: list[pl.DataFrame] = []
         """Of the collectives whose tails are still owed."""
         self._tails_rest_s, self._overwritten = 0.0, 0
-        self._writer = ThreadPoolExecutor(1, "writer", give_way, (_WRITER_NICENESS,))
-        self._writing: Future[None] | None = None
+        self.writer = Stage("writer", _WRITER_NICENESS)
 
     @property
     def full(self) -> bool:
         rejects = sum(map(len, self._unwritten.get(REJECTS.name, [])))
         return rejects + sum(stream.unwritten_rows for stream in self.streams.values()) >= ROWS_A_COMMIT
-
-    @property
-    def busy(self) -> bool:
-        """A write is under way, which the next would wait for."""
-        return self._writing is not None and not self._writing.done()
 
     @property
     def overwritten(self) -> int:
@@ -81,11 +76,15 @@ class Recorder:
         """After a restart, so that the first new sample of each series has a rate."""
         for frame in self.streams[name].recall(from_ns, own):
             if name in PORT_TABLES:  # later rows come again
-                self._digester.digest({name: frame.filter(pl.col("ts_ns") <= from_ns)})
+                self._digester.digest({name: frame.filter(pl.col("ts_ns") <= from_ns)}, self.topology)
             # The last tails may not have been worked out before a crash.
             self._job_times += [frame["job", "start_ns"]] if name == COLLECTIVES.name and frame.height else []
 
     def take(self, batch: Batch) -> Digest:
+        return self.keep(batch)()
+
+    def keep(self, batch: Batch) -> Callable[[], Digest]:
+        """Keeps the rows for the next write. What it returns makes their digest, and must be called in turn."""
         self.tally.rows.update({name: rows.height for name, rows in batch.items() if name not in self._followed})
         for name in batch.keys() - self.streams.keys():
             if self._store and name not in self._followed:
@@ -101,7 +100,7 @@ class Recorder:
             self._job_times += [batch[COLLECTIVES.name]["job", "start_ns"]] if self._store else []
             # The store merges a rank's entering and leaving a collective, but to a detector they are two events.
             taken[COLLECTIVES.name] = at_true_times(COLLECTIVES, batch[COLLECTIVES.name])
-        return self._digester.digest(taken)
+        return partial(self._digester.digest, taken, self.topology)
 
     def describe(self) -> None:
         """Puts newly arrived topology and placement to use."""
@@ -110,7 +109,6 @@ class Recorder:
             self.static = self.static | {name: TABLES[name].merge_duplicates(pl.concat([self.static[name], *frames]))}
         if arrived.keys() & {LINKS.name, DEVICES.name}:
             self.topology = Topology.build(self.static[LINKS.name], self.static[DEVICES.name])
-            self._digester.use(self.topology)
             for stream in self.streams.values():
                 stream.use(self.topology)
 
@@ -120,13 +118,16 @@ class Recorder:
         before, self._handed_on = self._handed_on, self.static
         return None if before is self.static else self.static
 
-    def write(self, state: Mapping[str, WriterState] | None = None, last: bool = False) -> None:
-        """Waits for the previous write, and starts one of all that has been taken."""
-        self.wait()
-        if self._store:
-            untimed, self._unwritten = self._unwritten, {}
-            job_times, timed = self._tails_due(last), [stream.detach() for stream in self.streams.values()]
-            self._writing = self._writer.submit(self._write, self._store, untimed, timed, job_times, state or {})
+    def detach(self, state: Mapping[str, WriterState] | None = None, last: bool = False) -> Callable[[], None]:
+        """All that has been taken, as work for `writer`."""
+        if self._store is None:
+            return lambda: None
+        untimed, self._unwritten = self._unwritten, {}
+        job_times, timed = self._tails_due(last), [stream.detach() for stream in self.streams.values()]
+        return partial(self._write, self._store, untimed, timed, job_times, state or {})
+
+    def write(self, last: bool = False) -> None:
+        self.writer.start(self.detach(last=last))
 
     def write_static(self, state: Mapping[str, WriterState]) -> None:
         """Stores the tables without a time now, beside any write under way. Their offsets follow with the next."""
@@ -135,18 +136,13 @@ class Recorder:
             self._store.upsert(name, pl.concat(self._unwritten[name]), state.get(name))
             del self._unwritten[name]
 
-    def wait(self, only_if_done: bool = False) -> None:
-        """Raises what made a write fail, and goes on raising it: later offsets must not be stored without its rows."""
-        if self._writing and (self._writing.done() or not only_if_done):
-            self._writing.result()
-
     def sum_up(self) -> None:
         """Completes the tally of an input that has ended."""
         for stream in self.streams.values():
             stream.sum_up()
 
     def close(self) -> None:
-        self._writer.shutdown()
+        self.writer.close()
 
     def _tails_due(self, last: bool) -> pl.DataFrame | None:
         """They read back whole windows, so they get a small share of the time. A restart must recall what is owed."""
@@ -156,6 +152,8 @@ class Recorder:
         span_ns = owed.select(pl.max("start_ns") - pl.min("start_ns")).item() or 0
         due = last or time.monotonic() >= self._tails_rest_s or span_ns > _TAILS_BEHIND_NS
         self._job_times = [] if due else [owed]
+        if due:
+            self._tails_rest_s = math.inf  # until they are done
         return owed if due else None
 
     def _write(

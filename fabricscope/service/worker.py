@@ -8,6 +8,7 @@ from functools import partial
 
 import polars as pl
 
+from fabricscope.background import Stage
 from fabricscope.config import Config
 from fabricscope.ingest.counters.stream import Tally
 from fabricscope.ingest.event_time.times import BEFORE_ALL
@@ -74,6 +75,8 @@ class Worker(Assignment):
         self._intake, self._committed = stack.enter_context(closing(intake)), intake.checkpoints()
         recorder = Recorder(self._config, self._store, self._tally, () if 0 in self.shards else TOPOLOGY)
         self._recorder = stack.enter_context(closing(recorder))
+        # Judging ports takes as long as reading them, so it has a thread of its own.
+        self._sender = stack.enter_context(closing(Stage("digests")))
         self._through = {name: self._stored_through(name) for name in recorder.streams.keys() & held.keys()}
         for name, through_ns in self._through.items():
             recorder.recall(name, through_ns, partial(self._own_rows, TABLES[name]))
@@ -81,22 +84,19 @@ class Worker(Assignment):
     def turn(self) -> None:
         intake, recorder = self._intake, self._recorder
         self._pass_on(partial(intake.poll, POLL_S, self._relayed_ns()))
-        recorder.wait(only_if_done=True)
+        if intake.drained:  # so that the next rows do not wait for a large topology to be built
+            recorder.describe()
+        recorder.writer.wait(only_if_done=True)
         self._tell_overwritten()
-        due = time.monotonic_ns() - self._written_ns >= self._config.pipeline.commit_every
-        # Waiting for a slow write would hold up digests, and so alerts.
-        if recorder.full or (due and not recorder.busy):
-            self._commit()
         self.partitions, self.recent_tails = intake.partitions(), recorder.recent_tails
         self.heard_ns, self.current_ns, self.drained = intake.heard_ns, intake.current_ns, intake.drained
         self.reachable, self.clock_offsets = intake.reachable, intake.clock_offsets
         self.ready |= intake.drained or intake.through_ns > BEFORE_ALL
 
     def end(self, input_ended: bool) -> None:
-        if input_ended:
-            self._pass_on(self._intake.finish)
-        self._commit(last=True)
-        self._recorder.wait()
+        self._pass_on(self._intake.finish if input_ended else dict, last=True)
+        self._sender.wait()
+        self._recorder.writer.wait()
         self._tell_overwritten()
 
     def _tell_overwritten(self) -> None:
@@ -109,29 +109,40 @@ class Worker(Assignment):
                 plural(count, "sample"),
             )
 
-    def _pass_on(self, read: Callable[[], Batch]) -> None:
-        intake, resuming = self._intake, self._intake.current_ns is None
-        digest = self._recorder.take(read())
-        with self._kafka():
-            self._publisher.send(digest, resuming)
+    def _pass_on(self, read: Callable[[], Batch], last: bool = False) -> None:
+        intake, recorder = self._intake, self._recorder
+        resuming, digest = intake.current_ns is None, recorder.keep(read())
+        self._sender.wait()
+        due = time.monotonic_ns() - self._written_ns >= self._config.pipeline.commit_every
+        # Waiting for a slow write would hold up digests, and so alerts.
+        commits = last or recorder.full or (due and not recorder.writer.busy)
         # The correlator takes the topology from the store, so it must be there before time moves on.
-        if self._recorder.static_unwritten and (intake.drained or intake.through_ns > self._reported_ns):
+        if commits or intake.drained or intake.through_ns > self._reported_ns:
             self._describe()
-        self._reported_ns = intake.through_ns
+        self._reported_ns, report = intake.through_ns, None
         if intake.reachable:
             losses, intake.losses = intake.losses, []
+            report = intake.through_ns, intake.current_ns, intake.drained, self._described, losses
+        write = recorder.detach(self._checkpoints(), last) if commits else None
+
+        def send() -> None:
             with self._kafka():
-                self._publisher.report(intake.through_ns, intake.current_ns, intake.drained, self._described, losses)
+                self._publisher.send(digest(), resuming)
+                if report:
+                    self._publisher.report(*report)
+                if write:  # digests before rows: once their offsets are stored, nobody reads those rows again
+                    self._publisher.flush()
+            if write:
+                recorder.writer.start(write)
+
+        self._sender.start(send)
 
     def _describe(self) -> None:
         if self._recorder.static_unwritten:
             self._recorder.write_static({name: WriterState(claims) for name, claims in self._claims.items()})
             self._described += 1
 
-    def _commit(self, last: bool = False) -> None:
-        """Digests before rows: once their offsets are stored, nobody reads those rows again."""
-        with self._kafka():
-            self._publisher.flush()
+    def _checkpoints(self) -> dict[str, WriterState]:
         progress, through_ns, checkpoints = self._intake.checkpoints(), self._intake.through_ns, {}
         for name, claims in self._claims.items():
             moved = dict(progress[name]) if progress.get(name) != self._committed.get(name) else {}
@@ -140,9 +151,8 @@ class Worker(Assignment):
                 self._through[name] = max(through_ns, self._through[name])
                 moved |= {f"through/{shard}": self._through[name] for shard in self._held[name]}
             checkpoints[name] = WriterState(claims, moved)
-        self._describe()
-        self._recorder.write(checkpoints, last)
         self._committed, self._written_ns = progress, time.monotonic_ns()
+        return checkpoints
 
     def _stored_through(self, name: str) -> int:
         """The event time from which this table's rows may come again. Other workers may be far ahead of it."""

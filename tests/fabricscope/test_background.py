@@ -2,7 +2,7 @@ import os
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 
 import polars as pl
 import pytest
@@ -15,7 +15,10 @@ from fabricscope.ingest.event_time.times import AFTER_ALL
 from fabricscope.ingest.kafka.connect import connect
 from fabricscope.ingest.store import Store
 from fabricscope.ingest.wire import Publisher, Topics
+from fabricscope.ingest.wire.digest_publisher import DigestPublisher
+from fabricscope.model.errors import UnavailableError
 from fabricscope.recorder import Recorder
+from fabricscope.service.assignment import InterruptedAssignmentError
 from fabricscope.service.worker import Worker
 from tests.analytics.made_up import job, queues
 
@@ -31,6 +34,15 @@ def test_only_the_calling_thread_gives_way():
         assert (pool.submit(niceness).result(), niceness()) == (min(19, before + 3), before)
 
 
+def begun(stack, folder, store, tally):
+    config = Config(pipeline={"commit_every": "1ms", "lateness": "1ms"})
+    transport = stack.enter_context(closing(connect(f"file:{folder / 'log'}")))
+    publisher, layout = stack.enter_context(closing(Publisher(transport))), Topics().layout(transport)
+    worker = Worker(config, store, transport, layout, frozenset(range(layout.shards)), tally, "", lambda: AFTER_ALL)
+    worker.begin(stack)
+    return worker, publisher
+
+
 def test_a_slow_write_does_not_hold_up_the_next_rows(tmp_path, monkeypatch):
     began, released, gave_up, write = threading.Event(), threading.Event(), [], Unwritten.write
 
@@ -40,13 +52,9 @@ def test_a_slow_write_does_not_hold_up_the_next_rows(tmp_path, monkeypatch):
         write(*given)
 
     monkeypatch.setattr(Unwritten, "write", slow)
-    config = Config(pipeline={"commit_every": "1ms", "lateness": "1ms"})
     store, tally, rows = Store.create(tmp_path / "store"), Tally(), queues(samples=4)
     with ExitStack() as stack:
-        transport = stack.enter_context(closing(connect(f"file:{tmp_path / 'log'}")))
-        publisher, layout = stack.enter_context(closing(Publisher(transport))), Topics().layout(transport)
-        worker = Worker(config, store, transport, layout, frozenset(range(layout.shards)), tally, "", lambda: AFTER_ALL)
-        worker.begin(stack)
+        worker, publisher = begun(stack, tmp_path, store, tally)
         stack.callback(released.set)
         for part in rows.partition_by("ts_ns"):
             wanted = tally.rows["queues"] + part.height
@@ -60,6 +68,26 @@ def test_a_slow_write_does_not_hold_up_the_next_rows(tmp_path, monkeypatch):
     assert store.read("queues").height == rows.height
 
 
+@pytest.mark.parametrize("failing", ["send", "flush"])
+def test_rows_whose_digests_failed_are_not_stored_so_that_they_are_read_again(tmp_path, monkeypatch, failing):
+    def refuse(self, *given):
+        if tally.rows["queues"]:
+            raise UnavailableError("Kafka is away")
+
+    monkeypatch.setattr(DigestPublisher, failing, refuse)
+    store, tally = Store.create(tmp_path / "store"), Tally()
+    with ExitStack() as stack:
+        worker, publisher = begun(stack, tmp_path, store, tally)
+        publisher.publish({"queues": queues(samples=4)})
+        publisher.flush()
+        with suppress(InterruptedAssignmentError):
+            while not worker.drained or not tally.rows["queues"]:
+                worker.turn()
+        with pytest.raises(InterruptedAssignmentError):
+            worker.end(input_ended=True)
+    assert store.read("queues").is_empty()
+
+
 def test_tails_that_were_put_off_come_out_the_same(tmp_path, monkeypatch):
     timed = job(steps=60)
     rows = pl.concat([timed, timed.with_columns(job=pl.lit("untimed"), start_ns=None)])
@@ -71,7 +99,7 @@ def test_tails_that_were_put_off_come_out_the_same(tmp_path, monkeypatch):
                 recorder.take({"collectives": part})
                 recorder.write()
             recorder.write(last=True)
-            recorder.wait()
+            recorder.writer.wait()
         return store.read("tails")
 
     at_once = tails("once", [rows])

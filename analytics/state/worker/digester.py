@@ -17,11 +17,10 @@ class Digester:
         self._whole = [name for name in PORT_TABLES if any(rule.reads(name) for rule in rules)]
         self._watcher = PortWatcher(topology)
 
-    def use(self, topology: Topology) -> None:
-        self._watcher.roster.use(topology)
-
-    def digest(self, batch: Batch) -> Digest:
-        """`batch` has rows with their rates."""
+    def digest(self, batch: Batch, topology: Topology | None = None) -> Digest:
+        """`batch` has rows with their rates. `topology` holds from them on."""
+        if topology and topology is not self._watcher.roster.topology:
+            self._watcher.roster.use(topology)
         batch = {name: frame for name, frame in batch.items() if name != TRANSCEIVERS.name}
         rows = self._watcher.watch(batch) | {name: frame for name, frame in batch.items() if name not in PORT_TABLES}
         rows |= {FOR_RULES + name: batch[name] for name in self._whole if name in batch}

@@ -1,9 +1,8 @@
 """One process: a batch is diagnosed while the next is read, and the one before is written."""
 
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
+from fabricscope.background import Stage
 from fabricscope.batch.engines.base import Diagnosis, Verdict
 from fabricscope.config import Config
 from fabricscope.model.schema import Batch
@@ -13,14 +12,13 @@ from fabricscope.recorder import Recorder
 class LocalEngine:
     def __init__(self, config: Config, recorder: Recorder) -> None:
         self._recorder, self._diagnosis = recorder, Diagnosis(config)
-        self._thread = ThreadPoolExecutor(1, "correlator")
-        self._running: Future[None] = self._thread.submit(lambda: None)
+        self._correlator = Stage("correlator")
 
     def push(self, batch: Batch) -> None:
         digest = self._recorder.take(batch)
         if digest.rows:
             self._describe()
-        self._then(partial(self._diagnosis.feed, digest))
+        self._correlator.start(partial(self._diagnosis.feed, digest))
         if self._recorder.full:
             self._recorder.write()
 
@@ -28,18 +26,14 @@ class LocalEngine:
         self._describe()
         self._recorder.write(last=True)
         self._recorder.sum_up()
-        self._running.result()
+        self._correlator.wait()
         verdict = self._diagnosis.finish()
-        self._recorder.wait()
+        self._recorder.writer.wait()
         return verdict
 
     def close(self) -> None:
-        self._thread.shutdown()
+        self._correlator.close()
 
     def _describe(self) -> None:
         if static := self._recorder.changed_static():
-            self._then(partial(self._diagnosis.describe, static))
-
-    def _then(self, work: Callable[[], None]) -> None:
-        self._running.result()
-        self._running = self._thread.submit(work)
+            self._correlator.start(partial(self._diagnosis.describe, static))

@@ -93,7 +93,7 @@ class RayEngine:
             self._coverage.add(found.own, found.rejects, found.tails)
         self._inputs.end()
         self._recorder.write()
-        self._recorder.wait()
+        self._recorder.writer.wait()
         return verdict
 
     def close(self) -> None:

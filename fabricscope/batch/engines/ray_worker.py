@@ -98,7 +98,7 @@ class RayWorker:
         recorder.sum_up()
         with self._coverage as seen:
             tails = seen.tails()
-        recorder.wait()
+        recorder.writer.wait()
         return Findings(recorder.tally, self._sifter, self._clocks, seen.own, seen.rejects, tails)
 
     def _take(self, batch: Batch) -> Digest:
