@@ -11,8 +11,7 @@ from fabricscope.ingest.kafka.connect import KafkaSettings
 from fabricscope.ingest.readers import ReaderSettings
 from fabricscope.ingest.store.maintenance.schedule import MaintenanceSettings
 from fabricscope.model.errors import InputError
-from fabricscope.model.secret import Secret
-from fabricscope.model.settings import Duration, Settings, parse_yaml, validate
+from fabricscope.model.settings import Duration, Secret, Settings, parse_yaml, validate
 from fabricscope.model.units import SECOND
 
 

@@ -8,8 +8,7 @@ from fabricscope.analytics.alerts.draining.settings import DrainSettings
 from fabricscope.analytics.alerts.silences import PlannedSilence
 from fabricscope.model.http_access import HttpAccess, checked_url
 from fabricscope.model.incident import Severity
-from fabricscope.model.secret import Secret
-from fabricscope.model.settings import Duration, Settings
+from fabricscope.model.settings import Duration, Secret, Settings
 from fabricscope.model.units import MINUTE, MS
 
 TOPIC = "kafka"

@@ -10,8 +10,7 @@ from urllib.parse import urlsplit
 from pydantic import model_validator
 
 from fabricscope.model.errors import InputError
-from fabricscope.model.secret import Secret
-from fabricscope.model.settings import Settings
+from fabricscope.model.settings import Secret, Settings
 
 
 def checked_url(url: str) -> str:

@@ -1,10 +1,12 @@
 """The base of everything that users configure, with errors that name the key."""
 
 import difflib
+import os
+from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainSerializer, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainSerializer, ValidationError, model_validator
 
 from fabricscope.model.errors import InputError
 from fabricscope.model.units import parse_duration
@@ -27,6 +29,38 @@ class Settings(BaseModel):
     """Immutable, and strict about keys, so that a misspelling is an error and not a silent default."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+class Secret(Settings):
+    """Says where a secret is kept, so that the secret itself is in no config file, dump or log."""
+
+    env: str | None = None
+    """The environment variable that holds it."""
+    file: Path | None = None
+    """The file that holds it."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_place(cls, given: Any) -> Any:
+        if not isinstance(given, dict) or sum(value is not None for value in given.values()) != 1:
+            raise ValueError("say where the secret is kept, as {env: NAME} or {file: PATH}")
+        return given
+
+    def reveal(self) -> str:
+        """Read afresh each time, since files are rotated."""
+        if self.file is None:
+            place, value = f"the environment variable {self.env}", os.environ.get(self.env or "", "")
+        else:
+            place = f"the file {self.file}"
+            try:
+                value = self.file.expanduser().read_text(encoding="utf-8-sig")
+            except OSError as error:
+                raise InputError(f"cannot read a secret from {place}: {error.strerror}") from None
+            except UnicodeError:
+                raise InputError(f"cannot read a secret from {place}: it is not UTF-8 text") from None
+        if not (value := value.strip("\r\n")):
+            raise InputError(f"{place} should hold a secret, but is empty or not set")
+        return value
 
 
 def validate(model: type[Model], data: Any, source: str) -> Model:

@@ -5,8 +5,7 @@ from typing import Literal
 
 from pydantic import Field, field_validator
 
-from fabricscope.model.secret import Secret
-from fabricscope.model.settings import Duration, Settings
+from fabricscope.model.settings import Duration, Secret, Settings
 from fabricscope.model.units import DAY, MINUTE
 
 

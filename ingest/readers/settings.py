@@ -9,8 +9,7 @@ from pydantic import AfterValidator, Field, field_validator
 
 from fabricscope.ingest.validation.cells import TimeUnit
 from fabricscope.model.http_access import HttpAccess
-from fabricscope.model.secret import Secret
-from fabricscope.model.settings import Duration, Settings
+from fabricscope.model.settings import Duration, Secret, Settings
 from fabricscope.model.tables import EVENTS, TABLES
 from fabricscope.model.units import MINUTE, SECOND
 
