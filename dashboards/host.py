@@ -7,7 +7,8 @@ import sys
 import threading
 from typing import Any
 
-from fabricscope.dashboards.server import Launch, is_loopback
+from fabricscope.dashboards.server import Launch
+from fabricscope.model.http_access import is_loopback
 
 _THEME = {
     "theme.baseFontSize": 15,

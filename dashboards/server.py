@@ -1,6 +1,5 @@
 """Starts and stops the dashboard as a child process. Importing this does not import Streamlit."""
 
-import ipaddress
 import json
 import os
 import socket
@@ -14,6 +13,7 @@ from typing import Self
 
 from fabricscope.dashboards.demo_control import DemoControl
 from fabricscope.model.errors import InputError, UnavailableError
+from fabricscope.model.http_access import is_loopback
 
 LOOPBACK = "127.0.0.1"
 USUAL_PORTS = range(8501, 8521)
@@ -30,13 +30,6 @@ class Launch:
     control: str | None
     password: str | None
     behind_proxy: bool
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 class DashboardServer:

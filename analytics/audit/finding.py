@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict
-
+from fabricscope.model.incident import Record
 from fabricscope.model.text import listed
 
 Severity = Literal["warning", "degraded"]
@@ -29,9 +28,7 @@ class Verdict:
     """Why the rule does not apply to this fabric."""
 
 
-class Finding(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
+class Finding(Record):
     rule: str
     severity: Severity
     place: str
@@ -40,18 +37,14 @@ class Finding(BaseModel):
     advice: str
 
 
-class RuleResult(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
+class RuleResult(Record):
     rule: str
     outcome: Outcome
     findings: int
     detail: str
 
 
-class Report(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
+class Report(Record):
     findings: list[Finding]
     rules: list[RuleResult]
     notes: list[str]

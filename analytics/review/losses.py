@@ -5,18 +5,15 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import polars as pl
-from pydantic import BaseModel, ConfigDict
 
 from fabricscope.analytics.review.stretches import Span, Stretches
-from fabricscope.model.incident import Incident
+from fabricscope.model.incident import Incident, Record
 from fabricscope.model.units import DAY, format_time
 
 _WEEK_NS, _A_MONDAY_NS = 7 * DAY, 4 * DAY
 
 
-class Loss(BaseModel):
-    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
-
+class Loss(Record):
     incidents: int
     gpu_hours_lost: float | None
     """Empty if none of them was measured."""

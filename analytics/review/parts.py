@@ -3,15 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
-
 from fabricscope.analytics.review.losses import Ledger
 from fabricscope.analytics.review.places import OF_A_RECEIVER, End, PartType, Place
 from fabricscope.analytics.review.stretches import Span, Stretches
 from fabricscope.analytics.review.transceivers import Transceiver
 from fabricscope.analytics.review.wear import Count, Trend, trend_of
 from fabricscope.analytics.sql.window import Window
-from fabricscope.model.incident import SEVERITY_RANK, Incident
+from fabricscope.model.incident import SEVERITY_RANK, Incident, Record
 
 _REPEATED = 3
 _OPEN_QUESTIONS = ("hang", "straggler", "idle_link")
@@ -32,9 +30,7 @@ _FOR_ONE: dict[PartType, str] = {
 _WORST_FIRST: tuple[Trend | None, ...] = ("rising", "steady", None, "falling")
 
 
-class Part(BaseModel):
-    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
-
+class Part(Record):
     name: str
     type: PartType
     device: str

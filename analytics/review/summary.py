@@ -3,8 +3,6 @@
 import os
 from collections.abc import Sequence
 
-from pydantic import BaseModel, ConfigDict
-
 from fabricscope.analytics.incidents.desk import Incidents
 from fabricscope.analytics.incidents.handling import HandledIncident
 from fabricscope.analytics.review import wear
@@ -18,7 +16,7 @@ from fabricscope.analytics.views.period import Period
 from fabricscope.ingest.store import Store
 from fabricscope.model.derived_tables import TAILS
 from fabricscope.model.errors import InputError
-from fabricscope.model.incident import Incident
+from fabricscope.model.incident import Incident, Record
 from fabricscope.model.tables import COLLECTIVES, DEVICES, JOBS, LINKS
 from fabricscope.model.text import plural
 
@@ -27,10 +25,8 @@ USUAL_LENGTH = "7d"
 _COVERED = 0.95
 
 
-class Alerts(BaseModel):
+class Alerts(Record):
     """The incidents of severity warn or page."""
-
-    model_config = ConfigDict(frozen=True)
 
     raised: int
     pages: int

@@ -4,10 +4,9 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
-
 from fabricscope.analytics.review.places import End
 from fabricscope.analytics.views.period import Period
+from fabricscope.model.incident import Record
 from fabricscope.model.text import sql_literal
 
 _READINGS = ("rx_power_dbm", "tx_power_dbm", "temperature_c", "serial")
@@ -15,9 +14,7 @@ _AFFIX = re.compile(r"(?i)[-_@ ]*(transceiver|xcvr|optics?)[-_@ ]*")
 _BREAKOUT = re.compile(r"(?<=\d)[/s:]\d+$")
 
 
-class Transceiver(BaseModel):
-    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
-
+class Transceiver(Record):
     device: str
     port: str
     ts_ns: int

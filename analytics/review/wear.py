@@ -5,10 +5,9 @@ from collections.abc import Collection
 from itertools import product
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
-
 from fabricscope.analytics.review.places import End
 from fabricscope.analytics.views.period import Period
+from fabricscope.model.incident import Record
 
 Trend = Literal["rising", "steady", "falling"]
 
@@ -22,9 +21,7 @@ _COUNTED = {
 _FACTOR, _FEWEST = 2, 3
 
 
-class Count(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
+class Count(Record):
     what: str
     device: str
     port: str

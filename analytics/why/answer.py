@@ -2,10 +2,10 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import Field
 
 from fabricscope.analytics.detectors.jobs.hang_wording import ranks_text
-from fabricscope.model.incident import Incident
+from fabricscope.model.incident import Incident, Record
 from fabricscope.model.units import MS, SECOND, format_time
 
 Verdict = Literal["fabric", "host", "compute", "application", "none", "unknown"]
@@ -20,11 +20,7 @@ _HEADLINES: dict[Verdict, str] = {
 }
 
 
-class _Record(BaseModel):
-    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
-
-
-class Suspect(_Record):
+class Suspect(Record):
     """What does not apply, or is not known, is empty."""
 
     device: str | None = None
@@ -52,12 +48,12 @@ class Suspect(_Record):
         return ", ".join(part for part in parts if part)
 
 
-class Moment(_Record):
+class Moment(Record):
     ts_ns: int
     text: str
 
 
-class Answer(_Record):
+class Answer(Record):
     job: str | None
     """Empty if the data names none, as a kernel log does not."""
     verdict: Verdict
@@ -77,9 +73,9 @@ class Answer(_Record):
     """What the data clears."""
     missing: list[str]
     """What to collect, so that the answer can say more."""
-    other_jobs: list[str] = []
+    other_jobs: list[str] = Field(default_factory=list)
     """The rest that the data has, troubled ones first. Only if no job was asked for."""
-    notes: list[str] = []
+    notes: list[str] = Field(default_factory=list)
     """What the readers had to assume."""
 
     @property

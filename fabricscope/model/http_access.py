@@ -1,6 +1,7 @@
-"""How to be let in by an HTTP server of the user's: credentials from secrets, and a private CA."""
+"""Access over HTTP: which addresses will do, credentials from secrets, and a private CA."""
 
 import base64
+import ipaddress
 import ssl
 import urllib.request
 from pathlib import Path
@@ -25,6 +26,13 @@ def checked_url(url: str) -> str:
     if "@" in parts.netloc:
         raise ValueError("keep credentials out of the URL: give username and password, or bearer_token")
     return url
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def header_value(key: str, given: str | Secret) -> str:

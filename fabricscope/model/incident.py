@@ -25,11 +25,13 @@ def kind_name(kind: str) -> str:
     return _KIND_NAMES.get(kind, kind.replace("_", " "))
 
 
-class _Record(BaseModel):
+class Record(BaseModel):
+    """The base of what is reported: incidents, answers, reviews and audits."""
+
     model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
 
 
-class Root(_Record):
+class Root(Record):
     """Where a fault started. What does not apply, or could not be traced, is empty."""
 
     device: str | None = None
@@ -54,7 +56,7 @@ class Root(_Record):
         return f"plane {self.plane}" if self.plane else self.job or "untraced"
 
 
-class Victim(_Record):
+class Victim(Record):
     """A port that suffers from someone else's fault."""
 
     device: str
@@ -66,7 +68,7 @@ class Victim(_Record):
     """The device that held this port: its parent in the pause tree."""
 
 
-class Evidence(_Record):
+class Evidence(Record):
     """One measurement beside what it normally is."""
 
     what: str
@@ -90,7 +92,7 @@ class Evidence(_Record):
         return format_number(value) + {"x": "x", "count": ""}.get(self.unit, f" {self.unit}")
 
 
-class JobImpact(_Record):
+class JobImpact(Record):
     job: str
     gpus: int
     slowdown: float | None = None
@@ -107,19 +109,19 @@ class JobImpact(_Record):
         return self.is_measured and self.slowdown is None
 
 
-class Episode(_Record):
+class Episode(Record):
     """One stretch of time in which the fault showed."""
 
     start_ns: int
     end_ns: int | None = None
 
 
-class Port(_Record):
+class Port(Record):
     device: str
     port: str
 
 
-class Remedy(_Record):
+class Remedy(Record):
     """What to do, for programs."""
 
     action: RemedyAction = "inspect"
@@ -135,7 +137,7 @@ class Remedy(_Record):
     """The evidence is a fault in itself, and not only a pattern or a weak sign."""
 
 
-class Incident(_Record):
+class Incident(Record):
     id: str
     key: tuple[str, ...] = ()
     """What makes later findings the same fault."""

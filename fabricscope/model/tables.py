@@ -37,8 +37,10 @@ SIGNALS = _by_table([*BUILT_IN, *(point.load() for point in entry_points(group="
 """By table. An installed package adds one through an entry point."""
 
 
-def _measured(table: str) -> list[Column]:
-    return [signal.column for signal in SIGNALS[table] if signal.column]
+def _samples(name: str, description: str, *keys: Column) -> Table:
+    """A table of devices' samples, whose other columns are its signals."""
+    measured = [signal.column for signal in SIGNALS[name] if signal.column]
+    return Table(name, description, (_TS, *keys, *measured), shape="samples", partition_key="device")
 
 
 LINKS = Table(
@@ -71,58 +73,29 @@ DEVICES = Table(
     ),
 )
 
-QUEUES = Table(
+QUEUES = _samples(
     "queues",
     "One sample of one egress queue, with counters as received.",
-    (
-        _TS,
-        _DEVICE,
-        _PORT,
-        Column("queue", INTEGER, "Queue, or priority", "key"),
-        *_measured("queues"),
-    ),
-    shape="samples",
-    partition_key="device",
+    _DEVICE,
+    _PORT,
+    Column("queue", INTEGER, "Queue, or priority", "key"),
 )
 
-PORTS = Table(
-    "ports",
-    "One sample of one port, with counters as received.",
-    (
-        _TS,
-        _DEVICE,
-        _PORT,
-        *_measured("ports"),
-    ),
-    shape="samples",
-    partition_key="device",
-)
+PORTS = _samples("ports", "One sample of one port, with counters as received.", _DEVICE, _PORT)
 
-PRIORITIES = Table(
+PRIORITIES = _samples(
     "priorities",
     "One sample of one priority's ingress buffer and PFC watchdog, on switches that report them.",
-    (
-        _TS,
-        _DEVICE,
-        _PORT,
-        Column("queue", INTEGER, "Priority, or priority group", "key"),
-        *_measured("priorities"),
-    ),
-    shape="samples",
-    partition_key="device",
+    _DEVICE,
+    _PORT,
+    Column("queue", INTEGER, "Priority, or priority group", "key"),
 )
 
-GPUS = Table(
+GPUS = _samples(
     "gpus",
     "One sample of one GPU's health, with counters as received.",
-    (
-        _TS,
-        Column("device", TEXT, "Host", "key"),
-        Column("gpu", INTEGER, "Its number on that host", "key"),
-        *_measured("gpus"),
-    ),
-    shape="samples",
-    partition_key="device",
+    Column("device", TEXT, "Host", "key"),
+    Column("gpu", INTEGER, "Its number on that host", "key"),
 )
 
 COLLECTIVES = Table(

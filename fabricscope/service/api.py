@@ -1,7 +1,6 @@
 """The read-only HTTP API: incidents, with what has been said of them."""
 
 import hmac
-import ipaddress
 import json
 import threading
 from collections.abc import Mapping, Sequence
@@ -19,7 +18,7 @@ from fabricscope.ingest.store import Store
 from fabricscope.ingest.store.incident_log import diagnosed_through, last_revision
 from fabricscope.model.derived_tables import INCIDENT_NOTES
 from fabricscope.model.errors import FabricscopeError, InputError
-from fabricscope.model.http_access import header_value
+from fabricscope.model.http_access import header_value, is_loopback
 from fabricscope.model.settings import validate
 from fabricscope.model.units import DAY, parse_duration, parse_time
 from fabricscope.service.openapi import DESCRIPTION, INCIDENTS, ListQuery, openapi
@@ -38,13 +37,6 @@ class _RefusedError(Exception):
     def __init__(self, status: HTTPStatus, reason: str) -> None:
         super().__init__(reason)
         self.status = status
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 class Api:

@@ -16,11 +16,12 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from fabricscope.analytics.alerts import Delivery
 from fabricscope.analytics.alerts.dispatcher import STALLED_S
 from fabricscope.model.errors import UnavailableError
+from fabricscope.model.http_access import is_loopback
 from fabricscope.model.incident import Incident, Severity, by_harm
 from fabricscope.model.status import ServiceStatus
 from fabricscope.model.tables import REJECTS
 from fabricscope.model.units import SECOND
-from fabricscope.service.api import Api, is_loopback
+from fabricscope.service.api import Api
 
 MAX_ROOTS = 20
 MAX_TAILS = 50
