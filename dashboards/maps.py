@@ -9,7 +9,8 @@ import polars as pl
 from fabricscope.analytics.views.fabric_map import FabricMap
 from fabricscope.analytics.views.incidents import PauseTree
 from fabricscope.dashboards.charts import CLEAR, GREY, LEAST_TOP, VERMILLION, Figure, axis, figure, scale_for, text
-from fabricscope.dashboards.spelling import count, spell
+from fabricscope.dashboards.spelling import spell
+from fabricscope.model.text import plural
 
 _QUIET = "rgba(128,138,154,0.2)"
 TROUBLE = [[0, _QUIET], [0.02, "rgba(230,159,0,0.25)"], [0.45, "rgba(230,140,0,0.75)"], [1, "rgba(213,70,0,1)"]]
@@ -64,7 +65,7 @@ def topology(
         }
     )
     tiers = nodes.group_by("y", maintain_order=True).agg(pl.first("role"), n=pl.col("members").list.len().sum())
-    names = [count(n, role).replace("leafs", "leaves") for _, role, n in tiers.rows()]
+    names = [plural(n, role).replace("leafs", "leaves") for _, role, n in tiers.rows()]
     return figure(
         traces,
         _ROW_PIXELS * tiers.height + 20,

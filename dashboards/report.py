@@ -38,7 +38,7 @@ def incident_report(store: Store, incident: Incident) -> str:
         parts += [markup.heading("Victims"), incident_parts.victims(incident)]
     if incident.sql:
         parts += [markup.heading("SQL that reproduces the evidence"), tag("pre", incident.sql)]
-    written = format_time(time.time_ns() // SECOND * SECOND)
+    written = format_time(time.time_ns(), SECOND)
     footer = tag("p", f"Incident {incident.id}, as fabricscope knew it at {written}.", style="detail")
     return markup.document(incident_parts.label(incident), *parts, footer, script=Html(plotly.offline.get_plotlyjs()))
 

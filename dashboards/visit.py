@@ -22,9 +22,9 @@ from fabricscope.dashboards import markup
 from fabricscope.dashboards.charts import Figure, Panel, TimeAxis, over_time
 from fabricscope.dashboards.demo_control import DemoControl
 from fabricscope.dashboards.parts import incident_parts
-from fabricscope.dashboards.spelling import count
 from fabricscope.ingest.store import Store
 from fabricscope.model.incident import Incident
+from fabricscope.model.text import plural
 
 RANGE_KEYS = ("last", "from", "to")
 _MOST_LISTED = 3
@@ -78,7 +78,7 @@ class Visit:
                 st.html(incident_parts.line(incident, self.window.end_ns))
                 self.link("incident", "Root, victims and evidence", id=incident.id)
         if rest := found[_MOST_LISTED:]:
-            self.link("incident", count(len(rest), "more incident"), id=rest[0].id)
+            self.link("incident", plural(len(rest), "more incident"), id=rest[0].id)
 
 
 def range_in_url() -> dict[str, str]:

@@ -11,7 +11,7 @@ from fabricscope.analytics.alerts.silences import Silence
 from fabricscope.ingest.store.incident_notes import Note
 from fabricscope.model.errors import UnavailableError
 from fabricscope.model.incident import Incident, JobImpact, Severity
-from fabricscope.model.text import listed
+from fabricscope.model.text import listed, place_name
 from fabricscope.model.units import format_duration, format_number, format_time
 
 FORMAT_VERSION = 1
@@ -105,7 +105,7 @@ def describe(notice: Notice, dashboard_url: str = "") -> dict[str, str]:
     """Short texts by name, most important first. What is unknown is left out."""
     incident = notice.incident
     jobs = [f"{job.job} ({job.gpus:,} GPUs, {_effect(job)})" for job in incident.jobs]
-    victims = [f"{one.device}:{one.port}" if one.port else one.device for one in incident.victims]
+    victims = [place_name(one.device, one.port) for one in incident.victims]
     texts = {
         "title": f"{incident.kind.replace('_', ' ').capitalize()} at {incident.root}",
         "status": _status(notice),

@@ -19,7 +19,7 @@ from fabricscope.model.incident import Incident, kind_name
 from fabricscope.model.tables import SWITCH_SETTINGS
 from fabricscope.model.text import plural
 from fabricscope.model.topology import Floats
-from fabricscope.model.units import MINUTE, SECOND, format_duration, format_time
+from fabricscope.model.units import MINUTE, SECOND, US, format_duration, format_time
 
 Status = Literal["healthy", "degraded", "warning", "unknown", "resolved"]
 
@@ -185,7 +185,7 @@ def verdict_on(incident: Incident, past: bool) -> Verdict:
     if incident.state == "open":
         return Verdict(status_of(incident), headline, incident.summary, incident)
     end_ns = incident.end_ns or incident.last_seen_ns
-    ended = format_time(end_ns if end_ns - incident.start_ns < 5 * SECOND else end_ns - end_ns % SECOND)
+    ended = format_time(end_ns, US if end_ns - incident.start_ns < 5 * SECOND else SECOND)
     return Verdict("resolved", headline, f"Resolved. It ended at {ended}.", incident)
 
 
@@ -204,7 +204,7 @@ def verdict(
         )
     if pressing:
         worst, others = verdict_on(pressing[0], past=not current), len(pressing) - 1
-        more = f" {others} more incident{'s' * (others > 1)} below." if others else ""
+        more = f" {plural(others, 'more incident')} below." if others else ""
         return replace(worst, detail=worst.detail + more)
     if gap := next((one for one in incidents if one.layer == "telemetry" and one.state == "open"), None):
         return Verdict("unknown", "No fault was found, but some telemetry is missing.", gap.summary, gap)

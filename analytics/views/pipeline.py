@@ -10,7 +10,7 @@ from fabricscope.analytics.views.silent_devices import gaps, heard_before
 from fabricscope.ingest.store import Store
 from fabricscope.model.status import ServiceStatus
 from fabricscope.model.tables import REJECTS
-from fabricscope.model.text import plural
+from fabricscope.model.text import listed, plural
 from fabricscope.model.units import MINUTE
 
 # SONiC reads watermarks once a minute, so a shorter look would miss them.
@@ -133,11 +133,7 @@ def reporting_reading(devices: pl.DataFrame, silences: pl.DataFrame) -> Indicato
         return Indicator(name, "unknown", "no data", "No counters in this range")
     value = f"{heard:,} of {devices.height:,}"
     troubles = {"Silent": silent, "Silent for a time": back, "Never reported": unheard}
-    if detail := ". ".join(f"{what}: {_some(names)}" for what, names in troubles.items() if len(names)):
+    if detail := ". ".join(f"{what}: {listed(names, 1)}" for what, names in troubles.items() if len(names)):
         return Indicator(name, "warning" if len(silent) else "degraded", value, detail)
     rest = devices.height - int(heard)
     return Indicator(name, "healthy", value, f"{plural(rest, 'host')} never reported" if rest else "None was silent")
-
-
-def _some(names: pl.Series) -> str:
-    return str(names[0]) + f" and {len(names) - 1:,} more" * (len(names) > 1)

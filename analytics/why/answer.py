@@ -97,7 +97,7 @@ class Answer(Record):
         is_brief = len(self.timeline) > 1 and self.timeline[-1].ts_ns - self.timeline[0].ts_ns < SECOND
         day, lines = "", []
         for one in self.timeline:
-            when = format_time(one.ts_ns - one.ts_ns % (MS if is_brief else SECOND))
+            when = format_time(one.ts_ns, MS if is_brief else SECOND)
             lines.append((when[11:].removesuffix(" UTC") if when[:10] == day else when, one.text))
             day = when[:10]
         return lines

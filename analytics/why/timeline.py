@@ -10,10 +10,10 @@ from fabricscope.analytics.state.logs.event import Event, events_in
 from fabricscope.analytics.why.answer import Moment, Suspect
 from fabricscope.analytics.why.blows import SLACK_NS, Blow
 from fabricscope.analytics.why.run import Run
-from fabricscope.analytics.why.wording import capitalised, in_words
+from fabricscope.analytics.why.wording import in_words
 from fabricscope.model.incident import Incident
 from fabricscope.model.tables import EVENTS
-from fabricscope.model.text import plural
+from fabricscope.model.text import capitalised, place_name, plural
 from fabricscope.model.units import HOUR
 
 _MOST_FAULTS, _MOST_SORTS, _MOST_STARTS = 3, 4, 2
@@ -76,7 +76,7 @@ def _progress(run: Run, lead: Blow | None) -> Iterator[tuple[int, str]]:
 def _of_incident(run: Run, incident: Incident, logged_ns: set[int]) -> Iterator[tuple[int, str]]:
     """One that began with a line of a log is told by that line."""
     root, what = incident.root, in_words(incident.kind)
-    place = ":".join(filter(None, (root.device, root.port)))
+    place = place_name(root.device, root.port)
     if incident.kind == "hang":
         began, ended = (
             "The job stopped making progress.",

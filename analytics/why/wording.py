@@ -3,7 +3,7 @@
 from fabricscope.analytics.detectors.jobs.hang_wording import ranks_text
 from fabricscope.analytics.why.blows import Blow, is_of_a_job
 from fabricscope.model.incident import Incident, kind_name
-from fabricscope.model.text import plural
+from fabricscope.model.text import capitalised, place_name, plural
 from fabricscope.model.units import format_gpu_time
 
 _FAULTS = {
@@ -30,7 +30,7 @@ _FAULTS = {
 def fault(incident: Incident) -> str:
     """A noun phrase."""
     root = incident.root
-    place = ":".join(filter(None, (root.device, root.port))) or (root.plane and f"plane {root.plane}")
+    place = place_name(root.device, root.port) or (root.plane and f"plane {root.plane}")
     if incident.kind == "gpu_fault":
         return f"a GPU fault: {incident.summary.rstrip('.')}"
     if incident.kind in _FAULTS:
@@ -67,10 +67,6 @@ def cost(hours: float | None, blows: list[Blow]) -> str:
     )
     lost = f"{least}{format_gpu_time(hours)} lost, on {plural(max(one.gpus for one in impacts), 'GPU')}"
     return capitalised(lost + (f", to {len(impacts)} faults." if len(impacts) > 1 else "."))
-
-
-def capitalised(text: str) -> str:
-    return text[:1].upper() + text[1:]
 
 
 def listed(words: list[str], last: str = "and") -> str:

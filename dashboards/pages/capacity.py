@@ -11,9 +11,10 @@ from fabricscope.analytics.views.health import Verdict
 from fabricscope.analytics.views.planning import Plan
 from fabricscope.dashboards import markup
 from fabricscope.dashboards.charts import BLUE, GREY, VERMILLION, Figure, axis, figure, text
-from fabricscope.dashboards.spelling import count, span, spell
+from fabricscope.dashboards.spelling import span, spell
 from fabricscope.dashboards.visit import Visit, chart, range_in_url, split, switch
 from fabricscope.model.errors import InputError
+from fabricscope.model.text import capitalised, plural
 
 if TYPE_CHECKING:
     from fabricscope.analytics.capacity.load import Load
@@ -48,9 +49,9 @@ def _plan(visit: Visit) -> Plan:
 def _failures(plan: Plan) -> None:
     ranking = plan.ranking
     headline, _, detail = ranking.verdict.partition(": ")
-    detail = f"{detail[:1].upper()}{detail[1:].replace('`', '')} Demand is that of {span(plan.measured)}."
+    detail = f"{capitalised(detail).replace('`', '')} Demand is that of {span(plan.measured)}."
     if ranking.stopping:
-        detail += f" At any load, {count(ranking.stopping, 'single failure')} would stop a job."
+        detail += f" At any load, {plural(ranking.stopping, 'single failure')} would stop a job."
     st.html(markup.banner(Verdict(planning.headroom_of(ranking).status, headline.rstrip(".") + ".", detail)))
     left, right = split("capacity", 1, 1)
     with left:
@@ -85,7 +86,7 @@ def _load(utilization: float) -> markup.Html:
 
 def _effect(slowdown: float | None, stopped: int | None) -> markup.Html:
     if slowdown is None:
-        return markup.status("warning", f"stops {count(stopped, 'job')}" if stopped else "stops")
+        return markup.status("warning", f"stops {plural(stopped, 'job')}" if stopped else "stops")
     return markup.join([f"{spell(slowdown, 'x')} step time" if slowdown > 1 else "no slower"])
 
 
@@ -163,7 +164,7 @@ def _audit(visit: Visit) -> None:
 
     with st.spinner("Checking the design"):
         report = audit_store(visit.site.store)
-    st.html(markup.heading(count(len(report.findings), "finding"), "about the cabling and settings as they are now"))
+    st.html(markup.heading(plural(len(report.findings), "finding"), "about the cabling and settings as they are now"))
     rows = [
         (markup.status(one.severity, one.rule.replace("_", " ")), one.place, one.expected, one.found, one.advice)
         for one in report.findings[:_MOST_FINDINGS]
@@ -178,7 +179,7 @@ def _audit(visit: Visit) -> None:
             one.rule.replace("_", " "),
             markup.status(
                 tones.get(one.outcome, "unknown"),
-                count(one.findings, "finding") if one.findings else one.outcome.replace("_", " "),
+                plural(one.findings, "finding") if one.findings else one.outcome.replace("_", " "),
             ),
             one.detail or "",
         )

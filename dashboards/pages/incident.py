@@ -15,13 +15,14 @@ from fabricscope.dashboards import charts, maps, markup
 from fabricscope.dashboards.parts import incident_parts
 from fabricscope.dashboards.parts.handover import ask_name, attempt, handover, name_given, show_problem
 from fabricscope.dashboards.report import incident_report
-from fabricscope.dashboards.spelling import count, moment, sentence, span
+from fabricscope.dashboards.spelling import moment, span
 from fabricscope.dashboards.visit import Visit, chart, fixed_range, once, pick, range_in_url, select, split, time_figure
 from fabricscope.model.incident import Incident
+from fabricscope.model.text import capitalised, place_name, plural
 from fabricscope.model.units import HOUR, parse_duration
 
 _PANEL_HEIGHT = 125
-_STATES = {"": "All incidents"} | {state: sentence(state.replace("_", " ")) for state in STATES}
+_STATES = {"": "All incidents"} | {state: capitalised(state.replace("_", " ")) for state in STATES}
 
 
 def show(visit: Visit) -> None:
@@ -59,7 +60,7 @@ def show(visit: Visit) -> None:
         else:
             st.html(markup.empty("No samples in this range."))
     if incident.victims:
-        with st.expander(f"Victims: {count(len(incident.victims), 'port')}", key="victims"):
+        with st.expander(f"Victims: {plural(len(incident.victims), 'port')}", key="victims"):
             st.html(incident_parts.victims(incident))
     if incident.sql:
         with st.expander("SQL that reproduces the evidence"):
@@ -104,7 +105,7 @@ def _actions(visit: Visit, incident: Incident, window: Window) -> None:
             visit.link("jobs", "Job timings", job=job, **ranks, **when)
         cabled = peers_of(visit.period.topology, root.device or "")
         if incident.layer == "fabric" and (root.port in cabled if root.port else cabled):
-            visit.link("capacity", "Load without it", fail=f"{root.device}:{root.port}" if root.port else root.device)
+            visit.link("capacity", "Load without it", fail=place_name(root.device, root.port))
         st.space("stretch")
         _silence(Silences(store), incident)
         show_problem()

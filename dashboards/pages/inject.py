@@ -6,9 +6,10 @@ import streamlit as st
 
 from fabricscope.dashboards import markup
 from fabricscope.dashboards.pages import overview
-from fabricscope.dashboards.spelling import clock, sentence
+from fabricscope.dashboards.spelling import clock
 from fabricscope.dashboards.visit import Visit, once
 from fabricscope.model.incident import kind_name
+from fabricscope.model.text import capitalised
 from fabricscope.model.units import HOUR
 
 
@@ -25,5 +26,5 @@ def show(visit: Visit) -> None:
     key, clicked = once("inject", request)
     with st.container(horizontal=True, gap="xsmall"):
         for kind in control.offered():
-            st.button(markup.plain(sentence(kind_name(kind))), key=f"{key}-{kind}", on_click=clicked, args=(kind,))
+            st.button(markup.plain(capitalised(kind_name(kind))), key=f"{key}-{kind}", on_click=clicked, args=(kind,))
     overview.show(visit)

@@ -16,9 +16,10 @@ from fabricscope.dashboards.pages import job_comparison
 from fabricscope.dashboards.pages.job_comparison import MEASURES
 from fabricscope.dashboards.parts import job_charts
 from fabricscope.dashboards.parts.job_answer import answer_card
-from fabricscope.dashboards.spelling import count, spell
+from fabricscope.dashboards.spelling import spell
 from fabricscope.dashboards.visit import Visit, chart, pick, split, switch
 from fabricscope.model.tables import COMPUTE, SYNCHRONISING_OPS
+from fabricscope.model.text import plural
 from fabricscope.model.topology import natural_key
 from fabricscope.model.units import format_bytes
 
@@ -30,7 +31,7 @@ _MOST_ROWS = 200
 def show(visit: Visit) -> None:
     names, records = jobs.names(visit.period), Records([visit.site.store], visit.incidents, visit.window)
     if not visit.window.everything and (left_out := jobs.untimed(visit.site.store)):
-        st.html(markup.notes([f"Left out, as they have no start time: {count(left_out, 'row')}."]))
+        st.html(markup.notes([f"Left out, as they have no start time: {plural(left_out, 'row')}."]))
         visit.link("jobs", "Show the whole store, with them", last="all")
     if not records.jobs and not st.query_params.get("job"):
         st.html(markup.empty("No job timings in this range.", _SOURCES))
@@ -99,7 +100,7 @@ def _tiles(visit: Visit, row: dict[str, Any]) -> markup.Html:
     return markup.tiles(
         [
             Indicator(
-                "Tail ratio, P99/P50", status, spell(row["ratio"], "x"), f"From {count(row['n'], 'duration')}", word
+                "Tail ratio, P99/P50", status, spell(row["ratio"], "x"), f"From {plural(row['n'], 'duration')}", word
             ),
             ("P50", spell(row["p50_ns"], "ns"), transfer("transfer_p50_ns")),
             ("P99", spell(row["p99_ns"], "ns"), transfer("transfer_p99_ns")),

@@ -13,9 +13,9 @@ from fabricscope.dashboards import maps, markup
 from fabricscope.dashboards.charts import Panel
 from fabricscope.dashboards.markup import tag
 from fabricscope.dashboards.parts.incident_parts import banner_of, card
-from fabricscope.dashboards.spelling import count
 from fabricscope.dashboards.visit import Visit, chart, split
 from fabricscope.model.incident import Incident
+from fabricscope.model.text import plural
 
 _CARDS = 4
 _CHART_HEIGHT = 155
@@ -80,7 +80,7 @@ def _cards(visit: Visit, incidents: list[Incident], most: int, worst: Incident |
                 chart("where", maps.pause_tree(tree, compact=True))
             visit.link("incident", "Root, victims and evidence", id=incident.id)
     if len(incidents) > most:
-        visit.link("incident", count(len(incidents) - most, "more incident"), id=incidents[most].id)
+        visit.link("incident", plural(len(incidents) - most, "more incident"), id=incidents[most].id)
 
 
 def _charts(visit: Visit) -> None:

@@ -10,9 +10,10 @@ from fabricscope.analytics.views.freshness import service_state
 from fabricscope.analytics.views.health import Indicator
 from fabricscope.dashboards import markup
 from fabricscope.dashboards.markup import Html, tag
-from fabricscope.dashboards.spelling import count, moment, spell
+from fabricscope.dashboards.spelling import moment, spell
 from fabricscope.dashboards.visit import Visit, typed
 from fabricscope.model.status import ServiceStatus
+from fabricscope.model.text import listed, plural
 from fabricscope.model.topology import natural_key
 from fabricscope.model.units import HOUR
 
@@ -47,7 +48,7 @@ def _silences(visit: Visit, silences: pl.DataFrame) -> None:
     for names, start_ns, end_ns in groups.head(_MOST_SILENCES).iter_rows():
         length_ns = (end_ns or visit.window.end_ns) - start_ns
         back = moment(end_ns, length_ns) if end_ns else markup.status("warning", "still silent")
-        rows.append((_listed(names), moment(start_ns, length_ns), back, spell(length_ns, "ns")))
+        rows.append((_names(names), moment(start_ns, length_ns), back, spell(length_ns, "ns")))
     cut = f"; the newest {len(rows)} of {groups.height:,}" * (groups.height > len(rows))
     st.html(markup.heading("Silent devices", f"a fault there may have gone unseen{cut}"))
     st.html(markup.table(["Devices", "Last sample", "Next sample", "Silent for"], rows, (3,)))
@@ -61,15 +62,14 @@ def _never_reported(devices: pl.DataFrame) -> None:
     st.html(
         markup.table(
             ["Tier", "Count", "Devices"],
-            [(role, f"{len(names):,}", _listed(names)) for role, names in roles.rows()],
+            [(role, f"{len(names):,}", _names(names)) for role, names in roles.rows()],
             (1,),
         )
     )
 
 
-def _listed(names: list[str]) -> str:
-    rest = len(names) - _MOST_NAMES
-    return ", ".join(sorted(names, key=natural_key)[:_MOST_NAMES]) + f" and {rest:,} more" * (rest > 0)
+def _names(names: list[str]) -> str:
+    return listed(sorted(names, key=natural_key), _MOST_NAMES)
 
 
 def _rejects(rejects: pl.DataFrame) -> None:
@@ -141,8 +141,8 @@ def _services(services: tuple[ServiceStatus, ...], current: list[ServiceStatus])
         checks = [(name, _state(outcome), one.worker_id) for one in current for name, outcome in one.detectors.items()]
         st.html(markup.table(["Check", "Latest outcome", "Worker"], checks))
         parts = sorted((part for one in current for part in one.partitions), key=lambda part: -(part.lag or 0))
-        listed = [(part.topic, part.partition, f"{part.position:,}", spell(part.lag, "count")) for part in parts]
-        st.html(markup.table(["Topic", "Partition", "Position", "Lag, messages"], listed, (1, 2, 3)))
+        places = [(part.topic, part.partition, f"{part.position:,}", spell(part.lag, "count")) for part in parts]
+        st.html(markup.table(["Topic", "Partition", "Position", "Lag, messages"], places, (1, 2, 3)))
 
 
 def _coverage(visit: Visit, devices: pl.DataFrame) -> None:
@@ -164,7 +164,7 @@ def _coverage(visit: Visit, devices: pl.DataFrame) -> None:
         wanted = typed("Find a device", "find", "", width=240, label_visibility="collapsed", hint="Find a device")
     found = devices.filter(pl.col("device").str.to_lowercase().str.contains(wanted.strip().lower(), literal=True))
     cut = f"; the first {_MOST_DEVICES} are shown" * (found.height > _MOST_DEVICES)
-    title.html(markup.heading(count(found.height, "device"), f"silent ones first{cut}"))
+    title.html(markup.heading(plural(found.height, "device"), f"silent ones first{cut}"))
     rows = [
         (
             row["device"],

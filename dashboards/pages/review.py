@@ -8,8 +8,8 @@ from fabricscope.analytics.incidents.desk import Incidents
 from fabricscope.analytics.review.summary import review_of
 from fabricscope.dashboards import markup
 from fabricscope.dashboards.parts import incident_parts, review_parts
-from fabricscope.dashboards.spelling import count
 from fabricscope.dashboards.visit import Visit, select, switch
+from fabricscope.model.text import plural
 
 _PARTS, _INCIDENTS = 10, 20
 _RANKS = {"relapses": "Relapses", "trend": "Trend", "harm": "Harm"}
@@ -36,7 +36,7 @@ def show(visit: Visit) -> None:
         with st.container(border=True, gap="xsmall"):
             st.html(review_parts.part(number, part))
             newest = f", the newest {_INCIDENTS} listed" * (part.incidents > _INCIDENTS)
-            with st.expander(count(part.incidents, "incident") + newest):
+            with st.expander(plural(part.incidents, "incident") + newest):
                 for incident_id in part.incident_ids[:_INCIDENTS]:
                     visit.link("incident", incident_parts.label(incidents[incident_id]), id=incident_id)
     if (rest := len(review.parts) - shown) > 0:

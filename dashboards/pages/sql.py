@@ -14,10 +14,10 @@ from fabricscope.analytics.sql.window import Window
 from fabricscope.dashboards import markup
 from fabricscope.dashboards.markup import tag
 from fabricscope.dashboards.parts import result_chart
-from fabricscope.dashboards.spelling import count, span
+from fabricscope.dashboards.spelling import span
 from fabricscope.dashboards.visit import Visit, chart, pick, range_in_url, select, split, switch
 from fabricscope.model.errors import InputError
-from fabricscope.model.text import to_csv
+from fabricscope.model.text import plural, to_csv
 from fabricscope.model.units import format_bytes
 
 LIMITS = Limits()
@@ -148,7 +148,7 @@ def _result(run: _Run, result: Result) -> None:
     with st.container(horizontal=True, vertical_alignment="center"):
         cut = "; there are more, which fabricscope sql can export" * result.cut_short
         when = f"for {span(run.window)}" if uses_range(run.query) else "without regard to the time range"
-        st.html(markup.heading(count(rows.height, "row"), f"in {run.seconds:.1f} s, {when}{cut}"))
+        st.html(markup.heading(plural(rows.height, "row"), f"in {run.seconds:.1f} s, {when}{cut}"))
         view = switch("Show as", "as", {"table": "Table", "chart": "Chart"})
         st.download_button(
             "CSV",

@@ -7,8 +7,9 @@ from fabricscope.analytics.views.incidents import FACING, REST, ROOT, VICTIMS, P
 from fabricscope.dashboards import markup
 from fabricscope.dashboards.charts import AMBER, GREY, PURPLE, VERMILLION, Panel
 from fabricscope.dashboards.markup import Html, tag
-from fabricscope.dashboards.spelling import clock, count, moment, sentence, spell
+from fabricscope.dashboards.spelling import clock, moment, spell
 from fabricscope.model.incident import Incident, JobImpact
+from fabricscope.model.text import capitalised, place_name, plural
 from fabricscope.model.units import HOUR, format_duration, format_gpu_time
 
 _MOST_VICTIMS = 200
@@ -22,7 +23,7 @@ def lasted_ns(incident: Incident, now_ns: int) -> int:
 def label(incident: Incident) -> str:
     """One line that tells it from others of its kind. It must not change while the incident is open."""
     scale_ns = incident.detected_ns - incident.start_ns
-    return f"{sentence(health.title(incident))} · {moment(incident.start_ns, 10 * scale_ns)}"
+    return f"{capitalised(health.title(incident))} · {moment(incident.start_ns, 10 * scale_ns)}"
 
 
 def _when(incident: Incident, now_ns: int) -> str:
@@ -36,14 +37,14 @@ def _relapses(incident: Incident) -> str:
 
 
 def line(incident: Incident, now_ns: int) -> Html:
-    title, when = tag("b", sentence(health.title(incident))), tag("span", _when(incident, now_ns), style="detail")
+    title, when = tag("b", capitalised(health.title(incident))), tag("span", _when(incident, now_ns), style="detail")
     return tag("div", _badges(incident, silenced=False), title, when, style="row")
 
 
 def card(incident: Incident, now_ns: int, silenced: bool) -> Html:
-    reach = [count(len(incident.victims), "victim port")] * bool(incident.victims)
+    reach = [plural(len(incident.victims), "victim port")] * bool(incident.victims)
     if incident.jobs:
-        reach.append(f"{count(len(incident.jobs), 'job')} on {count(sum(job.gpus for job in incident.jobs), 'GPU')}")
+        reach.append(f"{plural(len(incident.jobs), 'job')} on {plural(sum(job.gpus for job in incident.jobs), 'GPU')}")
     if incident.gpu_hours_lost:
         reach.append("at least " * bool(incident.unmeasured_jobs) + f"{format_gpu_time(incident.gpu_hours_lost)} lost")
     elif incident.unmeasured_jobs:
@@ -51,7 +52,7 @@ def card(incident: Incident, now_ns: int, silenced: bool) -> Html:
     return tag(
         "div",
         _badges(incident, silenced),
-        tag("div", sentence(health.title(incident)), style="title"),
+        tag("div", capitalised(health.title(incident)), style="title"),
         tag("div", _when(incident, now_ns), style="detail"),
         tag("div", " · ".join(reach), style="detail"),
         style="card",
@@ -77,7 +78,7 @@ def notes(incident: HandledIncident) -> Html:
         for one in incident.notes
     ]
     table = markup.table(["When", "Who", "Did", "Said"], rows) if rows else None
-    return markup.join([markup.heading("Handover", sentence(incident.standing)), table])
+    return markup.join([markup.heading("Handover", capitalised(incident.standing)), table])
 
 
 def banner(incident: Incident) -> Html:
@@ -99,20 +100,20 @@ def facts(incident: Incident, now_ns: int) -> Html:
     lasted, victims, lost = lasted_ns(incident, now_ns), incident.victims, incident.gpu_hours_lost
     hops = max((one.hops or 0 for one in victims), default=0)
     spread = (
-        f"On {count(len({one.device for one in victims}), 'device')}"
-        + f", up to {count(hops, 'hop')} away" * bool(hops)
+        f"On {plural(len({one.device for one in victims}), 'device')}"
+        + f", up to {plural(hops, 'hop')} away" * bool(hops)
     )
     confirmed = f"confirmed after {format_duration(incident.detected_ns - incident.start_ns)}"
-    gpus = f"{count(len(incident.jobs), 'job')} on {count(sum(job.gpus for job in incident.jobs), 'GPU')}"
+    gpus = f"{plural(len(incident.jobs), 'job')} on {plural(sum(job.gpus for job in incident.jobs), 'GPU')}"
     if lost is not None and incident.unmeasured_jobs:
-        gpus += f"; {count(len(incident.unmeasured_jobs), 'job')} not measured, so it may be more"
+        gpus += f"; {plural(len(incident.unmeasured_jobs), 'job')} not measured, so it may be more"
     return markup.tiles(
         [
             ("Onset, UTC", clock(incident.start_ns, lasted), f"{moment(incident.start_ns, lasted)[:10]}, {confirmed}"),
             (
                 "Open for" if incident.state == "open" else "Lasted",
                 format_duration(lasted),
-                f"{sentence(incident.state)}, severity {incident.severity}{_relapses(incident)}",
+                f"{capitalised(incident.state)}, severity {incident.severity}{_relapses(incident)}",
             ),
             ("Victim ports", f"{len(victims):,}", spread if victims else "None was traced to it"),
             (
@@ -122,10 +123,6 @@ def facts(incident: Incident, now_ns: int) -> Html:
             ),
         ]
     )
-
-
-def _place(device: str | None, port: str | None) -> str | None:
-    return f"{device}:{port}" if device and port else device
 
 
 def _step_time(job: JobImpact) -> str:
@@ -150,7 +147,7 @@ def evidence(incident: Incident, now_ns: int) -> Html:
     rows = [
         (
             one.what,
-            _place(one.device, one.port) or "",
+            place_name(one.device, one.port),
             tag("b", one.spell(one.value)),
             None if one.normal is None else one.spell(one.normal),
         )
@@ -179,7 +176,7 @@ def evidence(incident: Incident, now_ns: int) -> Html:
 def victims(incident: Incident) -> Html:
     nearest = sorted(incident.victims, key=lambda one: (one.hops is None, one.hops, -(one.paused_fraction or 0)))
     rows = [
-        (_place(one.device, one.port), one.paused_by, one.hops, spell(one.paused_fraction, "fraction"))
+        (place_name(one.device, one.port), one.paused_by, one.hops, spell(one.paused_fraction, "fraction"))
         for one in nearest[:_MOST_VICTIMS]
     ]
     more = tag("p", f"And {len(nearest) - len(rows):,} more.", style="detail") if len(nearest) > len(rows) else None

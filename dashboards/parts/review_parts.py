@@ -8,7 +8,8 @@ from fabricscope.analytics.review.summary import Review
 from fabricscope.dashboards import markup
 from fabricscope.dashboards.markup import Html, tag
 from fabricscope.dashboards.parts import review_words as words
-from fabricscope.dashboards.spelling import count, spell
+from fabricscope.dashboards.spelling import spell
+from fabricscope.model.text import plural
 
 _MOST_ROWS, _MOST_WEEKS, _MOST_PARTS = 10, 53, 50
 _TONES = {"open": "warning", "getting worse": "degraded"}
@@ -68,7 +69,7 @@ def review_report(review: Review) -> str:
         tag(
             "p",
             "A GPU-hour lost is an hour's work of one GPU that was not done. A relapse is a failure of a part that "
-            f"had failed before. Worked out by fabricscope from {count(review.incidents, 'incident')}.",
+            f"had failed before. Worked out by fabricscope from {plural(review.incidents, 'incident')}.",
             style="detail",
         ),
     )

@@ -4,8 +4,9 @@ from fabricscope.analytics.review.losses import Loss
 from fabricscope.analytics.review.parts import Part
 from fabricscope.analytics.review.summary import Review
 from fabricscope.analytics.sql.window import Window
-from fabricscope.dashboards.spelling import count, sentence, span, spell
+from fabricscope.dashboards.spelling import span, spell
 from fabricscope.model.incident import kind_name
+from fabricscope.model.text import capitalised, plural
 from fabricscope.model.units import format_duration, format_time
 
 Rows = tuple[str, tuple[str, ...], list[tuple[str, ...]]]
@@ -22,12 +23,12 @@ def hours(loss: Loss | Part) -> str:
 
 
 def headline(review: Review) -> str:
-    incidents = count(review.incidents, "incident")
+    incidents = plural(review.incidents, "incident")
     if not review.incidents:
         return "No incident in this period." if review.end_ns else "No data yet."
     if review.gpu_hours_lost is None:
         return f"{incidents}, at a cost that was not measured."
-    return f"{sentence(hours(review))} GPU-hours were lost to {incidents}."
+    return f"{capitalised(hours(review))} GPU-hours were lost to {incidents}."
 
 
 def period(review: Review) -> str:
@@ -53,7 +54,7 @@ def comparison(review: Review) -> str:
     cost = "cost not measured" if before.gpu_hours_lost is None else f"{hours(before)} GPU-hours"
     partly = review.change is not None and (review.unmeasured or before.unmeasured)
     return (
-        f"The period before: {count(before.incidents, 'incident')}, {cost}."
+        f"The period before: {plural(before.incidents, 'incident')}, {cost}."
         + " Only measured losses are compared." * bool(partly)
     )
 
@@ -63,7 +64,7 @@ def alerts(review: Review) -> str:
     if of.false_share is None:
         return "Nothing called for an alert."
     return (
-        f"Of {count(of.raised, 'alert')}, {of.pages:,} paged, {of.acknowledged:,} were acknowledged or closed, "
+        f"Of {plural(of.raised, 'alert')}, {of.pages:,} paged, {of.acknowledged:,} were acknowledged or closed, "
         f"and {of.false_alarms:,} ({spell(of.false_share, 'fraction')}) turned out false."
     )
 
@@ -88,7 +89,7 @@ def tables(review: Review) -> list[Rows]:
 
 
 def _cause(kind: str) -> str:
-    return sentence(kind_name(kind)).replace("Gpu", "GPU")
+    return capitalised(kind_name(kind)).replace("Gpu", "GPU")
 
 
 def marks(part: Part) -> list[str]:
@@ -100,8 +101,8 @@ def record(part: Part) -> str:
     cost = "cost not measured" if part.gpu_hours_lost is None else f"{hours(part)} GPU-hours lost"
     seen = f" Last seen {format_time(part.last_seen_ns)[:16]} UTC." * bool(part.last_seen_ns)
     return (
-        f"{', '.join(map(_cause, part.kinds))}: {count(part.relapses, 'relapse')}, "
-        f"{count(part.incidents, 'incident')}, {cost}.{seen}"
+        f"{', '.join(map(_cause, part.kinds))}: {plural(part.relapses, 'relapse')}, "
+        f"{plural(part.incidents, 'incident')}, {cost}.{seen}"
     )
 
 

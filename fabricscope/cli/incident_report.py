@@ -2,7 +2,7 @@
 
 from fabricscope.cli.output import say
 from fabricscope.model.incident import Episode, Incident, JobImpact
-from fabricscope.model.text import listed
+from fabricscope.model.text import listed, place_name
 from fabricscope.model.units import format_duration, format_gpu_time, format_time
 
 _STYLES = {"page": "bold red", "warn": "bold yellow", "info": "bold"}
@@ -35,7 +35,7 @@ def print_incident(incident: Incident, brief: bool = False) -> None:
     lines = [incident.summary, when + " It has ended." * ended, *_episodes(incident), *_costs(incident)]
     if not brief:
         lines += [f"- {evidence}" for evidence in incident.evidence]
-        names = [f"{one.device}:{one.port}" if one.port else one.device for one in incident.victims]
+        names = [place_name(one.device, one.port) for one in incident.victims]
         lines += [f"Victims: {listed(names, _MOST_LISTED)}"] if names else []
         lines += [f"Also explains: {listed(incident.symptoms, _MOST_LISTED)}"] if incident.symptoms else []
     advice = f"{'Advice while it was open' if ended else 'Next'}: {incident.action}"

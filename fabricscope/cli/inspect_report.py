@@ -144,7 +144,7 @@ def _folded(files: list[dict[str, Any]]) -> list[dict[str, Any]]:
     for name in dict.fromkeys(file["format"] for file in files):
         own = [file for file in files if file["format"] == name]
         sums = {column: sum(file[column] for file in own) for column in ("rows", "rejected", "skipped")}
-        label = own[0]["file"] + (f" and {len(own) - 1} more" if len(own) > 1 else "")
+        label = listed((file["file"] for file in own), 1)
         rows.append({"file": label, "format": name, "unmapped": max(file["unmapped"] for file in own), **sums})
     return rows
 

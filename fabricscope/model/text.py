@@ -12,6 +12,16 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('ch') else 's'}"
 
 
+def capitalised(text: str) -> str:
+    """Unlike `str.capitalize`, it leaves names and acronyms as they are."""
+    return text[:1].upper() + text[1:]
+
+
+def place_name(device: str | None, port: str | None) -> str:
+    """`leaf0:p1`, or as much of that as is known."""
+    return ":".join(filter(None, (device, port)))
+
+
 def listed(names: Iterable[object], most: int = 4) -> str:
     """`a, b and 3 more`."""
     every = list(names)

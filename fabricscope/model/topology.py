@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from fabricscope.model.errors import InputError
 from fabricscope.model.keys import ABSENT, KeyIndex, by_group
 from fabricscope.model.tables import DEVICES, LINKS, ROLES
+from fabricscope.model.text import listed
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
@@ -145,14 +146,14 @@ class Topology:
 
     def device_id(self, device: str) -> int:
         if device not in self.device_ids:
-            raise InputError(f"the topology has no device {device!r}; it has {_some(self.names)}")
+            raise InputError(f"the topology has no device {device!r}; it has {listed(self.names, 6) or 'none'}")
         return self.device_ids[device]
 
     def port_id(self, device: str, port: str) -> int:
         ports = self.ports_of(self.device_id(device))
         names = [self._port_names[code] for code in self.port_code[ports].tolist()]
         if port not in names:
-            raise InputError(f"{device} has no port {port!r} in the topology; it has {_some(names)}")
+            raise InputError(f"{device} has no port {port!r} in the topology; it has {listed(names, 6) or 'none'}")
         return int(ports[names.index(port)])
 
 
@@ -205,10 +206,6 @@ def _node() -> pl.Expr:
     return pl.coalesce("node", named)
 
 
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:6]) + (f" and {len(names) - 6} more" if len(names) > 6 else "") if names else "none"
-
-
 def _ends(links: pl.DataFrame, column: str) -> tuple[pl.Series, Ints]:
     return numbered_names(links[f"a_{column}"], links[f"b_{column}"])
 
@@ -226,7 +223,7 @@ def _one_link_a_port(links: pl.DataFrame) -> tuple[pl.DataFrame, list[str]]:
     losers = claims.filter(pl.col("row") < pl.col("row").max().over("end"))
     kept = named.join(losers, on="row", how="anti", maintain_order="left").select(links.columns)
     twice = losers["end"].unique(maintain_order=True).to_list()
-    return kept, [f"More than one link claims {_some(twice)}; the last one listed stands."] if twice else []
+    return kept, [f"More than one link claims {listed(twice, 6)}; the last one listed stands."] if twice else []
 
 
 def _tiers(devices: pl.DataFrame, port_device: Ints) -> tuple[Ints, list[str]]:

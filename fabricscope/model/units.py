@@ -71,8 +71,8 @@ def format_bytes(count: float) -> str:
     return _scaled(count, [(1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB"), (1, "B")])
 
 
-def format_time(ns: int) -> str:
-    """UTC, with as many decimals as the time has, down to microseconds."""
-    seconds, rest = divmod(ns, SECOND)
+def format_time(ns: int, to_ns: int = US) -> str:
+    """UTC, rounded down to a multiple of `to_ns`, with as many decimals as it then has."""
+    seconds, rest = divmod(ns - ns % to_ns, SECOND)
     decimals = f".{rest // US:06d}".rstrip("0").rstrip(".")
     return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S}{decimals} UTC"

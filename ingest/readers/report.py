@@ -8,6 +8,7 @@ from pathlib import Path
 from fabricscope.model.errors import InputError
 from fabricscope.model.schema import Batch
 from fabricscope.model.tables import REJECTS, TABLES
+from fabricscope.model.text import listed
 
 
 @dataclass
@@ -46,7 +47,7 @@ def notes_on(reports: Sequence[Report]) -> list[str]:
     for report in reports:
         for note in report.notes:
             sources.setdefault(note, []).append(report.source)
-    notes = [f"{_first_of(files)}: {note}" for note, files in sources.items()]
+    notes = [f"{listed(files, 1)}: {note}" for note, files in sources.items()]
     notes += [
         f"{report.source}: {report.rejected:,} rejected; the first at {place_of_reject(report)}."
         for report in reports
@@ -60,17 +61,13 @@ def notes_on(reports: Sequence[Report]) -> list[str]:
     return notes
 
 
-def _first_of(files: list[str]) -> str:
-    return files[0] + (f" and {len(files) - 1} more" if len(files) > 1 else "")
-
-
 def place_of_reject(report: Report) -> str:
     return f"{'row' if 'Parquet' in report.formats else 'line'} {report.first_reject}"
 
 
 def why_unread(report: Report) -> str:
     if report.rejected:
-        why = f"{place_of_reject(report)}"
+        why = place_of_reject(report)
     elif report.notes:
         why = " ".join(note.removeprefix("Passed over: ") for note in report.notes)
     elif not report.formats:

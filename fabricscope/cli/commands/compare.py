@@ -7,6 +7,7 @@ import typer
 
 from fabricscope.cli.output import Format, FormatOption, note, print_rows
 from fabricscope.model.errors import InputError
+from fabricscope.model.text import plural
 from fabricscope.model.units import format_duration
 
 
@@ -73,4 +74,4 @@ def command(
         from fabricscope.studies.compare_plot import plot as draw
 
         draw(results, f"{Path(workload).stem if workload else 'All-reduce'} (simulated)", plot)
-    note(f"Simulated, over {seeds} seed{'s' * (seeds > 1)}. P50 and P99 are step times.")
+    note(f"Simulated, over {plural(seeds, 'seed')}. P50 and P99 are step times.")

@@ -28,17 +28,13 @@ def _open(store: str) -> "Incidents":
     return incidents(store)
 
 
-def _when(ns: int) -> str:
-    return format_time(ns - ns % SECOND)
-
-
 def _row(one: "HandledIncident") -> dict[str, Any]:
     return one.model_dump(include=set(_COLUMNS)) | {
         "root": str(one.root),
         "gpu_hours_lost": one.gpu_hours_lost,
         "by": one.closed_by or one.acknowledged_by,
         "last_note": next((note.text for note in reversed(one.notes) if note.text), None),
-        "began": _when(one.start_ns) if one.start_ns else None,
+        "began": format_time(one.start_ns, SECOND) if one.start_ns else None,
         "lasted": format_duration((one.end_ns or one.last_seen_ns) - one.start_ns) + "+" * (one.end_ns is None),
     }
 
@@ -86,7 +82,11 @@ def show(incident_id: Id, store: StoreOption, output: FormatOption = Format.TABL
     print_incident(found)
     say(f"  Status: {found.standing}.")
     for one in found.notes:
-        say(f"  {_when(one.ts_ns)}  {one.author}  {one.action}  {one.text}".rstrip().replace("\n", "\n      "))
+        say(
+            f"  {format_time(one.ts_ns, SECOND)}  {one.author}  {one.action}  {one.text}".rstrip().replace(
+                "\n", "\n      "
+            )
+        )
     return None
 
 

@@ -6,15 +6,11 @@ import typer
 
 from fabricscope.cli.output import Format, FormatOption, note, print_rows
 from fabricscope.model.errors import InputError
-from fabricscope.model.units import format_time, parse_duration, parse_time
+from fabricscope.model.units import SECOND, format_time, parse_duration, parse_time
 
 command = typer.Typer(no_args_is_help=True, help="Keep planned work from paging anyone.")
 
 StoreOption = Annotated[str, typer.Option("--store", help="The service's store.", metavar="DIR")]
-
-
-def _when(ns: int) -> str:
-    return format_time(ns - ns % 10**9)
 
 
 @command.command()
@@ -52,7 +48,7 @@ def add(
     if incident and all(one.id != incident for one in opened.incidents()):
         raise InputError(f"{store} has no incident {incident!r}")
     silence = silences.add(scope, duration_ns, reason, start_ns, author(by))
-    note(f"Silenced {scope} from {_when(silence.start_ns)} until {_when(silence.end_ns)}.")
+    note(f"Silenced {scope} from {format_time(silence.start_ns, SECOND)} until {format_time(silence.end_ns, SECOND)}.")
     if silences.names_unknown_place(scope):
         note("Warning: nothing in the stored topology matches it. Check the spelling.")
     print(silence.id)
@@ -73,7 +69,10 @@ def list_silences(
     if output is not Format.TABLE:
         print_rows(rows, output, ["id", "state", "scope", "start_ns", "end_ns", "reason", "author"])
     elif rows:
-        spelled = [{**row, "start": _when(row["start_ns"]), "end": _when(row["end_ns"])} for row in rows]
+        spelled = [
+            {**row, "start": format_time(row["start_ns"], SECOND), "end": format_time(row["end_ns"], SECOND)}
+            for row in rows
+        ]
         print_rows(spelled, output, ["id", "state", "scope", "start", "end", "reason", "author"])
     else:
         note("No silences." if expired else "No active or scheduled silences.")
@@ -86,4 +85,4 @@ def expire(silence_id: Annotated[str, typer.Argument(metavar="ID")], store: Stor
     from fabricscope.ingest.store import Store
 
     silence = Silences(Store.open(store)).expire(silence_id)
-    note(f"The silence of {silence.scope} ended at {_when(silence.end_ns)}.")
+    note(f"The silence of {silence.scope} ended at {format_time(silence.end_ns, SECOND)}.")

@@ -7,6 +7,7 @@ from fabricscope.ingest.readers.logs.events import Logs
 from fabricscope.ingest.readers.logs.origin import given_job
 from fabricscope.ingest.readers.reading import InputReading
 from fabricscope.model.tables import ALL_TO_ALL, COLLECTIVES, DUMP, PLACEMENT, SYNCHRONISING_OPS
+from fabricscope.model.text import listed
 from fabricscope.model.units import MINUTE, SECOND, format_duration
 
 # A dump that is known to have been taken this soon after an enqueue shows work in flight, and no hang.
@@ -87,18 +88,18 @@ class _Job:
         self._name, self._dumps, self._notes = name, dumps, dumps[0].reading.session.notes
         self._entries = sorted((one for dump in dumps for one in dump.entries), key=lambda one: one.enqueued_ns)
         self._readings = {dump.rank: dump.reading for dump in dumps}
-        listed: dict[str, dict[int, None]] = defaultdict(dict)
+        members: dict[str, dict[int, None]] = defaultdict(dict)
         for dump in dumps:
             for group, ranks in dump.groups.items():
-                listed[group] |= dict.fromkeys(ranks)
-        self._everyone = set(self._readings).union(*listed.values())
+                members[group] |= dict.fromkeys(ranks)
+        self._everyone = set(self._readings).union(*members.values())
         # Gloo lists its groups without their names.
         seen: dict[str, set[int]] = defaultdict(set)
         for entry in self._entries:
-            if not listed.get(entry.group):
+            if not members.get(entry.group):
                 seen[entry.group].add(entry.rank)
         seen |= {entry.group: self._everyone for entry in self._entries if entry.default_group and entry.group in seen}
-        self._groups = {group: list(ranks) for group, ranks in listed.items()}
+        self._groups = {group: list(ranks) for group, ranks in members.items()}
         self._groups |= {group: sorted(ranks) for group, ranks in seen.items()}
 
     def store(self) -> None:
@@ -244,5 +245,4 @@ class _Job:
 
 
 def _ranks(ranks: set[int]) -> str:
-    listed = ", ".join(map(str, sorted(ranks)[:16])) + (f" and {len(ranks) - 16} more" if len(ranks) > 16 else "")
-    return f"rank{'s' * (len(ranks) > 1)} {listed}"
+    return f"rank{'s' * (len(ranks) > 1)} {listed(sorted(ranks), 16)}"
