@@ -4,12 +4,13 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 if TYPE_CHECKING:
-    from fabricscope.ingest.readers import ReaderSettings
+    from fabricscope.config import Config
 
 
 def _flag(help_text: str, metavar: str) -> Any:
@@ -44,12 +45,16 @@ class InputOptions:
     from_time: Annotated[str | None, _bound("--from", "Leave out earlier samples. ISO 8601, or an epoch.")] = None
     to_time: Annotated[str | None, _bound("--to", "Leave out later samples.")] = None
 
-    def apply(self, settings: "ReaderSettings") -> "ReaderSettings":
-        """The config's settings, with the flags that were given in place of its own."""
+    def load(self, config: Path | None) -> "Config":
+        """The config file's settings, with the flags that were given in place of its own."""
+        from fabricscope.config import load_config
         from fabricscope.model.settings import validate
 
-        given = {name: value for name, value in asdict(self).items() if value}
-        return validate(type(settings), dict(settings.model_dump(), **given), "the command line") if given else settings
+        settings, given = load_config(config), {name: value for name, value in asdict(self).items() if value}
+        if not given:
+            return settings
+        readers = validate(type(settings.readers), settings.readers.model_dump() | given, "the command line")
+        return settings.model_copy(update={"readers": readers})
 
 
 def with_input_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -39,11 +39,11 @@ def note(text: str) -> None:
 
 
 @contextmanager
-def progress_bar(what: str) -> Iterator[Callable[[int, int | None], None]]:
-    """Yields a function of the work done and the total. Shown only on a terminal, and gone afterwards."""
+def progress_bar(what: str) -> Iterator[Callable[..., None]]:
+    """Yields a function of the work done, the total and any new label. Shown only on a terminal, and then gone."""
     with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
         task = bar.add_task(what, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+        yield lambda done, total, label=what: bar.update(task, completed=done, total=total, description=label)
 
 
 def print_json(value: Any) -> None:

@@ -1,7 +1,6 @@
 """The flags that `whatif`, `audit` and `tune` share."""
 
-from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -13,8 +12,7 @@ Last = Annotated[
 From = Annotated[str | None, typer.Option("--from", metavar="TIME", help="ISO 8601.", rich_help_panel=_PERIOD)]
 To = Annotated[str | None, typer.Option("--to", metavar="TIME", help="ISO 8601.", rich_help_panel=_PERIOD)]
 
-Failover = StrEnum("Failover", ["host", "fabric"])
-FailoverOption = Annotated[Failover, typer.Option(help="Who steers round a failure: senders or switches.")]
+Failover = Annotated[Literal["host", "fabric"], typer.Option(help="Who steers round a failure: senders or switches.")]
 Down = Annotated[
     list[str] | None, typer.Option("--down", metavar="DEVICE[:PORT]", help="Take this as already down. Repeatable.")
 ]

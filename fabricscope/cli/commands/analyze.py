@@ -4,8 +4,10 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from fabricscope.cli.allocators import keep_freed_memory
+from fabricscope.cli.incident_report import print_incident
 from fabricscope.cli.input_options import InputOptions, with_input_options
 from fabricscope.cli.output import Format, FormatOption, note, print_json, print_rows, progress_bar, say
+from fabricscope.model.units import format_bytes, format_duration
 
 if TYPE_CHECKING:
     from fabricscope.analytics.bandwidth_tests import BandwidthReport
@@ -33,10 +35,8 @@ def command(
     """Diagnose captures and files: name each fault's root, and report latency tails."""
     keep_freed_memory()
     from fabricscope.batch.analysis import analyze_files
-    from fabricscope.config import load_config
 
-    settings = load_config(config)
-    settings = settings.model_copy(update={"readers": inputs.apply(settings.readers)})
+    settings = inputs.load(config)
     with progress_bar("Reading rows") as progress:
         analysis = analyze_files(paths, topology, store, settings, engine, workers, progress)
     _print_notes(analysis, kept=store is not None)
@@ -63,9 +63,6 @@ def _print_notes(analysis: "Analysis", kept: bool) -> None:
 
 
 def _print_report(analysis: "Analysis") -> None:
-    from fabricscope.cli.incident_report import print_incident
-    from fabricscope.model.units import format_bytes, format_duration
-
     read = ", ".join(f"{count:,} {name}" for name, count in analysis.rows.items() if name != "rejects")
     say(f"Rows read: {read}.")
     idle = [name for name, outcome in analysis.detectors.items() if outcome == "not_enough_data"]
@@ -82,16 +79,10 @@ def _print_report(analysis: "Analysis") -> None:
         print_incident(incident)
     if analysis.tails.height:
         say()
-        columns = [name for name in analysis.tails.columns if name not in ("start_ns", "end_ns")]
-        spell = {name: format_duration for name in columns if name.endswith("_ns")}
-        rows = [{name.removesuffix("_ns"): value for name, value in row.items()} for row in analysis.tails.to_dicts()]
-        spelled = {name.removesuffix("_ns"): how for name, how in spell.items()}
-        print_rows(
-            rows,
-            Format.TABLE,
-            [name.removesuffix("_ns") for name in columns],
-            {**spelled, "bytes": format_bytes, "ratio": "{:.2f}".format},
-        )
+        tails = analysis.tails.drop("start_ns", "end_ns", strict=False)
+        spell = {name.removesuffix("_ns"): format_duration for name in tails.columns if name.endswith("_ns")}
+        rows = tails.rename(lambda name: name.removesuffix("_ns")).to_dicts()
+        print_rows(rows, Format.TABLE, spell={**spell, "bytes": format_bytes, "ratio": "{:.2f}".format})
     if idle and len(idle) < len(analysis.detectors):
         say()
         say(f"Not checked, for lack of data: {', '.join(idle)}.", "dim")

@@ -1,22 +1,23 @@
 """`fabricscope audit`: checks of the design, the cabling and the switches' settings."""
 
 import math
-from enum import StrEnum
+from collections import Counter
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from fabricscope.cli.input_options import InputOptions, with_input_options
 from fabricscope.cli.output import Format, FormatOption, note, print_json, print_rows, say
-from fabricscope.cli.planning_options import Down, Failover, FailoverOption
+from fabricscope.cli.planning_options import Down, Failover
 from fabricscope.model.errors import InputError
 
 if TYPE_CHECKING:
     from fabricscope.analytics.audit import Report, Subject
 
 _SHOWN_A_RULE = 8
-FailOn = StrEnum("FailOn", ["warning", "degraded", "unknown"])
+FailOn = Literal["warning", "degraded", "unknown"]
 
 
 @with_input_options
@@ -35,7 +36,7 @@ def command(
     intended: Annotated[str | None, typer.Option(metavar="FILE", help="The links as they were planned.")] = None,
     down: Down = None,
     oversubscription: Annotated[float, typer.Option(help="The ratio that the design allows.")] = 1.0,
-    failover: FailoverOption = Failover.host,
+    failover: Failover = "host",
     rule: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Run only this rule. Repeatable.")] = None,
     skip: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Leave this rule out. Repeatable.")] = None,
     fail_on: Annotated[
@@ -46,19 +47,16 @@ def command(
     output: FormatOption = Format.TABLE,
 ) -> None:
     """Check oversubscription, symmetry, cabling, and ECN, PFC and buffer settings."""
-    from dataclasses import replace
-
     from fabricscope.analytics.audit import audit
     from fabricscope.analytics.capacity.settings import Routing
     from fabricscope.cli.designs import audit_subject
-    from fabricscope.config import load_config
 
     if not (math.isfinite(oversubscription) and oversubscription > 0):
         raise InputError("--oversubscription is a ratio above 0: write 2:1 as 2")
     if not (paths or topology or store):
         raise InputError("say what to audit: files, --topology FILE or --store DIR")
-    subject, notes = audit_subject(paths or [], topology, store, intended, inputs.apply(load_config(config).readers))
-    routing = Routing.model_validate({"failover": failover.value})
+    subject, notes = audit_subject(paths or [], topology, store, intended, inputs.load(config).readers)
+    routing = Routing(failover=failover)
     subject = replace(_taken_down(subject, down or []), oversubscription=oversubscription, routing=routing)
     report = audit(subject, rule or (), skip or ())
     _print(report.model_copy(update={"notes": notes + report.notes}), every, output)
@@ -68,8 +66,6 @@ def command(
 
 
 def _taken_down(subject: "Subject", names: list[str]) -> "Subject":
-    from dataclasses import replace
-
     from fabricscope.analytics.capacity.fabric import ports_named
 
     down = ~subject.up
@@ -80,19 +76,17 @@ def _taken_down(subject: "Subject", names: list[str]) -> "Subject":
 
 def _breach(report: "Report", fail_on: FailOn, asked: bool) -> str | None:
     """A gate must not open because nothing could be checked, nor because a rule that was asked for could not be."""
-    bad = [one for one in report.findings if fail_on is not FailOn.warning or one.severity == "warning"]
+    bad = [one for one in report.findings if fail_on != "warning" or one.severity == "warning"]
     if bad:
         return f"{bad[0].rule} at {bad[0].place}" + (f", and {len(bad) - 1:,} more findings" if len(bad) > 1 else "")
     blind = [one.rule for one in report.rules if one.outcome == "not_enough_data"]
     checked = any(one.outcome in ("passed", "findings") for one in report.rules)
-    if blind and (fail_on is FailOn.unknown or asked or not checked):
+    if blind and (fail_on == "unknown" or asked or not checked):
         return f"not enough data for {', '.join(blind)}"
     return None
 
 
 def _print(report: "Report", every: bool, output: Format) -> None:
-    from collections import Counter
-
     from fabricscope.analytics.audit import Finding
 
     if output is Format.JSON:

@@ -4,12 +4,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+import fabricscope
 from fabricscope.cli.incident_report import print_incident
 from fabricscope.cli.output import Format, FormatOption, note, print_json, print_rows, say
 from fabricscope.model.units import SECOND, format_duration, format_time
 
 if TYPE_CHECKING:
-    from fabricscope.analytics.incidents.desk import Incidents
     from fabricscope.analytics.incidents.handling import HandledIncident
 
 command = typer.Typer(no_args_is_help=True, help="List incidents, and acknowledge, annotate or close them.")
@@ -20,12 +20,6 @@ Text = Annotated[str, typer.Argument(metavar="TEXT", help="For whoever reads it 
 By = Annotated[str | None, typer.Option(help="Who you are. By default your login name.", metavar="NAME")]
 
 _COLUMNS = ("id", "status", "severity", "kind", "root", "start_ns", "end_ns", "gpu_hours_lost", "by", "last_note")
-
-
-def _open(store: str) -> "Incidents":
-    from fabricscope.analytics.incidents.desk import incidents
-
-    return incidents(store)
 
 
 def _row(one: "HandledIncident") -> dict[str, Any]:
@@ -60,7 +54,9 @@ def list_incidents(
 
     opened = Store.open(store)
     since_ns = choose(extent_with(opened, opened.incidents()), last, since).start_ns if last or since else None
-    found = _open(store).list(state=state, severity=severity, kind=kind, job=job, device=device, since_ns=since_ns)
+    found = fabricscope.incidents(opened).list(
+        state=state, severity=severity, kind=kind, job=job, device=device, since_ns=since_ns
+    )
     if output is Format.JSON:
         print_json({"incidents": [one.model_dump(mode="json") for one in found]})
     elif output is Format.CSV:
@@ -76,7 +72,7 @@ def list_incidents(
 @command.command()
 def show(incident_id: Id, store: StoreOption, output: FormatOption = Format.TABLE) -> None:
     """Show one with its evidence and its notes."""
-    found = _open(store).show(incident_id)
+    found = fabricscope.incidents(store).show(incident_id)
     if output is not Format.TABLE:
         return _report(found, output, "")
     print_incident(found)
@@ -95,7 +91,11 @@ def ack(
     incident_id: Id, store: StoreOption, text: Text = "", by: By = None, output: FormatOption = Format.TABLE
 ) -> None:
     """Say that you are on it. It alerts again only if it worsens."""
-    _report(_open(store).ack(incident_id, text, by=by), output, "Acknowledged {}. It alerts again only if it worsens.")
+    _report(
+        fabricscope.incidents(store).ack(incident_id, text, by=by),
+        output,
+        "Acknowledged {}. It alerts again only if it worsens.",
+    )
 
 
 @command.command("note")
@@ -103,7 +103,7 @@ def add_note(
     incident_id: Id, text: Text, store: StoreOption, by: By = None, output: FormatOption = Format.TABLE
 ) -> None:
     """Write down what you found or did."""
-    _report(_open(store).note(incident_id, text, by=by), output, "Added the note to {}.")
+    _report(fabricscope.incidents(store).note(incident_id, text, by=by), output, "Added the note to {}.")
 
 
 @command.command()
@@ -116,7 +116,7 @@ def close(
     output: FormatOption = Format.TABLE,
 ) -> None:
     """Say that it is dealt with. A fault that is still there reopens it."""
-    closed = _open(store).close(incident_id, text, by=by, false_alarm=false_alarm)
+    closed = fabricscope.incidents(store).close(incident_id, text, by=by, false_alarm=false_alarm)
     done = "Closed {} as a false alarm." if false_alarm else "Closed {}. It reopens if the fault is still there."
     _report(closed, output, done)
 

@@ -5,6 +5,7 @@ import typer
 
 from fabricscope.cli.input_options import InputOptions, with_input_options
 from fabricscope.cli.output import Format, FormatOption
+from fabricscope.model.errors import InputError
 
 
 @with_input_options
@@ -17,11 +18,9 @@ def command(
 ) -> None:
     """Show what files hold, what is missing from them, and which detectors can run on them."""
     from fabricscope.cli.inspect_report import inspect_inputs, show
-    from fabricscope.config import load_config
     from fabricscope.ingest.readers import open_inputs
-    from fabricscope.model.errors import InputError
 
-    report = inspect_inputs(open_inputs(paths, topology, inputs.apply(load_config(config).readers), assume=True))
+    report = inspect_inputs(open_inputs(paths, topology, inputs.load(config).readers, assume=True))
     show(report, output)
     if not any(file["rows"] for file in report["files"]):
         raise InputError("no rows were read")

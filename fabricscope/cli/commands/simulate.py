@@ -1,13 +1,13 @@
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from enum import StrEnum
+from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from fabricscope.cli.output import Format, FormatOption, print_rows, say
+from fabricscope.cli.output import Format, FormatOption, print_rows, progress_bar, say
 from fabricscope.model.errors import InputError
 from fabricscope.model.units import SECOND, format_duration, parse_duration
 
@@ -16,9 +16,7 @@ if TYPE_CHECKING:
     from fabricscope.synth.simulation import Simulation
 
 
-class Emit(StrEnum):
-    NATIVE = "native"
-    GNMIC = "gnmic"
+Emit = Literal["native", "gnmic"]
 
 
 def command(
@@ -38,7 +36,7 @@ def command(
     ] = None,
     duration: Annotated[str | None, typer.Option(help="Fabric time, such as 90s, or forever.", metavar="TIME")] = None,
     realtime: Annotated[bool, typer.Option("--realtime", help="Start now, and keep pace with the clock.")] = False,
-    emit: Annotated[Emit, typer.Option(help="Switch counters as tables, or as gnmic's events.")] = Emit.NATIVE,
+    emit: Annotated[Emit, typer.Option(help="Switch counters as tables, or as gnmic's events.")] = "native",
     config: Annotated[Path | None, typer.Option(help="Kafka and reader settings, in YAML.", metavar="FILE")] = None,
     listing: Annotated[bool, typer.Option("--list", help="List the built-in scenarios.")] = False,
     output: FormatOption = Format.TABLE,
@@ -61,7 +59,7 @@ def command(
     loaded = load_scenario(scenario, read_table, preset=preset, telemetry=telemetry, overrides=overrides)
     simulation = Simulation(loaded, seed, time.time_ns() // SECOND * SECOND if realtime else None, duration_ns)
     with ExitStack() as stack:
-        _run(simulation, open_sinks(stack, simulation, out, kafka, config, emit is Emit.GNMIC), realtime)
+        _run(simulation, open_sinks(stack, simulation, out, kafka, config, emit == "gnmic"), realtime)
     _report(simulation, " and ".join(str(place) for place in (out, kafka) if place), output)
 
 
@@ -75,32 +73,24 @@ def _list(output: Format) -> None:
 
 
 def _run(simulation: "Simulation", sinks: list[Callable[["Batch"], None]], realtime: bool) -> None:
-    from rich.console import Console
-    from rich.progress import Progress
-
     from fabricscope.synth.simulation import FOREVER
 
     for sink in sinks:
         sink(simulation.static)
     step = simulation.comfortable_step_ns
     step = min(step, SECOND) if realtime else step
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task(
-            "Starting", total=None if simulation.duration_ns == FOREVER else simulation.duration_ns
-        )
+    total = None if simulation.duration_ns == FOREVER else simulation.duration_ns
+    with progress_bar("Starting") as progress:
         while not simulation.done:
             batch = simulation.advance(step)
             if realtime:
                 time.sleep(max(0, simulation.now_ns - time.time_ns()) / SECOND)
             for sink in sinks:
                 sink(batch)
-            progress.update(task, completed=simulation.elapsed_ns, description=format_duration(simulation.elapsed_ns))
+            progress(simulation.elapsed_ns, total, format_duration(simulation.elapsed_ns))
 
 
 def _report(simulation: "Simulation", where: str, output: Format) -> None:
-    from dataclasses import asdict
-
     columns = ["kind", "device", "port", "job", "ranks", "plane", "start_ns", "end_ns"]
     rows = [asdict(fault) for fault in simulation.truth]
     if output is Format.TABLE:

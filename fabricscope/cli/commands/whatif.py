@@ -2,14 +2,14 @@
 
 import math
 import time
-from enum import StrEnum
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from fabricscope.cli.output import Format, FormatOption, note
-from fabricscope.cli.planning_options import Down, Failover, FailoverOption, From, Last, To
+from fabricscope.cli.planning_options import Down, Failover, From, Last, To
 from fabricscope.model.errors import InputError
 
 if TYPE_CHECKING:
@@ -17,9 +17,9 @@ if TYPE_CHECKING:
     from fabricscope.analytics.capacity.study import Study
 
 _DEMAND, _ROUTING, _REPORT = "Demand", "Routing", "Report"
-Split = StrEnum("Split", ["equal", "weighted", "adaptive", "hashed"])
-Links = StrEnum("Links", ["all", "fabric"])
-Order = StrEnum("Order", ["harm", "load", "lost", "slowdown"])
+Split = Literal["equal", "weighted", "adaptive", "hashed"]
+Links = Literal["all", "fabric"]
+Order = Literal["harm", "load", "lost", "slowdown"]
 
 
 def command(
@@ -50,8 +50,8 @@ def command(
     end: To = None,
     routing: Annotated[
         Split, typer.Option(help="How traffic splits over shortest paths.", rich_help_panel=_ROUTING)
-    ] = Split.equal,
-    failover: FailoverOption = Failover.host,
+    ] = "equal",
+    failover: Failover = "host",
     flows: Annotated[
         int | None,
         typer.Option(
@@ -77,31 +77,29 @@ def command(
         typer.Option(
             help="What a ranking is ordered by. Harm is jobs stopped, traffic lost, then load.", rich_help_panel=_REPORT
         ),
-    ] = Order.harm,
+    ] = "harm",
     every: Annotated[
         bool, typer.Option("--all", help="List every link or failure, not only the worst.", rich_help_panel=_REPORT)
     ] = False,
     output: FormatOption = Format.TABLE,
 ) -> None:
     """Load after failures. With none named, rank all single failures."""
-    from dataclasses import replace
-
     from fabricscope.analytics.capacity.settings import Routing
     from fabricscope.cli.whatif_report import print_load, print_ranking
     from fabricscope.model.settings import validate
 
     if max_utilization is not None and not (math.isfinite(max_utilization) and 0 < max_utilization <= 10):
         raise InputError("--max-utilization is a share of line rate, above 0 and at most 10: write 90% as 0.9")
-    if flows is not None and routing is not Split.hashed:
+    if flows is not None and routing != "hashed":
         raise InputError("--flows goes with --routing hashed")
-    chosen = {"split": routing.value, "failover": failover.value} | ({} if flows is None else {"flows": flows})
+    chosen = {"split": routing, "failover": failover} | ({} if flows is None else {"flows": flows})
     study = _study(topology, demand, load, store, (last, start, end), validate(Routing, chosen, "whatif"))
-    fabric_only = study.fabric_only if links is None else links is Links.fabric
+    fabric_only = study.fabric_only if links is None else links == "fabric"
     study = replace(study, fabric=study.fabric.without(down or ()), fabric_only=fabric_only)
     if fail or fail_plane:
         breach = print_load(study, fail or [], fail_plane or [], max_utilization, every, output)
     else:
-        breach = print_ranking(study, sort.value, max_utilization, every, output)
+        breach = print_ranking(study, sort, max_utilization, every, output)
     if breach:
         note(f"gate failed: {breach}")
         raise typer.Exit(1)

@@ -28,10 +28,8 @@ def command(
     """Say why a job was slow, hung or died, from its logs, a store or both."""
     from fabricscope.batch.why import why_from
     from fabricscope.cli.why_report import print_answer
-    from fabricscope.config import load_config
 
-    settings = load_config(config)
-    settings = settings.model_copy(update={"readers": inputs.apply(settings.readers)})
+    settings = inputs.load(config)
     with progress_bar("Reading") as progress:
         answer = why_from(paths or [], store, job, topology, settings, progress)
     for line in answer.notes:
