@@ -6,9 +6,10 @@ import pkgutil
 import signal
 import sys
 from importlib.metadata import version
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperOption
 
 from fabricscope.cli import commands
 from fabricscope.model.errors import FabricscopeError
@@ -45,12 +46,23 @@ def build_app(only: str | None = None) -> typer.Typer:
     return app
 
 
+def _show_flags_bare(command: Any) -> None:
+    """Typer's help puts `<bool>` after a flag, as if it took a value."""
+    for parameter in command.get_params(typer.Context(command)):
+        if isinstance(parameter, TyperOption) and parameter.is_flag:
+            parameter.metavar = ""
+    for below in getattr(command, "commands", {}).values():
+        _show_flags_bare(below)
+
+
 def main() -> None:
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
     # A stop from a supervisor unwinds as Ctrl-C does, so that child processes and temporary files go too.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        build_app(sys.argv[1] if len(sys.argv) > 1 else None)(prog_name="fabricscope")
+        command = typer.main.get_command(build_app(sys.argv[1] if len(sys.argv) > 1 else None))
+        _show_flags_bare(command)
+        command(prog_name="fabricscope")
     except (FabricscopeError, OSError) as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(BAD_INPUT)

@@ -112,3 +112,10 @@ def test_simulate_does_not_write_into_a_users_capture(tmp_path):
 def test_columns_that_are_not_read_are_named(tmp_path):
     (tmp_path / "queues.csv").write_text(f"ts_ns,device,port,queue,tx_bytes,paws\n{17 * 10**17},leaf0,p1,3,0,0\n")
     assert any("not read: paws" in note for note in fabricscope.analyze(tmp_path).notes)
+
+
+@pytest.mark.parametrize("words", [(), ("incidents", "close")])
+def test_help_shows_no_value_after_a_flag(words):
+    shown = cli(*words, "--help").stdout
+    assert "--help" in shown
+    assert "<bool>" not in shown
