@@ -21,6 +21,7 @@ from fabricscope.analytics.capacity.workload.telemetry import link_states
 from fabricscope.ingest.store import Store
 from fabricscope.model.errors import InputError
 from fabricscope.model.tables import SWITCH_SETTINGS
+from fabricscope.model.text import plural
 
 Rule = Callable[[Subject], Verdict]
 
@@ -74,7 +75,7 @@ def _verdict(name: str, subject: Subject) -> Verdict:
         return Verdict(lacking=NO_SETTINGS)
     verdict = _CONFIGURATION[name](subject)
     if subject.unconfigured:
-        gap = f"{len(subject.unconfigured):,} switches have no settings, {subject.unconfigured[0]} among them"
+        gap = f"{plural(len(subject.unconfigured), 'switch', 'have')} no settings, {subject.unconfigured[0]} among them"
         return Verdict(verdict.faults, "; ".join(filter(None, [verdict.lacking, gap])))
     return verdict
 

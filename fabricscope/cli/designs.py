@@ -10,6 +10,7 @@ from fabricscope.ingest.store import Store
 from fabricscope.model.errors import InputError
 from fabricscope.model.schema import Batch, concat
 from fabricscope.model.tables import DEVICES, LINKS, SWITCH_SETTINGS
+from fabricscope.model.text import plural
 from fabricscope.model.topology import Topology
 
 if TYPE_CHECKING:
@@ -66,7 +67,9 @@ def audit_subject(
         inputs = open_inputs(paths, design_file, settings)
         for report in inputs.reports:
             if report.rejected and report.rows.keys() & set(_DESCRIBING):
-                raise InputError(f"{report.source}: {report.rejected:,} bad rows, the first at {report.first_reject}")
+                raise InputError(
+                    f"{report.source}: {plural(report.rejected, 'bad row')}, the first at {report.first_reject}"
+                )
         sources.append(inputs.static)
         notes = inputs.notes
     tables = concat(sources)

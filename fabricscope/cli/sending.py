@@ -24,7 +24,7 @@ from fabricscope.ingest.wire import Publisher, Topics
 from fabricscope.model.errors import InputError
 from fabricscope.model.schema import Batch
 from fabricscope.model.tables import DEVICES, EVENTS, LINKS, REJECTS
-from fabricscope.model.text import plural
+from fabricscope.model.text import plural, rows_by_table
 
 
 def follow(
@@ -93,8 +93,7 @@ def _sum_up(rows: dict[str, int], kafka: str) -> None:
     sent = dict(rows)
     if rejected := sent.pop(REJECTS.name, 0):
         note(f"Sent as rejects, each with its reason: {rejected:,}. The store's rejects table will have them.")
-    tables = ", ".join(f"{count:,} {name}" for name, count in sent.items())
-    say(f"Sent {sum(sent.values()):,} rows to {kafka}{': ' if sent else ''}{tables}.")
+    say(f"Sent {plural(sum(sent.values()), 'row')} to {kafka}{': ' if sent else ''}{rows_by_table(sent)}.")
 
 
 def _require_agreement(opened: Inputs) -> None:

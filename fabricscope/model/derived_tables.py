@@ -1,12 +1,12 @@
 """The tables that fabricscope works out, and how everything is laid out in a store."""
 
-import re
 from dataclasses import dataclass, replace
 
 import polars as pl
 
 from fabricscope.model.schema import BOOLEAN, FLOAT, INTEGER, TEXT, Column, Table
 from fabricscope.model.tables import EPOCH, PORTS, QUEUES, REJECTS, SIGNALS, TABLES
+from fabricscope.model.text import singular
 
 _INTERVAL = Column("interval_ns", INTEGER, "Measured time since the previous sample", unit="ns")
 _RESET = Column("reset", BOOLEAN, "A counter fell or leapt beyond line rate, so it gives no rate in this row")
@@ -22,7 +22,7 @@ _FIRST = (
 def _rates(of: Table) -> Table:
     keys, rates = [one for one in of.columns if one.role == "key"], [one.rate for one in SIGNALS[of.name] if one.rate]
     rates.sort(key=lambda column: _FIRST.index(column.name) if column.name in _FIRST else len(_FIRST))
-    thing = re.sub("s$", "", of.name.replace("ies", "y"))
+    thing = singular(of.name)
     description = f"What each {thing} did since its previous sample. Empty means unknown."
     return replace(of, name=f"{thing}_rates", description=description, columns=(*keys, _INTERVAL, *rates, _RESET))
 

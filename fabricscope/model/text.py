@@ -4,12 +4,27 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+_OF_ONE = {"have": "has", "do": "does", "lack": "lacks", "join": "joins", "are": "is", "were": "was"}
 
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('ch') else 's'}"
+
+def plural(count: int, noun: str, verb: str = "") -> str:
+    """`1 link has`, or `3 links have`."""
+    if count == 1:
+        return f"1 {noun} {_OF_ONE.get(verb, verb)}".rstrip()
+    return f"{count:,} {noun}{'es' if noun.endswith('ch') else 's'} {verb}".rstrip()
+
+
+def singular(table: str) -> str:
+    """What one row of a table is called."""
+    return table.replace("ies", "y").removesuffix("s")
+
+
+def rows_by_table(counts: Mapping[str, int]) -> str:
+    """`1 link, 24 queues`."""
+    return ", ".join(f"{count:,} {singular(table) if count == 1 else table}" for table, count in counts.items())
 
 
 def capitalised(text: str) -> str:

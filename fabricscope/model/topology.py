@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from fabricscope.model.errors import InputError
 from fabricscope.model.keys import ABSENT, KeyIndex, by_group
 from fabricscope.model.tables import DEVICES, LINKS, ROLES
-from fabricscope.model.text import listed
+from fabricscope.model.text import listed, plural
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
@@ -234,7 +234,7 @@ def _tiers(devices: pl.DataFrame, port_device: Ints) -> tuple[Ints, list[str]]:
     from_graph = int((tier < 0).sum())
     from_names = found["given"].null_count() - from_graph
     notes = [
-        f"No role was given for {count} devices, so it was taken from {source}."
+        f"No role was given for {plural(count, 'device')}, so it was taken from {source}."
         for count, source in ((from_names, "their names"), (from_graph, "their place in the graph"))
         if count
     ]

@@ -25,6 +25,7 @@ from fabricscope.ingest.validation.conflicts import cabling_conflict
 from fabricscope.model.errors import FabricscopeError, InputError
 from fabricscope.model.schema import Batch, Table, concat
 from fabricscope.model.tables import DEVICES, LINKS, REJECTS, TABLES
+from fabricscope.model.text import plural
 
 _MOST_REJECTS = 200_000
 
@@ -76,9 +77,8 @@ class Inputs:
         notes = [*self._session.notes, *self.sifter.counters.notes]
         if matched := self._names.matched:
             name, known = min(matched.items())
-            notes.append(
-                f"{len(matched)} names were matched to the topology by their likeness, such as {name} to {known}."
-            )
+            some = plural(len(matched), "name", "were")
+            notes.append(f"{some} matched to the topology by likeness, such as {name} to {known}.")
         if self._n_rejects > _MOST_REJECTS:
             notes.append(f"Only about the first {_MOST_REJECTS:,} of {self._n_rejects:,} rejects were kept.")
         return notes
@@ -315,7 +315,7 @@ def read_table(path: Path | str, name: str, settings: ReaderSettings | None = No
     inputs.open([Path(path)], table=TABLES[name])
     for report in inputs.reports:
         if report.rejected and report.rows.keys() & {name, DEVICES.name}:
-            more = f" ({report.rejected - 1} more rows are bad)" if report.rejected > 1 else ""
+            more = f" ({plural(report.rejected - 1, 'more row', 'are')} bad)" if report.rejected > 1 else ""
             raise InputError(f"{report.source}, {place_of_reject(report)}{more}")
     if name not in inputs.static:
         raise InputError(f"{path}: it holds no {name}; {name} has the columns {', '.join(TABLES[name].schema)}")

@@ -227,7 +227,7 @@ def test_send_publishes_a_capture_with_its_topology(kafka, kafka_settings, tmp_p
     (tmp_path / "links.csv").write_text("a_device,a_port,b_device,b_port\nleaf0,0,leaf1,0\nleaf2,,leaf3,0\n")
     (tmp_path / "config.yaml").write_text(f"kafka: {{topic_prefix: {kafka_settings.topic_prefix}, partitions: 3}}")
     done = cli("send", capture, "--kafka", kafka, "--topology", "links.csv", "--config", "config.yaml", cwd=tmp_path)
-    assert "1 links, 24 queues" in done.stdout
+    assert "1 link, 24 queues" in done.stdout
     assert "Sent as rejects, each with its reason: 1." in done.stderr
 
     topics, rows = Topics(kafka_settings), {}

@@ -2,7 +2,7 @@ import polars as pl
 import pytest
 
 from fabricscope.model.errors import InputError
-from fabricscope.model.text import to_csv
+from fabricscope.model.text import plural, rows_by_table, to_csv
 from fabricscope.model.topology import Topology
 from fabricscope.model.units import format_duration, parse_duration
 from fabricscope.synth.hops import hops_to
@@ -49,3 +49,8 @@ def test_hosts_do_not_forward():
 
 def test_text_is_no_formula_in_csv_and_numbers_stay_numbers():
     assert to_csv(["name", "n"], [["=1+1", -2]]) == "name,n\n'=1+1,-2\n"
+
+
+def test_one_of_something_is_not_plural():
+    assert rows_by_table({"events": 1, "priorities": 1, "queues": 2000}) == "1 event, 1 priority, 2,000 queues"
+    assert [plural(count, "switch", "have") for count in (1, 2)] == ["1 switch has", "2 switches have"]

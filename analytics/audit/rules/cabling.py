@@ -5,6 +5,7 @@ import polars as pl
 
 from fabricscope.analytics.audit.finding import Fault, Verdict
 from fabricscope.analytics.audit.subject import Subject
+from fabricscope.model.text import plural
 from fabricscope.model.topology import Topology
 
 
@@ -39,12 +40,8 @@ def check(subject: Subject) -> Verdict:
         for end, peer in unplanned.unique("link", keep="first", maintain_order=True).select("end", "peer").iter_rows()
     ]
     unseen = links.filter(absent & ~pl.col("surveyed"))["end"]
-    lacking = (
-        f"{len(unseen):,} planned links, {unseen[0]} among them, join devices that were barely observed"
-        if len(unseen)
-        else ""
-    )
-    return Verdict(faults, lacking)
+    which = plural(len(unseen), "planned link", "join")
+    return Verdict(faults, f"{which} devices that were barely observed, such as {unseen[0]}" if len(unseen) else "")
 
 
 def _ends(topology: Topology) -> pl.DataFrame:

@@ -5,6 +5,7 @@ import polars as pl
 from fabricscope.analytics.audit.finding import Fault, Verdict
 from fabricscope.analytics.audit.rules.uplinks import down_or_slow, unknown_speeds
 from fabricscope.analytics.audit.subject import Subject, usual
+from fabricscope.model.text import plural
 
 _NO_HOSTS = "no link to a host is known"
 
@@ -72,5 +73,5 @@ def rails(subject: Subject) -> Verdict:
     ]
     unknown = judged.filter(pl.col("wanted").is_null() & pl.col("found").is_not_null())["device"]
     return Verdict(
-        faults, f"{unknown.n_unique():,} hosts have no rail, {unknown[0]} among them" if len(unknown) else ""
+        faults, f"{plural(unknown.n_unique(), 'host', 'have')} no rail, {unknown[0]} among them" if len(unknown) else ""
     )

@@ -4,6 +4,7 @@ import polars as pl
 
 from fabricscope.analytics.audit.finding import Verdict, place_of
 from fabricscope.analytics.audit.subject import Subject
+from fabricscope.model.text import plural
 
 
 def lossless_queues(subject: Subject) -> tuple[pl.DataFrame, Verdict | None]:
@@ -21,6 +22,7 @@ def unchecked(subject: Subject, queues: pl.DataFrame, what: str) -> str:
     """What to say of these lossless queues, which lack `what`, and of switches that do not say which are lossless."""
     if queues.height:
         device, port, queue = queues.select("device", "port", "queue").row(0)
-        return f"{queues.height:,} lossless queues lack {what}, such as {place_of(device, [port], queue)}"
+        return f"{plural(queues.height, 'lossless queue', 'lack')} {what}, such as {place_of(device, [port], queue)}"
     silent = subject.queues.filter(pl.col("pfc").is_null().all().over("device"))["device"]
-    return f"{silent.n_unique():,} switches do not say which queues use PFC, such as {silent[0]}" if len(silent) else ""
+    who = plural(silent.n_unique(), "switch", "do")
+    return f"{who} not say which queues use PFC, such as {silent[0]}" if len(silent) else ""

@@ -7,6 +7,7 @@ import polars as pl
 from fabricscope.analytics.audit.finding import Fault, Verdict
 from fabricscope.analytics.audit.rules.uplinks import without_uplinks
 from fabricscope.analytics.audit.subject import Subject
+from fabricscope.model.text import plural
 
 WARNING_ABOVE = 3.0
 _ROUNDING = 1 + 1e-6
@@ -65,7 +66,5 @@ def check(subject: Subject) -> Verdict:
         if (severity := severity_of(below, above, subject.oversubscription))
     ]
     unknown = switches.filter("unknown")["device"]
-    return Verdict(
-        faults,
-        f"{len(unknown):,} switches have links of no known speed, {unknown[0]} among them" if len(unknown) else "",
-    )
+    who = plural(len(unknown), "switch", "have")
+    return Verdict(faults, f"{who} links of no known speed, {unknown[0]} among them" if len(unknown) else "")

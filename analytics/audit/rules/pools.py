@@ -4,7 +4,7 @@ import polars as pl
 
 from fabricscope.analytics.audit.finding import Fault, Verdict
 from fabricscope.analytics.audit.subject import Subject
-from fabricscope.model.text import listed
+from fabricscope.model.text import listed, plural
 
 _TRAINING = "(?i)train|gradient|collective"
 # Congestion notifications are part of the training traffic's own control loop, and tiny.
@@ -51,5 +51,5 @@ def check(subject: Subject) -> Verdict:
     ]
     contested = pl.col("queue").n_unique().over("device") > 1
     unknown = classes.filter(pl.col("pool").is_null() & (contested | pl.col("queue").is_null()))["device"]
-    lacking = f"{unknown.n_unique():,} switches have classes with no pool, such as {unknown[0]}" if len(unknown) else ""
-    return Verdict(faults, lacking)
+    who = plural(unknown.n_unique(), "switch", "have")
+    return Verdict(faults, f"{who} classes with no pool, such as {unknown[0]}" if len(unknown) else "")

@@ -7,7 +7,7 @@ import polars as pl
 from fabricscope.analytics.audit.finding import Fault, Verdict
 from fabricscope.analytics.audit.subject import Subject, usual
 from fabricscope.model.islands import components
-from fabricscope.model.text import listed
+from fabricscope.model.text import listed, plural
 
 _PEERS = ("height", "plane", "site")
 
@@ -34,7 +34,7 @@ def without_uplinks(subject: Subject) -> Verdict:
 
 def unknown_speeds(ports: pl.DataFrame) -> str:
     unknown = ports.filter(pl.col("up") & pl.col("gbps").is_null())
-    return f"{unknown.height:,} links have no known speed" if unknown.height else ""
+    return f"{plural(unknown.height, 'link', 'have')} no known speed" if unknown.height else ""
 
 
 def down_or_slow(ports: pl.DataFrame, *peers: str) -> list[Fault]:
@@ -68,7 +68,7 @@ def _too_few(subject: Subject) -> list[Fault]:
         Fault(
             "degraded" if found else "warning",
             device,
-            f"{expected} uplinks, like its peers",
+            f"{plural(expected, 'uplink')}, like its peers",
             str(found),
             "Cable the rest.",
         )

@@ -7,6 +7,7 @@ from fabricscope.cli.allocators import keep_freed_memory
 from fabricscope.cli.incident_report import print_incident
 from fabricscope.cli.input_options import InputOptions, with_input_options
 from fabricscope.cli.output import Format, FormatOption, note, print_json, print_rows, progress_bar, say
+from fabricscope.model.text import rows_by_table
 from fabricscope.model.units import format_bytes, format_duration
 
 if TYPE_CHECKING:
@@ -63,7 +64,7 @@ def _print_notes(analysis: "Analysis", kept: bool) -> None:
 
 
 def _print_report(analysis: "Analysis") -> None:
-    read = ", ".join(f"{count:,} {name}" for name, count in analysis.rows.items() if name != "rejects")
+    read = rows_by_table({name: count for name, count in analysis.rows.items() if name != "rejects"})
     say(f"Rows read: {read}.")
     idle = [name for name, outcome in analysis.detectors.items() if outcome == "not_enough_data"]
     if analysis.bandwidth_tests:

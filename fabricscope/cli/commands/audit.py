@@ -12,6 +12,7 @@ from fabricscope.cli.input_options import InputOptions, with_input_options
 from fabricscope.cli.output import Format, FormatOption, note, print_json, print_rows, say
 from fabricscope.cli.planning_options import Down, Failover
 from fabricscope.model.errors import InputError
+from fabricscope.model.text import plural
 
 if TYPE_CHECKING:
     from fabricscope.analytics.audit import Report, Subject
@@ -78,7 +79,9 @@ def _breach(report: "Report", fail_on: FailOn, asked: bool) -> str | None:
     """A gate must not open because nothing could be checked, nor because a rule that was asked for could not be."""
     bad = [one for one in report.findings if fail_on != "warning" or one.severity == "warning"]
     if bad:
-        return f"{bad[0].rule} at {bad[0].place}" + (f", and {len(bad) - 1:,} more findings" if len(bad) > 1 else "")
+        return f"{bad[0].rule} at {bad[0].place}" + (
+            f", and {plural(len(bad) - 1, 'more finding')}" if len(bad) > 1 else ""
+        )
     blind = [one.rule for one in report.rules if one.outcome == "not_enough_data"]
     checked = any(one.outcome in ("passed", "findings") for one in report.rules)
     if blind and (fail_on == "unknown" or asked or not checked):

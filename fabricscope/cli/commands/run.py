@@ -11,6 +11,7 @@ from fabricscope.cli.allocators import keep_freed_memory
 from fabricscope.cli.output import note
 from fabricscope.model.errors import InputError
 from fabricscope.model.status import Role
+from fabricscope.model.text import rows_by_table
 from fabricscope.model.units import parse_duration
 
 if TYPE_CHECKING:
@@ -85,7 +86,7 @@ def command(
         sys.setswitchinterval(0.0005)
         with stop_on_signal() as stop:
             service.run(stop, lambda: idle_ns)
-    read = ", ".join(f"{count:,} {name}" for name, count in service.tally.rows.items() if count)
+    read = rows_by_table({name: count for name, count in service.tally.rows.items() if count})
     if role is not Role.CORRELATOR:
         note(f"Rows read: {read or 'none'}.")
     if late := service.tally.late_rows:
