@@ -11,6 +11,10 @@ import polars as pl
 import pytest
 
 import fabricscope
+from fabricscope.ingest.readers import ReaderSettings
+from fabricscope.ingest.readers.prometheus.assembly import assembler_of
+from fabricscope.ingest.readers.prometheus.selectors import selectors_for
+from fabricscope.ingest.readers.reading import Session
 from fabricscope.model.errors import FabricscopeError
 from tests.environment import REPOSITORY, require
 from tests.readers.harness import SECOND, T0, read, write
@@ -97,6 +101,16 @@ def test_secrets_and_a_private_ca(tmp_path, monkeypatch):
     assert sent == [("Bearer s3", "east")] * 2 + [("Basic dTpzMw==", None)] * 2
     with pytest.raises(FabricscopeError, match="keep credentials out of the URL"):
         read("http://user:hunter2@127.0.0.1:1")
+
+
+@pytest.mark.parametrize("label", ["Hostname", "ifDescr", "gpu_id", "port_name"])
+def test_a_query_is_split_by_any_label_of_an_exporter_or_of_ones_own_rule(label):
+    assembler = assembler_of(Session(ReaderSettings(paths=OWN_RULES), print))
+    (whole,) = selectors_for(["acme_paused_us"], assembler, None)
+    known, rest = whole.split(lambda asked: ["a", "b"] if asked == label else [])
+    assert str(known) == f'{{{label}=~"a|b",__name__=~"acme_paused_us"}}'
+    assert str(rest) == f'{{__name__=~"acme_paused_us",{label}!~"a|b"}}'
+    assert rest.split(lambda asked: ["a", "b"] if asked == label else []) == []
 
 
 def storm(interval_ns):

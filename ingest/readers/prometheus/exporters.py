@@ -63,7 +63,10 @@ class Exporters:
         rules = (*extra, *built_in_rules())
         self._counters = [plain(rule.path) for rule in rules if not rule.path.startswith("/")]
         self._find = lru_cache(_REMEMBERED)(PathMap(extra).find)
-        self._guesses = lru_cache(_REMEMBERED)(GnmiNames(rules).guesses)
+        gnmi = GnmiNames(rules)
+        self._guesses = lru_cache(_REMEMBERED)(gnmi.guesses)
+        self.place_labels = tuple(dict.fromkeys(["source", *_place_labels(), *gnmi.keys]))
+        """The labels that say where a series is from. Those of devices come first."""
         self._entries = lru_cache(_REMEMBERED)(self._entries_for)
 
     def wants(self, metric: str) -> Literal["all", "streamed"] | None:
@@ -123,6 +126,14 @@ class Exporters:
             return any(counter.startswith(plain(known)) for counter in self._counters)
         target = self._find(known, ("port", "queue", "gpu"))
         return target is not None and not target.rule.path.startswith("/")
+
+
+def _place_labels() -> Iterator[str]:
+    for exporter in built_in_exporters():
+        yield from exporter.device
+    for exporter in built_in_exporters():
+        fields = _FIELD.findall("".join(exporter.tags.get("port") or exporter.tags["gpu"]))
+        yield from (name for name in fields if name not in exporter.metrics.groupindex)
 
 
 def _filled(templates: Sequence[str], fields: Labels) -> Iterator[str]:

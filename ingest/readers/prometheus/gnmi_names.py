@@ -37,6 +37,8 @@ class GnmiNames:
     def __init__(self, rules: Sequence[PathRule]) -> None:
         paths = (split_path(rule.path) for rule in rules if rule.path.startswith("/"))
         self._patterns = [_pattern(elements) for elements in paths if elements]
+        self.keys = [key for pattern in self._patterns for key in pattern.keys]
+        """The labels that hold the keys of the paths' lists."""
 
     def guesses(self, metric: str) -> list[Guess]:
         """The one that accounts for most of the name comes first."""

@@ -9,11 +9,6 @@ from fabricscope.ingest.readers.prometheus.assembly import Assembler
 from fabricscope.ingest.readers.schedulers.pods import POD_METRICS
 
 _QUERIES = 12
-# Labels with many values, of which a series has one.
-_SPLIT_BY = (
-    *("source", "instance", "node", "kubernetes_node", "host", "hostname", "Hostname", "guid", "pod"),
-    *("interface_name", "interface_interface_id", "ifName", "device", "port"),
-)
 
 
 @dataclass(frozen=True)
@@ -21,7 +16,9 @@ class Selector:
     """The series whose `label` has one of the `values`, and which pass the other matchers."""
 
     values: tuple[str, ...]
-    matchers: tuple[str, ...] = ()
+    matchers: tuple[str, ...]
+    split_by: tuple[str, ...]
+    """The labels that have not divided it yet."""
     label: str = "__name__"
 
     def __str__(self) -> str:
@@ -32,14 +29,15 @@ class Selector:
         if len(self.values) > 1:
             half = len(self.values) // 2
             return [replace(self, values=self.values[:half]), replace(self, values=self.values[half:])]
-        for label in _SPLIT_BY[_SPLIT_BY.index(self.label) + 1 if self.label in _SPLIT_BY else 0 :]:
-            if any(matcher.startswith(f"{label}!~") for matcher in self.matchers):
-                continue
+        for label in self.split_by:
             if values := tuple(values_of(label)):
-                own = _one_of(self.label, "=~", self.values)
+                own, others = (
+                    _one_of(self.label, "=~", self.values),
+                    tuple(one for one in self.split_by if one != label),
+                )
                 # The rest are the series that lack the label, or that begin later.
-                rest = replace(self, matchers=(*self.matchers, _one_of(label, "!~", values)))
-                return [Selector(values, (own, *self.matchers), label), rest]
+                rest = replace(self, matchers=(*self.matchers, _one_of(label, "!~", values)), split_by=others)
+                return [Selector(values, (own, *self.matchers), others, label), rest]
         return []
 
 
@@ -50,8 +48,9 @@ def selectors_for(metrics: Iterable[str], assembler: Assembler, match: str | Non
         narrowing = 'source!=""' if assembler.exporters.wants(metric) == "streamed" else POD_METRICS.get(metric)
         matchers = (narrowing, match and match.strip().strip("{},"))
         groups.setdefault(tuple(filter(None, matchers)), []).append(metric)
+    split_by = (*assembler.exporters.place_labels, "pod")
     return [
-        Selector(tuple(names[start::_QUERIES]), matchers)
+        Selector(tuple(names[start::_QUERIES]), matchers, split_by)
         for matchers, names in groups.items()
         for start in range(min(_QUERIES, len(names)))
     ]
