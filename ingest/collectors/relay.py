@@ -27,7 +27,7 @@ from fabricscope.ingest.wire import Publisher, Topics
 from fabricscope.model.derived_tables import INCIDENT_LOG
 from fabricscope.model.errors import FabricscopeError, InputError, UnavailableError
 from fabricscope.model.schema import Batch, concat
-from fabricscope.model.tables import LINKS, REJECTS
+from fabricscope.model.tables import DEVICES, LINKS, REJECTS
 
 _POLL_S = 0.1
 # While rows wait for another relay, whose cursor comes through the store and so does not end a poll.
@@ -64,7 +64,7 @@ class Relay:
         self._transport, self._kafka, self._readers = transport, kafka, readers
         self._store, self._member, self._topics = store, member, readers.topics if relay_topics else ()
         self._scraper = Scraper(readers)
-        self._names, self._links_version = Names(readers.aliases), None
+        self._names, self._versions = Names(readers.aliases), list[int | None]()
         self._sources: dict[Partition, Foreign] = {}
         self._partitions: set[Partition] = set()
         self._peers = Peers(store)
@@ -236,9 +236,9 @@ class Relay:
         if time.monotonic() - self._followed_at < SAVE_EVERY_S / 4:
             return
         self._followed_at = time.monotonic()
-        if (version := self._store.version(LINKS.name)) != self._links_version:
-            self._links_version = version  # type: ignore[assignment]
-            self._names.know(self._store.read(LINKS.name))
+        if (versions := [self._store.version(table.name) for table in (LINKS, DEVICES)]) != self._versions:
+            self._versions = versions
+            self._names.know(self._store.read(LINKS.name), self._store.read(DEVICES.name))
 
     def _publish(self, publisher: Publisher) -> None:
         if rows := concat(self._released):

@@ -86,6 +86,16 @@ def test_every_streamed_format_shares_a_topic_with_bad_messages(log, tmp_path, p
     assert rows["rejects"].select("source", "position").rows() == [("telemetry[0]", "1"), ("telemetry[0]", "4")]
 
 
+def test_a_servers_port_goes_to_the_nic_that_devices_gives_it(log, tmp_path, published):
+    cable = {"a_device": "adapter7", "a_port": "ens1f0", "b_device": "leaf1", "b_port": "p1"}
+    store = Store.create(tmp_path / "store")
+    for name, row in (("links", cable), ("devices", {"device": "adapter7", "node": "gpu01"})):
+        store.upsert(name, TABLES[name].complete(pl.DataFrame([row])))
+    produce(log, "telemetry", 1, [(0, octets(1, port="ens1f0", source="gpu01"))])
+    drain(log, tmp_path)
+    assert concat(published)["ports"]["device", "port"].rows() == [("adapter7", "ens1f0")]
+
+
 def test_a_restart_carries_on_from_the_saved_offsets(log, tmp_path, published):
     for value in (1, 2):
         produce(log, "telemetry", 2, [(value % 2, octets(value, T0 + value))])
