@@ -2,6 +2,7 @@
 
 import difflib
 import os
+from importlib.resources import files
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -82,6 +83,11 @@ def parse_yaml(text: str, source: str) -> Any:
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise InputError(f"{source}: not valid YAML: {error}") from None
     return {} if document is None else document
+
+
+def packaged_yaml(package: str, name: str) -> Any:
+    """One of our own files. The loader in C takes a tenth of the time, which every start pays."""
+    return yaml.load(files(package).joinpath(name).read_bytes(), yaml.CSafeLoader)
 
 
 def _explain(model: type[BaseModel], problem: Any) -> str:

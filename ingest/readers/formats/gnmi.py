@@ -21,7 +21,7 @@ def notification(
     reading: InputReading, source: object, stamp: object, tags: dict[str, Any], values: dict[str, Any]
 ) -> None:
     """Leaves by path, with the keys of their lists as tags."""
-    device = reading.detail("device", _host(source) if isinstance(source, str) else None)
+    device = reading.detail("device", without_port(source) if isinstance(source, str) else None)
     ts_ns = reading.time(stamp)
     if not any(map(_kind, values)):
         reading.counters(device, ts_ns, tags, values)
@@ -55,8 +55,7 @@ def flatten(reading: InputReading, path: str, value: Any, depth: int = 0) -> dic
 
 
 @lru_cache(maxsize=65536)
-def _host(source: str) -> str:
-    """Without the gNMI port."""
+def without_port(source: str) -> str:
     match = re.fullmatch(r"\[(.+)\](?::\d+)?|([^:]+):\d+", source)
     return (match[1] or match[2]) if match else source
 

@@ -121,10 +121,9 @@ def _job_ranks(job: str, members: list[_Member], notes: list[str]) -> dict[_Memb
         by_communicator[member.communicator][gpu[member]] = member.rank
     gpus = set(gpu.values())
     ranks = next((own for own in by_communicator.values() if len(own) == len(set(own.values())) == len(gpus)), None)
-    if ranks is None and len({(gpu[member], member.rank) for member in members}) == len(
-        {m.rank for m in members}
-    ) == len(gpus):
-        ranks = {gpu[member]: member.rank for member in members}
+    own_ranks = {(gpu[member], member.rank) for member in members}
+    if ranks is None and len(own_ranks) == len({member.rank for member in members}) == len(gpus):
+        ranks = dict(own_ranks)
     if ranks is None:
         ranks = {
             each: rank for rank, each in enumerate(sorted(gpus, key=lambda each: (natural_key(each[0]), each[1:])))

@@ -32,19 +32,12 @@ def read(source: Source, reading: InputReading) -> None:
     groups = list((_in_conf if _CONF.search(source.head) else _in_yaml)(source, reading))
     leaves = {group.name for group in groups if group.is_switch and not group.switches}
     spines = {group.name for group in groups if leaves.intersection(group.switches)}
+    roles = dict.fromkeys(spines, "spine") | dict.fromkeys(leaves, "leaf")
     parents: dict[tuple[str, str], list[str]] = {}
     for group in groups:
         # `scontrol` lists all the nodes beneath an upper switch too.
         for device in group.switches or group.nodes:
-            role = (
-                "host"
-                if not group.switches
-                else "leaf"
-                if device in leaves
-                else "spine"
-                if device in spines
-                else "core"
-            )
+            role = roles.get(device, "core") if group.switches else "host"
             parents.setdefault((device, role), []).append(group.name)
     for (device, role), above in parents.items():
         reading.row(DEVICES, device=device, role=role, parent=",".join(above))

@@ -3,13 +3,12 @@
 import re
 from collections.abc import Iterable, Iterator
 from functools import cache, lru_cache
-from importlib.resources import files
 from typing import Any
 
 import polars as pl
-import yaml
 
 from fabricscope.ingest.readers.settings import LogPattern
+from fabricscope.model.settings import packaged_yaml
 
 LONGEST_LINE = 4000
 """Characters. Of a longer line only the start is read."""
@@ -24,8 +23,7 @@ _KEPT_LAST = 16
 
 class Patterns:
     def __init__(self, added: tuple[LogPattern, ...], added_prefixes: tuple[str, ...]) -> None:
-        text = files(__package__).joinpath("patterns.yaml").read_text(encoding="utf-8")
-        data = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        data = packaged_yaml(__package__, "patterns.yaml")
         built_in = [
             LogPattern(about=about, source=source, **pattern)
             for about in ("device", "job")

@@ -4,12 +4,10 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from importlib.resources import files
-
-import yaml
 
 from fabricscope.ingest.readers.settings import Aliases, PathRule
 from fabricscope.model.schema import Column, Table
+from fabricscope.model.settings import packaged_yaml
 from fabricscope.model.tables import TABLES
 
 _ELEMENT = re.compile(r"(?:[^/\[]|\[(?:[^\]\\]|\\.)*\])+")
@@ -71,8 +69,7 @@ def queue_number(name: str, aliases: Aliases) -> int | None:
 
 @cache
 def built_in_rules() -> tuple[PathRule, ...]:
-    text = files(__package__).joinpath("paths.yaml").read_text(encoding="utf-8")
-    groups = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    groups = packaged_yaml(__package__, "paths.yaml")
     return tuple(
         PathRule(path=f"{group['under']}/{leaf}", **({"column": rule} if isinstance(rule, str) else rule))
         for source in groups.values()

@@ -3,17 +3,15 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, lru_cache
-from importlib.resources import files
 from typing import Annotated, Literal, NamedTuple
 
-import yaml
 from pydantic import BeforeValidator
 
 from fabricscope.ingest.readers.formats.telegraf import full_path
 from fabricscope.ingest.readers.metrics.paths import PathMap, Target, built_in_rules, plain
 from fabricscope.ingest.readers.prometheus.gnmi_names import GnmiNames, tag_names
 from fabricscope.ingest.readers.settings import PathRule
-from fabricscope.model.settings import Settings
+from fabricscope.model.settings import Settings, packaged_yaml
 
 GNMI = "gnmic or Telegraf"
 HOST_LABELS = ("hostname", "node", "instance")
@@ -54,8 +52,7 @@ class Named(NamedTuple):
 
 @cache
 def built_in_exporters() -> tuple[Exporter, ...]:
-    text = files("fabricscope.ingest.readers.metrics").joinpath("exporters.yaml").read_text(encoding="utf-8")
-    return tuple(map(Exporter.model_validate, yaml.safe_load(text)))
+    return tuple(map(Exporter.model_validate, packaged_yaml("fabricscope.ingest.readers.metrics", "exporters.yaml")))
 
 
 class Exporters:

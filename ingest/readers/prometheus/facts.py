@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Sequence
-from functools import lru_cache
 
 from fabricscope.ingest.readers.formats import ibnetdiscover, lldp
+from fabricscope.ingest.readers.formats.gnmi import without_port
 from fabricscope.ingest.readers.prometheus.exporters import HOST_LABELS, Labels
 from fabricscope.ingest.readers.reading import InputReading
 from fabricscope.ingest.readers.settings import Aliases
@@ -17,7 +17,6 @@ _NAMES = {
 }
 _INFINIBAND = re.compile(r"infiniband_(switch|hca)_(uplink_)?info")
 _NEIGHBOUR = re.compile(r"\w*lldp\w*_neighbor_(?:state_)?(system_name|port_id|port_description)")
-_WITH_PORT = re.compile(r"\[(.+)\](?::\d+)?|([^:]+):\d+")
 _ADDRESS = re.compile(r"[\d.]+|.*:.*|localhost|0x[0-9a-f]+")
 
 STAND_IN = "__device__"
@@ -55,7 +54,7 @@ class Facts:
 
     def device(self, given: str) -> str:
         """Without the exporter's port, and by name if it is an address whose name is known."""
-        host = _host(given)
+        host = without_port(given)
         self._asked.update((given, host))
         return host if host in self._aliases.devices else self._names.get(given) or self._names.get(host, host)
 
@@ -64,7 +63,7 @@ class Facts:
         return self._netdevs.get((device, port), port)
 
     def _call(self, address: str, name: str) -> None:
-        if _ADDRESS.fullmatch(host := _host(address)):
+        if _ADDRESS.fullmatch(host := without_port(address)):
             self.revised |= any(each in self._asked and self._names.get(each) != name for each in (address, host))
             self._names[address] = self._names[host] = name
 
@@ -88,9 +87,3 @@ class Facts:
         for guid, name in ibnetdiscover.node_names(subnet.descriptions).items():
             self._call(f"0x{guid}", name)
         ibnetdiscover.add_rows(subnet, reading)
-
-
-@lru_cache(maxsize=65536)
-def _host(address: str) -> str:
-    match = _WITH_PORT.fullmatch(address)
-    return (match[1] or match[2]) if match else address
