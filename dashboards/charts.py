@@ -44,6 +44,7 @@ _STEPS: dict[str, Sequence[tuple[float, str]]] = {
 LEAST_TOP = {"fraction": 0.1, "B": 100e3, "x": WARNING_ABOVE * 1.15}
 _MOST_SHADES = 100
 _TITLE_PIXELS = 38
+_ACROSS: dict[str, Any] = {"type": "line", "xref": "paper", "x0": 0, "x1": 1}
 _BANDS = ((HEALTHY_BELOW, AMBER, "degraded"), (WARNING_ABOVE, VERMILLION, "warning"))
 
 
@@ -67,6 +68,16 @@ def figure(traces: list[dict[str, Any]], height: int, **layout: Any) -> Figure:
 
 def axis(**settings: Any) -> dict[str, Any]:
     return {"gridcolor": GRID, "zerolinecolor": GRID, "automargin": True, "fixedrange": True} | settings
+
+
+def upright_line(x: float, dash: str) -> dict[str, Any]:
+    """A shape that marks one value of the horizontal axis."""
+    line = {"width": 1, "dash": dash, "color": GREY}
+    return {"type": "line", "x0": x, "x1": x, "yref": "paper", "y0": 0, "y1": 1, "line": line}
+
+
+def markers(x: Sequence[Any], y: Sequence[Any], marker: dict[str, Any], **more: Any) -> dict[str, Any]:
+    return {"type": "scatter", "mode": "markers", "x": x, "y": y, "marker": marker, **more}
 
 
 @dataclass(frozen=True)
@@ -133,18 +144,7 @@ def over_time(
         elif panel.unit == "x":
             for level, colour, name in _BANDS:
                 line = {"color": colour, "width": 1, "dash": "dash"}
-                shapes.append(
-                    {
-                        "type": "line",
-                        "xref": "paper",
-                        "x0": 0,
-                        "x1": 1,
-                        "yref": y,
-                        "y0": level,
-                        "y1": level,
-                        "line": line,
-                    }
-                )
+                shapes.append(_ACROSS | {"yref": y, "y0": level, "y1": level, "line": line})
                 at = math.log10(level) if y_axis.get("type") == "log" else level
                 labels.append(_label(f"{level:g}{TIMES} {name}", y, at) | {"font": {"size": 11}, "yshift": -2})
     listed: set[str] = set()
@@ -153,7 +153,7 @@ def over_time(
         listed.add(trace["name"])
     layout |= {"dragmode": "select", "selectdirection": "h", "hovermode": "x unified"}
     layout |= {"shapes": shapes, "annotations": labels, "showlegend": 1 < len(listed) <= 8}
-    return figure(traces or [_placeholder()], height * len(panels) + 30, **layout)
+    return figure(traces or [markers([], [], {})], height * len(panels) + 30, **layout)
 
 
 def _value_axis(panel: Panel) -> tuple[float, dict[str, Any]]:
@@ -172,10 +172,6 @@ def _value_axis(panel: Panel) -> tuple[float, dict[str, Any]]:
 def _label(words: str, y_axis: str, y: float) -> dict[str, Any]:
     place = {"xref": "paper", "x": 0, "xanchor": "left", "yref": y_axis, "y": y, "yanchor": "bottom"}
     return place | {"text": words, "showarrow": False}
-
-
-def _placeholder() -> dict[str, Any]:
-    return {"type": "scatter", "x": [], "y": []}
 
 
 def _lines(panel: Panel, time: TimeAxis, divisor: float, y: str) -> list[dict[str, Any]]:

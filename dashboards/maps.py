@@ -8,7 +8,18 @@ import polars as pl
 
 from fabricscope.analytics.views.fabric_map import FabricMap
 from fabricscope.analytics.views.incidents import PauseTree
-from fabricscope.dashboards.charts import CLEAR, GREY, LEAST_TOP, VERMILLION, Figure, axis, figure, scale_for, text
+from fabricscope.dashboards.charts import (
+    CLEAR,
+    GREY,
+    LEAST_TOP,
+    VERMILLION,
+    Figure,
+    axis,
+    figure,
+    markers,
+    scale_for,
+    text,
+)
 from fabricscope.dashboards.spelling import spell
 from fabricscope.model.text import plural
 
@@ -53,17 +64,7 @@ def topology(
     ]
     ring = {"size": 28, "symbol": "circle-open-dot", "color": VERMILLION, "line": {"width": 3}}
     xs, ys = [at[root][0] for root in roots], [at[root][1] for root in roots]
-    traces.append(
-        {
-            "type": "scatter",
-            "mode": "markers",
-            "x": xs,
-            "y": ys,
-            "marker": ring,
-            "cliponaxis": False,
-            "hoverinfo": "skip",
-        }
-    )
+    traces.append(markers(xs, ys, ring, cliponaxis=False, hoverinfo="skip"))
     tiers = nodes.group_by("y", maintain_order=True).agg(pl.first("role"), n=pl.col("members").list.len().sum())
     names = [plural(n, role).replace("leafs", "leaves") for _, role, n in tiers.rows()]
     return figure(
@@ -127,23 +128,14 @@ def _nodes(rows: pl.DataFrame, unit: str, divisor: float, known: bool, blank: st
         for members, plane, value in rows.select("members", "plane", "value").rows()
     ]
     fill = {"color": (rows["value"] / divisor).to_list(), "coloraxis": "coloraxis"} if known else {"color": CLEAR}
-    return {
-        "type": "scatter",
-        "mode": "markers",
-        "x": rows["x"].to_list(),
-        "y": rows["y"].to_list(),
-        "customdata": [[node] for node in rows["node"]],
-        "hovertext": hovers,
-        "hoverinfo": "text",
-        "cliponaxis": False,
-        "marker": fill
-        | {
-            "size": [min(18, max(11, 360 // crowd)) for crowd in rows["crowd"]],
-            "symbol": ["circle" if role == "host" else "square" for role in rows["role"]],
-            "opacity": 1,
-            "line": {"color": "rgba(128,138,154,0.9)", "width": 1},
-        },
+    marker = fill | {
+        "size": [min(18, max(11, 360 // crowd)) for crowd in rows["crowd"]],
+        "symbol": ["circle" if role == "host" else "square" for role in rows["role"]],
+        "opacity": 1,
+        "line": {"color": "rgba(128,138,154,0.9)", "width": 1},
     }
+    pointed_at = {"customdata": [[node] for node in rows["node"]], "hovertext": hovers, "hoverinfo": "text"}
+    return markers(rows["x"].to_list(), rows["y"].to_list(), marker, cliponaxis=False, **pointed_at)
 
 
 def _plane_names(nodes: pl.DataFrame) -> list[dict[str, Any]]:
@@ -226,13 +218,11 @@ def heat_map(
 
 def _targets(heat: dict[str, Any]) -> dict[str, Any]:
     """The cells of a heat map cannot be selected, so each gets an invisible point that can."""
-    return {
-        "type": "scatter",
-        "mode": "markers",
-        "x": heat["x"] * len(heat["y"]),
-        "y": [row for row in heat["y"] for _ in heat["x"]],
-        "text": [words for row in heat["text"] for words in row],
-        "hovertemplate": heat["hovertemplate"],
-        "hoverlabel": {"bordercolor": GREY},
-        "marker": {"color": CLEAR, "size": 22},
-    }
+    return markers(
+        heat["x"] * len(heat["y"]),
+        [row for row in heat["y"] for _ in heat["x"]],
+        {"color": CLEAR, "size": 22},
+        text=[words for row in heat["text"] for words in row],
+        hovertemplate=heat["hovertemplate"],
+        hoverlabel={"bordercolor": GREY},
+    )

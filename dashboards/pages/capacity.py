@@ -10,7 +10,7 @@ from fabricscope.analytics.views import planning
 from fabricscope.analytics.views.health import Verdict
 from fabricscope.analytics.views.planning import Plan
 from fabricscope.dashboards import markup
-from fabricscope.dashboards.charts import BLUE, GREY, VERMILLION, Figure, axis, figure, text
+from fabricscope.dashboards.charts import BLUE, GREY, VERMILLION, Figure, axis, figure, markers, text, upright_line
 from fabricscope.dashboards.spelling import span, spell
 from fabricscope.dashboards.visit import Visit, chart, range_in_url, split, switch
 from fabricscope.model.errors import InputError
@@ -57,12 +57,7 @@ def _failures(plan: Plan) -> None:
     with left:
         rows = [
             (
-                markup.join(
-                    [
-                        row["failure"],
-                        markup.tag("span", f" and {row['alike'] - 1:,} alike" * (row["alike"] > 1), style="detail"),
-                    ]
-                ),
+                _failure(row["failure"], row["alike"]),
                 _effect(row["slowdown"], row["jobs_stopped"]),
                 spell(row["unreachable_gbps"], "Gb/s"),
                 _load(row["utilization"]),
@@ -77,6 +72,10 @@ def _failures(plan: Plan) -> None:
         st.html(markup.tag("div", markup.notes([*plan.study.notes, *ranking.notes]), style="detail"))
     with right:
         _what_if(plan)
+
+
+def _failure(name: str, alike: int) -> markup.Html:
+    return markup.join([name, markup.tag("span", f" and {alike - 1:,} alike" * (alike > 1), style="detail")])
 
 
 def _load(utilization: float) -> markup.Html:
@@ -130,31 +129,13 @@ def _bars(links: pl.DataFrame, load: "Load") -> Figure:
     ]
     if load.earlier:
         tick = {"symbol": "diamond", "size": 9, "color": GREY, "line": {"width": 1, "color": "white"}}
-        traces.append(
-            across
-            | {
-                "type": "scatter",
-                "mode": "markers",
-                "name": "Before",
-                "x": (100 * links["before"]).to_list(),
-                "marker": tick,
-            }
-        )
-    full = {
-        "type": "line",
-        "x0": 100,
-        "x1": 100,
-        "yref": "paper",
-        "y0": 0,
-        "y1": 1,
-        "line": {"width": 1, "dash": "dash", "color": GREY},
-    }
+        traces.append(markers((100 * links["before"]).to_list(), names, tick, name="Before") | across)
     return figure(
         traces,
         24 * len(names) + 70,
         xaxis=axis(ticksuffix="%", range=[0, 1.05 * max([100, *after])], showgrid=True),
         yaxis=axis(type="category", autorange="reversed", showgrid=False),
-        shapes=[full],
+        shapes=[upright_line(100, "dash")],
         showlegend=True,
     )
 

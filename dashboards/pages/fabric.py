@@ -1,5 +1,6 @@
 """Where in the fabric: a map and heat maps, drilling down to one queue."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import polars as pl
@@ -41,22 +42,14 @@ def show(visit: Visit) -> None:
         return
     controls = st.container(horizontal=True)
     with controls:
-        signal = SIGNALS[
-            pick(
-                "Signal",
-                "signal",
-                present or {"pause": SIGNALS["pause"].label},
-                width=200,
-                disabled="port" in st.query_params,
-            )
-        ]
+        offered = present or {"pause": SIGNALS["pause"].label}
+        signal = SIGNALS[pick("Signal", "signal", offered, width=200, disabled="port" in st.query_params)]
     device = st.query_params.get("device")
     cells = pl.DataFrame() if device else signals.heat(period, signal)
     devices = fabric_map.with_reporting(devices, pl.Series([device]) if device else cells["name"])
     with controls:
         devices = _narrowed(devices, keep=device)
-        names = {name: name for name in sorted(devices["device"], key=natural_key)}
-        pick("Device", "device", {"": "All"} | names, clears=_BELOW_DEVICE, width=200)
+        pick("Device", "device", _or_all(sorted(devices["device"], key=natural_key)), clears=_BELOW_DEVICE, width=200)
         place = _port_and_queue(visit, device) if device else Place()
     if place.port:
         _queue(visit, place)
@@ -66,20 +59,18 @@ def show(visit: Visit) -> None:
         _whole(visit, signal, devices, cells)
 
 
+def _or_all(names: Iterable[str]) -> dict[str, str]:
+    return {"": "All"} | {name: name for name in names}
+
+
 def _narrowed(devices: pl.DataFrame, keep: str | None) -> pl.DataFrame:
     planes = sorted(devices["plane"].drop_nulls().unique(), key=natural_key)
     below = ("device", "group", *_BELOW_DEVICE)
     wanted = pl.lit(True)
-    if planes and (
-        plane := pick(
-            "Plane", "plane", {"": "All"} | {name: name for name in planes}, clears=below, any_value=True, width=120
-        )
-    ):
+    if planes and (plane := pick("Plane", "plane", _or_all(planes), clears=below, any_value=True, width=120)):
         # A host with a link into every plane belongs to none.
         wanted &= (pl.col("plane") == plane).fill_null(True)
-    if tier := pick(
-        "Tier", "tier", {"": "All"} | {role: role for role in ROLES if role in devices["role"]}, clears=below, width=120
-    ):
+    if tier := pick("Tier", "tier", _or_all(one for one in ROLES if one in devices["role"]), clears=below, width=120):
         wanted &= pl.col("role") == tier
     return devices.filter(wanted | (pl.col("device") == keep if keep else False))
 

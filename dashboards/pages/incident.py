@@ -52,11 +52,8 @@ def show(visit: Visit) -> None:
     with right:
         st.html(markup.heading("Timeline", f"worst queue of each group, {span(period.window)}"))
         if panels := incident_parts.panels(incidents.timeline(period, incident)):
-            time_figure(
-                "timeline",
-                charts.over_time(panels, period.window, [incident], max(_PANEL_HEIGHT, 340 // len(panels))),
-                period.window,
-            )
+            height = max(_PANEL_HEIGHT, 340 // len(panels))
+            time_figure("timeline", charts.over_time(panels, period.window, [incident], height), period.window)
         else:
             st.html(markup.empty("No samples in this range."))
     if incident.victims:

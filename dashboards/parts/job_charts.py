@@ -7,7 +7,7 @@ import polars as pl
 
 from fabricscope.analytics.views.jobs import RankHeat
 from fabricscope.dashboards import maps
-from fabricscope.dashboards.charts import AMBER, BLUE, Figure, axis, figure, text
+from fabricscope.dashboards.charts import AMBER, BLUE, Figure, axis, figure, text, upright_line
 from fabricscope.dashboards.spelling import spell
 
 
@@ -49,18 +49,7 @@ def distribution(histograms: Mapping[str, pl.DataFrame], marks: Mapping[str, flo
             tickangle=0,
         ),
         yaxis=axis(type="log", range=[least, 2.4], tickvals=shares, ticktext=[f"{share:g}%" for share in shares]),
-        shapes=[
-            {
-                "type": "line",
-                "x0": x,
-                "x1": x,
-                "yref": "paper",
-                "y0": 0,
-                "y1": 1,
-                "line": {"width": 1, "dash": "dot", "color": "#8A93A1"},
-            }
-            for x in at.values()
-        ],
+        shapes=[upright_line(x, "dot") for x in at.values()],
         annotations=[
             {"x": x, "yref": "paper", "y": 1, "yanchor": "top", "text": name, "showarrow": False, "xanchor": side}
             for (name, x), side in zip(at.items(), ("right", "left"), strict=False)
