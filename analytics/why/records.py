@@ -23,6 +23,11 @@ ALWAYS = Window(0, LATEST_NS, everything=True)
 _FAILED = ("FAILED", "NODE_FAIL", "OUT_OF_MEMORY")
 
 
+def overlapping(rows: pl.DataFrame, window: Window) -> pl.DataFrame:
+    begun, going = pl.col("start_ns") <= window.end_ns, pl.col("end_ns") >= window.start_ns
+    return rows.filter(begun.fill_null(True), going.fill_null(True))
+
+
 class Records:
     """Reads, and never writes."""
 
@@ -48,8 +53,7 @@ class Records:
 
     def during(self, name: str) -> pl.DataFrame:
         """The rows of `jobs` or `placement` that overlap the window."""
-        begun, going = pl.col("start_ns") <= self.window.end_ns, pl.col("end_ns") >= self.window.start_ns
-        return self.static(name).filter(begun.fill_null(True), going.fill_null(True))
+        return overlapping(self.static(name), self.window)
 
     @cached_property
     def jobs(self) -> list[str]:

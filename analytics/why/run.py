@@ -10,7 +10,8 @@ from fabricscope.analytics.sql.window import Window, extent
 from fabricscope.analytics.state.logs.event import Event, events_in
 from fabricscope.analytics.state.logs.job_logs import JobLog
 from fabricscope.analytics.state.logs.members import Members
-from fabricscope.analytics.why.records import Records
+from fabricscope.analytics.views.fabric_map import link_ends, peers_of
+from fabricscope.analytics.why.records import Records, overlapping
 from fabricscope.model.tables import COMPUTE, DEVICES, DUMP, EVENTS, JOBS, LINKS, PLACEMENT
 from fabricscope.model.topology import Topology, without_domain
 
@@ -117,10 +118,7 @@ class Run:
 
     def hosts(self, window: Window | None = None) -> set[str]:
         """Those that it had in that time, or ever."""
-        placed = self._placed
-        if window:
-            begun, going = pl.col("start_ns") <= window.end_ns, pl.col("end_ns") >= window.start_ns
-            placed = placed.filter(begun.fill_null(True), going.fill_null(True))
+        placed = overlapping(self._placed, window) if window else self._placed
         return self._reporting_hosts.union(map(self.host_of, placed["host"].drop_nulls().unique()))
 
     @cached_property
@@ -134,13 +132,12 @@ class Run:
         return without_domain(self._nodes.get(device) or device)
 
     def far_end(self, device: str | None, port: str | None) -> tuple[str | None, str | None]:
-        found = self._ends.filter(a_device=device, a_port=port) if device and port else self._ends.clear()
-        return (found["b_device"][0], found["b_port"][0]) if found.height else (None, None)
+        return peers_of(self._topology, device or "").get(port or "", (None, None))
 
     def ports_of(self, hosts: set[str]) -> list[tuple[str, str, str]]:
         """Each host, with the switch and port that one of its cables leads to."""
-        own = [name for name in self._ends["a_device"].unique() if self.host_of(name) in hosts]
-        cables = self._ends.filter(pl.col("a_device").is_in(own))["a_device", "b_device", "b_port"]
+        own = [name for name in self._topology.names if self.host_of(name) in hosts]
+        cables = link_ends(self._topology).filter(pl.col("device").is_in(own))["device", "peer_device", "peer_port"]
         return [(self.host_of(device), switch, port) for device, switch, port in cables.iter_rows()]
 
     @cached_property
@@ -151,11 +148,3 @@ class Run:
     @cached_property
     def _nodes(self) -> dict[str, str]:
         return dict(self._topology.devices.drop_nulls("node")["device", "node"].iter_rows())
-
-    @cached_property
-    def _ends(self) -> pl.DataFrame:
-        """Each link from both sides."""
-        links = self._topology.links["a_device", "a_port", "b_device", "b_port"]
-        return pl.concat(
-            [links, links.select(a_device="b_device", a_port="b_port", b_device="a_device", b_port="a_port")]
-        )
