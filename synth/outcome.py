@@ -2,18 +2,12 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from fabricscope.synth.engine import state
 from fabricscope.synth.simulation import Simulation
 
 
 @dataclass(frozen=True)
 class Outcome:
-    steps: int
-    step_p50_ns: float | None
-    """Over the steps of all jobs; empty if none ended."""
-    step_p99_ns: float | None
     paused_ns: float
     """Summed over all queues. Under credits, the time spent waiting for them."""
     delivered_gbps: float
@@ -28,14 +22,9 @@ class Outcome:
 def outcome_of(simulation: Simulation) -> Outcome:
     world = simulation.world
     counters, queues = world.counters(), world.network.queues
-    steps = [time for job in simulation.jobs for time in job.step_times]
-    p50, p99 = np.quantile(steps, [0.5, 0.99]).tolist() if steps else (None, None)
     sent = counters[:, state.SENT]
     posted = sent[queues["at_host"]].sum()
     return Outcome(
-        steps=len(steps),
-        step_p50_ns=p50,
-        step_p99_ns=p99,
         paused_ns=float(counters[:, state.HELD_NS].sum()),
         delivered_gbps=float(8 * sent[queues["to_host"]].sum() / max(1, world.now_ns)),
         peak_bytes=float(world.clock.highest[~queues["at_host"]].max(initial=0)),

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -107,10 +108,6 @@ def _leaf_spine(
         tops.append(_spines(wiring, leaves, spines, uplinks, uplink_gbps, plane=label))
     if cross_links:
         wiring.cable(np.repeat(tops[0], cross_links), np.repeat(tops[1], cross_links), uplink_gbps)
-
-
-def _dual_plane(wiring: Wiring, **parameters: Any) -> None:
-    _leaf_spine(wiring, planes=2, **parameters)
 
 
 def _three_tier(
@@ -238,7 +235,7 @@ PRESETS = {
         _SPRAY,
     ),
     "dual-plane": Preset(
-        _dual_plane,
+        partial(_leaf_spine, planes=2),
         _CLOS | {"spines": 2, "rails": 1, "cross_links": 2},
         {"hosts": 15360, "hosts_per_leaf": 128, "spines": 64, "rails": 8, "cross_links": 8},
         {"routing": {"balance": "spray", "failover": "fabric"}},

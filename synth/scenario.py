@@ -207,6 +207,4 @@ def _tables(shape: Shape, folder: Path, read_table: TableReader | None) -> Batch
     for name, path in ((LINKS.name, shape.links), (DEVICES.name, shape.devices)):
         if path is not None:
             tables |= read_table(folder / path, name)
-        if (rejects := tables.get("rejects")) is not None and rejects.height:
-            raise InputError("{source}, {position}: {reason}".format(**rejects.row(0, named=True)))
     return tables

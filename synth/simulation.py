@@ -193,20 +193,20 @@ class Simulation:
     @cached_property
     def injectable(self) -> list[str]:
         """The kinds of fault that this fabric and its workload leave room for."""
-        rehearsal = replace(self._stage, rng=self.world.rng("rehearsal"), taken=[])
+        trial = replace(self._stage, rng=self.world.rng("rehearsal"), taken=[])
         kinds = []
         # Too little headroom does nothing until something else makes that port pause.
         for kind in (kind for kind in INCIDENT_KINDS if kind != "lossless_drop"):
             try:
-                PLANNERS[kind](rehearsal, Fault.model_validate({"kind": kind}))
+                PLANNERS[kind](trial, Fault.model_validate({"kind": kind}))
             except InputError:
                 continue
             kinds.append(kind)
         return kinds
 
-    def inject(self, kind: str, lasting_ns: int = INJECTED_NS) -> TrueFault:
+    def inject(self, kind: str) -> TrueFault:
         """Starts a fault now. Raises `InputError` if other faults have left no place for it."""
         if kind not in self.injectable:
             raise InputError(f"{kind!r} cannot be injected here; choose from {', '.join(self.injectable)}")
-        self._begin(Fault.model_validate({"kind": kind}), self.world.now_ns + lasting_ns, "inject")
+        self._begin(Fault.model_validate({"kind": kind}), self.world.now_ns + INJECTED_NS, "inject")
         return self.truth[-1]

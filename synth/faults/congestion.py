@@ -131,10 +131,8 @@ def lossless_drop(stage: Stage, fault: Fault) -> Effect:
 
 def _cycle(stage: Stage, leaf: int) -> list[int]:
     """The ports of a cycle of four switches that starts at `leaf`, if there is one."""
-    topology, usable = (
-        stage.world.topology,
-        stage.world.up & ~stage.world.topology.is_host[stage.world.topology.peer_device],
-    )
+    topology = stage.world.topology
+    usable = stage.world.up & ~topology.is_host[topology.peer_device]
 
     def extend(ports: list[int], device: int) -> list[int]:
         for port in stage.rng.permutation(topology.ports_of(device)).tolist():

@@ -3,10 +3,9 @@
 from itertools import zip_longest
 
 import numpy as np
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from fabricscope.model.errors import InputError
+from fabricscope.model.islands import components
 from fabricscope.model.topology import LEAF, SPINE, Ints, Topology
 from fabricscope.synth.world import World
 
@@ -17,8 +16,7 @@ def domains_of(topology: Topology) -> list[Ints]:
     leaf = topology.peer_device[ports[starts[:-1].clip(max=len(ports) - 1)]]
     a, b = topology.port_device, topology.peer_device
     inside = np.maximum(topology.tier[a], topology.tier[b]) <= (SPINE if topology.tier.max() > SPINE else LEAF)
-    graph = coo_array((np.ones(inside.sum()), (a[inside], b[inside])), shape=(topology.n_devices,) * 2)
-    return [leaf, connected_components(graph, directed=False)[1]]
+    return [leaf, components(topology.n_devices, a[inside], b[inside])]
 
 
 def place(world: World, leaf: Ints) -> tuple[list[Ints], Ints]:
