@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Sequence
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,7 +48,7 @@ class Follower:
         self._emitted: list[Batch] = []
         self._followed: dict[Path, _Followed] = {}
         self._passed_over: set[Path] = set()
-        self._said: set[str] = set()
+        self._say_once = lru_cache(100_000)(partial(log.warning, "%s"))
         self._looked_at = float("-inf")
         self.is_behind = False
         """The last poll read so much that more may be waiting."""
@@ -89,17 +90,17 @@ class Follower:
             for chunk in chunks:
                 records.read(chunk)
         except OSError as error:
-            self._say(f"{path}: {error.strerror}; still trying")
+            self._say_once(f"{path}: {error.strerror}; still trying")
             return 0
         except InputError as error:
             if path in self._paths:
                 raise
-            self._say(f"passed over {error}")
+            self._say_once(f"passed over {error}")
             self._pass_over(path)
             return 0
         report = records.reading.report
         for note in [*report.notes, *[f"rejected line {report.first_reject}"] * bool(report.rejected)]:
-            self._say(f"{report.source}: {note}")
+            self._say_once(f"{report.source}: {note}")
         return sum(len(chunk.data) for chunk in chunks)
 
     def _look(self) -> None:
@@ -121,7 +122,7 @@ class Follower:
                 except OSError as error:
                     if is_first and path in self._paths:
                         raise InputError(f"{path}: {error.strerror}") from None
-                    self._say(f"{path}: {error.strerror}; still trying")
+                    self._say_once(f"{path}: {error.strerror}; still trying")
 
     def _is_beside_others(self, path: Path) -> bool:
         """Inodes of different file systems may be equal."""
@@ -133,7 +134,7 @@ class Follower:
                 return [each for each in walk(path) if not each.is_dir()]
             return [path] if path in STANDARD_INPUT or path.exists() else []
         except OSError as error:
-            self._say(f"{path}: {error.strerror}; still trying")
+            self._say_once(f"{path}: {error.strerror}; still trying")
             return []
 
     def _open(self, path: Path, number: int) -> _Followed:
@@ -153,11 +154,3 @@ class Follower:
         self._passed_over.add(path)
         if followed := self._followed.pop(path, None):
             followed.source.close()
-
-    def _say(self, text: str) -> None:
-        """Once."""
-        if len(self._said) > 100_000:
-            self._said.clear()
-        if text not in self._said:
-            self._said.add(text)
-            log.warning("%s", text)
