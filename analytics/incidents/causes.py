@@ -92,7 +92,11 @@ def _contains(cause: Track, outage: Track, now_ns: int) -> bool:
             and cause.shortly_before(outage)
             and cause.latest.standing >= outage.latest.standing
         )
-    return cause.shortly_before(outage) or (cause.is_present(now_ns) and cause.start_ns <= outage.start_ns)
+    # The parts of a whole are heard to be back one after another.
+    is_left_over = not cause.quiet and outage.start_ns <= cause.last_ns + cause.interval_ns
+    return cause.shortly_before(outage) or (
+        cause.start_ns <= outage.start_ns and (cause.is_present(now_ns) or is_left_over)
+    )
 
 
 def _explains_job(cause: Track, symptom: Track, reach: Reach, ledger: Ledger) -> bool:

@@ -11,9 +11,9 @@ from fabricscope.analytics.state.jobs.baselines import Baselines
 from fabricscope.batch.analysis import analyze_batches
 from fabricscope.config import Config
 from fabricscope.model.tables import LINKS, PLACEMENT, PORTS, PROBES
-from fabricscope.model.units import HOUR, MS, SECOND
+from fabricscope.model.units import HOUR, MINUTE, MS, SECOND
 from fabricscope.studies.evaluation.runs import Run, diagnose, score_detectors, simulate
-from tests.analytics.made_up import EPOCH, FULL, STORM, analysis, job, links, ports, queues, raised
+from tests.analytics.made_up import EPOCH, FULL, STOPPED, STORM, analysis, job, links, ports, queues, raised
 
 SECONDS = (pl.col("ts_ns") - EPOCH) // SECOND
 SAMPLES = 60
@@ -147,6 +147,9 @@ def test_probes_that_are_lost_wait_for_a_storm_whose_polls_were_missed():
         pytest.param("link_flap", "dual-plane", 130110, 15, id="drops on a link that may be flapping"),
         pytest.param("pause_deadlock", "dual-plane", 140013, 15, id="a cycle that closes within a poll"),
         pytest.param("two_storms", "three-tier", 140124, 15, id="neighbours that pause each other"),
+        pytest.param("plane_down", "dual-plane", 150190, 1, id="the last switch of a plane to come back"),
+        pytest.param("dual_plane_leaf_down", "dual-plane", 140028, 15, id="two collectors cross as it comes back"),
+        pytest.param("plane_down", "multi-plane", 150140, 15, id="the same, of a plane"),
         pytest.param("overload", "leaf-spine", 90012, 15, id="a live switch"),
         pytest.param("slow_link", "leaf-spine", 80042, 15, id="a spare host flaps"),
         pytest.param("link_flap", "flattened-butterfly", 70135, 1, id="a link between leaves"),
@@ -169,6 +172,33 @@ def test_a_nic_whose_pause_slows_only_the_transfers_of_a_job_is_named():
     timings = job(lambda step, rank: 9500, lambda step: 1200 if step >= 45 else 500, steps=90)
     rows = queues(slow, range(16, 30), 30, 30 * SECOND)
     assert raised(queues=rows, collectives=timings) == [("slow_receiver", "host0:p1")]
+
+
+@pytest.mark.parametrize("every", [SECOND, MINUTE])
+@pytest.mark.parametrize(
+    ("load", "polls_queued", "marks", "expected"),
+    [
+        pytest.param(0.2, 10, 0.1, [("slow_link", "leaf0:p3")], id="always queued"),
+        pytest.param(0.2, 7, 0, [("slow_link", "leaf0:p3")], id="mostly queued"),
+        pytest.param(0.4, 4, 0.1, [], id="full in bursts"),
+        pytest.param(0.2, 0, 0.1, [], id="only marks"),
+    ],
+)
+def test_a_link_that_was_slow_from_the_start_needs_no_baseline(every, load, polls_queued, marks, expected):
+    def state(sample):
+        depth = (sample * 3 % 10 < polls_queued) * (1e6 if marks else 1e6 + sample)
+        return {"leaf0:p3": {"load": load, "marks": marks, "depth": depth}}
+
+    assert raised(queues=queues(state, range(90), 90, every)) == expected
+
+
+def test_a_depth_that_is_stuck_is_no_slow_link():
+    assert raised(queues=queues({"leaf0:p3": {"depth": 1e6}}, range(90), 90)) == []
+
+
+def test_two_switches_can_deadlock_each_other():
+    loop = dict.fromkeys(("leaf0:p3", "spine0:p1", "host0:p1", "leaf1:p3"), STOPPED)
+    assert raised(queues=queues(loop)) == [("pause_deadlock", "leaf0:p3")]
 
 
 def test_a_dead_host_with_several_links_is_one_incident():

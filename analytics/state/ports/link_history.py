@@ -40,6 +40,8 @@ def _count_changes(fabric: Fabric, seen: Ints) -> None:
     links.just_changed = changed = np.union1d(told, seen)
     links.changes[changed] *= 0.5 ** ((fabric.now_ns - links.changed_ns[changed]).clip(0) / FLAP_HALF_LIFE_NS)
     links.changes[told] += np.maximum(counted[told] - links.uncounted[told], 0)
-    links.changes[seen] += 1
+    # Two collectors' stamps can cross, so that the old state comes again. A true change would have been counted.
+    links.counted_ns[fabric.wiring.with_peers(told)] = fabric.now_ns
+    links.changes[seen] += ~fabric.down[seen] | (2 * (fabric.now_ns - links.counted_ns[seen]) > fabric.interval_ns)
     links.uncounted[told], links.uncounted[seen] = 0, links.uncounted[seen] + 1
     links.changed_ns[changed] = fabric.now_ns

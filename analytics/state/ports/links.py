@@ -32,6 +32,8 @@ class Links(ById):
     changes: Reals
     """Between up and down, as of the latest, the older ones fading."""
     changed_ns: Ints
+    counted_ns: Ints
+    """When either end last counted one."""
     uncounted: Reals
     """Changes that were seen while its own count of them was not to be had."""
     damage: Reals
@@ -41,7 +43,7 @@ class Links(ById):
     top_load_ns: Ints
 
     def __init__(self) -> None:
-        times = dict.fromkeys(("said_ns", "down_ns", "changed_ns", "damaged_ns", "top_load_ns"), np.int64(0))
+        times = {f"{name}_ns": np.int64(0) for name in ("said", "down", "changed", "counted", "damaged", "top_load")}
         reals = dict.fromkeys(("reported_gbps", "changes", "uncounted", "damage", "top_load"), np.float32(0))
         super().__init__(**times, **reals, said=np.int8(UNSAID), was_up=np.False_, down=np.False_)
         self.down_ports = self.slow_ports = self._said_down = np.empty(0, np.int64)

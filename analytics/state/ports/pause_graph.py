@@ -114,12 +114,12 @@ class PauseGraph:
     def deadlocks(self) -> list[Ints]:
         """Cycles of stopped, non-empty queues that wait on nothing but each other."""
         wiring, stuck = self.wiring, self._held
-        if len(stuck) > 2:
+        if len(stuck) > 1:
             stuck = stuck[self.stopped[stuck] & wiring.cabled[stuck] & ~wiring.on_host[stuck]]
             stuck = stuck[~(self.fabric.signal("depth_bytes")[stuck] == 0)]
         # A graph of devices is enough, and stays small where one of ports would not.
         near, far = wiring.device[stuck], wiring.peer_device[stuck]
-        if len(stuck) <= 2 or not _has_cycle(near, far, len(wiring.devices)):
+        if len(stuck) <= 1 or not _has_cycle(near, far, len(wiring.devices)):
             return []
         # Imported only now, as it would add a fifth of a second to every start.
         from scipy.sparse import coo_array, csgraph
@@ -128,7 +128,15 @@ class PauseGraph:
         _, part = csgraph.connected_components(graph, connection="strong")
         here, there = part[near], part[far]
         closed = np.setdiff1d(here[here == there], here[here != there])
-        return [stuck[here == one] for one in closed if _is_a_ring(near[here == one], far[here == one])]
+        return [cycle for one in closed if self._is_a_deadlock(cycle := stuck[here == one])]
+
+    def _is_a_deadlock(self, cycle: Ints) -> bool:
+        """A ring is. Neighbours also pause each other between two storms, but then something else holds them too."""
+        pairs = np.unique(np.sort([self.wiring.device[cycle], self.wiring.peer_device[cycle]], axis=0), axis=1)
+        if pairs.shape[1] >= len(np.unique(pairs)):
+            return True
+        others = np.setdiff1d(self._touched, cycle)
+        return not self.wiring.devices_with(cycle)[self.wiring.device[others]].any()
 
     def tree(self, port: int) -> Tree:
         """The ports that wait, directly or not, on this source, congested egress or first port of a deadlock."""
@@ -247,12 +255,6 @@ class PauseGraph:
             intervals = self.fabric.samples(ports[doubted], "depth_bytes", "peak_bytes")[:, 1]
             queued[doubted] = intervals > 3 * self.fabric.interval_ns
         return queued
-
-
-def _is_a_ring(near: Ints, far: Ints) -> bool:
-    """Of connected switches. Neighbours that only pause each other are what two storms look like in between."""
-    pairs = np.unique(np.sort([near, far], axis=0), axis=1)
-    return bool(pairs.shape[1] >= len(np.unique(pairs)))
 
 
 def _has_cycle(near: Ints, far: Ints, n_devices: int) -> bool:
