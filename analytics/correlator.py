@@ -124,7 +124,8 @@ class Correlator:
         self.jobs.update(now_ns, paced_ns := min(self._paced_ns, now_ns))
         self._reuse, rows, self._new_rows = Reuse(fabric.wiring, self._reuse), concat(self._new_rows), []
         state = fabric, self._reuse, self.jobs, self.probes, self._settings.pauses
-        snapshot = Snapshot(*state, self.tick_ns, min(self._recorded_ns, now_ns), paced_ns, rows, self._states, last)
+        times = self.tick_ns, min(self._recorded_ns, now_ns), paced_ns
+        snapshot = Snapshot(*state, *times, rows, self._states, self.tracker.is_restored, last)
         findings: list[Finding] = []
         for detector in DETECTORS:
             if detector.can_run(self._signals):

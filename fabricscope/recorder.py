@@ -49,7 +49,7 @@ class Recorder:
         }
         self._retimers = {name: Retimer(stream) for name, stream in self.streams.items()}
         self._handed_on: Batch | None = None
-        self._digester = Digester(config.diagnosis.rules, self.topology)
+        self.digester = Digester(config.diagnosis.rules, self.topology)
         self._arrived: dict[str, list[pl.DataFrame]] = {}
         """Rows of the tables without a time, until telemetry needs them."""
         self._unwritten: dict[str, list[pl.DataFrame]] = {}
@@ -76,7 +76,7 @@ class Recorder:
         """After a restart, so that the first new sample of each series has a rate."""
         for frame in self.streams[name].recall(from_ns, own):
             if name in PORT_TABLES:  # later rows come again
-                self._digester.digest({name: frame.filter(pl.col("ts_ns") <= from_ns)}, self.topology)
+                self.digester.digest({name: frame.filter(pl.col("ts_ns") <= from_ns)}, self.topology)
             # The last tails may not have been worked out before a crash.
             self._job_times += [frame["job", "start_ns"]] if name == COLLECTIVES.name and frame.height else []
 
@@ -100,7 +100,7 @@ class Recorder:
             self._job_times += [batch[COLLECTIVES.name]["job", "start_ns"]] if self._store else []
             # The store merges a rank's entering and leaving a collective, but to a detector they are two events.
             taken[COLLECTIVES.name] = at_true_times(COLLECTIVES, batch[COLLECTIVES.name])
-        return partial(self._digester.digest, taken, self.topology)
+        return partial(self.digester.digest, taken, self.topology)
 
     def describe(self) -> None:
         """Puts newly arrived topology and placement to use."""

@@ -58,6 +58,8 @@ class Snapshot:
     rows: Batch
     """The rows since the previous snapshot, of each timed table but those of ports, probes and collectives."""
     states: dict[Any, Any]
+    restored: Callable[[Key, Kind], bool]
+    """Whether such an incident was open before a restart, and no finding has shown it since."""
     last: bool = False
     """The input has ended, so nothing that is waiting will be completed."""
 

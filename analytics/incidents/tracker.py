@@ -20,7 +20,7 @@ from fabricscope.analytics.incidents.severity import gravest, severity_of
 from fabricscope.analytics.incidents.track import Track, members_of
 from fabricscope.analytics.settings import DiagnosisSettings
 from fabricscope.analytics.state.topology.wiring import PortName
-from fabricscope.model.incident import Incident, JobImpact, Remedy
+from fabricscope.model.incident import Incident, JobImpact, Kind, Remedy
 from fabricscope.model.units import MINUTE, SECOND
 
 # Details such as cost and victims are published again this often, in event time.
@@ -50,6 +50,10 @@ class Tracker:
         """Those whose present must not be learnt as normal."""
         tracks = (track for track in self._tracks.values() if track.incident or track.latest.proof != "hint")
         return [track.latest.ports for track in tracks if track.latest.ports and not track.quiet]
+
+    def is_restored(self, key: Key, kind: Kind) -> bool:
+        track = self._tracks.get(key)
+        return track is not None and track.restored and track.kind == kind and not track.quiet
 
     def observe(self, snapshot: Snapshot, findings: Iterable[Finding]) -> list[Incident]:
         """The incidents that changed."""

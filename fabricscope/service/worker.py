@@ -8,6 +8,7 @@ from functools import partial
 
 import polars as pl
 
+from fabricscope.analytics.state.worker.sick_ports import SickPorts, restore, sick_ports
 from fabricscope.background import Stage
 from fabricscope.config import Config
 from fabricscope.ingest.counters.stream import Tally
@@ -32,6 +33,7 @@ from fabricscope.service.assignment import POLL_S, Assignment, InterruptedAssign
 
 log = logging.getLogger(__name__)
 
+_SICK, _SICK_EVERY_NS = "sick-ports-", 30 * SECOND
 _CHECKPOINT_EVERY_NS = 60 * SECOND
 
 
@@ -80,6 +82,9 @@ class Worker(Assignment):
         self._through = {name: self._stored_through(name) for name in recorder.streams.keys() & held.keys()}
         for name, through_ns in self._through.items():
             recorder.recall(name, through_ns, partial(self._own_rows, TABLES[name]))
+        self._sick = {shard: self._store.load(f"{_SICK}{shard}", SickPorts) or SickPorts() for shard in self.shards}
+        restore(recorder.digester.watcher, [port for one in self._sick.values() for port in one.ports])
+        self._sick_ns = time.monotonic_ns()
 
     def turn(self) -> None:
         intake, recorder = self._intake, self._recorder
@@ -134,8 +139,16 @@ class Worker(Assignment):
                     self._publisher.flush()
             if write:
                 recorder.writer.start(write)
+            if last or time.monotonic_ns() - self._sick_ns >= _SICK_EVERY_NS:
+                self._save_sick_ports()
 
         self._sender.start(send)
+
+    def _save_sick_ports(self) -> None:
+        before, self._sick = self._sick, sick_ports(self._recorder.digester.watcher, self.shards)
+        for shard in (shard for shard in self.shards if self._sick[shard] != before[shard]):
+            self._store.save(f"{_SICK}{shard}", self._sick[shard])
+        self._sick_ns = time.monotonic_ns()
 
     def _describe(self) -> None:
         if self._recorder.static_unwritten:

@@ -1,8 +1,10 @@
 """What a new correlator makes of faults that began before it."""
 
 from contextlib import closing
+from itertools import pairwise
 
 import polars as pl
+import pytest
 
 from fabricscope.analytics.alerts.log import IncidentLog
 from fabricscope.ingest.wire.digest import SHARD
@@ -12,6 +14,7 @@ from fabricscope.model.tables import PORTS
 from fabricscope.model.units import SECOND
 from tests.alerts.harness import Hook
 from tests.analytics.made_up import EPOCH, STORM, analysis, job, links, queues
+from tests.analytics.test_sick_links import UPLINK, ports
 from tests.fabricscope.test_service import stream
 
 SECONDS = (pl.col("ts_ns") - EPOCH) // SECOND
@@ -42,6 +45,22 @@ def test_faults_that_show_only_as_silence_stay_open_until_their_end_is_seen(tmp_
     _, before, after, end = in_parts(tmp_path, [55, 380, 400, 420], rows, first, {"ports": link_state(405, True)})
     assert before == after == [("hang", "open"), ("link_down", "open"), ("telemetry_gap", "open")]
     assert end == [("hang", "open"), ("link_down", "resolved"), ("telemetry_gap", "resolved")]
+
+
+@pytest.mark.parametrize(
+    ("kind", "sick"),
+    [
+        ("degrading_link", {"spine0:p2": {"fec_corrected": 100_000}}),
+        ("idle_link", {port: {"gbps": 0 if port in UPLINK else 80} for port in (*UPLINK, "leaf1:p4", "spine1:p2")}),
+    ],
+)
+def test_a_link_that_is_sick_only_against_its_past_stays_so_until_it_recovers(tmp_path, kind, sick):
+    rows, found = ports(lambda t, port: 90 < t <= 720 and sick.get(port), 3, 810), []
+    for start, end in pairwise([0, 330, 510, 690, 811]):
+        batch = {"links": links(), "ports": rows.filter(SECONDS.is_between(start, end - 1))}
+        (incident,) = stream(f"file:{tmp_path / 'log'}", tmp_path / "store", batch).incidents()
+        found.append((incident.kind, incident.relapses, incident.end_ns))
+    assert found == [(kind, 0, None)] * 3 + [(kind, 0, EPOCH + 720 * SECOND)]
 
 
 def test_a_rules_window_outlasts_restarts(tmp_path):

@@ -61,7 +61,9 @@ def detect(snapshot: Snapshot, limits: Limits) -> Iterator[Finding]:
         if spell.is_fault is None and idle_ns >= wait_ns:
             by_design = _is_drained(snapshot, port, ports) or _follows_a_job(snapshot, port, since_ns - wait_ns)
             spell.is_fault = spell.alone > 1 and not by_design
-        if spell.is_fault:
+        # How the spell began can no longer be seen after a restart.
+        if spell.is_fault or snapshot.restored(on_link(wiring, port)["key"], "idle_link"):
+            spell.is_fault = True
             yield _finding(snapshot, port, spell, limits)
 
 

@@ -15,14 +15,14 @@ from fabricscope.model.topology import Topology
 class Digester:
     def __init__(self, rules: tuple[Rule, ...], topology: Topology) -> None:
         self._whole = [name for name in PORT_TABLES if any(rule.reads(name) for rule in rules)]
-        self._watcher = PortWatcher(topology)
+        self.watcher = PortWatcher(topology)
 
     def digest(self, batch: Batch, topology: Topology | None = None) -> Digest:
         """`batch` has rows with their rates. `topology` holds from them on."""
-        if topology and topology is not self._watcher.roster.topology:
-            self._watcher.roster.use(topology)
+        if topology and topology is not self.watcher.roster.topology:
+            self.watcher.roster.use(topology)
         batch = {name: frame for name, frame in batch.items() if name != TRANSCEIVERS.name}
-        rows = self._watcher.watch(batch) | {name: frame for name, frame in batch.items() if name not in PORT_TABLES}
+        rows = self.watcher.watch(batch) | {name: frame for name, frame in batch.items() if name not in PORT_TABLES}
         rows |= {FOR_RULES + name: batch[name] for name in self._whole if name in batch}
         signals = frozenset(signal for name, frame in batch.items() for signal in signals_in(name, frame))
         return Digest({name: _complete(DIGEST_TABLES[name], frame) for name, frame in rows.items()}, signals)

@@ -81,18 +81,18 @@ class _Judged:
 
 class PortWatcher:
     def __init__(self, topology: Topology) -> None:
-        self.roster, self._series = Roster(topology), {name: PortSeries(name) for name in PORT_TABLES}
+        self.roster, self.series = Roster(topology), {name: PortSeries(name) for name in PORT_TABLES}
         self._of_ports, self._of_devices = _Watches(), _Watches()
 
     def watch(self, batch: Batch) -> Batch:
         """From rows with their rates to the tables of a digest."""
         found: dict[str, list[pl.DataFrame]] = {one.name: [] for one in (PORT_SAMPLES, LINK_STATES, DEVICE_SUMMARIES)}
-        judged = [self._judge(series, batch[name], found) for name, series in self._series.items() if name in batch]
+        judged = [self._judge(series, batch[name], found) for name, series in self.series.items() if name in batch]
         if not judged:
             return {}
         self._begin_watches(judged)
         taken = {one.series.table: one for one in judged}
-        for name, series in self._series.items():
+        for name, series in self.series.items():
             found[PORT_SAMPLES.name] += self._standing(series, taken[name].taken if name in taken else None)
         for one in judged:
             found[PORT_SAMPLES.name] += self._new(one.series, one.taken, one.ports)
