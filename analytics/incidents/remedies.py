@@ -60,10 +60,5 @@ def _jobs_on(snapshot: Snapshot, node: str) -> tuple[list[str], bool]:
     wiring, known, now_ns = snapshot.wiring, snapshot.jobs, snapshot.fabric.now_ns
     names = {without_domain(name) for name in (node, *(wiring.devices[nic] for nic in wiring.nics_of({node}).tolist()))}
     running = [job for job in (known.untimed | known.by_name).values() if job.ended_ns is None or job.ended_ns > now_ns]
-    starts = tuple(names)
-    there = [
-        job.name
-        for job in running
-        if any(without_domain(host) in names for host in job.hosts.values() if host.startswith(starts))
-    ]
+    there = [job.name for job in running if job.is_on(names)]
     return sorted(there), not known.placement.is_empty() and all(job.hosts for job in running)

@@ -16,6 +16,7 @@ from fabricscope.analytics.state.jobs.steps import PACE_STEPS, RECENT, Steps
 from fabricscope.analytics.state.jobs.waits import Wait, ended_wait, present_wait
 from fabricscope.ingest.event_time.times import AFTER_ALL, BEFORE_ALL
 from fabricscope.model.tables import COLLECTIVES, COMPUTE, DUMP, NO_TRANSFERS, PLACEMENT, WAITING
+from fabricscope.model.topology import without_domain
 
 _STALLED_AFTER_STEPS = 3
 _SLOW_TRANSFERS = 1.1
@@ -86,9 +87,16 @@ class Job:
     slowdown: float = 1.0
     """Those steps over what was expected of them."""
     _wait: Wait | None = None
+    _bare_hosts: tuple[object, frozenset[str]] = None, frozenset()
 
     def __post_init__(self) -> None:
         self.compute = ComputeTimes(self.instances)
+
+    def is_on(self, hosts: set[str]) -> bool:
+        """Whether it has a rank on one of these, which are named without their domains."""
+        if self._bare_hosts[0] is not self.hosts:
+            self._bare_hosts = self.hosts, frozenset(map(without_domain, self.hosts.values()))
+        return not self._bare_hosts[1].isdisjoint(hosts)
 
     @property
     def baseline_ns(self) -> float | None:

@@ -12,6 +12,7 @@ from fabricscope.model.topology import Ints, Mask
 
 _COLUMNS = [f"{side}_{name}" for name in LOADS for side in SIDES]
 _DEVICES_ASKED = 256
+_UNKNOWN = np.float32(np.nan)
 
 
 def without_jitter(interval_ns: float) -> int:
@@ -101,11 +102,9 @@ class Devices(ById):
 
     def load(self, name: str, devices: Ints, downward: Mask, normal: bool) -> Reals:
         """Of a typical port on that side, in Gb/s."""
-        found = np.full(len(devices), np.nan, np.float32)
-        for side, chosen in zip(SIDES, (~downward, downward), strict=True):
-            if load := self._loads.get(_COLUMNS.index(f"{side}_{name}")):
-                found[chosen] = load.normal[devices[chosen]] if normal else load.mean(devices[chosen])
-        return found
+        loads = (self._loads.get(_COLUMNS.index(f"{side}_{name}")) for side in SIDES)
+        up, down = ((one.normal if normal else one.mean).take(devices) if one else _UNKNOWN for one in loads)
+        return np.where(downward, down, up)
 
 
 class _Load(ById):
@@ -114,12 +113,13 @@ class _Load(ById):
     since_ns: Ints
     total: Reals
     count: Reals
+    mean: Reals
     normal: Reals
     learnt: Reals
 
     def __init__(self, size: int) -> None:
         zero = np.float32(0)
-        super().__init__(since_ns=np.int64(NEVER), total=zero, count=zero, normal=np.float32(np.nan), learnt=zero)
+        super().__init__(since_ns=np.int64(NEVER), total=zero, count=zero, mean=_UNKNOWN, normal=_UNKNOWN, learnt=zero)
         self.grow(size)
 
     def add(self, devices: Ints, times: Ints, intervals: Ints, total: Reals, count: Reals) -> None:
@@ -127,12 +127,10 @@ class _Load(ById):
         ended = devices[anew & (self.count[devices] > 0)]
         learnt = self.learnt[ended] = np.minimum(self.learnt[ended] + 1, NORMAL_OVER_SAMPLES)
         normal = np.where(learnt > 1, self.normal[ended], 0)
-        self.normal[ended] = normal + (self.mean(ended) - normal) / learnt
+        self.normal[ended] = normal + (self.mean[ended] - normal) / learnt
         begun = devices[anew]
         self.since_ns[begun], self.total[begun], self.count[begun] = times[anew], 0, 0
         np.add.at(self.total, devices, total)
         np.add.at(self.count, devices, count)
-
-    def mean(self, devices: Ints) -> Reals:
         count = self.count[devices]
-        return np.divide(self.total[devices], np.where(count > 0, count, np.nan), dtype=np.float32)
+        self.mean[devices] = self.total[devices] / np.where(count > 0, count, _UNKNOWN)

@@ -57,7 +57,8 @@ class PortState:
         """Before a batch is added, a part at a time. Its rows are in order of time."""
         self._batch, self._ids = {name: batch[name] for name in OF_PORTS if name in batch}, {}
         if (kept := self._latest.forget(now_ns)) is not None:
-            self._port, self._classes = self._port[kept[: len(self._port)]], self._classes[:, :0]
+            self._port = self._port[kept[: len(self._port)]]
+            self._classes = self._classes[:, kept[: self._classes.shape[1]]]
         if PORT_SAMPLES.name in batch:
             self._arrived: Arrived = self._latest.admit(batch[PORT_SAMPLES.name])
         if DEVICE_SUMMARIES.name in batch:

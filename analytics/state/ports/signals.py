@@ -62,7 +62,7 @@ class Signals:
             values = self._fresh(name)
             own = self._sum(values) if declared.across_queues == "sum" else self._most(values, self._lossless)
             if declared.over_time in ("rate", "count") and (implied := np.isnan(own) & self._implied(name)).any():
-                own[implied] = self._typical(name)[implied] if name in LOADS else 0
+                own = np.where(implied, self._typical(name) if name in LOADS else 0, own)
             self._known[name] = own
         return self._known[name]
 
@@ -145,11 +145,17 @@ class Signals:
         return np.asarray(self._implied_signals & BIT_OF[name] != 0)
 
     def _typical(self, name: str, normal: bool = False) -> Reals:
-        wiring, ports = self.of.wiring, self.ports
-        load = self.of.devices.load(name, self._devices, wiring.peer_tier[ports] < wiring.port_tier[ports], normal)
-        return np.where(
-            self._cabled, np.where(self.of.links.down[ports], np.nan if normal else 0 * load, load), np.nan
-        ).astype(np.float32)
+        load = self.of.devices.load(name, self._devices, self._downward, normal)
+        load[self._down] *= np.nan if normal else 0
+        return np.where(self._cabled, load, np.float32(np.nan))
+
+    @cached_property
+    def _downward(self) -> Mask:
+        return self.of.wiring.peer_tier[self.ports] < self.of.wiring.port_tier[self.ports]
+
+    @cached_property
+    def _down(self) -> Ints:
+        return np.flatnonzero(self.of.links.down[self.ports])
 
     def _fresh(self, name: str) -> Reals:
         latest, row = self.of.latest, ROW[name]

@@ -45,6 +45,7 @@ class PortNames:
         self._ports, self._devices, self._adjacency = KeyIndex(), KeyIndex(), topology.adjacency
         self._ports.admit(topology.named_ports())
         self._devices.admit(topology.devices["device",])
+        self._device_names = topology.devices["device"]
         self._asked: dict[tuple[str | None, str | None], int] = {}
 
     def __getitem__(self, port: int) -> PortName:
@@ -55,7 +56,7 @@ class PortNames:
         return [(self.devices[device], self._port_names[code]) for device, code in pairs]
 
     def frame(self, ports: Ints) -> pl.DataFrame:
-        devices, names = pl.Series(self.devices, dtype=pl.String), pl.Series(self._port_names, dtype=pl.String)
+        devices, names = self._device_names, pl.Series(self._port_names, dtype=pl.String)
         return pl.DataFrame({"device": devices.gather(self.device[ports]), "port": names.gather(self._code[ports])})
 
     def id(self, device: str | None, port: str | None) -> int | None:
@@ -100,6 +101,7 @@ class PortNames:
         new = devices.filter(ids == ABSENT).unique().sort("device")
         self.device_ids.update(zip(new["device"], self._devices.admit(new)[0].tolist(), strict=True))
         self.devices += new["device"].to_list()
+        self._device_names = pl.concat([self._device_names, new["device"]], rechunk=True)
         starts, ports = self._adjacency
         self._adjacency = np.append(starts, np.full(new.height, starts[-1])), ports
         return self._devices.find(devices)

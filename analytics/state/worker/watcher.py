@@ -156,7 +156,9 @@ class PortWatcher:
         """Samples of earlier batches that a new watch needs."""
         if not len(self._of_ports.newly) and not len(self._of_devices.newly):
             return []
-        wanted = np.isin(self.roster.device, self._of_devices.newly, kind="table")
+        devices = np.zeros(self.roster.n_devices, np.bool_)
+        devices[self._of_devices.newly] = True
+        wanted = devices.take(self.roster.device)
         wanted[self._of_ports.newly] = True
         ids = np.flatnonzero(wanted.take(series.port) & series.unsent)
         replaced_ns = np.full(len(series.port), AFTER_ALL)
