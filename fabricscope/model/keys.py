@@ -41,9 +41,11 @@ class KeyIndex:
         hashes = _hashes(keys)
         ids = self._find(hashes)
         if len(unknown := np.flatnonzero(ids == ABSENT)):
-            firsts = unknown[pl.Series(hashes[unknown]).is_first_distinct().to_numpy()]
+            first = _is_first(hashes[unknown])
+            firsts, others = unknown[first], unknown[~first]
+            ids[firsts] = len(self) + np.arange(len(firsts))
             self._add(hashes[firsts])
-            ids[unknown] = self._find(hashes[unknown])
+            ids[others] = self._find(hashes[others])
             return ids, firsts
         return ids, unknown
 
@@ -69,13 +71,21 @@ class KeyIndex:
         self._hashes = extended(self._hashes, first + len(hashes), hashes)
         if _SLOTS_A_KEY * len(self) > len(self._slots):
             first, self._slots = 0, np.full(1 << int(_SLOTS_A_KEY * len(self)).bit_length(), ABSENT, np.int32)
-        ids, places = np.arange(first, len(self)), self._hashes[first:]
+        places, ids = by_group(self._hashes[first:] & (len(self._slots) - 1))  # so that memory is walked in order
+        ids += first
         while len(ids):
             places = places & (len(self._slots) - 1)
             free = self._slots[places] == ABSENT
             self._slots[places[free]] = ids[free]
             displaced = self._slots[places] != ids
             ids, places = ids[displaced], places[displaced] + 1
+
+
+def _is_first(hashes: Ints) -> NDArray[np.bool_]:
+    """Sorting shows that they all differ in a fifth of the time that it takes to find out which do."""
+    if np.diff(np.sort(hashes)).all():
+        return np.ones(len(hashes), np.bool_)
+    return pl.Series(hashes).is_first_distinct().to_numpy()
 
 
 def _hashes(keys: pl.DataFrame) -> Ints:
@@ -95,7 +105,7 @@ def extended(array: NDArray[Scalar], size: int, fill: Any) -> NDArray[Scalar]:
     if used >= size:
         return array
     if not isinstance(room, np.ndarray) or room.dtype != array.dtype or room.shape[-1] < size:
-        room = np.empty((*array.shape[:-1], size + size // 4), array.dtype)
+        room = np.empty((*array.shape[:-1], 2 * size), array.dtype)
         room[..., :used] = array
     room[..., used:size] = fill
     return room[..., :size]
