@@ -1,14 +1,11 @@
 """A worker's half of the pipeline: validated rows in, stored rows and digests out. Files and streams both use it."""
 
-import math
-import time
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
 
 import polars as pl
 
 from fabricscope.analytics.state.worker.digester import Digester
-from fabricscope.analytics.tails import refresh_tails
 from fabricscope.background import Stage
 from fabricscope.config import Config
 from fabricscope.ingest.counters.stream import TableStream, Tally, Unwritten
@@ -19,16 +16,13 @@ from fabricscope.ingest.store.delta.table import WriterState
 from fabricscope.ingest.store.late_rows import add_rejects
 from fabricscope.ingest.wire.digest import Digest
 from fabricscope.ingest.wire.digest_tables import PORT_TABLES
-from fabricscope.model.derived_tables import TAILS
 from fabricscope.model.schema import Batch
 from fabricscope.model.tables import COLLECTIVES, DEVICES, LINKS, REJECTS, TABLES
 from fabricscope.model.topology import Topology
-from fabricscope.model.units import MINUTE
+from fabricscope.tail_keeper import TailKeeper
 
 ROWS_A_COMMIT = 400_000
 _WRITER_NICENESS = 7
-_RECENT_WINDOWS = 6
-_TAILS_SHARE, _TAILS_BEHIND_NS = 0.04, 2 * MINUTE
 STATIC = tuple(name for name, table in TABLES.items() if not table.time)
 
 
@@ -39,8 +33,8 @@ class Recorder:
         self, config: Config, store: Store | None, tally: Tally | None = None, followed: Collection[str] = ()
     ) -> None:
         """The `followed` tables are used, but another recorder stores and counts them."""
-        self._config, self._store, self._followed = config, store, followed
-        self.tally, self.recent_tails = tally or Tally(), TAILS.empty()
+        self._store, self._followed = store, followed
+        self.tally, self.tails = tally or Tally(), TailKeeper(store, config.pipeline.tail_window) if store else None
         self.static = {name: store.read(name) if store else TABLES[name].empty() for name in STATIC}
         """It is replaced when rows have come, and so are those of its tables that they are for."""
         self.topology = Topology.build(self.static[LINKS.name], self.static[DEVICES.name])
@@ -53,9 +47,7 @@ class Recorder:
         self._arrived: dict[str, list[pl.DataFrame]] = {}
         """Rows of the tables without a time, until telemetry needs them."""
         self._unwritten: dict[str, list[pl.DataFrame]] = {}
-        self._job_times: list[pl.DataFrame] = []
-        """Of the collectives whose tails are still owed."""
-        self._tails_rest_s, self._overwritten = 0.0, 0
+        self._overwritten = 0
         self.writer = Stage("writer", _WRITER_NICENESS)
 
     @property
@@ -77,8 +69,8 @@ class Recorder:
         for frame in self.streams[name].recall(from_ns, own):
             if name in PORT_TABLES:  # later rows come again
                 self.digester.digest({name: frame.filter(pl.col("ts_ns") <= from_ns)}, self.topology)
-            # The last tails may not have been worked out before a crash.
-            self._job_times += [frame["job", "start_ns"]] if name == COLLECTIVES.name and frame.height else []
+            elif name == COLLECTIVES.name and self.tails:  # the last may not have been worked out before a crash
+                self.tails.owe(frame)
 
     def take(self, batch: Batch) -> Digest:
         return self.keep(batch)()
@@ -97,7 +89,8 @@ class Recorder:
                 self.describe()
                 taken[name] = self._retimers[name].take(rows, self.topology)
         if COLLECTIVES.name in taken:
-            self._job_times += [batch[COLLECTIVES.name]["job", "start_ns"]] if self._store else []
+            if self.tails:
+                self.tails.owe(batch[COLLECTIVES.name])
             # The store merges a rank's entering and leaving a collective, but to a detector they are two events.
             taken[COLLECTIVES.name] = at_true_times(COLLECTIVES, batch[COLLECTIVES.name])
         return partial(self.digester.digest, taken, self.topology)
@@ -120,11 +113,11 @@ class Recorder:
 
     def detach(self, state: Mapping[str, WriterState] | None = None, last: bool = False) -> Callable[[], None]:
         """All that has been taken, as work for `writer`."""
-        if self._store is None:
+        if self._store is None or self.tails is None:
             return lambda: None
         untimed, self._unwritten = self._unwritten, {}
-        job_times, timed = self._tails_due(last), [stream.detach() for stream in self.streams.values()]
-        return partial(self._write, self._store, untimed, timed, job_times, state or {})
+        timed = [stream.detach() for stream in self.streams.values()]
+        return partial(self._write, self._store, untimed, timed, state or {}, self.tails.detach(last))
 
     def write(self, last: bool = False) -> None:
         self.writer.start(self.detach(last=last))
@@ -143,26 +136,16 @@ class Recorder:
 
     def close(self) -> None:
         self.writer.close()
-
-    def _tails_due(self, last: bool) -> pl.DataFrame | None:
-        """They read back whole windows, so they get a small share of the time. A restart must recall what is owed."""
-        if not self._job_times:
-            return None
-        owed = _extremes(pl.concat(self._job_times))
-        span_ns = owed.select(pl.max("start_ns") - pl.min("start_ns")).item() or 0
-        due = last or time.monotonic() >= self._tails_rest_s or span_ns > _TAILS_BEHIND_NS
-        self._job_times = [] if due else [owed]
-        if due:
-            self._tails_rest_s = math.inf  # until they are done
-        return owed if due else None
+        if self.tails:
+            self.tails.close()
 
     def _write(
         self,
         store: Store,
         untimed: dict[str, list[pl.DataFrame]],
         timed: list[Unwritten],
-        job_times: pl.DataFrame | None,
         state: Mapping[str, WriterState],
+        then: Callable[[], None],
     ) -> None:
         """Rejects go first: once a table's offsets are committed, its messages are not read again."""
         for name in (REJECTS.name, *STATIC):
@@ -176,22 +159,4 @@ class Recorder:
         for unwritten in timed:
             unwritten.write(state.get(unwritten.table.name))
             self._overwritten += unwritten.overwritten
-        if job_times is not None:
-            began_s = time.monotonic()
-            self._refresh_tails(store, job_times)
-            self._tails_rest_s = began_s + (time.monotonic() - began_s) / _TAILS_SHARE
-
-    def _refresh_tails(self, store: Store, rows: pl.DataFrame) -> None:
-        window_ns, jobs = self._config.pipeline.tail_window, rows["job"].unique().to_list()
-        first_ns, last_ns = rows.select(first=pl.min("start_ns"), last=pl.max("start_ns")).row(0)
-        found = [refresh_tails(store, None, None, window_ns, jobs)] if rows["start_ns"].has_nulls() else []
-        found += [] if first_ns is None else [refresh_tails(store, first_ns, last_ns, window_ns, jobs)]
-        # A job that wrote nothing this time keeps its last windows for a while.
-        recent = pl.col("end_ns") >= (last_ns or 0) - _RECENT_WINDOWS * window_ns
-        self.recent_tails = pl.concat([self.recent_tails.filter(~pl.col("job").is_in(jobs), recent), *found])
-
-
-def _extremes(job_times: pl.DataFrame) -> pl.DataFrame:
-    """Each job's first and last start, and an empty one if it has any. The rest would pin their messages in memory."""
-    ends = pl.concat_list(pl.min("start_ns"), pl.max("start_ns"))
-    return job_times.group_by("job", untimed=pl.col("start_ns").is_null()).agg(ends).drop("untimed").explode("start_ns")
+        then()

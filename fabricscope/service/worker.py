@@ -93,7 +93,8 @@ class Worker(Assignment):
             recorder.describe()
         recorder.writer.wait(only_if_done=True)
         self._tell_overwritten()
-        self.partitions, self.recent_tails = intake.partitions(), recorder.recent_tails
+        self.partitions = intake.partitions()
+        self.recent_tails = recorder.tails.recent if recorder.tails else self.recent_tails
         self.heard_ns, self.current_ns, self.drained = intake.heard_ns, intake.current_ns, intake.drained
         self.reachable, self.clock_offsets = intake.reachable, intake.clock_offsets
         self.ready |= intake.drained or intake.through_ns > BEFORE_ALL

@@ -107,7 +107,9 @@ class Retimer:
 
     def take(self, rows: pl.DataFrame, topology: Topology) -> pl.DataFrame:
         """As `TableStream.take`, which stores them with their times as they came."""
-        if AHEAD not in rows.columns or self._table.name not in RATES_OF:
+        if AHEAD not in rows.columns:
+            return self._stream.take(rows)
+        if self._table.name not in RATES_OF:
             return at_true_times(self._table, self._stream.take(rows)).drop(AHEAD, strict=False)
         self._of_true_times = self._of_true_times or TableStream(self._table, topology, None)
         if topology is not self._topology:

@@ -8,6 +8,7 @@ import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
+from fabricscope.analytics.tails import refresh_tails
 from fabricscope.background import give_way
 from fabricscope.config import Config
 from fabricscope.ingest.counters.stream import Tally, Unwritten
@@ -88,6 +89,28 @@ def test_rows_whose_digests_failed_are_not_stored_so_that_they_are_read_again(tm
     assert store.read("queues").is_empty()
 
 
+def test_slow_tails_hold_up_no_write_but_the_last(tmp_path, monkeypatch):
+    released, gave_up = threading.Event(), []
+
+    def slow(*given):
+        gave_up.append(not released.wait(30))
+        return refresh_tails(*given)
+
+    monkeypatch.setattr("fabricscope.tail_keeper.refresh_tails", slow)
+    store, rows = Store.create(tmp_path), job(steps=30)
+    with closing(Recorder(Config(), store)) as recorder:
+        for third in range(3):
+            recorder.take({"collectives": rows.filter(pl.col("seq") // 10 == third)})
+            recorder.write()
+        recorder.writer.wait()
+        assert (store.read("collectives").height, store.read("tails").height) == (rows.height, 0)
+        released.set()
+        recorder.write(last=True)
+        recorder.writer.wait()
+        assert store.read("tails")["n"].sum() == rows.filter(op="all_reduce").height
+    assert not any(gave_up)
+
+
 def test_tails_that_were_put_off_come_out_the_same(tmp_path, monkeypatch):
     timed = job(steps=60)
     rows = pl.concat([timed, timed.with_columns(job=pl.lit("untimed"), start_ns=None)])
@@ -103,8 +126,8 @@ def test_tails_that_were_put_off_come_out_the_same(tmp_path, monkeypatch):
         return store.read("tails")
 
     at_once = tails("once", [rows])
-    monkeypatch.setattr("fabricscope.recorder._TAILS_SHARE", 1e-9)
-    monkeypatch.setattr("fabricscope.recorder._TAILS_BEHIND_NS", 2**62)
+    monkeypatch.setattr("fabricscope.tail_keeper._SHARE", 1e-9)
+    monkeypatch.setattr("fabricscope.tail_keeper._DUE_NS", 2**62)
     put_off = tails("later", [rows.filter(pl.col("seq") // 10 == tenth) for tenth in range(6)])
     assert at_once["job"].n_unique() == 2 < at_once["start_ns"].n_unique()
     assert_frame_equal(put_off, at_once, check_row_order=False)
