@@ -52,6 +52,8 @@ def leader(track: Track, settings: DiagnosisSettings) -> Finding:
     if not persistent:
         if track.incident:
             return track.latest
+        # None is recent if its samples have gone back in time.
+        kinds = kinds or list(track.newest.values())
         return max(kinds, key=lambda finding: (track.votes[finding.kind], -precedence(finding.kind)))
     most = max(track.votes[finding.kind] for finding in persistent)
     # A detector that sets its own persistence has done its own counting, and a hint has to win outright.

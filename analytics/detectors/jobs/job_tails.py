@@ -71,7 +71,9 @@ def _slow_steps(job: Job, limits: Limits) -> _Tail | None:
     ):
         return None
     times, in_transfers = [step.ns for step in steps.done], job.slow_transfers_in(RECENT + 1)
-    own_pace = steps.is_own_pace(RECENT)
+    own_pace, slowest = steps.is_own_pace(RECENT), max(steps.latest(steps.new), key=lambda step: step.ns)
+    if steps.expected_ns(slowest) > _NEARLY_ALL * slowest.ns:  # so it was not the jitter of a transfer beside it
+        in_transfers = False
     tail = _judge("step time", False if own_pace else in_transfers, times, steps.new, baseline.ns, limits)
     if tail is None or (tail.in_transfers and (baseline.is_settled or tail.slowdown >= limits.slower_by)):
         return tail
