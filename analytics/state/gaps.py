@@ -41,13 +41,14 @@ class Gaps(ById):
     pace_ns: Ints
     """As it was when the doubt began."""
     slowed_ns: Ints
-    """Its new pace, until the workers have learnt that."""
+    """Its new pace, which some of its series may take long to show. It stands until it is polled more often again."""
+    seen_ns: Ints
     is_known: Mask
     """It is silent, beyond doubt."""
 
     def __init__(self) -> None:
         never, zero = np.int64(NEVER), np.int64(0)
-        super().__init__(left_ns=never, back_ns=never, pace_ns=zero, slowed_ns=zero, is_known=np.False_)
+        super().__init__(left_ns=never, back_ns=never, pace_ns=zero, slowed_ns=zero, seen_ns=zero, is_known=np.False_)
         self._names: list[str] = []
         self._leapt_ns = self._went_on = 0
         self._doubted: Ints = np.empty(0, np.int64)
@@ -64,7 +65,6 @@ class Gaps(ById):
         if not len(late) or not (every := fabric.heard[1]).any():
             return
         every = np.where(every > 0, every, max(every.max(), _SLOWEST_USUAL_POLL_NS))
-        self.slowed_ns[2 * every > self.slowed_ns] = 0
         every = np.maximum(every, self.slowed_ns)
         quiet_ns, own = now_ns - heard_ns[late], every[late]
         # Clocks may differ by as much as the times at which devices began to report.
@@ -95,6 +95,10 @@ class Gaps(ById):
             self._doubted = np.flatnonzero(self.left_ns != NEVER)
         self._names = fabric.wiring.devices
         self.grow(len(fabric.devices))
+        if len(slowed := np.flatnonzero(self.slowed_ns)):
+            step_ns = fabric.devices.sampled_ns[slowed] - self.seen_ns[slowed]
+            self.slowed_ns[slowed[(2 * step_ns > self.pace_ns[slowed]) & (2 * step_ns < self.slowed_ns[slowed])]] = 0
+            self.seen_ns[slowed] += step_ns
         if fabric.since_ns > 0 and fabric.now_ns - fabric.since_ns > _LEAP_POLLS * fabric.interval_ns:
             self._leapt_ns, self._went_on = fabric.now_ns, 0
 
@@ -114,9 +118,11 @@ class Gaps(ById):
         again = is_back & ~went_on & (2 * (sampled_ns - back_ns) > pace_ns)
         slowed = again & (back_ns - left_ns <= polls * (sampled_ns - back_ns))
         self.slowed_ns[devices[slowed]] = (sampled_ns - back_ns)[slowed]
+        self.seen_ns[devices] = sampled_ns
         self._went_on += int(np.count_nonzero(went_on))
         self._end_doubts(devices[went_on | slowed])
-        if not (again & ~slowed).any():
+        # A lone device that is back may be the one whose clock leapt.
+        if not (again & ~slowed).any() or np.count_nonzero(is_back) == 1 < len(devices) - 1:
             return None
         left = np.flatnonzero(~went_on & ~slowed)
         first = devices[np.argmax(again & ~slowed)]

@@ -35,7 +35,7 @@ class Signal:
     alarming_above: float | None = None
     """Beyond this, so are the other ports of its device."""
     can_be_normal: bool = False
-    """A port on which it is nearly always abnormal, and not alarming, counts as calm."""
+    """A port on which it is nearly always abnormal is calm, unless it is alarming or far above its baseline."""
     has_baseline: bool = False
     """Its normal is learnt for each series."""
 
@@ -91,7 +91,7 @@ def _throttling(kind: str, cause: str) -> Signal:
 _EVENTS: dict[str, Any] = {"over_time": "count", "abnormal_above": 0, "alarming_above": 0}
 # At 400 Gb/s, this many pause frames a second can hold a port for 1% of the time.
 _PAUSES: dict[str, Any] = {"per": "s", "over_time": "rate", "abnormal_above": 0, "alarming_above": 100}
-_DEEP_BYTES = 100_000
+DEEP_BYTES = 100_000
 _PACKETS, _MARKS = pl.col("tx_packets"), pl.col("ecn_marked_packets")
 _IN, _OUT = pl.col("rx_discards"), pl.col("tx_discards")
 
@@ -102,7 +102,7 @@ BUILT_IN = (
            formula=pl.col("tx_bytes") / pl.col(LINE_GBPS)),
     counter("queues", "tx_packets", "Packets sent", "packets", per="s"),
     counter("queues", "ecn_marked_packets", "Packets marked with ECN", "packets", "ecn_marked_per_s", per="s",
-            over_time="rate", abnormal_above=0, can_be_normal=True),
+            over_time="rate", abnormal_above=0, can_be_normal=True, has_baseline=True),
     Signal("queues", None, Column("ecn_fraction", FLOAT, "Share of the packets sent that were marked", unit="fraction"),
            formula=pl.when(_PACKETS > 0).then((_MARKS / _PACKETS).clip(upper_bound=1)),
            over_time="level", alarming_above=0.01, has_baseline=True),
@@ -112,9 +112,9 @@ BUILT_IN = (
     _pause_time("pfc_rx_pause_ns", "this egress was held by pause", "paused_fraction"),
     _pause_time("pfc_tx_pause_ns", "this port held its neighbour", "pausing_fraction"),
     gauge("queues", "depth_bytes", "Bytes queued at that instant", "B",
-          over_time="level", abnormal_above=_DEEP_BYTES, alarming_above=_DEEP_BYTES, has_baseline=True),
+          over_time="level", abnormal_above=DEEP_BYTES, alarming_above=DEEP_BYTES, has_baseline=True),
     gauge("queues", "peak_bytes", "Most bytes queued since the previous sample", "B",
-          over_time="peak", abnormal_above=_DEEP_BYTES, can_be_normal=True, has_baseline=True),
+          over_time="peak", abnormal_above=DEEP_BYTES, can_be_normal=True, has_baseline=True),
 
     gauge("ports", "up", "Whether the link is up", "", BOOLEAN, over_time="state"),
     gauge("ports", "speed_gbps", "Speed that the port reports", "Gb/s", FLOAT, over_time="state"),

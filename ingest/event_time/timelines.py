@@ -163,11 +163,10 @@ def _offsets(one: _Timeline, usual: _Usual) -> list[tuple[int, int]]:
     gained, least_ns = end - start, _least_ns(one.poll)
     if 2 * abs(gained) <= 3 * one.poll:
         return [(one.first, start)] if abs(start) > least_ns else []
-    if min(gained, one.hole) > least_ns and 2 * abs(one.hole - gained) <= 5 * one.poll:
-        before, after = (
-            (0, gained) if abs(start) <= least_ns else (-gained, 0) if abs(end) <= least_ns else (start, end)
-        )
-        return [(one.first, before), (one.resumed - one.hole // 2, after)]
+    # It was right before a step, or after it, or neither. It may also have begun late or stopped early.
+    for before, after in ((0, end), (start, 0), (start, end)):
+        if min(after - before, one.hole) > least_ns and 2 * abs(one.hole - (after - before)) <= 5 * one.poll:
+            return [(one.first, before), (one.resumed - one.hole // 2, after)]
     # One that began on time and merely stopped early has had fewer polls.
     whole = abs(start) > least_ns or (one.polls == usual.polls and one.poll > _PERIOD_NS)
     if whole and abs(gained) <= _MOST_DRIFT * (one.last - one.first):

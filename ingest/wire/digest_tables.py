@@ -21,8 +21,8 @@ NORMAL_OVER_SAMPLES = 60
 
 WITH_PREVIOUS = ("depth_bytes", "peak_bytes")
 PREVIOUS = [f"{name}_previous" for name in WITH_PREVIOUS]
-NORMALS = [*(f"{one.name}_normal" for one in PORT_SIGNALS if one.has_baseline), "abnormal_normal", "learnt"]
-"""Running means from before the sample. The last two are the share of abnormal samples, and how many were learnt."""
+NORMALS = [*(f"{one.name}_normal" for one in PORT_SIGNALS if one.has_baseline), "learnt"]
+"""Running means from before the sample. The last is how many were learnt."""
 SEEN_PFC = "seen_pfc"
 TRENDS = ("corrected_per_s", "corrected_baseline", "carried_gbps", "idle_s", "stranded")
 """What a worker knows from a port's long past."""

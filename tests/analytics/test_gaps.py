@@ -36,6 +36,11 @@ def test_slower_polling_is_no_gap_beside_a_job(rows):
     )
 
 
+def test_a_missed_poll_after_polling_has_slowed_is_no_gap(rows):
+    polled = rows.filter((AT <= 40) | (AT % 6 == 0), AT < 100).remove(DEVICE == "leaf1", AT.is_in([54, 66, 72]))
+    assert analysis(queues=polled).incidents == []
+
+
 def test_a_device_that_stops_after_polling_has_slowed_is_a_gap(rows):
     polled = rows.filter((AT <= 40) | (AT % 10 == 0)).remove(DEVICE == "leaf1", AT > 150)
     (gap,) = analysis(queues=polled).incidents

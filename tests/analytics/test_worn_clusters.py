@@ -10,7 +10,7 @@ import pytest
 from fabricscope.analytics.state.jobs.baselines import Baselines
 from fabricscope.batch.analysis import analyze_batches
 from fabricscope.config import Config
-from fabricscope.model.tables import LINKS, PLACEMENT, PORTS, PROBES
+from fabricscope.model.tables import LINKS, PLACEMENT, PORTS, PRIORITIES, PROBES
 from fabricscope.model.units import HOUR, MINUTE, MS, SECOND
 from fabricscope.studies.evaluation.runs import Run, diagnose, score_detectors, simulate
 from tests.analytics.made_up import EPOCH, FULL, STOPPED, STORM, analysis, job, links, ports, queues, raised
@@ -190,6 +190,46 @@ def test_a_link_that_was_slow_from_the_start_needs_no_baseline(every, load, poll
         return {"leaf0:p3": {"load": load, "marks": marks, "depth": depth}}
 
     assert raised(queues=queues(state, range(90), 90, every)) == expected
+
+
+@pytest.mark.parametrize(
+    ("usual", "fault"),
+    [
+        pytest.param({"marks": 0.0005}, {"marks": 0.004}, id="all mark, and it marks more"),
+        pytest.param({"marks": 0.0005}, {"marks": 0.0005, "peak": 9e5}, id="all mark, and its queue grows"),
+        pytest.param({"paused": 0.001}, {"marks": 0.002}, id="all are paused a little"),
+    ],
+)
+def test_a_bottleneck_shows_on_a_fabric_that_is_never_quite_calm(usual, fault):
+    at_fault = (pl.col("device") == "leaf0") & (pl.col("port") == "p3") & (pl.col("ts_ns") >= EPOCH + 20 * SECOND)
+    rows = queues({"leaf0:p3": {"load": 0.3} | fault}, range(20, 45), 45, usual=usual)
+    rows = rows.with_columns(peak_bytes=at_fault * (int(fault.get("peak", 0)) + pl.col("ts_ns") // SECOND % 7))
+    timings = job(transfer_ms=lambda step: 500 if step >= 40 else 100, steps=66)
+    assert raised(queues=rows, collectives=timings) == [("slow_link", "leaf0:p3")]
+
+
+def test_a_port_that_has_always_marked_is_not_blamed_when_a_job_slows():
+    """Its other table has never been abnormal, which is no news of its queue."""
+    rows = queues({"leaf0:p3": {"marks": 0.02}}, range(45), 45)
+    drops = PRIORITIES.complete(rows.select("ts_ns", "device", "port", "queue", ingress_drops=0))
+    timings = job(transfer_ms=lambda step: 500 if step >= 40 else 100, steps=66)
+    assert raised(queues=rows, priorities=drops, collectives=timings) == [("tail_latency", "train")]
+
+
+def test_a_checkpoint_is_no_tail_though_a_transfer_jitters_beside_it():
+    timings = job(lambda step, rank: 2200 if step % 20 == 19 else 300, lambda step: 65 if step % 20 == 19 else 50, 120)
+    assert raised(collectives=timings) == []
+
+
+def test_a_slow_link_that_carries_nothing_slows_no_job():
+    def state(sample, port):
+        sent = sample * 5 * SECOND * (port not in ("leaf0:p3", "spine0:p1"))
+        return {"tx_bytes": sent, "rx_bytes": sent, "speed_gbps": 50 if port in ("leaf0:p3", "spine0:p1") else 100}
+
+    rows = ports(state, 45)
+    timings = job(transfer_ms=lambda step: 500 if step >= 8 else 100, steps=50)
+    found = {one.kind: one for one in analysis(ports=rows, collectives=timings).incidents}
+    assert (found["slow_link"].severity, found["slow_link"].jobs) == ("warn", ())
 
 
 def test_a_depth_that_is_stuck_is_no_slow_link():

@@ -51,7 +51,7 @@ class Limits(Settings):
     widespread_above: float = Field(0.5, gt=0, le=1)
     """If more than this share of the busy ports are congested, congestion is how this fabric works."""
     chronic_above: float = Field(0.4, gt=0, le=1)
-    """A port that is not full, and is normally congested in more than this share of its samples, is left alone."""
+    """A port that is not full is left alone if more than this share of its marks and its queue is normal for it."""
 
 
 @dataclass(frozen=True)
@@ -121,7 +121,7 @@ class _Context:
         decide(ceiling < FULL, _SLOW_SENDING, lambda at: self._queue_outlasts_sample(ports[at]))
         decide(ceiling >= FULL, _FINE, None if swings else lambda at: self._queue_outlasts_sample(ports[at]))
         settled = fabric.normal("learnt")[ports] >= _SETTLED_SAMPLES
-        newly = settled & (fabric.normal("congested")[ports] <= limits.chronic_above)
+        newly = settled & (fabric.usual_share[ports] <= limits.chronic_above)
         decide(newly, _BUSIER, lambda at: self._above_normal(ports[at], busier(at)))
         decide(newly, _SLOW_BY_MARKS)
         return cases

@@ -22,7 +22,7 @@ from fabricscope.model.units import MINUTE, SECOND
 
 _LOADED, _FEW_ENTRIES = 0.9, 2048
 _NONE: Ints = np.empty(0, np.int64)
-_NORMALS = {"paused": "paused_fraction", "congested": "abnormal"}
+_NORMALS = {"paused": "paused_fraction"}
 _BACKED_UP = [ROW[one.name] for one in PORT_SIGNALS if one.table == "queues" and one.over_time == "rate"]
 _BACKED_UP = [row for row in _BACKED_UP if row not in (ROW[name] for name in LOADS)]
 
@@ -74,6 +74,7 @@ class Fabric:
     """The share of time that a port held its neighbour."""
     peak, other_peak, previous_depth = _Measured("peak"), _Measured("other_peak"), _Measured("previous_depth")
     queue_delay_ns, ecn_fraction = _Measured("queue_delay_ns"), _Measured("ecn_fraction")
+    usual_share = _Measured("usual_share")
 
     def __init__(self, sources: Sources, since_ns: int, signals: Set[str], queue: int | None = None) -> None:
         self._of, self._signals, self.queue = sources, signals, queue
@@ -150,7 +151,7 @@ class Fabric:
         return Measure(self, methodcaller("trend", name, of))
 
     def normal(self, name: str) -> Measure:
-        """The running mean, outside of faults, of a signal or of `utilization`, `peak`, `paused` or `congested`."""
+        """The running mean, outside of faults, of a signal or of `utilization`, `peak` or `paused`."""
         derived = name in ("utilization", "peak")
         return Measure(
             self, attrgetter(f"normal_{name}") if derived else methodcaller("normal", _NORMALS.get(name, name))

@@ -7,6 +7,7 @@ import numpy as np
 from fabricscope.analytics.state.arrays import Reals, first_known
 from fabricscope.analytics.state.ports.latest import ROW
 from fabricscope.analytics.state.ports.signals import Signals
+from fabricscope.model.signals import DEEP_BYTES
 
 _LONGEST_PAUSE_BITS = 65_535 * 512
 # Without a speed, assume a fast port: a frame holds it least, and its queue drains soonest.
@@ -81,6 +82,13 @@ class Measures(Signals):
     def ecn_fraction(self) -> Reals:
         marks = self.signal("ecn_marked_per_s")
         return np.where(marks > 0, self.signal("ecn_fraction"), marks)
+
+    @cached_property
+    def usual_share(self) -> Reals:
+        """How much of its marks, or of a deep queue, is normal for it. The smaller counts."""
+        marks, peak = self.signal("ecn_marked_per_s"), self.peak
+        of_marks = self.normal("ecn_marked_per_s") / np.where(marks > 0, marks, np.nan)
+        return np.fmin(of_marks, self.normal_peak / np.where(peak > DEEP_BYTES, peak, np.nan))
 
     @cached_property
     def timed_pause(self) -> Reals:

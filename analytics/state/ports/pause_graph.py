@@ -34,7 +34,7 @@ class PauseSettings(Settings):
 
 # Below these shares of line rate and of the switch's deepest queue, a port counts as sending and holding nothing.
 _NOTHING = 0.01
-_SHARE_OF_DEEPEST = 0.25
+_SHARE_OF_DEEPEST, _MOSTLY = 0.25, 0.6
 # A sample that is stamped half an interval late shows this much of its paused time. No traffic is none at any stamp.
 _STAMPED_LATE = 2 / 3
 
@@ -191,6 +191,9 @@ class PauseGraph:
         fabric, wiring = self.fabric, self.wiring
         deep_ns = self.settings.deep_queue
         ports = fabric.where(lambda of: (of.signal("ecn_marked_per_s") > 0) | (of.queue_delay_ns >= deep_ns))
+        if len(ports):  # real fabrics always mark a little
+            slight = ~(fabric.ecn_fraction[ports] > _NOTHING) & ~(fabric.queue_delay_ns[ports] >= deep_ns)
+            ports = ports[~(slight & (fabric.usual_share[ports] > _MOSTLY) & (fabric.utilization[ports] < FULL))]
         if len(self._pausing):
             full = np.concatenate([self._touched, fabric.loaded])
             full = distinct(full[self.pausing_devices[wiring.device[full]] & ~wiring.on_host[full]])

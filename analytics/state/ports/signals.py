@@ -98,7 +98,7 @@ class Signals:
         return self._clocks[name]
 
     def normal(self, name: str) -> Reals:
-        """The running mean of a signal, or of `abnormal`, or how many samples were `learnt`."""
+        """The running mean of a signal, or how many samples were `learnt`."""
         values = self.of.latest.values[ROW.get(f"{name}_normal", ROW["learnt"]), self.entries]
         if name not in LOADS:
             return self._most(values, self._lossless)

@@ -25,6 +25,8 @@ _CACHED_FROM_NS = 250 * MS
 _BUSY = 0.6
 _FIRST_SAMPLES, _SLOWER_IN_A_FAULT = 5, 10
 _CHRONIC, _CHRONIC_AFTER = 0.9, 3
+# A port that is always abnormal is judged between the two levels when a signal is this many times its normal.
+_RISEN, _RISEN_BY = 1.5, 3
 # Adding this and taking it away keeps a fading mean from the subnormal numbers, which are slow on some processors.
 _LEAST_MEAN = np.float32(1e-12)
 _HOLDS_TRAFFIC = ("paused_fraction", "pfc_rx_per_s", "xmit_wait_per_s")
@@ -65,6 +67,11 @@ class Judge:
         self._rates = [self.row[one.name] for one in signals if one.over_time == "rate"]
         self._may_be_held = np.array([self.names[row] not in _IN_BURSTS for row in self._rates], np.bool_)[:, None]
         self._never_normal = [self.row[one.name] for one in signals if not one.can_be_normal]
+        self._may_rise = [
+            (self.row[one.name], self.row[f"{one.name}_normal"])
+            for one in signals
+            if one.can_be_normal and one.has_baseline
+        ]
         self._peaks = [self.row[one.name] for one in signals if one.over_time == "peak"]
         self._loads = [self.row[one.name] for one in signals if one.name in LOADS]
         self._holds = [self.row[name] for name in _HOLDS_TRAFFIC if name in self.row]
@@ -137,6 +144,9 @@ class Judge:
         # A port that nearly always marks a little is as it normally is.
         usual = (judged == ABNORMAL) & (values[-2] > _CHRONIC) & (values[-1] >= _CHRONIC_AFTER)
         usual &= ~abnormal[self._never_normal].any(axis=0)
+        for row, normal in self._may_rise if usual.any() else ():
+            risen = usual & abnormal[row] & (values[row] > _RISEN_BY * values[normal])
+            usual, values[self.row["judged"], risen] = usual & ~risen, _RISEN
         busy = (values[self._loads] > _BUSY * line_gbps).any(axis=0)
         values[self.row["level"]] = np.maximum(judged * ~usual, busy)
 
@@ -146,7 +156,7 @@ class Judge:
         # A series' first sample has no rates, and so cannot be judged.
         moved[-1] = np.where(before[-1] > 0, np.minimum(judged, ABNORMAL), np.nan)
         count = now[-1] = np.minimum(before[-1] + (judged == judged), NORMAL_OVER_SAMPLES)
-        in_a_fault = (judged == ALARMING) & (count > _FIRST_SAMPLES)
+        in_a_fault = (judged >= _RISEN) & (count > _FIRST_SAMPLES)
         now[self._normals] = np.fmax(means, moved)
         moved -= means
         moved /= np.where(in_a_fault, np.float32(_SLOWER_IN_A_FAULT * NORMAL_OVER_SAMPLES), count.clip(1))
