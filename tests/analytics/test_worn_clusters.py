@@ -226,8 +226,8 @@ def test_a_slow_link_that_carries_nothing_slows_no_job():
         sent = sample * 5 * SECOND * (port not in ("leaf0:p3", "spine0:p1"))
         return {"tx_bytes": sent, "rx_bytes": sent, "speed_gbps": 50 if port in ("leaf0:p3", "spine0:p1") else 100}
 
-    rows = ports(state, 45)
-    timings = job(transfer_ms=lambda step: 500 if step >= 8 else 100, steps=50)
+    rows = ports(state, 60).filter(pl.col("ts_ns") % (6 * SECOND) == 0)
+    timings = job(transfer_ms=lambda step: 500 if step >= 30 else 100, steps=70)
     found = {one.kind: one for one in analysis(ports=rows, collectives=timings).incidents}
     assert (found["slow_link"].severity, found["slow_link"].jobs) == ("warn", ())
 

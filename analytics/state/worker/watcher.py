@@ -11,7 +11,7 @@ import polars as pl
 
 from fabricscope.analytics.state.arrays import Reals
 from fabricscope.analytics.state.worker.roster import UNCABLED, Roster
-from fabricscope.analytics.state.worker.samples import ALARMING, AT, CALM, INTERVAL, Samples
+from fabricscope.analytics.state.worker.samples import ABNORMAL, ALARMING, AT, CALM, INTERVAL, Samples
 from fabricscope.analytics.state.worker.series import PortSeries, Taken
 from fabricscope.analytics.state.worker.summaries import summarise
 from fabricscope.ingest.counters.series import NEVER
@@ -108,6 +108,9 @@ class PortWatcher:
         told = (ports >= known) & (taken.previous == ABSENT) & (roster.side.take(ports) == UNCABLED)
         if "up" in series.judge.row:
             changed, news = self._follow_links(series, taken, ports)
+            # Whether a slow link hurts depends on its own load, which no summary gives.
+            slow = taken.samples.values[series.judge.row["speed_gbps"]] < 0.99 * roster.line_gbps.take(ports)
+            level[slow], news = np.maximum(level[slow], ABNORMAL), news | slow
             level[changed], told, forms[changed] = ALARMING, told | news, forms[changed] & ~_STATE_BITS
         if told.any():
             found[LINK_STATES.name].append(
@@ -120,7 +123,7 @@ class PortWatcher:
         return _Judged(series, taken, ports, level)
 
     def _follow_links(self, series: PortSeries, taken: Taken, ports: Ints) -> tuple[Mask, Mask]:
-        """The samples in which a link has changed, and all that the correlator must hear of."""
+        """The samples in which a link has changed, and those in which it is new or down too."""
         roster, (up, speed) = self.roster, (taken.samples.values[series.judge.row[name]] for name in LINK_STATE)
         was_up, had_speed = (series.before(taken, name) for name in LINK_STATE)
         first = (np.isnan(was_up) & ~np.isnan(up)) | (np.isnan(had_speed) & ~np.isnan(speed))
@@ -129,7 +132,7 @@ class PortWatcher:
         # An unused port is down too.
         down = (up == 0) & ((roster.side.take(ports) != UNCABLED) | (roster.up_since_ns.take(ports) < times))
         changed = (abs(up - was_up) > 0) | (abs(speed - had_speed) > 0) | (first & down)
-        return changed, changed | first | down | (speed < 0.99 * roster.line_gbps.take(ports))
+        return changed, changed | first | down
 
     def _link_states(self, series: PortSeries, samples: Samples, ports: Ints) -> pl.DataFrame:
         states = {name: samples.values[series.judge.row[name]] for name in LINK_STATE if name in series.judge.row}
