@@ -232,6 +232,14 @@ def test_a_slow_link_that_carries_nothing_slows_no_job():
     assert (found["slow_link"].severity, found["slow_link"].jobs) == ("warn", ())
 
 
+@pytest.mark.parametrize(("saving_s", "expected"), [(400, []), (2000, [("hang", "train rank 0 on host0")])])
+def test_a_young_job_with_long_steps_is_given_as_long_as_an_old_one(saving_s, expected):
+    steps = job(lambda step, rank: 1000 * (120 + saving_s * (step == 3 and rank == 0)), steps=4)
+    entered = steps.filter(op="all_reduce").with_columns(duration_ns=pl.lit(None, pl.Int64))
+    polls = queues(samples=(480 + saving_s) // 30, every=30 * SECOND)
+    assert raised(queues=polls, collectives=pl.concat([entered, steps])) == expected
+
+
 def test_a_depth_that_is_stuck_is_no_slow_link():
     assert raised(queues=queues({"leaf0:p3": {"depth": 1e6}}, range(90), 90)) == []
 

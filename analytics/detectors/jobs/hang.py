@@ -32,7 +32,7 @@ class Limits(Settings):
     after_steps: float = Field(5, gt=1)
     """A hang must also have lasted this many normal steps."""
     after_without_baseline: Duration = 2 * MINUTE
-    """The limit for a job whose step time is not known yet."""
+    """The least limit for a job that has too few steps for a baseline."""
     first_rank_factor: float = Field(2.5, ge=1)
     """Rank 0 saves checkpoints while the others wait, so a wait for it alone may take this many times as long."""
 
@@ -51,8 +51,8 @@ def _in_timings(snapshot: Snapshot, limits: Limits) -> Iterator[Finding]:
         if job.ended_ns is not None and job.ended_ns <= snapshot.fabric.now_ns:
             continue
         # Ranks that have stopped saying that they wait were killed, perhaps in a wait that was no hang.
-        usual_ns, silence_ns = _step_ns(job), min(snapshot.paced_ns, job.waited_ns or snapshot.paced_ns) - job.last_ns
-        limit_ns = max(limits.after, limits.after_steps * usual_ns) if usual_ns else limits.after_without_baseline
+        silence_ns = min(snapshot.paced_ns, job.waited_ns or snapshot.paced_ns) - job.last_ns
+        limit_ns = _limit_ns(job, limits)
         # A dump taken during a hang is all there is: no clock runs on after it to show the wait.
         dumped = job.dumped or (snapshot.last and not job.measured)
         if job.waiting and (dumped or silence_ns > limit_ns):
@@ -69,12 +69,13 @@ def _in_timings(snapshot: Snapshot, limits: Limits) -> Iterator[Finding]:
             )
 
 
-def _step_ns(job: Job) -> float | None:
-    """The longest that may be usual. An attempt can begin with quick steps of evaluation."""
-    if (baseline := job.steps.baseline) is None:
-        return None
-    latest_ns = median(step.ns for step in job.steps.latest(PACE_STEPS))
-    return max(baseline.ns, latest_ns, 0 if baseline.is_settled else job.earlier_step_ns)
+def _limit_ns(job: Job, limits: Limits) -> float:
+    """By the longest step that may be usual. An attempt can begin with quick steps of evaluation."""
+    latest_ns, baseline = median([step.ns for step in job.steps.latest(PACE_STEPS)] or [0]), job.steps.baseline
+    if baseline is None:
+        return max(limits.after_without_baseline, limits.after_steps * max(latest_ns, job.earlier_step_ns))
+    usual_ns = max(baseline.ns, latest_ns, 0 if baseline.is_settled else job.earlier_step_ns)
+    return max(limits.after, limits.after_steps * usual_ns)
 
 
 def _may_be_a_checkpoint(wait: Wait, stalls: list[tuple[int, int]], limit_ns: float, limits: Limits) -> bool:
