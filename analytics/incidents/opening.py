@@ -1,6 +1,6 @@
 """Whether a fault that has persisted does harm enough to be an incident, and how long it waits for a cause."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable
 from functools import cached_property
 
@@ -17,17 +17,41 @@ from fabricscope.model.units import MINUTE
 
 # A symptom waits this many polls for its cause to show, though never for longer than this.
 _POLLS_TO_SHOW, _LONGEST_WAIT_NS = 2.25, 2 * MINUTE
+_FEWEST_LAPSES, _KEPT_LAPSES, _LAPSE_KEPT_POLLS = 20, 500, 300
+# In samples. One that lasted longer was something.
+_LONGEST_BY_CHANCE, _BEYOND_CHANCE = 12, 2
+
+
+class Chance:
+    """How long weak signs last on this fabric for no reason. With microbursts, some are there whenever a job slows."""
+
+    def __init__(self) -> None:
+        self._lapsed: deque[tuple[int, int]] = deque(maxlen=_KEPT_LAPSES)
+
+    def note(self, lapsed: Track) -> None:
+        if lapsed.latest.proof == "hint" and not lapsed.cause and lapsed.votes.total() <= _LONGEST_BY_CHANCE:
+            self._lapsed.append((lapsed.seen_ns + _LAPSE_KEPT_POLLS * lapsed.interval_ns, lapsed.votes.total()))
+
+    def samples(self, now_ns: int) -> int:
+        """A weak sign that has shown no more often than this may be one of them."""
+        recent = [samples for until_ns, samples in self._lapsed if until_ns > now_ns]
+        return max(recent) + _BEYOND_CHANCE if len(recent) >= _FEWEST_LAPSES else 0
 
 
 class Round:
     """What one snapshot works out at most once."""
 
-    def __init__(self, snapshot: Snapshot, reach: Reach, tracks: Iterable[Track]) -> None:
+    def __init__(self, snapshot: Snapshot, reach: Reach, tracks: Iterable[Track], chance: Chance) -> None:
         self.snapshot, self.reach, self.now_ns, self._tracks = snapshot, reach, snapshot.fabric.now_ns, tracks
+        self._chance = chance
         self.active: dict[Track, None] = {}
         """Open, or opening, and showing."""
         self.blamed: dict[Track, None] = {}
         """Those of which a log's report has just been found, or ceased, to be a symptom."""
+
+    @cached_property
+    def samples_by_chance(self) -> int:
+        return self._chance.samples(self.now_ns)
 
     @cached_property
     def neighbours(self) -> Neighbours:
@@ -53,6 +77,8 @@ def matters(track: Track, earlier: Incident | None, this: Round, ledger: Ledger,
     """A weak sign needs harm that began with it. So does congestion, to call back an incident that alerted."""
     if track.latest.proof == "direct":
         return True
+    if track.latest.proof == "hint" and track.votes.total() <= this.samples_by_chance:
+        return False
     reach, watched = this.reach, this.reach.is_watched(track)
     if track.latest.proof == "pattern":
         lasting = track.votes.total() >= settings.harmless_samples

@@ -10,7 +10,7 @@ from fabricscope.analytics.incidents.advice import drain_advice
 from fabricscope.analytics.incidents.causes import explains, order
 from fabricscope.analytics.incidents.impact import Reach
 from fabricscope.analytics.incidents.losses import Ledger
-from fabricscope.analytics.incidents.opening import Round, has_waited, matters, pass_on_loss
+from fabricscope.analytics.incidents.opening import Chance, Round, has_waited, matters, pass_on_loss
 from fabricscope.analytics.incidents.persistence import has_persisted, leader
 from fabricscope.analytics.incidents.places import Places
 from fabricscope.analytics.incidents.recovery import cover_outage, follow_recovery, still_unseen
@@ -40,6 +40,7 @@ class Tracker:
         self._past: dict[Key, Incident] = {}
         """Resolved incidents that may yet come back, oldest first."""
         self._places, self._ledger, self._resolved = Places(), Ledger(), ResolvedFaults()
+        self._chance = Chance()
 
     @property
     def open(self) -> list[Incident]:
@@ -66,7 +67,7 @@ class Tracker:
         for track in [track for track in self._tracks.values() if track.restored]:
             cover_outage(track, snapshot)
         reach = Reach(snapshot, self._places, self._settings.jobs_suffer_above)
-        this, changed = Round(snapshot, reach, [*self._tracks.values(), *self._ended]), list[Incident]()
+        this, changed = Round(snapshot, reach, [*self._tracks.values(), *self._ended], self._chance), list[Incident]()
         waiting = [track for track in self._tracks.values() if track.ready_ns is not None and not track.incident]
         for track in sorted({*seen, *waiting}, key=order):
             if not track.is_over and (track.incident or self._opens(track, this)):
@@ -274,7 +275,7 @@ class Tracker:
         for key, track in [item for item in due if item[1] not in seen]:
             if track.incident is None:
                 if track.ready_ns is None:
-                    del self._tracks[key]
+                    self._chance.note(self._tracks.pop(key))
             elif still_unseen(track, snapshot):
                 track.seen_ns = now_ns
             elif incident := follow_recovery(track, snapshot, self._settings):

@@ -7,13 +7,18 @@ from types import SimpleNamespace
 import polars as pl
 import pytest
 
+from fabricscope.analytics.detectors.finding import Finding
+from fabricscope.analytics.incidents.persistence import leader
+from fabricscope.analytics.incidents.track import Track
 from fabricscope.analytics.state.jobs.baselines import Baselines
+from fabricscope.analytics.state.ports.fabric import Sample
 from fabricscope.batch.analysis import analyze_batches
 from fabricscope.config import Config
+from fabricscope.model.incident import Root
 from fabricscope.model.tables import LINKS, PLACEMENT, PORTS, PRIORITIES, PROBES
 from fabricscope.model.units import HOUR, MINUTE, MS, SECOND
 from fabricscope.studies.evaluation.runs import Run, diagnose, score_detectors, simulate
-from tests.analytics.made_up import EPOCH, FULL, STOPPED, STORM, analysis, job, links, ports, queues, raised
+from tests.analytics.made_up import EPOCH, FULL, PEERS, STOPPED, STORM, analysis, job, links, ports, queues, raised
 
 SECONDS = (pl.col("ts_ns") - EPOCH) // SECOND
 SAMPLES = 60
@@ -238,6 +243,33 @@ def test_a_young_job_with_long_steps_is_given_as_long_as_an_old_one(saving_s, ex
     entered = steps.filter(op="all_reduce").with_columns(duration_ns=pl.lit(None, pl.Int64))
     polls = queues(samples=(480 + saving_s) // 30, every=30 * SECOND)
     assert raised(queues=polls, collectives=pl.concat([entered, steps])) == expected
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    ("fault", "expected"),
+    [({}, ("tail_latency", "train")), ({"leaf0:p3": {"marks": 0.004}}, ("slow_link", "leaf0:p3"))],
+)
+def test_microbursts_are_not_blamed_for_a_job_that_slows(seed, fault, expected):
+    rng = random.Random(seed)
+
+    def state(sample):
+        bursts = {port: {"marks": 0.002} for port in PEERS if rng.random() < 0.15}
+        return bursts | (fault if sample >= 60 else {})
+
+    timings = job(transfer_ms=lambda step: 500 if step >= 120 else 100, steps=150)
+    assert raised(queues=queues(state, range(88), 88), collectives=timings) == [expected]
+
+
+def test_a_finding_whose_samples_go_back_in_time_stops_nothing():
+    def finding(kind, second):
+        sample = Sample(EPOCH + second * SECOND, SECOND)
+        return Finding(kind, "fabric", "warn", Root(), ("link",), sample, "", "", proof="hint")
+
+    track = Track(finding("slow_link", 100), EPOCH)
+    for one in (finding("slow_link", 100), finding("incast", 20), finding("slow_link", 21)):
+        track.add(one, EPOCH + 100 * SECOND)
+    assert leader(track, Config().diagnosis).kind == "slow_link"
 
 
 def test_a_depth_that_is_stuck_is_no_slow_link():
