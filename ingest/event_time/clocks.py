@@ -77,7 +77,7 @@ class Clocks:
 
     def correct(self, rows: pl.DataFrame, offset: int = 0) -> Batch:
         """The rows to use now, with `AHEAD` if a clock among them is wrong, and any `rejects`."""
-        written, rows = rows.get_column(WRITTEN, default=None), rows.drop(WRITTEN, strict=False)
+        written, rows = rows.get_column(WRITTEN, default=None), rows[[one for one in rows.columns if one != WRITTEN]]
         if rows.is_empty() or self._table.shape == "events":  # which have no pace to judge by
             return {self._table.name: rows}
         self._offset, self._came_ns, times = offset, time.monotonic_ns(), event_times(self._table, rows)

@@ -42,7 +42,9 @@ def decode(table: Table, partition: Partition, messages: Sequence[Message], with
 
 def _validate(table: Table, partition: Partition, alike: list[_Unpacked]) -> Batch:
     try:
-        frame = pl.DataFrame(pa.concat_tables(rows for _, rows in alike).combine_chunks())
+        sent = pa.concat_tables(rows for _, rows in alike).combine_chunks()
+        # A whole table would be handed to Polars' threads, and on busy cores each poll would wait for those.
+        frame = pl.DataFrame([pl.Series(name, sent[name]) for name in sent.column_names])
         batch = conform(table, frame, str(partition), 0)
         if table is REJECTS and batch[table.name].filter(source=str(partition)).height:
             return _one_by_one(table, partition, alike, "a row lacks its source, position or reason")
