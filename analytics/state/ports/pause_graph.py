@@ -197,7 +197,7 @@ class PauseGraph:
         if len(self._pausing):
             full = np.concatenate([self._touched, fabric.loaded])
             full = distinct(full[self.pausing_devices[wiring.device[full]] & ~wiring.on_host[full]])
-            if len(full := full[~np.isin(full, ports)]):
+            if len(full := full[~wiring.mask(ports)[full]]):
                 # How deep a queue gets before PFC acts depends on the buffer, so compare within the switch.
                 peak, deepest = fabric.peak[full], wiring.over_device(np.fmax, full, fabric.peak.__getitem__)
                 queued = ((peak >= _SHARE_OF_DEEPEST * deepest) | self.stopped[full]) & (peak > 0)

@@ -26,7 +26,7 @@ OF_PORTS = (PORT_SAMPLES.name, LINK_STATES.name, DEVICE_SUMMARIES.name)
 
 class PortState:
     def __init__(self, lossless_queues: tuple[int, ...]) -> None:
-        self._lossless_queues = lossless_queues
+        self._lossless_queues, self._training = lossless_queues, list[int]()
         self._cabling, self._roles, self._settings = LINKS.empty(), DEVICES.empty(), SWITCH_SETTINGS.empty()
         self._wired_ns = BEFORE_ALL, AFTER_ALL
         """From and until when `wiring` holds."""
@@ -50,7 +50,8 @@ class PortState:
         if not (_same(links, self._cabling) and _same(roles, self._roles)):
             self._wired_ns = AFTER_ALL, BEFORE_ALL
         if not _same(settings, self._settings):
-            self._classes = self._classes[:, :0]
+            named = settings.filter(pl.col("traffic").str.to_lowercase() == "training")["queue"]
+            self._classes, self._training = self._classes[:, :0], named.drop_nulls().unique().to_list()
         self._cabling, self._roles, self._settings = links, roles, settings
 
     def expect(self, batch: Batch, now_ns: int) -> None:
@@ -151,8 +152,7 @@ class PortState:
     def _classify(self, queues: pl.DataFrame) -> Mask:
         """Training is in the class that `switch_settings` says, or else in the first lossless one."""
         queues = queues.with_columns(pl.col("queue").fill_null(-1))
-        named = self._settings.filter(pl.col("traffic").str.to_lowercase() == "training")["queue"].drop_nulls()
-        training = queues["queue"].is_in(named.unique().to_list() or self._lossless_queues[:1]).to_numpy()
+        training = queues["queue"].is_in(self._training or self._lossless_queues[:1]).to_numpy()
         return np.stack([configured_lossless(queues, self._settings, self._lossless_queues), training])
 
 

@@ -3,22 +3,24 @@
 Signals come at different cadences, in rows that hold only some of them. Each such form of row is a series of its own.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
 import polars as pl
 
+from fabricscope.analytics.state.worker.roster import Roster
 from fabricscope.analytics.state.worker.samples import AT, LAST_GAP, Judge, Samples
 from fabricscope.ingest.counters.series import filled
+from fabricscope.ingest.event_time.times import AFTER_ALL
 from fabricscope.ingest.wire.digest_tables import BIT_OF, LOADS, SEEN_PFC
 from fabricscope.model.keys import ABSENT, NAME, KeyIndex, by_group, extended, repeats
 from fabricscope.model.tables import TABLES
 from fabricscope.model.topology import Floats, Ints, Mask
 
 _PFC_COUNTERS = ("pfc_rx_frames", "pfc_tx_frames", "pfc_rx_pause_ns", "pfc_tx_pause_ns")
-_SAMPLES_A_BLOCK = 16_384  # whose values stay in the processor's cache
+# Their values stay in the processor's cache. With fewer, threads would trade the interpreter lock too often.
+_SAMPLES_A_BLOCK = 65_536
 _LOAD_BITS = sum(BIT_OF[name] for name in LOADS)
 
 
@@ -46,14 +48,16 @@ class PortSeries:
         self.counts_port: Mask = np.empty(0, np.bool_)
         """Of a port's series that give a load, just one has this."""
         self._counted: Mask = np.empty(0, np.bool_)
+        self._spans: Ints = np.empty((2, 0), np.int64)
+        """By device: its first series, and the one after its last."""
 
-    def ids(self, rows: pl.DataFrame, ports_of: Callable[[pl.DataFrame], Ints]) -> Ints:
+    def ids(self, rows: pl.DataFrame, roster: Roster) -> Ints:
         form = self._forms(rows)
         keys = [rows[name] if name == "queue" else rows[name].cast(NAME) for name in self.keys]
         series, firsts = self._index.admit(pl.DataFrame([*keys, pl.Series("form", form)]))
         if len(firsts):
             new, size = rows[firsts], len(self._index)
-            ports, queue = ports_of(new), new["queue"].to_numpy() if "queue" in self.keys else ABSENT
+            ports, queue = roster.admit(new), new["queue"].to_numpy() if "queue" in self.keys else ABSENT
             self._counted = extended(self._counted, int(ports.max()) + 1, False)
             counts = (form[firsts] & _LOAD_BITS != 0) & ~self._counted[ports]
             counts[np.flatnonzero(counts)[repeats(ports[counts])[0]]] = False
@@ -61,10 +65,21 @@ class PortSeries:
             self.port, self.queue = extended(self.port, size, ports), extended(self.queue, size, queue)
             self.form, self.unsent = extended(self.form, size, form[firsts]), extended(self.unsent, size, False)
             self.counts_port = extended(self.counts_port, size, counts)
+            self._spans = extended(self._spans, roster.n_devices, [[AFTER_ALL], [0]])
+            np.minimum.at(self._spans[0], roster.device[ports], series[firsts])
+            np.maximum.at(self._spans[1], roster.device[ports], series[firsts] + 1)
             unknown = self.judge.unknown(1)
             clocks, values = self.latest
             self.latest = Samples(extended(clocks, size, unknown.clocks), extended(values, size, unknown.values))
         return series
+
+    def around(self, devices: Ints) -> Ints:
+        """Their series and any between those, in order. A device's ports report together, so few lie between."""
+        starts, ends = self._spans[:, devices[devices < self._spans.shape[1]]]
+        order = np.argsort(starts)
+        ends = np.maximum.accumulate(ends[order])
+        counts = (ends - np.maximum(starts[order], np.append(0, ends)[:-1])).clip(0)
+        return np.arange(counts.sum()) + np.repeat(ends - np.cumsum(counts), counts)
 
     def take(self, rows: pl.DataFrame, series: Ints, line_gbps: Floats) -> Taken:
         """Rows that are no newer than their series are left out. `line_gbps` is by port."""

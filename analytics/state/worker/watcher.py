@@ -102,7 +102,7 @@ class PortWatcher:
 
     def _judge(self, series: PortSeries, rows: pl.DataFrame, found: dict[str, list[pl.DataFrame]]) -> _Judged:
         roster, known = self.roster, len(self.roster)
-        taken = series.take(rows, series.ids(rows, roster.admit), roster.line_gbps)
+        taken = series.take(rows, series.ids(rows, roster), roster.line_gbps)
         ports, forms = series.port.take(taken.series), series.form.take(taken.series).astype(np.int64)
         level = taken.samples.values[series.judge.row["level"]]
         told = (ports >= known) & (taken.previous == ABSENT) & (roster.side.take(ports) == UNCABLED)
@@ -157,14 +157,14 @@ class PortWatcher:
 
     def _standing(self, series: PortSeries, taken: Taken | None) -> list[pl.DataFrame]:
         """Samples of earlier batches that a new watch needs."""
-        if not len(self._of_ports.newly) and not len(self._of_devices.newly):
+        ports, devices = self._of_ports.newly, self._of_devices.newly
+        if not len(ports) and not len(devices):
             return []
-        devices = np.zeros(self.roster.n_devices, np.bool_)
-        devices[self._of_devices.newly] = True
-        wanted = devices.take(self.roster.device)
-        wanted[self._of_ports.newly] = True
-        ids = np.flatnonzero(wanted.take(series.port) & series.unsent)
-        replaced_ns = np.full(len(series.port), AFTER_ALL)
+        ids = series.around(np.append(devices, self.roster.device[ports]))
+        own = series.port[ids]
+        ids = ids[series.unsent[ids] & (np.isin(own, ports) | np.isin(self.roster.device[own], devices))]
+        replaced_ns = np.empty(len(series.port), np.int64)
+        replaced_ns[ids] = AFTER_ALL
         if taken:
             firsts = taken.previous == ABSENT
             replaced_ns[taken.series[firsts]] = taken.samples.clocks[AT, firsts]
