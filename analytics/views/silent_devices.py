@@ -7,7 +7,7 @@ from fabricscope.analytics.views.period import Period
 from fabricscope.model.derived_tables import ROLLUPS
 
 # As for the telemetry_gap incident: silence for more than this many of a device's own intervals.
-GAP_SAMPLES = 3.5
+GAP_SAMPLES = 4.5
 
 
 def gaps(period: Period) -> pl.DataFrame:

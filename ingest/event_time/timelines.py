@@ -16,6 +16,7 @@ from fabricscope.ingest.event_time.times import BEFORE_ALL, clock_names, event_t
 from fabricscope.ingest.store.analyses import WrongClock
 from fabricscope.model.schema import Batch, Table
 from fabricscope.model.tables import COLLECTIVES, TABLES
+from fabricscope.model.topology import Ints, Mask
 from fabricscope.model.units import HOUR, SECOND
 
 # Polls are counted by the periods of this length in which a device has rows, as its ports' times may differ.
@@ -71,9 +72,11 @@ class Timelines:
 
     def wrong_clocks(self) -> list[WrongClock]:
         found, of_counters = list[WrongClock](), list[_Usual]()
+        ends = (one["first", "last"].to_numpy() for one in self._of.values())
+        everyone = np.vstack([np.empty((0, 2), np.int64), *ends])
         for name in sorted(self._of, key=lambda name: (name == COLLECTIVES.name, name)):
             for spans in _with_polls(self._of[name]).sort(*_KEYS).partition_by("group", include_key=False):
-                usual, shift_ns = _usual(spans), 0
+                usual, shift_ns = _usual(spans, everyone), 0
                 if name != COLLECTIVES.name:
                     of_counters.append(usual)
                 elif of_counters and usual.share >= 2 / 3:
@@ -118,12 +121,20 @@ def _least_ns(poll_ns: int) -> int:
     return max(3 * poll_ns, TOLERANCE_NS)
 
 
-def _usual(spans: pl.DataFrame) -> _Usual:
-    """Of two sets that are as large, the one without a hole, and else the earlier."""
-    least_ns, both = _least_ns(int(np.median(spans["poll"]))), spans["first", "last"].to_numpy()
+def _usual(spans: pl.DataFrame, everyone: Ints) -> _Usual:
+    """Without a clear majority, the set that agrees with most of `everyone`, in any table. Then one without a hole."""
+    least_ns, own = _least_ns(int(np.median(spans["poll"]))), spans["first", "last"].to_numpy()
+
+    def agreeing(among: Ints, ends: Ints) -> Mask:
+        return np.asarray((abs(among - ends) <= least_ns).all(axis=1))
+
+    def support(ends: Ints) -> tuple[int, int]:
+        thirds = min(2, int(3 * agreeing(own, ends).mean()))
+        return thirds, int(agreeing(own if thirds == 2 else everyone, ends).sum())
+
     # Some evenly spread devices are enough to have one of any large set among them.
     tried = spans.sort(pl.col("hole") > least_ns, "first").gather_every(1 + spans.height // 64)["first", "last"]
-    agree = max(((abs(both - one) <= least_ns).all(axis=1) for one in tried.to_numpy()), key=np.count_nonzero)
+    agree = agreeing(own, max(tried.to_numpy(), key=support))
     middle = spans.filter(agree).select(pl.col("first", "last", "polls").sort().get(pl.len() // 2))
     return _Usual._make((*middle.row(0), float(agree.mean())))
 

@@ -135,6 +135,15 @@ def test_a_wrong_clock_in_timings_leaves_the_job_with_its_storm(wrong, ahead_ns,
     assert [one.id for one in stream(log, tmp_path / "served").incidents()] == [storm.id]
 
 
+def test_the_other_tables_say_which_half_of_the_clocks_is_right(tmp_path):
+    wrong = pl.col("device").str.starts_with("host") * (-5 * MINUTE)
+    folder = capture(tmp_path, queues(STORM).with_columns(pl.col("ts_ns") + wrong))
+    job(steps=80).write_parquet(folder / "collectives.parquet")
+    assert [(one.kind, one.start_ns) for one in fabricscope.analyze(folder).incidents] == [
+        ("pause_storm", EPOCH + 9 * SECOND)
+    ]
+
+
 def test_captures_of_one_device_after_another_have_no_wrong_clocks(tmp_path):
     turn = pl.col("device").rank("dense").cast(pl.Int64)
     folder = capture(tmp_path, queues().with_columns(pl.col("ts_ns") + turn * MINUTE))
