@@ -46,6 +46,8 @@ def leader(track: Track, settings: DiagnosisSettings) -> Finding:
     kinds = [one for one in track.newest.values() if track.last_ns - one.sample.at_ns <= spans.get(one.kind, lately_ns)]
     if (flap := track.newest.get("link_flap")) and track.last_ns - flap.sample.at_ns <= _STILL_FLAPPING_NS:
         kinds = [one for one in kinds if one.kind not in ("link_down", "link_flap")] + [flap]
+    if not track.incident and (storm := track.newest.get("pause_storm")) and storm.sample.at_ns == track.last_ns:
+        kinds = [one for one in kinds if one.kind != "slow_receiver"]  # which its first samples looked like
     persistent = [finding for finding in kinds if has_persisted(track, finding, settings)]
     if track.incident and track.latest.proof != "hint":
         persistent = [finding for finding in persistent if finding.proof != "hint"]

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Set
 from dataclasses import replace
 from itertools import chain
 
-from fabricscope.analytics.detectors.finding import Finding, Key, Snapshot
+from fabricscope.analytics.detectors.finding import UNTRACED, Finding, Key, Snapshot
 from fabricscope.analytics.detectors.registry import are_related
 from fabricscope.analytics.incidents.advice import drain_advice
 from fabricscope.analytics.incidents.causes import explains, order
@@ -197,6 +197,10 @@ class Tracker:
         track.start_ns, closed = track.unexplained_ns, []
         if track.latest.proof == "hint":
             track.changed_ns, track.standing = max(track.changed_ns, this.now_ns - 5 * track.interval_ns), False
+        # A cycle is traced only once all its ports have been sampled, and it began when the first of them stopped.
+        untraced = self._tracks.get(UNTRACED) if track.kind == "pause_deadlock" else None
+        if untraced and not untraced.incident and not track.victims.keys().isdisjoint(untraced.victims):
+            track.start_ns = min(track.start_ns, untraced.start_ns)
         if earlier := self._earlier(track):
             onset_ns, harm = track.start_ns, track.harm
             track.carry_on(self._past.pop(earlier.key))

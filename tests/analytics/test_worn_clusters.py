@@ -155,6 +155,8 @@ def test_probes_that_are_lost_wait_for_a_storm_whose_polls_were_missed():
         pytest.param("plane_down", "dual-plane", 150190, 1, id="the last switch of a plane to come back"),
         pytest.param("dual_plane_leaf_down", "dual-plane", 140028, 15, id="two collectors cross as it comes back"),
         pytest.param("plane_down", "multi-plane", 150140, 15, id="the same, of a plane"),
+        pytest.param("pause_deadlock", "fractal", 160138, 15, id="a cycle that is traced late"),
+        pytest.param("pause_storm", "scale-up", 160089, 15, id="a storm that begins between two collectors' polls"),
         pytest.param("overload", "leaf-spine", 90012, 15, id="a live switch"),
         pytest.param("slow_link", "leaf-spine", 80042, 15, id="a spare host flaps"),
         pytest.param("link_flap", "flattened-butterfly", 70135, 1, id="a link between leaves"),

@@ -31,6 +31,8 @@ from fabricscope.model.incident import Root, Victim
 from fabricscope.model.settings import Settings
 from fabricscope.model.text import plural
 
+_NEARLY_A_STORM = 0.8
+
 
 class Limits(Settings):
     page_above: float = Field(0.5, gt=0, le=1)
@@ -93,7 +95,7 @@ def _source(snapshot: Snapshot, port: int, tree: Tree, page_above: float) -> Fin
         layer="host" if on_host else "fabric" if cabled else "unknown",
         severity="page" if storm or share > page_above else "warn",
         **on_link(wiring, port),
-        sample=pause_sample(fabric, port),
+        sample=(sample := pause_sample(fabric, port)),
         summary=summary,
         action=action,
         evidence=evidence,
@@ -103,6 +105,8 @@ def _source(snapshot: Snapshot, port: int, tree: Tree, page_above: float) -> Fin
         weight=share + tree.pause_caused,
         proof="direct" if share >= pauses.settings.held_above else "hint",
         least_samples=3 if not storm else 1 if on_host else 2,
+        # The first samples of a storm also cover some of the time before it.
+        grace_ns=0 if storm or share < _NEARLY_A_STORM else sample.interval_ns * 3 // 2,
         drain=wiring.names[port] if storm and cabled and not unseen else None,
     )
 
