@@ -5,13 +5,14 @@ two ends differ by just the length of a hole in its rows (a step forward), or by
 """
 
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
 from fabricscope.ingest.event_time.majority import TOLERANCE_NS
+from fabricscope.ingest.event_time.steps_back import COUNTER, StepBack
 from fabricscope.ingest.event_time.times import BEFORE_ALL, clock_names, event_times, moved_by
 from fabricscope.ingest.store.analyses import WrongClock
 from fabricscope.model.schema import Batch, Table
@@ -25,6 +26,8 @@ _LEAST_POLLS = 3
 # NTP gives up on a clock that drifts by half of this.
 _MOST_DRIFT = 0.001
 _MOST_DRIFT_STEPS = 200
+# All the rows of these are held in memory.
+_MOST_STEPS_BACK = 8
 _KEYS = ("group", "device")
 
 
@@ -36,8 +39,11 @@ class _Timeline(NamedTuple):
     hole: int
     """The longest time between two of its rows, and when that ended."""
     resumed: int
+    rows: int
+    most: int
+    """Rows in one period."""
     poll: int
-    """The usual time between them."""
+    """The usual time between its polls."""
 
 
 class _Usual(NamedTuple):
@@ -62,16 +68,18 @@ class Timelines:
                 group = pl.col("job") if table is COLLECTIVES else pl.lit("")
                 seen = rows.select(group=group, device=clock_names(table, rows), at=event_times(table, rows))
                 periods = seen.filter(pl.col("at") > BEFORE_ALL).group_by(*_KEYS, period=pl.col("at") // _PERIOD_NS)
-                one = pl.lit(1, pl.Int64)
-                spans = periods.agg(first=pl.min("at"), last=pl.max("at"), polls=one, hole=one - 1, resumed=one - 1)
+                one, count = pl.lit(1, pl.Int64), pl.len().cast(pl.Int64)
+                ends = {"first": pl.min("at"), "last": pl.max("at")}
+                spans = periods.agg(**ends, polls=one, hole=one - 1, resumed=one - 1, rows=count, most=count)
                 self._join(table.name, spans.drop("period"))
 
     def add(self, other: "Timelines") -> None:
         for name, spans in other._of.items():
             self._join(name, spans)
 
-    def wrong_clocks(self) -> list[WrongClock]:
-        found, of_counters = list[WrongClock](), list[_Usual]()
+    def wrong_clocks(self) -> tuple[list[WrongClock], list[StepBack]]:
+        """And the steps back that only the rows themselves can confirm."""
+        found, steps, of_counters = list[WrongClock](), list[StepBack](), list[_Usual]()
         ends = (one["first", "last"].to_numpy() for one in self._of.values())
         everyone = np.vstack([np.empty((0, 2), np.int64), *ends])
         for name in sorted(self._of, key=lambda name: (name == COLLECTIVES.name, name)):
@@ -82,7 +90,10 @@ class Timelines:
                 elif of_counters and usual.share >= 2 / 3:
                     shift_ns = _shift_of_job(usual, of_counters, int(spans["poll"][0]))
                 found += _wrong_among(name, spans, usual, shift_ns)
-        return found
+                if COUNTER in TABLES[name].schema and usual.share >= 2 / 3:
+                    steps += islice(_steps_back(name, spans, usual), _MOST_STEPS_BACK)
+        known = {(one.table, one.device) for one in found}
+        return found, [one for one in steps if (one.table, one.device) not in known]
 
     def _join(self, table: str, spans: pl.DataFrame) -> None:
         spans = pl.concat([self._of.get(table, spans.clear()), spans]).sort(*_KEYS, "first")
@@ -95,9 +106,8 @@ class Timelines:
             hole=pl.max_horizontal("hole", between),
             resumed=pl.when(between > pl.col("hole")).then("first").otherwise("resumed"),
         )
-        self._of[table] = spans.group_by(_KEYS).agg(
-            pl.min("first"), pl.max("last"), pl.sum("polls"), pl.max("hole"), pl.col("resumed").max_by("hole")
-        )
+        holes, counts = (pl.max("hole"), pl.col("resumed").max_by("hole")), (pl.sum("rows"), pl.max("most"))
+        self._of[table] = spans.group_by(_KEYS).agg(pl.min("first"), pl.max("last"), pl.sum("polls"), *holes, *counts)
 
 
 def with_offsets(table: Table, rows: pl.DataFrame, clocks: list[WrongClock]) -> pl.DataFrame:
@@ -166,6 +176,16 @@ def _wrong_among(table: str, spans: pl.DataFrame, usual: _Usual, shift_ns: int) 
         bounds = [first_ns - HOUR * (table == COLLECTIVES.name), *(from_ns for from_ns, _ in offsets[1:]), last_ns + 1]
         for (from_ns, until_ns), (_, ahead_ns) in zip(pairwise(bounds), offsets, strict=True):
             yield WrongClock(table=table, device=device, ahead_ns=ahead_ns + shift_ns, span=(from_ns, until_ns - 1))
+
+
+def _steps_back(table: str, spans: pl.DataFrame, usual: _Usual) -> Iterator[StepBack]:
+    """Such a device has a shorter time than the others, into which just as many polls are crowded."""
+    short = pl.col("last") - pl.col("first") < usual.last - usual.first - TOLERANCE_NS
+    crowded = (4 * pl.col("most") * pl.col("polls") > 5 * pl.col("rows")) | (pl.col("polls") >= usual.polls - 1)
+    for one in map(_Timeline._make, spans.filter(short, crowded).iter_rows()):
+        start, end, least_ns = one.first - usual.first, one.last - usual.last, _least_ns(one.poll)
+        if start - end > least_ns:
+            yield StepBack(table, one.device, start * (abs(start) > least_ns), end * (abs(end) > least_ns))
 
 
 def _offsets(one: _Timeline, usual: _Usual) -> list[tuple[int, int]]:

@@ -9,6 +9,7 @@ import polars as pl
 
 from fabricscope.ingest.event_time.clock_offsets import clock_notices
 from fabricscope.ingest.event_time.clocks import Clocks
+from fabricscope.ingest.event_time.steps_back import StepBack, untangled
 from fabricscope.ingest.event_time.timelines import Timelines, with_offsets
 from fabricscope.ingest.readers.merge import TimeMerge
 from fabricscope.ingest.store.analyses import WrongClock
@@ -20,6 +21,7 @@ class RecordedClocks:
     def __init__(self) -> None:
         self._clocks: dict[str, Clocks] = {}
         self._timelines, self._wrong = Timelines(), list[WrongClock]()
+        self._steps: list[StepBack] = []
         self._found: dict[str, int] = {}
 
     @property
@@ -50,23 +52,32 @@ class RecordedClocks:
 
     def in_true_order(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """Of batches that are sorted by time. The first reading is only surveyed; see `conclude`."""
-        if not self._wrong:
+        if not (self._wrong or self._steps):
             self._timelines = Timelines()
             yield from map(self.survey, batches)
             return
-        merge = TimeMerge()
+        merge, held = TimeMerge(), {step: list[pl.DataFrame]() for step in self._steps}
         for batch in batches:
             if REJECTS.name in batch:
                 yield batch
-            else:
-                merge.add({name: self._with_offsets(name, rows) for name, rows in batch.items()})
+                continue
+            rest = dict(batch)
+            for step in (step for step in held if step.table in rest):
+                held[step].append(rest[step.table].filter(device=step.device))
+                rest[step.table] = rest[step.table].remove(device=step.device)
+            merge.add({name: self._with_offsets(name, rows) for name, rows in rest.items()})
+        for step, parts in held.items():
+            rows = concat([{"": part} for part in parts])[""]
+            if (found := untangled(TABLES[step.table], rows, step)) is not None:
+                rows, self._found[step.device] = found, max(step.before_ns, step.after_ns, key=abs)
+            merge.add({step.table: rows})
         yield from merge.batches()
 
     def conclude(self) -> bool:
-        """Whether the last reading showed a wrong clock, which the next will then allow for."""
-        self._wrong = self._timelines.wrong_clocks()
+        """Whether the last reading showed that a clock is or may be wrong, which the next will then allow for."""
+        self._wrong, self._steps = self._timelines.wrong_clocks()
         self._found |= {one.device: one.ahead_ns for one in sorted(self._wrong, key=lambda one: abs(one.ahead_ns))}
-        return bool(self._wrong)
+        return bool(self._wrong or self._steps)
 
     def add(self, other: "RecordedClocks") -> None:
         """What another found among other devices."""

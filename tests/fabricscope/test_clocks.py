@@ -95,6 +95,24 @@ def test_sorted_rows_show_a_step_and_many_wrong_clocks(case, with_sound_clocks, 
         assert wrong_rates(Store.open(tmp_path / "store")) == []
 
 
+@pytest.mark.parametrize("step_ns", [12 * SECOND, 12_300 * MS])
+@pytest.mark.parametrize("wrong", [(SECOND_OF > 22) * -1, (SECOND_OF <= 15) * 1], ids=["falls behind", "is set right"])
+def test_counters_show_a_step_back_in_sorted_rows(wrong, step_ns, with_sound_clocks, tmp_path):
+    rows = queues(STORM).with_columns(pl.col("ts_ns") + (IS_SPINE0 * wrong).cast(pl.Int64) * step_ns)
+    found = fabricscope.analyze(capture(tmp_path, rows))
+    assert outline(found.incidents) == with_sound_clocks
+    assert len([note for note in found.notes if "clock of spine0" in note]) == 1
+
+
+def test_a_device_that_restarts_and_then_stops_has_no_wrong_clock(tmp_path):
+    rows = queues().remove(IS_SPINE0 & (SECOND_OF > 24))
+    rows = rows.with_columns(pl.col("tx_bytes") - (IS_SPINE0 & (SECOND_OF > 12)) * (60 * SECOND))
+    doubled = rows.filter(IS_SPINE0, SECOND_OF == 4).with_columns(pl.col("ts_ns") + MS)
+    found = fabricscope.analyze(capture(tmp_path, pl.concat([rows, doubled])))
+    assert [str(one.root) for one in found.incidents] == ["spine0"]
+    assert not [note for note in found.notes if "clock" in note]
+
+
 def wrong_rates(store):
     """Of a port that always sends 40 Gb/s."""
     rates = store.read("queues").filter(device="spine0", port="p3")["gbps"]
@@ -118,7 +136,7 @@ def test_a_clock_that_drifts_through_a_long_recording_is_followed(first_ns, gain
     rows = rows.with_columns(ts_ns=EPOCH + pl.col("t") + ahead, ahead=ahead).sort("ts_ns")
     for part in rows.iter_slices(5000):
         timelines.extend({"queues": part})
-    found = with_offsets(QUEUES, rows, timelines.wrong_clocks())
+    found = with_offsets(QUEUES, rows, timelines.wrong_clocks()[0])
     assert (found[AHEAD].fill_null(0) - found["ahead"]).abs().max() < 2 * SECOND
 
 
