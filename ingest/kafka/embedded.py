@@ -117,7 +117,7 @@ def _bounds(sql: sqlite3.Connection, partition: Partition) -> tuple[int, int]:
 
 class EmbeddedProducer:
     def __init__(self, database: _Database) -> None:
-        self._database, self._expired_ns = database, 0
+        self._database, self._expired_ns = database, dict[str, int]()
 
     def send(self, partition: Partition, value: bytes, key: bytes | None = None) -> None:
         now = time.time_ns()
@@ -125,9 +125,9 @@ class EmbeddedProducer:
             _, offset = _bounds(sql, partition)
             sql.execute("INSERT INTO messages VALUES (?, ?, ?, ?, ?, ?)", (*partition, offset, now, key, value))
             sql.execute("UPDATE partitions SET next = next + 1 WHERE topic = ? AND number = ?", partition)
-            if now - self._expired_ns > MINUTE:
-                self._expired_ns = now
-                _expire(sql, now)
+            if now - self._expired_ns.get(partition.topic, 0) > MINUTE:
+                self._expired_ns[partition.topic] = now
+                _expire(sql, partition.topic, now)
 
     def flush(self) -> None:
         """Each message was committed when it was sent."""
@@ -136,9 +136,10 @@ class EmbeddedProducer:
         self._database.close()
 
 
-def _expire(sql: sqlite3.Connection, now_ns: int) -> None:
-    expiring = "SELECT topic, number, next, retention_ns FROM partitions JOIN topics ON name = topic"
-    for topic, number, end, retention_ns in sql.execute(f"{expiring} WHERE retention_ns IS NOT NULL").fetchall():
+def _expire(sql: sqlite3.Connection, topic: str, now_ns: int) -> None:
+    """Only a topic that grows, or a service's first digest would delete the old backlog that it is reading."""
+    expiring = "SELECT number, next, retention_ns FROM partitions JOIN topics ON name = topic WHERE topic = ?"
+    for number, end, retention_ns in sql.execute(f"{expiring} AND retention_ns IS NOT NULL", (topic,)).fetchall():
         young = sql.execute(
             "SELECT position FROM messages WHERE topic = ? AND number = ? AND written_ns >= ? ORDER BY 1 LIMIT 1",
             (topic, number, now_ns - retention_ns),

@@ -125,6 +125,18 @@ def test_expired_messages_are_passed_over(log, monkeypatch):
     assert read(consumer, log.first, 1) == [(2, b"new")]
 
 
+def test_an_old_backlog_in_the_embedded_log_outlasts_writes_to_other_topics(tmp_path, monkeypatch):
+    rows, digests = Partition("rows", 0), Partition("digests", 0)
+    with closing(connect(f"file:{tmp_path}")) as transport, closing(transport.producer()) as producer:
+        transport.ensure_topics({rows.topic: 1, digests.topic: 1}, permanent=())
+        producer.send(rows, b"old")
+        later = time.time_ns() + 4 * DAY
+        monkeypatch.setattr(embedded.time, "time_ns", lambda: later)
+        producer.send(digests, b"new")
+        with closing(transport.reader()) as reader:
+            assert reader.oldest_offset(rows) == 0
+
+
 def test_a_held_partition_waits_and_loses_nothing(log):
     consumer = log.join()
     for partition in log.partitions:
