@@ -5,6 +5,7 @@ share of its line rate that it sends, however bursty its traffic is.
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -82,9 +83,9 @@ def detect(snapshot: Snapshot, limits: Limits) -> Iterator[Finding]:
         tally = tallies.setdefault(wiring.names[port], _Tally(at_ns, interval_ns))
         tally.add(Sample(at_ns, interval_ns), float(fabric.utilization[port]))
         slow += [(port, tally)] * (tally.pace < limits.slow_below)
-    devices = [wiring.device[port] for port, _ in slow]
+    at_device = Counter(wiring.device[port] for port, _ in slow)
     for port, tally in slow:
-        if devices.count(wiring.device[port]) <= _MOST_AT_A_DEVICE:
+        if at_device[wiring.device[port]] <= _MOST_AT_A_DEVICE:
             yield _finding(snapshot, port, tally)
 
 
