@@ -20,6 +20,7 @@ from fabricscope.batch.notes import notes_on_analysis
 from fabricscope.batch.reconciling import Rediagnosis, reconcile
 from fabricscope.batch.replay import diagnose_batches
 from fabricscope.config import Config, load_config
+from fabricscope.ingest.event_time.clock_log import ClockLog
 from fabricscope.ingest.readers import open_inputs
 from fabricscope.ingest.readers.formats.history import location_of
 from fabricscope.ingest.readers.recorded_clocks import RecordedClocks
@@ -108,7 +109,7 @@ def analyze_files(
             progress(done, inputs.total_rows)
 
     def again() -> Iterable[Batch] | None:
-        return clocks.through(batches(), correct=False) if clocks.conclude() else None
+        return clocks.through(batches(), correct=False) if inputs.settle_clocks() else None
 
     if engine == "ray":
         from fabricscope.batch.engines.on_ray import RayEngine
@@ -153,7 +154,8 @@ def _analyze(
             running.push(batch)
         verdict, tails = running.finish(), seen.tails()
     if second_reading := corrected():
-        verdict = diagnose_batches(chain([recorder.static], map(partial(extend, own), second_reading)), config)
+        noted = map(partial(extend, own, ClockLog()), second_reading)
+        verdict = diagnose_batches(chain([recorder.static], noted), config)
     own.devices, own.interval_ns = recorder.tally.devices, recorder.tally.interval_ns
     again, reported = list[Rediagnosis](), own.devices
     if store:

@@ -6,8 +6,8 @@ import numpy as np
 import polars as pl
 
 from fabricscope.analytics.tail_spool import TailSpool
-from fabricscope.ingest.event_time.times import AHEAD, clock_names
-from fabricscope.ingest.store.analyses import LONGEST_SILENCE_NS, Analysed, Span, WrongClock, joined
+from fabricscope.ingest.event_time.clock_log import ClockLog
+from fabricscope.ingest.store.analyses import LONGEST_SILENCE_NS, Analysed, Span, joined
 from fabricscope.model.schema import Batch
 from fabricscope.model.tables import COLLECTIVES, EVENTS, PROBES, REJECTS, TABLES
 
@@ -19,10 +19,10 @@ class Coverage:
 
     def __init__(self, own: Analysed) -> None:
         self.own, self.rejects = own, REJECTS.empty()
-        self._spool, self._tails = TailSpool(), list[pl.DataFrame]()
+        self._spool, self._tails, self._clocks = TailSpool(), list[pl.DataFrame](), ClockLog()
 
     def note(self, batch: Batch) -> None:
-        extend(self.own, batch)
+        extend(self.own, self._clocks, batch)
         if COLLECTIVES.name in batch:
             self._spool.add(batch[COLLECTIVES.name])
         if REJECTS.name in batch:
@@ -48,13 +48,13 @@ class Coverage:
         self._spool.close()
 
 
-def extend(analysed: Analysed, batch: Batch) -> Batch:
+def extend(analysed: Analysed, clocks: ClockLog, batch: Batch) -> Batch:
     """Returns the batch. The devices and their interval are left to the recorder, which knows them already."""
     for name, rows in batch.items():
         if name in TABLES and (time := TABLES[name].time) and rows.height:
             analysed.spans = joined([*analysed.spans, *_spans(rows[time].drop_nulls())])
-            if AHEAD in rows.columns:
-                _note_clocks(analysed, name, rows)
+            clocks.note(TABLES[name], rows)
+            analysed.clocks = clocks.clocks
     if (rows := batch.get(COLLECTIVES.name, COLLECTIVES.empty())).height:
         analysed.jobs.update(rows["job"].unique())
         analysed.hosts.update(rows["host"].unique().drop_nulls())
@@ -75,14 +75,3 @@ def _spans(times: pl.Series) -> list[Span]:
     values = np.unique(values)
     stretches = np.split(values, np.flatnonzero(np.diff(values) > LONGEST_SILENCE_NS) + 1)
     return [(int(one[0]), int(one[-1])) for one in stretches]
-
-
-def _note_clocks(analysed: Analysed, table: str, rows: pl.DataFrame) -> None:
-    rows, time = rows.drop_nulls(AHEAD), pl.col(str(TABLES[table].time))
-    marked = rows.with_columns(clock=clock_names(TABLES[table], rows)).group_by("clock", AHEAD)
-    known = {(one.table, one.device, one.ahead_ns): one for one in analysed.clocks}
-    for device, ahead_ns, first_ns, last_ns in marked.agg(first=time.min(), last=time.max()).iter_rows():
-        if clock := known.get((table, device, ahead_ns)):
-            clock.span = min(clock.span[0], first_ns), max(clock.span[1], last_ns)
-        else:
-            analysed.clocks.append(WrongClock(table=table, device=device, ahead_ns=ahead_ns, span=(first_ns, last_ns)))

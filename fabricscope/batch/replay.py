@@ -13,7 +13,7 @@ from fabricscope.batch.recordings import Recording
 from fabricscope.config import Config
 from fabricscope.ingest.counters.rates import Rates
 from fabricscope.ingest.counters.series import SeriesIndex
-from fabricscope.ingest.event_time.timelines import with_offsets
+from fabricscope.ingest.event_time.clock_log import with_offsets
 from fabricscope.ingest.event_time.times import AFTER_ALL, AHEAD, as_stamped, at_true_times
 from fabricscope.ingest.readers.formats.history import defer_files
 from fabricscope.ingest.readers.merge import TimeMerge

@@ -66,7 +66,7 @@ def send(paths: list[Path], kafka: str, settings: Config, topology: Path | None,
     if replace_links:
         _require_whole_topology(opened)
     _require_agreement(opened)
-    clocks.conclude()
+    opened.settle_clocks()
     with (
         closing(connect(kafka, settings.kafka)) as transport,
         closing(Publisher(transport, settings.kafka)) as publisher,

@@ -15,6 +15,11 @@ POLL_NS = 500 * MS
 """Times closer than this may be of one poll."""
 
 
+def least_wrong_ns(poll_ns: int) -> int:
+    """A clock that is off by less than this counts as right."""
+    return max(3 * poll_ns, TOLERANCE_NS)
+
+
 def is_on_time(one: Sighting) -> bool:
     """By the timestamp of its record, which outranks any majority."""
     return abs(one.skew_ns) <= TOLERANCE_NS

@@ -1,19 +1,19 @@
 """Finds wrong clocks in a sorted recording, by where each device's rows begin and end against those of the others.
 
 A device that starts late or stops early is off at one end only. A wrong clock is off at both by the same amount, or the
-two ends differ by just the length of a hole in its rows (a step forward), or by no more than a crystal drifts.
+two ends differ by no more than a crystal drifts. Whether a clock has stepped, only its own rows can show.
 """
 
 from collections.abc import Iterator
-from itertools import islice, pairwise
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
-from fabricscope.ingest.event_time.majority import TOLERANCE_NS
-from fabricscope.ingest.event_time.steps_back import COUNTER, StepBack
-from fabricscope.ingest.event_time.times import BEFORE_ALL, clock_names, event_times, moved_by
+from fabricscope.ingest.event_time.majority import TOLERANCE_NS, least_wrong_ns
+from fabricscope.ingest.event_time.steps import Suspect
+from fabricscope.ingest.event_time.times import BEFORE_ALL, clock_names, event_times
 from fabricscope.ingest.store.analyses import WrongClock
 from fabricscope.model.schema import Batch, Table
 from fabricscope.model.tables import COLLECTIVES, TABLES
@@ -26,8 +26,6 @@ _LEAST_POLLS = 3
 # NTP gives up on a clock that drifts by half of this.
 _MOST_DRIFT = 0.001
 _MOST_DRIFT_STEPS = 200
-# All the rows of these are held in memory.
-_MOST_STEPS_BACK = 8
 _KEYS = ("group", "device")
 
 
@@ -37,11 +35,8 @@ class _Timeline(NamedTuple):
     last: int
     polls: int
     hole: int
-    """The longest time between two of its rows, and when that ended."""
-    resumed: int
+    """The longest time between two of its rows."""
     rows: int
-    most: int
-    """Rows in one period."""
     poll: int
     """The usual time between its polls."""
 
@@ -52,6 +47,7 @@ class _Usual(NamedTuple):
     first: int
     last: int
     polls: int
+    hole: int
     share: float
 
 
@@ -65,35 +61,37 @@ class Timelines:
         """By later rows."""
         for table in (TABLES[name] for name in batch.keys() & TABLES):
             if table.shape in ("samples", "intervals") and (rows := batch[table.name]).height:
-                group = pl.col("job") if table is COLLECTIVES else pl.lit("")
-                seen = rows.select(group=group, device=clock_names(table, rows), at=event_times(table, rows))
+                seen = clock_keys(table, rows).with_columns(at=event_times(table, rows))
                 periods = seen.filter(pl.col("at") > BEFORE_ALL).group_by(*_KEYS, period=pl.col("at") // _PERIOD_NS)
                 one, count = pl.lit(1, pl.Int64), pl.len().cast(pl.Int64)
                 ends = {"first": pl.min("at"), "last": pl.max("at")}
-                spans = periods.agg(**ends, polls=one, hole=one - 1, resumed=one - 1, rows=count, most=count)
+                spans = periods.agg(**ends, polls=one, hole=one - 1, rows=count)
                 self._join(table.name, spans.drop("period"))
 
     def add(self, other: "Timelines") -> None:
         for name, spans in other._of.items():
             self._join(name, spans)
 
-    def wrong_clocks(self) -> tuple[list[WrongClock], list[StepBack]]:
-        """And the steps back that only the rows themselves can confirm."""
-        found, steps, of_counters = list[WrongClock](), list[StepBack](), list[_Usual]()
+    def wrong_clocks(self) -> tuple[list[WrongClock], list[Suspect]]:
+        """And the devices whose clocks may have stepped."""
+        found, suspects, of_counters = list[WrongClock](), list[Suspect](), list[_Usual]()
         ends = (one["first", "last"].to_numpy() for one in self._of.values())
         everyone = np.vstack([np.empty((0, 2), np.int64), *ends])
         for name in sorted(self._of, key=lambda name: (name == COLLECTIVES.name, name)):
-            for spans in _with_polls(self._of[name]).sort(*_KEYS).partition_by("group", include_key=False):
+            groups = _with_polls(self._of[name]).sort(*_KEYS).partition_by("group", include_key=False, as_dict=True)
+            for (group,), spans in groups.items():
                 usual, shift_ns = _usual(spans, everyone), 0
                 if name != COLLECTIVES.name:
                     of_counters.append(usual)
                 elif of_counters and usual.share >= 2 / 3:
                     shift_ns = _shift_of_job(usual, of_counters, int(spans["poll"][0]))
                 found += _wrong_among(name, spans, usual, shift_ns)
-                if COUNTER in TABLES[name].schema and usual.share >= 2 / 3:
-                    steps += islice(_steps_back(name, spans, usual), _MOST_STEPS_BACK)
-        known = {(one.table, one.device) for one in found}
-        return found, [one for one in steps if (one.table, one.device) not in known]
+                if usual.share >= 1 / 3 and usual.share * spans.height >= 1.5:
+                    odd = _uneven(spans, usual)["device", "rows"].iter_rows()
+                    suspects += (
+                        Suspect(name, group, one, rows, usual.first, usual.last, shift_ns) for one, rows in odd
+                    )
+        return found, suspects
 
     def _join(self, table: str, spans: pl.DataFrame) -> None:
         spans = pl.concat([self._of.get(table, spans.clear()), spans]).sort(*_KEYS, "first")
@@ -104,21 +102,14 @@ class Timelines:
             # A period may be cut between two batches.
             polls=pl.col("polls") - (pl.col("first") // _PERIOD_NS == before_ns // _PERIOD_NS).fill_null(False),
             hole=pl.max_horizontal("hole", between),
-            resumed=pl.when(between > pl.col("hole")).then("first").otherwise("resumed"),
         )
-        holes, counts = (pl.max("hole"), pl.col("resumed").max_by("hole")), (pl.sum("rows"), pl.max("most"))
-        self._of[table] = spans.group_by(_KEYS).agg(pl.min("first"), pl.max("last"), pl.sum("polls"), *holes, *counts)
+        joined = pl.min("first"), pl.max("last"), pl.sum("polls"), pl.max("hole"), pl.sum("rows")
+        self._of[table] = spans.group_by(_KEYS).agg(joined)
 
 
-def with_offsets(table: Table, rows: pl.DataFrame, clocks: list[WrongClock]) -> pl.DataFrame:
-    """Adds to `AHEAD` for the rows that lie in the spans of these clocks."""
-    if not clocks:
-        return rows
-    schema = {"device": pl.String, "first": pl.Int64, "last": pl.Int64, "ahead": pl.Int64}
-    spans = pl.DataFrame([(one.device, *one.span, one.ahead_ns) for one in clocks], schema, orient="row").sort("first")
-    seen = rows.select(device=clock_names(table, rows), at=str(table.time)).with_row_index().sort("at")
-    found = seen.join_asof(spans, left_on="at", right_on="first", by="device", check_sortedness=False).sort("index")
-    return moved_by(rows, pl.lit(found.select(pl.when(pl.col("at") <= pl.col("last")).then("ahead")).to_series()))
+def clock_keys(table: Table, rows: pl.DataFrame) -> pl.DataFrame:
+    """Each row's `device`, and the `group` that it is held against."""
+    return rows.select(group=pl.col("job") if table is COLLECTIVES else pl.lit(""), device=clock_names(table, rows))
 
 
 def _with_polls(spans: pl.DataFrame) -> pl.DataFrame:
@@ -127,13 +118,9 @@ def _with_polls(spans: pl.DataFrame) -> pl.DataFrame:
     return spans.with_columns(poll=poll)
 
 
-def _least_ns(poll_ns: int) -> int:
-    return max(3 * poll_ns, TOLERANCE_NS)
-
-
 def _usual(spans: pl.DataFrame, everyone: Ints) -> _Usual:
     """Without a clear majority, the set that agrees with most of `everyone`, in any table. Then one without a hole."""
-    least_ns, own = _least_ns(int(np.median(spans["poll"]))), spans["first", "last"].to_numpy()
+    least_ns, own = least_wrong_ns(int(np.median(spans["poll"]))), spans["first", "last"].to_numpy()
 
     def agreeing(among: Ints, ends: Ints) -> Mask:
         return np.asarray((abs(among - ends) <= least_ns).all(axis=1))
@@ -145,7 +132,7 @@ def _usual(spans: pl.DataFrame, everyone: Ints) -> _Usual:
     # Some evenly spread devices are enough to have one of any large set among them.
     tried = spans.sort(pl.col("hole") > least_ns, "first").gather_every(1 + spans.height // 64)["first", "last"]
     agree = agreeing(own, max(tried.to_numpy(), key=support))
-    middle = spans.filter(agree).select(pl.col("first", "last", "polls").sort().get(pl.len() // 2))
+    middle = spans.filter(agree).select(pl.col("first", "last", "polls", "hole").sort().get(pl.len() // 2))
     return _Usual._make((*middle.row(0), float(agree.mean())))
 
 
@@ -155,7 +142,7 @@ def _shift_of_job(job: _Usual, of_counters: list[_Usual], poll_ns: int) -> int:
     poll_ns = max(poll_ns, (counters.last - counters.first) // max(1, counters.polls - 1))
     start, end = job.first - counters.first, job.last - counters.last
     alike = 2 * abs(end - start) <= 3 * poll_ns and counters.last - counters.first > 10 * poll_ns
-    return (start + end) // 2 if alike and _least_ns(poll_ns) < abs(start) <= HOUR else 0
+    return (start + end) // 2 if alike and least_wrong_ns(poll_ns) < abs(start) <= HOUR else 0
 
 
 def _wrong_among(table: str, spans: pl.DataFrame, usual: _Usual, shift_ns: int) -> Iterator[WrongClock]:
@@ -178,26 +165,19 @@ def _wrong_among(table: str, spans: pl.DataFrame, usual: _Usual, shift_ns: int) 
             yield WrongClock(table=table, device=device, ahead_ns=ahead_ns + shift_ns, span=(from_ns, until_ns - 1))
 
 
-def _steps_back(table: str, spans: pl.DataFrame, usual: _Usual) -> Iterator[StepBack]:
-    """Such a device has a shorter time than the others, into which just as many polls are crowded."""
-    short = pl.col("last") - pl.col("first") < usual.last - usual.first - TOLERANCE_NS
-    crowded = (4 * pl.col("most") * pl.col("polls") > 5 * pl.col("rows")) | (pl.col("polls") >= usual.polls - 1)
-    for one in map(_Timeline._make, spans.filter(short, crowded).iter_rows()):
-        start, end, least_ns = one.first - usual.first, one.last - usual.last, _least_ns(one.poll)
-        if start - end > least_ns:
-            yield StepBack(table, one.device, start * (abs(start) > least_ns), end * (abs(end) > least_ns))
+def _uneven(spans: pl.DataFrame, usual: _Usual) -> pl.DataFrame:
+    least = pl.max_horizontal(3 * pl.col("poll"), TOLERANCE_NS)
+    gained = pl.col("last") - pl.col("first") - (usual.last - usual.first)
+    odd = (gained.abs() > least) | (pl.col("hole") > usual.hole + least // 2)
+    return spans.filter(odd, pl.col("polls") >= _LEAST_POLLS)
 
 
 def _offsets(one: _Timeline, usual: _Usual) -> list[tuple[int, int]]:
     """From when on its clock is how far ahead. Empty if no clock explains it."""
     start, end = one.first - usual.first, one.last - usual.last
-    gained, least_ns = end - start, _least_ns(one.poll)
+    gained, least_ns = end - start, least_wrong_ns(one.poll)
     if 2 * abs(gained) <= 3 * one.poll:
         return [(one.first, start)] if abs(start) > least_ns else []
-    # It was right before a step, or after it, or neither. It may also have begun late or stopped early.
-    for before, after in ((0, end), (start, 0), (start, end)):
-        if min(after - before, one.hole) > least_ns and 2 * abs(one.hole - (after - before)) <= 5 * one.poll:
-            return [(one.first, before), (one.resumed - one.hole // 2, after)]
     # One that began on time and merely stopped early has had fewer polls.
     whole = abs(start) > least_ns or (one.polls == usual.polls and one.poll > _PERIOD_NS)
     if whole and abs(gained) <= _MOST_DRIFT * (one.last - one.first):

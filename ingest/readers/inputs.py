@@ -90,6 +90,14 @@ class Inputs:
         yield from filter(None, map(self.sifter, self._clocks.in_true_order(merged) if self._clocks else merged))
         self.end()
 
+    def settle_clocks(self) -> bool:
+        """Whether the last reading showed that a clock is wrong, which the next will then allow for."""
+        counts = [(report.rows.copy(), report.rejected) for report in self._deferred]
+        found = self._clocks is not None and self._clocks.conclude(self._merge.batches)
+        for report, (rows, rejected) in zip(self._deferred, counts, strict=True):
+            report.rows, report.rejected = rows, rejected
+        return found
+
     def begin(self) -> list[Batch]:
         """Starts a reading, and returns the rejects so far. Whoever reads the `pieces` must do as `batches` does."""
         for report in self._deferred:

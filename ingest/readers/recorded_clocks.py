@@ -3,25 +3,30 @@
 `Clocks` finds them among rows that are in their order of arrival, and `Timelines` once all rows are sorted.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import polars as pl
 
+from fabricscope.ingest.event_time.clock_log import ClockLog, with_offsets
 from fabricscope.ingest.event_time.clock_offsets import clock_notices
 from fabricscope.ingest.event_time.clocks import Clocks
-from fabricscope.ingest.event_time.steps_back import StepBack, untangled
-from fabricscope.ingest.event_time.timelines import Timelines, with_offsets
+from fabricscope.ingest.event_time.steps import Suspect, with_steps
+from fabricscope.ingest.event_time.timelines import Timelines, clock_keys
+from fabricscope.ingest.event_time.times import at_true_times
 from fabricscope.ingest.readers.merge import TimeMerge
 from fabricscope.ingest.store.analyses import WrongClock
 from fabricscope.model.schema import Batch, concat
 from fabricscope.model.tables import REJECTS, TABLES
+
+_ROWS_HELD = 1_000_000
 
 
 class RecordedClocks:
     def __init__(self) -> None:
         self._clocks: dict[str, Clocks] = {}
         self._timelines, self._wrong = Timelines(), list[WrongClock]()
-        self._steps: list[StepBack] = []
         self._found: dict[str, int] = {}
 
     @property
@@ -52,32 +57,30 @@ class RecordedClocks:
 
     def in_true_order(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """Of batches that are sorted by time. The first reading is only surveyed; see `conclude`."""
-        if not (self._wrong or self._steps):
+        if not self._wrong:
             self._timelines = Timelines()
             yield from map(self.survey, batches)
             return
-        merge, held = TimeMerge(), {step: list[pl.DataFrame]() for step in self._steps}
+        merge = TimeMerge()
         for batch in batches:
             if REJECTS.name in batch:
                 yield batch
-                continue
-            rest = dict(batch)
-            for step in (step for step in held if step.table in rest):
-                held[step].append(rest[step.table].filter(device=step.device))
-                rest[step.table] = rest[step.table].remove(device=step.device)
-            merge.add({name: self._with_offsets(name, rows) for name, rows in rest.items()})
-        for step, parts in held.items():
-            rows = concat([{"": part} for part in parts])[""]
-            if (found := untangled(TABLES[step.table], rows, step)) is not None:
-                rows, self._found[step.device] = found, max(step.before_ns, step.after_ns, key=abs)
-            merge.add({step.table: rows})
+            else:
+                merge.add({name: self._with_offsets(name, rows) for name, rows in batch.items()})
         yield from merge.batches()
 
-    def conclude(self) -> bool:
-        """Whether the last reading showed that a clock is or may be wrong, which the next will then allow for."""
-        self._wrong, self._steps = self._timelines.wrong_clocks()
-        self._found |= {one.device: one.ahead_ns for one in sorted(self._wrong, key=lambda one: abs(one.ahead_ns))}
-        return bool(self._wrong or self._steps)
+    def conclude(self, read: Callable[[], Iterable[Batch]]) -> bool:
+        """Whether the last reading showed that a clock is wrong. It may `read` once more, to find steps."""
+        steady, suspects = self._timelines.wrong_clocks()
+        log, stepped = ClockLog(), set[tuple[str, str]]()
+        for suspect, rows in _rows_of(suspects, read()) if suspects else ():
+            if (found := with_steps(TABLES[suspect.table], rows, suspect)) is not None:
+                log.note(TABLES[suspect.table], found)
+                stepped.add((suspect.table, suspect.device))
+        self._wrong = [one for one in steady if (one.table, one.device) not in stepped] + log.clocks
+        offsets = [(one.device, ns) for one in self._wrong for ns in {one.ahead_ns, *one.repeated.values()}]
+        self._found |= dict(sorted(offsets, key=lambda one: abs(one[1])))
+        return bool(self._wrong)
 
     def add(self, other: "RecordedClocks") -> None:
         """What another found among other devices."""
@@ -90,3 +93,22 @@ class RecordedClocks:
 
     def _with_offsets(self, name: str, rows: pl.DataFrame) -> pl.DataFrame:
         return with_offsets(TABLES[name], rows, [one for one in self._wrong if one.table == name])
+
+
+def _rows_of(suspects: list[Suspect], batches: Iterable[Batch]) -> Iterator[tuple[Suspect, pl.DataFrame]]:
+    """They wait on disk, in lots that fit in memory."""
+    listed = pl.DataFrame(suspects).with_row_index("suspect").sort("table")
+    listed = listed.with_columns(lot=pl.struct("table", pl.col("rows").cum_sum() // _ROWS_HELD).rle_id())
+    with TemporaryDirectory(prefix="fabricscope-") as folder:
+        for number, batch in enumerate(batches):
+            for name in batch.keys() & set(listed["table"].unique()):
+                table, own = TABLES[name], listed.filter(table=name)["group", "device", "suspect", "lot"]
+                whose = clock_keys(table, batch[name]).join(
+                    own, on=["group", "device"], how="left", maintain_order="left"
+                )
+                rows = at_true_times(table, batch[name]).select(*table.schema, whose["suspect"], whose["lot"])
+                for (lot,), part in rows.drop_nulls("lot").partition_by("lot", as_dict=True).items():
+                    part.write_ipc(Path(folder, f"{lot}-{number}"), compression="lz4")
+        for lot in listed["lot"].unique():
+            rows = pl.concat(map(pl.read_ipc, sorted(Path(folder).glob(f"{lot}-*"))))
+            yield from ((suspects[one["suspect"][0]], one) for one in rows.partition_by("suspect"))

@@ -24,6 +24,9 @@ class WrongClock(BaseModel):
     device: str
     ahead_ns: int
     span: Span
+    """Of its stamps. The spans of one clock do not overlap."""
+    repeated: dict[int, int] = {}
+    """The stamps that it gave on passing through that span again, each with how far ahead it was then."""
 
 
 class Analysed(BaseModel):

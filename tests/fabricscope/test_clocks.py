@@ -8,7 +8,8 @@ import fabricscope
 from fabricscope.batch.analysis import analyze_batches
 from fabricscope.cli.main import build_app
 from fabricscope.config import Config
-from fabricscope.ingest.event_time.timelines import Timelines, with_offsets
+from fabricscope.ingest.event_time.clock_log import with_offsets
+from fabricscope.ingest.event_time.timelines import Timelines
 from fabricscope.ingest.event_time.times import AHEAD
 from fabricscope.ingest.store import Store
 from fabricscope.model.status import Role
@@ -104,6 +105,70 @@ def test_counters_show_a_step_back_in_sorted_rows(wrong, step_ns, with_sound_clo
     assert len([note for note in found.notes if "clock of spine0" in note]) == 1
 
 
+def offset(*steps):
+    """Of spine0, which steps after each of these seconds to that many milliseconds ahead."""
+    ahead = pl.lit(0, pl.Int64)
+    for second, ahead_ms in steps:
+        ahead = pl.when(IS_SPINE0 & (second < SECOND_OF)).then(pl.lit(ahead_ms * MS, pl.Int64)).otherwise(ahead)
+    return ahead
+
+
+STEPS = {
+    "back": offset((30, -15_300)),
+    "set right": offset((-1, 15_300), (14, 0)),
+    "ahead for a while": offset((5, 25_300), (15, 0)),
+    "behind for a while": offset((14, -20_300), (45, 0)),
+    "an hour ahead for a while": offset((5, 3_500_300), (15, 0)),
+    "far back for good": offset((14, -600_300)),
+    "twice forward": offset((5, 40_000), (14, 300_000)),
+    "twice back": offset((14, -12_300), (50, -30_600)),
+    "the same excursion twice": offset((5, 13_300), (15, 0), (40, 13_300), (60, 0)),
+}
+
+
+@pytest.mark.parametrize("case", STEPS)
+def test_any_steps_in_sorted_rows_leave_the_incident_and_the_store_right(case, with_sound_clocks, tmp_path):
+    folder = capture(tmp_path, queues(STORM, samples=80).with_columns(pl.col("ts_ns") + STEPS[case]))
+    # The second time, the incidents are worked out from what the store has.
+    for _ in range(2):
+        found = fabricscope.analyze(folder, store=tmp_path / "store")
+        assert outline(found.incidents) == with_sound_clocks
+        assert len([note for note in found.notes if "clock of spine0" in note]) == 1
+        assert wrong_rates(Store.open(tmp_path / "store")) == []
+
+
+@pytest.mark.parametrize("case", ["back", "set right", "ahead for a while", "behind for a while"])
+def test_a_store_untangles_steps_that_were_found_on_arrival(case, with_sound_clocks, tmp_path):
+    links().write_csv(tmp_path / "links.csv")
+    queues(STORM, samples=80).with_columns(pl.col("ts_ns") + STEPS[case]).write_csv(tmp_path / "queues.csv")
+    for _ in range(2):
+        found = fabricscope.analyze([tmp_path / "links.csv", tmp_path / "queues.csv"], store=tmp_path / "store")
+        assert outline(found.incidents) == with_sound_clocks
+        assert wrong_rates(Store.open(tmp_path / "store")) == []
+
+
+def test_an_outage_between_two_steps_is_still_a_gap(tmp_path):
+    rows = queues(samples=100).remove(IS_SPINE0 & SECOND_OF.is_between(30, 55))
+    found = fabricscope.analyze(capture(tmp_path, rows.with_columns(pl.col("ts_ns") + offset((10, 60_300), (70, 0)))))
+    assert [(one.kind, str(one.root), (one.start_ns - EPOCH) // SECOND) for one in found.incidents] == [
+        ("telemetry_gap", "spine0", 29)
+    ]
+
+
+def test_a_device_that_outlasts_the_others_by_the_length_of_its_outage_has_no_wrong_clock(tmp_path):
+    rows = queues(samples=80).filter(pl.when(IS_SPINE0).then(~SECOND_OF.is_between(20, 39)).otherwise(SECOND_OF < 60))
+    assert not [note for note in fabricscope.analyze(capture(tmp_path, rows)).notes if "clock" in note]
+
+
+@pytest.mark.parametrize("away", [range(20, 40), range(5, 25), range(50, 75), range(40, 80)])
+def test_a_reboot_is_no_step(away, tmp_path):
+    rows = queues(samples=80).remove(IS_SPINE0 & SECOND_OF.is_in(list(away)))
+    earlier = (IS_SPINE0 & (away[0] > SECOND_OF)).cast(pl.Int64) * 10**15
+    found = fabricscope.analyze(capture(tmp_path, rows.with_columns(pl.col(QUEUES.names("counter")) + earlier)))
+    assert [(one.kind, str(one.root)) for one in found.incidents] == [("telemetry_gap", "spine0")]
+    assert not [note for note in found.notes if "clock" in note]
+
+
 def test_a_device_that_restarts_and_then_stops_has_no_wrong_clock(tmp_path):
     rows = queues().remove(IS_SPINE0 & (SECOND_OF > 24))
     rows = rows.with_columns(pl.col("tx_bytes") - (IS_SPINE0 & (SECOND_OF > 12)) * (60 * SECOND))
@@ -151,6 +216,18 @@ def test_a_wrong_clock_in_timings_leaves_the_job_with_its_storm(wrong, ahead_ns,
         assert (storm.kind, [one.job for one in storm.jobs]) == ("pause_storm", ["train"])
     CliRunner().invoke(build_app("send"), ["send", str(folder), "--kafka", log := f"file:{tmp_path / 'log'}"])
     assert [one.id for one in stream(log, tmp_path / "served").incidents()] == [storm.id]
+
+
+@pytest.mark.parametrize("steps", [[(10, 40_000)], [(10, 60_300), (35, 0)], [(20, -15_300)]])
+def test_the_steps_of_a_rank_s_clock_leave_the_job_with_its_storm(steps, tmp_path):
+    folder = capture(tmp_path, queues(STORM, during=range(25, 35), samples=50))
+    timings = job(transfer_ms=lambda step: 900 if 50 <= step < 58 else 100, steps=86)
+    like_a_sample = {"ts_ns": "start_ns", "device": pl.when(rank=2).then(pl.lit("spine0"))}
+    stamps = timings.with_columns(**like_a_sample).select(pl.col("start_ns") + offset(*steps))
+    timings.with_columns(stamps).write_parquet(folder / "collectives.parquet")
+    found = fabricscope.analyze(folder)
+    assert [(one.kind, [hit.job for hit in one.jobs]) for one in found.incidents] == [("pause_storm", ["train"])]
+    assert len([note for note in found.notes if "clock of host2" in note]) == 1
 
 
 def test_the_other_tables_say_which_half_of_the_clocks_is_right(tmp_path):
