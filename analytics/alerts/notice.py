@@ -10,8 +10,8 @@ from fabricscope.analytics.alerts.settings import AlertSettings
 from fabricscope.analytics.alerts.silences import Silence
 from fabricscope.ingest.store.incident_notes import Note
 from fabricscope.model.errors import UnavailableError
-from fabricscope.model.incident import Incident, JobImpact, Severity
-from fabricscope.model.text import listed, place_name
+from fabricscope.model.incident import Incident, JobImpact, Severity, kind_name
+from fabricscope.model.text import capitalised, listed, place_name
 from fabricscope.model.units import format_duration, format_number, format_time
 
 FORMAT_VERSION = 1
@@ -107,7 +107,7 @@ def describe(notice: Notice, dashboard_url: str = "") -> dict[str, str]:
     jobs = [f"{job.job} ({job.gpus:,} GPUs, {_effect(job)})" for job in incident.jobs]
     victims = [place_name(one.device, one.port) for one in incident.victims]
     texts = {
-        "title": f"{incident.kind.replace('_', ' ').capitalize()} at {incident.root}",
+        "title": f"{capitalised(kind_name(incident.kind))} at {incident.root}",
         "status": _status(notice),
         "summary": incident.summary,
         "action": incident.action,
