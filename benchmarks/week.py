@@ -38,24 +38,29 @@ from fabricscope.synth.simulation import Simulation
 MISHAPS = {0.08: "kill", 0.19: "kill", 0.3: "broker", 0.41: "kill"}
 POLLS_A_BATCH, HELD_POLLS, LEAD_POLLS = 20, 3, 120
 # A block of rows is checked this long after its end: later than any replay, and before it expires.
-BLOCK_NS, CHECKED_AFTER_NS, RETENTION = 3 * HOUR, 12 * HOUR, "1d"
+BLOCK_NS, CHECKED_AFTER_NS = 3 * HOUR, 9 * HOUR
+# Whatever is kept for longer than a day would still be growing on the second.
+RETENTION = {"retention": "18h", "rollup_retention": "1d"}
 PROBES_A_BLOCK = 5
 STALLED_S = 600
 
 
 class Blocks:
-    """Hashes of the keys that were sent, by table and block of time. A table without times is one block."""
+    """Hashes of the keys that were sent, by table and block of time. Rows without a time go by when they were sent."""
 
     def __init__(self) -> None:
-        self._sent: dict[tuple[str, int | None], list[np.ndarray]] = defaultdict(list)
+        self._sent: dict[tuple[str, int], list[np.ndarray]] = defaultdict(list)
+        self._described: dict[str, set[int]] = defaultdict(set)
         self.rows: Counter[str] = Counter()
         self.problems: list[str] = []
 
-    def add(self, batch: Batch) -> Batch:
+    def add(self, batch: Batch, now_ns: int) -> Batch:
         for name, rows in batch.items():
             hashes, column = _hashes(name, rows), TABLES[name].time
             if column is None:
-                self._sent[name, None].append(hashes)
+                new = set(hashes.tolist()) - self._described[name]
+                self._sent[name, now_ns // BLOCK_NS].append(np.array(list(new), np.uint64))
+                self._described[name] |= new
                 continue
             blocks = rows[column].to_numpy() // BLOCK_NS
             for block in pl.Series(blocks).unique():
@@ -65,22 +70,22 @@ class Blocks:
     def check(self, store: Store, before_ns: int | None = None) -> None:
         """A rank that was reported inside a collective is reported again as it leaves, and the two are one row."""
         for name, block in list(self._sent):
-            if before_ns is None or (block is not None and (block + 1) * BLOCK_NS <= before_ns):
+            if before_ns is None or (block + 1) * BLOCK_NS <= before_ns:
                 sent = (
                     pl.Series(np.concatenate(self._sent.pop((name, block))))
                     .sort()
                     .unique(maintain_order=True)
                     .to_numpy()
                 )
-                stored = np.sort(np.concatenate([sent[:0], *self._stored(store, name, block)]))
+                stored = np.sort(np.concatenate([sent[:0], *self._stored(store, name, block, sent)]))
                 self.rows[name] += len(stored)
                 if not np.array_equal(sent, stored):
                     self.problems.append(f"{name}, block {block}: {len(sent):,} rows sent, {len(stored):,} stored")
 
-    def _stored(self, store: Store, name: str, block: int | None) -> Iterator[np.ndarray]:
+    def _stored(self, store: Store, name: str, block: int, sent: np.ndarray) -> Iterator[np.ndarray]:
         table = TABLES[name]
-        if block is None:
-            yield _hashes(name, store.read(name))
+        if not table.time:
+            yield (every := _hashes(name, store.read(name)))[np.isin(every, sent)]
             return
         low, high, columns = block * BLOCK_NS, (block + 1) * BLOCK_NS, list({*table.keys, str(table.time)})
         for rows in store.tables[name].dataset(low, high).to_batches(columns=columns, fragment_readahead=1):
@@ -137,7 +142,7 @@ def stream(site: Rig, simulation: Simulation, store: Store, commands: list[list[
     with closing(Publisher(site.transport)) as publisher, ExitStack() as running:
         service = running.enter_context(launched("service", commands, site.folder))
         for batch in in_event_order(simulation):
-            publisher.publish(sent.add(batch))
+            publisher.publish(sent.add(batch, simulation.now_ns))
             publisher.flush()
             wait_for(service, simulation.now_ns - LEAD_POLLS * poll_ns)
             for share in [share for share in mishaps if simulation.elapsed_ns >= share * simulation.duration_ns]:
@@ -194,7 +199,7 @@ def main() -> None:
     poll_ns = parse_duration(options.poll)
     duration_ns = round(options.days * DAY / poll_ns) * poll_ns
     simulation = Simulation(load_scenario("production", overrides=changes), options.seed, duration_ns=duration_ns)
-    config = {"pipeline": {"retention": RETENTION}, "diagnosis": {"evaluate_every": options.evaluate_every}}
+    config = {"pipeline": RETENTION, "diagnosis": {"evaluate_every": options.evaluate_every}}
     with rig(options.keep) as site:
         store, began = Store.create(site.folder / "store"), time.monotonic()
         sent = stream(site, simulation, store, site.service(store.path, 1, config, None), options.limit)

@@ -182,6 +182,7 @@ class Correlation(Assignment):
             self._store.save(_BASELINES, correlator.jobs.baselines)
         self.recorded_ns, self._written_ns = diagnosed_ns, time.monotonic_ns()
         self.open = [one for one in self._incident_notes.applied(correlator.tracker.open) if one.state == "open"]
+        self._maintenance.diagnosed_ns = diagnosed_ns
         self._maintenance.broken_links = None if self.catching_up else correlator.ports.broken_links()
         for incident in changed:
             self._announce(incident)

@@ -2,7 +2,9 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import polars as pl
@@ -13,18 +15,21 @@ from fabricscope.background import give_way
 from fabricscope.config import Config
 from fabricscope.ingest.store import Store
 from fabricscope.ingest.store.maintenance.schedule import StoreMaintenance
+from fabricscope.model.units import HOUR
 
 log = logging.getLogger(__name__)
 
-_HEADROOM_EVERY_S, _TIDY_EVERY_S = 1, 60
-_MAINTENANCE_NICENESS = 12
+_LOOK_EVERY_S, _TIDY_EVERY_S = 1, 60
+# A store that is not packed is only larger. One that outgrows its retention fills the disk.
+_RETAINING_NICENESS, _PACKING_NICENESS = 5, 12
 
 
 class Maintenance(threading.Thread):
     def __init__(self, store: Store, config: Config) -> None:
         super().__init__(name="maintenance", daemon=True)
         room = threading.Semaphore()
-        self._store_maintenance = StoreMaintenance(store, config.pipeline, room=room)
+        self._retain = StoreMaintenance(store, config.pipeline, room=room).retain
+        self._pack = StoreMaintenance(store, config.pipeline, room=room).pack
         record_lossless_queues(store, config.diagnosis.lossless_queues)
         self._watch = CapacityWatch(store, config.capacity, room=room)
         self._closing = threading.Event()
@@ -33,24 +38,34 @@ class Maintenance(threading.Thread):
         """The capacity fields of the service's status."""
         self.broken_links: pl.DataFrame | None = None
         """As the correlator last saw them, unless it is catching up."""
+        self.diagnosed_ns = 0
 
     def run(self) -> None:
-        # Maintenance can take minutes, during which headroom is still checked.
-        maintenance = threading.Thread(target=self._keep_up, name="maintenance", daemon=True)
-        maintenance.start()
-        while not self._closing.wait(_HEADROOM_EVERY_S):
+        # Each can take minutes, during which the others go on.
+        tasks = ("retention", self._retain, _RETAINING_NICENESS), ("compaction", self._pack, _PACKING_NICENESS)
+        threads = [threading.Thread(target=self._keep_up, args=one, name=one[0], daemon=True) for one in tasks]
+        for thread in threads:
+            thread.start()
+        while not self._closing.wait(_LOOK_EVERY_S):
             self._attempt("N+1 headroom", self._check_headroom)
-        maintenance.join()
+        for thread in threads:
+            thread.join()
 
     def close(self) -> None:
         self._closing.set()
         self.join()
         self._watch.close()
 
-    def _keep_up(self) -> None:
-        give_way(_MAINTENANCE_NICENESS)
-        while not self._closing.wait(_TIDY_EVERY_S):
-            self._attempt("store maintenance", lambda: self._store_maintenance.round(self._closing))
+    def _keep_up(self, name: str, work: Callable[[threading.Event], None], niceness: int) -> None:
+        """After a minute's rest, or as soon as an hour of a backlog has gone by."""
+        give_way(niceness)
+        ended_s, through_ns = time.monotonic(), 0
+        while not self._closing.wait(_LOOK_EVERY_S):
+            through_ns = through_ns or self.diagnosed_ns
+            if time.monotonic() - ended_s >= _TIDY_EVERY_S or self.diagnosed_ns - through_ns >= HOUR:
+                through_ns = self.diagnosed_ns
+                self._attempt(f"the store's {name}", partial(work, self._closing))
+                ended_s = time.monotonic()
 
     def _check_headroom(self) -> None:
         before, self.outlook = self.outlook.get("advisories", {}), self._outlook()

@@ -11,6 +11,7 @@ from deltalake.exceptions import CommitFailedError
 from polars.testing import assert_frame_equal
 
 import fabricscope
+from fabricscope.config import Config
 from fabricscope.ingest.store import Store
 from fabricscope.ingest.store.incident_log import record_incidents
 from fabricscope.ingest.store.maintenance import compaction, schedule
@@ -21,6 +22,7 @@ from fabricscope.model.derived_tables import STORED
 from fabricscope.model.errors import InputError, UnavailableError
 from fabricscope.model.settings import validate
 from fabricscope.model.units import DAY, HOUR, MINUTE, SECOND
+from fabricscope.service import maintenance as service_maintenance
 from tests.analytics.made_up import EPOCH, STORM, analysis, job, ports, queues
 from tests.environment import cli
 from tests.sql.stores import storm
@@ -125,16 +127,37 @@ def test_beside_a_service_periods_settle_first_but_never_expire_unrolled(store):
         assert_rolled_up(store, rows.filter(pl.col("ts_ns") < EPOCH + hours * HOUR))
 
 
-def test_without_room_a_roll_up_waits_and_so_does_expiry(store):
+def test_without_room_only_the_roll_ups_that_hold_up_expiry_are_made(store):
     rows, room = write(store, samples(range(300))), threading.Semaphore(0)
     keeper = StoreMaintenance(store, MaintenanceSettings(retention="2h"), thorough=True, room=room)
     keeper.round()
-    assert (store.read("queue_rollups").height, store.read("queues").height) == (0, rows.height)
+    assert_rolled_up(store, rows.filter(pl.col("ts_ns") < EPOCH + 2 * HOUR))
+    assert store.time_range("queues")[0] == EPOCH + 2 * HOUR
+    assert not room.acquire(blocking=False)
     room.release()
     keeper.round()
     assert_rolled_up(store, rows)
-    assert store.time_range("queues")[0] == EPOCH + 2 * HOUR
     assert room.acquire(blocking=False)
+
+
+def test_a_service_expires_a_backlog_at_once_however_long_settling_takes(store, monkeypatch):
+    stuck, expired = threading.Event(), threading.Event()
+    monkeypatch.setattr(StoreMaintenance, "pack", lambda _, stop: (stuck.set(), stop.wait()))
+    monkeypatch.setattr(service_maintenance, "_LOOK_EVERY_S", 0.01)
+    monkeypatch.setattr(service_maintenance, "_TIDY_EVERY_S", 10**6)
+    maintenance = service_maintenance.Maintenance(store, Config(pipeline={"retention": "2h"}))
+    maintenance.start()
+    try:
+        write(store, samples(range(300)))
+        for hours in range(1200):
+            maintenance.diagnosed_ns = EPOCH + hours * HOUR
+            if stuck.is_set() and store.time_range("queues")[0] == EPOCH + 2 * HOUR:
+                expired.set()
+                break
+            time.sleep(0.05)
+    finally:
+        maintenance.close()
+    assert expired.is_set()
 
 
 def test_old_rows_expire_while_a_writer_keeps_replacing_the_newest_file(store, monkeypatch):

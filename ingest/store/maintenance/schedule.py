@@ -5,14 +5,13 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Self
 
 from deltalake.exceptions import CommitFailedError
 from pydantic import Field, model_validator
 
-from fabricscope.ingest.store.delta.table import DeltaFolder
 from fabricscope.ingest.store.maintenance import compaction, expiry, settling
 from fabricscope.ingest.store.maintenance.periods import Periods, Span
 from fabricscope.ingest.store.maintenance.rollups import Rolled
@@ -35,7 +34,7 @@ _QUIET_IN_A_BACKLOG_NS = 10 * SECOND
 # A period is rolled up again no sooner than this for each of its rows, which is several times what that takes.
 _REST_NS_A_ROW = 2_000
 # After this long no further hour of a table is begun, so that the next round and the other tables get their turn.
-_SETTLING_A_ROUND_NS = MINUTE
+_SETTLING_A_ROUND_NS = 20 * SECOND
 _VACUUM_EVERY_NS = 10 * MINUTE
 
 
@@ -65,6 +64,7 @@ class StoreMaintenance:
 
     With `thorough`, a round does all there is to do. Without, it waits for periods to go quiet and limits its work.
     Rolling up and settling take much memory, so they are left for a later round while other such work holds `room`.
+    Only a roll-up that holds up expiry is not.
     """
 
     def __init__(
@@ -84,29 +84,49 @@ class StoreMaintenance:
         self._newest: dict[str, int] = {}
         self._failures: list[UnavailableError] = []
 
-    def round(self, stop: threading.Event | None = None) -> dict[str, Counter[str]]:
-        """Returns what was done, by table. It ends early once `stop` is set."""
-        self._stop, self._failures, self._newest = stop or threading.Event(), [], {}
+    def round(self) -> dict[str, Counter[str]]:
+        """Both kinds of work. Returns what was done, by table."""
+        return self._run(threading.Event(), self._retain, self._pack)
+
+    def retain(self, stop: threading.Event) -> None:
+        """Rolls up, expires and frees space: what keeps a store within its limits. It ends early once `stop` is set."""
+        self._run(stop, self._retain)
+
+    def pack(self, stop: threading.Event) -> None:
+        """Settles and merges, which can take many minutes, and can wait."""
+        self._run(stop, self._pack)
+
+    def _run(self, stop: threading.Event, *steps: Callable[[], None]) -> dict[str, Counter[str]]:
+        self._stop, self._failures, self._newest = stop, [], {}
         self._done = {name: Counter() for name in self._store.tables}
         with suppress(_StoppedError):
-            # Space comes first, since on a full disk nothing else can be written.
-            self._vacuum()
-            packing = []
-            for name, folder in self._store.tables.items():
-                with self._attempt(), folder.explained():
-                    folder.upgrade()
-                    if folder.version() is not None and name not in (rollup.name for rollup in ROLLUPS.values()):
-                        packing.append(self._keep(folder))
-            self._forget()
-            # These can take minutes, and no table's retention should wait for them.
-            for table, periods, newest_ns in packing:
-                with self._attempt(), table.folder.explained():
-                    if table.folder.table.shape == "samples" and newest_ns:
-                        self._settle(table, periods, newest_ns)
-                    self._merge(table, periods, newest_ns)
+            for step in steps:
+                step()
         if self._failures:
             raise self._failures[0]
         return {name: +done for name, done in self._done.items() if +done}
+
+    def _retain(self) -> None:
+        # Space comes first, since on a full disk nothing else can be written.
+        self._vacuum()
+        self._for_each_table(self._keep)
+        self._forget()
+
+    def _pack(self) -> None:
+        self._for_each_table(self._tighten)
+
+    def _for_each_table(self, work: Callable[[TableFiles, Periods, Rolled | None], None]) -> None:
+        for name, folder in self._store.tables.items():
+            with self._attempt(), folder.explained():
+                folder.upgrade()
+                if folder.version() is None or name in (rollup.name for rollup in ROLLUPS.values()):
+                    continue
+                rolled = None
+                if rollup := ROLLUPS.get(name):
+                    (target := self._store.tables[rollup.name]).identity()
+                    rolled = Rolled(rollup, TableFiles(target))
+                table = TableFiles(folder, "received_ns" if name == REJECTS.name else None)
+                work(table, Periods(self._period_ns, rolled.files if rolled else ()), rolled)
 
     @contextmanager
     def _attempt(self) -> Iterator[None]:
@@ -123,15 +143,8 @@ class StoreMaintenance:
         if self._stop.is_set():
             raise _StoppedError
 
-    def _keep(self, folder: DeltaFolder) -> tuple[TableFiles, Periods, int]:
-        """Rolls up and expires. Returns the files that are left, and their newest time."""
-        name, settings, rolled = folder.table.name, self._settings, None
-        if rollup := ROLLUPS.get(name):
-            target = self._store.tables[rollup.name]
-            target.identity()
-            rolled = Rolled(rollup, TableFiles(target))
-        table = TableFiles(folder, "received_ns" if name == REJECTS.name else None)
-        periods = Periods(self._period_ns, rolled.files if rolled else ())
+    def _keep(self, table: TableFiles, periods: Periods, rolled: Rolled | None) -> None:
+        name, settings = table.folder.table.name, self._settings
         unsplit_ns = self._split(table, periods)
         newest_ns = expiry.newest_believable(table.files.values(), self._clock())
         table.files = {path: file for path, file in table.files.items() if (file.last_ns or 0) < unsplit_ns}
@@ -148,7 +161,14 @@ class StoreMaintenance:
             self._expire(table, periods, making, cutoff_ns, self._clock() - retention_ns)
         if rolled and settings.rollup_retention and newest_ns:
             self._expire_rollups(rolled, periods.group(table.files.values()), newest_ns - settings.rollup_retention)
-        return table, periods, newest_ns or 0
+
+    def _tighten(self, table: TableFiles, periods: Periods, _: Rolled | None) -> None:
+        newest_ns = expiry.newest_believable(table.files.values(), self._clock()) or 0
+        unsplit = [table.files.pop(file.path).first_ns or 0 for file in compaction.straddlers(table, periods)]
+        if table.folder.table.shape == "samples" and newest_ns:
+            before_ns = math.inf if self._thorough else newest_ns - RECENT_NS
+            self._settle(table, periods, newest_ns, min([before_ns, *unsplit]))
+        self._merge(table, periods, newest_ns)
 
     def _split(self, table: TableFiles, periods: Periods) -> float:
         """Returns the time before which no file straddles. A writer may be replacing the newest as they are split."""
@@ -170,11 +190,11 @@ class StoreMaintenance:
             rested = all(self._clock() - file.written_ns >= rest_ns for file in rolled.files.get(span, []))
             last_chance = span.end_ns <= cutoff_ns and not table.has_expired(span.start_ns)
             if self._thorough or last_chance or (rested and self._is_quiet(files, span.end_ns, newest_ns)):
-                self._with_room(partial(rolled.roll_up, span, table, files, self._check), table, "periods_rolled_up", 1)
+                work = partial(rolled.roll_up, span, table, files, self._check)
+                self._with_room(work, table, "periods_rolled_up", 1, anyway=last_chance)
 
-    def _settle(self, table: TableFiles, periods: Periods, newest_ns: int) -> None:
+    def _settle(self, table: TableFiles, periods: Periods, newest_ns: int, before_ns: float) -> None:
         """The newest first: if there is not time for all, they are the ones that stay longest."""
-        before_ns = math.inf if self._thorough else newest_ns - RECENT_NS
         until_ns = self._clock() + _SETTLING_A_ROUND_NS
         timed = [files for span, files in periods.group(table.files.values()).items() if span]
         for run in (run for files in reversed(timed) for run in settling.worth_settling(files, before_ns)):
@@ -189,13 +209,16 @@ class StoreMaintenance:
             return quiet_ns >= max(QUIET_NS, self._period_ns)
         return quiet_ns >= (_QUIET_IN_A_BACKLOG_NS if end_ns <= newest_ns - RECENT_NS else QUIET_NS)
 
-    def _with_room(self, work: Callable[[], None], table: TableFiles, what: str, count: int) -> None:
-        if self._room.acquire(blocking=False):
-            try:
-                work()
-            finally:
-                self._room.release()
-            self._done[table.folder.table.name][what] += count
+    def _with_room(
+        self, work: Callable[[], None], table: TableFiles, what: str, count: int, anyway: bool = False
+    ) -> None:
+        with ExitStack() as holding:
+            if self._room.acquire(blocking=False):
+                holding.callback(self._room.release)
+            elif not anyway:
+                return
+            work()
+        self._done[table.folder.table.name][what] += count
 
     def _expire(
         self, table: TableFiles, periods: Periods, rolled: Rolled | None, cutoff_ns: int, written_before_ns: int
