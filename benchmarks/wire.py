@@ -61,7 +61,7 @@ def main() -> None:
                 consumer.seek(partition, 0)
             while rows < ROWS:
                 for partition, messages in consumer.poll(0.1).items():
-                    rows += decode(QUEUES, partition, messages)[QUEUES.name].height
+                    rows += decode(QUEUES, {partition: messages})[partition][QUEUES.name].height
                     size += sum(len(message.value) for message in messages)
     print(f"{size / ROWS:.1f} bytes a row; the broker's own CPU time is not counted")
 

@@ -92,8 +92,9 @@ def _hashes(keys: pl.DataFrame) -> Ints:
     mixed = np.zeros(keys.height, np.uint64)
     for column in keys:
         # A name's code is as good as its text, and costs nothing to hash.
-        plain = column.hash() if column.dtype == pl.String else column.to_physical()
-        mixed ^= (plain.cast(pl.Int64).fill_null(-(2**63)) if plain.has_nulls() else plain).to_numpy().astype(np.uint64)
+        plain = column.hash() if column.dtype == pl.String else column.to_physical() if column.dtype == NAME else column
+        values = (plain.cast(pl.Int64).fill_null(-(2**63)) if plain.has_nulls() else plain).to_numpy()
+        np.bitwise_xor(mixed, values, out=mixed, dtype=np.uint64, casting="unsafe")
         mixed *= _ODD
         mixed ^= mixed >> np.uint64(29)
     return mixed.view(np.int64)

@@ -16,16 +16,15 @@ from fabricscope.ingest.event_time.times import BEFORE_ALL
 from fabricscope.ingest.kafka.base import Transport
 from fabricscope.ingest.store import Store
 from fabricscope.ingest.store.delta.table import WriterState
-from fabricscope.ingest.wire.digest import SHARD
 from fabricscope.ingest.wire.digest_publisher import DigestPublisher
 from fabricscope.ingest.wire.digest_tables import DIGEST_TABLES
 from fabricscope.ingest.wire.intake import TOPOLOGY, Intake
-from fabricscope.ingest.wire.publisher import partition_numbers
+from fabricscope.ingest.wire.publisher import partition_numbers, partition_of
 from fabricscope.ingest.wire.topics import Layout
 from fabricscope.model.derived_tables import TAILS
 from fabricscope.model.errors import UnavailableError
 from fabricscope.model.schema import Batch, Table
-from fabricscope.model.tables import REJECTS, TABLES
+from fabricscope.model.tables import PORTS, REJECTS, TABLES
 from fabricscope.model.text import plural
 from fabricscope.model.units import SECOND
 from fabricscope.recorder import Recorder
@@ -146,7 +145,11 @@ class Worker(Assignment):
         self._sender.start(send)
 
     def _save_sick_ports(self) -> None:
-        before, self._sick = self._sick, sick_ports(self._recorder.digester.watcher, self.shards)
+        before, self._sick = self._sick, {shard: SickPorts() for shard in self.shards}
+        count = self.layout.counts[self.layout.topics.of(PORTS)]
+        for port in sick_ports(self._recorder.digester.watcher):
+            own = self._sick.get(partition_of(port.device, count) % self.layout.shards, self._sick[min(self.shards)])
+            own.ports.append(port)
         for shard in (shard for shard in self.shards if self._sick[shard] != before[shard]):
             self._store.save(f"{_SICK}{shard}", self._sick[shard])
         self._sick_ns = time.monotonic_ns()
@@ -178,10 +181,8 @@ class Worker(Assignment):
         return min(min(known) if (one := checkpoints[shard]) is None else one for shard in self._held[name])
 
     def _own_rows(self, table: Table, rows: pl.DataFrame) -> pl.DataFrame:
-        """With their shards, which the digests of their series will go to."""
         numbers = partition_numbers(table, rows, self.layout.counts[self.layout.topics.of(table)])
-        shards = (numbers % self.layout.shards).cast(pl.UInt16).alias(SHARD)
-        return rows.hstack([shards]).filter(shards.is_in(self.shards))
+        return rows.filter((numbers % self.layout.shards).is_in(self.shards))
 
     @contextmanager
     def _kafka(self) -> Iterator[None]:

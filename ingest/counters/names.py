@@ -18,22 +18,24 @@ def dictionaries_of(names: pl.Series, bounds: Sequence[int], index: type[np.inte
     """
     # Other text, such as a job's name, must not be remembered for as long as the devices.
     coded = names if names.dtype == NAME else names.cast(pl.Categorical)
-    codes, parts = filled(coded.to_physical(), 0), []
-    unknown = names.is_null().to_numpy() if names.has_nulls() else np.zeros(len(names), np.bool_)
-    rows = np.empty(int(codes.max(initial=0)) + 1, np.int64)
+    codes, unknown = coded.to_physical(), names.is_null().to_numpy() if names.has_nulls() else None
+    # A gap counts as one more code, which stays out of the dictionaries.
+    gap = int(codes.max() or 0) + 1  # type: ignore[arg-type]
+    every, places = filled(codes, gap).astype(np.intp), np.empty(gap + 1, np.int32)
+    standing, indices = [], np.empty(len(names), index)
     for start, stop in pairwise(bounds):
-        known = start + np.flatnonzero(~unknown[start:stop])
-        rows[own := codes.take(known)] = known
+        own, rows = every[start:stop], np.arange(stop - start, dtype=np.int32)
+        places[own], places[gap] = rows, -1
         # One row of each name is left standing, and its place among those is the name's index.
-        standing = known[rows.take(own) == known]
-        rows[codes.take(standing)] = np.arange(len(standing))
-        indices = pa.array(
-            rows.take(codes[start:stop]).astype(index), mask=unknown[start:stop] if names.has_nulls() else None
-        )
-        parts.append(
-            pa.DictionaryArray.from_arrays(indices, names.gather(standing).cast(pl.String).to_arrow(), safe=False)
-        )
-    return parts
+        standing.append(start + (left := np.flatnonzero(places.take(own) == rows)))
+        places[own.take(left)], places[gap] = rows[: len(left)], 0
+        indices[start:stop] = places.take(own)
+    texts = names[pl.Series(np.concatenate(standing).astype(np.uint32))].cast(pl.String).to_arrow()
+    whole, firsts = pa.array(indices, mask=unknown), np.cumsum([0, *map(len, standing)])
+    return [
+        pa.DictionaryArray.from_arrays(whole[start:stop], texts[first:end], safe=False)
+        for (start, stop), (first, end) in zip(pairwise(bounds), pairwise(firsts), strict=True)
+    ]
 
 
 def names_of(dictionary: pa.DictionaryArray) -> pl.Series:

@@ -57,6 +57,5 @@ def published_links(transport: Transport, topics: Topics) -> pl.DataFrame:
             reader.seek(partition, 0)
         # Asking again each time is what raises if the log stops answering.
         while any(reader.positions()[one] < end for one, end in reader.end_offsets(partitions).items()):
-            for partition, messages in reader.poll(_POLL_S).items():
-                frames.append(decode(LINKS, partition, messages)[LINKS.name])
+            frames += [batch[LINKS.name] for batch in decode(LINKS, reader.poll(_POLL_S)).values()]
     return LINKS.merge_duplicates(pl.concat(frames))

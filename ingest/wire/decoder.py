@@ -1,8 +1,9 @@
 """From the messages of one poll to validated rows."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -19,72 +20,108 @@ from fabricscope.model.units import HOUR
 
 _SHOWN_BYTES = 200
 
-_Unpacked = tuple[Message, pa.Table]
+# A live poll's partitions share the fixed cost of validating. Rows that are validated together are freed together.
+_ROWS_TOGETHER = 32_768
 
 
-def decode(table: Table, partition: Partition, messages: Sequence[Message], with_times: bool = False) -> Batch:
-    """The rows in the order sent, and `rejects` if there are any. No bytes make it raise.
+class _Unpacked(NamedTuple):
+    partition: Partition
+    message: Message
+    rows: pa.Table
+
+
+_Decoded = Iterator[tuple[Partition, Batch]]
+
+
+def decode(
+    table: Table, polled: Mapping[Partition, Sequence[Message]], with_times: bool = False
+) -> dict[Partition, Batch]:
+    """Of each partition: the rows in the order sent, and `rejects` if there are any. No bytes make it raise.
 
     `with_times` adds the columns `WRITTEN` and, where a sender gave it, `AHEAD`.
     """
-    batches: list[Batch] = []
+    batches: dict[Partition, list[Batch]] = {partition: [] for partition in polled}
+    for partition, batch in _decoded(table, polled):
+        batches[partition].append(batch)
+    found = {partition: {table.name: table.empty()} | concat(own) for partition, own in batches.items()}
+    for batch in () if with_times else found.values():
+        batch[table.name] = batch[table.name][table.schema.names()]
+    return found
+
+
+def _decoded(table: Table, polled: Mapping[Partition, Sequence[Message]]) -> _Decoded:
     unpacked: list[_Unpacked] = []
-    for message in messages:
-        try:
-            unpacked.append((message, unpack(table, message.value)))
-        except InputError as error:
-            batches.append(_reject(partition, message, str(error)))
-    for _, alike in groupby(unpacked, key=lambda one: one[1].schema):
-        batches.append(_validate(table, partition, list(alike)))
-    batch = {table.name: table.empty()} | concat(batches)
-    return batch if with_times else batch | {table.name: batch[table.name][table.schema.names()]}
+    for number, (partition, messages) in enumerate(polled.items(), 1):
+        for message in messages:
+            try:
+                unpacked.append(_Unpacked(partition, message, unpack(table, message.value)))
+            except InputError as error:
+                yield _reject(partition, message, str(error))
+        if number == len(polled) or sum(one.rows.num_rows for one in unpacked) >= _ROWS_TOGETHER:
+            for _, alike in groupby(unpacked, key=lambda one: one.rows.schema):
+                yield from _validate(table, list(alike))
+            unpacked = []
 
 
-def _validate(table: Table, partition: Partition, alike: list[_Unpacked]) -> Batch:
+def _validate(table: Table, alike: list[_Unpacked]) -> _Decoded:
+    source = str(alike[0].partition)
     try:
-        sent = pa.concat_tables(rows for _, rows in alike).combine_chunks()
+        sent = pa.concat_tables(one.rows for one in alike).combine_chunks()
         # A whole table would be handed to Polars' threads, and on busy cores each poll would wait for those.
         frame = pl.DataFrame([pl.Series(name, sent[name]) for name in sent.column_names])
-        batch = conform(table, frame, str(partition), 0)
-        if table is REJECTS and batch[table.name].filter(source=str(partition)).height:
-            return _one_by_one(table, partition, alike, "a row lacks its source, position or reason")
+        batch = conform(table, frame, source, 0)
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException, pa.ArrowException, InputError) as error:
-        return _one_by_one(table, partition, alike, f"unusable message: {str(error)[:200]}")
+        yield from _one_by_one(table, alike, f"unusable message: {str(error)[:200]}")
+        return
+    rows, rejects = batch.pop(table.name), batch.get(REJECTS.name)
+    if table is REJECTS and rows.filter(source=source).height:
+        yield from _one_by_one(table, alike, "a row lacks its source, position or reason")
+        return
+    kept = np.ones(frame.height, np.bool_)
+    if rejects is not None:
+        kept[rejects["position"].cast(pl.Int64).to_numpy()] = False
     if table.time and frame.height:
-        batch[table.name] = batch[table.name].hstack(_times(table, frame, alike, batch.get(REJECTS.name)))
-    if table is not REJECTS and REJECTS.name in batch:
-        batch[REJECTS.name] = _locate(batch[REJECTS.name], alike)
-    return batch
+        rows = rows.hstack(
+            [column if rejects is None else column.filter(kept) for column in _times(table, frame, alike)]
+        )
+    first = done = 0
+    for partition, group in groupby(alike, key=lambda one: one.partition):
+        own = list(group)
+        size = sum(one.rows.num_rows for one in own)
+        count = int(np.count_nonzero(kept[first : first + size]))
+        yield partition, {table.name: rows.slice(done, count)}
+        if rejects is not None and count < size:
+            yield partition, {REJECTS.name: _locate(rejects.slice(first - done, size - count), own, first)}
+        first, done = first + size, done + count
 
 
-def _times(table: Table, frame: pl.DataFrame, alike: list[_Unpacked], rejects: pl.DataFrame | None) -> list[pl.Series]:
-    stamps = np.repeat([message.written_ns for message, _ in alike], [rows.num_rows for _, rows in alike])
-    columns = [pl.Series(WRITTEN, stamps)]
-    if table.shape != "events" and frame.schema.get(AHEAD) == frame.schema.get(str(table.time)) == pl.Int64:
+def _times(table: Table, frame: pl.DataFrame, alike: list[_Unpacked]) -> list[pl.Series]:
+    stamps = np.repeat([one.message.written_ns for one in alike], [one.rows.num_rows for one in alike])
+    columns, ahead = [pl.Series(WRITTEN, stamps)], frame.get_column(AHEAD, default=None)
+    if ahead is not None and table.shape != "events" and ahead.dtype == frame.schema.get(str(table.time)) == pl.Int64:
         sound = (pl.col(str(table.time)) - pl.col(AHEAD)).is_between(0, time.time_ns() + HOUR)
         columns += frame.select(pl.when(sound).then(AHEAD)).get_columns()
-    if rejects is None:
-        return columns
-    kept = np.delete(np.arange(frame.height), rejects["position"].cast(pl.Int64).to_numpy())
-    return [column.gather(kept) for column in columns]
+    return columns
 
 
-def _one_by_one(table: Table, partition: Partition, alike: list[_Unpacked], reason: str) -> Batch:
+def _one_by_one(table: Table, alike: list[_Unpacked], reason: str) -> _Decoded:
     if len(alike) == 1:
-        return _reject(partition, alike[0][0], reason)
-    return concat([_validate(table, partition, [one]) for one in alike])
+        yield _reject(alike[0].partition, alike[0].message, reason)
+    else:
+        for one in alike:
+            yield from _validate(table, [one])
 
 
-def _locate(rejects: pl.DataFrame, alike: list[_Unpacked]) -> pl.DataFrame:
+def _locate(rejects: pl.DataFrame, own: list[_Unpacked], first_row: int) -> pl.DataFrame:
     """Row numbers within the poll become offsets and rows, which are the same however the polls fall."""
-    starts = np.cumsum([0, *(rows.num_rows for _, rows in alike)])
+    starts = np.cumsum([first_row, *(one.rows.num_rows for one in own)])
     row = rejects["position"].cast(pl.Int64).to_numpy()
     which = np.searchsorted(starts, row, side="right") - 1
-    offsets = pl.Series([message.offset for message, _ in alike]).gather(which)
+    offsets = pl.Series([one.message.offset for one in own]).gather(which)
     position = pl.format("offset {} row {}", pl.lit(offsets), pl.lit(pl.Series(row - starts[which] + 1)))
-    return rejects.with_columns(position=position)
+    return rejects.with_columns(source=pl.lit(str(own[0].partition)), position=position)
 
 
-def _reject(partition: Partition, message: Message, reason: str) -> Batch:
+def _reject(partition: Partition, message: Message, reason: str) -> tuple[Partition, Batch]:
     payload = message.value[:_SHOWN_BYTES]
-    return {REJECTS.name: rejects_frame(str(partition), f"offset {message.offset}", reason, payload)}
+    return partition, {REJECTS.name: rejects_frame(str(partition), f"offset {message.offset}", reason, payload)}

@@ -22,11 +22,8 @@ from fabricscope.model.errors import InputError
 from fabricscope.model.keys import NAME
 from fabricscope.model.schema import Batch, Table
 
-SHARD = "shard"
-"""The column that says which shard a row came from."""
-
 _START, _SIZE = b"FSCD\x01", struct.Struct("<I")
-_MESSAGE_ROWS = 65_536
+_MESSAGE_ROWS = 32_768
 
 
 @dataclass(frozen=True)
@@ -111,21 +108,18 @@ class DigestFormat:
         return header, message[end:]
 
 
-def pack_rows(rows: pl.DataFrame, cuts: Sequence[int] = ()) -> Iterator[tuple[slice, bytes]]:
-    """The rows of each message, and its payload. No message spans one of the `cuts`.
+def pack_rows(rows: pl.DataFrame, most_rows: int = _MESSAGE_ROWS) -> Iterator[tuple[slice, bytes]]:
+    """The rows of each message, and its payload.
 
     The columns are converted for all messages at once, as each call to Polars costs as much as thousands of rows.
     """
-    bounds = [0]
-    for start, stop in pairwise([0, *cuts, rows.height]):
-        count = -((start - stop) // _MESSAGE_ROWS)
-        bounds += [start + (stop - start) * part // count for part in range(1, count + 1)]
+    bounds = np.linspace(0, rows.height, 1 - (-rows.height // most_rows), dtype=int).tolist()
     columns = {column.name: _compact(column, bounds) for column in rows if column.null_count() < rows.height}
     for number, (start, stop) in enumerate(pairwise(bounds)):
         if payload := pack(pa.table({name: parts[number] for name, parts in columns.items()})):
             yield slice(start, stop), payload
         elif stop - start > 1:  # one row always fits: it came in a message of the same format
-            for part, payload in pack_rows(rows[start:stop], [(stop - start) // 2]):
+            for part, payload in pack_rows(rows[start:stop], (stop - start + 1) // 2):
                 yield slice(start + part.start, start + part.stop), payload
 
 

@@ -1,14 +1,15 @@
-"""A worker's side of the `digests` topic: each shard has a partition of its own."""
+"""A worker's side of the `digests` topic: each shard has a partition of its own, for reports of how far it has come.
+
+All of a worker's rows go to the partition of its first shard. A message for each would cost several times as much.
+"""
 
 import time
 import uuid
 from collections.abc import Mapping
 
-import numpy as np
-
 from fabricscope.ingest.event_time.times import event_times
 from fabricscope.ingest.kafka.base import Partition, Transport
-from fabricscope.ingest.wire.digest import SHARD, Digest, DigestFormat, Loss, Progress, Rows, pack_rows
+from fabricscope.ingest.wire.digest import Digest, DigestFormat, Loss, Progress, Rows, pack_rows
 from fabricscope.ingest.wire.digest_tables import DEVICE_SUMMARIES, PORT_TABLES
 from fabricscope.ingest.wire.topics import Layout
 from fabricscope.model.schema import Table
@@ -24,20 +25,18 @@ class DigestPublisher:
     ) -> None:
         """`tables` describes the digests' rows, by name."""
         self._tables = tables
-        self._topics, self._format, self._assignment = layout.topics, DigestFormat(store_id), uuid.uuid4().hex[:12]
-        self._shards, self._producer = shards, transport.producer()
+        self._format, self._assignment = DigestFormat(store_id), uuid.uuid4().hex[:12]
+        self._partitions = [Partition(layout.topics.digests, shard) for shard in sorted(shards)]
+        self._producer = transport.producer()
         self._said: tuple[object, ...] = ()
         self._changed_ns = self._said_ns = 0
 
     def send(self, digest: Digest, resuming: bool) -> None:
-        for name, frame in digest.rows.items():
+        for name, rows in digest.rows.items():
             sources = PORT_TABLES if name == DEVICE_SUMMARIES.name else [name]
             signals = sorted(signal for signal in digest.signals if signal.split(".")[0] in sources)
-            # A shard's rows are together already, unless repeats were merged.
-            rows = frame if frame[SHARD].is_sorted() else frame.sort(SHARD, maintain_order=True)
-            shards, times = rows[SHARD].to_numpy(), event_times(self._tables[name], rows)
-            cuts = (np.flatnonzero(shards[1:] != shards[:-1]) + 1).tolist()
-            for part, payload in pack_rows(rows[[column for column in rows.columns if column != SHARD]], cuts):
+            times = event_times(self._tables[name], rows)
+            for part, payload in pack_rows(rows):
                 header = Rows(
                     assignment=self._assignment,
                     table=name,
@@ -47,8 +46,7 @@ class DigestPublisher:
                     signals=signals,
                     resuming=resuming,
                 )
-                partition = Partition(self._topics.digests, int(shards[part.start]))
-                self._producer.send(partition, self._format.encode(header, payload))
+                self._producer.send(self._partitions[0], self._format.encode(header, payload))
             self._said = ()
 
     def report(self, through_ns: int, current_ns: int | None, idle: bool, described: int, losses: list[Loss]) -> None:
@@ -67,9 +65,12 @@ class DigestPublisher:
             idle=idle,
             described=described,
         )
-        for shard in self._shards:
-            progress = common.model_copy(update={"losses": losses if shard == min(self._shards) else []})
-            self._producer.send(Partition(self._topics.digests, shard), self._format.encode(progress))
+        first, *others = self._partitions
+        self._producer.send(first, self._format.encode(common.model_copy(update={"losses": losses})))
+        if others:  # which may pass to another worker, and so must not report rows that could still be lost
+            self.flush()
+        for partition in others:
+            self._producer.send(partition, self._format.encode(common))
 
     def flush(self) -> None:
         self._producer.flush()

@@ -6,9 +6,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-import numpy as np
-import polars as pl
-
 from fabricscope.ingest.event_time.clock_offsets import Offsets
 from fabricscope.ingest.event_time.clocks import Clocks
 from fabricscope.ingest.event_time.times import AFTER_ALL, BEFORE_ALL, event_times
@@ -17,7 +14,7 @@ from fabricscope.ingest.kafka.base import Message, Partition, Transport
 from fabricscope.ingest.store import Store
 from fabricscope.ingest.validation.rows import rejects_frame
 from fabricscope.ingest.wire import decode
-from fabricscope.ingest.wire.digest import SHARD, Loss
+from fabricscope.ingest.wire.digest import Loss
 from fabricscope.ingest.wire.topics import Layout
 from fabricscope.model.errors import UnavailableError
 from fabricscope.model.schema import Batch, Table, concat
@@ -109,8 +106,12 @@ class Intake:
             while self._unsought:
                 self._seek(self._unsought[-1])
                 self._unsought.pop()
-            for partition, messages in self._reader.poll(timeout_s).items():
-                self._receive(self._sources[partition], messages)
+            polled = self._reader.poll(timeout_s)
+            for topic in dict.fromkeys(partition.topic for partition in polled):
+                own = {partition: messages for partition, messages in polled.items() if partition.topic == topic}
+                table = self._sources[next(iter(own))].table
+                for partition, batch in decode(table, own, with_times=bool(table.time)).items():
+                    self._receive(self._sources[partition], own[partition], batch)
             self._ask_for_ends()
             for source in self._owned:
                 if source.clocks.overdue:
@@ -190,7 +191,7 @@ class Intake:
             self.losses.append(source.loss.model_copy(update={"before_ns": before_ns}))
             source.loss = None
 
-    def _receive(self, source: _Source, messages: Sequence[Message]) -> None:
+    def _receive(self, source: _Source, messages: Sequence[Message], batch: Batch) -> None:
         if not messages:
             return
         if messages[0].offset < source.position:
@@ -198,7 +199,6 @@ class Intake:
         self._check_skip(source, messages[0].offset)
         offset = min(messages[0].offset, source.clocks.held_from)
         self.heard_ns, source.position = time.time_ns(), messages[-1].offset + 1
-        batch = decode(source.table, source.partition, messages, with_times=bool(source.table.time))
         if source.table.time:
             self._add(source, source.clocks.correct(batch.pop(source.table.name), messages[0].offset), offset)
         self._untimed.append(batch)
@@ -209,8 +209,7 @@ class Intake:
 
     def _add(self, source: _Source, batch: Batch, offset: int) -> None:
         if (rows := batch.pop(source.table.name)).height:
-            shard = pl.Series(SHARD, np.full(rows.height, source.shard, np.uint16))
-            new = Waiting(source.table.name, rows.hstack([shard]), event_times(source.table, rows), offset)
+            new = Waiting(source.table.name, rows, event_times(source.table, rows), offset)
             source.waiting.append(new)
             self._close_loss(source, new.earliest_ns if new.earliest_ns > BEFORE_ALL else None)
             source.latest_ns = max(source.latest_ns, new.latest_ns)

@@ -42,7 +42,8 @@ def test_each_config_loads_with_its_examples_switched_on(path, tmp_path):
 def test_the_manuals_message_decodes():
     (example,) = re.findall(r"(?s)```python\n(.*?)```", (REPOSITORY / "docs/kafka.md").read_text())
     exec(example, names := {})
-    assert decode(QUEUES, Partition("t", 0), [Message(0, names["message"])])["queues"]["tx_bytes"].to_list() == [7]
+    (batch,) = decode(QUEUES, {Partition("t", 0): [Message(0, names["message"])]}).values()
+    assert batch["queues"]["tx_bytes"].to_list() == [7]
 
 
 def test_the_image_is_tagged_with_the_version():

@@ -7,9 +7,6 @@ import polars as pl
 import pytest
 
 from fabricscope.analytics.alerts.log import IncidentLog
-from fabricscope.ingest.wire.digest import SHARD
-from fabricscope.ingest.wire.digest_publisher import DigestPublisher
-from fabricscope.ingest.wire.publisher import partition_of
 from fabricscope.model.tables import PORTS
 from fabricscope.model.units import SECOND
 from tests.alerts.harness import Hook
@@ -87,16 +84,3 @@ def test_a_relapse_after_a_restart_reopens_its_incident_and_alerts_again(tmp_pat
     (whole,) = analysis(queues=rows).incidents
     assert hook.events() == [("firing", whole.id), ("resolved", whole.id)] * 2
     assert hook.bodies[-1]["incident"]["episodes"] == [one.model_dump() for one in whole.episodes]
-
-
-def test_a_new_worker_sends_each_devices_digests_to_its_own_shard(tmp_path, monkeypatch):
-    """In another shard they would come after their own shard's watermark, and the device would look silent."""
-    sent, send = [], DigestPublisher.send
-
-    def noting(self, digest, resuming):
-        sent.extend(row for frame in digest.rows.values() for row in frame["device", SHARD].iter_rows())
-        send(self, digest, resuming)
-
-    monkeypatch.setattr(DigestPublisher, "send", noting)
-    in_parts(tmp_path, [8, 40], queues(STORM), kafka={"partitions": 4})
-    assert set(sent) == {(device, partition_of(device, 4)) for device in queues()["device"]}

@@ -48,7 +48,7 @@ class Recorder:
         for partition, value in self.events:
             if value:
                 table = Topics().table_of(partition.topic)
-                yield partition, decode(table, partition, [Message(0, value)])[table.name]
+                yield partition, decode(table, {partition: [Message(0, value)]})[partition][table.name]
 
 
 def published(batch):
@@ -75,7 +75,7 @@ def arrow(columns, **options):
 
 
 def decoded(*values):
-    return decode(QUEUES, HERE, [Message(10 + index, value) for index, value in enumerate(values)])
+    return decode(QUEUES, {HERE: [Message(10 + index, value) for index, value in enumerate(values)]})[HERE]
 
 
 def test_the_partition_hash_is_kafkas():
@@ -165,8 +165,31 @@ def test_a_bad_row_is_named_by_offset_and_row_however_the_poll_falls():
     batch = decoded(good, bad, good)
     assert batch["queues"]["tx_bytes"].to_list() == [1, 2, 3, 4, 6, 1, 2, 3]
     assert batch["rejects"].select("source", "position").rows() == [("f.queues[2]", "offset 11 row 2")]
-    alone = decode(QUEUES, HERE, [Message(11, bad)])["rejects"]
+    alone = decode(QUEUES, {HERE: [Message(11, bad)]})[HERE]["rejects"]
     assert_frame_equal(alone.select(REJECTS.keys), batch["rejects"].select(REJECTS.keys))
+
+
+def test_partitions_that_are_polled_together_keep_their_own_rows_and_rejects():
+    def message(offset, *counts):
+        rows = {name: values * len(counts) for name, values in ROW.items()}
+        return Message(offset, envelope(arrow({**rows, "tx_bytes": list(counts)})), written_ns=offset)
+
+    polled = {
+        Partition("t", 0): [message(1, 10, -1), message(2, 11)],
+        Partition("t", 1): [message(3, 20), Message(4, b"junk")],
+        Partition("t", 2): [message(5, -1), message(6, -1, 30, -1)],
+    }
+    found = decode(QUEUES, polled, with_times=True).values()
+    assert [one["queues"]["tx_bytes", "written_ns"].rows() for one in found] == [
+        [(10, 1), (11, 2)],
+        [(20, 3)],
+        [(30, 6)],
+    ]
+    assert [one["rejects"]["source", "position"].rows() for one in found] == [
+        [("t[0]", "offset 1 row 2")],
+        [("t[1]", "offset 4")],
+        [("t[2]", "offset 5 row 1"), ("t[2]", "offset 6 row 1"), ("t[2]", "offset 6 row 3")],
+    ]
 
 
 def repeated_text():
@@ -239,7 +262,9 @@ def test_send_publishes_a_capture_with_its_topology(kafka, kafka_settings, tmp_p
 
             def all_read():
                 for partition, messages in consumer.poll(0.1).items():
-                    for name, frame in decode(topics.table_of(partition.topic), partition, messages).items():
+                    for name, frame in decode(topics.table_of(partition.topic), {partition: messages})[
+                        partition
+                    ].items():
                         rows[name] = rows.get(name, 0) + frame.height
                 return all(consumer.position(partition) == end for partition, end in consumer.end_offsets().items())
 

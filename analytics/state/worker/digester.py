@@ -4,10 +4,10 @@ import polars as pl
 
 from fabricscope.analytics.detectors.rules import Rule
 from fabricscope.analytics.state.worker.watcher import PortWatcher
-from fabricscope.ingest.wire.digest import SHARD, Digest
+from fabricscope.ingest.wire.digest import Digest
 from fabricscope.ingest.wire.digest_tables import DIGEST_TABLES, FOR_RULES, PORT_TABLES
 from fabricscope.model.derived_tables import RATES_OF
-from fabricscope.model.schema import Batch, Table
+from fabricscope.model.schema import Batch
 from fabricscope.model.tables import TABLES, TRANSCEIVERS
 from fabricscope.model.topology import Topology
 
@@ -25,7 +25,7 @@ class Digester:
         rows = self.watcher.watch(batch) | {name: frame for name, frame in batch.items() if name not in PORT_TABLES}
         rows |= {FOR_RULES + name: batch[name] for name in self._whole if name in batch}
         signals = frozenset(signal for name, frame in batch.items() for signal in signals_in(name, frame))
-        return Digest({name: _complete(DIGEST_TABLES[name], frame) for name, frame in rows.items()}, signals)
+        return Digest({name: DIGEST_TABLES[name].complete(frame) for name, frame in rows.items()}, signals)
 
 
 def signals_in(table: str, frame: pl.DataFrame) -> set[str]:
@@ -33,7 +33,3 @@ def signals_in(table: str, frame: pl.DataFrame) -> set[str]:
     once = table in RATES_OF and frame["interval_ns"].null_count() == frame.height
     unusable = [*TABLES[table].names("counter"), "ts_ns"] if once else []
     return {f"{table}.{one.name}" for one in frame if one.null_count() < frame.height and one.name not in unusable}
-
-
-def _complete(table: Table, rows: pl.DataFrame) -> pl.DataFrame:
-    return table.complete(rows).hstack([rows[SHARD]] if SHARD in rows.columns else [])

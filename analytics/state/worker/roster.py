@@ -4,7 +4,6 @@ import numpy as np
 import polars as pl
 
 from fabricscope.ingest.event_time.times import AFTER_ALL
-from fabricscope.ingest.wire.digest import SHARD
 from fabricscope.model.keys import ABSENT, NAME, KeyIndex, extended
 from fabricscope.model.topology import HOST, Floats, Ints, Topology
 
@@ -16,7 +15,7 @@ class Roster:
 
     def __init__(self, topology: Topology) -> None:
         self._ports, self._devices = KeyIndex(), KeyIndex()
-        self.names = pl.DataFrame(schema={"device": NAME, "port": NAME, SHARD: pl.UInt16})
+        self.names = pl.DataFrame(schema={"device": NAME, "port": NAME})
         self.device: Ints = np.empty(0, np.int64)
         self.up_since_ns: Ints = np.empty(0, np.int64)
         """When it was first seen up."""
@@ -40,8 +39,7 @@ class Roster:
         names = rows["device", "port"].cast(NAME)
         ports, firsts = self._ports.admit(names)
         if len(firsts):
-            shard = rows.get_column(SHARD, default=pl.zeros(rows.height, pl.UInt16, eager=True).alias(SHARD))
-            new = names.hstack([shard.cast(pl.UInt16)])[firsts]
+            new = names[firsts]
             self.names = self.names.vstack(new).rechunk()
             self.device = extended(self.device, len(self), self._devices.admit(new["device",])[0])
             self.up_since_ns = extended(self.up_since_ns, len(self), AFTER_ALL)

@@ -21,7 +21,7 @@ from fabricscope.ingest.readers.recorded_clocks import RecordedClocks
 from fabricscope.ingest.store import Store
 from fabricscope.ingest.store.analyses import Analysed
 from fabricscope.ingest.store.delta.table import DeltaFolder
-from fabricscope.ingest.wire.digest import SHARD, Digest
+from fabricscope.ingest.wire.digest import Digest
 from fabricscope.model.derived_tables import INCIDENT_LOG
 from fabricscope.model.errors import FabricscopeError, InputError
 from fabricscope.model.schema import Batch, Table
@@ -133,7 +133,7 @@ def _sharded(batch: Batch, names: Names, shards: int) -> list[Batch]:
     """By the names that the rows will be given, so that all spellings of a device meet."""
     parts: list[Batch] = [{} for _ in range(shards)]
     for name, renamed in names.apply(batch).items():
-        rows = batch[name].with_columns((renamed[str(TABLES[name].partition_key)].hash() % shards).alias(SHARD))
-        for (shard,), part in rows.partition_by(SHARD, as_dict=True, include_key=False).items():
+        rows = batch[name].with_columns((renamed[str(TABLES[name].partition_key)].hash() % shards).alias("shard"))
+        for (shard,), part in rows.partition_by("shard", as_dict=True, include_key=False).items():
             parts[shard][name] = part
     return parts
