@@ -16,6 +16,8 @@ def keep_freed_memory() -> None:
     os.environ[_JEMALLOC] = ",".join(filter(None, [os.environ.get(_JEMALLOC), _JEMALLOC_OPTIONS]))
     os.environ.setdefault("MIMALLOC_PURGE_DELAY", "3000")
     if platform.libc_ver()[0] == "glibc":
+        # Arrow and NumPy then use what the other has freed.
+        os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
         # One arena, since one thread frees what another took.
         sizes = {_M_MMAP_THRESHOLD: 2**25, _M_TRIM_THRESHOLD: 2**28, _M_TOP_PAD: 2**24, _M_ARENA_MAX: 1}
         for option, size in sizes.items():

@@ -101,12 +101,12 @@ def _hashes(keys: pl.DataFrame) -> Ints:
 
 
 def extended(array: NDArray[Scalar], size: int, fill: Any) -> NDArray[Scalar]:
-    """`array` with `size` entries along its last axis. It keeps room for more, which takes no memory until used."""
+    """`array` with `size` entries along its last axis. It keeps room for a quarter more."""
     used, room = array.shape[-1], array.base
     if used >= size:
         return array
     if not isinstance(room, np.ndarray) or room.dtype != array.dtype or room.shape[-1] < size:
-        room = np.empty((*array.shape[:-1], 2 * size), array.dtype)
+        room = np.empty((*array.shape[:-1], size + size // 4), array.dtype)
         room[..., :used] = array
     room[..., used:size] = fill
     return room[..., :size]

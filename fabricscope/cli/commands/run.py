@@ -1,5 +1,4 @@
 import gc
-import sys
 import time
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -82,8 +81,6 @@ def command(
         # The modules never go, and collecting at the default pace costs a tenth of the relay's speed.
         gc.freeze()
         gc.set_threshold(50_000, 20, 20)
-        # Every array operation gives up the interpreter lock, and would then wait 5 ms behind a busy thread.
-        sys.setswitchinterval(0.0005)
         with stop_on_signal() as stop:
             service.run(stop, lambda: idle_ns)
     read = rows_by_table({name: count for name, count in service.tally.rows.items() if count})
