@@ -51,9 +51,10 @@ class Recorder:
         self.writer = Stage("writer", _WRITER_NICENESS)
 
     @property
-    def full(self) -> bool:
+    def commits_owed(self) -> int:
+        """How many times `ROWS_A_COMMIT` are unwritten."""
         rejects = sum(map(len, self._unwritten.get(REJECTS.name, [])))
-        return rejects + sum(stream.unwritten_rows for stream in self.streams.values()) >= ROWS_A_COMMIT
+        return (rejects + sum(stream.unwritten_rows for stream in self.streams.values())) // ROWS_A_COMMIT
 
     @property
     def overwritten(self) -> int:

@@ -7,8 +7,15 @@ from contextlib import ExitStack
 
 from fabricscope.model.errors import FabricscopeError
 from fabricscope.model.status import PartitionStatus
+from fabricscope.model.units import SECOND
 
 POLL_S = 0.05
+# Further behind the log than this, what is being diagnosed is history.
+CATCHING_UP_NS = 30 * SECOND
+
+
+def is_behind(current_ns: int | None) -> bool:
+    return current_ns is None or time.time_ns() - current_ns > CATCHING_UP_NS
 
 
 class InterruptedAssignmentError(FabricscopeError):

@@ -32,18 +32,12 @@ from fabricscope.model.schema import Batch
 from fabricscope.model.text import printable
 from fabricscope.model.units import SECOND
 from fabricscope.recorder import STATIC
-from fabricscope.service.assignment import POLL_S, Assignment
+from fabricscope.service.assignment import POLL_S, Assignment, is_behind
 from fabricscope.service.maintenance import Maintenance
 
 log = logging.getLogger(__name__)
 
-# Further behind the log than this, what is being diagnosed is history.
-CATCHING_UP_NS = 30 * SECOND
 _BASELINES = "job-baselines"
-
-
-def is_behind(current_ns: int | None) -> bool:
-    return current_ns is None or time.time_ns() - current_ns > CATCHING_UP_NS
 
 
 class Correlation(Assignment):

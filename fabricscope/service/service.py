@@ -24,8 +24,8 @@ from fabricscope.model.incident import Incident
 from fabricscope.model.status import Role, ServiceStatus
 from fabricscope.model.units import SECOND
 from fabricscope.service.api import Api
-from fabricscope.service.assignment import POLL_S, Assignment, InterruptedAssignmentError
-from fabricscope.service.correlation import Correlation, is_behind
+from fabricscope.service.assignment import POLL_S, Assignment, InterruptedAssignmentError, is_behind
+from fabricscope.service.correlation import Correlation
 from fabricscope.service.metrics import MetricsServer
 from fabricscope.service.worker import Worker
 

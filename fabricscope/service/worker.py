@@ -28,12 +28,13 @@ from fabricscope.model.tables import PORTS, REJECTS, TABLES
 from fabricscope.model.text import plural
 from fabricscope.model.units import SECOND
 from fabricscope.recorder import Recorder
-from fabricscope.service.assignment import POLL_S, Assignment, InterruptedAssignmentError
+from fabricscope.service.assignment import POLL_S, Assignment, InterruptedAssignmentError, is_behind
 
 log = logging.getLogger(__name__)
 
 _SICK, _SICK_EVERY_NS = "sick-ports-", 30 * SECOND
 _CHECKPOINT_EVERY_NS = 60 * SECOND
+_MOST_COMMITS_OWED = 3
 
 
 class Worker(Assignment):
@@ -116,11 +117,15 @@ class Worker(Assignment):
 
     def _pass_on(self, read: Callable[[], Batch], last: bool = False) -> None:
         intake, recorder = self._intake, self._recorder
-        resuming, digest = intake.current_ns is None, recorder.keep(read())
+        resuming, batch = intake.current_ns is None, read()
+        if self._sender.busy and not (batch or last):
+            return
+        digest = recorder.keep(batch)
         self._sender.wait()
         due = time.monotonic_ns() - self._written_ns >= self._config.pipeline.commit_every
-        # Waiting for a slow write would hold up digests, and so alerts.
-        commits = last or recorder.full or (due and not recorder.writer.busy)
+        # Waiting for a slow write holds up digests, and so alerts. In a backlog memory matters more.
+        owed, most = recorder.commits_owed, 1 if is_behind(intake.current_ns) else _MOST_COMMITS_OWED
+        commits = last or owed >= most or ((due or owed) and not recorder.writer.busy)
         # The correlator takes the topology from the store, so it must be there before time moves on.
         if commits or intake.drained or intake.through_ns > self._reported_ns:
             self._describe()

@@ -19,7 +19,7 @@ class LocalEngine:
         if digest.rows:
             self._describe()
         self._correlator.start(partial(self._diagnosis.feed, digest))
-        if self._recorder.full:
+        if self._recorder.commits_owed:
             self._recorder.write()
 
     def finish(self) -> Verdict:

@@ -75,7 +75,7 @@ class RayEngine:
         if topology := {name: batch[name] for name in TOPOLOGY if name in batch}:
             shared = self._ray.put(topology)
             self._under_way.append([one.describe.remote(shared) for one in self._workers])
-        if self._recorder.full:
+        if self._recorder.commits_owed:
             self._recorder.write()
 
     def finish(self) -> Verdict:

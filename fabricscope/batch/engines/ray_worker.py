@@ -104,7 +104,7 @@ class RayWorker:
     def _take(self, batch: Batch) -> Digest:
         self._coverage.note(batch)
         digest = self._recorder.take(batch)
-        if self._recorder.full:
+        if self._recorder.commits_owed:
             self._recorder.write()
         return digest
 
