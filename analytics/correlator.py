@@ -14,6 +14,7 @@ from fabricscope.analytics.detectors.rules import RuleWindow
 from fabricscope.analytics.incidents.tracker import Tracker
 from fabricscope.analytics.settings import DiagnosisSettings
 from fabricscope.analytics.state.gaps import LONGEST_DOUBT_NS
+from fabricscope.analytics.state.jobs.arrivals import Timings
 from fabricscope.analytics.state.jobs.jobs import Jobs
 from fabricscope.analytics.state.logs.event import due_times
 from fabricscope.analytics.state.ports.ports import OF_PORTS, PortState
@@ -96,6 +97,8 @@ class Correlator:
         if DEVICE_SUMMARIES.name in batch:
             self._slow_ns = slow_interval(batch[DEVICE_SUMMARIES.name], 0.95) or self._slow_ns
         self.ports.expect(batch, self._now_ns)
+        if COLLECTIVES.name in batch:
+            self._timings = Timings.of(batch[COLLECTIVES.name])
         for end_ns, first_ns, last_ns, parts in _ticks(batch, self.tick_ns):
             if self.diagnosed_ns - _LATE_TICKS * self.tick_ns <= first_ns <= last_ns <= self.diagnosed_ns:
                 end_ns = self._due_ns or (self.diagnosed_ns // self.tick_ns + 1) * self.tick_ns
@@ -183,7 +186,7 @@ class Correlator:
             self.ports.add(name, part, self._now_ns, self.diagnosed_ns)
             return
         if name == COLLECTIVES.name:
-            self.jobs.add(rows[part])
+            self.jobs.add(self._timings.part(part))
         elif name == PROBES.name:
             self.probes.add(rows[part], self._pairs.keys)
         elif not name.startswith(FOR_RULES):

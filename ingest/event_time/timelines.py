@@ -15,6 +15,7 @@ from fabricscope.ingest.event_time.majority import TOLERANCE_NS, least_wrong_ns
 from fabricscope.ingest.event_time.steps import Suspect
 from fabricscope.ingest.event_time.times import BEFORE_ALL, clock_names, event_times
 from fabricscope.ingest.store.analyses import WrongClock
+from fabricscope.model.keys import KeyIndex, by_group
 from fabricscope.model.schema import Batch, Table
 from fabricscope.model.tables import COLLECTIVES, TABLES
 from fabricscope.model.topology import Ints, Mask
@@ -26,6 +27,7 @@ _LEAST_POLLS = 3
 # NTP gives up on a clock that drifts by half of this.
 _MOST_DRIFT = 0.001
 _MOST_DRIFT_STEPS = 200
+_MOST_ASKED = 4096
 _KEYS = ("group", "device")
 
 
@@ -55,18 +57,13 @@ class Timelines:
     """Ranks are held against the others of their job, and a whole job against the counters."""
 
     def __init__(self) -> None:
-        self._of: dict[str, pl.DataFrame] = {}
+        self._of, self._clocks = dict[str, pl.DataFrame](), KeyIndex()
 
     def extend(self, batch: Batch) -> None:
         """By later rows."""
         for table in (TABLES[name] for name in batch.keys() & TABLES):
             if table.shape in ("samples", "intervals") and (rows := batch[table.name]).height:
-                seen = clock_keys(table, rows).with_columns(at=event_times(table, rows))
-                periods = seen.filter(pl.col("at") > BEFORE_ALL).group_by(*_KEYS, period=pl.col("at") // _PERIOD_NS)
-                one, count = pl.lit(1, pl.Int64), pl.len().cast(pl.Int64)
-                ends = {"first": pl.min("at"), "last": pl.max("at")}
-                spans = periods.agg(**ends, polls=one, hole=one - 1, rows=count)
-                self._join(table.name, spans.drop("period"))
+                self._join(table.name, _spans(self._clocks, clock_keys(table, rows), event_times(table, rows)))
 
     def add(self, other: "Timelines") -> None:
         for name, spans in other._of.items():
@@ -77,6 +74,7 @@ class Timelines:
         found, suspects, of_counters = list[WrongClock](), list[Suspect](), list[_Usual]()
         ends = (one["first", "last"].to_numpy() for one in self._of.values())
         everyone = np.vstack([np.empty((0, 2), np.int64), *ends])
+        everyone = everyone[:: 1 + len(everyone) // _MOST_ASKED]
         for name in sorted(self._of, key=lambda name: (name == COLLECTIVES.name, name)):
             groups = _with_polls(self._of[name]).sort(*_KEYS).partition_by("group", include_key=False, as_dict=True)
             for (group,), spans in groups.items():
@@ -110,6 +108,24 @@ class Timelines:
 def clock_keys(table: Table, rows: pl.DataFrame) -> pl.DataFrame:
     """Each row's `device`, and the `group` that it is held against."""
     return rows.select(group=pl.col("job") if table is COLLECTIVES else pl.lit(""), device=clock_names(table, rows))
+
+
+def _spans(index: KeyIndex, keys: pl.DataFrame, times: Ints) -> pl.DataFrame:
+    """A row for each clock that has a time. `times` are in order."""
+    clocks = index.admit(keys)[0]
+    counts = np.bincount(clocks)
+    rows = np.flatnonzero((np.diff(clocks, prepend=-1) | np.diff(times, prepend=0) != 0) & (times > BEFORE_ALL))
+    clocks, order = by_group(clocks[rows])
+    times, starts = times[rows[order]], np.flatnonzero(np.diff(clocks, prepend=-1))
+    gaps, polls = np.diff(times, prepend=0), np.diff(times // _PERIOD_NS, prepend=0) != 0
+    gaps[starts], polls[starts] = 0, True
+    return keys[rows[order[starts]]].with_columns(
+        first=np.minimum.reduceat(times, starts),
+        last=np.maximum.reduceat(times, starts),
+        polls=np.add.reduceat(polls, starts, dtype=np.int64),
+        hole=np.maximum.reduceat(gaps, starts),
+        rows=counts[clocks[starts]],
+    )
 
 
 def _with_polls(spans: pl.DataFrame) -> pl.DataFrame:

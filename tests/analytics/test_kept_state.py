@@ -11,7 +11,7 @@ from fabricscope.analytics import correlator as correlation
 from fabricscope.analytics.correlator import Correlator
 from fabricscope.analytics.detectors.finding import MOST_HINTS, worth_following
 from fabricscope.analytics.settings import DiagnosisSettings
-from fabricscope.analytics.state.jobs.arrivals import Arrivals
+from fabricscope.analytics.state.jobs.arrivals import Arrivals, Timings
 from fabricscope.analytics.state.jobs.jobs import Jobs
 from fabricscope.analytics.state.ports.fabric import Fabric
 from fabricscope.analytics.state.topology.layout import Layout
@@ -103,7 +103,7 @@ def test_a_communicator_that_no_longer_runs_is_let_go_of():
     for turn in range(8):
         now_ns = EPOCH + turn * 25 * MINUTE
         named = pl.when(pl.col("op") != "compute").then(pl.lit(f"dp{turn}"))
-        jobs.add(rows.with_columns(communicator=named, event_ns=pl.lit(now_ns)))
+        jobs.add(Timings.of(rows.with_columns(communicator=named, event_ns=pl.lit(now_ns))))
         jobs.update(now_ns)
     kept = jobs.by_name["train"].instances
     assert list(kept.streams) == list(kept.members) == ["dp5", "dp6", "dp7"]
@@ -137,7 +137,7 @@ def test_the_first_ranks_to_finish_a_step_are_not_its_normal(groups):
     )
     jobs, normals = Jobs(), []
     for finished in (3, 5, 8):
-        jobs.add(rows.filter((pl.col("seq") == 0) | (pl.col("rank") % 8 < finished)))
+        jobs.add(Timings.of(rows.filter((pl.col("seq") == 0) | (pl.col("rank") % 8 < finished))))
         jobs.update(EPOCH)
         compute = jobs.by_name["train"].compute
         normals.append(compute.normal_ns(compute.steps[1])[0])
@@ -147,7 +147,7 @@ def test_the_first_ranks_to_finish_a_step_are_not_its_normal(groups):
 @pytest.mark.parametrize("first_rank", [0, 2**40])
 def test_arrivals_are_in_order_of_rank_and_the_last_of_a_repeat_stands(first_rank):
     rows = job(steps=2, ranks=3).with_columns(pl.col("rank") + first_rank, event_ns=EPOCH)
-    arrivals = Arrivals(pl.concat([rows.with_columns(duration_ns=pl.lit(1, pl.Int64)), rows.reverse()]))
+    arrivals = Arrivals([Timings.of(pl.concat([rows.with_columns(duration_ns=pl.lit(1, pl.Int64)), rows.reverse()]))])
     assert (arrivals.rank - first_rank).tolist() == [0, 1, 2] * 4
     assert arrivals.duration_ns.min() == 100 * MS
 

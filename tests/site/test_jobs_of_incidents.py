@@ -4,6 +4,7 @@ import polars as pl
 import pytest
 
 import fabricscope
+from fabricscope.analytics.state.jobs.arrivals import Timings
 from fabricscope.analytics.state.jobs.jobs import Jobs
 from fabricscope.model.tables import PLACEMENT
 from tests.analytics import made_up
@@ -42,7 +43,7 @@ def test_a_rank_is_never_blamed_on_a_host_that_was_only_assumed():
     jobs.place(PLACEMENT.complete(pl.DataFrame(assumed)))
     timed = {"job": "7", "op": "compute", "seq": 0, "rank": [0, 1], "host": ["b", None], "start_ns": T0}
     rows = made_up.COLLECTIVES.complete(pl.DataFrame(timed | {"duration_ns": 1}))
-    jobs.add(rows.with_columns(event_ns=pl.col("start_ns")))
+    jobs.add(Timings.of(rows.with_columns(event_ns=pl.col("start_ns"))))
     jobs.update(T0)
     job = jobs.by_name["7"]
     assert (job.ranks, job.placed_ranks, job.hosts.get(0), job.hosts.get(1)) == (2, [], "b", None)

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
-from fabricscope.analytics.state.jobs.arrivals import Arrivals, Part, Starts
+from fabricscope.analytics.state.jobs.arrivals import Arrivals, Part, Starts, Timings
 from fabricscope.analytics.state.jobs.baselines import Baseline, Baselines
 from fabricscope.analytics.state.jobs.compute_times import ComputeTimes
 from fabricscope.analytics.state.jobs.instances import KEPT_NS, Instance, Instances, Progress
 from fabricscope.analytics.state.jobs.steps import PACE_STEPS, RECENT, Steps
 from fabricscope.analytics.state.jobs.waits import Wait, ended_wait, present_wait
 from fabricscope.ingest.event_time.times import AFTER_ALL, BEFORE_ALL
-from fabricscope.model.tables import COLLECTIVES, COMPUTE, DUMP, NO_TRANSFERS, PLACEMENT, WAITING
+from fabricscope.model.tables import COMPUTE, DUMP, NO_TRANSFERS, PLACEMENT, WAITING
 from fabricscope.model.topology import without_domain
 
 _STALLED_AFTER_STEPS = 3
@@ -141,7 +141,7 @@ class Jobs:
         """Those that are running by their placement, and report no timings."""
         self.baselines = Baselines()
         self.placement = PLACEMENT.empty()
-        self._arrived: list[pl.DataFrame] = []
+        self._arrived: list[Timings] = []
         self._unplaced: set[str] = set()
         self._moves_ns = AFTER_ALL
         """When a placement next begins or ends."""
@@ -150,10 +150,9 @@ class Jobs:
         if placement is not self.placement:
             self.placement, self._moves_ns = placement, BEFORE_ALL
 
-    def add(self, rows: pl.DataFrame) -> None:
-        """Rows of `collectives` with their `event_ns`."""
-        if rows.height:
-            self._arrived.append(pl.DataFrame([rows[name] for name in (*COLLECTIVES.schema, "event_ns")]))
+    def add(self, timings: Timings) -> None:
+        if timings.rows.height:
+            self._arrived.append(timings)
 
     def update(self, now_ns: int, paced_ns: int = AFTER_ALL) -> None:
         """`paced_ns` is how far timings and samples have come, which logs may have gone beyond."""
@@ -163,7 +162,7 @@ class Jobs:
             if many:
                 job.revise()
         if self._arrived:
-            rows, self._arrived = Arrivals(pl.concat(self._arrived)), []
+            rows, self._arrived = Arrivals(self._arrived), []
             for name, parts, starts in sorted(rows.by_job(), key=lambda arrived: arrived[0]):
                 job = self.by_name.get(name) or self.by_name.setdefault(name, Job(name))
                 self.untimed.pop(name, None)

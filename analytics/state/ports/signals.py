@@ -50,6 +50,7 @@ class Signals:
         self._cabled = wiring.cabled[ports]
         self._peer = np.where(self._cabled, np.arange(len(ports)) + 1 - 2 * (ports & 1), 0)
         self._known: dict[str, Reals] = {}
+        self._values: dict[str, Reals] = {}
         self._clocks: dict[str, Ints] = {}
 
     def far(self, values: Reals) -> Reals:
@@ -158,9 +159,11 @@ class Signals:
         return np.flatnonzero(self.of.links.down[self.ports])
 
     def _fresh(self, name: str) -> Reals:
-        latest, row = self.of.latest, ROW[name]
-        fresh = latest.fresh_until_ns[row].take(self.entries) >= self.of.now_ns
-        return np.where(fresh, latest.values[row].take(self.entries), np.float32(np.nan))
+        if name not in self._values:
+            latest, row = self.of.latest, ROW[name]
+            values = self._values[name] = latest.values[row].take(self.entries)
+            values[latest.fresh_until_ns[row].take(self.entries) < self.of.now_ns] = np.nan
+        return self._values[name]
 
     def _most(self, values: Reals, chosen: Mask | slice = slice(None)) -> Reals:
         found = np.full(len(self.ports), np.nan, np.float32)

@@ -67,7 +67,8 @@ def _runs(metadata: Any, time_column: int) -> Iterator[tuple[int, int, list[Any]
         statistics = group.column(time_column).statistics
         lows.append(statistics.min_raw if statistics and statistics.has_min_max else None)
         count += group.num_rows
-        if count >= 0.8 * BATCH_ROWS or number == metadata.num_row_groups - 1:
+        # A run of each of three tables fits in the merge without spilling.
+        if count >= 0.4 * BATCH_ROWS or number == metadata.num_row_groups - 1:
             # A writer may put a whole file in one row group.
             step = count if count <= 3 * BATCH_ROWS else 2 * BATCH_ROWS
             yield from ((start + done, min(step, count - done), lows) for done in range(0, count, step or 1))
