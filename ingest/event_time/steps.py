@@ -11,14 +11,14 @@ import numpy as np
 import polars as pl
 
 from fabricscope.ingest.event_time.majority import least_wrong_ns
-from fabricscope.ingest.event_time.times import AHEAD
+from fabricscope.ingest.event_time.times import AHEAD, event_time
 from fabricscope.model.schema import Table
 from fabricscope.model.topology import Ints
 
 # In each direction. More jumps back are those of a counter that wraps.
 _MOST_STEPS = 8
 _LEAST_SAMPLES = 4
-_STAMP, _LAP = "stamp", "lap"
+_AT, _STAMP, _LAP = "at", "stamp", "lap"
 
 
 class Suspect(NamedTuple):
@@ -37,16 +37,16 @@ class Suspect(NamedTuple):
 
 def with_steps(table: Table, rows: pl.DataFrame, suspect: Suspect) -> pl.DataFrame | None:
     """All of the suspect's rows, with `AHEAD`. None unless steps explain them."""
-    time, series = str(table.time), table.series_keys
-    rows, rising = rows.drop_nulls(time), table.names("counter") or [str(table.order)]
+    rows, series = rows.with_columns(event_time(table).alias(_AT)).drop_nulls(_AT), table.series_keys
+    rising = table.names("counter") or [str(table.order)]
     counter = max(rising, key=lambda name: rows[name].n_unique())
     # The series whose counter moves most often speaks for the device.
     moves = pl.col(counter).n_unique().over(series)
     witness = rows.sort(series).filter(pl.struct(series).rle_id() == pl.struct(series).rle_id().max_by(moves))
     # By time alone, for counters that were reset.
-    for order in (list(dict.fromkeys([counter, time])), [time]):
-        samples = witness.drop_nulls([counter, time]).sort(order)
-        stamps, gains = samples[time].to_numpy(), np.diff(samples[counter].to_numpy()) * (counter != time)
+    for order in ([counter, _AT], [_AT]):
+        samples = witness.drop_nulls(counter).sort(order)
+        stamps, gains = samples[_AT].to_numpy(), np.diff(samples[counter].to_numpy()) * (counter != table.time)
         if len(stamps) >= _LEAST_SAMPLES and (found := _offsets(stamps, gains, suspect)) is not None:
             seen = pl.DataFrame({_STAMP: stamps, AHEAD: found + suspect.shift_ns})
             return _like_witness(table, rows.sort(order), seen, _least_ns(stamps))
@@ -64,6 +64,8 @@ def _offsets(stamps: Ints, gains: Ints, others: Suspect) -> Ints | None:
     # Over an outage the counter gains what it does in many polls, unless it stood still too.
     brief = gains <= 1.5 * gains[jumps <= least_ns].max()
     backs, holes = np.flatnonzero(jumps < -least_ns), np.flatnonzero((jumps > least_ns) & brief)
+    # A hole at the very end may be what made it end late, as when a rank stalls.
+    holes = holes[(holes >= _LEAST_SAMPLES - 2) & (holes <= len(stamps) - _LEAST_SAMPLES)]
     holes = holes[np.argsort(-jumps[holes])[:_MOST_STEPS]]
     start, end = (int(ns) * (abs(ns) > least_ns) for ns in (stamps[0] - others.first_ns, stamps[-1] - others.last_ns))
     # It may also have begun late or stopped early, with a clock that was right then.
@@ -86,7 +88,7 @@ def _offsets(stamps: Ints, gains: Ints, others: Suspect) -> Ints | None:
 
 def _like_witness(table: Table, rows: pl.DataFrame, seen: pl.DataFrame, least_ns: int) -> pl.DataFrame:
     """Gives each row the offset of the nearest stamp in its lap. A lap ends where the clock steps back."""
-    time, series = pl.col(str(table.time)), table.series_keys
+    time, series = pl.col(_AT), table.series_keys
     seen = seen.with_columns((pl.col(_STAMP).diff() < -least_ns // 2).fill_null(False).cum_sum().alias(_LAP))
     rows = rows.with_columns((time.diff() < -least_ns // 2).fill_null(False).cum_sum().over(series).alias(_LAP))
     # An idle port shows no laps of its own, and goes with the nearest poll. Of two with one stamp, it has one of each.
@@ -94,7 +96,7 @@ def _like_witness(table: Table, rows: pl.DataFrame, seen: pl.DataFrame, least_ns
     rows = rows.sort(time, maintain_order=True).join_asof(polls, left_on=time, right_on=_STAMP, strategy="nearest")
     of_poll = pl.when(pl.struct(table.keys).is_first_distinct()).then("first").otherwise("last")
     lap = pl.when(pl.max(_LAP).over(series) == seen[_LAP].max()).then(_LAP).otherwise(of_poll)
-    rows = rows.select(*table.schema, lap)
+    rows = rows.select(*table.schema, _AT, lap)
     return rows.join_asof(
         seen.sort(_STAMP), left_on=time, right_on=_STAMP, by=_LAP, strategy="nearest", check_sortedness=False
-    ).drop(_LAP, _STAMP)
+    ).drop(_AT, _LAP, _STAMP)

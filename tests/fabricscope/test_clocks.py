@@ -230,6 +230,14 @@ def test_the_steps_of_a_rank_s_clock_leave_the_job_with_its_storm(steps, tmp_pat
     assert len([note for note in found.notes if "clock of host2" in note]) == 1
 
 
+def test_a_rank_that_stalls_at_the_end_has_no_wrong_clock(tmp_path):
+    timings = job(compute_ms=lambda step, rank: 90_000 if step == 0 or (step, rank) == (59, 2) else 400)
+    entered = pl.when((pl.col("seq") < 59) | (pl.col("op") == "compute")).then("duration_ns")
+    timings = timings.remove(seq=59, rank=2, op="all_reduce").with_columns(entered)
+    timings.write_parquet(tmp_path / "collectives.parquet")
+    assert not [note for note in fabricscope.analyze(tmp_path).notes if "clock" in note]
+
+
 def test_the_other_tables_say_which_half_of_the_clocks_is_right(tmp_path):
     wrong = pl.col("device").str.starts_with("host") * (-5 * MINUTE)
     folder = capture(tmp_path, queues(STORM).with_columns(pl.col("ts_ns") + wrong))
