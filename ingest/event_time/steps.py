@@ -38,7 +38,7 @@ class Suspect(NamedTuple):
 def with_steps(table: Table, rows: pl.DataFrame, suspect: Suspect) -> pl.DataFrame | None:
     """All of the suspect's rows, with `AHEAD`. None unless steps explain them."""
     rows, series = rows.with_columns(event_time(table).alias(_AT)).drop_nulls(_AT), table.series_keys
-    rising = table.names("counter") or [str(table.order)]
+    rising = [name for name in table.names("counter") if rows[name].count()] or [str(table.order)]
     counter = max(rising, key=lambda name: rows[name].n_unique())
     # The series whose counter moves most often speaks for the device.
     moves = pl.col(counter).n_unique().over(series)

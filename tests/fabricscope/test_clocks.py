@@ -147,6 +147,12 @@ def test_a_store_untangles_steps_that_were_found_on_arrival(case, with_sound_clo
         assert wrong_rates(Store.open(tmp_path / "store")) == []
 
 
+def test_a_step_forward_shows_without_any_counter(tmp_path):
+    rows = queues().select(pl.col("ts_ns") + offset((5, 40_000)), *QUEUES.series_keys, "peak_bytes")
+    found = fabricscope.analyze(capture(tmp_path, rows))
+    assert (found.incidents, len([note for note in found.notes if "spine0 was found 40 s ahead" in note])) == ([], 1)
+
+
 def test_an_outage_between_two_steps_is_still_a_gap(tmp_path):
     rows = queues(samples=100).remove(IS_SPINE0 & SECOND_OF.is_between(30, 55))
     found = fabricscope.analyze(capture(tmp_path, rows.with_columns(pl.col("ts_ns") + offset((10, 60_300), (70, 0)))))
