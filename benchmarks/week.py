@@ -85,7 +85,9 @@ class Blocks:
     def _stored(self, store: Store, name: str, block: int, sent: np.ndarray) -> Iterator[np.ndarray]:
         table = TABLES[name]
         if not table.time:
-            yield (every := _hashes(name, store.read(name)))[np.isin(every, sent)]
+            # Rows of other blocks are left out, but not rows that were never sent.
+            every = _hashes(name, store.read(name))
+            yield every[np.isin(every, sent) | ~np.isin(every, np.array(list(self._described[name]), np.uint64))]
             return
         low, high, columns = block * BLOCK_NS, (block + 1) * BLOCK_NS, list({*table.keys, str(table.time)})
         for rows in store.tables[name].dataset(low, high).to_batches(columns=columns, fragment_readahead=1):
