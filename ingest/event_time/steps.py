@@ -1,4 +1,4 @@
-"""Finds where a clock stepped, any number of times and either way, among the sorted rows of its device.
+"""Finds where a clock stepped, several times and either way, among the sorted rows of its device.
 
 Sorting mixes the rows from before and after a step back, but counters only rise, and so put them in their true order.
 There a step is a jump in the stamps. So is an outage: only steps add up to how far the ends are from the others'.

@@ -28,6 +28,8 @@ _LEAST_POLLS = 3
 _MOST_DRIFT = 0.001
 _MOST_DRIFT_STEPS = 200
 _MOST_ASKED = 4096
+_LEAST = pl.max_horizontal(3 * pl.col("poll"), TOLERANCE_NS)
+"""`least_wrong_ns` of each device."""
 _KEYS = ("group", "device")
 
 
@@ -51,6 +53,10 @@ class _Usual(NamedTuple):
     polls: int
     hole: int
     share: float
+
+    def stands_out_among(self, devices: int) -> bool:
+        """Captures that were taken of one device after another agree with none."""
+        return self.share >= 1 / 3 and self.share * devices >= 1.5
 
 
 class Timelines:
@@ -84,7 +90,7 @@ class Timelines:
                 elif of_counters and usual.share >= 2 / 3:
                     shift_ns = _shift_of_job(usual, of_counters, int(spans["poll"][0]))
                 found += _wrong_among(name, spans, usual, shift_ns)
-                if usual.share >= 1 / 3 and usual.share * spans.height >= 1.5:
+                if usual.stands_out_among(spans.height):
                     odd = _uneven(spans, usual)["device", "rows"].iter_rows()
                     suspects += (
                         Suspect(name, group, one, rows, usual.first, usual.last, shift_ns) for one, rows in odd
@@ -162,15 +168,13 @@ def _shift_of_job(job: _Usual, of_counters: list[_Usual], poll_ns: int) -> int:
 
 
 def _wrong_among(table: str, spans: pl.DataFrame, usual: _Usual, shift_ns: int) -> Iterator[WrongClock]:
-    least = pl.max_horizontal(3 * pl.col("poll"), TOLERANCE_NS)
-    is_off = ((pl.col("first") - usual.first).abs() > least) | ((pl.col("last") - usual.last).abs() > least)
+    is_off = ((pl.col("first") - usual.first).abs() > _LEAST) | ((pl.col("last") - usual.last).abs() > _LEAST)
     off = map(_Timeline._make, spans.filter(is_off, pl.col("polls") >= _LEAST_POLLS).iter_rows())
     wrong = {one.device: offsets for one in off if (offsets := _offsets(one, usual))}
     # Several devices that are hours away are another recording. One or two have the wrong time zone, or no NTP.
     if len(wrong) > 2 or usual.share < 2 / 3:
         wrong = {name: offsets for name, offsets in wrong.items() if max(abs(ns) for _, ns in offsets) <= HOUR}
-    # Captures that were taken of one device after another agree with none.
-    if usual.share < 1 / 3 or usual.share * spans.height < 1.5 or usual.share + len(wrong) / spans.height < 2 / 3:
+    if not usual.stands_out_among(spans.height) or usual.share + len(wrong) / spans.height < 2 / 3:
         wrong = {}
     named = spans if shift_ns else spans.filter(pl.col("device").is_in(list(wrong)))
     for device, first_ns, last_ns in named["device", "first", "last"].iter_rows():
@@ -182,9 +186,8 @@ def _wrong_among(table: str, spans: pl.DataFrame, usual: _Usual, shift_ns: int) 
 
 
 def _uneven(spans: pl.DataFrame, usual: _Usual) -> pl.DataFrame:
-    least = pl.max_horizontal(3 * pl.col("poll"), TOLERANCE_NS)
     gained = pl.col("last") - pl.col("first") - (usual.last - usual.first)
-    odd = (gained.abs() > least) | (pl.col("hole") > usual.hole + least // 2)
+    odd = (gained.abs() > _LEAST) | (pl.col("hole") > usual.hole + _LEAST // 2)
     return spans.filter(odd, pl.col("polls") >= _LEAST_POLLS)
 
 

@@ -99,10 +99,11 @@ def _rows_of(suspects: list[Suspect], batches: Iterable[Batch]) -> Iterator[tupl
     """They wait on disk, in lots that fit in memory."""
     listed = pl.DataFrame(suspects).with_row_index("suspect").sort("table")
     listed = listed.with_columns(lot=pl.struct("table", pl.col("rows").cum_sum() // _ROWS_HELD).rle_id())
+    of_table = listed.partition_by("table", as_dict=True)
     with TemporaryDirectory(prefix="fabricscope-") as folder:
         for number, batch in enumerate(batches):
-            for name in batch.keys() & set(listed["table"].unique()):
-                table, own = TABLES[name], listed.filter(table=name)["group", "device", "suspect", "lot"]
+            for name in (name for name in batch if (name,) in of_table):
+                table, own = TABLES[name], of_table[name,]
                 whose = clock_keys(table, batch[name]).join(
                     own, on=["group", "device"], how="left", maintain_order="left"
                 )

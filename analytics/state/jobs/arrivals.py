@@ -26,20 +26,6 @@ _NUMBERS = (
     pl.coalesce("step", pl.when(pl.col("op") == COMPUTE).then("seq"), UNKNOWN),
     pl.col("host").is_not_null(),
 )
-_NAMES = (
-    "job",
-    "instance",
-    "attempt",
-    "seq",
-    "rank",
-    "event_ns",
-    "duration_ns",
-    "start_ns",
-    "n_ranks",
-    "bytes",
-    "step",
-    "host",
-)
 
 Starts = dict[tuple[int, int], int]
 """When each step began, by attempt and step, earliest first."""
@@ -73,21 +59,21 @@ class Timings(NamedTuple):
     """Rows of `collectives` with their `event_ns`, converted for a whole batch of snapshots at once."""
 
     rows: pl.DataFrame
-    numbers: Ints
+    numbers: dict[str, np.ndarray]
 
     @classmethod
     def of(cls, rows: pl.DataFrame) -> "Timings":
         names = rows[["job", "communicator", "op", "bytes", "host"]].rechunk()
-        return cls(names, np.stack([column.to_numpy() for column in rows.select_seq(*_NUMBERS)]))
+        return cls(names, {column.name: column.to_numpy() for column in rows.select_seq(*_NUMBERS)})
 
     def part(self, rows: slice) -> "Timings":
-        return Timings(self.rows[rows], self.numbers[:, rows])
+        return Timings(self.rows[rows], {name: column[rows] for name, column in self.numbers.items()})
 
 
 class Arrivals:
     def __init__(self, parts: list[Timings]) -> None:
         rows = pl.concat([part.rows for part in parts], rechunk=True) if parts[1:] else parts[0].rows
-        columns = dict(zip(_NAMES, np.hstack([part.numbers for part in parts]), strict=True))
+        columns = {name: np.concatenate([part.numbers[name] for part in parts]) for name in parts[0].numbers}
         job, instance, rank = columns["job"], columns["instance"], columns["rank"]
         entered = columns["duration_ns"] == UNKNOWN
         order = _by_instance(instance, entered, rank)
@@ -106,7 +92,7 @@ class Arrivals:
         self.took_ns: Floats = np.where(self.duration_ns > 0, self.duration_ns, np.nan)
         self.start_ns: Ints = columns["start_ns"][order]
         self.event_ns: Ints = columns["event_ns"][order]
-        self.has_host: Mask = columns["host"][order] != 0
+        self.has_host: Mask = columns["host"][order]
 
     def by_job(self) -> Iterator[tuple[str, list[Part], Starts]]:
         """Each job's parts in order of `seq`, and when each of their steps began, earliest first."""
