@@ -131,7 +131,7 @@ def settled(folder: Path, ports: int) -> None:
     print("| | As written | A service's | Tidied | Tidied over written |\n|---|---|---|---|---|")
     one_port = "device = 'leaf3' AND port = 'Ethernet5'"
     conditions = {
-        **{f"All ports, the last {span}": f"ts_ns > ago_ns('{span}')" for span in ("5m", "15m", "1h")},
+        **{f"All ports, the last {span}": f"ts_ns > ago_ns('{span}')" for span in ("5m", "15m", "20m", "1h")},
         "One port, the last 5m": f"{one_port} AND ts_ns > ago_ns('5m')",
         "One port, the last 15m": f"{one_port} AND ts_ns > ago_ns('15m')",
         "One port, all three hours": one_port,

@@ -81,7 +81,7 @@ def test_every_reader_finds_the_same_values_in_series_order(store, monkeypatch):
         assert part.select(pl.struct("device", "port").rle_id().max() + 1).item() == part.n_unique(["device", "port"])
         assert part.select((pl.col("ts_ns").diff().over("device", "port") > 0).all()).item()
     last = store.tables["queues"].listing().near(EPOCH + 44 * MINUTE, None)
-    assert last["num_records"].sum() == 6 * 5, "the last five minutes are read alone"
+    assert last["num_records"].sum() == 16 * 5, "the last quarter of an hour is read alone"
 
 
 def test_an_hour_shrinks_and_is_neither_settled_nor_rolled_up_twice(store):

@@ -12,9 +12,11 @@ import pytest
 from fabricscope.analytics.sql import connect
 from fabricscope.analytics.sql.pruning import PrunedDataset
 from fabricscope.ingest.store import Store
-from fabricscope.ingest.store.delta import listing
+from fabricscope.ingest.store.delta import data_files, listing
 from fabricscope.ingest.store.delta.table import DeltaFolder
 from fabricscope.model.units import SECOND
+from tests.ingest.test_maintenance import tidy, write
+from tests.ingest.test_settling import polled
 from tests.sql.stores import at
 
 CONDITIONS = [
@@ -84,3 +86,36 @@ def test_reading_it_without_the_scanner_fails_rather_than_finding_nothing(store)
     folder = store.tables["collectives"]
     with pytest.raises((OSError, pa.ArrowInvalid)):
         ds.Scanner.from_dataset(PrunedDataset(folder, folder.listing())).to_table()
+
+
+@pytest.fixture
+def partly_settled(tmp_path, monkeypatch):
+    """A settled hour with two devices a row group, and rows in time order after it."""
+    monkeypatch.setattr(data_files, "ROW_GROUP_ROWS", 240)
+    store, fabric = Store.create(tmp_path / "store"), dict.fromkeys(["a", "b", "c", "d", "é", "it's"], 2)
+    old = write(store, polled(range(60), fabric))
+    tidy(store, rollup_period=None)
+    return store, pl.concat([old, write(store, polled(range(60, 70), fabric | {"new": 3}))])
+
+
+def test_names_that_stay_dictionaries_give_the_answers_of_plain_text(partly_settled):
+    store, queues = partly_settled
+    conditions = ["device = 'c'", "device = 'none'", "device IN ('a', 'é')", "device > 'c' AND port <> 'p0'"]
+    conditions += ["device LIKE 'it%'", "device = 'a' OR port = 'p2'", "port IS NULL", "device = (SELECT 'new')"]
+    conditions += ["device IN (SELECT device FROM queues WHERE port = 'p2')", "true"]
+    with connect(store.path) as db, duckdb.connect() as plain:
+        plain.register("queues", queues)
+        for condition in conditions:
+            query = f"SELECT device, port, ts_ns FROM queues WHERE {condition} ORDER BY ALL"
+            found = db.sql(query).pl()
+            assert found.schema == queues["device", "port", "ts_ns"].schema
+            assert found.equals(plain.sql(query).pl()), condition
+
+
+def test_a_query_of_one_device_reads_one_row_group_of_a_settled_hour(partly_settled):
+    folder = partly_settled[0].tables["queues"]
+    scanner = PrunedDataset(folder, folder.listing()).scanner(["port"], ds.field("device") == "c")
+    (settled,) = {
+        one.fragment.path: one.fragment for one in scanner.scan_batches() if "settled" in one.fragment.path
+    }.values()
+    assert (settled.metadata.num_row_groups, settled.num_row_groups) == (3, 1)

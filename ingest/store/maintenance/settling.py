@@ -19,7 +19,7 @@ from fabricscope.model.units import HOUR, MINUTE
 # No more than this is sorted together, which bounds the time and the scratch space that it takes.
 MOST_ROWS = 400_000_000
 # The last rows of a recording get files of their own, for queries that count back from its end.
-LAST_NS = 5 * MINUTE
+LAST_NS = 15 * MINUTE
 # An hour is sorted again once it has gained one part in this many.
 _GROWTH = 8
 # The free space that a sort needs, as a multiple of its files. Filling the disk would stop the writers.

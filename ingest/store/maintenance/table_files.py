@@ -28,6 +28,8 @@ from fabricscope.model.units import HOUR, MS
 EXPIRED = "expired_ns"
 # A query that began before a compaction still reads the files that it replaced.
 UNUSED_FILES_KEPT_HOURS = 1
+SETTLED = "settled-"
+"""How the name of a file in series order begins."""
 
 _NAMED_FINGERPRINT = re.compile(r"(?:merged|settled)-([0-9a-f]{16})-")
 _NAMES = ("device", "port", "src", "dst")
@@ -48,7 +50,7 @@ class File:
     @property
     def settled(self) -> bool:
         """Its rows are in series order."""
-        return self.path.startswith("settled-")
+        return self.path.startswith(SETTLED)
 
     @property
     def fingerprint(self) -> int:
@@ -113,7 +115,7 @@ class TableFiles:
         inherited, written_ns = fingerprint(old), max(file.written_ns for file in old)
         with self.folder.drafts() as added:
             for rows in frames:
-                name = f"{'settled' if settled else 'merged'}-{0 if added else inherited:016x}-{uuid.uuid4().hex}"
+                name = f"{SETTLED if settled else 'merged-'}{0 if added else inherited:016x}-{uuid.uuid4().hex}"
                 added.append(self.folder.write_file(rows, f"{name}.parquet", settled))
                 del rows  # before the next are made
                 check()
