@@ -114,7 +114,8 @@ class Tracker:
         seen, groups = set(), self._groups()
         began_ns = self._began_ns = now_ns if self._began_ns is None else self._began_ns
         for finding in sorted(findings, key=lambda finding: finding.weight):
-            if same := next((groups[name] for name in _named(finding.key, finding.members) if name in groups), None):
+            same = next((groups[name] for name in _named(finding.key, finding.members) if name in groups), None)
+            if same and same.key != finding.key:
                 finding = replace(finding, key=same.key)
             at_ns, interval_ns = finding.sample.at_ns, finding.sample.interval_ns
             onset_ns = max(at_ns - interval_ns, min(began_ns, at_ns)) if finding.onset_ns is None else finding.onset_ns

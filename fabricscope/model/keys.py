@@ -29,6 +29,11 @@ class KeyIndex:
         self._hashes: Ints = np.empty(0, np.int64)
         self._slots = np.full(1, ABSENT, np.int32)
 
+    @classmethod
+    def of(cls, keys: pl.DataFrame) -> "KeyIndex":
+        (index := cls()).admit(keys)
+        return index
+
     def __len__(self) -> int:
         return len(self._hashes)
 

@@ -119,9 +119,20 @@ class Topology:
         return group_members(self.port_device, self.n_devices)
 
     @cached_property
-    def _port_index(self) -> KeyIndex:
-        (index := KeyIndex()).admit(self.named_ports())
-        return index
+    def _numbers(self) -> tuple[KeyIndex, KeyIndex]:
+        """Of the devices, and of the names of ports."""
+        return KeyIndex.of(self.devices["device",]), KeyIndex.of(self.port_names.to_frame())
+
+    @cached_property
+    def _by_name(self) -> tuple[Ints, NDArray[np.int32]]:
+        """Both numbers of each port as one, in rising order, and the ports in that order."""
+        keys = self.port_device * len(self.port_names) + self.port_code
+        order = np.argsort(keys)
+        return keys[order], order.astype(np.int32)
+
+    @cached_property
+    def _port_codes(self) -> dict[str, int]:
+        return dict(zip(self._port_names, range(len(self.port_names)), strict=True))
 
     def named_ports(self) -> pl.DataFrame:
         """`ports`, which is not kept."""
@@ -130,7 +141,21 @@ class Topology:
 
     def port_ids(self, names: pl.DataFrame) -> Ints:
         """Of each `device` and `port`; ABSENT for one that is in no link."""
-        return self._port_index.find(names["device", "port"].cast(pl.String))
+        if not self.n_ports:
+            return np.full(names.height, ABSENT)
+        (keys, ports), (devices, codes) = self._by_name, self._numbers
+        device, code = devices.find(names["device",].cast(pl.String)), codes.find(names["port",].cast(pl.String))
+        at = keys.searchsorted(wanted := device * len(self.port_names) + code).clip(max=len(keys) - 1)
+        return np.where((keys[at] == wanted) & (code != ABSENT), ports[at], np.int64(ABSENT))
+
+    def find_port(self, device: str | None, port: str | None) -> int | None:
+        """As `port_ids`, without the cost of a frame."""
+        owner, code = self.device_ids.get(device or ""), self._port_codes.get(port or "")
+        if owner is None or code is None:
+            return None
+        keys, ports = self._by_name
+        at = keys.searchsorted(wanted := owner * len(self.port_names) + code)
+        return int(ports[at]) if at < len(keys) and keys[at] == wanted else None
 
     def speeds_of(self, ports: Ints) -> Floats:
         speeds, cabled = np.full(len(ports), np.nan), ports != ABSENT
@@ -150,11 +175,10 @@ class Topology:
         return self.device_ids[device]
 
     def port_id(self, device: str, port: str) -> int:
-        ports = self.ports_of(self.device_id(device))
-        names = [self._port_names[code] for code in self.port_code[ports].tolist()]
-        if port not in names:
+        if (found := self.find_port(device, port)) is None:
+            names = [self.port_name(one)[1] for one in self.ports_of(self.device_id(device))]
             raise InputError(f"{device} has no port {port!r} in the topology; it has {listed(names, 6) or 'none'}")
-        return int(ports[names.index(port)])
+        return found
 
 
 def group_members(group: Ints, n_groups: int) -> tuple[Ints, Ints]:

@@ -70,23 +70,34 @@ def _outages(snapshot: Snapshot, limits: Limits) -> Iterator[Finding]:
             left = _without(snapshot, left, ports)
     tier, peer_tier = wiring.port_tier[left], wiring.peer_tier[left]
     switch_end = (tier > peer_tier) | ((tier == peer_tier) & (left < wiring.peer[left]))
-    # What a link's finding says of its neighbours holds while the same links are down.
-    others = hash(down.tobytes())
-    for port, *more in _together(snapshot, left[switch_end | ~wiring.cabled[left]]):
-        found = snapshot.finding(_host if more else _link, port, others, *more)
-        wait = max(waits.of(int(wiring.device[end])) for end in wiring.ends(port))
-        severity = "info" if not found.victims and _may_be_a_flap(snapshot, port) else found.severity
+    ports = left[switch_end | ~wiring.cabled[left]]
+    states, flaps = _states(snapshot, ports), set(_may_be_flaps(snapshot, ports).tolist())
+    for port, *more in _together(snapshot, ports):
+        links = [snapshot.finding(_link, one, *states[one]) for one in (port, *more)]
+        found = _host(snapshot, [port, *more], links) if more else links[0]
+        wait = max(waits.of(wiring.device.item(end)) for end in wiring.ends(port))
+        severity = "info" if not found.victims and port in flaps else found.severity
         sample = Sample(snapshot.fabric.now_ns, found.sample.interval_ns)
         yield replace(found, sample=sample, grace_ns=wait, severity=severity)
 
 
-def _may_be_a_flap(snapshot: Snapshot, port: int) -> bool:
+def _states(snapshot: Snapshot, ports: Ints) -> dict[int, tuple[int, int]]:
+    """Of each: how often its state is polled, and a number that follows what is down on its two devices."""
+    wiring, down = snapshot.wiring, snapshot.fabric.down_ports
+    lost = np.bincount(wiring.device[down], down + len(wiring), len(wiring.devices))
+    beside = lost[wiring.device[ports]] + lost[wiring.peer_device[ports]] * wiring.cabled[ports]
+    states = zip(_intervals(snapshot, ports), beside.astype(np.int64).tolist(), strict=True)
+    return dict(zip(ports.tolist(), states, strict=True))
+
+
+def _may_be_flaps(snapshot: Snapshot, ports: Ints) -> Ints:
     """State is a spot reading. However long the poll, one of them cannot tell an outage from a flap."""
-    fabric, changed_ns = snapshot.fabric, int(snapshot.fabric.links.changed_ns[snapshot.wiring.ends(port)].max())
+    fabric, changed = snapshot.fabric, snapshot.fabric.links.changed_ns
     if snapshot.last or fabric.interval_ns <= snapshot.beat_ns:
-        return False
+        return ports[:0]
+    changed_ns = np.maximum(changed[ports], changed[np.where(snapshot.wiring.cabled[ports], ports ^ 1, ports)])
     recent = fabric.now_ns - changed_ns < _NEXT_POLL * fabric.interval_ns
-    return recent and fabric.sample(port, "up").at_ns - changed_ns <= fabric.interval_ns // 2
+    return ports[recent & (fabric.samples(ports, "up")[:, 0] - changed_ns <= fabric.interval_ns // 2)]
 
 
 def _together(snapshot: Snapshot, ports: Ints) -> Iterator[list[int]]:
@@ -133,13 +144,13 @@ def _mostly_down(snapshot: Snapshot, devices: Ints, lost: int, limits: Limits) -
 
 
 def _without(snapshot: Snapshot, left: Ints, ports: Ints) -> Ints:
-    return left[~snapshot.wiring.mask(snapshot.wiring.with_peers(ports))[left]]
+    return left[~np.isin(left, snapshot.wiring.with_peers(ports))]
 
 
-def _sample(snapshot: Snapshot, port: int) -> Sample:
+def _intervals(snapshot: Snapshot, ports: Ints) -> list[int]:
     """State may be sent only when it changes, so it persists by the clock and not by its samples."""
     fabric = snapshot.fabric
-    return Sample(fabric.now_ns, min(without_jitter(fabric.sample(port, "up").interval_ns), fabric.interval_ns))
+    return [min(without_jitter(ns), fabric.interval_ns) for ns in fabric.samples(ports, "up")[:, 1].tolist()]
 
 
 def _cut_off(snapshot: Snapshot, ports: Ints) -> tuple[Victim, ...]:
@@ -164,7 +175,7 @@ def _query(snapshot: Snapshot, ports: list[int]) -> Query:
 def _whole(snapshot: Snapshot, ports: Ints, root: Root, devices: Ints) -> Finding:
     wiring, victims = snapshot.wiring, _cut_off(snapshot, ports)
     ends = wiring.links_of(tuple(devices.tolist()))
-    links = len(ports) - int(wiring.mask(ports)[ports[wiring.cabled[ports]] ^ 1].sum()) // 2
+    links = len(ports) - int(np.isin(ports[wiring.cabled[ports]] ^ 1, ports).sum()) // 2
     cut = f", which cuts off {plural(len(victims), 'host')}" if victims else ""
     return Finding(
         kind="plane_down" if root.plane else "switch_down",
@@ -172,7 +183,7 @@ def _whole(snapshot: Snapshot, ports: Ints, root: Root, devices: Ints) -> Findin
         severity="page",
         root=root,
         key=("plane", root.plane) if root.plane else ("device", str(root.device)),
-        sample=_sample(snapshot, int(ports[0])),
+        sample=Sample(snapshot.fabric.now_ns, *_intervals(snapshot, ports[:1])),
         summary=f"{'Plane ' + root.plane if root.plane else root.device} is down with {plural(links, 'link')}{cut}.",
         action="Check what its switches share: power, control plane and the last change."
         if root.plane
@@ -188,7 +199,7 @@ def _whole(snapshot: Snapshot, ports: Ints, root: Root, devices: Ints) -> Findin
     )
 
 
-def _link(snapshot: Snapshot, port: int, _: int) -> Finding:
+def _link(snapshot: Snapshot, port: int, interval_ns: int, _beside: int) -> Finding:
     fabric, wiring = snapshot.fabric, snapshot.wiring
     victims = _cut_off(snapshot, np.array([port]))
     ends = " to ".join(wiring.label(end) for end in wiring.ends(port))
@@ -200,7 +211,7 @@ def _link(snapshot: Snapshot, port: int, _: int) -> Finding:
         layer="fabric",
         severity="page" if victims else "warn",
         **on_link(wiring, port),
-        sample=_sample(snapshot, port),
+        sample=Sample(fabric.now_ns, interval_ns),
         summary=f"The link {ends} is down{rest if victims or len(siblings) else ''}.",
         action="Check its optics and cable. If this is planned work, add a silence.",
         evidence=measured(
@@ -218,9 +229,9 @@ def _link(snapshot: Snapshot, port: int, _: int) -> Finding:
     )
 
 
-def _host(snapshot: Snapshot, port: int, others: int, *more: int) -> Finding:
-    wiring, links = snapshot.wiring, [_link(snapshot, one, others) for one in (port, *more)]
-    nics, first = np.unique(wiring.peer_device[[port, *more]]).tolist(), links[0]
+def _host(snapshot: Snapshot, ports: list[int], links: list[Finding]) -> Finding:
+    wiring = snapshot.wiring
+    nics, first = sorted(set(wiring.peer_device[ports].tolist())), links[0]
     host = wiring.topology.devices["node"][nics[0]] if nics[1:] else wiring.devices[nics[0]]
     victims = tuple(dict.fromkeys(victim for link in links for victim in link.victims))
     cut_off = len(victims) >= len(wiring.layout.nodes.get(host, nics))
@@ -231,12 +242,12 @@ def _host(snapshot: Snapshot, port: int, others: int, *more: int) -> Finding:
         summary=f"{len(links)} links of {host} are down{', which cuts it off' if cut_off else ''}.",
         action=f"Check that {host} has power and has booted, then its NICs. If this is planned work, add a silence.",
         evidence=(Evidence(what=LINKS_DOWN, value=len(links), unit="count", normal=0, device=host),),
-        query=_query(snapshot, [port, *more][:10]),
+        query=_query(snapshot, ports[:10]),
         ports=frozenset().union(*(link.ports for link in links)),
         severity="page" if victims else "warn",
         victims=victims,
         devices=frozenset([host] if cut_off and nics[1:] else []),
-        weight=first.weight + len(more),
+        weight=first.weight + len(links) - 1,
         standing=all(link.standing for link in links),
         members=frozenset().union(*(link.members for link in links)),
     )

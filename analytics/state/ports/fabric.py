@@ -139,9 +139,9 @@ class Fabric:
 
     def version(self, port: int) -> int:
         """It changes whenever an end of the link has a new or newly stale sample."""
-        known = self._notable_ports
-        places = [at for end in self.wiring.ends(port) if end in known[(at := known.searchsorted(end)) : at + 1]]
-        return sum(self._notable.version[places].tolist()) if places else 0
+        known, places = self._notable_ports, self._notable_places
+        ends = [at for end in self.wiring.ends(port) if 0 <= (at := places.item(end)) < len(known) and known[at] == end]
+        return sum(map(self._notable.version.item, ends))
 
     def signal(self, name: str) -> Measure:
         """Any that is declared. Of queues, it is the highest among the lossless ones, or the sum of all for a load."""

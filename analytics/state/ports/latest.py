@@ -17,6 +17,7 @@ _SIGNALS, _FIRST_NORMAL = len(PORT_SIGNALS), ROW[NORMALS[0]]
 _COUNTS, _STATES = (np.array([one.over_time == how for one in PORT_SIGNALS]) for how in ("count", "state"))
 _ABNORMAL = np.array([one.abnormal_above for one in PORT_SIGNALS], np.float32)[:, None]
 _NEVER_NORMAL = np.array([not one.can_be_normal for one in PORT_SIGNALS])
+_EVERY_SIGNAL = np.arange(_SIGNALS)[:, None]
 _FEWEST_FORGOTTEN, _ABNORMAL_KEPT_NS = 1024, 2 * HOUR
 
 
@@ -29,8 +30,8 @@ class Arrived:
             rows["sampled_ns"].to_numpy(),
             rows["interval_ns"].to_numpy(),
         )
-        self.values: Reals = rows[_NAMES].to_numpy()
-        self.notable = self.values[:, ROW["level"]] > 0
+        self.values: Reals = rows[_NAMES].to_numpy().T
+        self.notable = self.values[ROW["level"]] > 0
 
 
 class Latest:
@@ -79,31 +80,36 @@ class Latest:
 
     def add(self, rows: Arrived, part: slice, now_ns: int, usual_ns: int) -> None:
         """`now_ns` is just after the previous snapshot."""
-        entries, times, given = rows.entries[part], rows.times[part], rows.values[part]
-        sample, signal = np.nonzero(~np.isnan(given[:, :_SIGNALS]))
-        newer = times[sample] > self.sampled_ns[signal, entries[sample]]
-        later, earlier = repeats(entries[sample] * _SIGNALS + signal)
-        newer[later[times[sample[later]] <= times[sample[earlier]]]] = False
-        sample, signal = sample[newer], signal[newer]
-        place, at_ns = (signal, entries[sample]), times[sample]
+        entries, times, given = rows.entries[part], rows.times[part], rows.values[:, part]
+        # Signal by signal, so that memory is walked in order.
+        signal, sample = np.nonzero(~np.isnan(given[:_SIGNALS]))
+        entry, at_ns = entries[sample], times[sample]
+        before_ns = self.sampled_ns[signal, entry]
+        newer, (later, earlier) = at_ns > before_ns, repeats(entry * _SIGNALS + signal)
+        newer[later[at_ns[later] <= at_ns[earlier]]] = False
+        if not newer.all():
+            signal, sample, entry, at_ns, before_ns = (one[newer] for one in (signal, sample, entry, at_ns, before_ns))
+        place = signal, entry
         # A signal keeps its own pace when it also comes in rows that are rarer.
         every_ns, known_ns = rows.intervals[part][sample], self.interval_ns[place]
-        keeps_pace = (known_ns > 0) & (2 * (at_ns - self.sampled_ns[place]) < every_ns)
+        keeps_pace = (known_ns > 0) & (2 * (at_ns - before_ns) < every_ns)
         every_ns = np.where(keeps_pace, np.minimum(known_ns, every_ns), np.where(every_ns > 0, every_ns, usual_ns))
         # Events add up until a snapshot has seen them.
-        adds, values = _COUNTS[signal], given[sample, signal]
-        self.values[place] = np.where(adds, np.where(self.heard_ns[place] >= now_ns, self.values[place], 0), values)
-        np.add.at(self.values, (signal[adds], place[1][adds]), values[adds])
-        heard_ns = np.maximum(at_ns, now_ns)
-        until_ns = np.where(_STATES[signal], AFTER_ALL, heard_ns + (FRESH_INTERVALS * every_ns).astype(np.int64))
-        self._clocks[:, *place] = at_ns, heard_ns, every_ns, until_ns
-        notable = rows.notable[part][sample] & (~_STATES[signal] | (values > _ABNORMAL[signal, 0]))
-        self.notable_until_ns[place[1][_STATES[signal] & (self.notable_until_ns[place[1]] == AFTER_ALL)]] = NEVER
-        np.maximum.at(self.notable_until_ns, place[1][notable], until_ns[notable])
-        # A state keeps its entry standing only while it is abnormal.
-        calm_state = _STATES[:, None] & ~(self.values[:_SIGNALS, entries] > _ABNORMAL)
-        self.stands_until_ns[entries] = np.where(calm_state, NEVER, self.fresh_until_ns[:, entries]).max(axis=0)
-        self._add_the_rest(entries, given[:, _SIGNALS:], np.unique(sample))
+        adds, values = np.flatnonzero(_COUNTS[signal]), given[signal, sample]
+        counts = signal[adds], entry[adds]
+        unseen = np.where(self.heard_ns[counts] >= now_ns, self.values[counts], 0)
+        self.values[place], self.values[counts] = values, unseen
+        np.add.at(self.values, counts, values[adds])
+        heard_ns, states = np.maximum(at_ns, now_ns), _STATES[signal]
+        until_ns = np.where(states, AFTER_ALL, heard_ns + (FRESH_INTERVALS * every_ns).astype(np.int64))
+        for clock, new in zip(self._clocks, (at_ns, heard_ns, every_ns, until_ns), strict=True):
+            clock[place] = new
+        notable = rows.notable[part][sample] & (~states | (values > _ABNORMAL[signal, 0]))
+        restated = entry[states]
+        self.notable_until_ns[restated[self.notable_until_ns[restated] == AFTER_ALL]] = NEVER
+        np.maximum.at(self.notable_until_ns, entry[notable], until_ns[notable])
+        self._follow_standing(entries)
+        self._add_the_rest(entries, given[_SIGNALS:], np.bincount(sample, minlength=len(entries)) > 0)
 
     def is_abnormal(self, entries: Ints) -> Mask:
         """By its last values, however old."""
@@ -122,11 +128,16 @@ class Latest:
         self.stands_until_ns, self.notable_until_ns = self.stands_until_ns[kept], self.notable_until_ns[kept]
         return kept
 
-    def _add_the_rest(self, entries: Ints, given: Reals, new: Ints) -> None:
-        sample, row = np.nonzero(~np.isnan(given[new]))
-        values, entry, row = given[new[sample], row], entries[new[sample]], row + _SIGNALS
+    def _follow_standing(self, entries: Ints) -> None:
+        """A state keeps its entry standing only while it is abnormal."""
+        until_ns = self.fresh_until_ns[_EVERY_SIGNAL, entries]
+        states = np.flatnonzero(_STATES)
+        until_ns[states] = np.where(self.values[states[:, None], entries] > _ABNORMAL[states], until_ns[states], NEVER)
+        self.stands_until_ns[entries] = until_ns.max(axis=0)
+
+    def _add_the_rest(self, entries: Ints, given: Reals, new: Mask) -> None:
+        row, sample = np.nonzero(~np.isnan(given) & new)
+        values, entry, row = given[row, sample], entries[sample], row + _SIGNALS
         before = self.values[row, entry]
-        stays = (self.in_a_fault[entry] & (row >= _FIRST_NORMAL) & (before == before)) | (row == ROW[SEEN_PFC]) & (
-            before > 0
-        )
-        self.values[row[~stays], entry[~stays]] = values[~stays]
+        is_normal, has_seen_pfc = (row >= _FIRST_NORMAL) & (before == before), (row == ROW[SEEN_PFC]) & (before > 0)
+        self.values[row, entry] = np.where((self.in_a_fault[entry] & is_normal) | has_seen_pfc, before, values)

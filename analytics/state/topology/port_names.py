@@ -42,10 +42,8 @@ class PortNames:
             topology.port_code,
             topology.port_names.to_list(),
         )
-        self._ports, self._devices, self._adjacency = KeyIndex(), KeyIndex(), topology.adjacency
-        self._ports.admit(topology.named_ports())
-        self._devices.admit(topology.devices["device",])
-        self._device_names = topology.devices["device"]
+        self._topology, self._adjacency, self._device_names = topology, topology.adjacency, topology.devices["device"]
+        self._devices, self._loose = KeyIndex.of(topology.devices["device",]), KeyIndex()
         self._asked: dict[tuple[str | None, str | None], int] = {}
 
     def __getitem__(self, port: int) -> PortName:
@@ -68,8 +66,10 @@ class PortNames:
         if isinstance(names, PortSet) and names.names is self:
             return names.ids
         # The same few are asked for at every snapshot.
-        if new := [name for name in names if name not in self._asked]:
-            self._asked.update(zip(new, self.find(pl.DataFrame(new, _NAMES, orient="row")).tolist(), strict=True))
+        new = {name: self._topology.find_port(*name) for name in names if name not in self._asked}
+        self._asked.update((name, port) for name, port in new.items() if port is not None)
+        if loose := [name for name, port in new.items() if port is None]:
+            self._asked.update(zip(loose, self.find(pl.DataFrame(loose, _NAMES, orient="row")).tolist(), strict=True))
         return np.array([self._asked[name] for name in names], np.int64)
 
     def known_ids(self, names: Collection[PortName]) -> Ints:
@@ -77,7 +77,11 @@ class PortNames:
         return ids[ids != ABSENT]
 
     def find(self, names: pl.DataFrame) -> Ints:
-        return self._ports.find(names["device", "port"].cast(pl.String))
+        ids = self._topology.port_ids(names)
+        if len(self._loose) and len(others := np.flatnonzero(ids == ABSENT)):
+            loose = self._loose.find(names["device", "port"][others].cast(pl.String))
+            ids[others] = np.where(loose == ABSENT, ABSENT, self._topology.n_ports + loose)
+        return ids
 
     def admit(self, names: pl.DataFrame) -> Ints:
         """The ids of these ports, some of which may be new."""
@@ -90,7 +94,7 @@ class PortNames:
             extended(self._code, size, codes),
         )
         self._port_names += new["port"].to_list()
-        self._ports.admit(new)
+        self._loose.admit(new)
         self._adjacency, self._asked = group_members(self.device, len(self.devices)), {}
         return self.find(names)
 
