@@ -42,8 +42,10 @@ class Latest:
         self.queue: Ints = np.empty(0, np.int64)
         self.values: Reals = np.empty((len(_NAMES), 0), np.float32)
         self._clocks: Ints = np.empty((4, _SIGNALS, 0), np.int64)
+        self._notable: Mask = np.empty((_SIGNALS, 0), np.bool_)
+        """Whether each value came in a sample that was abnormal or busy."""
         self.stands_until_ns, self.notable_until_ns = np.empty(0, np.int64), np.empty(0, np.int64)
-        """When the last of an entry's values grows stale, and the last that was abnormal or busy."""
+        """When the last of an entry's values grows stale, and the last that is notable."""
         self.in_a_fault: Mask = np.empty(0, np.bool_)
         """Its normal stays as it was before, whatever its worker has learnt since."""
 
@@ -75,7 +77,7 @@ class Latest:
             self.values, self._clocks = extended(self.values, size, np.nan), extended(self._clocks, size, NEVER)
             self.stands_until_ns = extended(self.stands_until_ns, size, NEVER)
             self.notable_until_ns = extended(self.notable_until_ns, size, NEVER)
-            self.in_a_fault = extended(self.in_a_fault, size, False)
+            self.in_a_fault, self._notable = (extended(one, size, False) for one in (self.in_a_fault, self._notable))
         return Arrived(rows, entries)
 
     def add(self, rows: Arrived, part: slice, now_ns: int, usual_ns: int) -> None:
@@ -95,19 +97,18 @@ class Latest:
         keeps_pace = (known_ns > 0) & (2 * (at_ns - before_ns) < every_ns)
         every_ns = np.where(keeps_pace, np.minimum(known_ns, every_ns), np.where(every_ns > 0, every_ns, usual_ns))
         # Events add up until a snapshot has seen them.
-        adds, values = np.flatnonzero(_COUNTS[signal]), given[signal, sample]
+        unseen, adds, values = self.heard_ns[place] >= now_ns, np.flatnonzero(_COUNTS[signal]), given[signal, sample]
         counts = signal[adds], entry[adds]
-        unseen = np.where(self.heard_ns[counts] >= now_ns, self.values[counts], 0)
-        self.values[place], self.values[counts] = values, unseen
+        so_far = np.where(unseen[adds], self.values[counts], 0)
+        self.values[place], self.values[counts] = values, so_far
         np.add.at(self.values, counts, values[adds])
-        heard_ns, states = np.maximum(at_ns, now_ns), _STATES[signal]
-        until_ns = np.where(states, AFTER_ALL, heard_ns + (FRESH_INTERVALS * every_ns).astype(np.int64))
+        self._notable[place] &= unseen
+        notable = np.flatnonzero(rows.notable[part][sample])
+        self._notable[signal[notable], entry[notable]] = True
+        heard_ns = np.maximum(at_ns, now_ns)
+        until_ns = np.where(_STATES[signal], AFTER_ALL, heard_ns + (FRESH_INTERVALS * every_ns).astype(np.int64))
         for clock, new in zip(self._clocks, (at_ns, heard_ns, every_ns, until_ns), strict=True):
             clock[place] = new
-        notable = rows.notable[part][sample] & (~states | (values > _ABNORMAL[signal, 0]))
-        restated = entry[states]
-        self.notable_until_ns[restated[self.notable_until_ns[restated] == AFTER_ALL]] = NEVER
-        np.maximum.at(self.notable_until_ns, entry[notable], until_ns[notable])
         self._follow_standing(entries)
         self._add_the_rest(entries, given[_SIGNALS:], np.bincount(sample, minlength=len(entries)) > 0)
 
@@ -125,6 +126,7 @@ class Latest:
         self._index.keep(kept)
         self.keys, self.queue, self.in_a_fault = self.keys.filter(kept), self.queue[kept], self.in_a_fault[kept]
         self.values, self._clocks = self.values[:, kept].copy(), self._clocks[..., kept].copy()
+        self._notable = self._notable[:, kept].copy()
         self.stands_until_ns, self.notable_until_ns = self.stands_until_ns[kept], self.notable_until_ns[kept]
         return kept
 
@@ -134,6 +136,7 @@ class Latest:
         states = np.flatnonzero(_STATES)
         until_ns[states] = np.where(self.values[states[:, None], entries] > _ABNORMAL[states], until_ns[states], NEVER)
         self.stands_until_ns[entries] = until_ns.max(axis=0)
+        self.notable_until_ns[entries] = np.where(self._notable[_EVERY_SIGNAL, entries], until_ns, NEVER).max(axis=0)
 
     def _add_the_rest(self, entries: Ints, given: Reals, new: Mask) -> None:
         row, sample = np.nonzero(~np.isnan(given) & new)

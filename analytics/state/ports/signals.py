@@ -111,7 +111,7 @@ class Signals:
 
     @cached_property
     def is_notable(self) -> Mask:
-        """Lately abnormal or busy, at either end."""
+        """Abnormal or busy at its latest sample, at either end."""
         own = (
             np.bincount(self._place, self.of.latest.notable_until_ns[self.entries] >= self.of.now_ns, len(self.ports))
             > 0
