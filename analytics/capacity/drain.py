@@ -14,8 +14,9 @@ import polars as pl
 from fabricscope.analytics.capacity.workload.placed import Placed, running_at
 from fabricscope.model.errors import InputError
 from fabricscope.model.islands import islands
+from fabricscope.model.keys import distinct
 from fabricscope.model.text import listed, plural
-from fabricscope.model.topology import Floats, Ints, Mask, Topology
+from fabricscope.model.topology import Floats, Ints, Mask, Topology, members_of
 
 _DETOURS_TRIED = 4
 # A port below this share of its line rate is in no job.
@@ -143,10 +144,13 @@ class _Drain:
         lost = island[topology.peer_device[self.ports[topology.port_device[self.ports] == host][0]]]
         if kept[lost]:
             return 0
-        (hosts, into), parted = self._attached(island, self._down), np.zeros(len(island), np.bool_)
-        parted[hosts[into == lost]] = True
-        parted[hosts[kept[into]]] = False
-        return int(parted.sum())
+        hosts = self._hosts_on(island == lost)
+        return int(np.count_nonzero(~np.isin(hosts, self._hosts_on(kept[island]))))
+
+    def _hosts_on(self, switches: Mask) -> Ints:
+        topology = self._topology
+        beyond = topology.peer_device[self._live(members_of(topology.adjacency, np.flatnonzero(switches)))]
+        return distinct(beyond[topology.is_host[beyond]])
 
     def hosts_parted(self, islands_now: Callable[[Mask], Ints]) -> int:
         """How many fewer hosts the largest island of switches joins afterwards."""
@@ -158,15 +162,11 @@ class _Drain:
         return joined - self._most_joined(islands(topology.port_device, topology.is_host, after), after)
 
     def _most_joined(self, island: Ints, down: Mask) -> int:
-        hosts, into = self._attached(island, down)
-        pairs = pl.Series(hosts * len(island) + into).unique().to_numpy()
-        return int(np.bincount(pairs % len(island)).max(initial=0))
-
-    def _attached(self, island: Ints, down: Mask) -> tuple[Ints, Ints]:
-        """For each live link of a host: the host, and the island that it leads into."""
-        ports = np.flatnonzero(self._topology.is_host[self._topology.port_device] & ~down)
+        topology = self._topology
+        ports = np.flatnonzero(topology.is_host[topology.port_device] & ~down)
         ports = ports[~down[ports ^ 1]]
-        return self._topology.port_device[ports].astype(np.int64), island[self._topology.peer_device[ports]]
+        pairs = distinct(topology.port_device[ports] * len(island) + island[topology.peer_device[ports]])
+        return int(np.bincount(pairs % len(island)).max(initial=0))
 
     def _has_detour(self, port: int) -> bool:
         """Whether a link between switches has a short way round. Nearly all do, and that saves walking the fabric."""

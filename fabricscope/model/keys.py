@@ -124,6 +124,13 @@ def by_group(group: Ints) -> tuple[Ints, Ints]:
     return packed >> 32, packed & 0xFFFFFFFF
 
 
+def place_of(ids: Ints, size: int) -> NDArray[np.int32]:
+    """By id, its place among these. That of any other id is whatever the memory held."""
+    places = np.empty(size, np.int32)
+    places[ids] = np.arange(len(ids))
+    return places
+
+
 def distinct(ids: Ints) -> Ints:
     """In rising order. It is several times as quick as `np.unique`."""
     ids = np.sort(ids)

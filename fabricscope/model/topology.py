@@ -187,6 +187,13 @@ def group_members(group: Ints, n_groups: int) -> tuple[Ints, Ints]:
     return starts, by_group(group)[1]
 
 
+def members_of(grouped: tuple[Ints, Ints], groups: Ints) -> Ints:
+    """Group by group, from what `group_members` gave."""
+    starts, members = grouped
+    counts = starts[groups + 1] - starts[groups]
+    return members[np.arange(counts.sum()) + np.repeat(starts[groups] - np.cumsum(counts) + counts, counts)]
+
+
 def numbered_names(*columns: pl.Series) -> tuple[pl.Series, Ints]:
     """The distinct names in order of appearance, and the place of each among them. Columns are read row by row."""
     names = pl.concat(columns).gather(np.arange(sum(map(len, columns))).reshape(len(columns), -1).T.ravel())

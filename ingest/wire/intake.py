@@ -30,7 +30,7 @@ TOPOLOGY = (LINKS.name, DEVICES.name)
 # Only its end shows that a partition is silent, so ends are asked for more often while rows wait.
 _ASK_FOR_ENDS_NS, _ASK_URGENTLY_NS = 150 * MS, 40 * MS
 # A batch has a fixed cost from here to the correlator, which evaluates on a grid of event time. So are these steps.
-_STEP_NS = 500 * MS
+_STEP_NS = 250 * MS
 # A partition with more than its part of these rows waiting for the others is not read for now.
 _MOST_WAITING_ROWS = 2_000_000
 _POLL_BYTES = 2**21

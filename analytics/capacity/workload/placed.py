@@ -31,7 +31,8 @@ class Placed:
     def of(cls, topology: Topology, ranks: pl.DataFrame) -> "Placed":
         """From rows of `job`, `rank`, `host` and `port`. A host may be a server, which stands for all its NICs."""
         ranks = ranks.drop_nulls(["job", "host"]).group_by("job", "host", "port").agg(pl.min("rank"))
-        devices = topology.devices.with_row_index("id").filter(pl.col("role") == "host")
+        used = pl.any_horizontal(pl.col("device", "node").is_in(ranks["host"].implode()))
+        devices = topology.devices["device", "node"].with_row_index("id").filter(used & pl.Series(topology.is_host))
         servers = devices.filter(pl.col("node") != pl.col("device")).select("id", host="node")
         hosts = pl.concat([devices.select("id", host="device"), servers]).cast({"id": pl.Int64})
         ranks, (starts, ports) = ranks.join(hosts, on="host"), topology.adjacency

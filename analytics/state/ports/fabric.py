@@ -16,7 +16,7 @@ from fabricscope.analytics.state.ports.measures import Measures
 from fabricscope.analytics.state.ports.signals import Sources
 from fabricscope.ingest.counters.series import NEVER
 from fabricscope.ingest.wire.digest_tables import LOADS, PORT_SIGNALS, PORT_TABLES
-from fabricscope.model.keys import ABSENT, distinct
+from fabricscope.model.keys import ABSENT, distinct, place_of
 from fabricscope.model.topology import Ints, Mask
 from fabricscope.model.units import MINUTE, SECOND
 
@@ -104,10 +104,7 @@ class Fabric:
 
     @cached_property
     def _notable_places(self) -> NDArray[np.int32]:
-        """By port, its place in `_notable_ports`. That of any other port is left as it happens to be."""
-        places = np.empty(len(self.wiring), np.int32)
-        places[self._notable_ports] = np.arange(len(self._notable_ports))
-        return places
+        return place_of(self._notable_ports, len(self.wiring))
 
     def _measures(self, ports: Ints) -> Measures:
         ports = distinct(self.wiring.with_peers(ports))
@@ -230,7 +227,7 @@ class Fabric:
         latest, ends = self._of.latest, self.wiring.ends(port)
         entries = np.flatnonzero((self._of.port == ends[0]) | (self._of.port == ends[-1]))
         if latest.is_abnormal(entries).any():
-            return int(latest.sampled_ns[:, entries].max())
+            return int(latest.newest_ns[entries].max())
         return int(self.devices.sampled_ns[self.wiring.device[ends]].max())
 
     @cached_property

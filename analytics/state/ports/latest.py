@@ -44,8 +44,7 @@ class Latest:
         self._clocks: Ints = np.empty((4, _SIGNALS, 0), np.int64)
         self._notable: Mask = np.empty((_SIGNALS, 0), np.bool_)
         """Whether each value came in a sample that was abnormal or busy."""
-        self.stands_until_ns, self.notable_until_ns = np.empty(0, np.int64), np.empty(0, np.int64)
-        """When the last of an entry's values grows stale, and the last that is notable."""
+        self._overall: Ints = np.empty((3, 0), np.int64)
         self.in_a_fault: Mask = np.empty(0, np.bool_)
         """Its normal stays as it was before, whatever its worker has learnt since."""
 
@@ -68,6 +67,20 @@ class Latest:
     def fresh_until_ns(self) -> Ints:
         return self._clocks[3]
 
+    @property
+    def newest_ns(self) -> Ints:
+        """When each entry was last sampled."""
+        return self._overall[0]
+
+    @property
+    def stands_until_ns(self) -> Ints:
+        """When the last of each entry's values grows stale."""
+        return self._overall[1]
+
+    @property
+    def notable_until_ns(self) -> Ints:
+        return self._overall[2]
+
     def admit(self, rows: pl.DataFrame) -> Arrived:
         keys = rows["device", "port", "queue"]
         entries, firsts = self._index.admit(keys)
@@ -75,8 +88,7 @@ class Latest:
             self.keys, size = self.keys.vstack(keys[firsts]).rechunk(), len(self._index)
             self.queue = extended(self.queue, size, filled(keys["queue"], ABSENT)[firsts])
             self.values, self._clocks = extended(self.values, size, np.nan), extended(self._clocks, size, NEVER)
-            self.stands_until_ns = extended(self.stands_until_ns, size, NEVER)
-            self.notable_until_ns = extended(self.notable_until_ns, size, NEVER)
+            self._overall = extended(self._overall, size, NEVER)
             self.in_a_fault, self._notable = (extended(one, size, False) for one in (self.in_a_fault, self._notable))
         return Arrived(rows, entries)
 
@@ -109,6 +121,7 @@ class Latest:
         until_ns = np.where(_STATES[signal], AFTER_ALL, heard_ns + (FRESH_INTERVALS * every_ns).astype(np.int64))
         for clock, new in zip(self._clocks, (at_ns, heard_ns, every_ns, until_ns), strict=True):
             clock[place] = new
+        np.maximum.at(self.newest_ns, entry, at_ns)
         self._follow_standing(entries)
         self._add_the_rest(entries, given[_SIGNALS:], np.bincount(sample, minlength=len(entries)) > 0)
 
@@ -126,8 +139,7 @@ class Latest:
         self._index.keep(kept)
         self.keys, self.queue, self.in_a_fault = self.keys.filter(kept), self.queue[kept], self.in_a_fault[kept]
         self.values, self._clocks = self.values[:, kept].copy(), self._clocks[..., kept].copy()
-        self._notable = self._notable[:, kept].copy()
-        self.stands_until_ns, self.notable_until_ns = self.stands_until_ns[kept], self.notable_until_ns[kept]
+        self._notable, self._overall = self._notable[:, kept].copy(), self._overall[:, kept].copy()
         return kept
 
     def _follow_standing(self, entries: Ints) -> None:

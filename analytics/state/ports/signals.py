@@ -12,7 +12,7 @@ from fabricscope.analytics.state.ports.links import Links
 from fabricscope.analytics.state.topology.wiring import Wiring
 from fabricscope.ingest.counters.series import NEVER
 from fabricscope.ingest.wire.digest_tables import BIT_OF, FRESH_INTERVALS, LOADS, PORT_SIGNALS
-from fabricscope.model.keys import ABSENT
+from fabricscope.model.keys import ABSENT, place_of
 from fabricscope.model.topology import Ints, Mask
 
 _SIGNALS = {one.name: one for one in PORT_SIGNALS}
@@ -44,7 +44,10 @@ class Signals:
 
     def __init__(self, sources: Sources, ports: Ints, entries: Ints, queue: int | None = None) -> None:
         self.of, self.ports, self.entries, wiring = sources, ports, entries, sources.wiring
-        self._place, self._devices = ports.searchsorted(sources.port[entries]), wiring.device[ports]
+        self._place, self._devices = (
+            place_of(ports, len(wiring)).take(sources.port[entries]).astype(np.int64),
+            wiring.device[ports],
+        )
         queues = sources.latest.queue[entries]
         self._lossless = (queues == ABSENT) | (sources.lossless[entries] if queue is None else queues == queue)
         self._cabled = wiring.cabled[ports]
@@ -122,7 +125,7 @@ class Signals:
     def sampled_ns(self) -> Ints:
         """Of the newest sample that was sent."""
         found = np.full(len(self.ports), NEVER)
-        np.maximum.at(found, self._place, self.of.latest.sampled_ns[:, self.entries].max(axis=0, initial=NEVER))
+        np.maximum.at(found, self._place, self.of.latest.newest_ns.take(self.entries))
         return found
 
     @cached_property

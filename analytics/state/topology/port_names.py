@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from fabricscope.model.keys import ABSENT, KeyIndex, extended
-from fabricscope.model.topology import Ints, Topology, group_members
+from fabricscope.model.topology import Ints, Topology, group_members, members_of
 
 PortName = tuple[str, str]
 _NAMES = pl.Schema({"device": pl.String, "port": pl.String})
@@ -116,8 +116,7 @@ class PortNames:
 
     def ports_on(self, devices: Ints) -> Ints:
         """Device by device."""
-        (starts, ports), counts = self._adjacency, self.count_on(devices)
-        return ports[np.arange(counts.sum()) + np.repeat(starts[devices] - np.cumsum(counts) + counts, counts)]
+        return members_of(self._adjacency, devices)
 
     def count_on(self, devices: Ints) -> Ints:
         return self._adjacency[0][devices + 1] - self._adjacency[0][devices]
