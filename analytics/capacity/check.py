@@ -39,9 +39,8 @@ def check(store: Store, settings: CapacitySettings, before: Outlook, news: Seque
         if tuning and (bursts := measure_burstiness(store, topology, *window)):
             factor = settings.drift_factor * (_CLEARS_AT if ECN_DRIFT in before.advisories else 1)
             advisories[ECN_DRIFT] = drift(tuning, bursts, factor)
-        ranking = _study(store, topology, window, settings, news).rank()
-        limit, worst = settings.max_utilization, ranking.worst_failure
-        utilization = ranking.bounds.figure(limit)
+        ranking = _study(store, topology, window, settings, news).rank(limit := settings.max_utilization)
+        utilization, worst = ranking.bounds.figure(limit), ranking.worst_failure
         advisories[N1_HEADROOM] = _headroom(ranking, utilization, limit, N1_HEADROOM in before.advisories)
         if utilization is None:
             advisories[N1_UNKNOWN] = (

@@ -107,17 +107,21 @@ class Study:
             lambda one: Load.of(load.fabric, one.demand, one.routing, one.fabric_only, self.now).utilization,
         )
 
-    def rank(self) -> Ranking:
+    def rank(self, limit: float = math.inf) -> Ranking:
+        """If even the least that the demand may be takes a link over `limit`, the most is not worked out."""
         ranking = Ranking.of(self.now)
-        return replace(ranking, doubted=self._bounds(ranking.n1_utilization, lambda one: n1_utilization(one.now)))
+        doubted = self._bounds(ranking.n1_utilization, lambda one: n1_utilization(one.now), limit)
+        return replace(ranking, doubted=doubted)
 
-    def _bounds(self, estimated: float, figure: Callable[["Study"], float]) -> Bounds:
+    def _bounds(self, estimated: float, figure: Callable[["Study"], float], limit: float = math.inf) -> Bounds:
         def under(demand: Demand) -> float:
             return estimated if demand is self.demand else figure(replace(self, demand=demand))
 
         if (doubt := self.doubt) is None:
             return Bounds(estimated, estimated)
-        return Bounds(under(doubt.least), math.inf if doubt.most is None else under(doubt.most), doubt.reason)
+        least = under(doubt.least)
+        most = math.inf if doubt.most is None or round(least, 2) > limit else under(doubt.most)
+        return Bounds(least, most, doubt.reason)
 
 
 def current_fabric(

@@ -1,6 +1,7 @@
 """Continuous validation for the running service: N+1 headroom, and drift since ECN was tuned, at a bounded cost."""
 
 import logging
+import math
 import os
 import signal
 import subprocess
@@ -9,7 +10,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import polars as pl
 
@@ -29,6 +30,9 @@ _REST = 9
 _COMPILING_S = 60
 # About what a check takes. The watch rests before the first too, while the service has most to do.
 _SECONDS_TO_START, _SECONDS_A_PORT = 0.5, 4e-6
+# Even at the lowest priority, a process keeps a core for milliseconds each time that an alert's thread wants it. So the
+# long check of a large fabric gets only idle cores, unless those leave it unfinished for many times its usual length.
+_LARGE_PORTS, _STARVED_AFTER = 1_000_000, 10
 CHECK = sys.executable, "-P", "-m", "fabricscope.analytics.capacity.check"
 # Polars and Arrow each keep freed memory for a while, which the other then cannot use.
 FREE_AT_ONCE = {"_RJEM_MALLOC_CONF": "dirty_decay_ms:0,muzzy_decay_ms:0", "MIMALLOC_PURGE_DELAY": "0"}
@@ -49,6 +53,11 @@ class _Apart:
             self.process = subprocess.Popen(
                 CHECK, stdin=question, stdout=self._answer, stderr=self._errors, env=os.environ | FREE_AT_ONCE
             )
+
+    def keep_to_idle_cores(self) -> None:
+        if sys.platform == "linux":
+            with suppress(OSError):
+                os.sched_setscheduler(self.process.pid, os.SCHED_IDLE, os.sched_param(0))
 
     def answer(self) -> Answer:
         with self._answer as answer, self._errors as errors:
@@ -91,6 +100,7 @@ class CapacityWatch:
         self._apart: _Apart | None = None
         self._holding, self._changes = ExitStack(), LinkChanges(settings.interval / SECOND, store.version(LINKS.name))
         self._first, self._routine, self._excused_s = True, False, _COMPILING_S
+        self._starved_at = math.inf
 
     def check(self, broken: pl.DataFrame | None = WHOLE) -> Outlook:
         """Cheap to call often: it works only when it is due and something has changed. Unknown stays None.
@@ -100,19 +110,21 @@ class CapacityWatch:
         if not self._settings.enabled:
             return self._outlook
         if (apart := self._apart) and apart.process.poll() is not None:
-            self._apart = None
+            self._apart, self._starved_at = None, math.inf
             self._holding.close()
             self._conclude(apart.answer)
         if broken is None:
             return self._outlook
         now = self._clock()
         changed = self._changes.follow(broken, self._store.version(LINKS.name), now)
-        if (urgent := changed and now >= self._ended + self._settings.interval / SECOND) and self._routine:
+        urgent, starved = changed and now >= self._ended + self._settings.interval / SECOND, now >= self._starved_at
+        if (urgent and self._routine) or starved:
             self.close()
+            urgent, self._starved_at = True, math.inf
         if not self._apart and (urgent or now >= self._due):
             versions = [self._store.version(table.name) for table in (LINKS, DEVICES, PORTS, QUEUES)]
             if urgent or versions != self._versions:
-                self._begin(versions, urgent)
+                self._begin(versions, urgent, starved)
         return self._outlook
 
     def close(self) -> None:
@@ -121,10 +133,11 @@ class CapacityWatch:
         self._apart = None
         self._holding.close()
 
-    def _begin(self, versions: list[int | None], urgent: bool) -> None:
+    def _begin(self, versions: list[int | None], urgent: bool, starved: bool) -> None:
         files, settings = self._store.tables[LINKS.name].files(), self._settings
         ports = 2 * int(files["num_records"].sum()) if files.height else 0
-        self._started, self._due = self._clock(), self._created + _REST * (_SECONDS_TO_START + _SECONDS_A_PORT * ports)
+        usual_s = _SECONDS_TO_START + _SECONDS_A_PORT * ports
+        self._started, self._due = self._clock(), self._created + _REST * usual_s
         if not ports or not any(map(self._has_two_polls, (PORTS.name, QUEUES.name))):
             self._conclude(Answer)
         elif ports > settings.max_ports:
@@ -142,6 +155,9 @@ class CapacityWatch:
                 store, news = self._store.location, self._changes.take_news()
                 self._apart = _Apart(Request(store=store, settings=settings, before=self._outlook, news=news))
                 self._holding, self._versions = holding.pop_all(), versions
+            if ports > _LARGE_PORTS and not starved:
+                self._apart.keep_to_idle_cores()
+                self._starved_at = self._started + _STARVED_AFTER * usual_s
             # To the first check every broken link is news, though it may have been so for weeks.
             self._routine, self._first = self._first or not urgent, False
 

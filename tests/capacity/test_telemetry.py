@@ -1,9 +1,12 @@
 """Demand from a store, and the watch that the service keeps on it."""
 
 import itertools
+import os
+import sys
 import threading
 import time
 from contextlib import suppress
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -250,6 +253,32 @@ def test_a_change_of_links_is_checked_once_it_has_settled_and_ends_a_routine_che
         watch.check(pl.DataFrame(broken, WHOLE.schema, orient="row"))
     assert started == [(5, []), (18, two), (43, [*one, ("leaf0", "p6", None)])]
     assert stopped == [18]
+
+
+def test_a_large_check_keeps_to_idle_cores_unless_it_starves_there(tmp_path, monkeypatch):
+    def check(request):
+        started.append([began := clock.now])
+        process = SimpleNamespace(poll=lambda: 0 if began >= 10 and clock.now > began + 1 else None)
+        idle = partial(started[-1].append, "idle")
+        return SimpleNamespace(process=process, answer=Answer, stop=list, keep_to_idle_cores=idle)
+
+    clock, started = Clock(), []
+    monkeypatch.setattr("fabricscope.analytics.capacity.watch._Apart", check)
+    monkeypatch.setattr("fabricscope.analytics.capacity.watch._LARGE_PORTS", 10)
+    watch = CapacityWatch(record(tmp_path, ring(range(16), 100)), CapacitySettings(), clock)
+    for clock.now in range(60):
+        watch.check(WHOLE if clock.now < 30 else pl.DataFrame([("leaf0", "p5", 0.0)], WHOLE.schema, orient="row"))
+    assert started == [[5, "idle"], [11], [35, "idle"]]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the policy")
+def test_the_process_of_a_large_check_is_scheduled_as_idle(tmp_path, monkeypatch):
+    monkeypatch.setattr("fabricscope.analytics.capacity.watch._LARGE_PORTS", 10)
+    watch = CapacityWatch(record(tmp_path, ring(range(16), 100)), CapacitySettings(), clock := Clock())
+    clock.now += 5
+    watch.check()
+    assert os.sched_getscheduler(watch._apart.process.pid) == os.SCHED_IDLE
+    watch.close()
 
 
 def test_a_check_warns_while_headroom_is_gone(tmp_path):
