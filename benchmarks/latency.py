@@ -34,6 +34,8 @@ from fabricscope.model.units import MS, SECOND
 
 STEP_NS, TARGET_P99_S = 100 * MS, 2
 _SETTLE_S = 5
+# Measuring the processes at every step would take several percent of a core from them.
+_STEPS_A_SAMPLE = 5
 
 Messages = list[tuple[Partition, bytes]]
 
@@ -79,7 +81,8 @@ class Feed:
                 sent_at.append(time.monotonic())
                 for partition, value in messages:
                     producer.send(partition, value)
-                running.sample()
+                if step % _STEPS_A_SAMPLE == 0:
+                    running.sample()
             producer.flush()
         return began, sent_at
 

@@ -1,5 +1,6 @@
 """From names to dense integer ids, so that everything after one look-up works on arrays."""
 
+import math
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,6 +16,8 @@ NAME = pl.Categorical(pl.Categories("devices and ports"))
 # Polars starts its codes afresh once no column has them, so this one stays.
 _CODES = pl.Series(dtype=NAME)
 _SLOTS_A_KEY = 2.5
+# So large an array gets pages of its own, and those of its spare room take no memory.
+_OWN_PAGES_FROM_BYTES = 2**24
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -40,6 +43,16 @@ class KeyIndex:
     def find(self, keys: pl.DataFrame) -> Ints:
         """The id of each row, or ABSENT."""
         return self._find(_hashes(keys))
+
+    def find_names(self, names: pl.Series) -> Ints:
+        """In an index of one column of text. Each name of a `NAME` is looked up only once."""
+        if names.dtype != NAME or names.is_empty():
+            return self.find(names.cast(pl.String).to_frame())
+        codes = names.to_physical().to_numpy().astype(np.int64)
+        example = place_of(codes, codes.max() + 1).take(codes)
+        ids, rows = np.empty_like(codes), np.flatnonzero(example == np.arange(len(codes)))
+        ids[rows] = self.find(names[rows].cast(pl.String).to_frame())
+        return ids.take(example)
 
     def admit(self, keys: pl.DataFrame) -> tuple[Ints, Ints]:
         """The id of each row, and the first row of each key that is new."""
@@ -106,12 +119,13 @@ def _hashes(keys: pl.DataFrame) -> Ints:
 
 
 def extended(array: NDArray[Scalar], size: int, fill: Any) -> NDArray[Scalar]:
-    """`array` with `size` entries along its last axis. It keeps room for a quarter more."""
+    """`array` with `size` entries along its last axis. It keeps room for more."""
     used, room = array.shape[-1], array.base
     if used >= size:
         return array
     if not isinstance(room, np.ndarray) or room.dtype != array.dtype or room.shape[-1] < size:
-        room = np.empty((*array.shape[:-1], size + size // 4), array.dtype)
+        large = size * array.itemsize * math.prod(array.shape[:-1]) >= _OWN_PAGES_FROM_BYTES
+        room = np.empty((*array.shape[:-1], size + (size if large else size // 4)), array.dtype)
         room[..., :used] = array
     room[..., used:size] = fill
     return room[..., :size]

@@ -144,7 +144,7 @@ class Topology:
         if not self.n_ports:
             return np.full(names.height, ABSENT)
         (keys, ports), (devices, codes) = self._by_name, self._numbers
-        device, code = devices.find(names["device",].cast(pl.String)), codes.find(names["port",].cast(pl.String))
+        device, code = devices.find_names(names["device"]), codes.find_names(names["port"])
         at = keys.searchsorted(wanted := device * len(self.port_names) + code).clip(max=len(keys) - 1)
         return np.where((keys[at] == wanted) & (code != ABSENT), ports[at], np.int64(ABSENT))
 

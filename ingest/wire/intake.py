@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from fabricscope.ingest.event_time.clock_offsets import Offsets
 from fabricscope.ingest.event_time.clocks import Clocks
 from fabricscope.ingest.event_time.times import AFTER_ALL, BEFORE_ALL, event_times
-from fabricscope.ingest.event_time.watermark import Source, Waiting, Watermark, batch_of
+from fabricscope.ingest.event_time.watermark import Source, Waiting, Watermark, batch_of, time_of_rows
 from fabricscope.ingest.kafka.base import Message, Partition, Transport
 from fabricscope.ingest.store import Store
 from fabricscope.ingest.validation.rows import rejects_frame
@@ -30,7 +30,9 @@ TOPOLOGY = (LINKS.name, DEVICES.name)
 # Only its end shows that a partition is silent, so ends are asked for more often while rows wait.
 _ASK_FOR_ENDS_NS, _ASK_URGENTLY_NS = 150 * MS, 40 * MS
 # A batch has a fixed cost from here to the correlator, which evaluates on a grid of event time. So are these steps.
-_STEP_NS = 250 * MS
+_STEP_NS = 500 * MS
+# So many rows go on sooner, which leaves less to do between the end of a step and its alerts.
+_STEP_ROWS = 120_000
 # A partition with more than its part of these rows waiting for the others is not read for now.
 _MOST_WAITING_ROWS = 2_000_000
 _POLL_BYTES = 2**21
@@ -236,7 +238,12 @@ class Intake:
 
     def _step(self, watermark_ns: int, newest_ns: int) -> None:
         now_ns, crossed = time.monotonic_ns(), watermark_ns // _STEP_NS > self.through_ns // _STEP_NS
-        if crossed or watermark_ns >= newest_ns or now_ns - self._stepped_ns > 3 * _STEP_NS // 2:
+        waiting = [one for source in self._sources.values() for one in source.waiting]
+        if (
+            crossed
+            or watermark_ns >= min(newest_ns, time_of_rows(waiting, _STEP_ROWS))
+            or now_ns - self._stepped_ns > 3 * _STEP_NS // 2
+        ):
             self.through_ns, self._stepped_ns = watermark_ns, now_ns
 
     def _follow_backlog(self) -> None:

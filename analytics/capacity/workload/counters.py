@@ -9,8 +9,8 @@ import numpy as np
 import polars as pl
 
 from fabricscope.ingest.store import Store
-from fabricscope.ingest.store.delta.table import field
-from fabricscope.model.keys import ABSENT
+from fabricscope.model.keys import ABSENT, NAME
+from fabricscope.model.schema import INTEGER
 from fabricscope.model.tables import PORTS, QUEUES
 from fabricscope.model.topology import Floats, Ints, Mask, Topology
 
@@ -123,7 +123,10 @@ def _samples(
     store: Store, table: str, topology: Topology, window: Window, columns: list[str]
 ) -> Iterator[tuple[Ints, pl.DataFrame]]:
     """The rows of cabled ports, with the port of each."""
-    inside = (field("ts_ns") >= window[0]) & (field("ts_ns") <= window[1])
-    for rows in store.tables[table].scan(inside, ["device", "port", *columns]):
-        ports = topology.port_ids(rows)
-        yield ports[ports != ABSENT], rows[columns].filter(ports != ABSENT)
+    folder = store.tables[table]
+    schema = {"ts_ns": INTEGER, "device": NAME, "port": NAME} | {name: folder.table.schema[name] for name in columns}
+    with folder.explained():
+        for rows in folder.row_groups(folder.listing().near(*window)["path"], pl.Schema(schema)):
+            inside = rows.filter(pl.col("ts_ns").is_between(*window))
+            ports = topology.port_ids(inside)
+            yield ports[ports != ABSENT], inside[columns].filter(ports != ABSENT)

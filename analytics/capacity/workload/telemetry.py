@@ -126,8 +126,10 @@ def link_states(store: Store, topology: Topology) -> tuple[Floats, Mask]:
     return of_ports(store, topology, (end_ns - DEFAULT_WINDOW_NS, end_ns))[1][:2]
 
 
-def query_window(store: Store, table: str, time: str, start_ns: int, end_ns: int, query: str) -> pl.DataFrame:
-    """The result of `query` over `samples`: the rows of a table in that time."""
+def query_window(
+    store: Store, table: str, time: str, start_ns: int, end_ns: int, query: str, **frames: pl.DataFrame
+) -> pl.DataFrame:
+    """The result of `query` over `samples`, the rows of a table in that time, and over the `frames`."""
     folder = store.tables[table]
     window = folder.dataset(start_ns, end_ns).filter((ds.field(time) >= start_ns) & (ds.field(time) <= end_ns))
     with (
@@ -135,7 +137,8 @@ def query_window(store: Store, table: str, time: str, start_ns: int, end_ns: int
         TemporaryDirectory() as spill,
         duckdb.connect(config={"threads": 1, "memory_limit": "1GB", "temp_directory": spill}) as connection,
     ):
-        connection.register("samples", window)
+        for name, rows in {"samples": window, **frames}.items():
+            connection.register(name, rows)
         return connection.sql(query).pl()
 
 
@@ -145,12 +148,12 @@ def _placement(
     """A host that served several jobs counts for the last. Ranks may name a server, which stands for all its NICs."""
     during = (pl.col("start_ns") <= end_ns).fill_null(True) & (pl.col("end_ns") > start_ns).fill_null(True)
     placement = store.read(PLACEMENT.name).drop_nulls("host")
-    query = """SELECT job, rank, arg_max(host, start_ns) AS host, NULL::VARCHAR AS port FROM samples
-               WHERE host IS NOT NULL GROUP BY job, rank ORDER BY max(start_ns), job, rank"""
     listed = placement.filter(during).sort("start_ns", "job", "rank")
     # The timings place the jobs that `placement` leaves out.
-    timed = query_window(store, COLLECTIVES.name, "start_ns", start_ns, end_ns, query)
-    timed = timed.join(listed, on="job", how="anti", maintain_order="left")
+    query = """SELECT job, rank, arg_max(host, start_ns) AS host, NULL::VARCHAR AS port
+               FROM samples ANTI JOIN placed USING (job)
+               WHERE host IS NOT NULL GROUP BY job, rank ORDER BY max(start_ns), job, rank"""
+    timed = query_window(store, COLLECTIVES.name, "start_ns", start_ns, end_ns, query, placed=listed["job",].unique())
     running = running_at(placement, end_ns).select(timed.columns)
     ranks = pl.concat([timed, running])
     placed = pl.concat([timed, listed.select(timed.columns)]).unique("host", keep="last")

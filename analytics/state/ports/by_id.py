@@ -1,5 +1,7 @@
 """Arrays with an entry for each port or device, which grow as more report and follow them to a new topology."""
 
+import mmap
+
 import numpy as np
 
 from fabricscope.model.keys import extended
@@ -22,9 +24,8 @@ class ById:
 
     def grow(self, size: int) -> None:
         for name, first in self._at_first.items() if size > self._size else ():
-            # Zeros take no memory until they are written.
             fresh = not self._size and not first
-            setattr(self, name, np.zeros(size, first.dtype) if fresh else extended(getattr(self, name), size, first))
+            setattr(self, name, _untouched(size, first.dtype) if fresh else extended(getattr(self, name), size, first))
         self._size = max(size, self._size)
 
     def move(self, new_ids: Ints, size: int) -> None:
@@ -35,3 +36,8 @@ class ById:
         for name, values in old.items():
             kept = np.flatnonzero((new_ids[: len(values)] >= 0) & (values != self._at_first[name]))
             getattr(self, name)[new_ids[kept]] = values[kept]
+
+
+def _untouched(size: int, dtype: np.dtype) -> np.ndarray:
+    """Zeros that take no memory until they are written. NumPy's own come from used memory, or in huge pages."""
+    return np.frombuffer(mmap.mmap(-1, size * dtype.itemsize, mmap.MAP_PRIVATE), dtype)

@@ -14,7 +14,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fabricscope.ingest.counters.names import dictionaries_of
+from fabricscope.ingest.counters.names import dictionaries_of, names_of
 from fabricscope.ingest.store.delta import encodings
 from fabricscope.model.keys import NAME
 from fabricscope.model.schema import INTEGER, TEXT, Table
@@ -58,6 +58,17 @@ def read_parquet(
         rows = pl.DataFrame(pa.Table.from_batches(kept))
     absent = [pl.lit(None).alias(name) for name in wanted if name not in present]
     return rows.with_columns(absent).select(pl.col(name).cast(dtype) for name, dtype in wanted.items())
+
+
+def read_row_groups(source: pa.NativeFile, schema: pl.Schema) -> Iterator[pl.DataFrame]:
+    """On the caller's thread. Text that is wanted as a `NAME` is looked up once a name, not once a row."""
+    footer = pq.read_metadata(source)
+    present = [name for name in footer.schema.to_arrow_schema().names if name in schema]
+    coded = [name for name in present if schema[name] == NAME]
+    parquet = pq.ParquetFile(source, metadata=footer, pre_buffer=True, read_dictionary=coded)
+    for number in range(parquet.num_row_groups):
+        group = parquet.read_row_group(number, present, use_threads=False)
+        yield pl.DataFrame([_column(group, name, dtype) for name, dtype in schema.items()])
 
 
 def in_batches(frames: Iterable[pl.DataFrame], least_rows: int) -> Iterator[pl.DataFrame]:
@@ -108,3 +119,11 @@ def _statistics(table: Table, columns: list[pl.Series], height: int) -> str:
             lowest[column.name], highest[column.name] = column.min(), column.max()
     statistics = {"numRecords": height, "minValues": lowest, "maxValues": highest, "nullCount": nulls}
     return json.dumps(statistics, separators=(",", ":"))
+
+
+def _column(rows: pa.Table, name: str, dtype: pl.DataType) -> pl.Series:
+    if name not in rows.column_names:
+        return pl.Series(name, dtype=dtype).clear(rows.num_rows)
+    if dtype == NAME:
+        return names_of(rows[name].combine_chunks()).alias(name)
+    return pl.Series(name, rows[name]).cast(dtype)

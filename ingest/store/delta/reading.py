@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -13,7 +13,13 @@ import pyarrow as pa
 import pyarrow.fs
 
 from fabricscope.ingest.store.backends.location import Location
-from fabricscope.ingest.store.delta.data_files import ROW_GROUP_ROWS, arrow_schema, in_batches, read_parquet
+from fabricscope.ingest.store.delta.data_files import (
+    ROW_GROUP_ROWS,
+    arrow_schema,
+    in_batches,
+    read_parquet,
+    read_row_groups,
+)
 from fabricscope.ingest.store.delta.fragments import dataset_of
 from fabricscope.ingest.store.delta.listing import Listing
 from fabricscope.ingest.store.delta.log import Log
@@ -106,6 +112,13 @@ class ReadableFolder:
             groups = (group for file in fragments for group in file.split_by_row_group(where, self.schema))
             frames = (pl.DataFrame(group.to_table(self.schema, columns, where)) for group in groups)
             yield from in_batches(frames, ROW_GROUP_ROWS)
+
+    def row_groups(self, paths: Iterable[str], schema: pl.Schema) -> Iterator[pl.DataFrame]:
+        """All the rows of these files."""
+        filesystem = self.filesystem()
+        for path in paths:
+            with filesystem.open_input_file(unquote(path)) as source:
+                yield from read_row_groups(source, schema)
 
     def _read(self, files: pl.DataFrame, where: ds.Expression | None, columns: list[str] | None = None) -> pl.DataFrame:
         if files.is_empty():

@@ -12,12 +12,10 @@ from pathlib import Path
 from urllib.parse import unquote
 
 import polars as pl
-import pyarrow as pa
 import pyarrow.parquet as pq
 from deltalake.exceptions import CommitFailedError
 from deltalake.transaction import AddAction
 
-from fabricscope.ingest.counters.names import names_of
 from fabricscope.ingest.store.backends.location import Folder
 from fabricscope.ingest.store.delta.table import DeltaFolder
 from fabricscope.model.errors import UnavailableError
@@ -97,16 +95,7 @@ class TableFiles:
         return pl.Schema({name: NAME if name in _NAMES else dtype for name, dtype in known if name in present})
 
     def read(self, files: Iterable[File], schema: pl.Schema) -> Iterator[pl.DataFrame]:
-        """A row group at a time. Text that is wanted as a `NAME` is looked up once a name, not once a row."""
-        for file in files:
-            with self._filesystem.open_input_file(unquote(file.path)) as stream:
-                footer = pq.read_metadata(stream)
-                present = [name for name in footer.schema.to_arrow_schema().names if name in schema]
-                coded = [name for name in present if schema[name] == NAME]
-                parquet = pq.ParquetFile(stream, metadata=footer, pre_buffer=True, read_dictionary=coded)
-                for number in range(parquet.num_row_groups):
-                    group = parquet.read_row_group(number, present, use_threads=False)
-                    yield pl.DataFrame([_column(group, name, dtype) for name, dtype in schema.items()])
+        return self.folder.row_groups((file.path for file in files), schema)
 
     def rewrite(
         self, old: list[File], frames: Iterable[pl.DataFrame], settled: bool = False, check: Callable[[], object] = list
@@ -147,11 +136,3 @@ class TableFiles:
         first_ns, last_ns, untimed = (known[kind].get(self.time) for kind in ("minValues", "maxValues", "nullCount"))
         rows, written_ns = known["numRecords"], added.modification_time * MS
         return File(added.path, added.size, rows, written_ns, first_ns, last_ns, untimed or 0)
-
-
-def _column(rows: pa.Table, name: str, dtype: pl.DataType) -> pl.Series:
-    if name not in rows.column_names:
-        return pl.Series(name, dtype=dtype).clear(rows.num_rows)
-    if dtype == NAME:
-        return names_of(rows[name].combine_chunks()).alias(name)
-    return pl.Series(name, rows[name]).cast(dtype)
