@@ -9,7 +9,7 @@ from fabricscope.batch.analysis import analyze_batches
 from fabricscope.config import Config
 from fabricscope.model.tables import LINKS, PORTS
 from fabricscope.model.units import SECOND
-from tests.analytics.made_up import EPOCH
+from tests.analytics.made_up import EPOCH, analysis, ports
 
 POLL = 10 * SECOND
 FAILS_AT = 43 * SECOND
@@ -74,3 +74,11 @@ def test_links_of_a_live_switch_are_told_within_a_poll(ports):
 )
 def test_an_outage_explains_only_an_imbalance_that_it_can_cause(down, kinds):
     assert sorted(one.kind for one in incidents(down, gbps={"a": 25, "b": 55}.get, polls=10)) == kinds
+
+
+def test_what_a_dead_link_says_of_its_siblings_follows_them():
+    down_from = {"leaf0:p3": 5, "spine0:p1": 5, "leaf0:p4": 25, "spine1:p1": 25}
+    rows = ports(lambda sample, port: {"up": sample < down_from.get(port, 99)})
+    for seconds, words in ((24, "1 of 2 like it are up"), (40, "0 of 2 like it are up")):
+        found = analysis(ports=rows.filter(pl.col("ts_ns") < EPOCH + seconds * SECOND)).incidents
+        assert words in next(one.summary for one in found if "spine0:p1" in one.summary)

@@ -192,3 +192,9 @@ def test_advice_follows_a_pinned_rank_as_it_comes_and_goes():
 
     assert [stops(second, "p1") for second in range(4)] == [False, True, True, False]
     assert not stops(2, "p2")
+
+
+def test_a_check_says_no_more_than_the_least_load_once_that_is_over_the_limit(untimed):
+    outlook = outlook_of(untimed, CapacitySettings(max_utilization=0.25))
+    assert outlook.n1_utilization == pytest.approx(0.3, abs=0.01)
+    assert "would be at 30% or more" in outlook.advisories["n1_headroom"]

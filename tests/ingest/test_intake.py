@@ -4,6 +4,7 @@ from contextlib import closing
 from itertools import count
 
 import polars as pl
+import pytest
 
 from fabricscope.ingest.kafka.connect import KafkaSettings, connect
 from fabricscope.ingest.store import Store
@@ -14,7 +15,9 @@ from fabricscope.model.units import MS, SECOND
 from tests.analytics.made_up import EPOCH, queues
 
 
-def test_a_live_feed_goes_on_in_steps_that_end_where_the_correlator_looks(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("many", "ends_ms"), [(10**6, [0, 500, 1000]), (6 * 24, [0, 300, 500, 800, 1000, 1300])])
+def test_a_live_feed_goes_on_in_steps_that_end_where_the_correlator_looks(tmp_path, monkeypatch, many, ends_ms):
+    monkeypatch.setattr("fabricscope.ingest.wire.intake._STEP_ROWS", many)
     settings, rows, clock, steps = KafkaSettings(partitions=1), queues(every=50 * MS), [100 * SECOND], []
     monkeypatch.setattr("time.monotonic_ns", lambda: clock[0])
     with closing(connect(f"file:{tmp_path}")) as log, closing(Publisher(log, settings)) as publisher:
@@ -28,7 +31,7 @@ def test_a_live_feed_goes_on_in_steps_that_end_where_the_correlator_looks(tmp_pa
                     steps.append((sample * 50, released.select((pl.max("ts_ns") - EPOCH) // MS).item(), len(released)))
             assert intake.drained
     live = [(now_ms, through_ms) for now_ms, through_ms, _ in steps if now_ms < 2000]
-    assert [through_ms for _, through_ms in live] == [0, 500, 1000]
+    assert [through_ms for _, through_ms in live] == ends_ms
     assert {now_ms - through_ms for now_ms, through_ms in live} == {500}
     assert sum(size for *_, size in steps) == rows.height
 

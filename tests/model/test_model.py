@@ -2,6 +2,7 @@ import polars as pl
 import pytest
 
 from fabricscope.model.errors import InputError
+from fabricscope.model.keys import ABSENT, NAME
 from fabricscope.model.text import plural, rows_by_table, to_csv
 from fabricscope.model.topology import Topology
 from fabricscope.model.units import format_duration, parse_duration
@@ -54,3 +55,13 @@ def test_text_is_no_formula_in_csv_and_numbers_stay_numbers():
 def test_one_of_something_is_not_plural():
     assert rows_by_table({"events": 1, "priorities": 1, "queues": 2000}) == "1 event, 1 priority, 2,000 queues"
     assert [plural(count, "switch", "have") for count in (1, 2)] == ["1 switch has", "2 switches have"]
+
+
+@pytest.mark.parametrize("dtype", [pl.String, NAME])
+def test_a_port_is_found_only_by_its_own_device_and_name(dtype):
+    topology = Topology.build(links())
+    known = dict(zip(topology.ports.iter_rows(), range(topology.n_ports), strict=True))
+    asked = 2 * [(device, port) for device in (*topology.names, "other") for port in ("p1", "p3", "p4", "p9")]
+    ids = topology.port_ids(pl.DataFrame(asked, {"device": dtype, "port": dtype}, orient="row"))
+    assert ids.tolist() == [known.get(name, ABSENT) for name in asked]
+    assert [topology.find_port(*name) for name in asked] == [known.get(name) for name in asked]
