@@ -22,8 +22,10 @@ from benchmarks.rig import Ledger, against, conclude, scratch, store_problems
 from benchmarks.tiles import TIMED, Tiles
 from fabricscope.ingest.store import Store
 from fabricscope.ingest.store.maintenance.schedule import MaintenanceSettings, StoreMaintenance
+from fabricscope.ingest.store.maintenance.settling import LAST_NS
 from fabricscope.model.schema import concat
 from fabricscope.model.tables import PORTS, QUEUES
+from fabricscope.model.units import format_duration
 
 TARGET_OF_CPU, TARGET_BYTES, LIMIT_S = 1, 6, 3600
 FOR_COUNTERS, PLAIN = "Delta, ZSTD(1)", "ZSTD(1)"
@@ -53,8 +55,9 @@ def clickhouse(python: Path, capture: Path, folder: Path, *codecs: str) -> tuple
     return job.usage, [json.loads(line) for line in job.logs[0].read_text().splitlines() if line.startswith("{")]
 
 
-def bytes_a_row(store: Store, name: str) -> float:
+def bytes_a_row(store: Store, name: str, but_last_ns: int = 0) -> float:
     files = store.tables[name].files()
+    files = files.filter(pl.col("max.ts_ns") <= pl.max("max.ts_ns") - but_last_ns) if but_last_ns else files
     return float(files["size_bytes"].sum() / files["num_records"].sum())
 
 
@@ -75,6 +78,10 @@ def on_tiles(python: Path, tiles: Tiles, folder: Path) -> list[str]:
     ratio = sum(usage.cpu_s for usage in ours.values()) / theirs.cpu_s
     print(f"\n{against('CPU over that of ClickHouse', ratio, TARGET_OF_CPU, '.2f', most=True)}")
     print(against("Bytes a row of queues", tidied[QUEUES.name], TARGET_BYTES, ".2f", most=True), flush=True)
+    if tiles.polls * tiles.interval_ns > 2 * LAST_NS:
+        print(
+            f"  Before the last {format_duration(LAST_NS)}: {bytes_a_row(Store.open(store), QUEUES.name, LAST_NS):.2f}"
+        )
     problems = [f"ClickHouse lost rows of {one['table']}" for one in stored if one["rows"] != sent.rows[one["table"]]]
     held = {f"{one.peer_device}:{one.peer_port}" for one in tiles.truth if one.kind == "pause_storm"}
     problems += [f"ClickHouse raised no alarm for {port}" for port in held - set(alarms["paused"])]
