@@ -26,8 +26,7 @@ class PrunedDataset(ds.FileSystemDataset):  # type: ignore[misc]
         keys = folder.table.series_keys if folder.table.shape == "samples" else []
         names = [one.name for one in folder.schema if one.name in keys and one.type == pa.string()]
         schema = pa.schema(one.with_type(_CODED) if one.name in names else one for one in folder.schema)
-        options, filesystem = ds.ParquetFragmentScanOptions(pre_buffer=True), folder.filesystem()
-        parquet = ds.ParquetFileFormat(dictionary_columns=names, default_fragment_scan_options=options)
+        parquet, filesystem = ds.ParquetFileFormat(), folder.filesystem()
         # Whatever reads it in another way fails on this file, where without one it would find an empty table.
         super().__init__([parquet.make_fragment("read-only-by-scanner", filesystem)], schema, parquet, filesystem)
         self._folder, self.listing = folder, listing
@@ -38,18 +37,17 @@ class PrunedDataset(ds.FileSystemDataset):  # type: ignore[misc]
         # A dataset remembers the footers of the files that it has opened.
         dataset = next((known for paths, known in self._datasets if paths.equals(files["path"])), None)
         if dataset is None:
-            dataset = self._folder.dataset_of(files)
+            dataset = self._folder.dataset_of(files, self.schema)
             self._datasets = [(files["path"], dataset), *self._datasets[: _DATASETS_KEPT - 1]]
-        with ThreadPoolExecutor(pa.io_thread_count()) as footers:
-            near = dataset.get_fragments(filter) if files.height else []
-            parts = [one for one in footers.map(partial(self._wanted_part, filter), near) if one]
-        coded = ds.FileSystemDataset(parts, self.schema, self.format, self.filesystem)
-        return coded.scanner(columns=columns, filter=filter, **options)
+        if filter is not None and files["path"].str.starts_with(SETTLED).any():
+            with ThreadPoolExecutor(pa.io_thread_count()) as footers:
+                parts = footers.map(partial(self._wanted_part, filter), dataset.get_fragments(filter))
+            dataset = ds.FileSystemDataset([one for one in parts if one], self.schema, dataset.format, self.filesystem)
+        return dataset.scanner(columns=columns, filter=filter, **options)
 
-    def _wanted_part(self, where: ds.Expression | None, file: ds.ParquetFileFragment) -> ds.ParquetFileFragment | None:
+    def _wanted_part(self, where: ds.Expression, file: ds.ParquetFileFragment) -> ds.ParquetFileFragment | None:
         """A settled file has the range of devices in each row group, which Arrow holds only against plain text."""
-        in_series_order = where is not None and file.path.startswith(SETTLED)
-        groups = [one.id for one in file.subset(where, self._folder.schema).row_groups] if in_series_order else None
-        if groups == []:
-            return None
-        return self.format.make_fragment(file.path, self.filesystem, file.partition_expression, groups)
+        if not file.path.startswith(SETTLED):
+            return file
+        plain = self.format.make_fragment(file.path, self.filesystem).subset(where, self._folder.schema)
+        return file.subset(row_group_ids=[one.id for one in plain.row_groups]) if plain.num_row_groups else None

@@ -74,7 +74,7 @@ def test_the_same_rows_as_from_every_file(store, monkeypatch, condition):
 
 def test_files_outside_the_window_are_not_even_prepared(store, monkeypatch):
     files, given, dataset_of = store.tables["collectives"].files(), [], DeltaFolder.dataset_of
-    monkeypatch.setattr(DeltaFolder, "dataset_of", lambda self, some: given.append(some) or dataset_of(self, some))
+    monkeypatch.setattr(DeltaFolder, "dataset_of", lambda *asked: given.append(asked[1]) or dataset_of(*asked))
     db = connect(store).execute("CREATE VIEW mine AS FROM collectives")
     assert db.sql("FROM mine").filter(f"start_ns BETWEEN {at(100)} AND {at(120)}").fetchall()
     near = (pl.col("max.start_ns") >= at(100) - SECOND) & (pl.col("min.start_ns") <= at(120) + SECOND)

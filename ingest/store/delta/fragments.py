@@ -36,7 +36,9 @@ def dataset_of(table: Table, files: pl.DataFrame, filesystem: pyarrow.fs.FileSys
             # Arrow takes a range as a promise about every row, which an empty value would break.
             if nulls == 0 and low is not None and high is not None:
                 ranges[at] &= (column >= pa.scalar(low, pa.int64())) & (column <= pa.scalar(high, pa.int64()))
-    parquet = ds.ParquetFileFormat(default_fragment_scan_options=ds.ParquetFragmentScanOptions(pre_buffer=True))
+    coded = [one.name for one in schema if pa.types.is_dictionary(one.type)]
+    options = ds.ParquetFragmentScanOptions(pre_buffer=True)
+    parquet = ds.ParquetFileFormat(dictionary_columns=coded, default_fragment_scan_options=options)
     fragments = [
         parquet.make_fragment(unquote(path), filesystem, known, file_size=size)
         for path, size, known in zip(files["path"], files["size_bytes"], ranges, strict=True)

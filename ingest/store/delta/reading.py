@@ -81,9 +81,9 @@ class ReadableFolder:
         """With times, only the files that may hold rows between them. Their other rows are not filtered out."""
         return self.dataset_of(self.listing().near(low_ns, high_ns))
 
-    def dataset_of(self, files: pl.DataFrame) -> ds.Dataset:
-        """Over some rows of `files()`."""
-        return dataset_of(self.table, files, self.filesystem(), self.schema)
+    def dataset_of(self, files: pl.DataFrame, schema: pa.Schema | None = None) -> ds.Dataset:
+        """Over some rows of `files()`. A `schema` may ask for text as dictionaries."""
+        return dataset_of(self.table, files, self.filesystem(), schema or self.schema)
 
     def read(self, where: ds.Expression | None = None, columns: list[str] | None = None) -> pl.DataFrame:
         return self._read(self.listing().matching(where), where, columns)
