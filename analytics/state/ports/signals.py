@@ -44,10 +44,8 @@ class Signals:
 
     def __init__(self, sources: Sources, ports: Ints, entries: Ints, queue: int | None = None) -> None:
         self.of, self.ports, self.entries, wiring = sources, ports, entries, sources.wiring
-        self._place, self._devices = (
-            place_of(ports, len(wiring)).take(sources.port[entries]).astype(np.int64),
-            wiring.device[ports],
-        )
+        self._place = place_of(ports, len(wiring)).take(sources.port[entries]).astype(np.int64)
+        self._devices = wiring.device[ports]
         queues = sources.latest.queue[entries]
         self._lossless = (queues == ABSENT) | (sources.lossless[entries] if queue is None else queues == queue)
         self._cabled = wiring.cabled[ports]
