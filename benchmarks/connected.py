@@ -29,9 +29,7 @@ from fabricscope.model.tables import QUEUES
 from fabricscope.model.units import SECOND
 
 TARGET_N1_S, TARGET_CORRELATOR_CORES = 60, 0.1
-_SETTLE_S, _WARM_POLLS = 5, 2
-# The first check takes its demand from polls on both sides of the failure. Before it, the load is 0.15 lower.
-_N1_TOLERANCE = 0.05
+_SETTLE_S, _N1_TOLERANCE, _WARM_POLLS = 5, 0.01, 2
 
 
 @contextmanager
