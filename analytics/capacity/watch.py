@@ -110,17 +110,17 @@ class CapacityWatch:
         if not self._settings.enabled:
             return self._outlook
         if (apart := self._apart) and apart.process.poll() is not None:
-            self._apart, self._starved_at = None, math.inf
+            self._apart = None
             self._holding.close()
             self._conclude(apart.answer)
         if broken is None:
             return self._outlook
         now = self._clock()
         changed = self._changes.follow(broken, self._store.version(LINKS.name), now)
-        urgent, starved = changed and now >= self._ended + self._settings.interval / SECOND, now >= self._starved_at
-        if (urgent and self._routine) or starved:
+        starved = self._apart is not None and now >= self._starved_at
+        urgent = starved or (changed and now >= self._ended + self._settings.interval / SECOND)
+        if starved or (urgent and self._routine):
             self.close()
-            urgent, self._starved_at = True, math.inf
         if not self._apart and (urgent or now >= self._due):
             versions = [self._store.version(table.name) for table in (LINKS, DEVICES, PORTS, QUEUES)]
             if urgent or versions != self._versions:
@@ -155,6 +155,7 @@ class CapacityWatch:
                 store, news = self._store.location, self._changes.take_news()
                 self._apart = _Apart(Request(store=store, settings=settings, before=self._outlook, news=news))
                 self._holding, self._versions = holding.pop_all(), versions
+            self._starved_at = math.inf
             if ports > _LARGE_PORTS and not starved:
                 self._apart.keep_to_idle_cores()
                 self._starved_at = self._started + _STARVED_AFTER * usual_s

@@ -141,7 +141,7 @@ def by_group(group: Ints) -> tuple[Ints, Ints]:
 def place_of(ids: Ints, size: int) -> NDArray[np.int32]:
     """By id, its place among these. That of any other id is whatever the memory held."""
     places = np.empty(size, np.int32)
-    places[ids] = np.arange(len(ids))
+    places[ids] = np.arange(len(ids), dtype=np.int32)
     return places
 
 
@@ -154,10 +154,8 @@ def distinct(ids: Ints) -> Ints:
 def repeats(group: Ints) -> tuple[Ints, Ints]:
     """The positions whose group has come before, and for each the latest position at which it did."""
     # Most groups come once, and only the others need sorting.
-    last, own = np.empty(group.max(initial=0) + 1, np.int32), np.arange(len(group), dtype=np.int32)
-    last[group] = own
-    lasts = last.take(group)
-    shared = lasts != own
+    lasts = place_of(group, group.max(initial=0) + 1).take(group)
+    shared = lasts != np.arange(len(group), dtype=np.int32)
     shared[lasts[shared]] = True
     rows = np.flatnonzero(shared)
     groups, order = by_group(group[rows])

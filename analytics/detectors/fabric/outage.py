@@ -95,7 +95,7 @@ def _may_be_flaps(snapshot: Snapshot, ports: Ints) -> Ints:
     fabric, changed = snapshot.fabric, snapshot.fabric.links.changed_ns
     if snapshot.last or fabric.interval_ns <= snapshot.beat_ns:
         return ports[:0]
-    changed_ns = np.maximum(changed[ports], changed[np.where(snapshot.wiring.cabled[ports], ports ^ 1, ports)])
+    changed_ns = np.maximum(changed[ports], changed[snapshot.wiring.far_ends(ports)])
     recent = fabric.now_ns - changed_ns < _NEXT_POLL * fabric.interval_ns
     return ports[recent & (fabric.samples(ports, "up")[:, 0] - changed_ns <= fabric.interval_ns // 2)]
 

@@ -213,7 +213,7 @@ class Fabric:
 
     def samples(self, ports: Ints, *names: str) -> Ints:
         """For each port: the time and interval of the newest sample of the first signal that it, or its peer, has."""
-        ends = ports, np.where(self.wiring.cabled[ports], ports ^ 1, ports)
+        ends = ports, self.wiring.far_ends(ports)
         found = np.full((2, len(ports)), NEVER)
         for name in (*filter(self.has, names), ""):
             for end in ends:

@@ -80,7 +80,7 @@ class Links(ById):
         if not len(ports) and not len(before):
             self.just_changed = before
             return
-        far = np.where(wiring.cabled[ports], ports ^ 1, ports)
+        far = wiring.far_ends(ports)
         outdated = (
             self.told_ns(far, wiring, devices) - self.told_ns(ports, wiring, devices) > FRESH_INTERVALS * interval_ns
         )

@@ -68,7 +68,7 @@ class PauseGraph:
         if (doubted := sending & (fabric.timed_pause[held] >= 1 - _NOTHING)).any():
             ports = held[doubted]
             counted_ns, every_ns = fabric.samples(ports, "gbps", "tx_gbps").T
-            far = np.where(self.wiring.cabled[ports], ports ^ 1, ports)
+            far = self.wiring.far_ends(ports)
             timed = fabric.samples(ports, "paused_fraction"), fabric.samples(far, "pausing_fraction")
             timed_ns, timed_every_ns = (
                 np.maximum(timed[0][:, 0], timed[1][:, 0]),

@@ -100,6 +100,10 @@ class Wiring:
         """The port, and the far end of its link where known."""
         return [port, port ^ 1] if port < self.topology.n_ports else [port]
 
+    def far_ends(self, ports: Ints) -> Ints:
+        """A port that is in no link stands for itself."""
+        return np.where(self.cabled[ports], ports ^ 1, ports)
+
     def with_peers(self, ports: Ints) -> Ints:
         return np.concatenate([ports, ports[self.cabled[ports]] ^ 1])
 
