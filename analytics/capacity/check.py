@@ -13,7 +13,8 @@ from fabricscope.analytics.capacity.ranking import Ranking
 from fabricscope.analytics.capacity.settings import CapacitySettings
 from fabricscope.analytics.capacity.study import Study
 from fabricscope.analytics.capacity.workload.burstiness import TUNING_STATE, Tuning, drift, measure_burstiness
-from fabricscope.analytics.capacity.workload.counters import Window
+from fabricscope.analytics.capacity.workload.counters import Window, of_ports
+from fabricscope.analytics.capacity.workload.steadiness import FEWEST_POLLS, steady_stretch
 from fabricscope.analytics.capacity.workload.telemetry import measure, time_window
 from fabricscope.ingest.store import Store
 from fabricscope.model.errors import InputError
@@ -24,7 +25,8 @@ from fabricscope.model.units import SECOND
 N1_HEADROOM, N1_UNKNOWN, ECN_DRIFT = "n1_headroom", "n1_unknown", "ecn_drift"
 # An advisory stands until its measure is this far back inside the limit, so that noise does not make it flap.
 _CLEARS_AT = 0.95
-_FEWEST_POLLS = 2
+# A window that is cut to two polls finds as many steady ones within this many of its lengths.
+_LOOK_BACK = 5
 
 
 def check(store: Store, settings: CapacitySettings, before: Outlook, news: Sequence[LinkNews] = ()) -> Answer:
@@ -56,8 +58,14 @@ def _study(
     store: Store, topology: Topology, window: Window, settings: CapacitySettings, news: Sequence[LinkNews]
 ) -> Study:
     """Without the ranks on the fabric, as headroom does not ask which jobs a failure stops."""
-    measured = measure(store, topology, window, news)
-    return Study.estimated(FabricState.of(topology, measured.speed_gbps, measured.down), measured, settings.routing)
+    start, end = window
+    earliest, _ = time_window(store, None, end, min(settings.window, _LOOK_BACK * (end - start)))
+    stretch = steady_stretch(store, topology, (earliest, end), end - start)
+    measured = measure(store, topology, stretch, news)
+    gbps, down = measured.speed_gbps, measured.down
+    if stretch != window:
+        gbps, down, _ = of_ports(store, topology, window, news)[1]
+    return Study.estimated(FabricState.of(topology, gbps, down), measured, settings.routing)
 
 
 def affordable_window(store: Store, settings: CapacitySettings) -> Window:
@@ -73,7 +81,7 @@ def affordable_window(store: Store, settings: CapacitySettings) -> Window:
             poll_ns = max(poll_ns, files.select(pl.max_horizontal(pl.col("^max.interval_ns$"), 0).median()).item())
     if rows <= settings.max_rows:
         return start, end
-    return max(start, end - int(max((end - start) * settings.max_rows / rows, _FEWEST_POLLS * poll_ns))), end
+    return max(start, end - int(max((end - start) * settings.max_rows / rows, FEWEST_POLLS * poll_ns))), end
 
 
 def _headroom(ranking: Ranking, utilization: float | None, limit: float, standing: bool) -> str | None:

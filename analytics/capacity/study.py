@@ -13,14 +13,17 @@ from fabricscope.analytics.capacity.load import Load
 from fabricscope.analytics.capacity.ranking import Ranking, n1_utilization
 from fabricscope.analytics.capacity.settings import DEFAULT_WINDOW_NS, Routing
 from fabricscope.analytics.capacity.workload.bounds import Bounds, Doubt
+from fabricscope.analytics.capacity.workload.counters import Window
 from fabricscope.analytics.capacity.workload.demand import Demand
 from fabricscope.analytics.capacity.workload.estimate import estimate
 from fabricscope.analytics.capacity.workload.host_rates import IDLE
 from fabricscope.analytics.capacity.workload.placed import running_at
+from fabricscope.analytics.capacity.workload.steadiness import steady_stretch
 from fabricscope.analytics.capacity.workload.telemetry import Measured, measure, time_window
 from fabricscope.ingest.store import Store
 from fabricscope.model.tables import PLACEMENT, PORTS, QUEUES
 from fabricscope.model.topology import Topology
+from fabricscope.model.units import format_time
 
 _DEFAULT_ROUTING = Routing()
 
@@ -46,7 +49,14 @@ class Study:
         topology: Topology | None = None,
     ) -> "Study":
         """The fabric as it stood at the end of that time, by default the last five minutes, with the demand then."""
-        return cls.estimated(*_observe(store, start_ns, end_ns, topology), routing)
+        window = start, end = time_window(store, start_ns, end_ns, DEFAULT_WINDOW_NS)
+        fabric, measured = _observe(store, window, topology or store.topology(end_ns))
+        if (stretch := steady_stretch(store, fabric.topology, window, end - start)) == window:
+            return cls.estimated(fabric, measured, routing)
+        study = cls.estimated(fabric, measure(store, fabric.topology, stretch), routing)
+        since, until = map(format_time, stretch)
+        note = f"Ports changed state in that time, so demand is from {since} to {until}."
+        return replace(study, demand_notes=(note, *study.demand_notes))
 
     @classmethod
     def estimated(cls, fabric: FabricState, measured: Measured, routing: Routing) -> "Study":
@@ -129,16 +139,13 @@ def current_fabric(
 ) -> FabricState:
     """The fabric with the speeds and states that its ports last reported, or as cabled if none reports."""
     if any(store.time_range(table.name) for table in (PORTS, QUEUES)):
-        return _observe(store, start_ns, end_ns, topology)[0]
+        window = time_window(store, start_ns, end_ns, DEFAULT_WINDOW_NS)
+        return _observe(store, window, topology or store.topology(end_ns))[0]
     ranks = running_at(store.read(PLACEMENT.name), time.time_ns() if end_ns is None else end_ns)
     return FabricState.of(topology or store.topology(end_ns)).running(ranks)
 
 
-def _observe(
-    store: Store, start_ns: int | None, end_ns: int | None, topology: Topology | None
-) -> tuple[FabricState, Measured]:
-    window = time_window(store, start_ns, end_ns, DEFAULT_WINDOW_NS)
-    topology = topology or store.topology(end_ns)
+def _observe(store: Store, window: Window, topology: Topology) -> tuple[FabricState, Measured]:
     measured = measure(store, topology, window)
     fabric = FabricState.of(topology, measured.speed_gbps, measured.down).running(measured.ranks)
     idle = np.repeat(measured.mean_gbps.reshape(-1, 2).max(axis=1) <= IDLE * measured.speed_gbps, 2)

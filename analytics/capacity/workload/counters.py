@@ -1,13 +1,14 @@
 """Each port's rates and state over a stretch of time. Rows are summed up as they are read, so their number is free."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
+from fabricscope.analytics.capacity.outlook import LinkNews
 from fabricscope.ingest.store import Store
 from fabricscope.model.keys import ABSENT, NAME
 from fabricscope.model.schema import INTEGER
@@ -83,12 +84,17 @@ class _Latest:
         self.values[ports[newest]] = values[newest]
 
 
-def of_ports(store: Store, topology: Topology, window: Window) -> tuple[Rates, LinkStates]:
-    """A port's rates are from its own count, else from its peer's."""
+def of_ports(
+    store: Store, topology: Topology, window: Window, news: Sequence[LinkNews] = ()
+) -> tuple[Rates, LinkStates]:
+    """A port's rates are from its own count, else from its peer's.
+
+    `news` is later than the window, or older than it and still true, and so stands over what ports said in it.
+    """
     n = topology.n_ports
     sent, received, up, speed, ever_up = _Sums(n), _Sums(n), _Latest(n), _Latest(n), np.zeros(n, np.bool_)
     columns = ["tx_gbps", "rx_gbps", "interval_ns", "up", "speed_gbps"]
-    for ports, rows in _samples(store, PORTS.name, topology, window, ["ts_ns", *columns]):
+    for ports, rows in samples(store, PORTS.name, topology, window, ["ts_ns", *columns]):
         tx, rx, interval_ns, is_up, gbps = (rows[name].cast(pl.Float64).to_numpy() for name in columns)
         sent.add(ports, tx, interval_ns)
         received.add(ports ^ 1, rx, interval_ns)
@@ -98,7 +104,17 @@ def of_ports(store: Store, topology: Topology, window: Window) -> tuple[Rates, L
     gbps = np.fmin(np.fmin(speed.values[::2], speed.values[1::2]), topology.speed_gbps[::2])
     down, never_up = up.values == 0, (up.values == 0) & ~ever_up
     states = LinkStates(gbps, down[::2] | down[1::2], ~(never_up[::2] | never_up[1::2]))
+    _tell(states, topology, news)
     return sent.rates().otherwise(received.rates()), states
+
+
+def _tell(states: LinkStates, topology: Topology, news: Sequence[LinkNews]) -> None:
+    told = pl.DataFrame(news, {"device": pl.String, "port": pl.String, "gbps": pl.Float64}, orient="row")
+    ports = topology.port_ids(told)
+    links, runs_at = ports[ports != ABSENT] >> 1, told["gbps"].to_numpy()[ports != ABSENT]
+    states.down[links] = False
+    states.down[links[runs_at == 0]] = True
+    np.fmin.at(states.gbps, links[runs_at > 0], runs_at[runs_at > 0])
 
 
 def of_queues(store: Store, topology: Topology, window: Window) -> tuple[Rates, Floats]:
@@ -106,7 +122,7 @@ def of_queues(store: Store, topology: Topology, window: Window) -> tuple[Rates, 
     n = topology.n_ports
     sent, held = defaultdict[int, _Sums](partial(_Sums, n)), defaultdict[int, _Sums](partial(_Sums, n, 2))
     columns = ["gbps", "paused_fraction", "interval_ns"]
-    for ports, rows in _samples(store, QUEUES.name, topology, window, ["queue", *columns]):
+    for ports, rows in samples(store, QUEUES.name, topology, window, ["queue", *columns]):
         gbps, share, interval_ns = (rows[name].cast(pl.Float64).to_numpy() for name in columns)
         for queue in rows["queue"].unique():
             own = (rows["queue"] == queue).to_numpy()
@@ -119,7 +135,7 @@ def of_queues(store: Store, topology: Topology, window: Window) -> tuple[Rates, 
     return Rates(mean, np.fmax(busy, mean)), paused
 
 
-def _samples(
+def samples(
     store: Store, table: str, topology: Topology, window: Window, columns: list[str]
 ) -> Iterator[tuple[Ints, pl.DataFrame]]:
     """The rows of cabled ports, with the port of each."""

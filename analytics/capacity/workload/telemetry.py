@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from tempfile import TemporaryDirectory
 
 import duckdb
-import numpy as np
 import polars as pl
 import pyarrow.dataset as ds
 
@@ -15,7 +14,6 @@ from fabricscope.analytics.capacity.workload.counters import Window, of_ports, o
 from fabricscope.analytics.capacity.workload.placed import running_at
 from fabricscope.ingest.store import Store
 from fabricscope.model.errors import InputError
-from fabricscope.model.keys import ABSENT
 from fabricscope.model.tables import COLLECTIVES, NO_TRANSFERS, PLACEMENT, PORTS, QUEUES, SYNCHRONISING_OPS
 from fabricscope.model.topology import Floats, Ints, Mask, Topology
 from fabricscope.model.units import format_time
@@ -93,18 +91,11 @@ def time_window(store: Store, start_ns: int | None, end_ns: int | None, length_n
 
 
 def measure(store: Store, topology: Topology, window: Window, news: Sequence[LinkNews] = ()) -> Measured:
-    """`news` is later than the window, or older than it and still true, and so stands over what ports said in it."""
     if not topology.n_ports:
         raise InputError(f"{store.location}: the store has no links; load them with --topology")
-    sent, (gbps, down, seen_up) = of_ports(store, topology, window)
+    sent, (gbps, down, seen_up) = of_ports(store, topology, window, news)
     queued, paused = of_queues(store, topology, window)
     sent = sent.otherwise(queued)
-    told = pl.DataFrame(news, {"device": pl.String, "port": pl.String, "gbps": pl.Float64}, orient="row")
-    ports = topology.port_ids(told)
-    links, runs_at = ports[ports != ABSENT] >> 1, told["gbps"].to_numpy()[ports != ABSENT]
-    down[links] = False
-    down[links[runs_at == 0]] = True
-    np.fmin.at(gbps, links[runs_at > 0], runs_at[runs_at > 0])
     carried = (sent.mean[::2] > 0) | (sent.mean[1::2] > 0)
     shares = query_window(store, COLLECTIVES.name, "start_ns", *window, _SHARE_SQL)
     return Measured(

@@ -1,0 +1,98 @@
+"""Demand is the same whenever links change in its window, though each device is polled at its own moment."""
+
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+import pytest
+
+from fabricscope.analytics.capacity.settings import CapacitySettings
+from fabricscope.analytics.capacity.study import Study
+from fabricscope.analytics.capacity.workload.steadiness import steady_stretch
+from fabricscope.ingest.store import Store
+from fabricscope.model.derived_tables import STORED
+from fabricscope.model.units import SECOND
+from tests.capacity.fabrics import clos, outlook_of, study_of
+
+EPOCH, POLL_S, DUTY = 1_767_225_600 * SECOND, 10, 0.25
+ORDER = [0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15]
+RING = [(f"host{a}", f"host{b}", 240) for a, b in zip(ORDER, [*ORDER[1:], 0], strict=True)]
+TRUE = study_of(clos(4, 4, 4, planes=3), RING, True)
+
+
+def record(path, states, seconds, heard=True):
+    """`states` gives what is down from each second on. A dead switch is silent, and `heard` filters the rows."""
+    store, ports = Store.create(path), TRUE.topology.ports
+    store.upsert("links", TRUE.topology.links)
+    phases = np.random.default_rng(0).uniform(0, POLL_S, TRUE.topology.n_devices)[TRUE.topology.port_device]
+    at = np.arange(0, seconds + POLL_S, POLL_S)[:, None] + phases
+    (sent, received), (up, alive) = np.zeros((2, *at.shape)), np.ones((2, *at.shape), bool)
+    for since, until in zip(states, [*list(states)[1:], np.inf], strict=True):
+        rates, within = TRUE.after(states[since]).port_gbps, (since <= at) & (at < until)
+        share = DUTY * (at.clip(since, until) - (at - POLL_S).clip(since, until)) / POLL_S
+        sent += share * np.nan_to_num(rates)
+        received += share * np.nan_to_num(rates)[np.arange(len(ports)) ^ 1]
+        up &= ~(within & np.isnan(rates))
+        alive &= ~(within & ports["device"].is_in(states[since]).to_numpy())
+    rows = pl.concat([ports] * len(at)).with_columns(
+        second=at.ravel(), up=up.ravel(), tx_gbps=sent.ravel(), rx_gbps=received.ravel(), interval_ns=POLL_S * SECOND
+    )
+    rows = rows.filter(alive.ravel(), heard, pl.col("second") <= seconds)
+    rows = rows.with_columns(ts_ns=EPOCH + (pl.col("second") * SECOND).cast(pl.Int64))
+    store.tables["ports"].append(STORED["ports"].complete(rows))
+    placed = pl.DataFrame({"job": "train", "rank": range(16), "host": [f"host{n}" for n in ORDER]})
+    store.upsert("placement", placed)
+    steps = pl.DataFrame({"seq": range(seconds)}).join(placed, how="cross")
+    steps = steps.with_columns(op=pl.lit("all_reduce"), start_ns=EPOCH + pl.col("seq") * SECOND)
+    store.tables["collectives"].append(STORED["collectives"].complete(steps.with_columns(duration_ns=DUTY * SECOND)))
+    return store
+
+
+def sent_gbps(study):
+    return study.demand.sent_gbps[study.demand.cluster[study.topology.is_host]]
+
+
+def stretch_s(store):
+    start, end = window = store.time_range("ports")
+    return [(at - EPOCH) / SECOND for at in steady_stretch(store, store.topology(), window, end - start)]
+
+
+SWITCHES = pl.col("device").str.contains("leaf|spine")
+
+
+@pytest.mark.parametrize("heard", [True, SWITCHES], ids=["all report", "only switches"])
+@pytest.mark.parametrize("ago_s", [12, 25, 38, 70, 150, 290])
+@pytest.mark.parametrize(("before", "after"), [([], ["leaf1"]), (["leaf1"], []), ([], ["spine0"])])
+def test_a_switch_that_fails_or_returns_does_not_change_the_demand(tmp_path, before, after, ago_s, heard):
+    store = record(tmp_path, {-POLL_S: before, 400 - ago_s: after}, 400, heard)
+    study = Study.from_store(store)
+    assert sent_gbps(study) == pytest.approx(240, rel=0.002)
+    assert study.doubt is None
+    if heard is True:
+        true = replace(TRUE, fabric=TRUE.fabric.without(after)).rank().n1_utilization
+        for settings in (CapacitySettings(), CapacitySettings(max_rows=1)):
+            assert outlook_of(store, settings).n1_utilization == pytest.approx(true, rel=0.002)
+
+
+def test_a_steady_window_is_used_whole_though_a_link_is_down(tmp_path):
+    store = record(tmp_path, {-POLL_S: ["leaf0:p5"]}, 300)
+    assert stretch_s(store) == pytest.approx([0, 300], abs=1)
+    assert not any("changed state" in note for note in Study.from_store(store).notes)
+
+
+def test_a_shorter_stretch_is_the_latest_that_is_long_enough_and_a_note_gives_it(tmp_path):
+    recent, older = (record(tmp_path / str(at), {-POLL_S: [], at: ["spine0"]}, 300) for at in (250, 170))
+    assert [*stretch_s(recent), *stretch_s(older)] == pytest.approx([0, 240, 190, 300], abs=2)
+    assert any("demand is from 2026-01-01 00:03:" in note for note in Study.from_store(older).notes)
+
+
+def test_links_that_flap_all_the_time_do_not_hide_a_switch_that_fails(tmp_path):
+    flaps = {at: [f"leaf{4 + at // 40}:p5"] for at in range(0, 300, 40)}
+    states = {-POLL_S: []} | {at: down + ["leaf1"] * (at >= 240) for at, down in flaps.items()}
+    start, end = stretch_s(record(tmp_path, states, 300))
+    assert start + 100 <= end < 240
+
+
+def test_a_time_when_the_collector_was_away_is_not_taken_for_a_steady_one(tmp_path):
+    store = record(tmp_path, {-POLL_S: [], 280: ["leaf1"]}, 300, ~pl.col("second").is_between(130, 260))
+    assert sent_gbps(Study.from_store(store)) == pytest.approx(240, rel=0.002)
