@@ -61,6 +61,14 @@ def test_every_single_failure_of_broken_islands_equals_the_plain_calculation(see
     assert_ranking_is_plain(replace(study, fabric=study.fabric.without_ports(down)))
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_racks_of_unlike_hosts_lose_nothing_by_leaving_out_the_arcs_that_cannot_be_the_busiest(seed):
+    rng, (split, failover) = np.random.default_rng(seed), MODES[seed % 4]
+    demand = [(f"host{a}", f"host{b}", rng.uniform(10, 100)) for a in range(15) for b in rng.choice(15, 2) if a != b]
+    study = study_of(clos(3, 5, 3, planes=2, cross_links=seed // 4), demand, True, split=split, failover=failover)
+    assert_ranking_is_plain(replace(study, fabric=study.fabric.without([f"leaf{rng.integers(6)}:p6"])))
+
+
 @pytest.mark.parametrize("failover", ["host", "fabric"])
 def test_a_symmetric_fabric_needs_few_cases_and_loses_nothing_by_it(failover):
     study = study_of(clos(3, 3, 4, planes=2, cross_links=2), 0.7, failover=failover)

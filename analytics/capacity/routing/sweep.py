@@ -17,6 +17,9 @@ from fabricscope.model.topology import Floats, Ints, group_members
 
 MOST_ROUTE_ENTRIES = 80_000_000
 _PAIRS_AT_ONCE = 4096
+# Pruning costs about as much as this many cells, for which it then saves most of the work.
+_CELLS_TO_PRUNE_FOR = 2
+_ROUNDING = 1e-9
 
 # The columns of an outcome: the busiest slot between switches and at a host, and the traffic that lost its path.
 INNER, INNER_SLOT, EDGE, EDGE_SLOT, LOST, SEVERED = range(6)
@@ -183,8 +186,14 @@ def _lose_host_links(
             router.weight[2 * gate + side] = left.weight[failure]
             moves.append(changes(router, pairs.routes, some, pairs.src, pairs.dst))
             router.weight[2 * gate + side] = weight
-        own = base.n_slots - low
-        for cell in range(cell_starts[group], cell_starts[group + 1]):
+        own, cells = base.n_slots - low, np.arange(cell_starts[group], cell_starts[group + 1])
+        if len(cells) > _CELLS_TO_PRUNE_FOR:
+            most = [
+                _most_gbps(flows, of_cells[side], cells, flow_pair, row_of[side], moves[side][0]) for side in (0, 1)
+            ]
+            kept = _contenders(tally, base, width, [moved for moved, _ in moves], most)
+            moves = [(kept[side], moves[side][1]) for side in (0, 1)]
+        for cell in cells:
             for arc in range(low, high):
                 slot = offset[cell] + arc
                 base.usable[own + arc] = left.usable[failure] if arc >> 1 == gate else base.usable[slot]
@@ -201,6 +210,44 @@ def _lose_host_links(
             outcomes[done, SEVERED] = outcomes[done, LOST] * (high - low > 2 or left.weight[failure] > 0)
             _settle(tally, base, outcomes[done])
             done += 1
+
+
+@compiled
+def _most_gbps(flows: Flows, of_cells: Members, cells: Ints, flow_pair: Ints, row_of: Ints, routes: Routes) -> Floats:
+    """For each row, the most that one host of these cells has on it."""
+    most, own = np.zeros(len(routes.starts) - 1), np.zeros(len(routes.starts) - 1)
+    for cell in cells:
+        for flow in _of(of_cells, cell):
+            own[row_of[flow_pair[flow]]] += flows.gbps[flow] / flows.cell_size[cell]
+        for flow in _of(of_cells, cell):
+            row = row_of[flow_pair[flow]]
+            most[row], own[row] = max(most[row], own[row]), 0.0
+    return most
+
+
+@compiled
+def _contenders(tally: Tally, base: _Baseline, width: Ints, moves: list[Routes], most: list[Floats]) -> list[Routes]:
+    """The moves without the arcs between switches that cannot be the busiest, whichever host moves its traffic."""
+    floor, kept = np.zeros(6), []
+    _add_extreme(tally, width, moves, most, -1)
+    _settle(tally, base, floor)
+    _add_extreme(tally, width, moves, most, 1)
+    for starts, arcs, shares in moves:
+        ceiling = (base.gbps[arcs] + tally.gbps[arcs]) / base.usable[arcs]
+        keep = np.flatnonzero((arcs >= len(width)) | (ceiling >= floor[INNER] - _ROUNDING))
+        kept.append(Routes(np.searchsorted(keep, starts), arcs[keep], shares[keep]))
+    _settle(tally, base, floor)
+    return kept
+
+
+@compiled
+def _add_extreme(tally: Tally, width: Ints, moves: list[Routes], most: list[Floats], sign: int) -> None:
+    """Adds only the changes of that sign between switches, at the most that they can be."""
+    for side, (starts, arcs, shares) in enumerate(moves):
+        for row, gbps in enumerate(most[side]):
+            for at in range(starts[row], starts[row + 1]):
+                if arcs[at] < len(width) and sign * shares[at] > 0:
+                    add(tally, arcs[at], shares[at] * gbps / width[arcs[at]])
 
 
 @compiled
