@@ -16,8 +16,8 @@ from benchmarks.processes import run
 from benchmarks.rig import scratch
 from benchmarks.tiles import Tiles
 from fabricscope.analytics.capacity.outlook import Answer, Outlook, Request
+from fabricscope.analytics.capacity.process import CHECK, FREE_AT_ONCE
 from fabricscope.analytics.capacity.settings import CapacitySettings
-from fabricscope.analytics.capacity.watch import CHECK, FREE_AT_ONCE
 from fabricscope.config import Config
 from fabricscope.ingest.store import Store
 from fabricscope.recorder import Recorder
@@ -32,11 +32,9 @@ def measure(load: ConnectedLoad | Tiles, store: Path) -> str:
             recorder.write()
         recorder.writer.wait()
     request = store.with_suffix(".json")
-    request.write_text(
-        Request(store=str(store), settings=CapacitySettings(), before=Outlook(), news=[]).model_dump_json()
-    )
+    request.write_text(Request(settings=CapacitySettings(), before=Outlook(), news=[]).model_dump_json())
     variables = [f"{name}={value}" for name, value in FREE_AT_ONCE.items()]
-    done = run(store.name, [["env", *variables, "sh", "-c", 'exec "$@" < "$0"', request, *CHECK]], store.parent, 900)
+    done = run(store.name, [["env", *variables, *CHECK, store, request]], store.parent, 900)
     answer = Answer.model_validate_json(done.logs[0].read_text())
     if answer.problems or not answer.outlook.n1_worst_failure:
         sys.exit(f"WRONG: the check had no answer: {answer.problems}")

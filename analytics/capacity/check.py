@@ -1,9 +1,17 @@
-"""One check of N+1 headroom and ECN drift. Run as a module, it reads a `Request` and prints the `Answer`."""
+"""One check of N+1 headroom and ECN drift.
 
+Run as a module with a store and a file, it waits for its input to end, reads a `Request` from the file and prints the
+`Answer`.
+"""
+
+import gc
 import os
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
 
 import polars as pl
 
@@ -18,7 +26,7 @@ from fabricscope.analytics.capacity.workload.steadiness import FEWEST_POLLS, ste
 from fabricscope.analytics.capacity.workload.telemetry import measure, time_window
 from fabricscope.ingest.store import Store
 from fabricscope.model.errors import InputError
-from fabricscope.model.tables import PORTS, QUEUES
+from fabricscope.model.tables import DEVICES, LINKS, PORTS, QUEUES
 from fabricscope.model.topology import Topology
 from fabricscope.model.units import SECOND
 
@@ -37,7 +45,7 @@ def check(store: Store, settings: CapacitySettings, before: Outlook, news: Seque
     except InputError as error:
         tuning, problems = None, [f"ECN drift is unknown: {error}"]
     try:
-        window, topology = affordable_window(store, settings), store.topology()
+        window, topology = affordable_window(store, settings), _topology(store)
         if tuning and (bursts := measure_burstiness(store, topology, *window)):
             factor = settings.drift_factor * (_CLEARS_AT if ECN_DRIFT in before.advisories else 1)
             advisories[ECN_DRIFT] = drift(tuning, bursts, factor)
@@ -52,6 +60,15 @@ def check(store: Store, settings: CapacitySettings, before: Outlook, news: Seque
         problems.append(f"N+1 headroom is unknown: {error}")
     outlook = Outlook(utilization, worst, {name: text for name, text in advisories.items() if text})
     return Answer(outlook=outlook, problems=problems)
+
+
+def _topology(store: Store) -> Topology:
+    return _built(store, store.version(LINKS.name), store.version(DEVICES.name))
+
+
+@lru_cache(1)
+def _built(store: Store, *_versions: int | None) -> Topology:
+    return store.topology()
 
 
 def _study(
@@ -97,9 +114,18 @@ def _headroom(ranking: Ranking, utilization: float | None, limit: float, standin
     )
 
 
-if __name__ == "__main__":
+def main(location: str, question: str) -> None:
     os.nice(10)
-    request = Request.model_validate_json(sys.stdin.buffer.read())
+    gc.freeze()  # so that the libraries' objects are not walked again and again
+    store = Store.open(location)
+    with suppress(InputError):
+        _topology(store)
+    sys.stdin.read()
+    request = Request.model_validate_json(Path(question).read_bytes())
     # Without a handler the signal ends the process, even inside a compiled loop.
     signal.setitimer(signal.ITIMER_PROF, request.settings.max_cpu / SECOND)
-    print(check(Store.open(request.store), request.settings, request.before, request.news).model_dump_json())
+    print(check(store, request.settings, request.before, request.news).model_dump_json())
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -20,13 +20,19 @@ class LinkChanges:
         self._last_s = 0.0
         """When the first and the last change came that no check has been told of."""
 
-    def follow(self, broken: pl.DataFrame, cabling: int | None, now_s: float) -> bool:
-        """Whether there are changes, and they have settled."""
+    @property
+    def untold(self) -> bool:
+        """Whether there are changes that no check has been told of."""
+        return self._first_s is not None
+
+    def follow(self, broken: pl.DataFrame, cabling: int | None, now_s: float) -> None:
         if cabling != self._cabling or not broken.equals(self._broken):
             self._broken, self._cabling, self._last_s = broken, cabling, now_s
             self._first_s = now_s if self._first_s is None else self._first_s
+
+    def have_settled(self, now_s: float) -> bool:
         if self._first_s is None:
-            return False
+            return True
         return now_s >= min(self._last_s + self._interval_s, self._first_s + _MOST_SETTLING * self._interval_s)
 
     def take_news(self) -> list[LinkNews]:

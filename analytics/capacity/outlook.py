@@ -18,7 +18,6 @@ class Outlook:
 
 
 class Request(BaseModel):
-    store: str
     settings: CapacitySettings
     before: Outlook
     news: list[LinkNews]

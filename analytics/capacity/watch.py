@@ -2,25 +2,20 @@
 
 import logging
 import math
-import os
-import signal
-import subprocess
-import sys
-import tempfile
 import threading
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 import polars as pl
 
 from fabricscope.analytics.capacity.link_changes import WHOLE, LinkChanges
 from fabricscope.analytics.capacity.outlook import Answer, Outlook, Request
+from fabricscope.analytics.capacity.process import CheckProcess
 from fabricscope.analytics.capacity.settings import CapacitySettings
 from fabricscope.ingest.store import Store
-from fabricscope.model.errors import FabricscopeError
 from fabricscope.model.tables import DEVICES, LINKS, PORTS, QUEUES
-from fabricscope.model.units import SECOND, format_duration
+from fabricscope.model.units import SECOND
 
 log = logging.getLogger(__name__)
 
@@ -33,56 +28,13 @@ _SECONDS_TO_START, _SECONDS_A_PORT = 0.5, 4e-6
 # Even at the lowest priority, a process keeps a core for milliseconds each time that an alert's thread wants it. So the
 # long check of a large fabric gets only idle cores, unless those leave it unfinished for many times its usual length.
 _LARGE_PORTS, _STARVED_AFTER = 1_000_000, 10
-CHECK = sys.executable, "-P", "-m", "fabricscope.analytics.capacity.check"
-# Polars and Arrow each keep freed memory for a while, which the other then cannot use.
-FREE_AT_ONCE = {"_RJEM_MALLOC_CONF": "dirty_decay_ms:0,muzzy_decay_ms:0", "MIMALLOC_PURGE_DELAY": "0"}
-
-
-class _Apart:
-    """A check in another process, so that it holds up no alert, and gives its memory back.
-
-    It ends by itself within `max_cpu`, also if the service is killed.
-    """
-
-    def __init__(self, request: Request) -> None:
-        self._answer, self._errors = tempfile.TemporaryFile(), tempfile.TemporaryFile()  # noqa: SIM115
-        self._max_cpu_ns = request.settings.max_cpu
-        with tempfile.TemporaryFile() as question:
-            question.write(request.model_dump_json().encode())
-            question.seek(0)
-            self.process = subprocess.Popen(
-                CHECK, stdin=question, stdout=self._answer, stderr=self._errors, env=os.environ | FREE_AT_ONCE
-            )
-
-    def keep_to_idle_cores(self) -> None:
-        if sys.platform == "linux":
-            with suppress(OSError):
-                os.sched_setscheduler(self.process.pid, os.SCHED_IDLE, os.sched_param(0))
-
-    def answer(self) -> Answer:
-        with self._answer as answer, self._errors as errors:
-            answer.seek(0)
-            errors.seek(0)
-            if (status := self.process.wait()) == -signal.SIGPROF:
-                problem = (
-                    f"N+1 headroom and ECN drift are unknown: a check was stopped after capacity.max_cpu, which is "
-                    f"{format_duration(self._max_cpu_ns)}. Raise it, or run `fabricscope whatif` on another machine"
-                )
-                return Answer(problems=[problem])
-            if status:
-                said = errors.read().decode(errors="replace").strip().rpartition("\n")[2]
-                raise FabricscopeError(f"its process ended with status {status}: {said or 'it may be out of memory'}")
-            return Answer.model_validate_json(answer.read())
-
-    def stop(self) -> None:
-        with self._answer, self._errors, self.process:
-            self.process.kill()
 
 
 class CapacityWatch:
     """A routine check waits for its turn, and for other work that takes much memory to give up the `room`.
 
-    One after a change of the links waits for neither, and takes the place of a routine one that is under way.
+    One after a change of the links waits for neither, and takes the place of a routine one that is under way. Its
+    process starts with the first change, and is asked once they have settled.
     """
 
     def __init__(
@@ -97,10 +49,10 @@ class CapacityWatch:
         self._created = self._started = self._ended = self._due = clock()
         self._versions: list[int | None] = []
         self._problems: list[str] = []
-        self._apart: _Apart | None = None
+        self._process: CheckProcess | None = None
         self._holding, self._changes = ExitStack(), LinkChanges(settings.interval / SECOND, store.version(LINKS.name))
         self._first, self._routine, self._excused_s = True, False, _COMPILING_S
-        self._starved_at = math.inf
+        self._patience_s = math.inf
 
     def check(self, broken: pl.DataFrame | None = WHOLE) -> Outlook:
         """Cheap to call often: it works only when it is due and something has changed. Unknown stays None.
@@ -109,29 +61,40 @@ class CapacityWatch:
         """
         if not self._settings.enabled:
             return self._outlook
-        if (apart := self._apart) and apart.process.poll() is not None:
-            self._apart = None
+        if (process := self._asked) and process.ended:
+            self._process = None
             self._holding.close()
-            self._conclude(apart.answer)
-        if broken is None:
-            return self._outlook
-        now = self._clock()
-        changed = self._changes.follow(broken, self._store.version(LINKS.name), now)
-        starved = self._apart is not None and now >= self._starved_at
-        urgent = starved or (changed and now >= self._ended + self._settings.interval / SECOND)
-        if starved or (urgent and self._routine):
+            self._conclude(process.answer)
+        if broken is not None:
+            self._follow(broken)
+        elif not self._asked:
             self.close()
-        if not self._apart and (urgent or now >= self._due):
-            versions = [self._store.version(table.name) for table in (LINKS, DEVICES, PORTS, QUEUES)]
-            if urgent or versions != self._versions:
-                self._begin(versions, urgent, starved)
         return self._outlook
 
     def close(self) -> None:
-        if self._apart:
-            self._apart.stop()
-        self._apart = None
+        if self._process:
+            self._process.stop()
+        self._process = None
         self._holding.close()
+
+    @property
+    def _asked(self) -> CheckProcess | None:
+        return self._process if self._process and self._process.request else None
+
+    def _follow(self, broken: pl.DataFrame) -> None:
+        now, changes = self._clock(), self._changes
+        changes.follow(broken, self._store.version(LINKS.name), now)
+        starved = self._asked is not None and now >= self._started + self._patience_s
+        urgent = starved or (changes.untold and now >= self._ended + self._settings.interval / SECOND)
+        if starved or (urgent and self._routine and self._asked):
+            self.close()
+        if not self._process and (urgent or now >= self._due):
+            versions = [self._store.version(table.name) for table in (LINKS, DEVICES, PORTS, QUEUES)]
+            if urgent or versions != self._versions:
+                self._begin(versions, urgent, starved)
+        if self._process and not self._asked and changes.have_settled(now):
+            self._started = now
+            self._process.ask(Request(settings=self._settings, before=self._outlook, news=changes.take_news()))
 
     def _begin(self, versions: list[int | None], urgent: bool, starved: bool) -> None:
         files, settings = self._store.tables[LINKS.name].files(), self._settings
@@ -152,13 +115,12 @@ class CapacityWatch:
                     holding.callback(self._room.release)
                 elif not urgent:
                     return
-                store, news = self._store.location, self._changes.take_news()
-                self._apart = _Apart(Request(store=store, settings=settings, before=self._outlook, news=news))
+                self._process = CheckProcess(self._store.location)
                 self._holding, self._versions = holding.pop_all(), versions
-            self._starved_at = math.inf
+            self._patience_s = math.inf
             if ports > _LARGE_PORTS and not starved:
-                self._apart.keep_to_idle_cores()
-                self._starved_at = self._started + _STARVED_AFTER * usual_s
+                self._process.keep_to_idle_cores()
+                self._patience_s = _STARVED_AFTER * usual_s
             # To the first check every broken link is news, though it may have been so for weeks.
             self._routine, self._first = self._first or not urgent, False
 

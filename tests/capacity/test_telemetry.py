@@ -1,13 +1,12 @@
 """Demand from a store, and the watch that the service keeps on it."""
 
 import itertools
+import math
 import os
 import sys
 import threading
 import time
 from contextlib import suppress
-from functools import partial
-from types import SimpleNamespace
 
 import numpy as np
 import polars as pl
@@ -29,6 +28,7 @@ from tests.capacity.fabrics import clos, outlook_of, study_of
 
 EPOCH = 1_767_225_600 * SECOND
 CABLES = clos(4, 4, 4)
+ONE_DOWN = pl.DataFrame([("leaf0", "p5", 0.0)], WHOLE.schema, orient="row")
 
 
 def ring(order, gbps):
@@ -208,20 +208,40 @@ def test_the_window_is_cut_to_the_rows_allowed_but_keeps_two_polls(tmp_path, max
     assert (end - start, end) == (seconds * SECOND, EPOCH + 20 * SECOND)
 
 
-def test_the_watch_rests_after_a_slow_check_that_failed(tmp_path, monkeypatch):
-    def slow_check(_):
-        started.append(clock.now)
-        clock.now += 9
-        return SimpleNamespace(process=SimpleNamespace(poll=lambda: 1), answer=lambda: 1 / 0)
+def fake_checks(monkeypatch, clock, takes_s, answer=Answer):
+    """Returns the processes, as they start. One that starts at a time is done `takes_s(time)` after it is asked."""
+    processes = []
 
-    clock, started = Clock(), []
-    monkeypatch.setattr("fabricscope.analytics.capacity.watch._Apart", slow_check)
+    class Process:
+        def __init__(self, _):
+            self.began, self.asked, self.stopped, self.request, self.idle = clock.now, math.inf, None, None, False
+            self.answer = answer
+            processes.append(self)
+
+        @property
+        def ended(self):
+            return clock.now >= self.asked + takes_s(self.began)
+
+        def ask(self, request):
+            self.asked, self.request = clock.now, request
+
+        def keep_to_idle_cores(self):
+            self.idle = True
+
+        def stop(self):
+            self.stopped = clock.now
+
+    monkeypatch.setattr("fabricscope.analytics.capacity.watch.CheckProcess", Process)
+    return processes
+
+
+def test_the_watch_rests_after_a_slow_check_that_failed(tmp_path, monkeypatch):
+    checks = fake_checks(monkeypatch, clock := Clock(), lambda _: 10, lambda: 1 / 0)
     watch = CapacityWatch(record(tmp_path, ring(range(16), 100)), CapacitySettings(), clock)
-    for _ in range(120):
+    for clock.now in range(120):
         with suppress(ZeroDivisionError):
             watch.check()
-        clock.now += 1
-    assert started == [5, 105]
+    assert [one.began for one in checks] == [5, 105]
 
 
 def test_the_correlators_news_of_links_stands_over_the_window(tmp_path):
@@ -237,38 +257,47 @@ def test_the_correlators_news_of_links_stands_over_the_window(tmp_path):
     assert [outlook_of(broken, settings, news=one).n1_utilization for one in ([], mended)] == pytest.approx([0.6, 0.4])
 
 
-def test_a_change_of_links_is_checked_once_it_has_settled_and_ends_a_routine_check(tmp_path, monkeypatch):
-    def slow_check(request):
-        began = clock.now
-        started.append((began, request.news))
-        process = SimpleNamespace(poll=lambda: 0 if clock.now >= began + 20 else None)
-        return SimpleNamespace(process=process, answer=Answer, stop=lambda: stopped.append(clock.now))
-
-    clock, started, stopped = Clock(), [], []
-    monkeypatch.setattr("fabricscope.analytics.capacity.watch._Apart", slow_check)
+def test_a_change_of_links_ends_a_routine_check_and_is_checked_once_it_has_settled(tmp_path, monkeypatch):
+    checks = fake_checks(monkeypatch, clock := Clock(), lambda _: 20)
     watch = CapacityWatch(record(tmp_path, ring(range(16), 100)), CapacitySettings(), clock)
     one, two = [("leaf0", "p5", 0.0)], [("leaf0", "p5", 0.0), ("leaf0", "p6", 0.0)]
     for clock.now in range(120):
         broken = [] if clock.now < 10 else two if 13 <= clock.now < 25 else one
         watch.check(pl.DataFrame(broken, WHOLE.schema, orient="row"))
-    assert started == [(5, []), (18, two), (43, [*one, ("leaf0", "p6", None)])]
-    assert stopped == [18]
+    assert [(check.began, check.asked, check.stopped) for check in checks] == [
+        (5, 5, 10),
+        (10, 18, None),
+        (43, 43, None),
+    ]
+    assert [check.request.news for check in checks] == [[], two, [*one, ("leaf0", "p6", None)]]
+
+
+def test_a_process_that_waits_for_links_to_settle_gives_the_room_back_if_a_backlog_begins(tmp_path, monkeypatch):
+    checks, room = fake_checks(monkeypatch, clock := Clock(), lambda _: 1), threading.Semaphore()
+    watch = CapacityWatch(record(tmp_path, ring(range(16), 100)), CapacitySettings(), clock, room)
+    for clock.now, broken in ((5, ONE_DOWN), (6, None)):
+        watch.check(broken)
+    assert room.acquire(blocking=False)
+    clock.now = 20
+    watch.check(ONE_DOWN)
+    assert [(check.asked, check.stopped) for check in checks] == [(math.inf, 6), (20, None)]
+    assert checks[1].request.news == ONE_DOWN.rows()
+
+
+def test_cabling_that_changes_while_a_process_waits_is_read_again(tmp_path):
+    store, settings = record(tmp_path, ring(range(16), 330)), CapacitySettings()
+    before = outlook_of(store, settings)
+    store.upsert("links", store.read("links").with_columns(speed_gbps=800.0))
+    assert outlook_of(store, settings).n1_utilization == pytest.approx(before.n1_utilization / 2)
 
 
 def test_a_large_check_keeps_to_idle_cores_unless_it_starves_there(tmp_path, monkeypatch):
-    def check(request):
-        started.append([began := clock.now])
-        process = SimpleNamespace(poll=lambda: 0 if began >= 10 and clock.now > began + 1 else None)
-        idle = partial(started[-1].append, "idle")
-        return SimpleNamespace(process=process, answer=Answer, stop=list, keep_to_idle_cores=idle)
-
-    clock, started = Clock(), []
-    monkeypatch.setattr("fabricscope.analytics.capacity.watch._Apart", check)
+    checks = fake_checks(monkeypatch, clock := Clock(), lambda began: 2 if began >= 10 else math.inf)
     monkeypatch.setattr("fabricscope.analytics.capacity.watch._LARGE_PORTS", 10)
     watch = CapacityWatch(record(tmp_path, ring(range(16), 100)), CapacitySettings(), clock)
-    for clock.now in range(60):
-        watch.check(WHOLE if clock.now < 30 else pl.DataFrame([("leaf0", "p5", 0.0)], WHOLE.schema, orient="row"))
-    assert started == [[5, "idle"], [11], [35, "idle"]]
+    for clock.now in range(50):
+        watch.check(WHOLE if clock.now < 30 else ONE_DOWN)
+    assert [(one.began, one.idle) for one in checks] == [(5, True), (11, False), (30, True)]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the policy")
@@ -277,7 +306,7 @@ def test_the_process_of_a_large_check_is_scheduled_as_idle(tmp_path, monkeypatch
     watch = CapacityWatch(record(tmp_path, ring(range(16), 100)), CapacitySettings(), clock := Clock())
     clock.now += 5
     watch.check()
-    assert os.sched_getscheduler(watch._apart.process.pid) == os.SCHED_IDLE
+    assert os.sched_getscheduler(watch._process.pid) == os.SCHED_IDLE
     watch.close()
 
 
