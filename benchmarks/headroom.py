@@ -16,7 +16,7 @@ from benchmarks.processes import run
 from benchmarks.rig import scratch
 from benchmarks.tiles import Tiles
 from fabricscope.analytics.capacity.outlook import Answer, Outlook, Request
-from fabricscope.analytics.capacity.process import CHECK, FREE_AT_ONCE
+from fabricscope.analytics.capacity.process import CHECK, ENVIRONMENT
 from fabricscope.analytics.capacity.settings import CapacitySettings
 from fabricscope.config import Config
 from fabricscope.ingest.store import Store
@@ -33,7 +33,7 @@ def measure(load: ConnectedLoad | Tiles, store: Path) -> str:
         recorder.writer.wait()
     request = store.with_suffix(".json")
     request.write_text(Request(settings=CapacitySettings(), before=Outlook(), news=[]).model_dump_json())
-    variables = [f"{name}={value}" for name, value in FREE_AT_ONCE.items()]
+    variables = [f"{name}={value}" for name, value in ENVIRONMENT.items()]
     done = run(store.name, [["env", *variables, *CHECK, store, request]], store.parent, 900)
     answer = Answer.model_validate_json(done.logs[0].read_text())
     if answer.problems or not answer.outlook.n1_worst_failure:

@@ -14,7 +14,9 @@ from fabricscope.model.units import format_duration
 
 CHECK = sys.executable, "-P", "-m", "fabricscope.analytics.capacity.check"
 # Polars and Arrow each keep freed memory for a while, which the other then cannot use.
-FREE_AT_ONCE = {"_RJEM_MALLOC_CONF": "dirty_decay_ms:0,muzzy_decay_ms:0", "MIMALLOC_PURGE_DELAY": "0"}
+_FREE_SOON = {"_RJEM_MALLOC_CONF": "dirty_decay_ms:200,muzzy_decay_ms:0", "MIMALLOC_PURGE_DELAY": "100"}
+ENVIRONMENT = _FREE_SOON | {"OPENBLAS_NUM_THREADS": "1"}
+"""A check multiplies no dense matrices, and idle threads spin."""
 
 
 class CheckProcess:
@@ -30,7 +32,7 @@ class CheckProcess:
             stdout=self._answer,
             stderr=self._errors,
             pass_fds=[self._question.fileno()],
-            env=os.environ | FREE_AT_ONCE,
+            env=os.environ | ENVIRONMENT,
         )
         self.pid = self._process.pid
 

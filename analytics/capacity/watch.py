@@ -71,6 +71,11 @@ class CapacityWatch:
             self.close()
         return self._outlook
 
+    @property
+    def urgent(self) -> bool:
+        """Whether a check that follows a change of the links is under way."""
+        return self._process is not None and not self._routine
+
     def close(self) -> None:
         if self._process:
             self._process.stop()

@@ -42,7 +42,10 @@ class Maintenance(threading.Thread):
 
     def run(self) -> None:
         # Each can take minutes, during which the others go on.
-        tasks = ("retention", self._retain, _RETAINING_NICENESS), ("compaction", self._pack, _PACKING_NICENESS)
+        tasks = (
+            ("retention", self._retain, _RETAINING_NICENESS, 0),
+            ("compaction", self._pack, _PACKING_NICENESS, _TIDY_EVERY_S),
+        )
         threads = [threading.Thread(target=self._keep_up, args=one, name=one[0], daemon=True) for one in tasks]
         for thread in threads:
             thread.start()
@@ -56,13 +59,17 @@ class Maintenance(threading.Thread):
         self.join()
         self._watch.close()
 
-    def _keep_up(self, name: str, work: Callable[[threading.Event], None], niceness: int) -> None:
-        """After a minute's rest, or as soon as an hour of a backlog has gone by."""
+    def _keep_up(self, name: str, work: Callable[[threading.Event], None], niceness: int, can_wait_s: int) -> None:
+        """After a minute's rest, or as soon as an hour of a backlog has gone by.
+
+        It waits `can_wait_s` more for an urgent N+1 check, which on a large fabric gets only the cores that are left.
+        """
         give_way(niceness)
         ended_s, through_ns = time.monotonic(), 0
         while not self._closing.wait(_LOOK_EVERY_S):
             through_ns = through_ns or self.diagnosed_ns
-            if time.monotonic() - ended_s >= _TIDY_EVERY_S or self.diagnosed_ns - through_ns >= HOUR:
+            rest_s = _TIDY_EVERY_S + can_wait_s * self._watch.urgent
+            if time.monotonic() - ended_s >= rest_s or self.diagnosed_ns - through_ns >= HOUR:
                 through_ns = self.diagnosed_ns
                 self._attempt(f"the store's {name}", partial(work, self._closing))
                 ended_s = time.monotonic()

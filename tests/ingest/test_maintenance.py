@@ -1,8 +1,11 @@
+import itertools
 import json
 import os
 import threading
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import polars as pl
@@ -26,6 +29,7 @@ from fabricscope.service import maintenance as service_maintenance
 from tests.analytics.made_up import EPOCH, STORM, analysis, job, ports, queues
 from tests.environment import cli
 from tests.sql.stores import storm
+from tests.waiting import eventually
 
 KEYS = ["start_ns", "device", "port", "queue"]
 
@@ -158,6 +162,29 @@ def test_a_service_expires_a_backlog_at_once_however_long_settling_takes(store, 
     finally:
         maintenance.close()
     assert expired.is_set()
+
+
+@pytest.mark.parametrize(("urgent", "expected"), [(False, 60), (True, 120)])
+def test_compaction_waits_one_more_round_for_an_urgent_check_and_retention_does_not(
+    store, monkeypatch, urgent, expected
+):
+    """Each thread has a clock of its own, which gains a second whenever it is read."""
+    clocks, began = defaultdict(itertools.count), {}
+
+    def now():
+        return next(clocks[threading.current_thread().name])
+
+    for name in ("pack", "retain"):
+        monkeypatch.setattr(StoreMaintenance, name, lambda *_, name=name: began.setdefault(name, now() - 1))
+    monkeypatch.setattr(service_maintenance, "time", SimpleNamespace(monotonic=now))
+    monkeypatch.setattr(service_maintenance, "_LOOK_EVERY_S", 0.001)
+    monkeypatch.setattr(service_maintenance.CapacityWatch, "urgent", urgent)
+    (maintenance := service_maintenance.Maintenance(store, Config())).start()
+    try:
+        eventually(lambda: len(began) == 2)
+    finally:
+        maintenance.close()
+    assert began == {"retain": 60, "pack": expected}
 
 
 def test_old_rows_expire_while_a_writer_keeps_replacing_the_newest_file(store, monkeypatch):
