@@ -62,6 +62,17 @@ def test_a_link_that_is_down_is_restated_at_every_poll_and_one_that_is_up_only_o
     assert dict(rows.group_by("up").len().iter_rows()) == {0: 5, 1: 23}
 
 
+@pytest.mark.parametrize(
+    ("lost", "expected"),
+    [("leaf0:p3", [f"leaf0:p{number}" for number in range(1, 5)]), ("spine0:p1", ["spine0:p1"])],
+)
+@pytest.mark.parametrize("fault", [{"up": False, "link_transitions": 1}, {"rx_errors": 9}])
+def test_a_bad_link_sends_its_switchs_other_ports_only_if_they_would_take_over(lost, expected, fault):
+    whole = {"up": True, "link_transitions": 0, "rx_errors": 0}
+    rows = sent({"ports": ports(lambda at, port: whole | (fault if at >= 5 and port == lost else {}), samples=10)})
+    assert names(rows["port_samples"]) == expected
+
+
 def test_a_slow_signal_that_came_before_the_fault_is_sent_with_it():
     rows, slow = queues(STORM, during=range(15, 20)), pl.col("tx_bytes", "tx_packets")
     rows = rows.with_columns(pl.when(SECONDS % 10 == 0).then(slow).name.keep())

@@ -71,7 +71,8 @@ def _outages(snapshot: Snapshot, limits: Limits) -> Iterator[Finding]:
     tier, peer_tier = wiring.port_tier[left], wiring.peer_tier[left]
     switch_end = (tier > peer_tier) | ((tier == peer_tier) & (left < wiring.peer[left]))
     ports = left[switch_end | ~wiring.cabled[left]]
-    states, flaps = _states(snapshot, ports), set(_may_be_flaps(snapshot, ports).tolist())
+    told_ns, every_ns = snapshot.fabric.samples(ports, "up").T
+    states, flaps = _states(snapshot, ports, every_ns), set(_may_be_flaps(snapshot, ports, told_ns).tolist())
     for port, *more in _together(snapshot, ports):
         links = [snapshot.finding(_link, one, *states[one]) for one in (port, *more)]
         found = _host(snapshot, [port, *more], links) if more else links[0]
@@ -81,23 +82,24 @@ def _outages(snapshot: Snapshot, limits: Limits) -> Iterator[Finding]:
         yield replace(found, sample=sample, grace_ns=wait, severity=severity)
 
 
-def _states(snapshot: Snapshot, ports: Ints) -> dict[int, tuple[int, int]]:
+def _states(snapshot: Snapshot, ports: Ints, every_ns: Ints) -> dict[int, tuple[int, int]]:
     """Of each: how often its state is polled, and a number that follows what is down on its two devices."""
     wiring, down = snapshot.wiring, snapshot.fabric.down_ports
-    lost = np.bincount(wiring.device[down], down + len(wiring), len(wiring.devices))
-    beside = lost[wiring.device[ports]] + lost[wiring.peer_device[ports]] * wiring.cabled[ports]
-    states = zip(_intervals(snapshot, ports), beside.astype(np.int64).tolist(), strict=True)
+    devices, nth = np.unique(wiring.device[down], return_inverse=True)
+    ends = devices.searchsorted(wiring.device[np.stack([ports, wiring.far_ends(ports)])])
+    beside = np.bincount(nth, down + len(wiring))[ends].sum(axis=0)
+    states = zip(_intervals(snapshot, every_ns), beside.astype(np.int64).tolist(), strict=True)
     return dict(zip(ports.tolist(), states, strict=True))
 
 
-def _may_be_flaps(snapshot: Snapshot, ports: Ints) -> Ints:
+def _may_be_flaps(snapshot: Snapshot, ports: Ints, told_ns: Ints) -> Ints:
     """State is a spot reading. However long the poll, one of them cannot tell an outage from a flap."""
     fabric, changed = snapshot.fabric, snapshot.fabric.links.changed_ns
     if snapshot.last or fabric.interval_ns <= snapshot.beat_ns:
         return ports[:0]
     changed_ns = np.maximum(changed[ports], changed[snapshot.wiring.far_ends(ports)])
     recent = fabric.now_ns - changed_ns < _NEXT_POLL * fabric.interval_ns
-    return ports[recent & (fabric.samples(ports, "up")[:, 0] - changed_ns <= fabric.interval_ns // 2)]
+    return ports[recent & (told_ns - changed_ns <= fabric.interval_ns // 2)]
 
 
 def _together(snapshot: Snapshot, ports: Ints) -> Iterator[list[int]]:
@@ -147,10 +149,9 @@ def _without(snapshot: Snapshot, left: Ints, ports: Ints) -> Ints:
     return left[~np.isin(left, snapshot.wiring.with_peers(ports))]
 
 
-def _intervals(snapshot: Snapshot, ports: Ints) -> list[int]:
+def _intervals(snapshot: Snapshot, every_ns: Ints) -> list[int]:
     """State may be sent only when it changes, so it persists by the clock and not by its samples."""
-    fabric = snapshot.fabric
-    return [min(without_jitter(ns), fabric.interval_ns) for ns in fabric.samples(ports, "up")[:, 1].tolist()]
+    return [min(without_jitter(ns), snapshot.fabric.interval_ns) for ns in every_ns.tolist()]
 
 
 def _cut_off(snapshot: Snapshot, ports: Ints) -> tuple[Victim, ...]:
@@ -183,7 +184,7 @@ def _whole(snapshot: Snapshot, ports: Ints, root: Root, devices: Ints) -> Findin
         severity="page",
         root=root,
         key=("plane", root.plane) if root.plane else ("device", str(root.device)),
-        sample=Sample(snapshot.fabric.now_ns, *_intervals(snapshot, ports[:1])),
+        sample=Sample(snapshot.fabric.now_ns, *_intervals(snapshot, snapshot.fabric.samples(ports[:1], "up")[:, 1])),
         summary=f"{'Plane ' + root.plane if root.plane else root.device} is down with {plural(links, 'link')}{cut}.",
         action="Check what its switches share: power, control plane and the last change."
         if root.plane

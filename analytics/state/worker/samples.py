@@ -110,12 +110,15 @@ class Judge:
     def by_name(self, samples: Samples) -> trends.Rows:
         return dict(zip(self.names, samples.values, strict=True))
 
+    def is_held(self, values: Reals) -> Mask:
+        return np.asarray((values[self._holds] > 0).any(axis=0))
+
     def _has_stopped(self, before: Reals, values: Reals) -> Mask:
         """It has suddenly sent nothing, though nothing held it."""
         if not self._loads:
             return np.zeros(values.shape[1], np.bool_)
         still = (np.fmax.reduce(values[self._loads]) == 0) & (before[self._rates] > 0).any(axis=0)
-        still &= ~(values[self._holds] > 0).any(axis=0)
+        still &= ~self.is_held(values)
         return np.asarray(still & (values[self.row["up"]] != 0) if "up" in self.row else still)
 
     def _mended(self, before: Samples, now: Samples, early: Mask, still: Mask) -> tuple[Reals, Ints]:

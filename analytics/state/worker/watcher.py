@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 
 from fabricscope.analytics.state.arrays import Reals
-from fabricscope.analytics.state.worker.roster import UNCABLED, Roster
+from fabricscope.analytics.state.worker.roster import DOWNWARD, UNCABLED, Roster
 from fabricscope.analytics.state.worker.samples import ABNORMAL, ALARMING, AT, CALM, INTERVAL, Samples
 from fabricscope.analytics.state.worker.series import PortSeries, Taken
 from fabricscope.analytics.state.worker.summaries import summarise
@@ -112,6 +112,7 @@ class PortWatcher:
             slow = taken.samples.values[series.judge.row["speed_gbps"]] < 0.99 * roster.line_gbps.take(ports)
             level[slow], news = np.maximum(level[slow], ABNORMAL), news | slow
             level[changed], told, forms[changed] = ALARMING, told | news, forms[changed] & ~_STATE_BITS
+            self._spare_devices(series, taken, ports, level)
         if told.any():
             found[LINK_STATES.name].append(
                 self._link_states(series, taken.samples.take(np.flatnonzero(told)), ports[told])
@@ -133,6 +134,12 @@ class PortWatcher:
         down = (up == 0) & ((roster.side.take(ports) != UNCABLED) | (roster.up_since_ns.take(ports) < times))
         changed = (abs(up - was_up) > 0) | (abs(speed - had_speed) > 0) | (first & down)
         return changed, changed | first | down
+
+    def _spare_devices(self, series: PortSeries, taken: Taken, ports: Ints, level: Reals) -> None:
+        """The links that take over from a bad one down to a switch are that switch's. Only pause spreads here."""
+        rows = np.flatnonzero(level == ALARMING)
+        descends = (self.roster.side[ports[rows]] == DOWNWARD) & ~self.roster.faces_host[ports[rows]]
+        level[rows[descends & ~series.judge.is_held(taken.samples.values[:, rows])]] = ABNORMAL
 
     def _link_states(self, series: PortSeries, samples: Samples, ports: Ints) -> pl.DataFrame:
         states = {name: samples.values[series.judge.row[name]] for name in LINK_STATE if name in series.judge.row}
