@@ -21,7 +21,8 @@ from fabricscope.analytics.capacity.ranking import Ranking
 from fabricscope.analytics.capacity.settings import CapacitySettings
 from fabricscope.analytics.capacity.study import Study
 from fabricscope.analytics.capacity.workload.burstiness import TUNING_STATE, Tuning, drift, measure_burstiness
-from fabricscope.analytics.capacity.workload.counters import Window, of_ports
+from fabricscope.analytics.capacity.workload.counters import Window
+from fabricscope.analytics.capacity.workload.link_states import link_states
 from fabricscope.analytics.capacity.workload.steadiness import FEWEST_POLLS, steady_stretch
 from fabricscope.analytics.capacity.workload.telemetry import measure, time_window
 from fabricscope.ingest.store import Store
@@ -78,11 +79,9 @@ def _study(
     start, end = window
     earliest, _ = time_window(store, None, end, min(settings.window, _LOOK_BACK * (end - start)))
     stretch = steady_stretch(store, topology, (earliest, end), end - start)
-    measured = measure(store, topology, stretch, news)
-    gbps, down = measured.speed_gbps, measured.down
-    if stretch != window:
-        gbps, down, _ = of_ports(store, topology, window, news)[1]
-    return Study.estimated(FabricState.of(topology, gbps, down), measured, settings.routing)
+    states = link_states(store, topology, (min(start, stretch[0]), end), news)
+    measured = measure(store, topology, stretch, states)
+    return Study.estimated(FabricState.of(topology, states.gbps, states.down), measured, settings.routing)
 
 
 def affordable_window(store: Store, settings: CapacitySettings) -> Window:

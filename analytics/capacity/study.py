@@ -17,6 +17,7 @@ from fabricscope.analytics.capacity.workload.counters import Window
 from fabricscope.analytics.capacity.workload.demand import Demand
 from fabricscope.analytics.capacity.workload.estimate import estimate
 from fabricscope.analytics.capacity.workload.host_rates import IDLE
+from fabricscope.analytics.capacity.workload.link_states import LinkStates, link_states
 from fabricscope.analytics.capacity.workload.placed import running_at
 from fabricscope.analytics.capacity.workload.steadiness import steady_stretch
 from fabricscope.analytics.capacity.workload.telemetry import Measured, measure, time_window
@@ -50,10 +51,10 @@ class Study:
     ) -> "Study":
         """The fabric as it stood at the end of that time, by default the last five minutes, with the demand then."""
         window = start, end = time_window(store, start_ns, end_ns, DEFAULT_WINDOW_NS)
-        fabric, measured = _observe(store, window, topology or store.topology(end_ns))
+        fabric, measured, states = _observe(store, window, topology or store.topology(end_ns))
         if (stretch := steady_stretch(store, fabric.topology, window, end - start)) == window:
             return cls.estimated(fabric, measured, routing)
-        study = cls.estimated(fabric, measure(store, fabric.topology, stretch), routing)
+        study = cls.estimated(fabric, measure(store, fabric.topology, stretch, states), routing)
         since, until = map(format_time, stretch)
         note = f"Ports changed state in that time, so demand is from {since} to {until}."
         return replace(study, demand_notes=(note, *study.demand_notes))
@@ -145,9 +146,10 @@ def current_fabric(
     return FabricState.of(topology or store.topology(end_ns)).running(ranks)
 
 
-def _observe(store: Store, window: Window, topology: Topology) -> tuple[FabricState, Measured]:
-    measured = measure(store, topology, window)
-    fabric = FabricState.of(topology, measured.speed_gbps, measured.down).running(measured.ranks)
-    idle = np.repeat(measured.mean_gbps.reshape(-1, 2).max(axis=1) <= IDLE * measured.speed_gbps, 2)
+def _observe(store: Store, window: Window, topology: Topology) -> tuple[FabricState, Measured, LinkStates]:
+    states = link_states(store, topology, window)
+    measured = measure(store, topology, window, states)
+    fabric = FabricState.of(topology, states.gbps, states.down).running(measured.ranks)
+    idle = np.repeat(measured.mean_gbps.reshape(-1, 2).max(axis=1) <= IDLE * states.gbps, 2)
     unplaced = (topology.is_host & ~measured.in_placement)[topology.port_device] & ~idle
-    return replace(fabric, unplaced=unplaced), measured
+    return replace(fabric, unplaced=unplaced), measured, states

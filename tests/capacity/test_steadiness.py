@@ -20,7 +20,7 @@ RING = [(f"host{a}", f"host{b}", 240) for a, b in zip(ORDER, [*ORDER[1:], 0], st
 TRUE = study_of(clos(4, 4, 4, planes=3), RING, True)
 
 
-def record(path, states, seconds, heard=True):
+def record(path, states, seconds, heard=True, counted_in="ports"):
     """`states` gives what is down from each second on. A dead switch is silent, and `heard` filters the rows."""
     store, ports = Store.create(path), TRUE.topology.ports
     store.upsert("links", TRUE.topology.links)
@@ -39,6 +39,10 @@ def record(path, states, seconds, heard=True):
     )
     rows = rows.filter(alive.ravel(), heard, pl.col("second") <= seconds)
     rows = rows.with_columns(ts_ns=EPOCH + (pl.col("second") * SECOND).cast(pl.Int64))
+    if counted_in == "queues":
+        store.tables["queues"].append(STORED["queues"].complete(rows.with_columns(queue=3, gbps="tx_gbps")))
+        rows = rows.filter(pl.col("up").ne_missing(pl.col("up").shift()).over("device", "port"))
+        rows = rows.select("ts_ns", "device", "port", "up")
     store.tables["ports"].append(STORED["ports"].complete(rows))
     placed = pl.DataFrame({"job": "train", "rank": range(16), "host": [f"host{n}" for n in ORDER]})
     store.upsert("placement", placed)
@@ -72,6 +76,30 @@ def test_a_switch_that_fails_or_returns_does_not_change_the_demand(tmp_path, bef
         true = replace(TRUE, fabric=TRUE.fabric.without(after)).rank().n1_utilization
         for settings in (CapacitySettings(), CapacitySettings(max_rows=1)):
             assert outlook_of(store, settings).n1_utilization == pytest.approx(true, rel=0.002)
+
+
+@pytest.mark.parametrize("ago_s", [12, 38, 150])
+@pytest.mark.parametrize(("before", "after"), [([], ["leaf1"]), (["leaf1"], []), ([], ["spine0"])])
+def test_nor_does_it_if_only_queues_count_and_states_are_sent_as_they_change(tmp_path, before, after, ago_s):
+    study = Study.from_store(record(tmp_path, {-POLL_S: before, 280 - ago_s: after}, 280, counted_in="queues"))
+    assert sent_gbps(study) == pytest.approx(240, rel=0.002)
+    assert study.doubt is None
+
+
+@pytest.mark.parametrize("mended_s", [None, 200, 850])
+def test_a_state_that_was_sent_once_before_the_window_still_holds(tmp_path, mended_s):
+    states = {-POLL_S: [], 100: ["leaf0:p5"]} | ({mended_s: []} if mended_s else {})
+    study = Study.from_store(record(tmp_path, states, 900, counted_in="queues"))
+    assert ("Already down: leaf0:p5." in study.notes) == (mended_s is None)
+    assert sent_gbps(study) == pytest.approx(240, rel=0.002)
+    assert study.doubt is None
+
+
+def test_a_speed_that_was_sent_once_before_the_window_still_holds(tmp_path):
+    store = record(tmp_path, {-POLL_S: []}, 900, counted_in="queues")
+    told = pl.DataFrame({"ts_ns": [EPOCH, EPOCH + SECOND], "device": "leaf0", "port": "p5", "speed_gbps": [400.0, 100]})
+    store.tables["ports"].append(STORED["ports"].complete(told))
+    assert "Running below nominal speed: leaf0:p5." in Study.from_store(store).notes
 
 
 def test_a_steady_window_is_used_whole_though_a_link_is_down(tmp_path):

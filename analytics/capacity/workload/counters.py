@@ -1,19 +1,19 @@
-"""Each port's rates and state over a stretch of time. Rows are summed up as they are read, so their number is free."""
+"""Each port's rates over a stretch of time. Rows are summed up as they are read, so their number is free."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
-from fabricscope.analytics.capacity.outlook import LinkNews
 from fabricscope.ingest.store import Store
+from fabricscope.ingest.store.delta.table import DeltaFolder
 from fabricscope.model.keys import ABSENT, NAME
 from fabricscope.model.schema import INTEGER
 from fabricscope.model.tables import PORTS, QUEUES
-from fabricscope.model.topology import Floats, Ints, Mask, Topology
+from fabricscope.model.topology import Floats, Ints, Topology
 
 Window = tuple[int, int]
 """The first and the last time."""
@@ -33,15 +33,6 @@ class Rates(NamedTuple):
         for own, others in zip(self, other, strict=True):
             np.copyto(own, others, where=unknown)
         return self
-
-
-class LinkStates(NamedTuple):
-    gbps: Floats
-    """The slower of what its ends last reported, else nominal."""
-    down: Mask
-    """At the end."""
-    seen_up: Mask
-    """Whether no end that reports was down all the time."""
 
 
 class _Sums:
@@ -71,50 +62,14 @@ class _Sums:
         return Rates(mean, np.fmax(busy, mean, out=busy))
 
 
-class _Latest:
-    """The newest value that each port gave."""
-
-    def __init__(self, n_ports: int) -> None:
-        self.values, self._at_ns = np.full(n_ports, np.nan), np.zeros(n_ports, np.int64)
-
-    def add(self, ports: Ints, values: Floats, at_ns: Ints) -> None:
-        known = ~np.isnan(values)
-        np.maximum.at(self._at_ns, ports[known], at_ns[known])
-        newest = known & (at_ns == self._at_ns[ports])
-        self.values[ports[newest]] = values[newest]
-
-
-def of_ports(
-    store: Store, topology: Topology, window: Window, news: Sequence[LinkNews] = ()
-) -> tuple[Rates, LinkStates]:
-    """A port's rates are from its own count, else from its peer's.
-
-    `news` is later than the window, or older than it and still true, and so stands over what ports said in it.
-    """
-    n = topology.n_ports
-    sent, received, up, speed, ever_up = _Sums(n), _Sums(n), _Latest(n), _Latest(n), np.zeros(n, np.bool_)
-    columns = ["tx_gbps", "rx_gbps", "interval_ns", "up", "speed_gbps"]
-    for ports, rows in samples(store, PORTS.name, topology, window, ["ts_ns", *columns]):
-        tx, rx, interval_ns, is_up, gbps = (rows[name].cast(pl.Float64).to_numpy() for name in columns)
+def of_ports(store: Store, topology: Topology, window: Window) -> Rates:
+    """A port's rates are from its own count, else from its peer's."""
+    sent, received, columns = _Sums(topology.n_ports), _Sums(topology.n_ports), ["tx_gbps", "rx_gbps", "interval_ns"]
+    for ports, rows in samples(store, PORTS.name, topology, window, columns):
+        tx, rx, interval_ns = (rows[name].cast(pl.Float64).to_numpy() for name in columns)
         sent.add(ports, tx, interval_ns)
         received.add(ports ^ 1, rx, interval_ns)
-        up.add(ports, is_up, rows["ts_ns"].to_numpy())
-        speed.add(ports, np.where(gbps > 0, gbps, np.nan), rows["ts_ns"].to_numpy())
-        ever_up[ports[is_up == 1]] = True
-    gbps = np.fmin(np.fmin(speed.values[::2], speed.values[1::2]), topology.speed_gbps[::2])
-    down, never_up = up.values == 0, (up.values == 0) & ~ever_up
-    states = LinkStates(gbps, down[::2] | down[1::2], ~(never_up[::2] | never_up[1::2]))
-    _tell(states, topology, news)
-    return sent.rates().otherwise(received.rates()), states
-
-
-def _tell(states: LinkStates, topology: Topology, news: Sequence[LinkNews]) -> None:
-    told = pl.DataFrame(news, {"device": pl.String, "port": pl.String, "gbps": pl.Float64}, orient="row")
-    ports = topology.port_ids(told)
-    links, runs_at = ports[ports != ABSENT] >> 1, told["gbps"].to_numpy()[ports != ABSENT]
-    states.down[links] = False
-    states.down[links[runs_at == 0]] = True
-    np.fmin.at(states.gbps, links[runs_at > 0], runs_at[runs_at > 0])
+    return sent.rates().otherwise(received.rates())
 
 
 def of_queues(store: Store, topology: Topology, window: Window) -> tuple[Rates, Floats]:
@@ -140,9 +95,14 @@ def samples(
 ) -> Iterator[tuple[Ints, pl.DataFrame]]:
     """The rows of cabled ports, with the port of each."""
     folder = store.tables[table]
+    return samples_in(folder, folder.listing().near(*window), topology, pl.col("ts_ns").is_between(*window), columns)
+
+
+def samples_in(
+    folder: DeltaFolder, files: pl.DataFrame, topology: Topology, wanted: pl.Expr, columns: list[str]
+) -> Iterator[tuple[Ints, pl.DataFrame]]:
     schema = {"ts_ns": INTEGER, "device": NAME, "port": NAME} | {name: folder.table.schema[name] for name in columns}
     with folder.explained():
-        for rows in folder.row_groups(folder.listing().near(*window)["path"], pl.Schema(schema)):
-            inside = rows.filter(pl.col("ts_ns").is_between(*window))
-            ports = topology.port_ids(inside)
+        for rows in folder.row_groups(files["path"], pl.Schema(schema)):
+            ports = topology.port_ids(inside := rows.filter(wanted))
             yield ports[ports != ABSENT], inside[columns].filter(ports != ABSENT)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from fabricscope.analytics.capacity.workload.counters import Window, samples
 from fabricscope.ingest.store import Store
+from fabricscope.model.schema import Table
 from fabricscope.model.tables import PORTS, QUEUES
 from fabricscope.model.topology import Ints, Topology
 
@@ -25,7 +26,7 @@ _UNTOLD, _N_STATES = 2, 3
 
 
 class _Reports(NamedTuple):
-    """Of `ports`, in a window that is cut into `_STEPS`."""
+    """Of one table, in a window that is cut into `_STEPS`."""
 
     rows: Ints
     """In each step."""
@@ -37,7 +38,10 @@ class _Reports(NamedTuple):
 
 def steady_stretch(store: Store, topology: Topology, window: Window, length_ns: int) -> Window:
     """The latest in `window` that is long enough, cut to `length_ns`. If links change all the time, the calmest."""
-    (start, end), reports = window, _reports(store, topology, window)
+    (start, end), reports = window, _reports(store, PORTS, topology, window)
+    if not reports.poll_ns:  # `ports` has no counters, so the rates will be those of `queues`
+        queues = _reports(store, QUEUES, topology, window)
+        reports = queues._replace(first=np.r_[queues.first, reports.first], last=np.r_[queues.last, reports.last])
     step_ns, poll_ns = (end - start + 1) / _STEPS, max(reports.poll_ns, _queue_poll_ns(store, window))
     least_ns = max(FEWEST_POLLS * poll_ns, _LEAST_SHARE * length_ns)
     if not reports.poll_ns or least_ns >= end - start:
@@ -68,13 +72,14 @@ def _disturbances(reports: _Reports, poll: int) -> Ints:
     return changes + len(reports.first) * (heard < heard.max() / 3)
 
 
-def _reports(store: Store, topology: Topology, window: Window) -> _Reports:
+def _reports(store: Store, table: Table, topology: Topology, window: Window) -> _Reports:
     (start, end), n = window, topology.n_ports
     first, last = (np.full(_N_STATES * n, step, np.int16) for step in (_STEPS, -1))
     counts, shortest_ns = np.zeros(_STEPS, np.int64), np.full(n, np.nan, np.float32)
-    for ports, rows in samples(store, PORTS.name, topology, window, ["ts_ns", "up", "interval_ns"]):
+    columns = ["ts_ns", "interval_ns", "up"] if table is PORTS else ["ts_ns", "interval_ns"]
+    for ports, rows in samples(store, table.name, topology, window, columns):
         steps = ((rows["ts_ns"] - start) // ((end - start) // _STEPS + 1)).cast(pl.Int16).to_numpy()
-        states = ports + n * rows["up"].cast(pl.Int64).fill_null(_UNTOLD).to_numpy()
+        states = ports + n * (rows["up"].cast(pl.Int64).fill_null(_UNTOLD).to_numpy() if "up" in rows else _UNTOLD)
         np.minimum.at(first, states, steps)
         np.maximum.at(last, states, steps)
         np.fmin.at(shortest_ns, ports, rows["interval_ns"].cast(pl.Float32).to_numpy())

@@ -1,6 +1,5 @@
-"""What a store says about a stretch of time: the rate and state of each port, and when each job was communicating."""
+"""What a store says about a stretch of time: the rate of each port, and when each job was communicating."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from tempfile import TemporaryDirectory
 
@@ -8,9 +7,8 @@ import duckdb
 import polars as pl
 import pyarrow.dataset as ds
 
-from fabricscope.analytics.capacity.outlook import LinkNews
-from fabricscope.analytics.capacity.settings import DEFAULT_WINDOW_NS
 from fabricscope.analytics.capacity.workload.counters import Window, of_ports, of_queues
+from fabricscope.analytics.capacity.workload.link_states import LinkStates
 from fabricscope.analytics.capacity.workload.placed import running_at
 from fabricscope.ingest.store import Store
 from fabricscope.model.errors import InputError
@@ -55,10 +53,6 @@ class Measured:
     busy_gbps: Floats
     """Sent, weighted by bytes. With samples shorter than a phase, this is the rate during it."""
     paused: Floats
-    speed_gbps: Floats
-    """By link: the slower of what its ends report, else nominal."""
-    down: Mask
-    """By link, at the end."""
     always_down: Mask
     """By link: it was down, and carried nothing."""
     jobs: list[str]
@@ -90,31 +84,23 @@ def time_window(store: Store, start_ns: int | None, end_ns: int | None, length_n
     return start, end
 
 
-def measure(store: Store, topology: Topology, window: Window, news: Sequence[LinkNews] = ()) -> Measured:
+def measure(store: Store, topology: Topology, window: Window, states: LinkStates) -> Measured:
+    """The `states` may be of a longer time."""
     if not topology.n_ports:
         raise InputError(f"{store.location}: the store has no links; load them with --topology")
-    sent, (gbps, down, seen_up) = of_ports(store, topology, window, news)
     queued, paused = of_queues(store, topology, window)
-    sent = sent.otherwise(queued)
+    sent = of_ports(store, topology, window).otherwise(queued)
     carried = (sent.mean[::2] > 0) | (sent.mean[1::2] > 0)
     shares = query_window(store, COLLECTIVES.name, "start_ns", *window, _SHARE_SQL)
     return Measured(
         sent.mean,
         sent.busy,
         paused,
-        gbps,
-        down,
-        (down | ~seen_up) & ~carried,
+        states.was_down & ~carried,
         *_placement(store, topology, *window),
         dict(shares.select("job", "share").iter_rows()),
         set(shares.filter("exchanging")["job"]),
     )
-
-
-def link_states(store: Store, topology: Topology) -> tuple[Floats, Mask]:
-    """The speed of each link and whether it is down, as its ports last reported."""
-    _, end_ns = store.time_range(PORTS.name) or (0, 0)
-    return of_ports(store, topology, (end_ns - DEFAULT_WINDOW_NS, end_ns))[1][:2]
 
 
 def query_window(

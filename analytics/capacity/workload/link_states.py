@@ -1,0 +1,102 @@
+"""Whether each link is up, and its speed, from a store."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from fabricscope.analytics.capacity.outlook import LinkNews
+from fabricscope.analytics.capacity.settings import DEFAULT_WINDOW_NS
+from fabricscope.analytics.capacity.workload.counters import Window, samples, samples_in
+from fabricscope.ingest.store import Store
+from fabricscope.model.keys import ABSENT, NAME, distinct
+from fabricscope.model.tables import PORTS
+from fabricscope.model.topology import Floats, Ints, Mask, Topology
+
+_COLUMNS = ["ts_ns", "up", "speed_gbps"]
+_MOST_EARLIER_ROWS = 50_000_000
+
+
+class LinkStates(NamedTuple):
+    """By link."""
+
+    gbps: Floats
+    """The slower of what its ends last reported, else nominal."""
+    down: Mask
+    """At the end."""
+    was_down: Mask
+    """At any time."""
+
+
+class _Latest:
+    """The newest value that each port gave."""
+
+    def __init__(self, n_ports: int) -> None:
+        self.values, self._at_ns = np.full(n_ports, np.nan), np.zeros(n_ports, np.int64)
+
+    def add(self, ports: Ints, values: Floats, at_ns: Ints) -> None:
+        known = ~np.isnan(values)
+        np.maximum.at(self._at_ns, ports[known], at_ns[known])
+        newest = known & (at_ns == self._at_ns[ports])
+        self.values[ports[newest]] = values[newest]
+
+    @property
+    def by_link(self) -> Floats:
+        """The lower of its ends'; NaN if neither gave one."""
+        return np.fmin(self.values[::2], self.values[1::2])
+
+
+def link_states(
+    store: Store, topology: Topology, window: Window | None = None, news: Sequence[LinkNews] | None = None
+) -> LinkStates:
+    """In that time, by default the last five minutes of `ports`.
+
+    Some sources send a state only when it changes. `news` has those, and what is later than the window, and so stands
+    over what ports said in it. Without `news`, the store's earlier rows are searched.
+    """
+    _, last_ns = store.time_range(PORTS.name) or (0, 0)
+    window = window or (last_ns - DEFAULT_WINDOW_NS, last_ns)
+    up, gbps, was_down = _reported(topology, samples(store, PORTS.name, topology, window, _COLUMNS))
+    if news is None:
+        earlier_up, earlier_gbps, _ = _reported(topology, _earlier(store, topology, window[0], up, gbps))
+        up, gbps = np.where(np.isnan(up), earlier_up, up), np.where(np.isnan(gbps), earlier_gbps, gbps)
+        was_down |= earlier_up == 0
+    states = LinkStates(np.fmin(gbps, topology.speed_gbps[::2]), up == 0, was_down)
+    _tell(states, topology, news or ())
+    return states
+
+
+def _reported(topology: Topology, batches: Iterable[tuple[Ints, pl.DataFrame]]) -> tuple[Floats, Floats, Mask]:
+    up, speed, was_down = _Latest(topology.n_ports), _Latest(topology.n_ports), np.zeros(topology.n_ports // 2, bool)
+    for ports, rows in batches:
+        at_ns, (is_up, gbps) = rows["ts_ns"].to_numpy(), (rows[one].cast(pl.Float64).to_numpy() for one in _COLUMNS[1:])
+        up.add(ports, is_up, at_ns)
+        speed.add(ports, np.where(gbps > 0, gbps, np.nan), at_ns)
+        was_down[ports[is_up == 0] >> 1] = True
+    return up.by_link, speed.by_link, was_down
+
+
+def _earlier(
+    store: Store, topology: Topology, before_ns: int, up: Floats, gbps: Floats
+) -> Iterator[tuple[Ints, pl.DataFrame]]:
+    """The newest rows that may have a state or a speed which is not known yet."""
+    folder, n_rows = store.tables[PORTS.name], pl.col("num_records")
+    files = folder.listing().between(None, before_ns)
+    for name, known in (("up", up), ("speed_gbps", gbps)) if files.height else ():
+        if len(lacking := topology.port_device[np.repeat(np.isnan(known), 2)]):
+            telling = files.filter(pl.col(f"null_count.{name}") < n_rows).sort("max.ts_ns", descending=True)
+            devices = topology.devices["device"].gather(distinct(lacking)).cast(NAME).implode()
+            wanted = (pl.col("ts_ns") < before_ns) & pl.col(name).is_not_null() & pl.col("device").is_in(devices)
+            newest = telling.filter(n_rows.cum_sum() - n_rows < _MOST_EARLIER_ROWS)
+            yield from samples_in(folder, newest, topology, wanted, _COLUMNS)
+
+
+def _tell(states: LinkStates, topology: Topology, news: Sequence[LinkNews]) -> None:
+    told = pl.DataFrame(news, {"device": pl.String, "port": pl.String, "gbps": pl.Float64}, orient="row")
+    ports = topology.port_ids(told)
+    links, runs_at = ports[ports != ABSENT] >> 1, told["gbps"].to_numpy()[ports != ABSENT]
+    states.down[links] = False
+    states.down[links[runs_at == 0]] = True
+    states.was_down[links[~(runs_at > 0)]] = True
+    np.fmin.at(states.gbps, links[runs_at > 0], runs_at[runs_at > 0])
