@@ -79,8 +79,8 @@ def _study(
     start, end = window
     earliest, _ = time_window(store, None, end, min(settings.window, _LOOK_BACK * (end - start)))
     stretch = steady_stretch(store, topology, (earliest, end), end - start)
-    states = link_states(store, topology, (min(start, stretch[0]), end), news)
-    measured = measure(store, topology, stretch, states)
+    measured = measure(store, topology, stretch, news)
+    states = measured.states if stretch == window else link_states(store, topology, window, news)
     return Study.estimated(FabricState.of(topology, states.gbps, states.down), measured, settings.routing)
 
 

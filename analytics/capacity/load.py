@@ -191,7 +191,7 @@ class Load:
             on_path = np.zeros(len(traffic.pair_src))
             for pairs, rows in traffic.routes():
                 np.maximum.at(on_path, np.repeat(pairs, np.diff(rows.starts)), inner[rows.arcs])
-            cell_job, at_host = demand.job[traffic.cell_cluster], traffic.slot_cell >= 0
+            cell_job, at_host = np.append(demand.job, -1)[traffic.cell_cluster], traffic.slot_cell >= 0
             np.maximum.at(worst, cell_job[flows.src], on_path[traffic.flow_pair])
             np.maximum.at(worst, cell_job[traffic.slot_cell[at_host]], utilization[at_host])
             np.add.at(lost, cell_job[flows.src], flows.gbps * self.lost_pairs[traffic.flow_pair])

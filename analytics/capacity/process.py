@@ -33,6 +33,7 @@ class CheckProcess:
             stderr=self._errors,
             pass_fds=[self._question.fileno()],
             env=os.environ | ENVIRONMENT,
+            process_group=0,  # so that Ctrl-C reaches only the service, which then stops it
         )
         self.pid = self._process.pid
 

@@ -17,12 +17,12 @@ from fabricscope.analytics.capacity.workload.counters import Window
 from fabricscope.analytics.capacity.workload.demand import Demand
 from fabricscope.analytics.capacity.workload.estimate import estimate
 from fabricscope.analytics.capacity.workload.host_rates import IDLE
-from fabricscope.analytics.capacity.workload.link_states import LinkStates, link_states
 from fabricscope.analytics.capacity.workload.placed import running_at
 from fabricscope.analytics.capacity.workload.steadiness import steady_stretch
 from fabricscope.analytics.capacity.workload.telemetry import Measured, measure, time_window
 from fabricscope.ingest.store import Store
 from fabricscope.model.tables import PLACEMENT, PORTS, QUEUES
+from fabricscope.model.text import listed
 from fabricscope.model.topology import Topology
 from fabricscope.model.units import format_time
 
@@ -51,10 +51,10 @@ class Study:
     ) -> "Study":
         """The fabric as it stood at the end of that time, by default the last five minutes, with the demand then."""
         window = start, end = time_window(store, start_ns, end_ns, DEFAULT_WINDOW_NS)
-        fabric, measured, states = _observe(store, window, topology or store.topology(end_ns))
+        fabric, measured = _observe(store, window, topology or store.topology(end_ns))
         if (stretch := steady_stretch(store, fabric.topology, window, end - start)) == window:
             return cls.estimated(fabric, measured, routing)
-        study = cls.estimated(fabric, measure(store, fabric.topology, stretch, states), routing)
+        study = cls.estimated(fabric, measure(store, fabric.topology, stretch), routing)
         since, until = map(format_time, stretch)
         note = f"Ports changed state in that time, so demand is from {since} to {until}."
         return replace(study, demand_notes=(note, *study.demand_notes))
@@ -76,14 +76,18 @@ class Study:
     def notes(self) -> list[str]:
         """What was assumed, and what is already wrong."""
         fabric, topology = self.fabric, self.topology
+        live = np.bincount(topology.port_device, np.repeat(fabric.up, 2), topology.n_devices)
+        dead = (live == 0) & (np.bincount(topology.port_device, minlength=topology.n_devices) > 1) & ~topology.is_host
         odd = {
-            "Already down": ~fabric.up,
+            "Already down": ~fabric.up & ~dead[topology.port_device].reshape(-1, 2).any(axis=1),
             "Running below nominal speed": fabric.up & (fabric.gbps < topology.speed_gbps[::2]),
             "Left out, as they join two hosts or a device to itself": fabric.up & ~fabric.routable,
         }
         links = [
             f"{what}: {some_ports(topology, 2 * np.flatnonzero(mask))}." for what, mask in odd.items() if mask.any()
         ]
+        if switches := topology.devices["device"].filter(dead).to_list():
+            links.insert(0, f"Already down, with all their links: {listed(switches, 4)}.")
         if fabric.placed and (unmatched := fabric.placed.unmatched):
             links.append(
                 f"Ranks are placed on ports that the topology lacks ({len(unmatched):,}), such as {unmatched[0]}, "
@@ -146,10 +150,10 @@ def current_fabric(
     return FabricState.of(topology or store.topology(end_ns)).running(ranks)
 
 
-def _observe(store: Store, window: Window, topology: Topology) -> tuple[FabricState, Measured, LinkStates]:
-    states = link_states(store, topology, window)
-    measured = measure(store, topology, window, states)
+def _observe(store: Store, window: Window, topology: Topology) -> tuple[FabricState, Measured]:
+    measured = measure(store, topology, window)
+    states = measured.states
     fabric = FabricState.of(topology, states.gbps, states.down).running(measured.ranks)
     idle = np.repeat(measured.mean_gbps.reshape(-1, 2).max(axis=1) <= IDLE * states.gbps, 2)
     unplaced = (topology.is_host & ~measured.in_placement)[topology.port_device] & ~idle
-    return replace(fabric, unplaced=unplaced), measured, states
+    return replace(fabric, unplaced=unplaced), measured

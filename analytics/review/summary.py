@@ -11,10 +11,10 @@ from fabricscope.analytics.review.parts import ORDERS, Part, describe
 from fabricscope.analytics.review.places import by_place
 from fabricscope.analytics.review.stretches import Span, Stretches
 from fabricscope.analytics.review.transceivers import transceivers_at
-from fabricscope.analytics.sql.window import Window, choose, extent_with
+from fabricscope.analytics.sql.window import TIMED, Window, choose, extent_with
 from fabricscope.analytics.views.period import Period
 from fabricscope.ingest.store import Store
-from fabricscope.model.derived_tables import TAILS
+from fabricscope.model.derived_tables import ROLLUPS, TAILS
 from fabricscope.model.errors import InputError
 from fabricscope.model.incident import Incident, Record
 from fabricscope.model.tables import COLLECTIVES, DEVICES, JOBS, LINKS
@@ -74,6 +74,9 @@ def review_of(store: Store, incidents: Sequence[HandledIncident], window: Window
     span = timed._replace(start_ns=0) if window.everything else timed
     earlier = Span(window.start_ns - window.length_ns, window.start_ns)
     is_covered = window.length_ns > 0 and window.start_ns - whole.start_ns >= _COVERED * window.length_ns
+    is_covered = is_covered and (
+        _has_data(store, earlier) or any(Stretches(one).share_in(earlier) for one in incidents)
+    )
     real = [one for one in incidents if not one.false_alarm]
     jobs_are_timed = any(store.time_range(table.name) for table in (COLLECTIVES, TAILS))
     ledger, current = Ledger(real, jobs_are_timed), [one for one in incidents if Stretches(one).share_in(span)]
@@ -94,6 +97,12 @@ def review_of(store: Store, incidents: Sequence[HandledIncident], window: Window
         alerts=_alerts(current),
         notes=tuple(_notes(loss, incidents, current, whole)),
     )
+
+
+def _has_data(store: Store, span: Span) -> bool:
+    first_ns, stop_ns = span
+    names = [table.name for table in (*TIMED, TAILS)] + [rollup.name for rollup in ROLLUPS.values()]
+    return any(store.tables[name].listing().near(first_ns, stop_ns - 1).height for name in names)
 
 
 def _parts(period: Period, incidents: Sequence[Incident], span: Span, ledger: Ledger) -> list[Part]:

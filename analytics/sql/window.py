@@ -8,6 +8,7 @@ from fabricscope.ingest.store.maintenance.table_files import EXPIRED
 from fabricscope.model.derived_tables import ROLLUPS
 from fabricscope.model.errors import InputError
 from fabricscope.model.incident import Incident
+from fabricscope.model.schema import Table
 from fabricscope.model.tables import TABLES
 from fabricscope.model.units import DAY, HOUR, MINUTE, SECOND, format_time, parse_duration, parse_time
 
@@ -45,9 +46,9 @@ class Window:
         return next((width for width in _ROUND_WIDTHS if width >= wanted), (int(wanted // DAY) + 1) * DAY)
 
 
-def extent(store: Store) -> Window:
+def extent(store: Store, tables: Iterable[Table] = TIMED) -> Window:
     """From the first sample or roll-up to the last sample. A store without times has an extent of no length, at 0."""
-    ranges = [found for table in TIMED if (found := store.time_range(table.name))] or [(0, 0)]
+    ranges = [found for table in tables if (found := store.time_range(table.name))] or [(0, 0)]
     for table, rollup in ROLLUPS.items():
         if store.tables[table].committed(EXPIRED) and (rolled := store.time_range(rollup.name)):
             ranges.append((rolled[0], rolled[0]))

@@ -9,7 +9,7 @@ from fabricscope.ingest.readers.names import Names
 from fabricscope.ingest.store import Store
 from fabricscope.model.errors import InputError
 from fabricscope.model.schema import Batch, concat
-from fabricscope.model.tables import DEVICES, LINKS, SWITCH_SETTINGS
+from fabricscope.model.tables import DEVICES, LINKS, PORTS, QUEUES, SWITCH_SETTINGS
 from fabricscope.model.text import plural
 from fabricscope.model.topology import Topology
 
@@ -43,10 +43,10 @@ def topology_of(tables: Batch) -> Topology:
 
 
 def recent_period(store: Store, last: str | None, start: str | None, end: str | None) -> tuple[int | None, int | None]:
-    """The ends of the time range that the user chose. An end that they left open is None."""
+    """The ends of the range that the user chose. `last` counts back from the newest counters. An open end is None."""
     from fabricscope.analytics.sql.window import choose, extent
 
-    window = choose(extent(store), last, start, end)
+    window = choose(extent(store, (PORTS, QUEUES)) if last else extent(store), last, start, end)
     return (window.start_ns if last or start else None), (window.end_ns if end else None)
 
 

@@ -3,10 +3,12 @@ import csv
 import pytest
 
 from fabricscope.model.errors import InputError
+from fabricscope.model.units import DAY
 from tests.capacity.commands import report, run
 from tests.capacity.fabrics import clos, links_of
-from tests.capacity.test_telemetry import record, ring
+from tests.capacity.test_telemetry import EPOCH, record, ring
 from tests.environment import cli
+from tests.sql.stores import append
 
 PRESET = ("whatif", "--topology", "leaf-spine", "--load")
 
@@ -99,3 +101,21 @@ def test_bad_demand_is_never_taken_for_none(links, tmp_path, row, words):
 def test_links_without_a_speed_end_with_a_message_and_status_2(tmp_path):
     links_of(clos()).drop("speed_gbps").write_csv(tmp_path / "links.csv")
     assert "fill in speed_gbps" in cli("whatif", "--topology", tmp_path / "links.csv", "--load", 0.7, status=2).stderr
+
+
+def test_a_failure_on_a_fabric_with_no_traffic_loads_nothing(tmp_path):
+    record(tmp_path, ring(range(16), 0))
+    assert "busiest link: 0.0%, from 0.0%" in run("whatif", "--store", tmp_path, "--fail", "spine0").stdout
+
+
+def test_last_counts_back_from_the_counters_though_a_log_is_newer(tmp_path):
+    store = record(tmp_path, ring(range(16), 100))
+    expected = report("whatif", "--store", tmp_path, "--last", "10s")
+    append(store, "collectives", [{"job": "later", "rank": 0, "op": "all_reduce", "seq": 0, "start_ns": EPOCH + DAY}])
+    assert report("whatif", "--store", tmp_path, "--last", "10s") == expected
+
+
+def test_a_switch_whose_links_are_all_down_is_named_in_their_place(tmp_path):
+    record(tmp_path, ring(range(16), 100), down=["spine0", "leaf0:p6"])
+    notes = report("whatif", "--store", tmp_path)["notes"]
+    assert notes[1:3] == ["Already down, with all their links: spine0.", "Already down: leaf0:p6."]

@@ -20,7 +20,7 @@ RING = [(f"host{a}", f"host{b}", 240) for a, b in zip(ORDER, [*ORDER[1:], 0], st
 TRUE = study_of(clos(4, 4, 4, planes=3), RING, True)
 
 
-def record(path, states, seconds, heard=True, counted_in="ports"):
+def record(path, states, seconds, heard=True, counted_in="ports", stalled=(0, 0)):
     """`states` gives what is down from each second on. A dead switch is silent, and `heard` filters the rows."""
     store, ports = Store.create(path), TRUE.topology.ports
     store.upsert("links", TRUE.topology.links)
@@ -30,6 +30,7 @@ def record(path, states, seconds, heard=True, counted_in="ports"):
     for since, until in zip(states, [*list(states)[1:], np.inf], strict=True):
         rates, within = TRUE.after(states[since]).port_gbps, (since <= at) & (at < until)
         share = DUTY * (at.clip(since, until) - (at - POLL_S).clip(since, until)) / POLL_S
+        share *= not stalled[0] <= since < stalled[1]
         sent += share * np.nan_to_num(rates)
         received += share * np.nan_to_num(rates)[np.arange(len(ports)) ^ 1]
         up &= ~(within & np.isnan(rates))
@@ -108,10 +109,25 @@ def test_a_steady_window_is_used_whole_though_a_link_is_down(tmp_path):
     assert not any("changed state" in note for note in Study.from_store(store).notes)
 
 
-def test_a_shorter_stretch_is_the_latest_that_is_long_enough_and_a_note_gives_it(tmp_path):
-    recent, older = (record(tmp_path / str(at), {-POLL_S: [], at: ["spine0"]}, 300) for at in (250, 170))
-    assert [*stretch_s(recent), *stretch_s(older)] == pytest.approx([0, 240, 190, 300], abs=2)
-    assert any("demand is from 2026-01-01 00:03:" in note for note in Study.from_store(older).notes)
+def test_a_note_gives_the_stretch(tmp_path):
+    store = record(tmp_path, {-POLL_S: [], 250: ["spine0"]}, 300)
+    assert stretch_s(store) == pytest.approx([0, 240], abs=2)
+    assert any("demand is from 2026-01-01 00:00:00" in note for note in Study.from_store(store).notes)
+
+
+@pytest.mark.parametrize("resumed_s", [200, 999], ids=["resumes", "hangs"])
+@pytest.mark.parametrize("seconds", [125, 150, 190, 215, 260, 300, 350])
+def test_jobs_that_a_failure_stalls_are_not_taken_to_want_nothing(tmp_path, seconds, resumed_s):
+    store = record(tmp_path, {-POLL_S: [], 100: ["leaf1"], 200: []}, seconds, stalled=(100, resumed_s))
+    assert outlook_of(store, CapacitySettings()).n1_utilization == pytest.approx(
+        replace(TRUE, fabric=TRUE.fabric.without(["leaf1"] * (seconds < 200))).rank().n1_utilization, rel=0.002
+    )
+    assert sent_gbps(Study.from_store(store)) == pytest.approx(240, rel=0.002)
+
+
+def test_a_switch_that_fails_and_returns_is_avoided_though_only_short_stretches_are_left(tmp_path):
+    store = record(tmp_path, {-POLL_S: [], 60: ["leaf1"], 120: []}, 180)
+    assert sent_gbps(Study.from_store(store)) == pytest.approx(240, rel=0.002)
 
 
 def test_links_that_flap_all_the_time_do_not_hide_a_switch_that_fails(tmp_path):

@@ -301,12 +301,13 @@ def test_a_large_check_keeps_to_idle_cores_unless_it_starves_there(tmp_path, mon
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the policy")
-def test_the_process_of_a_large_check_is_scheduled_as_idle(tmp_path, monkeypatch):
+def test_the_process_of_a_large_check_is_scheduled_as_idle_and_out_of_reach_of_ctrl_c(tmp_path, monkeypatch):
     monkeypatch.setattr("fabricscope.analytics.capacity.watch._LARGE_PORTS", 10)
     watch = CapacityWatch(record(tmp_path, ring(range(16), 100)), CapacitySettings(), clock := Clock())
     clock.now += 5
     watch.check()
     assert os.sched_getscheduler(watch._process.pid) == os.SCHED_IDLE
+    assert os.getpgid(watch._process.pid) != os.getpgrp()
     watch.close()
 
 

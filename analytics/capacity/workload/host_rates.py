@@ -98,7 +98,7 @@ def _caveats(fabric: FabricState, measured: Measured, blind_ports: Ints, job: In
         notes.append(f"Busy hosts that are in no job's placement ({unplaced:,}) are taken as one job.")
     untimed = [measured.jobs[at] for at in np.unique(job[job >= 0]) if measured.jobs[at] not in measured.shares]
     if untimed or unplaced:
-        whose = ", ".join(untimed[:4]) + ", ..." * (len(untimed) > 4) if untimed else "the hosts of no known job"
+        whose = ", ".join(untimed[:4]) + ", ..." * (len(untimed) > 4) if untimed else "hosts outside any known job"
         doubts.append(f"there are no collective timings for {whose}")
         notes.append(
             f"There are no collective timings for {whose}, and averages hide the communication phase. So those hosts "

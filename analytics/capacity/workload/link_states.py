@@ -26,7 +26,7 @@ class LinkStates(NamedTuple):
     down: Mask
     """At the end."""
     was_down: Mask
-    """At any time."""
+    """At any time in the window. Of a link that said nothing in it, whether it may have been."""
 
 
 class _Latest:
@@ -58,12 +58,12 @@ def link_states(
     _, last_ns = store.time_range(PORTS.name) or (0, 0)
     window = window or (last_ns - DEFAULT_WINDOW_NS, last_ns)
     up, gbps, was_down = _reported(topology, samples(store, PORTS.name, topology, window, _COLUMNS))
+    untold = np.isnan(up)
     if news is None:
         earlier_up, earlier_gbps, _ = _reported(topology, _earlier(store, topology, window[0], up, gbps))
-        up, gbps = np.where(np.isnan(up), earlier_up, up), np.where(np.isnan(gbps), earlier_gbps, gbps)
-        was_down |= earlier_up == 0
-    states = LinkStates(np.fmin(gbps, topology.speed_gbps[::2]), up == 0, was_down)
-    _tell(states, topology, news or ())
+        up, gbps = np.where(untold, earlier_up, up), np.where(np.isnan(gbps), earlier_gbps, gbps)
+    states = LinkStates(np.fmin(gbps, topology.speed_gbps[::2]), up == 0, was_down | (up == 0))
+    _tell(states, untold, topology, news or ())
     return states
 
 
@@ -92,11 +92,11 @@ def _earlier(
             yield from samples_in(folder, newest, topology, wanted, _COLUMNS)
 
 
-def _tell(states: LinkStates, topology: Topology, news: Sequence[LinkNews]) -> None:
+def _tell(states: LinkStates, untold: Mask, topology: Topology, news: Sequence[LinkNews]) -> None:
     told = pl.DataFrame(news, {"device": pl.String, "port": pl.String, "gbps": pl.Float64}, orient="row")
     ports = topology.port_ids(told)
     links, runs_at = ports[ports != ABSENT] >> 1, told["gbps"].to_numpy()[ports != ABSENT]
     states.down[links] = False
     states.down[links[runs_at == 0]] = True
-    states.was_down[links[~(runs_at > 0)]] = True
+    states.was_down[links[~(runs_at > 0) & untold[links]]] = True
     np.fmin.at(states.gbps, links[runs_at > 0], runs_at[runs_at > 0])

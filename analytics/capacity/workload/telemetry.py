@@ -1,5 +1,6 @@
 """What a store says about a stretch of time: the rate of each port, and when each job was communicating."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from tempfile import TemporaryDirectory
 
@@ -7,8 +8,9 @@ import duckdb
 import polars as pl
 import pyarrow.dataset as ds
 
+from fabricscope.analytics.capacity.outlook import LinkNews
 from fabricscope.analytics.capacity.workload.counters import Window, of_ports, of_queues
-from fabricscope.analytics.capacity.workload.link_states import LinkStates
+from fabricscope.analytics.capacity.workload.link_states import LinkStates, link_states
 from fabricscope.analytics.capacity.workload.placed import running_at
 from fabricscope.ingest.store import Store
 from fabricscope.model.errors import InputError
@@ -53,6 +55,7 @@ class Measured:
     busy_gbps: Floats
     """Sent, weighted by bytes. With samples shorter than a phase, this is the rate during it."""
     paused: Floats
+    states: LinkStates
     always_down: Mask
     """By link: it was down, and carried nothing."""
     jobs: list[str]
@@ -84,10 +87,10 @@ def time_window(store: Store, start_ns: int | None, end_ns: int | None, length_n
     return start, end
 
 
-def measure(store: Store, topology: Topology, window: Window, states: LinkStates) -> Measured:
-    """The `states` may be of a longer time."""
+def measure(store: Store, topology: Topology, window: Window, news: Sequence[LinkNews] | None = None) -> Measured:
     if not topology.n_ports:
         raise InputError(f"{store.location}: the store has no links; load them with --topology")
+    states = link_states(store, topology, window, news)
     queued, paused = of_queues(store, topology, window)
     sent = of_ports(store, topology, window).otherwise(queued)
     carried = (sent.mean[::2] > 0) | (sent.mean[1::2] > 0)
@@ -96,6 +99,7 @@ def measure(store: Store, topology: Topology, window: Window, states: LinkStates
         sent.mean,
         sent.busy,
         paused,
+        states,
         states.was_down & ~carried,
         *_placement(store, topology, *window),
         dict(shares.select("job", "share").iter_rows()),

@@ -99,7 +99,7 @@ def _report(simulation: "Simulation", where: str, output: Format) -> None:
     if rows or output is not Format.TABLE:
 
         def since_start(ns: int) -> str:
-            return f"+{(ns - simulation.epoch_ns) / SECOND:.4g} s"
+            return f"+{round((ns - simulation.epoch_ns) / SECOND, 4):.10g} s"
 
         spell = {"start_ns": since_start, "end_ns": since_start, "ranks": lambda ranks: " ".join(map(str, ranks))}
         print_rows(rows, output, columns, spell)
