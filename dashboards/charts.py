@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from importlib import import_module
 from typing import Any
 
 import polars as pl
@@ -16,6 +17,9 @@ from fabricscope.analytics.views.incidents import episodes_of
 from fabricscope.dashboards.spelling import TIMES, spell
 from fabricscope.model.incident import Incident
 from fabricscope.model.units import MS, SECOND, US, format_time, parse_time
+
+# Plotly uses pandas as soon as its import has begun, which another thread may do while a chart is made.
+import_module("pandas")
 
 Figure = dict[str, Any]
 
