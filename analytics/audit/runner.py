@@ -17,7 +17,7 @@ from fabricscope.analytics.audit.rules import (
     uplinks,
 )
 from fabricscope.analytics.audit.subject import NO_LINKS, NO_SETTINGS, Subject
-from fabricscope.analytics.capacity.workload.link_states import link_states
+from fabricscope.analytics.capacity.workload.link_states import latest_link_states
 from fabricscope.ingest.store import Store
 from fabricscope.model.errors import InputError
 from fabricscope.model.tables import SWITCH_SETTINGS
@@ -62,7 +62,7 @@ def audit(subject: Subject, only: Sequence[str] = (), skip: Sequence[str] = ()) 
 def audit_store(store: Store) -> Report:
     """Of the stored design and settings, with the speeds and states that ports last reported."""
     subject = Subject(store.topology(), store.read(SWITCH_SETTINGS.name))
-    gbps, down, _ = link_states(store, subject.topology)
+    gbps, down, _ = latest_link_states(store, subject.topology)
     return audit(replace(subject, reported_gbps=gbps, down=down))
 
 

@@ -55,7 +55,7 @@ def audit_subject(
 ) -> tuple["Subject", list[str]]:
     """Files override the store, value by value; links come whole from the last source that has any."""
     from fabricscope.analytics.audit import Subject
-    from fabricscope.analytics.capacity.workload.link_states import link_states
+    from fabricscope.analytics.capacity.workload.link_states import latest_link_states
 
     opened = None if store is None else Store.open(store)
     sources = [{name: opened.read(name) for name in _DESCRIBING}] if opened else []
@@ -81,7 +81,7 @@ def audit_subject(
 
     subject = Subject(topology_of(tables), tables.get(SWITCH_SETTINGS.name, SWITCH_SETTINGS.empty()))
     if opened:
-        gbps, down, _ = link_states(opened, subject.topology)
+        gbps, down, _ = latest_link_states(opened, subject.topology)
         subject = replace(subject, reported_gbps=gbps, down=down)
     if intended is not None:
         # A plan and LLDP spell names differently: `leaf1.example.net` and `Et1` for `leaf1` and `Ethernet1`.

@@ -121,6 +121,18 @@ SILENCES = Table(
     ),
 )
 
+# Not for SQL: it is up to some minutes behind `ports`, and a store that was never tidied lacks it.
+PORT_STATES = Table(
+    "port_states",
+    "One row for each run of samples in which a port gave the same state, or the same speed.",
+    (
+        *(column for column in PORTS.columns if column.name in PORTS.series_keys),
+        Column("first_ns", INTEGER, "Time of the first", "key", EPOCH),
+        Column("last_ns", INTEGER, "Time of the last", unit=EPOCH),
+        *(column for column in PORTS.columns if column.name in ("up", "speed_gbps")),
+    ),
+)
+
 # A sample's rates live in its own stored row, so that a filter on time prunes files for both.
 RATES_OF = {name: _rates(TABLES[name]) for name, signals in SIGNALS.items() if any(one.rate for one in signals)}
 
@@ -190,6 +202,6 @@ ROLLUPS = {
 
 STORED = {
     table.name: _with_rates(table)
-    for table in (*TABLES.values(), REJECTS, TAILS, INCIDENT_LOG, INCIDENT_NOTES, SILENCES)
+    for table in (*TABLES.values(), REJECTS, TAILS, INCIDENT_LOG, INCIDENT_NOTES, SILENCES, PORT_STATES)
 }
 STORED |= {rollup.name: rollup.stored for rollup in ROLLUPS.values()}

@@ -10,6 +10,7 @@ from fabricscope.analytics.capacity.settings import CapacitySettings
 from fabricscope.analytics.capacity.study import Study
 from fabricscope.analytics.capacity.workload.steadiness import steady_stretch
 from fabricscope.ingest.store import Store
+from fabricscope.ingest.store.maintenance.schedule import MaintenanceSettings, StoreMaintenance
 from fabricscope.model.derived_tables import STORED
 from fabricscope.model.units import SECOND
 from tests.capacity.fabrics import clos, outlook_of, study_of
@@ -87,10 +88,18 @@ def test_nor_does_it_if_only_queues_count_and_states_are_sent_as_they_change(tmp
     assert study.doubt is None
 
 
+@pytest.mark.parametrize("tidied", [False, True])
 @pytest.mark.parametrize("mended_s", [None, 200, 850])
-def test_a_state_that_was_sent_once_before_the_window_still_holds(tmp_path, mended_s):
+def test_a_state_that_was_sent_once_before_the_window_still_holds(tmp_path, mended_s, tidied):
     states = {-POLL_S: [], 100: ["leaf0:p5"]} | ({mended_s: []} if mended_s else {})
-    study = Study.from_store(record(tmp_path, states, 900, counted_in="queues"))
+    store = record(tmp_path, states, 900, counted_in="queues")
+    if tidied:
+        StoreMaintenance(store, MaintenanceSettings(), thorough=True).round()
+    study = Study.from_store(store)
+    # As in a service that has been restarted since, and so has no news of it.
+    assert outlook_of(store, CapacitySettings()).n1_utilization == pytest.approx(
+        replace(TRUE, fabric=TRUE.fabric.without(states[max(states)])).rank().n1_utilization, rel=0.002
+    )
     assert ("Already down: leaf0:p5." in study.notes) == (mended_s is None)
     assert sent_gbps(study) == pytest.approx(240, rel=0.002)
     assert study.doubt is None
@@ -101,6 +110,13 @@ def test_a_speed_that_was_sent_once_before_the_window_still_holds(tmp_path):
     told = pl.DataFrame({"ts_ns": [EPOCH, EPOCH + SECOND], "device": "leaf0", "port": "p5", "speed_gbps": [400.0, 100]})
     store.tables["ports"].append(STORED["ports"].complete(told))
     assert "Running below nominal speed: leaf0:p5." in Study.from_store(store).notes
+
+
+def test_what_one_end_said_long_ago_yields_to_what_the_other_has_said_since(tmp_path):
+    store = record(tmp_path, {-POLL_S: []}, 900, pl.col("device") != "host0", counted_in="queues")
+    told = pl.DataFrame({"ts_ns": [EPOCH - 3600 * SECOND], "device": "host0", "port": "p1", "up": False})
+    store.tables["ports"].append(STORED["ports"].complete(told))
+    assert Study.from_store(store).fabric.up.all()
 
 
 def test_a_steady_window_is_used_whole_though_a_link_is_down(tmp_path):

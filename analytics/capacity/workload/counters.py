@@ -9,7 +9,6 @@ import numpy as np
 import polars as pl
 
 from fabricscope.ingest.store import Store
-from fabricscope.ingest.store.delta.table import DeltaFolder
 from fabricscope.model.keys import ABSENT, NAME
 from fabricscope.model.schema import INTEGER
 from fabricscope.model.tables import PORTS, QUEUES
@@ -93,16 +92,14 @@ def of_queues(store: Store, topology: Topology, window: Window) -> tuple[Rates, 
 def samples(
     store: Store, table: str, topology: Topology, window: Window, columns: list[str]
 ) -> Iterator[tuple[Ints, pl.DataFrame]]:
-    """The rows of cabled ports, with the port of each."""
     folder = store.tables[table]
-    return samples_in(folder, folder.listing().near(*window), topology, pl.col("ts_ns").is_between(*window), columns)
-
-
-def samples_in(
-    folder: DeltaFolder, files: pl.DataFrame, topology: Topology, wanted: pl.Expr, columns: list[str]
-) -> Iterator[tuple[Ints, pl.DataFrame]]:
     schema = {"ts_ns": INTEGER, "device": NAME, "port": NAME} | {name: folder.table.schema[name] for name in columns}
     with folder.explained():
-        for rows in folder.row_groups(files["path"], pl.Schema(schema)):
-            ports = topology.port_ids(inside := rows.filter(wanted))
-            yield ports[ports != ABSENT], inside[columns].filter(ports != ABSENT)
+        for rows in folder.row_groups(folder.listing().near(*window)["path"], pl.Schema(schema)):
+            yield cabled(topology, rows.filter(pl.col("ts_ns").is_between(*window)), columns)
+
+
+def cabled(topology: Topology, rows: pl.DataFrame, columns: list[str]) -> tuple[Ints, pl.DataFrame]:
+    """The rows of cabled ports, with the port of each."""
+    ports = topology.port_ids(rows)
+    return ports[ports != ABSENT], rows[columns].filter(ports != ABSENT)

@@ -8,14 +8,18 @@ import polars as pl
 
 from fabricscope.analytics.capacity.outlook import LinkNews
 from fabricscope.analytics.capacity.settings import DEFAULT_WINDOW_NS
-from fabricscope.analytics.capacity.workload.counters import Window, samples, samples_in
+from fabricscope.analytics.capacity.workload.counters import Window, cabled, samples
+from fabricscope.ingest.event_time.times import AFTER_ALL
 from fabricscope.ingest.store import Store
+from fabricscope.ingest.store.maintenance.port_states import said_before
 from fabricscope.model.keys import ABSENT, NAME, distinct
 from fabricscope.model.tables import PORTS
 from fabricscope.model.topology import Floats, Ints, Mask, Topology
+from fabricscope.model.units import MINUTE
 
 _COLUMNS = ["ts_ns", "up", "speed_gbps"]
-_MOST_EARLIER_ROWS = 50_000_000
+# What one end said stands against what the other says for this long, as they are polled at different moments.
+_OUTDATED_NS = 3 * MINUTE
 
 
 class LinkStates(NamedTuple):
@@ -43,28 +47,29 @@ class _Latest:
 
     @property
     def by_link(self) -> Floats:
-        """The lower of its ends'; NaN if neither gave one."""
-        return np.fmin(self.values[::2], self.values[1::2])
+        """The lower of its ends', unless that is outdated; NaN if neither gave one."""
+        lead_ns = self._at_ns[::2] - self._at_ns[1::2]
+        ends = zip((self.values[::2], self.values[1::2]), (-lead_ns, lead_ns), strict=True)
+        return np.fmin(*(np.where(behind_ns > _OUTDATED_NS, np.nan, values) for values, behind_ns in ends))
 
 
-def link_states(
-    store: Store, topology: Topology, window: Window | None = None, news: Sequence[LinkNews] | None = None
-) -> LinkStates:
-    """In that time, by default the last five minutes of `ports`.
+def link_states(store: Store, topology: Topology, window: Window, news: Sequence[LinkNews] = ()) -> LinkStates:
+    """Some sources send a state only when it changes, so one from before the window holds until another is sent.
 
-    Some sources send a state only when it changes. `news` has those, and what is later than the window, and so stands
-    over what ports said in it. Without `news`, the store's earlier rows are searched.
+    `news` may be later than the window, and so stands over what ports said in it.
     """
-    _, last_ns = store.time_range(PORTS.name) or (0, 0)
-    window = window or (last_ns - DEFAULT_WINDOW_NS, last_ns)
     up, gbps, was_down = _reported(topology, samples(store, PORTS.name, topology, window, _COLUMNS))
     untold = np.isnan(up)
-    if news is None:
-        earlier_up, earlier_gbps, _ = _reported(topology, _earlier(store, topology, window[0], up, gbps))
-        up, gbps = np.where(untold, earlier_up, up), np.where(np.isnan(gbps), earlier_gbps, gbps)
+    earlier_up, earlier_gbps, _ = _reported(topology, _earlier(store, topology, window[0], up, gbps))
+    up, gbps = np.where(untold, earlier_up, up), np.where(np.isnan(gbps), earlier_gbps, gbps)
     states = LinkStates(np.fmin(gbps, topology.speed_gbps[::2]), up == 0, was_down | (up == 0))
-    _tell(states, untold, topology, news or ())
+    _tell(states, untold, topology, news)
     return states
+
+
+def latest_link_states(store: Store, topology: Topology) -> LinkStates:
+    _, last_ns = store.time_range(PORTS.name) or (0, AFTER_ALL)
+    return link_states(store, topology, (last_ns - DEFAULT_WINDOW_NS, last_ns))
 
 
 def _reported(topology: Topology, batches: Iterable[tuple[Ints, pl.DataFrame]]) -> tuple[Floats, Floats, Mask]:
@@ -80,16 +85,13 @@ def _reported(topology: Topology, batches: Iterable[tuple[Ints, pl.DataFrame]]) 
 def _earlier(
     store: Store, topology: Topology, before_ns: int, up: Floats, gbps: Floats
 ) -> Iterator[tuple[Ints, pl.DataFrame]]:
-    """The newest rows that may have a state or a speed which is not known yet."""
-    folder, n_rows = store.tables[PORTS.name], pl.col("num_records")
-    files = folder.listing().between(None, before_ns)
-    for name, known in (("up", up), ("speed_gbps", gbps)) if files.height else ():
-        if len(lacking := topology.port_device[np.repeat(np.isnan(known), 2)]):
-            telling = files.filter(pl.col(f"null_count.{name}") < n_rows).sort("max.ts_ns", descending=True)
-            devices = topology.devices["device"].gather(distinct(lacking)).cast(NAME).implode()
-            wanted = (pl.col("ts_ns") < before_ns) & pl.col(name).is_not_null() & pl.col("device").is_in(devices)
-            newest = telling.filter(n_rows.cum_sum() - n_rows < _MOST_EARLIER_ROWS)
-            yield from samples_in(folder, newest, topology, wanted, _COLUMNS)
+    """What was said before, on the devices of links whose state or speed is not known yet."""
+    unknown = {"up": np.isnan(up), "speed_gbps": np.isnan(gbps)}
+    if states := [name for name, links in unknown.items() if links.any()]:
+        lacking = distinct(topology.port_device[np.repeat(np.logical_or(*unknown.values()), 2)])
+        wanted = pl.col("device").is_in(topology.devices["device"].gather(lacking).cast(NAME).implode())
+        for rows in said_before(store, before_ns, states):
+            yield cabled(topology, rows.filter(wanted), _COLUMNS)
 
 
 def _tell(states: LinkStates, untold: Mask, topology: Topology, news: Sequence[LinkNews]) -> None:

@@ -5,7 +5,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Self
 
@@ -14,13 +14,14 @@ from pydantic import Field, model_validator
 
 from fabricscope.ingest.store.maintenance import compaction, expiry, settling
 from fabricscope.ingest.store.maintenance.periods import Periods, Span
+from fabricscope.ingest.store.maintenance.port_states import PortStates
 from fabricscope.ingest.store.maintenance.rollups import Rolled
 from fabricscope.ingest.store.maintenance.table_files import EXPIRED, File, TableFiles, rows_in
 from fabricscope.ingest.store.store import Store
 from fabricscope.model.derived_tables import ROLLUPS, TAILS
 from fabricscope.model.errors import UnavailableError
 from fabricscope.model.settings import Duration, Settings
-from fabricscope.model.tables import REJECTS, TABLES
+from fabricscope.model.tables import PORTS, REJECTS, TABLES
 from fabricscope.model.units import HOUR, MINUTE, SECOND
 
 # Beside a service, each table merges no more than this in a round, so that its cost is bounded at any rate.
@@ -157,6 +158,8 @@ class StoreMaintenance:
         making = rolled if settings.rollup_period else None
         if making:
             self._roll_up(table, periods, making, newest_ns or 0, cutoff_ns)
+        if name == PORTS.name:
+            cutoff_ns = self._keep_states(cutoff_ns)
         if table.time and retention_ns:
             self._expire(table, periods, making, cutoff_ns, self._clock() - retention_ns)
         if rolled and settings.rollup_retention and newest_ns:
@@ -190,8 +193,20 @@ class StoreMaintenance:
             rested = all(self._clock() - file.written_ns >= rest_ns for file in rolled.files.get(span, []))
             last_chance = span.end_ns <= cutoff_ns and not table.has_expired(span.start_ns)
             if self._thorough or last_chance or (rested and self._is_quiet(files, span.end_ns, newest_ns)):
-                work = partial(rolled.roll_up, span, table, files, self._check)
-                self._with_room(work, table, "periods_rolled_up", 1, anyway=last_chance)
+                with self._room_for(last_chance) as free:
+                    if free:
+                        rolled.roll_up(span, table, files, self._check)
+                        self._done[table.folder.table.name]["periods_rolled_up"] += 1
+
+    def _keep_states(self, cutoff_ns: int) -> int:
+        """Returns the time up to which samples can expire without a port's state being lost."""
+        states = PortStates(self._store)
+        urgent = self._thorough or states.lacking_from_ns < cutoff_ns
+        if urgent or states.is_due:
+            with self._room_for(urgent) as free:
+                if free:
+                    states.take_in(self._check, everything=self._thorough)
+        return min(cutoff_ns, states.lacking_from_ns)
 
     def _settle(self, table: TableFiles, periods: Periods, newest_ns: int, before_ns: float) -> None:
         """The newest first: if there is not time for all, they are the ones that stay longest."""
@@ -199,9 +214,10 @@ class StoreMaintenance:
         timed = [files for span, files in periods.group(table.files.values()).items() if span]
         for run in (run for files in reversed(timed) for run in settling.worth_settling(files, before_ns)):
             if self._thorough or (self._clock() < until_ns and self._is_quiet(run, run[0].first_ns or 0, newest_ns)):
-                work = partial(settling.settle, table, run, newest_ns, self._check)
-                with self._attempt(), table.folder.explained():
-                    self._with_room(work, table, "rows_settled", rows_in(run))
+                with self._attempt(), table.folder.explained(), self._room_for() as free:
+                    if free:
+                        settling.settle(table, run, newest_ns, self._check)
+                        self._done[table.folder.table.name]["rows_settled"] += rows_in(run)
 
     def _is_quiet(self, files: list[File], end_ns: int, newest_ns: int) -> bool:
         quiet_ns = self._clock() - max(file.written_ns for file in files)
@@ -209,16 +225,15 @@ class StoreMaintenance:
             return quiet_ns >= max(QUIET_NS, self._period_ns)
         return quiet_ns >= (_QUIET_IN_A_BACKLOG_NS if end_ns <= newest_ns - RECENT_NS else QUIET_NS)
 
-    def _with_room(
-        self, work: Callable[[], None], table: TableFiles, what: str, count: int, anyway: bool = False
-    ) -> None:
-        with ExitStack() as holding:
-            if self._room.acquire(blocking=False):
-                holding.callback(self._room.release)
-            elif not anyway:
-                return
-            work()
-        self._done[table.folder.table.name][what] += count
+    @contextmanager
+    def _room_for(self, anyway: bool = False) -> Iterator[bool]:
+        """Whether work that takes much memory may go ahead."""
+        held = self._room.acquire(blocking=False)
+        try:
+            yield held or anyway
+        finally:
+            if held:
+                self._room.release()
 
     def _expire(
         self, table: TableFiles, periods: Periods, rolled: Rolled | None, cutoff_ns: int, written_before_ns: int
