@@ -26,6 +26,7 @@ from fabricscope.analytics.capacity.workload.link_states import link_states
 from fabricscope.analytics.capacity.workload.steadiness import FEWEST_POLLS, steady_stretch
 from fabricscope.analytics.capacity.workload.telemetry import measure, time_window
 from fabricscope.ingest.store import Store
+from fabricscope.ingest.store.polls import usual_poll_ns
 from fabricscope.model.errors import InputError
 from fabricscope.model.tables import DEVICES, LINKS, PORTS, QUEUES
 from fabricscope.model.topology import Topology
@@ -89,14 +90,11 @@ def affordable_window(store: Store, settings: CapacitySettings) -> Window:
     start, end = time_window(store, None, None, settings.window)
     first, last = pl.col("min.ts_ns"), pl.col("max.ts_ns")
     inside = (pl.min_horizontal(last, end) - pl.max_horizontal(first, start) + 1) / (last - first + 1)
-    rows, poll_ns = 0.0, 0.0
-    for table in (PORTS, QUEUES):
-        files = store.tables[table.name].listing().between(start, end)
-        if files.height and "min.ts_ns" in files.columns:
-            rows += files.select((pl.col("num_records") * inside).sum()).item()
-            poll_ns = max(poll_ns, files.select(pl.max_horizontal(pl.col("^max.interval_ns$"), 0).median()).item())
+    folders = [store.tables[table.name] for table in (PORTS, QUEUES)]
+    rows = sum(one.listing().near(start, end).select((pl.col("num_records") * inside).sum()).item() for one in folders)
     if rows <= settings.max_rows:
         return start, end
+    poll_ns = max(usual_poll_ns(one, start, end) for one in folders)
     return max(start, end - int(max((end - start) * settings.max_rows / rows, FEWEST_POLLS * poll_ns))), end
 
 

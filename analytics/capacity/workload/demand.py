@@ -94,21 +94,31 @@ def uniform(fabric: FabricState, load: float) -> Demand:
         )
     size, offered = np.bincount(cluster[hosts]), load * line_rate[first]
     rack, racks = numbered(leaves[first])
-    rack_total = np.bincount(rack, size * offered).astype(np.float64)
     # Rails that no switch joins are separate fabrics, and each is loaded on its own.
     island = components(n, trunks.a, trunks.b)[hosts[first[racks]]]
-    between = np.zeros((len(racks), len(racks)))
+    rates = across_racks(size, offered.astype(np.float64), rack, island)
+    shared_rack = np.where(np.bincount(rack)[rack] > 1, np.arange(len(rack)), -1)
+    kind, _ = numbered(mix(island[rack], size, offered, shared_rack))
+    return Demand(cluster, sparse.csr_array(rates), kind=kind)
+
+
+def across_racks(size: Ints, offered: Floats, rack: Ints, island: Ints | None = None) -> Floats:
+    """`Demand.rates` for clusters whose hosts send and receive that much, as far as can be to and from other racks.
+
+    `island` is by rack, and no traffic leaves one.
+    """
+    rack_total = np.bincount(rack, size * offered).astype(np.float64)
+    island = np.zeros(len(rack_total), np.int64) if island is None else island
+    between = np.zeros((len(island), len(island)))
     for number in np.unique(island):
         members = np.flatnonzero(island == number)
         between[np.ix_(members, members)] = _balanced(rack_total[members])
     part = offered / rack_total[rack]
-    rates = between[np.ix_(rack, rack)] * np.outer(part, part)
+    rates: Floats = between[np.ix_(rack, rack)] * np.outer(part, part)
     # No host sends to itself, so what stays in a rack is shared among fewer pairs.
     others = 1 - np.bincount(rack, size * part**2)[rack]
     rates /= np.where((rack[:, None] == rack) & (others > 1e-12), others, 1.0)
-    shared_rack = np.where(np.bincount(rack)[rack] > 1, np.arange(len(rack)), -1)
-    kind, _ = numbered(mix(island[rack], size, offered, shared_rack))
-    return Demand(cluster, sparse.csr_array(rates), kind=kind)
+    return rates
 
 
 def _balanced(totals: Floats) -> Floats:

@@ -19,6 +19,7 @@ from fabricscope.analytics.capacity.settings import Routing
 from fabricscope.analytics.capacity.workload.bounds import Doubt
 from fabricscope.analytics.capacity.workload.demand import MOST_CLUSTERS, Demand, Job
 from fabricscope.analytics.capacity.workload.host_rates import IDLE, HostRates, host_rates
+from fabricscope.analytics.capacity.workload.silent_jobs import SilentJobs
 from fabricscope.analytics.capacity.workload.telemetry import Measured
 from fabricscope.analytics.capacity.workload.traffic import Traffic
 from fabricscope.model.errors import InputError
@@ -36,7 +37,9 @@ def estimate(fabric: FabricState, measured: Measured, routing: Routing) -> tuple
     """The demand of the communication phase, as if all jobs were in it at once, and what to know about it."""
     worked = ~measured.always_down & (fabric.gbps > 0)
     then = fabric if np.array_equal(worked, fabric.up) else replace(fabric, up=worked)
-    hosts, folded = host_rates(then, measured), Folded.of(then)
+    (every, doubts, notes), folded = host_rates(then, measured), Folded.of(then)
+    hosts, silent = every.only(every.busy), SilentJobs(folded, measured, every)
+    doubts, notes = doubts + silent.doubts, notes + silent.notes
     for successor in _hypotheses(then, measured, hosts):
         guess = _Guess(folded, hosts, successor)
         traffic = Traffic(folded, guess.demand, routing.plain)
@@ -49,14 +52,14 @@ def estimate(fabric: FabricState, measured: Measured, routing: Routing) -> tuple
     mean = gbps / (size[flows.src] * (size[flows.dst] - (src == dst)))
     jobs = tuple(Job(name, measured.shares.get(name)) for name in measured.jobs)
 
-    def raised_to(rate: Floats) -> Demand:
+    def raised_to(rate: Floats, with_silent: bool = True) -> Demand:
         matrix = sparse.csr_array((mean * guess.boost(rate)[src], (src, dst)), shape=traffic.demand.rates.shape)
-        return Demand(guess.demand.cluster, matrix, jobs=jobs, job=guess.job)
+        return silent.beside(Demand(guess.demand.cluster, matrix, jobs=jobs, job=guess.job), with_silent)
 
     hidden = _hidden_demand(then, measured, float(guess.boost(hosts.least).min()) if len(hosts.least) else 1.0)
-    notes = hosts.notes + [f"Demand is hidden, so it may be higher than these figures: {why}." for why in hidden]
+    notes += [f"Demand is hidden, so it may be higher than these figures: {why}." for why in hidden]
     demand, unbounded = raised_to(hosts.phase), None
-    least = raised_to(hosts.least) if hosts.doubts else demand
+    least = raised_to(hosts.least, with_silent=False) if doubts else demand
     if unexplained is None and folded.n_inner_arcs:
         unbounded = "no link between switches has a byte rate"
         notes.append("No link between switches has a byte rate, so the hosts of a job are taken to talk all to all.")
@@ -66,7 +69,7 @@ def estimate(fabric: FabricState, measured: Measured, routing: Routing) -> tuple
     if unbounded:
         return demand, Doubt(unbounded, least, None), notes
     most = raised_to(np.maximum(hosts.line_rate, hosts.phase)) if hidden else demand
-    return demand, Doubt("; and ".join(reasons), least, most) if (reasons := hosts.doubts + hidden) else None, notes
+    return demand, Doubt("; and ".join(reasons), least, most) if (reasons := doubts + hidden) else None, notes
 
 
 def _hypotheses(fabric: FabricState, measured: Measured, hosts: HostRates) -> Iterator[Ints]:

@@ -1,6 +1,6 @@
 """What each host sends and receives, on average and while its job communicates."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from fabricscope.analytics.capacity.routing.trunks import mix, numbered
 from fabricscope.analytics.capacity.workload.telemetry import Measured
 from fabricscope.model.errors import InputError
 from fabricscope.model.islands import components
+from fabricscope.model.text import listed
 from fabricscope.model.topology import Floats, Ints, Mask
 
 IDLE = 1e-3
@@ -16,7 +17,7 @@ IDLE = 1e-3
 
 @dataclass(frozen=True, eq=False)
 class HostRates:
-    """Of each host that is not idle. Rates are in Gb/s."""
+    """Of some hosts. Rates are in Gb/s."""
 
     device: Ints
     job: Ints
@@ -31,12 +32,15 @@ class HostRates:
     """Sent while the job communicates. Where nothing says how long that takes, it is the line rate."""
     least: Floats
     """The least that `phase` can be."""
-    doubts: list[str]
-    """Why the two differ."""
-    notes: list[str]
+    busy: Mask
+
+    def only(self, chosen: Mask) -> "HostRates":
+        some = HostRates(*(getattr(self, one.name)[..., chosen] for one in fields(self)))
+        return replace(some, team=numbered(some.team)[0])
 
 
-def host_rates(fabric: FabricState, measured: Measured) -> HostRates:
+def host_rates(fabric: FabricState, measured: Measured) -> tuple[HostRates, list[str], list[str]]:
+    """Of every host that has a live link. With the reasons why the rates are in doubt, and notes."""
     topology = fabric.topology
     ports = np.flatnonzero(np.repeat(fabric.routable, 2) & topology.is_host[topology.port_device])
     device, owner = np.unique(topology.port_device[ports], return_inverse=True)
@@ -58,26 +62,19 @@ def host_rates(fabric: FabricState, measured: Measured) -> HostRates:
     (sent, received), (burst, _) = (np.where(counted, rate, rate[::-1]) for rate in (mean, busy))
     for rate in (sent, received, burst):
         rate[blind] = _typical(rate, job, blind)
-    share = np.array([*(measured.shares.get(name, 1.0) for name in measured.jobs), 1.0])[job]
-    least = np.maximum(np.minimum(np.maximum(sent / share, burst), line_rate), sent)
-    timed = np.array([*(name in measured.shares for name in measured.jobs), False])[job]
-    phase = np.where(timed, least, np.maximum(line_rate, sent))
-    active = np.maximum(sent, received) > IDLE * line_rate
-    notes, doubts = _caveats(fabric, measured, ports[blind[owner]], job[active])
-    island = components(topology.n_devices, topology.port_device[::2], topology.port_device[1::2])
-    return HostRates(
-        device[active],
-        job[active],
-        numbered(mix(job[active], island[device[active]]))[0],
-        line_rate[active],
-        sent[active],
-        received[active],
-        counted[:, active],
-        phase[active],
-        least[active],
-        doubts,
-        notes,
+    share, span = (
+        np.array([*(of_jobs.get(name, np.nan) for name in measured.jobs), np.nan])[job]
+        for of_jobs in (measured.shares, measured.spans)
     )
+    # A job that ran for only a part of the time has a lower mean. Timings can be missing too, so counters must agree.
+    running, timed = np.fmax(np.nan_to_num(span, nan=1), sent / np.maximum(burst, 1e-30)), ~np.isnan(share)
+    least = np.maximum(np.minimum(np.fmax(sent / (share * running), burst), line_rate), sent)
+    phase = np.where(timed, least, np.maximum(line_rate, sent))
+    island = components(topology.n_devices, topology.port_device[::2], topology.port_device[1::2])
+    team, _ = numbered(mix(job, island[device]))
+    active = np.maximum(sent, received) > IDLE * line_rate * running
+    hosts = HostRates(device, job, team, line_rate, sent, received, counted, phase, least, active)
+    return hosts, *_caveats(fabric, measured, ports[blind[owner]], job[active])
 
 
 def _typical(values: Floats, job: Ints, blind: Mask) -> Floats:
@@ -98,10 +95,10 @@ def _caveats(fabric: FabricState, measured: Measured, blind_ports: Ints, job: In
         notes.append(f"Busy hosts that are in no job's placement ({unplaced:,}) are taken as one job.")
     untimed = [measured.jobs[at] for at in np.unique(job[job >= 0]) if measured.jobs[at] not in measured.shares]
     if untimed or unplaced:
-        whose = ", ".join(untimed[:4]) + ", ..." * (len(untimed) > 4) if untimed else "hosts outside any known job"
+        whose = listed(untimed, 4) if untimed else "hosts outside any known job"
         doubts.append(f"there are no collective timings for {whose}")
         notes.append(
             f"There are no collective timings for {whose}, and averages hide the communication phase. So those hosts "
             "are taken to send at line rate while they communicate, and the figures are an upper bound."
         )
-    return notes, doubts
+    return doubts, notes

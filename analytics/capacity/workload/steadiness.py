@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from fabricscope.analytics.capacity.workload.counters import Window, samples
 from fabricscope.ingest.store import Store
+from fabricscope.ingest.store.polls import usual_poll_ns
 from fabricscope.model.schema import Table
 from fabricscope.model.tables import PORTS, QUEUES
 from fabricscope.model.topology import Floats, Ints, Topology
@@ -45,7 +46,10 @@ def steady_stretch(store: Store, topology: Topology, window: Window, length_ns: 
     if not reports.gbps.any():
         queues = _reports(store, QUEUES, topology, window)
         reports = queues._replace(first=np.r_[queues.first, reports.first], last=np.r_[queues.last, reports.last])
-    step_ns, poll_ns = (end - start + 1) / _STEPS, max(reports.poll_ns, _queue_poll_ns(store, window))
+    step_ns, poll_ns = (
+        (end - start + 1) / _STEPS,
+        max(reports.poll_ns, usual_poll_ns(store.tables[QUEUES.name], *window)),
+    )
     if not reports.poll_ns or FEWEST_POLLS * poll_ns >= end - start:
         return max(start, end - length_ns), end
     poll, least, most = (math.ceil(ns / step_ns) for ns in (poll_ns, FEWEST_POLLS * poll_ns, length_ns))
@@ -100,8 +104,3 @@ def _reports(store: Store, table: Table, topology: Topology, window: Window) -> 
     polls_ns, reported = shortest_ns[shortest_ns > 0], last >= 0
     poll_ns = float(np.quantile(polls_ns, 0.9)) if len(polls_ns) else 0
     return _Reports(counts, gbps, first[reported], last[reported], poll_ns)
-
-
-def _queue_poll_ns(store: Store, window: Window) -> float:
-    files = store.tables[QUEUES.name].listing().between(*window)
-    return float(files.select(pl.max_horizontal(pl.col("^min.interval_ns$"), 0).median()).item() or 0)

@@ -22,7 +22,7 @@ _FEWEST_INSTANCES = 3
 
 # A rank transfers during the last stretch of an instance, as long as the instance's shortest duration: before that it
 # waits. An instance that a fault stalled counts for little more than a usual one, or the fault would pass for lower
-# demand. Collectives that overlap on one rank count once.
+# demand. Collectives that overlap on one rank count once. `pace` is the longest from one to the next.
 _SHARE_SQL = f"""
     WITH instances AS (
         SELECT job, communicator, op, bytes, rank, start_ns + duration_ns AS stop,
@@ -40,9 +40,11 @@ _SHARE_SQL = f"""
                                           ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING)),
     ranks AS (
         SELECT job, sum(greatest(stop - greatest(start, covered, first_stop), 0))
-                    / nullif(max(stop) - min(stop), 0) AS share, bool_or(op = 'all_to_all') AS exchanging
+                    / nullif(max(stop) - min(stop), 0) AS share, bool_or(op = 'all_to_all') AS exchanging,
+               min(start) AS first, max(stop) AS last, max(stop - covered) AS pace
         FROM stretches GROUP BY job, rank HAVING count(*) >= {_FEWEST_INSTANCES})
-    SELECT job, least(median(share), 1) AS share, bool_or(exchanging) AS exchanging
+    SELECT job, least(median(share), 1) AS share, bool_or(exchanging) AS exchanging,
+           min(first) AS first, max(last) AS last, max(pace) AS pace
     FROM ranks WHERE share > 0 GROUP BY job"""
 
 
@@ -67,7 +69,9 @@ class Measured:
     in_placement: Mask
     """By device: whether `placement` says which of its ports its ranks use. Timings name only the host."""
     shares: dict[str, float]
-    """The part of the time that each job spends in transfers."""
+    """The part of its time that each job spends in transfers."""
+    spans: dict[str, float]
+    """The part of the window between each job's first transfer and its last, if it began, ended or hung in it."""
     exchanging: set[str]
     """The jobs that run all-to-all."""
 
@@ -87,7 +91,7 @@ def time_window(store: Store, start_ns: int | None, end_ns: int | None, length_n
     return start, end
 
 
-def measure(store: Store, topology: Topology, window: Window, news: Sequence[LinkNews] | None = None) -> Measured:
+def measure(store: Store, topology: Topology, window: Window, news: Sequence[LinkNews] = ()) -> Measured:
     if not topology.n_ports:
         raise InputError(f"{store.location}: the store has no links; load them with --topology")
     states = link_states(store, topology, window, news)
@@ -103,8 +107,17 @@ def measure(store: Store, topology: Topology, window: Window, news: Sequence[Lin
         states.was_down & ~carried,
         *_placement(store, topology, *window),
         dict(shares.select("job", "share").iter_rows()),
+        dict(shares.select("job", _span(*window)).iter_rows()),
         set(shares.filter("exchanging")["job"]),
     )
+
+
+def _span(start_ns: int, end_ns: int) -> pl.Expr:
+    """A window seldom begins or ends on a transfer, so only a gap that is long for the job counts."""
+    gaps = (
+        pl.when(gap > 2 * pl.col("pace")).then(gap) for gap in (pl.col("first") - start_ns, end_ns - pl.col("last"))
+    )
+    return 1 - pl.sum_horizontal(gaps) / max(end_ns - start_ns, 1)
 
 
 def query_window(
