@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
+from fabricscope.analytics.review.coverage import Coverage
 from fabricscope.analytics.review.stretches import Span, Stretches
 from fabricscope.model.incident import Incident, Record
 from fabricscope.model.units import DAY, format_time
@@ -16,7 +17,7 @@ _WEEK_NS, _A_MONDAY_NS = 7 * DAY, 4 * DAY
 class Loss(Record):
     incidents: int
     gpu_hours_lost: float | None
-    """Empty if none of them was measured."""
+    """Empty if none of them was measured, or if there is no data for that time."""
     unmeasured: int
     """Incidents whose cost is not known, or only in part. With any, the loss is a lower bound."""
 
@@ -38,6 +39,8 @@ class WeekLoss(Loss):
     """Its Monday, in UTC."""
     partial: bool
     """Part of it lies outside the period."""
+    covered: float
+    """The share of the rest which the store has data for."""
 
 
 class _Charge(NamedTuple):
@@ -55,8 +58,10 @@ class Ledger:
     def of(self, incidents: Iterable[Incident]) -> "Ledger":
         return Ledger(list(incidents), self._jobs_are_timed)
 
-    def total(self, span: Span) -> Loss:
-        return Loss(**_sum(charge for _, _, charge in self._charges(span)))
+    def total(self, span: Span, covered: float = 1) -> Loss:
+        """`covered` is the share of that time which the store has data for."""
+        found = _sum(charge for _, _, charge in self._charges(span))
+        return Loss(**found) if covered or found["incidents"] else Loss(**found | {"gpu_hours_lost": None})
 
     def by_kind(self, span: Span, before: Span | None) -> list[KindLoss]:
         """With the kinds that only the period before had."""
@@ -84,12 +89,13 @@ class Ledger:
         ]
         return sorted(found, key=_costliest_first)
 
-    def by_week(self, span: Span) -> list[WeekLoss]:
+    def by_week(self, span: Span, coverage: Coverage) -> list[WeekLoss]:
         found = []
         for monday_ns in range(span.start_ns - (span.start_ns - _A_MONDAY_NS) % _WEEK_NS, span.end_ns - 1, _WEEK_NS):
             days = Span(max(monday_ns, span.start_ns), min(monday_ns + _WEEK_NS, span.end_ns))
+            week, covered = format_time(monday_ns)[:10], coverage.share(days)
             partial = days.end_ns - days.start_ns < _WEEK_NS
-            found.append(WeekLoss(week=format_time(monday_ns)[:10], partial=partial, **dict(self.total(days))))
+            found.append(WeekLoss(week=week, partial=partial, covered=covered, **dict(self.total(days, covered))))
         return found
 
     def _charges(self, span: Span) -> Iterable[tuple[Incident, str | None, _Charge]]:

@@ -6,23 +6,22 @@ from collections.abc import Sequence
 from fabricscope.analytics.incidents.desk import Incidents
 from fabricscope.analytics.incidents.handling import HandledIncident
 from fabricscope.analytics.review import wear
+from fabricscope.analytics.review.coverage import COVERED, Coverage
 from fabricscope.analytics.review.losses import JobLoss, KindLoss, Ledger, Loss, WeekLoss
 from fabricscope.analytics.review.parts import ORDERS, Part, describe
 from fabricscope.analytics.review.places import by_place
 from fabricscope.analytics.review.stretches import Span, Stretches
 from fabricscope.analytics.review.transceivers import transceivers_at
-from fabricscope.analytics.sql.window import TIMED, Window, choose, extent_with
+from fabricscope.analytics.sql.window import Window, choose, extent_with
 from fabricscope.analytics.views.period import Period
 from fabricscope.ingest.store import Store
-from fabricscope.model.derived_tables import ROLLUPS, TAILS
+from fabricscope.model.derived_tables import TAILS
 from fabricscope.model.errors import InputError
 from fabricscope.model.incident import Incident, Record
 from fabricscope.model.tables import COLLECTIVES, DEVICES, JOBS, LINKS
 from fabricscope.model.text import plural
 
 USUAL_LENGTH = "7d"
-# The period before is compared only if the store has this much of it.
-_COVERED = 0.95
 
 
 class Alerts(Record):
@@ -38,6 +37,8 @@ class Alerts(Record):
 class Review(Loss):
     start_ns: int
     end_ns: int
+    covered: float
+    """The share of that time which the store has data for."""
     before: Loss | None
     """The period of the same length before it, if the store covers that."""
     change: float | None
@@ -73,36 +74,29 @@ def review_of(store: Store, incidents: Sequence[HandledIncident], window: Window
     # An incident without a time belongs to no period but the whole store.
     span = timed._replace(start_ns=0) if window.everything else timed
     earlier = Span(window.start_ns - window.length_ns, window.start_ns)
-    is_covered = window.length_ns > 0 and window.start_ns - whole.start_ns >= _COVERED * window.length_ns
-    is_covered = is_covered and (
-        _has_data(store, earlier) or any(Stretches(one).share_in(earlier) for one in incidents)
-    )
+    coverage = Coverage(store, incidents, Span(earlier.start_ns, timed.end_ns))
+    covered, is_covered = coverage.share(timed), coverage.share(earlier) >= COVERED
     real = [one for one in incidents if not one.false_alarm]
     jobs_are_timed = any(store.time_range(table.name) for table in (COLLECTIVES, TAILS))
     ledger, current = Ledger(real, jobs_are_timed), [one for one in incidents if Stretches(one).share_in(span)]
-    loss, before = ledger.total(span), ledger.total(earlier) if is_covered else None
+    loss, before = ledger.total(span, covered), ledger.total(earlier) if is_covered else None
     change = None
-    if before and before.gpu_hours_lost and loss.gpu_hours_lost is not None:
+    if before and covered >= COVERED and before.gpu_hours_lost and loss.gpu_hours_lost is not None:
         change = loss.gpu_hours_lost / before.gpu_hours_lost - 1
     return Review(
         **dict(loss),
         start_ns=window.start_ns,
         end_ns=window.end_ns,
+        covered=covered,
         before=before,
         change=change,
         by_kind=tuple(ledger.by_kind(span, earlier if is_covered else None)),
         by_job=tuple(ledger.by_job(span, store.read(JOBS.name))),
-        by_week=tuple(ledger.by_week(timed)) if window.end_ns else (),
+        by_week=tuple(ledger.by_week(timed, coverage)) if window.end_ns else (),
         parts=tuple(sorted(_parts(Period(store, window, rolled_up=True), real, span, ledger), key=ORDERS[rank])),
         alerts=_alerts(current),
-        notes=tuple(_notes(loss, incidents, current, whole)),
+        notes=tuple(_notes(loss, incidents, current, whole, covered)),
     )
-
-
-def _has_data(store: Store, span: Span) -> bool:
-    first_ns, stop_ns = span
-    names = [table.name for table in (*TIMED, TAILS)] + [rollup.name for rollup in ROLLUPS.values()]
-    return any(store.tables[name].listing().near(first_ns, stop_ns - 1).height for name in names)
 
 
 def _parts(period: Period, incidents: Sequence[Incident], span: Span, ledger: Ledger) -> list[Part]:
@@ -126,11 +120,14 @@ def _alerts(incidents: Sequence[HandledIncident]) -> Alerts:
     )
 
 
-def _notes(loss: Loss, incidents: Sequence[Incident], current: Sequence[HandledIncident], whole: Window) -> list[str]:
+def _notes(
+    loss: Loss, incidents: Sequence[Incident], current: Sequence[HandledIncident], whole: Window, covered: float
+) -> list[str]:
     wrong, untimed = sum(one.false_alarm for one in current), sum(one.start_ns == 0 for one in incidents)
     untimed -= sum(one.start_ns == 0 for one in current)
     said = {
         "The store has no data yet, so nothing is known of any loss.": not (whole.end_ns or incidents),
+        f"The store covers {covered:.0%} of this period, so losses may be missing.": whole.end_ns and covered < COVERED,
         f"The cost of {plural(loss.unmeasured, 'incident')} was not fully measured.": loss.unmeasured,
         f"Left out of the losses and parts: {plural(wrong, 'false alarm')}.": wrong,
         f"Left out, as the input gave no time: {plural(untimed, 'incident')}.": untimed,

@@ -1,5 +1,6 @@
 """A review in plain words and rows, for the terminal, the page and the report."""
 
+from fabricscope.analytics.review.coverage import COVERED
 from fabricscope.analytics.review.losses import Loss
 from fabricscope.analytics.review.parts import Part
 from fabricscope.analytics.review.summary import Review
@@ -25,7 +26,7 @@ def hours(loss: Loss | Part) -> str:
 def headline(review: Review) -> str:
     incidents = plural(review.incidents, "incident")
     if not review.incidents:
-        return "No incident in this period." if review.end_ns else "No data yet."
+        return f"No {'incident' if review.covered else 'data'} in this period." if review.end_ns else "No data yet."
     if review.gpu_hours_lost is None:
         return f"{incidents}, at a cost that was not measured."
     return f"{capitalised(hours(review))} GPU-hours were lost to {incidents}."
@@ -80,7 +81,7 @@ def tables(review: Review) -> list[Rows]:
         row(one.job + (f" ({', '.join(known)})" if (known := [n for n in (one.name, one.user) if n]) else ""), one)
         for one in review.by_job
     ]
-    weeks = [row(one.week + " (part)" * one.partial, one) for one in review.by_week]
+    weeks = [row(one.week + " (part)" * (one.partial or 0 < one.covered < COVERED), one) for one in review.by_week]
     return [
         ("By cause", ("Cause", *figures, *["Period before"] * compared), kinds),
         ("By job", ("Job", *figures), jobs),

@@ -73,8 +73,9 @@ def test_each_hour_is_charged_once_however_it_is_cut(tmp_path):
 def test_a_period_before_in_which_the_store_has_nothing_is_not_a_period_without_loss(tmp_path):
     store = holding(tmp_path, fault("old", 0, hours=5), fault("new", 100, hours=5))
     assert fabricscope.review(store, "30d").before is None
-    append(store, "ports", [{"ts_ns": MONDAY + 50 * DAY, "device": "leaf1", "port": "p1", "up": True}])
-    assert fabricscope.review(store, "30d").before.incidents == 0
+    weeks = fabricscope.review(store, "30d").by_week
+    assert [one.gpu_hours_lost for one in weeks] == [None] * (len(weeks) - 1) + [5]
+    assert "No data in this period." in command(store, "review", "--from", "2026-02-01", "--to", "2026-02-08")
 
 
 def test_a_week_is_compared_with_the_one_before(tmp_path):
