@@ -39,6 +39,7 @@ class Study:
     demand_notes: tuple[str, ...] = ()
     doubt: Doubt | None = None
     """What else the demand may be."""
+    measured_in: Window | None = None
 
     @classmethod
     def from_store(
@@ -53,11 +54,11 @@ class Study:
         window = start, end = time_window(store, start_ns, end_ns, DEFAULT_WINDOW_NS)
         fabric, measured = _observe(store, window, topology or store.topology(end_ns))
         if (stretch := steady_stretch(store, fabric.topology, window, end - start)) == window:
-            return cls.estimated(fabric, measured, routing)
+            return replace(cls.estimated(fabric, measured, routing), measured_in=window)
         study = cls.estimated(fabric, measure(store, fabric.topology, stretch), routing)
         since, until = map(format_time, stretch)
         note = f"Ports changed state in that time, so demand is from {since} to {until}."
-        return replace(study, demand_notes=(note, *study.demand_notes))
+        return replace(study, demand_notes=(note, *study.demand_notes), measured_in=stretch)
 
     @classmethod
     def estimated(cls, fabric: FabricState, measured: Measured, routing: Routing) -> "Study":
@@ -136,7 +137,7 @@ class Study:
             return Bounds(estimated, estimated)
         least = under(doubt.least)
         most = math.inf if doubt.most is None or round(least, 2) > limit else under(doubt.most)
-        return Bounds(least, most, doubt.reason)
+        return Bounds(least, max(least, most), doubt.reason)
 
 
 def current_fabric(

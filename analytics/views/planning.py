@@ -47,9 +47,9 @@ def _plan(store: Store, window: Window, _versions: tuple[int | None, ...]) -> Pl
     from fabricscope.analytics.capacity.settings import DEFAULT_WINDOW_NS
     from fabricscope.analytics.capacity.study import Study
 
-    measured = Window(max(window.start_ns, window.end_ns - DEFAULT_WINDOW_NS), window.end_ns)
-    study = Study.from_store(store, measured.start_ns, measured.end_ns)
-    return Plan(study, study.rank(), measured)
+    study = Study.from_store(store, max(window.start_ns, window.end_ns - DEFAULT_WINDOW_NS), window.end_ns)
+    assert study.measured_in is not None
+    return Plan(study, study.rank(), Window(*study.measured_in))
 
 
 forget_plans = _plan.cache_clear

@@ -32,6 +32,12 @@ def untimed(tmp_path_factory):
     return record(tmp_path_factory.mktemp("untimed"), ring(ACROSS, 360), ranks=ACROSS, op=None)
 
 
+def test_senders_without_timings_are_together_no_faster_than_their_receiver(tmp_path):
+    store = record(tmp_path, [(f"host{n}", "host0", 80) for n in (4, 8, 12, 13)], ranks=(0, 4, 8, 12, 13), op=None)
+    load = Study.from_store(store).after(["spine0"])
+    assert (load.max_utilization, load.fabric_utilization) == pytest.approx((1, 1 / 3), abs=0.01)
+
+
 def test_without_timings_the_gate_does_not_pass_on_averages(untimed):
     drain = ("whatif", "--store", untimed.location, "--fail", "spine0", "--max-utilization")
     answer = report(*drain, 1.4)

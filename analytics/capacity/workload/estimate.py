@@ -51,9 +51,14 @@ def estimate(fabric: FabricState, measured: Measured, routing: Routing) -> tuple
     src, dst = traffic.cell_cluster[flows.src], traffic.cell_cluster[flows.dst]
     mean = gbps / (size[flows.src] * (size[flows.dst] - (src == dst)))
     jobs = tuple(Job(name, measured.shares.get(name)) for name in measured.jobs)
+    room = guess.line_rate / np.maximum(guess.received, IDLE * guess.line_rate)
 
     def raised_to(rate: Floats, with_silent: bool = True) -> Demand:
-        matrix = sparse.csr_array((mean * guess.boost(rate)[src], (src, dst)), shape=traffic.demand.rates.shape)
+        boost = guess.boost(rate)[src]
+        # Senders peak at different moments, as together they cannot be faster than their receiver.
+        fitted, raised = (np.bincount(dst, one, len(room))[dst] for one in (gbps, gbps * boost))
+        boost = np.maximum(boost * np.fmin(room[dst] * fitted / np.maximum(raised, 1e-30), 1), 1)
+        matrix = sparse.csr_array((mean * boost, (src, dst)), shape=traffic.demand.rates.shape)
         return silent.beside(Demand(guess.demand.cluster, matrix, jobs=jobs, job=guess.job), with_silent)
 
     hidden = _hidden_demand(then, measured, float(guess.boost(hosts.least).min()) if len(hosts.least) else 1.0)
@@ -95,7 +100,8 @@ class _Guess:
     def __init__(self, folded: Folded, hosts: HostRates, successor: Ints) -> None:
         cluster, first = _clusters(folded, hosts, successor)
         self.size, self.job, self.counted = np.bincount(cluster), hosts.job[first], hosts.counted[:, first]
-        self.sent, self.received = (np.bincount(cluster, rate) / self.size for rate in (hosts.sent, hosts.received))
+        rates_of_hosts = (hosts.sent, hosts.received, hosts.line_rate)
+        self.sent, self.received, self.line_rate = (np.bincount(cluster, rate) / self.size for rate in rates_of_hosts)
         self._cluster = cluster
         self.in_ring = successor[first] >= 0
 
