@@ -137,7 +137,7 @@ class Study:
             return Bounds(estimated, estimated)
         least = under(doubt.least)
         most = math.inf if doubt.most is None or round(least, 2) > limit else under(doubt.most)
-        return Bounds(least, max(least, most), doubt.reason)
+        return Bounds(least, max(least, most), doubt.reason, doubt.remedy)
 
 
 def current_fabric(

@@ -51,7 +51,7 @@ def test_a_job_that_hung_before_the_window_leaves_headroom_unknown(tmp_path, pla
     assert ranking.bounds.most == pytest.approx(4 / 3)
     outlook = outlook_of(store, CapacitySettings())
     assert outlook.n1_utilization is None
-    assert "the hosts of train are running and sent nothing" in outlook.advisories["n1_unknown"]
+    assert "the hosts of train are running and sent nothing. Ask about a time" in outlook.advisories["n1_unknown"]
 
 
 def test_a_silent_job_that_could_fill_no_link_is_no_obstacle(tmp_path):

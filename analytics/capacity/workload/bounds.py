@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from fabricscope.analytics.capacity.workload.demand import Demand
 
-SUPPLY = "Collect collective timings and the counters of uplinks, or give `whatif` the demand with --demand or --load."
+MEASURE, WAIT = "Collect collective timings and the counters of uplinks", "Ask about a time when they were sending"
 
 
 @dataclass(frozen=True, eq=False)
@@ -14,6 +14,7 @@ class Doubt:
     least: Demand
     most: Demand | None
     """None if nothing bounds it."""
+    remedy: str = MEASURE
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Bounds:
     least: float
     most: float
     reason: str | None = None
+    remedy: str = MEASURE
 
     def within(self, limit: float) -> bool | None:
         """None if that is not known."""
@@ -45,7 +47,7 @@ class Bounds:
     @property
     def explained(self) -> str:
         """The rest of a sentence that gives the span, and how to narrow it."""
-        return f"{self.span}, as {self.reason}. {SUPPLY}"
+        return f"{self.span}, as {self.reason}. {self.remedy}, or give `whatif` the demand with --demand or --load."
 
     def to_json(self) -> dict[str, float | None]:
         return {"least": self.least, "most": None if math.isinf(self.most) else self.most}

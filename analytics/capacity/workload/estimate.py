@@ -16,7 +16,7 @@ from fabricscope.analytics.capacity.fabric import FabricState, some_ports
 from fabricscope.analytics.capacity.routing.folded import Folded
 from fabricscope.analytics.capacity.routing.trunks import mix, numbered
 from fabricscope.analytics.capacity.settings import Routing
-from fabricscope.analytics.capacity.workload.bounds import Doubt
+from fabricscope.analytics.capacity.workload.bounds import MEASURE, WAIT, Doubt
 from fabricscope.analytics.capacity.workload.demand import MOST_CLUSTERS, Demand, Job
 from fabricscope.analytics.capacity.workload.host_rates import IDLE, HostRates, host_rates
 from fabricscope.analytics.capacity.workload.silent_jobs import SilentJobs
@@ -74,7 +74,8 @@ def estimate(fabric: FabricState, measured: Measured, routing: Routing) -> tuple
     if unbounded:
         return demand, Doubt(unbounded, least, None), notes
     most = raised_to(np.maximum(hosts.line_rate, hosts.phase)) if hidden else demand
-    return demand, Doubt("; and ".join(reasons), least, most) if (reasons := doubts + hidden) else None, notes
+    remedy = WAIT if (reasons := doubts + hidden) == silent.doubts else MEASURE
+    return demand, Doubt("; and ".join(reasons), least, most, remedy) if reasons else None, notes
 
 
 def _hypotheses(fabric: FabricState, measured: Measured, hosts: HostRates) -> Iterator[Ints]:

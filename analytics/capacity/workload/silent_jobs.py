@@ -40,7 +40,7 @@ class SilentJobs:
     def notes(self) -> list[str]:
         note = (
             f"The hosts of {self.names} are running and sent nothing, as in a hang. So they are taken to send at line "
-            "rate, and the figures are an upper bound. For their real demand, choose an earlier time."
+            "rate, and the figures are an upper bound."
         )
         return [note] * bool(self.names)
 
