@@ -51,7 +51,7 @@ def estimate(fabric: FabricState, measured: Measured, routing: Routing) -> tuple
     src, dst = traffic.cell_cluster[flows.src], traffic.cell_cluster[flows.dst]
     mean = gbps / (size[flows.src] * (size[flows.dst] - (src == dst)))
     jobs = tuple(Job(name, measured.shares.get(name)) for name in measured.jobs)
-    room = guess.line_rate / np.maximum(guess.received, IDLE * guess.line_rate)
+    room = guess.line_rate / np.maximum(guess.received * guess.counted[1], IDLE * guess.line_rate)
 
     def raised_to(rate: Floats, with_silent: bool = True) -> Demand:
         boost = guess.boost(rate)[src]
