@@ -36,6 +36,10 @@ class Stretches:
             self._all.append(_Stretch(self.start_ns, max(until_ns, self.start_ns + 1), unlisted))
             self._lengths_ns.append(unlisted * sum(self._lengths_ns) / len(episodes))
 
+    @property
+    def spans(self) -> list[Span]:
+        return [Span(one.start_ns, one.end_ns) for one in self._all]
+
     def share_in(self, span: Span) -> float:
         """Of all the time that it showed."""
         inside_ns = sum(length * one.share_in(span) for one, length in zip(self._all, self._lengths_ns, strict=True))

@@ -5,14 +5,16 @@ from dataclasses import dataclass
 
 from fabricscope.ingest.store import Store
 from fabricscope.ingest.store.maintenance.table_files import EXPIRED
-from fabricscope.model.derived_tables import ROLLUPS
+from fabricscope.model.derived_tables import ROLLUPS, TAILS
 from fabricscope.model.errors import InputError
 from fabricscope.model.incident import Incident
 from fabricscope.model.schema import Table
-from fabricscope.model.tables import TABLES
+from fabricscope.model.tables import COLLECTIVES, TABLES
 from fabricscope.model.units import DAY, HOUR, MINUTE, SECOND, format_time, parse_duration, parse_time
 
 TIMED = tuple(table for table in TABLES.values() if table.time)
+SUMMARIES = {table: rollup.name for table, rollup in ROLLUPS.items()} | {COLLECTIVES.name: TAILS.name}
+"""By table: the one that is left once its rows have expired."""
 
 # Bucket widths that people would choose themselves.
 _ROUND_WIDTHS = (
@@ -49,8 +51,8 @@ class Window:
 def extent(store: Store, tables: Iterable[Table] = TIMED) -> Window:
     """From the first sample or roll-up to the last sample. A store without times has an extent of no length, at 0."""
     ranges = [found for table in tables if (found := store.time_range(table.name))] or [(0, 0)]
-    for table, rollup in ROLLUPS.items():
-        if store.tables[table].committed(EXPIRED) and (rolled := store.time_range(rollup.name)):
+    for table, summary in SUMMARIES.items():
+        if store.tables[table].committed(EXPIRED) and (rolled := store.time_range(summary)):
             ranges.append((rolled[0], rolled[0]))
     return Window(min(first for first, _ in ranges), max(last for _, last in ranges), everything=True)
 

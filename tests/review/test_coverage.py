@@ -3,8 +3,10 @@
 import pytest
 
 import fabricscope
+from fabricscope.analytics.sql.window import extent
 from fabricscope.ingest.store.maintenance.schedule import MaintenanceSettings, StoreMaintenance
-from fabricscope.model.units import DAY, MINUTE, SECOND
+from fabricscope.model.incident import Root
+from fabricscope.model.units import DAY, MINUTE
 from tests.review.test_handover import command, holding
 from tests.review.test_review import MONDAY, fault
 from tests.sql.stores import append
@@ -21,7 +23,7 @@ def watched(path, days, table="ports", poll_ns=5 * MINUTE):
     return store
 
 
-@pytest.mark.parametrize(("table", "poll_ns"), [("ports", 5 * MINUTE), ("collectives", 50 * SECOND)])
+@pytest.mark.parametrize(("table", "poll_ns"), [("ports", 5 * MINUTE), ("collectives", 5 * MINUTE)])
 @pytest.mark.parametrize(
     ("days", "change"),
     [
@@ -52,14 +54,42 @@ def test_a_period_with_a_gap_says_so_and_shows_no_change(tmp_path):
 @pytest.mark.parametrize("kept", [{}, {"rollup_retention": "1d"}], ids=["roll-ups", "only incidents"])
 def test_a_period_whose_samples_have_expired_is_still_compared(tmp_path, kept):
     store = watched(tmp_path, [(0, 14)])
-    settings = MaintenanceSettings(retention="1d", rollup_period="1d", **kept)
-    StoreMaintenance(store, settings, thorough=True, clock=lambda: MONDAY + 15 * DAY).round()
+    tidy(store, retention="1d", rollup_period="1d", **kept)
     assert store.time_range("ports")[0] >= MONDAY + 12 * DAY
     assert fabricscope.review(store, start="2026-01-13T12:00", end=END).change == pytest.approx(2)
 
 
 def test_roll_ups_show_a_gap_too(tmp_path):
     store = watched(tmp_path, [(0, 4), (5.5, 14)])
-    settings = MaintenanceSettings(retention="1d", rollup_period="1d")
-    StoreMaintenance(store, settings, thorough=True, clock=lambda: MONDAY + 15 * DAY).round()
-    assert fabricscope.review(store, end=END).before is None
+    assert tidy(store, retention="1d", rollup_period="1d").before is None
+
+
+def tidy(store, **settings):
+    StoreMaintenance(store, MaintenanceSettings(**settings), thorough=True, clock=lambda: MONDAY + 15 * DAY).round()
+    return fabricscope.review(store, end=END)
+
+
+def test_roll_ups_of_a_few_samples_do_not_cover_their_period(tmp_path):
+    store = watched(tmp_path, [(day + at, day + at + 1 / 24) for day in range(14) for at in (0, 23 / 24)])
+    assert tidy(store, retention="1d", rollup_period="1d").covered == pytest.approx(2 / 24, abs=0.02)
+
+
+def test_a_period_whose_incidents_have_expired_is_not_compared(tmp_path):
+    store = holding(watched(tmp_path, [(0, 14)]).path, fault("kept", 6, hours=1))
+    review = tidy(store, rollup_period=None, incident_retention="9d")
+    assert (review.before, review.covered) == (None, 1)
+
+
+def test_an_outage_is_a_gap_though_only_its_incident_is_left(tmp_path):
+    store = watched(tmp_path, [(0, 8), (11.5, 14)])
+    holding(tmp_path, fault("silent", 8, days=3.5, kind="telemetry_gap", root=Root()))
+    review = tidy(store, retention="1d", rollup_period="1d", rollup_retention="1d")
+    assert (review.covered, review.change) == (pytest.approx(0.5, abs=0.01), None)
+
+
+def test_tails_keep_the_period_of_timings_that_have_expired(tmp_path):
+    store = watched(tmp_path, [(0, 14)], "collectives")
+    days = [{"start_ns": MONDAY + day * DAY, "end_ns": MONDAY + (day + 1) * DAY} for day in range(14)]
+    append(store, "tails", [one | {"job": "4711", "op": "all_reduce"} for one in days])
+    assert tidy(store, retention="1d", rollup_period="1d").change == pytest.approx(2)
+    assert extent(store).start_ns == MONDAY

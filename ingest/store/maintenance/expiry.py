@@ -8,7 +8,7 @@ import pyarrow.fs
 from deltalake import DeltaTable
 
 from fabricscope.ingest.store.delta.table import Change, DeltaFolder, Reader, field
-from fabricscope.ingest.store.maintenance.table_files import UNUSED_FILES_KEPT_HOURS, File
+from fabricscope.ingest.store.maintenance.table_files import EXPIRED, UNUSED_FILES_KEPT_HOURS, File
 from fabricscope.ingest.store.store import Store
 from fabricscope.model.derived_tables import INCIDENT_LOG, INCIDENT_NOTES, SILENCES
 from fabricscope.model.tables import JOBS, PLACEMENT
@@ -46,7 +46,8 @@ def forget_incidents(store: Store, before_ns: int) -> None:
         ids = over.select(incident="id")
         if notes.read(columns=["incident"]).join(ids, "incident", "semi").height:
             notes.commit(lambda _: Change(notes.table.empty(), supersedes=ids))
-        return Change(log.table.empty(), supersedes=over.select("id"))
+        through_ns = max([log.committed(EXPIRED) or 0, *over["end_ns"]])
+        return Change(log.table.empty(), supersedes=over.select("id"), progress={EXPIRED: through_ns})
 
     if _has_ended(log, before_ns):
         log.commit(plan)
