@@ -26,6 +26,7 @@ from fabricscope.ingest.readers.formats.history import location_of
 from fabricscope.ingest.readers.recorded_clocks import RecordedClocks
 from fabricscope.ingest.store import Store
 from fabricscope.ingest.store.analyses import Analysed, analyses, record_earlier_rows
+from fabricscope.ingest.store.maintenance.port_states import copy_states
 from fabricscope.model.errors import InputError
 from fabricscope.model.incident import Incident, by_harm
 from fabricscope.model.schema import Batch, concat
@@ -94,7 +95,8 @@ def analyze_files(
     clocks = RecordedClocks()
     inputs = open_inputs(paths, topology, config.readers, progress=progress, clocks=clocks)
     opened = Store.create(store) if store else None
-    if opened and any(Store.open(read).location == opened.location for path in paths if (read := location_of(path))):
+    sources = [Store.open(read) for path in paths if opened and (read := location_of(path))]
+    if opened and any(one.location == opened.location for one in sources):
         raise InputError(f"{store}: is also an input. Leave out --store, or name another")
     if opened:
         inputs.match_names(opened.read(LINKS.name))
@@ -120,6 +122,8 @@ def analyze_files(
     else:
         given, start = clocks.through(batches(), correct=False), _local
     analysis = _analyze(given, config, opened, start, inputs.has_text, again)
+    if opened:
+        copy_states(sources, opened)
     analysis.notes[:0] = inputs.notes + doubts + clocks.notes
     return analysis
 

@@ -4,6 +4,7 @@ import numpy as np
 import polars as pl
 import pytest
 
+import fabricscope
 from fabricscope.ingest.store import Store
 from fabricscope.ingest.store.delta.reading import ReadableFolder
 from fabricscope.ingest.store.maintenance import port_states, state_runs
@@ -102,6 +103,8 @@ def test_a_state_outlives_its_sample_and_superseded_ones_go(tmp_path):
     take_in(store)
     assert at(store, 890) == {"p1": [False, 100], "p2": [True, None]}
     assert store.read("port_states").height == 3
+    fabricscope.analyze(tmp_path, store=tmp_path / "copy")
+    assert at(Store.open(tmp_path / "copy"), 890) == at(store, 890)
 
 
 def test_a_long_history_is_taken_in_step_by_step_and_expires_no_sooner(tmp_path, monkeypatch):

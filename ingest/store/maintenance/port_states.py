@@ -4,7 +4,7 @@ Some sources send those only when they change, so the last word on a link may li
 """
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 
 import polars as pl
@@ -41,6 +41,13 @@ def said_before(store: Store, before_ns: int, states: Sequence[str]) -> Iterator
     files = _new(store, _telling(samples.listing().between(None, before_ns), states))
     runs = _read(kept, _telling(kept.listing().between(None, None), states), "first_ns")
     return (rows.filter(pl.col("ts_ns") < before_ns) for rows in chain(runs, _read(samples, files, "ts_ns")))
+
+
+def copy_states(sources: Iterable[Store], target: Store) -> None:
+    """For a store that is given others' samples, among which the expired ones are not."""
+    for source in (one for one in sources if one.tables[PORTS.name].committed(EXPIRED)):
+        for rows in source.tables[PORT_STATES.name].scan():
+            target.tables[PORT_STATES.name].append(rows)
 
 
 class PortStates:
