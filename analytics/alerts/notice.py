@@ -11,7 +11,7 @@ from fabricscope.analytics.alerts.silences import Silence
 from fabricscope.ingest.store.incident_notes import Note
 from fabricscope.model.errors import UnavailableError
 from fabricscope.model.incident import Incident, JobImpact, Severity, kind_name
-from fabricscope.model.text import capitalised, listed, place_name
+from fabricscope.model.text import capitalised, listed, place_name, plural
 from fabricscope.model.units import format_duration, format_number, format_time
 
 FORMAT_VERSION = 1
@@ -104,7 +104,7 @@ def document(revision: int, incident: Incident, settings: AlertSettings, **more:
 def describe(notice: Notice, dashboard_url: str = "") -> dict[str, str]:
     """Short texts by name, most important first. What is unknown is left out."""
     incident = notice.incident
-    jobs = [f"{job.job} ({job.gpus:,} GPUs, {_effect(job)})" for job in incident.jobs]
+    jobs = [f"{job.job} ({plural(job.gpus, 'GPU')}, {_effect(job)})" for job in incident.jobs]
     victims = [place_name(one.device, one.port) for one in incident.victims]
     texts = {
         "title": f"{capitalised(kind_name(incident.kind))} at {incident.root}",

@@ -23,8 +23,8 @@ from fabricscope.analytics.capacity.study import Study
 from fabricscope.analytics.capacity.workload.burstiness import TUNING_STATE, Tuning, drift, measure_burstiness
 from fabricscope.analytics.capacity.workload.counters import Window
 from fabricscope.analytics.capacity.workload.link_states import link_states
-from fabricscope.analytics.capacity.workload.steadiness import FEWEST_POLLS, steady_stretch
-from fabricscope.analytics.capacity.workload.telemetry import measure, time_window
+from fabricscope.analytics.capacity.workload.steadiness import FEWEST_POLLS
+from fabricscope.analytics.capacity.workload.telemetry import time_window
 from fabricscope.ingest.store import Store
 from fabricscope.ingest.store.polls import usual_poll_ns
 from fabricscope.model.errors import InputError
@@ -79,10 +79,9 @@ def _study(
     """Without the ranks on the fabric, as headroom does not ask which jobs a failure stops."""
     start, end = window
     earliest, _ = time_window(store, None, end, min(settings.window, _LOOK_BACK * (end - start)))
-    stretch = steady_stretch(store, topology, (earliest, end), end - start)
-    measured = measure(store, topology, stretch, news)
-    states = measured.states if stretch == window else link_states(store, topology, window, news)
-    return Study.estimated(FabricState.of(topology, states.gbps, states.down), measured, settings.routing)
+    gbps, down, _ = link_states(store, topology, window, news)
+    fabric = FabricState.of(topology, gbps, down)
+    return Study.estimated(store, fabric, (earliest, end), end - start, settings.routing, news)
 
 
 def affordable_window(store: Store, settings: CapacitySettings) -> Window:

@@ -119,9 +119,8 @@ class Ranking:
         else:
             effect = f"the busiest {link} is at {now:.0%}, and no single failure adds to it"
         if self.safe:
-            return (
-                f"N+1 safe: {effect}; demand can grow by {self.safe_scale - 1:.0%}{' or more' * bool(bounds.reason)}."
-            )
+            growth = f"by {self.safe_scale - 1:.0%}{' or more' * bool(bounds.reason)}"
+            return f"N+1 safe: {effect}; demand can grow {growth if self.safe_scale < 100 else 'a hundredfold'}."
         fall = "" if bounds.reason else f"; demand would have to fall by {1 - self.safe_scale:.0%}"
         return f"Not N+1 safe: {effect}{fall}."
 

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from fabricscope.analytics.capacity.fabric import FabricState, planes_of, some_ports
 from fabricscope.analytics.capacity.load import Load
+from fabricscope.analytics.capacity.outlook import LinkNews
 from fabricscope.analytics.capacity.ranking import Ranking, n1_utilization
 from fabricscope.analytics.capacity.settings import DEFAULT_WINDOW_NS, Routing
 from fabricscope.analytics.capacity.workload.bounds import Bounds, Doubt
@@ -18,6 +19,7 @@ from fabricscope.analytics.capacity.workload.demand import Demand
 from fabricscope.analytics.capacity.workload.estimate import estimate
 from fabricscope.analytics.capacity.workload.host_rates import IDLE
 from fabricscope.analytics.capacity.workload.placed import running_at
+from fabricscope.analytics.capacity.workload.running import newest_job
 from fabricscope.analytics.capacity.workload.steadiness import steady_stretch
 from fabricscope.analytics.capacity.workload.telemetry import Measured, measure, time_window
 from fabricscope.ingest.store import Store
@@ -53,17 +55,32 @@ class Study:
         """The fabric as it stood at the end of that time, by default the last five minutes, with the demand then."""
         window = start, end = time_window(store, start_ns, end_ns, DEFAULT_WINDOW_NS)
         fabric, measured = _observe(store, window, topology or store.topology(end_ns))
-        if (stretch := steady_stretch(store, fabric.topology, window, end - start)) == window:
-            return replace(cls.estimated(fabric, measured, routing), measured_in=window)
-        study = cls.estimated(fabric, measure(store, fabric.topology, stretch), routing)
-        since, until = map(format_time, stretch)
-        note = f"Ports changed state in that time, so demand is from {since} to {until}."
-        return replace(study, demand_notes=(note, *study.demand_notes), measured_in=stretch)
+        return cls.estimated(store, fabric, window, end - start, routing, whole=measured)
 
     @classmethod
-    def estimated(cls, fabric: FabricState, measured: Measured, routing: Routing) -> "Study":
+    def estimated(
+        cls,
+        store: Store,
+        fabric: FabricState,
+        window: Window,
+        length_ns: int,
+        routing: Routing,
+        news: Sequence[LinkNews] = (),
+        whole: Measured | None = None,
+    ) -> "Study":
+        """With the demand of a steady stretch of at most that length. `whole` saves measuring the window again."""
+        began_ns, newest = newest_job(store, window) or (0, None)
+        stretch = steady_stretch(store, fabric.topology, window, length_ns, began_ns)
+        measured = whole if whole and stretch == window else measure(store, fabric.topology, stretch, news)
         demand, doubt, notes = estimate(fabric, measured, routing)
-        return cls(fabric, demand, routing, True, tuple(notes), doubt)
+        if stretch != window:
+            notes.insert(
+                0, "Ports changed state in that time, so demand is from {} to {}.".format(*map(format_time, stretch))
+            )
+        if stretch[1] < began_ns:
+            reason = f"{newest} began after the last time in which the links were steady"
+            doubt = Doubt(reason, doubt.least if doubt else demand, None, "Ask again in a few polls")
+        return cls(fabric, demand, routing, True, tuple(notes), doubt, stretch)
 
     @property
     def topology(self) -> Topology:
@@ -154,7 +171,7 @@ def current_fabric(
 def _observe(store: Store, window: Window, topology: Topology) -> tuple[FabricState, Measured]:
     measured = measure(store, topology, window)
     states = measured.states
-    fabric = FabricState.of(topology, states.gbps, states.down).running(measured.ranks)
+    fabric = FabricState.of(topology, states.gbps, states.down).running(measured.running.ranks)
     idle = np.repeat(measured.mean_gbps.reshape(-1, 2).max(axis=1) <= IDLE * states.gbps, 2)
-    unplaced = (topology.is_host & ~measured.in_placement)[topology.port_device] & ~idle
+    unplaced = (topology.is_host & ~measured.running.in_placement)[topology.port_device] & ~idle
     return replace(fabric, unplaced=unplaced), measured

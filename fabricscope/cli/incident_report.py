@@ -2,7 +2,7 @@
 
 from fabricscope.cli.output import say
 from fabricscope.model.incident import Episode, Incident, JobImpact
-from fabricscope.model.text import listed, place_name
+from fabricscope.model.text import listed, place_name, plural
 from fabricscope.model.units import format_duration, format_gpu_time, format_time
 
 _STYLES = {"page": "bold red", "warn": "bold yellow", "info": "bold"}
@@ -64,7 +64,10 @@ def _episodes(incident: Incident) -> list[str]:
 
 
 def _costs(incident: Incident) -> list[str]:
-    return [f"Job {job.job} ({job.gpus} GPUs): {_cost(job, incident.end_ns is not None)}." for job in incident.jobs]
+    return [
+        f"Job {job.job} ({plural(job.gpus, 'GPU')}): {_cost(job, incident.end_ns is not None)}."
+        for job in incident.jobs
+    ]
 
 
 def _cost(job: JobImpact, ended: bool) -> str:

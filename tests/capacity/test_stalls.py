@@ -5,6 +5,7 @@ import pytest
 
 from fabricscope.analytics.capacity.settings import CapacitySettings
 from fabricscope.analytics.capacity.study import Study
+from fabricscope.ingest.store import Store
 from fabricscope.model.derived_tables import STORED
 from fabricscope.model.units import SECOND
 from tests.capacity.fabrics import outlook_of, study_of
@@ -36,9 +37,10 @@ def test_demand_is_that_of_the_time_in_which_the_job_ran(tmp_path, running):
     assert outlook_of(store, CapacitySettings()).n1_utilization == pytest.approx(TRUE, rel=0.02)
 
 
-def test_timings_that_stop_while_the_traffic_goes_on_raise_nothing(tmp_path):
-    study = Study.from_store(recorded(tmp_path, range(300), timed=range(100)))
-    assert study.rank().n1_utilization == pytest.approx(TRUE, rel=0.02)
+def test_timings_that_stop_while_the_traffic_goes_on_give_bounds(tmp_path):
+    bounds = Study.from_store(recorded(tmp_path, range(300), timed=range(100))).rank().bounds
+    assert (bounds.least, bounds.most) == pytest.approx((TRUE, 4 / 3), rel=0.02)
+    assert bounds.reason == "the timings of train cover only a part of the time"
 
 
 @pytest.mark.parametrize("placed", [True, False], ids=["placed", "known from its waiting ranks"])
@@ -71,3 +73,47 @@ def test_a_job_that_has_ended_or_is_on_one_server_wants_nothing(tmp_path):
     ended.upsert("placement", ended.read("placement").with_columns(end_ns=pl.lit(EPOCH + 100 * SECOND)))
     alone.upsert("devices", pl.DataFrame({"device": ["host0", "host4"], "role": "host", "node": "server"}))
     assert [Study.from_store(store).doubt for store in (ended, alone)] == [None, None]
+
+
+def polled(path, transfers, poll_s, seconds=600):
+    """Counters and timings of transfers that each take a quarter of the second in which they are listed."""
+    store = recorded(path, [], timed=transfers)
+    slow, ports = Store.create(path / "slow"), store.topology().ports
+    rates = ports.with_columns(gbps=study_of(CABLES, RING).now.port_gbps)
+    polls = pl.DataFrame({"second": range(poll_s, seconds + 1, poll_s)}).join(rates, how="cross")
+    share = {at: sum(at - poll_s <= one < at for one in transfers) / 4 / poll_s for at in polls["second"].unique()}
+    polls = polls.with_columns(tx_gbps=pl.col("gbps") * pl.col("second").replace_strict(share), up=True)
+    polls = polls.with_columns(ts_ns=EPOCH + pl.col("second") * SECOND, interval_ns=poll_s * SECOND)
+    slow.tables["ports"].append(STORED["ports"].complete(polls))
+    for name in ("links", "placement", "collectives"):
+        slow.tables[name].append(store.read(name))
+    return slow
+
+
+@pytest.mark.parametrize(
+    ("transfers", "poll_s"),
+    [
+        ([*range(100, 110), *range(450, 460)], 120),
+        ([at for step in range(30, 600, 130) for at in range(step, step + 10)], 30),
+        (range(592, 600), 30),
+        (range(340), 60),
+    ],
+    ids=["one step", "two steps", "begun within a poll", "hung within a poll"],
+)
+def test_few_steps_and_slow_polls_do_not_lower_the_demand(tmp_path, transfers, poll_s):
+    ranking = Study.from_store(polled(tmp_path, transfers, poll_s)).rank()
+    assert ranking.bounds.most == pytest.approx(TRUE, rel=0.02)
+    assert ranking.bounds.within(1) is not True
+
+
+@pytest.mark.parametrize(
+    ("entered_s", "duration_ns", "hung"),
+    [(-60, None, True), (-60, 900 * SECOND, True), (-60, 30 * SECOND, False), (-3600, None, False)],
+    ids=["still inside", "left it later", "left it in time", "killed long ago"],
+)
+def test_a_job_without_a_placement_is_known_by_the_collective_that_it_hangs_in(tmp_path, entered_s, duration_ns, hung):
+    store = record(tmp_path, RING, [0] * 300, ranks=[], op=None)
+    inside = pl.DataFrame({"job": "train", "op": "all_reduce", "seq": 7, "rank": [0, 1], "host": ["host0", "host4"]})
+    inside = inside.with_columns(start_ns=EPOCH + entered_s * SECOND, duration_ns=duration_ns)
+    store.tables["collectives"].append(STORED["collectives"].complete(inside))
+    assert Study.from_store(store).rank().bounds.most == pytest.approx(hung / 3)

@@ -48,7 +48,8 @@ def record(path, states, seconds, heard=True, counted_in="ports", stalled=(0, 0)
     store.tables["ports"].append(STORED["ports"].complete(rows))
     placed = pl.DataFrame({"job": "train", "rank": range(16), "host": [f"host{n}" for n in ORDER]})
     store.upsert("placement", placed)
-    steps = pl.DataFrame({"seq": range(seconds)}).join(placed, how="cross")
+    steps = pl.DataFrame({"seq": range(-POLL_S, seconds)}).filter(~pl.col("seq").is_between(*stalled, "left"))
+    steps = steps.join(placed, how="cross")
     steps = steps.with_columns(op=pl.lit("all_reduce"), start_ns=EPOCH + pl.col("seq") * SECOND)
     store.tables["collectives"].append(STORED["collectives"].complete(steps.with_columns(duration_ns=DUTY * SECOND)))
     return store
@@ -156,3 +157,13 @@ def test_links_that_flap_all_the_time_do_not_hide_a_switch_that_fails(tmp_path):
 def test_a_time_when_the_collector_was_away_is_not_taken_for_a_steady_one(tmp_path):
     store = record(tmp_path, {-POLL_S: [], 280: ["leaf1"]}, 300, ~pl.col("second").is_between(130, 260))
     assert sent_gbps(Study.from_store(store)) == pytest.approx(240, rel=0.002)
+
+
+@pytest.mark.parametrize(("changed_s", "known"), [(150, True), (295, False)])
+def test_demand_is_not_taken_from_before_a_job_that_runs_now(tmp_path, changed_s, known):
+    store = record(tmp_path, {-POLL_S: [], changed_s: ["spine0"]}, 300, stalled=(changed_s, 999))
+    late = pl.DataFrame({"job": "late", "rank": [0, 1], "host": ["host0", "host4"], "start_ns": EPOCH + 299 * SECOND})
+    store.upsert("placement", late)
+    study = Study.from_store(store)
+    assert (study.measured_in[1] > EPOCH + 299 * SECOND, study.doubt.most is not None) == (known, known)
+    assert "late" in study.doubt.reason

@@ -7,7 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 import fabricscope
-from fabricscope.analytics.capacity.workload.telemetry import query_window
+from fabricscope.analytics.capacity.workload.timings import query_window
 from fabricscope.analytics.sql.limited import Limits, run_limited
 from fabricscope.analytics.sql.window import extent
 from fabricscope.analytics.views.period import Period

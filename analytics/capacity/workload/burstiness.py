@@ -3,7 +3,7 @@
 import polars as pl
 from pydantic import BaseModel, ConfigDict
 
-from fabricscope.analytics.capacity.workload.telemetry import query_window
+from fabricscope.analytics.capacity.workload.timings import query_window
 from fabricscope.ingest.store import Store
 from fabricscope.model.tables import QUEUES
 from fabricscope.model.topology import Topology

@@ -50,7 +50,7 @@ def estimate(fabric: FabricState, measured: Measured, routing: Routing) -> tuple
     flows, size = traffic.flows, traffic.flows.cell_size
     src, dst = traffic.cell_cluster[flows.src], traffic.cell_cluster[flows.dst]
     mean = gbps / (size[flows.src] * (size[flows.dst] - (src == dst)))
-    jobs = tuple(Job(name, measured.shares.get(name)) for name in measured.jobs)
+    jobs = tuple(Job(name, measured.timings.shares.get(name)) for name in measured.running.jobs)
     room = guess.line_rate / np.maximum(guess.received * guess.counted[1], IDLE * guess.line_rate)
 
     def raised_to(rate: Floats, with_silent: bool = True) -> Demand:
@@ -80,12 +80,14 @@ def estimate(fabric: FabricState, measured: Measured, routing: Routing) -> tuple
 
 def _hypotheses(fabric: FabricState, measured: Measured, hosts: HostRates) -> Iterator[Ints]:
     """Whom each host sends to: the next rank of its job, then the next on its rail, and lastly nobody special (-1)."""
-    in_rings = [name in measured.shares and name not in measured.exchanging for name in measured.jobs]
+    in_rings = [
+        name in measured.timings.shares and name not in measured.timings.exchanging for name in measured.running.jobs
+    ]
     members = np.flatnonzero(np.array([*in_rings, False])[hosts.job])
     rail = fabric.topology.devices["rail"].rank("dense").fill_null(0).to_numpy()[hosts.device[members]]
     for ring_key in [np.zeros_like(rail), rail][: bool(len(members)) + bool(rail.any())]:
         ring, _ = numbered(mix(hosts.team[members], ring_key))
-        order = np.lexsort((measured.host_rank[hosts.device[members]], ring))
+        order = np.lexsort((measured.running.host_rank[hosts.device[members]], ring))
         following = np.arange(1, len(order) + 1)
         sizes = np.bincount(ring)
         following[np.cumsum(sizes) - 1] -= sizes

@@ -13,6 +13,8 @@ from fabricscope.model.text import listed
 from fabricscope.model.topology import Floats, Ints, Mask
 
 IDLE = 1e-3
+# Timings that account for this much of the time in which the counters show traffic are taken to be whole.
+_WHOLE, _STEADY, _BRIEFEST = 0.9, 0.02, 1e-9
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +35,8 @@ class HostRates:
     least: Floats
     """The least that `phase` can be."""
     busy: Mask
+    timed: Mask
+    """Its job has transfers in the time that its counters cover."""
 
     def only(self, chosen: Mask) -> "HostRates":
         some = HostRates(*(getattr(self, one.name)[..., chosen] for one in fields(self)))
@@ -48,7 +52,7 @@ def host_rates(fabric: FabricState, measured: Measured) -> tuple[HostRates, list
     def total(values: Floats) -> Floats:
         return np.bincount(owner, values, len(device)).astype(np.float64)
 
-    line_rate, job = total(fabric.gbps[ports // 2]), measured.host_job[device]
+    line_rate, job = total(fabric.gbps[ports // 2]), measured.running.host_job[device]
     mean, busy = (
         np.stack([total(rate[ports]), total(rate[ports ^ 1])]) for rate in (measured.mean_gbps, measured.busy_gbps)
     )
@@ -62,19 +66,46 @@ def host_rates(fabric: FabricState, measured: Measured) -> tuple[HostRates, list
     (sent, received), (burst, _) = (np.where(counted, rate, rate[::-1]) for rate in (mean, busy))
     for rate in (sent, received, burst):
         rate[blind] = _typical(rate, job, blind)
-    share, span = (
-        np.array([*(of_jobs.get(name, np.nan) for name in measured.jobs), np.nan])[job]
-        for of_jobs in (measured.shares, measured.spans)
+    at_least, at_most, partly = _transfer_shares(measured, ports, owner, job, sent / np.maximum(burst, 1e-30))
+    least, phase = (
+        np.maximum(np.minimum(np.maximum(sent / np.maximum(share, _BRIEFEST), burst), line_rate), sent)
+        for share in (at_most, at_least)
     )
-    # A job that ran for only a part of the time has a lower mean. Timings can be missing too, so counters must agree.
-    running, timed = np.fmax(np.nan_to_num(span, nan=1), sent / np.maximum(burst, 1e-30)), ~np.isnan(share)
-    least = np.maximum(np.minimum(np.fmax(sent / (share * running), burst), line_rate), sent)
-    phase = np.where(timed, least, np.maximum(line_rate, sent))
+    phase = np.where(at_least > 0, phase, np.maximum(line_rate, sent))
     island = components(topology.n_devices, topology.port_device[::2], topology.port_device[1::2])
     team, _ = numbered(mix(job, island[device]))
-    active = np.maximum(sent, received) > IDLE * line_rate * running
-    hosts = HostRates(device, job, team, line_rate, sent, received, counted, phase, least, active)
-    return hosts, *_caveats(fabric, measured, ports[blind[owner]], job[active])
+    active = np.maximum(sent, received) > IDLE * line_rate * np.where(at_least > 0, at_least, 1)
+    hosts = HostRates(device, job, team, line_rate, sent, received, counted, phase, least, active, at_least > 0)
+    return hosts, *_caveats(fabric, measured, ports[blind[owner]], job[active], job[active & partly])
+
+
+def _transfer_shares(
+    measured: Measured, ports: Ints, owner: Ints, job: Ints, evenness: Floats
+) -> tuple[Floats, Floats, Mask]:
+    """The least and the most of the time that each host's counters cover in which it was in transfers.
+
+    A job may have begun, hung or ended in that time, or have made only a step or two. So its transfers count where they
+    fell. But timings can be missing too, and then `evenness` shows for how much of the time the traffic went on.
+    The last says where the two disagree.
+    """
+    jobs, timings = measured.running.jobs, measured.timings
+    own = np.where(np.isnan(measured.mean_gbps[ports]), ports ^ 1, ports)
+    since_ns, until_ns = np.full((2, len(job)), np.nan)
+    np.fmin.at(since_ns, owner, measured.since_ns[own])
+    np.fmax.at(until_ns, owner, measured.until_ns[own])
+    usual = np.array([*(timings.shares.get(name, np.nan) for name in jobs), np.nan])[job]
+    counted = timings.shares_between(jobs, job, since_ns, until_ns)
+    counted = np.where(np.isnan(counted), usual, counted)
+
+    def by_job(shares: Floats) -> Floats:
+        return np.bincount(job + 1, np.nan_to_num(shares))[job + 1].astype(np.float64)
+
+    # Where it makes little difference, the usual share is better, as it does not depend on clocks or late rows.
+    counted = np.where(abs(by_job(counted - usual)) <= _STEADY * by_job(usual), usual, counted)
+    ours, theirs = by_job(counted), by_job(supposed := usual * evenness)
+    partly, made_up = ours < _WHOLE * theirs, counted * np.maximum(theirs / np.maximum(ours, _BRIEFEST), 1)
+    at_least, at_most = np.where(partly, counted, made_up), np.where(partly, np.maximum(counted, supposed), made_up)
+    return np.nan_to_num(at_least), np.where(at_most > 0, at_most, 1), partly
 
 
 def _typical(values: Floats, job: Ints, blind: Mask) -> Floats:
@@ -84,7 +115,9 @@ def _typical(values: Floats, job: Ints, blind: Mask) -> Floats:
     return np.where(known > 0, means, values[~blind].mean())[job[blind] + 1]
 
 
-def _caveats(fabric: FabricState, measured: Measured, blind_ports: Ints, job: Ints) -> tuple[list[str], list[str]]:
+def _caveats(
+    fabric: FabricState, measured: Measured, blind_ports: Ints, job: Ints, partly_timed: Ints
+) -> tuple[list[str], list[str]]:
     notes, doubts = [], []
     if len(blind_ports):
         notes.append(
@@ -93,12 +126,23 @@ def _caveats(fabric: FabricState, measured: Measured, blind_ports: Ints, job: In
         )
     if unplaced := int((job < 0).sum()):
         notes.append(f"Busy hosts that are in no job's placement ({unplaced:,}) are taken as one job.")
-    untimed = [measured.jobs[at] for at in np.unique(job[job >= 0]) if measured.jobs[at] not in measured.shares]
+    untimed = [
+        measured.running.jobs[at]
+        for at in np.unique(job[job >= 0])
+        if measured.running.jobs[at] not in measured.timings.shares
+    ]
     if untimed or unplaced:
         whose = listed(untimed, 4) if untimed else "hosts outside any known job"
         doubts.append(f"there are no collective timings for {whose}")
         notes.append(
             f"There are no collective timings for {whose}, and averages hide the communication phase. So those hosts "
             "are taken to send at line rate while they communicate, and the figures are an upper bound."
+        )
+    if len(partly_timed):
+        whose = listed(measured.running.jobs[at] for at in np.unique(partly_timed))
+        doubts.append(f"the timings of {whose} cover only a part of the time")
+        notes.append(
+            f"The timings of {whose} cover only a part of the time. All the traffic is laid to the transfers that they "
+            "show, so the figures are an upper bound. A longer time may settle it."
         )
     return doubts, notes

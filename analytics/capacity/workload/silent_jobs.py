@@ -19,7 +19,7 @@ from fabricscope.model.topology import Mask, Topology
 class SilentJobs:
     def __init__(self, folded: Folded, measured: Measured, hosts: HostRates) -> None:
         self._hosts = hosts = hosts.only(_silent(folded.fabric.topology, measured, hosts))
-        self.names = listed(measured.jobs[at] for at in np.unique(hosts.job))
+        self.names = listed(measured.running.jobs[at] for at in np.unique(hosts.job))
         """Empty if there are none."""
         rack = folded.place[hosts.device]
         cluster, first = numbered(mix(hosts.team, rack, hosts.line_rate))
@@ -57,8 +57,10 @@ class SilentJobs:
 
 def _silent(topology: Topology, measured: Measured, hosts: HostRates) -> Mask:
     """A server may have NICs that its job does not use, and a job on one server needs no fabric."""
-    running = set(measured.ranks["job"].unique()) - measured.shares.keys()
-    unheard = np.array([*(name in running for name in measured.jobs), False])[hosts.job] & ~hosts.busy
+    running = set(measured.running.ranks["job"].unique())
+    unheard = (
+        np.array([*(name in running for name in measured.running.jobs), False])[hosts.job] & ~hosts.busy & ~hosts.timed
+    )
     if not unheard.any():
         return unheard
     servers = topology.devices[hosts.device].select(server=pl.coalesce("node", "device"), team=hosts.team, idle=unheard)

@@ -40,8 +40,11 @@ class _Reports(NamedTuple):
     poll_ns: float
 
 
-def steady_stretch(store: Store, topology: Topology, window: Window, length_ns: int) -> Window:
-    """The busiest in `window`, of at most `length_ns`. If links change all the time, it is among the calmest."""
+def steady_stretch(store: Store, topology: Topology, window: Window, length_ns: int, until_ns: int = 0) -> Window:
+    """The busiest in `window`, of at most `length_ns`. If links change all the time, it is among the calmest.
+
+    One that lasts beyond `until_ns` comes before any that does not.
+    """
     (start, end), reports = window, _reports(store, PORTS, topology, window)
     if not reports.gbps.any():
         queues = _reports(store, QUEUES, topology, window)
@@ -58,7 +61,7 @@ def steady_stretch(store: Store, topology: Topology, window: Window, length_ns: 
     gbps, lengths = _near(reports.gbps, poll) / _near(np.ones(_STEPS), poll), np.minimum(stops - firsts, most)
     busy = np.array([gbps[stop - length : stop].mean() for stop, length in zip(stops, lengths, strict=True)])
     busy *= 1 - _SHORT_DISCOUNT * (1 - lengths / long).clip(0)
-    chosen = np.lexsort((stops, busy))[-1]
+    chosen = np.lexsort((stops, busy, start + stops * step_ns > until_ns))[-1]
     end -= int((_STEPS - stops[chosen]) * step_ns)
     return max(start + int(firsts[chosen] * step_ns), end - length_ns), end
 
