@@ -188,6 +188,8 @@ class Finding:
     """How bad it is, to tell when it grows worse. By default, its weight."""
     is_a_change: bool = False
     """Each such finding is a new event, and not a state that goes on."""
+    end_is_told: bool = False
+    """It is found until a log says that it is over, so an input that ends with that line has shown the recovery."""
     least_samples: int = 1
     """However long they are. A sample that covers only the start of another fault may look the same."""
     members: frozenset[str] = frozenset()

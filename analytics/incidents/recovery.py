@@ -17,6 +17,8 @@ _MOST_LINKS = 0.9
 def follow_recovery(track: Track, snapshot: Snapshot, settings: DiagnosisSettings) -> Incident | None:
     """Silence from the root is no recovery."""
     now_ns, well_ns = snapshot.fabric.now_ns, clean_ns(track, snapshot)
+    if snapshot.last and track.latest.end_is_told:
+        well_ns = max(well_ns, clear_ns(track, settings))
     recovered, was_quiet = well_ns >= hold_ns(track, settings), track.quiet
     given_up = now_ns - track.seen_ns - well_ns * was_quiet >= settings.give_up_after
     if not (well_ns >= clear_ns(track, settings) or given_up) or (was_quiet and not (recovered or given_up)):

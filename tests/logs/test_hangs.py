@@ -194,6 +194,10 @@ def test_a_flap_the_retries_of_its_peers_and_the_timeout_are_one_incident(tmp_pa
     assert [(job.job, job.gpus, job.gpu_hours_lost) for job in flap.jobs] == [("77", 8, pytest.approx(8 / 6))]
 
 
+def test_a_log_that_ends_as_its_link_comes_up_shows_the_recovery(tmp_path):
+    assert told(incidents(tmp_path, dmesg=w.flaps("gpu1", times=1))) == [("link_down", "gpu1:eth2", "info", "resolved")]
+
+
 def test_a_link_that_has_long_recovered_is_still_charged_with_the_timeout(tmp_path):
     (down,) = incidents(tmp_path, w.joined(8), timeouts(*range(8)), dmesg=w.flaps("gpu1", times=1), busy=BUSY)
     assert (down.kind, down.state, down.severity, down.symptoms) == ("link_down", "resolved", "page", ("hang of 77",))

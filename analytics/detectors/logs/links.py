@@ -179,6 +179,7 @@ def _down(snapshot: Snapshot, port: _Port) -> Finding:
         evidence=(Evidence(what="link up", value=0, unit="count", normal=1),),
         samples_to_open=1,
         onset_ns=port.changed_ns,
+        end_is_told=True,
     )
 
 
@@ -199,6 +200,7 @@ def _outage(snapshot: Snapshot, ports: list[_Port]) -> Finding:
         weight=len(ports),
         samples_to_open=1,
         onset_ns=ports[0].changed_ns,
+        end_is_told=True,
     )
 
 
@@ -218,6 +220,7 @@ def _failed_nic(snapshot: Snapshot, event: Event) -> Finding:
         query=port_events([name]),
         samples_to_open=1,
         onset_ns=event.ts_ns,
+        end_is_told=True,
     )
 
 
