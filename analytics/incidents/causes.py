@@ -118,7 +118,9 @@ def _explains_job(cause: Track, symptom: Track, reach: Reach, ledger: Ledger) ->
         able = reach.carries_traffic(cause)
     if not able or (ledger.is_worse(job) and not reach.is_recent(cause, job)):
         return False
-    return ledger.charges(cause, job) or cause.shortly_before(symptom, job.baseline_ns or 0)
+    # A straggler that opens in this very round is not charged yet, and jitter may have dated the tail earlier.
+    will_be_charged = cause.kind == "straggler" and not symptom.incident
+    return will_be_charged or ledger.charges(cause, job) or cause.shortly_before(symptom, job.baseline_ns or 0)
 
 
 def _explains_signs(cause: Track, symptom: Track, reach: Reach) -> bool:

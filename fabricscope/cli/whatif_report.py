@@ -111,8 +111,8 @@ def print_ranking(study: Study, order: str, limit: float | None, every: bool, ou
     else:
         say(ranking.verdict, "bold")
         if safe_load is not None and not (ranking.severing_failure or study.now.severed_gbps):
-            enough = ", more than hosts can send" if safe_load > 1 else ""
-            say(f"Highest N+1 safe load: {safe_load:.1%} of the busiest host's line rate{enough}.")
+            share = "more than hosts can send" if safe_load > 1 else f"{safe_load:.1%} of the busiest host's line rate"
+            say(f"Highest N+1 safe load: {share}.")
         if ranking.stopping:
             say(f"At any load, {ranking.stopping:,} single failures cut ranks off and stop their jobs.")
         hidden = ["device", "port", "plane", "severed_gbps", *["max_utilization"] * (not study.fabric_only)]

@@ -23,6 +23,17 @@ def test_a_straggler_is_named_with_what_it_costs():
     assert one.gpu_hours_lost == pytest.approx(20 * 0.4 * 4 / 3600, rel=0.15)
 
 
+@pytest.mark.parametrize("first", range(51, 58, 2))
+def test_a_straggler_is_one_incident_though_short_transfers_jittered_just_before(first):
+    timings = job(
+        lambda step, rank: 300 if rank == 1 and step > 60 else 100,
+        lambda step: 6.5 if first <= step <= 60 else 3 + step % 2,
+        steps=120,
+        ranks=3,
+    )
+    assert raised(collectives=timings) == [("straggler", "train rank 1 on host1")]
+
+
 def test_without_compute_times_the_last_to_arrive_is_named_with_a_caveat():
     (one,) = analysis(collectives=job(slow_rank).filter(pl.col("op") != "compute")).incidents[:1]
     assert (one.kind, one.root.ranks, one.layer) == ("straggler", (2,), "unknown")

@@ -74,6 +74,8 @@ def _slow_steps(job: Job, limits: Limits) -> _Tail | None:
     own_pace, slowest = steps.is_own_pace(RECENT), max(steps.latest(steps.new), key=lambda step: step.ns)
     if steps.expected_ns(slowest) > _NEARLY_ALL * slowest.ns:  # so it was not the jitter of a transfer beside it
         in_transfers = False
+    elif in_transfers and _only_jitters(job, slowest.ns - baseline.ns):
+        in_transfers = None
     tail = _judge("step time", False if own_pace else in_transfers, times, steps.new, baseline.ns, limits)
     if tail is None or (tail.in_transfers and (baseline.is_settled or tail.slowdown >= limits.slower_by)):
         return tail
@@ -88,6 +90,12 @@ def _slow_steps(job: Job, limits: Limits) -> _Tail | None:
         return None
     apart = np.diff(slow)
     return None if np.ptp(apart) <= 1 + apart.min() // 10 and apart.min() > 1 else tail
+
+
+def _only_jitters(job: Job, lost_ns: float) -> bool:
+    """Whether its transfers would add little of what a step has lost, even if each were as slow as its slowest."""
+    added_ns = sum(one.new * (max(one.transfer_ns) - one.baseline_ns) for one in job.transfers) / job.steps.new
+    return bool(job.transfers) and added_ns < (1 - _NEARLY_ALL) * lost_ns
 
 
 def _waits_in_turn(job: Job, lost_ns: float, limits: Limits) -> bool:
