@@ -74,9 +74,8 @@ class Study:
         measured = whole if whole and stretch == window else measure(store, fabric.topology, stretch, news)
         demand, doubt, notes = estimate(fabric, measured, routing)
         if stretch != window:
-            notes.insert(
-                0, "Ports changed state in that time, so demand is from {} to {}.".format(*map(format_time, stretch))
-            )
+            since, until = map(format_time, stretch)
+            notes.insert(0, f"Ports changed state in that time, so demand is from {since} to {until}.")
         if stretch[1] < began_ns:
             reason = f"{newest} began after the last time in which the links were steady"
             doubt = Doubt(reason, doubt.least if doubt else demand, None, "Ask again in a few polls")

@@ -14,7 +14,9 @@ from fabricscope.model.topology import Floats, Ints, Mask
 
 IDLE = 1e-3
 # Timings that account for this much of the time in which the counters show traffic are taken to be whole.
-_WHOLE, _STEADY, _BRIEFEST = 0.9, 0.02, 1e-9
+_WHOLE = 0.9
+# A job that is within this of its usual share has that, which does not depend on clocks or on late rows.
+_STEADY, _BRIEFEST = 0.02, 1e-9
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,7 +102,6 @@ def _transfer_shares(
     def by_job(shares: Floats) -> Floats:
         return np.bincount(job + 1, np.nan_to_num(shares))[job + 1].astype(np.float64)
 
-    # Where it makes little difference, the usual share is better, as it does not depend on clocks or late rows.
     counted = np.where(abs(by_job(counted - usual)) <= _STEADY * by_job(usual), usual, counted)
     ours, theirs = by_job(counted), by_job(supposed := usual * evenness)
     partly, made_up = ours < _WHOLE * theirs, counted * np.maximum(theirs / np.maximum(ours, _BRIEFEST), 1)
@@ -126,11 +127,8 @@ def _caveats(
         )
     if unplaced := int((job < 0).sum()):
         notes.append(f"Busy hosts that are in no job's placement ({unplaced:,}) are taken as one job.")
-    untimed = [
-        measured.running.jobs[at]
-        for at in np.unique(job[job >= 0])
-        if measured.running.jobs[at] not in measured.timings.shares
-    ]
+    jobs = measured.running.jobs
+    untimed = [jobs[at] for at in np.unique(job[job >= 0]) if jobs[at] not in measured.timings.shares]
     if untimed or unplaced:
         whose = listed(untimed, 4) if untimed else "hosts outside any known job"
         doubts.append(f"there are no collective timings for {whose}")
@@ -139,7 +137,7 @@ def _caveats(
             "are taken to send at line rate while they communicate, and the figures are an upper bound."
         )
     if len(partly_timed):
-        whose = listed(measured.running.jobs[at] for at in np.unique(partly_timed))
+        whose = listed(jobs[at] for at in np.unique(partly_timed))
         doubts.append(f"the timings of {whose} cover only a part of the time")
         notes.append(
             f"The timings of {whose} cover only a part of the time. All the traffic is laid to the transfers that they "

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fabricscope.analytics.capacity.outlook import LinkNews
+from fabricscope.analytics.capacity.settings import DEFAULT_WINDOW_NS
 from fabricscope.analytics.capacity.workload.counters import Window, of_ports, of_queues
 from fabricscope.analytics.capacity.workload.link_states import LinkStates, link_states
 from fabricscope.analytics.capacity.workload.running import Running, running_in
@@ -58,9 +59,6 @@ def measure(store: Store, topology: Topology, window: Window, news: Sequence[Lin
     queued, paused = of_queues(store, topology, window)
     sent = of_ports(store, topology, window).otherwise(queued)
     carried = (sent.mean[::2] > 0) | (sent.mean[1::2] > 0)
-    # A sample's interval begins before the window. Devices that were away do not make the look-back long.
-    start_ns, end_ns = window
-    timings = Timings(store, int(np.nanmin(sent.since_ns, initial=start_ns).clip(2 * start_ns - end_ns)), end_ns)
     return Measured(
         sent.mean,
         sent.busy,
@@ -70,5 +68,11 @@ def measure(store: Store, topology: Topology, window: Window, news: Sequence[Lin
         sent.since_ns,
         sent.until_ns,
         running_in(store, topology, window),
-        timings,
+        Timings(store, _covered_from_ns(sent.since_ns, window[0]), window[1]),
     )
+
+
+def _covered_from_ns(since_ns: Floats, start_ns: int) -> int:
+    """A sample's interval begins before the window. Those of devices that were away must not lead far back."""
+    usual_ns = np.quantile(np.append(since_ns[since_ns < start_ns], start_ns), 0.01, method="lower")
+    return max(int(usual_ns), start_ns - DEFAULT_WINDOW_NS)

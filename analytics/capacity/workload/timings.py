@@ -51,11 +51,12 @@ class Timings:
         """The part of the time from its first transfer to its last that each job spends in them."""
         self.exchanging = set(found.filter("exchanging")["job"].unique())
         """The jobs that run all-to-all."""
+        self._start_ns = start_ns
         self._transfers = found.select("job", "start", "stop").partition_by("job", as_dict=True)
 
     def shares_between(self, jobs: list[str], job: Ints, since_ns: Floats, until_ns: Floats) -> Floats:
         """The part of each of these times that its job, an index in `jobs`, spent in transfers. NaN without timings."""
-        found = np.full(len(job), np.nan)
+        found, since_ns = np.full(len(job), np.nan), np.maximum(since_ns, self._start_ns)
         for (number,), own in pl.DataFrame({"job": job}).with_row_index().filter(pl.col("job") >= 0).group_by("job"):
             if (transfers := self._transfers.get((jobs[number],))) is not None:
                 at, edges = own["index"].to_numpy(), transfers["start", "stop"].to_numpy()
