@@ -75,12 +75,12 @@ def test_a_job_that_has_ended_or_is_on_one_server_wants_nothing(tmp_path):
     assert [Study.from_store(store).doubt for store in (ended, alone)] == [None, None]
 
 
-def polled(path, transfers, poll_s, seconds=600):
+def polled(path, transfers, poll_s):
     """Counters and timings of transfers that each take a quarter of the second in which they are listed."""
     store = recorded(path, [], timed=transfers)
     slow, ports = Store.create(path / "slow"), store.topology().ports
     rates = ports.with_columns(gbps=study_of(CABLES, RING).now.port_gbps)
-    polls = pl.DataFrame({"second": range(poll_s, seconds + 1, poll_s)}).join(rates, how="cross")
+    polls = pl.DataFrame({"second": range(poll_s, max(600, 2 * poll_s) + 1, poll_s)}).join(rates, how="cross")
     share = {at: sum(at - poll_s <= one < at for one in transfers) / 4 / poll_s for at in polls["second"].unique()}
     polls = polls.with_columns(tx_gbps=pl.col("gbps") * pl.col("second").replace_strict(share), up=True)
     polls = polls.with_columns(ts_ns=EPOCH + pl.col("second") * SECOND, interval_ns=poll_s * SECOND)
@@ -97,8 +97,9 @@ def polled(path, transfers, poll_s, seconds=600):
         ([at for step in range(30, 600, 130) for at in range(step, step + 10)], 30),
         (range(592, 600), 30),
         (range(340), 60),
+        ([*range(650, 660), *range(720, 730), *range(1190, 1195)], 600),
     ],
-    ids=["one step", "two steps", "begun within a poll", "hung within a poll"],
+    ids=["one step", "two steps", "begun within a poll", "hung within a poll", "a poll longer than the window"],
 )
 def test_few_steps_and_slow_polls_do_not_lower_the_demand(tmp_path, transfers, poll_s):
     ranking = Study.from_store(polled(tmp_path, transfers, poll_s)).rank()

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from fabricscope.analytics.capacity.outlook import LinkNews
-from fabricscope.analytics.capacity.settings import DEFAULT_WINDOW_NS
 from fabricscope.analytics.capacity.workload.counters import Window, of_ports, of_queues
 from fabricscope.analytics.capacity.workload.link_states import LinkStates, link_states
 from fabricscope.analytics.capacity.workload.running import Running, running_in
@@ -73,6 +72,5 @@ def measure(store: Store, topology: Topology, window: Window, news: Sequence[Lin
 
 
 def _covered_from_ns(since_ns: Floats, start_ns: int) -> int:
-    """A sample's interval begins before the window. Those of devices that were away must not lead far back."""
-    usual_ns = np.quantile(np.append(since_ns[since_ns < start_ns], start_ns), 0.01, method="lower")
-    return max(int(usual_ns), start_ns - DEFAULT_WINDOW_NS)
+    """A sample's interval begins before the window. Those of a few devices that were away must not lead far back."""
+    return int(np.quantile(np.append(since_ns[since_ns < start_ns], start_ns), 0.01, method="lower"))
