@@ -13,9 +13,7 @@ from fabricscope.model.text import listed
 from fabricscope.model.topology import Floats, Ints, Mask
 
 IDLE = 1e-3
-# Timings that account for this much of the time in which the counters show traffic are taken to be whole.
-_WHOLE = 0.9
-# A job that is within this of its usual share has that, which does not depend on clocks or on late rows.
+# Shares that differ by less are the same. A job then has its usual one, which depends on no clock and no late row.
 _STEADY, _BRIEFEST = 0.02, 1e-9
 
 
@@ -103,10 +101,9 @@ def _transfer_shares(
         return np.bincount(job + 1, np.nan_to_num(shares))[job + 1].astype(np.float64)
 
     counted = np.where(abs(by_job(counted - usual)) <= _STEADY * by_job(usual), usual, counted)
-    ours, theirs = by_job(counted), by_job(supposed := usual * evenness)
-    partly, made_up = ours < _WHOLE * theirs, counted * np.maximum(theirs / np.maximum(ours, _BRIEFEST), 1)
-    at_least, at_most = np.where(partly, counted, made_up), np.where(partly, np.maximum(counted, supposed), made_up)
-    return np.nan_to_num(at_least), np.where(at_most > 0, at_most, 1), partly
+    partly = by_job(counted) < (1 - _STEADY) * by_job(supposed := usual * evenness)
+    at_most = np.where(partly, np.maximum(counted, supposed), counted)
+    return np.nan_to_num(counted), np.where(at_most > 0, at_most, 1), partly
 
 
 def _typical(values: Floats, job: Ints, blind: Mask) -> Floats:
