@@ -118,3 +118,10 @@ def test_a_job_without_a_placement_is_known_by_the_collective_that_it_hangs_in(t
     inside = inside.with_columns(start_ns=EPOCH + entered_s * SECOND, duration_ns=duration_ns)
     store.tables["collectives"].append(STORED["collectives"].complete(inside))
     assert Study.from_store(store).rank().bounds.most == pytest.approx(hung / 3)
+
+
+@pytest.mark.parametrize("late_s", [3, 12])
+def test_timings_that_are_a_little_behind_the_counters_change_nothing(tmp_path, late_s):
+    store = recorded(tmp_path, range(300), timed=range(300 - late_s))
+    bounds = Study.from_store(store, EPOCH + 275 * SECOND).rank().bounds
+    assert (bounds.least, bounds.most) == pytest.approx((TRUE, TRUE), rel=0.02)

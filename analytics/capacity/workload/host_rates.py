@@ -7,14 +7,14 @@ import numpy as np
 from fabricscope.analytics.capacity.fabric import FabricState, some_ports
 from fabricscope.analytics.capacity.routing.trunks import mix, numbered
 from fabricscope.analytics.capacity.workload.telemetry import Measured
+from fabricscope.analytics.capacity.workload.transfer_shares import Counted, transfer_shares
 from fabricscope.model.errors import InputError
 from fabricscope.model.islands import components
 from fabricscope.model.text import listed
 from fabricscope.model.topology import Floats, Ints, Mask
 
 IDLE = 1e-3
-# Shares that differ by less are the same. A job then has its usual one, which depends on no clock and no late row.
-_STEADY, _BRIEFEST = 0.02, 1e-9
+_BRIEFEST = 1e-9
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +66,9 @@ def host_rates(fabric: FabricState, measured: Measured) -> tuple[HostRates, list
     (sent, received), (burst, _) = (np.where(counted, rate, rate[::-1]) for rate in (mean, busy))
     for rate in (sent, received, burst):
         rate[blind] = _typical(rate, job, blind)
-    at_least, at_most, partly = _transfer_shares(measured, ports, owner, job, sent / np.maximum(burst, 1e-30))
+    sampled = Counted(*_covered(measured, ports, owner), sent, sent / np.maximum(burst, 1e-30))
+    at_least, at_most = transfer_shares(measured.timings, measured.running.jobs, job, sampled)
+    timed = np.array([*(name in measured.timings.shares for name in measured.running.jobs), False])[job]
     least, phase = (
         np.maximum(np.minimum(np.maximum(sent / np.maximum(share, _BRIEFEST), burst), line_rate), sent)
         for share in (at_most, at_least)
@@ -76,34 +78,18 @@ def host_rates(fabric: FabricState, measured: Measured) -> tuple[HostRates, list
     team, _ = numbered(mix(job, island[device]))
     active = np.maximum(sent, received) > IDLE * line_rate * np.where(at_least > 0, at_least, 1)
     hosts = HostRates(device, job, team, line_rate, sent, received, counted, phase, least, active, at_least > 0)
-    return hosts, *_caveats(fabric, measured, ports[blind[owner]], job[active], job[active & partly])
+    return hosts, *_caveats(
+        fabric, measured, ports[blind[owner]], job[active], job[active & timed & (at_least < at_most)]
+    )
 
 
-def _transfer_shares(
-    measured: Measured, ports: Ints, owner: Ints, job: Ints, evenness: Floats
-) -> tuple[Floats, Floats, Mask]:
-    """The least and the most of the time that each host's counters cover in which it was in transfers.
-
-    A job may have begun, hung or ended in that time, or have made only a step or two. So its transfers count where they
-    fell. But timings can be missing too, and then `evenness` shows for how much of the time the traffic went on.
-    The last says where the two disagree.
-    """
-    jobs, timings = measured.running.jobs, measured.timings
+def _covered(measured: Measured, ports: Ints, owner: Ints) -> tuple[Floats, Floats]:
+    """The time that each host's samples cover."""
     own = np.where(np.isnan(measured.mean_gbps[ports]), ports ^ 1, ports)
-    since_ns, until_ns = np.full((2, len(job)), np.nan)
+    since_ns, until_ns = np.full((2, owner.max() + 1), np.nan)
     np.fmin.at(since_ns, owner, measured.since_ns[own])
     np.fmax.at(until_ns, owner, measured.until_ns[own])
-    usual = np.array([*(timings.shares.get(name, np.nan) for name in jobs), np.nan])[job]
-    counted = timings.shares_between(jobs, job, since_ns, until_ns)
-    counted = np.where(np.isnan(counted), usual, counted)
-
-    def by_job(shares: Floats) -> Floats:
-        return np.bincount(job + 1, np.nan_to_num(shares))[job + 1].astype(np.float64)
-
-    counted = np.where(abs(by_job(counted - usual)) <= _STEADY * by_job(usual), usual, counted)
-    partly = by_job(counted) < (1 - _STEADY) * by_job(supposed := usual * evenness)
-    at_most = np.where(partly, np.maximum(counted, supposed), counted)
-    return np.nan_to_num(counted), np.where(at_most > 0, at_most, 1), partly
+    return since_ns, until_ns
 
 
 def _typical(values: Floats, job: Ints, blind: Mask) -> Floats:

@@ -3,13 +3,12 @@
 from tempfile import TemporaryDirectory
 
 import duckdb
-import numpy as np
 import polars as pl
 import pyarrow.dataset as ds
 
 from fabricscope.ingest.store import Store
 from fabricscope.model.tables import COLLECTIVES, NO_TRANSFERS, SYNCHRONISING_OPS
-from fabricscope.model.topology import Floats, Ints
+from fabricscope.model.topology import Ints
 
 _FEWEST_INSTANCES = 3
 
@@ -51,19 +50,12 @@ class Timings:
         """The part of the time from its first transfer to its last that each job spends in them."""
         self.exchanging = set(found.filter("exchanging")["job"].unique())
         """The jobs that run all-to-all."""
-        self._start_ns = start_ns
+        self.start_ns = start_ns
         self._transfers = found.select("job", "start", "stop").partition_by("job", as_dict=True)
 
-    def shares_between(self, jobs: list[str], job: Ints, since_ns: Floats, until_ns: Floats) -> Floats:
-        """The part of each of these times that its job, an index in `jobs`, spent in transfers. NaN without timings."""
-        found, since_ns = np.full(len(job), np.nan), np.maximum(since_ns, self._start_ns)
-        for (number,), own in pl.DataFrame({"job": job}).with_row_index().filter(pl.col("job") >= 0).group_by("job"):
-            if (transfers := self._transfers.get((jobs[number],))) is not None:
-                at, edges = own["index"].to_numpy(), transfers["start", "stop"].to_numpy()
-                so_far = np.r_[0, np.repeat(np.diff(edges).cumsum(), 2)[:-1]]
-                before, after = (np.interp(ns[at], edges.ravel(), so_far) for ns in (since_ns, until_ns))
-                found[at] = (after - before) / np.maximum(until_ns[at] - since_ns[at], 1)
-        return found
+    def transfers(self, job: str) -> Ints:
+        """A row for each, with its start and its end, in order. None overlaps another."""
+        return self._transfers[job,]["start", "stop"].to_numpy()
 
 
 def query_window(
