@@ -15,14 +15,12 @@ from pathlib import Path
 
 import polars as pl
 
-from fabricscope.analytics.capacity.fabric import FabricState
 from fabricscope.analytics.capacity.outlook import Answer, LinkNews, Outlook, Request
 from fabricscope.analytics.capacity.ranking import Ranking
 from fabricscope.analytics.capacity.settings import CapacitySettings
 from fabricscope.analytics.capacity.study import Study
 from fabricscope.analytics.capacity.workload.burstiness import TUNING_STATE, Tuning, drift, measure_burstiness
 from fabricscope.analytics.capacity.workload.counters import Window
-from fabricscope.analytics.capacity.workload.link_states import link_states
 from fabricscope.analytics.capacity.workload.steadiness import FEWEST_POLLS
 from fabricscope.analytics.capacity.workload.telemetry import time_window
 from fabricscope.ingest.store import Store
@@ -79,9 +77,7 @@ def _study(
     """Without the ranks on the fabric, as headroom does not ask which jobs a failure stops."""
     start, end = window
     earliest, _ = time_window(store, None, end, min(settings.window, _LOOK_BACK * (end - start)))
-    gbps, down, _ = link_states(store, topology, window, news)
-    fabric = FabricState.of(topology, gbps, down)
-    return Study.estimated(store, fabric, (earliest, end), end - start, settings.routing, news)
+    return Study.estimated(store, topology, (earliest, end), end - start, settings.routing, news)[0]
 
 
 def affordable_window(store: Store, settings: CapacitySettings) -> Window:

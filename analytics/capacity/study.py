@@ -14,15 +14,17 @@ from fabricscope.analytics.capacity.outlook import LinkNews
 from fabricscope.analytics.capacity.ranking import Ranking, n1_utilization
 from fabricscope.analytics.capacity.settings import DEFAULT_WINDOW_NS, Routing
 from fabricscope.analytics.capacity.workload.bounds import Bounds, Doubt
-from fabricscope.analytics.capacity.workload.counters import Window
+from fabricscope.analytics.capacity.workload.counters import Window, sent_and_paused
 from fabricscope.analytics.capacity.workload.demand import Demand
 from fabricscope.analytics.capacity.workload.estimate import estimate
 from fabricscope.analytics.capacity.workload.host_rates import IDLE
+from fabricscope.analytics.capacity.workload.link_states import link_states
 from fabricscope.analytics.capacity.workload.placed import running_at
-from fabricscope.analytics.capacity.workload.running import newest_job
+from fabricscope.analytics.capacity.workload.running import newest_job, running_in
 from fabricscope.analytics.capacity.workload.steadiness import steady_stretch
 from fabricscope.analytics.capacity.workload.telemetry import Measured, measure, time_window
 from fabricscope.ingest.store import Store
+from fabricscope.model.errors import InputError
 from fabricscope.model.tables import PLACEMENT, PORTS, QUEUES
 from fabricscope.model.text import listed
 from fabricscope.model.topology import Topology
@@ -54,32 +56,35 @@ class Study:
     ) -> "Study":
         """The fabric as it stood at the end of that time, by default the last five minutes, with the demand then."""
         window = start, end = time_window(store, start_ns, end_ns, DEFAULT_WINDOW_NS)
-        fabric, measured = _observe(store, window, topology or store.topology(end_ns))
-        return cls.estimated(store, fabric, window, end - start, routing, whole=measured)
+        study, measured = cls.estimated(store, topology or store.topology(end_ns), window, end - start, routing)
+        return replace(
+            study, fabric=_in_use(store, study.fabric, window, measured if study.measured_in == window else None)
+        )
 
     @classmethod
     def estimated(
         cls,
         store: Store,
-        fabric: FabricState,
+        topology: Topology,
         window: Window,
         length_ns: int,
         routing: Routing,
         news: Sequence[LinkNews] = (),
-        whole: Measured | None = None,
-    ) -> "Study":
-        """With the demand of a steady stretch of at most that length. `whole` saves measuring the window again."""
+    ) -> tuple["Study", Measured]:
+        """With the demand of a steady stretch of at most that length, and with no ranks on the fabric."""
+        _require_links(store, topology)
         began_ns, newest = newest_job(store, window) or (0, None)
-        stretch = steady_stretch(store, fabric.topology, window, length_ns, began_ns)
-        measured = whole if whole and stretch == window else measure(store, fabric.topology, stretch, news)
-        demand, doubt, notes = estimate(fabric, measured, routing)
+        stretch = steady_stretch(store, topology, window, length_ns, began_ns)
+        gbps, down, was_down = link_states(store, topology, stretch, news, window[1])
+        fabric, measured = FabricState.of(topology, gbps, down), measure(store, topology, stretch)
+        demand, doubt, notes = estimate(fabric, was_down, measured, routing)
         if stretch != window:
             since, until = map(format_time, stretch)
             notes.insert(0, f"Ports changed state in that time, so demand is from {since} to {until}.")
         if stretch[1] < began_ns:
             reason = f"{newest} began after the last time in which the links were steady"
             doubt = Doubt(reason, doubt.least if doubt else demand, None, "Ask again in a few polls")
-        return cls(fabric, demand, routing, True, tuple(notes), doubt, stretch)
+        return cls(fabric, demand, routing, True, tuple(notes), doubt, stretch), measured
 
     @property
     def topology(self) -> Topology:
@@ -160,17 +165,25 @@ def current_fabric(
     store: Store, start_ns: int | None = None, end_ns: int | None = None, topology: Topology | None = None
 ) -> FabricState:
     """The fabric with the speeds and states that its ports last reported, or as cabled if none reports."""
+    topology = topology or store.topology(end_ns)
     if any(store.time_range(table.name) for table in (PORTS, QUEUES)):
-        window = time_window(store, start_ns, end_ns, DEFAULT_WINDOW_NS)
-        return _observe(store, window, topology or store.topology(end_ns))[0]
+        _require_links(store, topology)
+        gbps, down, _ = link_states(store, topology, window := time_window(store, start_ns, end_ns, DEFAULT_WINDOW_NS))
+        return _in_use(store, FabricState.of(topology, gbps, down), window)
     ranks = running_at(store.read(PLACEMENT.name), time.time_ns() if end_ns is None else end_ns)
-    return FabricState.of(topology or store.topology(end_ns)).running(ranks)
+    return FabricState.of(topology).running(ranks)
 
 
-def _observe(store: Store, window: Window, topology: Topology) -> tuple[FabricState, Measured]:
-    measured = measure(store, topology, window)
-    states = measured.states
-    fabric = FabricState.of(topology, states.gbps, states.down).running(measured.running.ranks)
-    idle = np.repeat(measured.mean_gbps.reshape(-1, 2).max(axis=1) <= IDLE * states.gbps, 2)
-    unplaced = (topology.is_host & ~measured.running.in_placement)[topology.port_device] & ~idle
-    return replace(fabric, unplaced=unplaced), measured
+def _require_links(store: Store, topology: Topology) -> None:
+    if not topology.n_ports:
+        raise InputError(f"{store.location}: the store has no links; load them with --topology")
+
+
+def _in_use(store: Store, fabric: FabricState, window: Window, measured: Measured | None = None) -> FabricState:
+    """With its ranks, and the busy ports that no placement accounts for. `measured` saves reading that window again."""
+    topology = fabric.topology
+    sent = measured.sent if measured else sent_and_paused(store, topology, window)[0]
+    running = measured.running if measured else running_in(store, topology, window)
+    idle = np.repeat(sent.mean.reshape(-1, 2).max(axis=1) <= IDLE * fabric.gbps, 2)
+    unplaced = (topology.is_host & ~running.in_placement)[topology.port_device] & ~idle
+    return replace(fabric.running(running.ranks), unplaced=unplaced)

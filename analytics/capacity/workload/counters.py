@@ -76,7 +76,13 @@ class _Sent:
         return Rates(mean, np.fmax(busy, mean, out=busy), self._since_ns, self._until_ns)
 
 
-def of_ports(store: Store, topology: Topology, window: Window) -> Rates:
+def sent_and_paused(store: Store, topology: Topology, window: Window) -> tuple[Rates, Floats]:
+    """By the ports' counters, else by their queues'."""
+    queued, paused = _of_queues(store, topology, window)
+    return _of_ports(store, topology, window).otherwise(queued), paused
+
+
+def _of_ports(store: Store, topology: Topology, window: Window) -> Rates:
     """A port's rates are from its own count, else from its peer's."""
     sent, received = _Sent(topology.n_ports), _Sent(topology.n_ports)
     columns = ["tx_gbps", "rx_gbps", "interval_ns", "ts_ns"]
@@ -87,7 +93,7 @@ def of_ports(store: Store, topology: Topology, window: Window) -> Rates:
     return sent.rates().otherwise(received.rates())
 
 
-def of_queues(store: Store, topology: Topology, window: Window) -> tuple[Rates, Floats]:
+def _of_queues(store: Store, topology: Topology, window: Window) -> tuple[Rates, Floats]:
     """The rates of each port's queues together, which may leave some classes out, and the most that one was paused."""
     n = topology.n_ports
     sent, held = defaultdict[int, _Sent](partial(_Sent, n)), defaultdict[int, _Sums](partial(_Sums, n, 2))

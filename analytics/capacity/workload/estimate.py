@@ -23,7 +23,7 @@ from fabricscope.analytics.capacity.workload.silent_jobs import SilentJobs
 from fabricscope.analytics.capacity.workload.telemetry import Measured
 from fabricscope.analytics.capacity.workload.traffic import Traffic
 from fabricscope.model.errors import InputError
-from fabricscope.model.topology import Floats, Ints
+from fabricscope.model.topology import Floats, Ints, Mask
 
 SATURATED = 0.95
 HELD_BACK = 0.05
@@ -33,9 +33,14 @@ _MOST_ROUNDS = 400
 _RINGS_MISS, _UNEXPLAINED = 0.05, 0.1
 
 
-def estimate(fabric: FabricState, measured: Measured, routing: Routing) -> tuple[Demand, Doubt | None, list[str]]:
-    """The demand of the communication phase, as if all jobs were in it at once, and what to know about it."""
-    worked = ~measured.always_down & (fabric.gbps > 0)
+def estimate(
+    fabric: FabricState, was_down: Mask, measured: Measured, routing: Routing
+) -> tuple[Demand, Doubt | None, list[str]]:
+    """The demand of the communication phase, as if all jobs were in it at once, and what to know about it.
+
+    A link that `was_down` in that time, and carried nothing, is taken to have been down all the time.
+    """
+    worked = (~was_down | (measured.sent.mean > 0).reshape(-1, 2).any(axis=1)) & (fabric.gbps > 0)
     then = fabric if np.array_equal(worked, fabric.up) else replace(fabric, up=worked)
     (every, doubts, notes), folded = host_rates(then, measured), Folded.of(then)
     hosts, silent = every.only(every.busy), SilentJobs(folded, measured, every)
@@ -178,9 +183,9 @@ def _carried(traffic: Traffic, measured: Measured) -> Floats:
     """Mean Gb/s on each arc between switches. Its links are interchangeable, so those that report speak for all."""
     folded, n_arcs = traffic.folded, traffic.folded.n_inner_arcs
     arc = traffic.by_port(np.where(traffic.slot_cell < 0, traffic.slot_arc, -1).astype(np.float64), -1).astype(np.int64)
-    heard = (arc >= 0) & ~np.isnan(measured.mean_gbps)
+    heard = (arc >= 0) & ~np.isnan(measured.sent.mean)
     count = np.bincount(arc[heard], minlength=n_arcs)
-    total = np.bincount(arc[heard], measured.mean_gbps[heard], n_arcs)
+    total = np.bincount(arc[heard], measured.sent.mean[heard], n_arcs)
     links = np.repeat(folded.graph.links * folded.width, 2)[:n_arcs]
     return np.where(count > 0, total * links / np.maximum(count, 1), np.nan)
 
@@ -190,7 +195,7 @@ def _hidden_demand(fabric: FabricState, measured: Measured, least_boost: float) 
     topology = fabric.topology
     between = ~topology.is_host[topology.port_device] & ~topology.is_host[topology.peer_device]
     # The least boost of any job, so that a link is not called full on the strength of traffic that it may not carry.
-    phase = np.fmax(measured.busy_gbps, measured.mean_gbps * least_boost)
+    phase = np.fmax(measured.sent.busy, measured.sent.mean * least_boost)
     full = np.flatnonzero(between & (phase >= SATURATED * np.repeat(fabric.gbps, 2)))
     held = np.flatnonzero(measured.paused >= HELD_BACK)
     return [

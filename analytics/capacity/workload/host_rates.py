@@ -54,7 +54,7 @@ def host_rates(fabric: FabricState, measured: Measured) -> tuple[HostRates, list
 
     line_rate, job = total(fabric.gbps[ports // 2]), measured.running.host_job[device]
     mean, busy = (
-        np.stack([total(rate[ports]), total(rate[ports ^ 1])]) for rate in (measured.mean_gbps, measured.busy_gbps)
+        np.stack([total(rate[ports]), total(rate[ports ^ 1])]) for rate in (measured.sent.mean, measured.sent.busy)
     )
     counted = ~np.isnan(mean)
     blind = ~(counted[0] | counted[1])
@@ -85,10 +85,10 @@ def host_rates(fabric: FabricState, measured: Measured) -> tuple[HostRates, list
 
 def _covered(measured: Measured, ports: Ints, owner: Ints) -> tuple[Floats, Floats]:
     """The time that each host's samples cover."""
-    own = np.where(np.isnan(measured.mean_gbps[ports]), ports ^ 1, ports)
+    own = np.where(np.isnan(measured.sent.mean[ports]), ports ^ 1, ports)
     since_ns, until_ns = np.full((2, owner.max() + 1), np.nan)
-    np.fmin.at(since_ns, owner, measured.since_ns[own])
-    np.fmax.at(until_ns, owner, measured.until_ns[own])
+    np.fmin.at(since_ns, owner, measured.sent.since_ns[own])
+    np.fmax.at(until_ns, owner, measured.sent.until_ns[own])
     return since_ns, until_ns
 
 

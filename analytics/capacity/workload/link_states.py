@@ -12,12 +12,13 @@ from fabricscope.analytics.capacity.workload.counters import Window, cabled, sam
 from fabricscope.ingest.event_time.times import AFTER_ALL
 from fabricscope.ingest.store import Store
 from fabricscope.ingest.store.maintenance.port_states import said_before
+from fabricscope.ingest.store.maintenance.state_runs import STATES
 from fabricscope.model.keys import ABSENT, NAME, distinct
 from fabricscope.model.tables import PORTS
 from fabricscope.model.topology import Floats, Ints, Mask, Topology
 from fabricscope.model.units import MINUTE
 
-_COLUMNS = ["ts_ns", "up", "speed_gbps"]
+_COLUMNS = ["ts_ns", *STATES]
 # What one end said stands against what the other says for this long, as they are polled at different moments.
 _OUTDATED_NS = 3 * MINUTE
 
@@ -53,16 +54,34 @@ class _Latest:
         return np.fmin(*(np.where(behind_ns > _OUTDATED_NS, np.nan, values) for values, behind_ns in ends))
 
 
-def link_states(store: Store, topology: Topology, window: Window, news: Sequence[LinkNews] = ()) -> LinkStates:
+class _Said:
+    def __init__(self, n_ports: int) -> None:
+        self.up, self.gbps, self.was_down = _Latest(n_ports), _Latest(n_ports), np.zeros(n_ports // 2, np.bool_)
+
+    def add(self, batches: Iterable[tuple[Ints, pl.DataFrame]]) -> None:
+        for ports, rows in batches:
+            at_ns, (up, gbps) = rows["ts_ns"].to_numpy(), (rows[one].cast(pl.Float64).to_numpy() for one in STATES)
+            self.up.add(ports, up, at_ns)
+            self.gbps.add(ports, np.where(gbps > 0, gbps, np.nan), at_ns)
+            self.was_down[ports[up == 0] >> 1] = True
+
+
+def link_states(
+    store: Store, topology: Topology, window: Window, news: Sequence[LinkNews] = (), later_ns: int | None = None
+) -> LinkStates:
     """Some sources send a state only when it changes, so one from before the window holds until another is sent.
 
-    `news` may be later than the window, and so stands over what ports said in it.
+    With `later_ns` the speeds and states are those of that time. `news` is later still, and stands over them.
     """
-    up, gbps, was_down = _reported(topology, samples(store, PORTS.name, topology, window, _COLUMNS))
-    untold = np.isnan(up)
-    earlier_up, earlier_gbps, _ = _reported(topology, _earlier(store, topology, window[0], up, gbps))
-    up, gbps = np.where(untold, earlier_up, up), np.where(np.isnan(gbps), earlier_gbps, gbps)
-    states = LinkStates(np.fmin(gbps, topology.speed_gbps[::2]), up == 0, was_down | (up == 0))
+    said = _Said(topology.n_ports)
+    said.add(samples(store, PORTS.name, topology, window, _COLUMNS))
+    untold = np.isnan(said.up.by_link)
+    was_down, unknown = said.was_down.copy(), {"up": untold, "speed_gbps": np.isnan(said.gbps.by_link)}
+    said.add(_earlier(store, topology, window[0], unknown))
+    was_down |= said.up.by_link == 0
+    if later_ns is not None and later_ns > window[1]:
+        said.add(samples(store, PORTS.name, topology, (window[1] + 1, later_ns), _COLUMNS))
+    states = LinkStates(np.fmin(said.gbps.by_link, topology.speed_gbps[::2]), said.up.by_link == 0, was_down)
     _tell(states, untold, topology, news)
     return states
 
@@ -72,21 +91,10 @@ def latest_link_states(store: Store, topology: Topology) -> LinkStates:
     return link_states(store, topology, (last_ns - DEFAULT_WINDOW_NS, last_ns))
 
 
-def _reported(topology: Topology, batches: Iterable[tuple[Ints, pl.DataFrame]]) -> tuple[Floats, Floats, Mask]:
-    up, speed, was_down = _Latest(topology.n_ports), _Latest(topology.n_ports), np.zeros(topology.n_ports // 2, bool)
-    for ports, rows in batches:
-        at_ns, (is_up, gbps) = rows["ts_ns"].to_numpy(), (rows[one].cast(pl.Float64).to_numpy() for one in _COLUMNS[1:])
-        up.add(ports, is_up, at_ns)
-        speed.add(ports, np.where(gbps > 0, gbps, np.nan), at_ns)
-        was_down[ports[is_up == 0] >> 1] = True
-    return up.by_link, speed.by_link, was_down
-
-
 def _earlier(
-    store: Store, topology: Topology, before_ns: int, up: Floats, gbps: Floats
+    store: Store, topology: Topology, before_ns: int, unknown: dict[str, Mask]
 ) -> Iterator[tuple[Ints, pl.DataFrame]]:
-    """What was said before, on the devices of links whose state or speed is not known yet."""
-    unknown = {"up": np.isnan(up), "speed_gbps": np.isnan(gbps)}
+    """What was said before, on the devices of links whose state or speed is `unknown`."""
     if states := [name for name, links in unknown.items() if links.any()]:
         lacking = distinct(topology.port_device[np.repeat(np.logical_or(*unknown.values()), 2)])
         wanted = pl.col("device").is_in(topology.devices["device"].gather(lacking).cast(NAME).implode())

@@ -19,7 +19,7 @@ _RANKS_SQL = """SELECT job, rank, arg_max(host, start_ns) AS host, NULL::VARCHAR
                 FROM (SELECT job, rank, host, start_ns FROM samples UNION ALL FROM inside) ANTI JOIN placed USING (job)
                 WHERE host IS NOT NULL GROUP BY job, rank ORDER BY max(start_ns), job, rank"""
 _SPANS_SQL = """SELECT job, min(start_ns) AS start_ns, max(start_ns) AS last_ns
-                FROM samples ANTI JOIN placed USING (job) GROUP BY job HAVING min(host) != max(host)"""
+                FROM samples ANTI JOIN placed USING (job) GROUP BY job"""
 
 
 class Running(NamedTuple):
@@ -60,7 +60,7 @@ def running_in(store: Store, topology: Topology, window: Window) -> Running:
 
 
 def newest_job(store: Store, window: Window) -> tuple[int, str] | None:
-    """When the newest began, and its name, of the jobs on several hosts that began in that time and still run."""
+    """When the newest began, and its name, of the jobs that began in that time and may still use the fabric."""
     (start_ns, end_ns), placement = window, store.read(PLACEMENT.name).drop_nulls("host")
     placed = running_at(placement, end_ns).group_by("job").agg(pl.min("start_ns"), hosts=pl.n_unique("host"))
     timed = query_window(store, COLLECTIVES.name, "start_ns", *window, _SPANS_SQL, placed=placement["job",].unique())

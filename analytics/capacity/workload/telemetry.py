@@ -1,37 +1,24 @@
 """What a store says about a stretch of time: the rate of each port, and when each job was communicating."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from fabricscope.analytics.capacity.outlook import LinkNews
-from fabricscope.analytics.capacity.workload.counters import Window, of_ports, of_queues
-from fabricscope.analytics.capacity.workload.link_states import LinkStates, link_states
+from fabricscope.analytics.capacity.workload.counters import Rates, Window, sent_and_paused
 from fabricscope.analytics.capacity.workload.running import Running, running_in
 from fabricscope.analytics.capacity.workload.timings import Timings
 from fabricscope.ingest.store import Store
 from fabricscope.model.errors import InputError
 from fabricscope.model.tables import PORTS, QUEUES
-from fabricscope.model.topology import Floats, Mask, Topology
+from fabricscope.model.topology import Floats, Topology
 from fabricscope.model.units import format_time
 
 
 @dataclass(frozen=True, eq=False)
 class Measured:
-    """Arrays are by port, with NaN where nothing is known, unless they say otherwise."""
-
-    mean_gbps: Floats
-    """Sent, over the whole time."""
-    busy_gbps: Floats
-    """Sent, weighted by bytes. With samples shorter than a phase, this is the rate during it."""
+    sent: Rates
     paused: Floats
-    states: LinkStates
-    always_down: Mask
-    """By link: it was down, and carried nothing."""
-    since_ns: Floats
-    until_ns: Floats
-    """What its samples of `mean_gbps` cover."""
+    """By port, with NaN where nothing is known."""
     running: Running
     timings: Timings
 
@@ -51,24 +38,10 @@ def time_window(store: Store, start_ns: int | None, end_ns: int | None, length_n
     return start, end
 
 
-def measure(store: Store, topology: Topology, window: Window, news: Sequence[LinkNews] = ()) -> Measured:
-    if not topology.n_ports:
-        raise InputError(f"{store.location}: the store has no links; load them with --topology")
-    states = link_states(store, topology, window, news)
-    queued, paused = of_queues(store, topology, window)
-    sent = of_ports(store, topology, window).otherwise(queued)
-    carried = (sent.mean[::2] > 0) | (sent.mean[1::2] > 0)
-    return Measured(
-        sent.mean,
-        sent.busy,
-        paused,
-        states,
-        states.was_down & ~carried,
-        sent.since_ns,
-        sent.until_ns,
-        running_in(store, topology, window),
-        Timings(store, _covered_from_ns(sent.since_ns, window[0]), window[1]),
-    )
+def measure(store: Store, topology: Topology, window: Window) -> Measured:
+    sent, paused = sent_and_paused(store, topology, window)
+    timings = Timings(store, _covered_from_ns(sent.since_ns, window[0]), window[1])
+    return Measured(sent, paused, running_in(store, topology, window), timings)
 
 
 def _covered_from_ns(since_ns: Floats, start_ns: int) -> int:
