@@ -194,6 +194,23 @@ def test_a_flap_the_retries_of_its_peers_and_the_timeout_are_one_incident(tmp_pa
     assert [(job.job, job.gpus, job.gpu_hours_lost) for job in flap.jobs] == [("77", 8, pytest.approx(8 / 6))]
 
 
+@pytest.mark.parametrize(("killed_s", "blamed"), [(30, (2,)), (35, (1,))], ids=["killed first", "killed afterwards"])
+def test_an_exception_while_ranks_are_being_stopped_is_not_the_cause(tmp_path, killed_s, blamed):
+    def ended(rank, second, code):
+        lines = (
+            f"time      : 2026-03-10_03:00:{second}",
+            "host      : gpu1",
+            f"rank      : {rank} (local_rank: {rank})",
+        )
+        return [f"[{rank}]:", *(f"  {line}" for line in (*lines, f"exitcode  : {code} (pid: 400{rank})"))]
+
+    raised = ["[rank1]: Traceback (most recent call last):", "[rank1]: FileNotFoundError: [Errno 2] No such file"]
+    told = "E0310 03:00:35.322000 3640 torch/distributed/elastic/multiprocessing/api.py:1002] failed"
+    lines = [*raised, told, "Failures:", *ended(0, 35, -15), *ended(1, 35, 1), *ended(2, killed_s, -9)]
+    (hang,) = incidents(tmp_path, lines)
+    assert hang.root.ranks == blamed
+
+
 def test_a_log_that_ends_as_its_link_comes_up_shows_the_recovery(tmp_path):
     assert told(incidents(tmp_path, dmesg=w.flaps("gpu1", times=1))) == [("link_down", "gpu1:eth2", "info", "resolved")]
 

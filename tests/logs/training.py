@@ -18,8 +18,10 @@ STEPS, FAULTY_STEP = 8, 5
 
 
 def dump(path):
-    path.with_name(f".{path.name}").write_bytes(torch._C._distributed_c10d._dump_fr_trace())
-    path.with_name(f".{path.name}").replace(path)
+    """Two threads may do so at once."""
+    draft = path.with_name(f".{path.name}-{threading.get_ident()}")
+    draft.write_bytes(torch._C._distributed_c10d._dump_fr_trace())
+    draft.replace(path)
 
 
 def dump_on_sigterm(path):

@@ -14,7 +14,7 @@ from fabricscope.model.units import SECOND
 _UNANSWERED, _FLUSHED = (12, 13), 5
 # NCCL's default retries take about this long to run out.
 _RETRIES_NS = 30 * SECOND
-_ABORTED, _ENDED_BY_LAUNCHER = 134, (0, 130, 143)
+_ABORTED, _KILLED, _ENDED_BY_LAUNCHER = 134, 137, (0, 130, 143)
 _APART_NS = 5 * SECOND
 _VICTIMS = ("timeout", "peer_lost", "completion_error", "no_route")
 
@@ -95,14 +95,18 @@ class _Judge:
         return Blame("mismatch", aborted | senders, detail="gloo received more data than it expected")
 
     def _crashed(self) -> Blame | None:
-        if crashes := self._crashes:
-            usual = Counter(one.message for one in crashes.values()).most_common(1)[0][0]
-            return Blame("crashed", set(crashes), detail=usual or "an exception")
         timed_out_ns = min((one.ts_ns for one in self._of["timeout"]), default=None)
         exits = [one for one in self._exits if one.rank is not None and one.rank not in self._waiting]
         # After a timeout the launcher kills whoever is left, and the watchdog itself aborts its process.
         exits = [one for one in exits if timed_out_ns is None or one.ts_ns < timed_out_ns - _APART_NS]
         exits = [one for one in exits if one.code != _ABORTED or self._waiting]
+        if crashes := self._crashes:
+            # Once a rank has been killed, the others may raise anything while they are being stopped.
+            own = [*crashes.values(), *(one for one in self._exits if one.rank in crashes)]
+            exits = [one for one in exits if one.code == _KILLED and one.ts_ns + SECOND <= min(o.ts_ns for o in own)]
+            if not exits:
+                usual = Counter(one.message for one in crashes.values()).most_common(1)[0][0]
+                return Blame("crashed", set(crashes), detail=usual or "an exception")
         if not exits:
             return None
         first = min(exits, key=lambda one: one.ts_ns)
