@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import polars as pl
 
 from fabricscope.model.schema import BOOLEAN, FLOAT, INTEGER, TEXT, Column, Table
+from fabricscope.model.signals import LINK_STATE
 from fabricscope.model.tables import EPOCH, PORTS, QUEUES, REJECTS, SIGNALS, TABLES
 from fabricscope.model.text import singular
 
@@ -129,7 +130,7 @@ PORT_STATES = Table(
         *(column for column in PORTS.columns if column.name in PORTS.series_keys),
         Column("first_ns", INTEGER, "Time of the first", "key", EPOCH),
         Column("last_ns", INTEGER, "Time of the last", unit=EPOCH),
-        *(column for column in PORTS.columns if column.name in ("up", "speed_gbps")),
+        *(column for column in PORTS.columns if column.name in LINK_STATE),
     ),
 )
 

@@ -14,6 +14,8 @@ LINE_GBPS = "line_gbps"
 # How samples combine over time. rate: a mean. count: events, which add up. level: a spot reading. peak: the highest
 # since the previous sample. All go stale after a few missed polls, but for a state, which holds until it changes.
 OverTime = Literal["rate", "count", "level", "peak", "state"]
+LINK_STATE = ("up", "speed_gbps")
+"""The signals of a port that are states."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,10 +7,10 @@ import polars as pl
 from fabricscope.model.derived_tables import STORED
 from fabricscope.model.keys import NAME
 from fabricscope.model.schema import BOOLEAN, INTEGER, Column, Table
+from fabricscope.model.signals import LINK_STATE
 from fabricscope.model.tables import SIGNALS, TABLES
 
 PORT_TABLES = [name for name in SIGNALS if "port" in TABLES[name].keys]
-LINK_STATE = ("up", "speed_gbps")
 PORT_SIGNALS = [one for table in PORT_TABLES for one in SIGNALS[table] if one.over_time and one.name not in LINK_STATE]
 BIT_OF = {name: 1 << bit for bit, name in enumerate((*LINK_STATE, *(one.name for one in PORT_SIGNALS)))}
 LOADS = [one.name for one in PORT_SIGNALS if one.unit == "Gb/s"]

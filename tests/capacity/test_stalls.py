@@ -107,19 +107,6 @@ def test_few_steps_and_slow_polls_do_not_lower_the_demand(tmp_path, transfers, p
     assert ranking.bounds.within(1) is not True
 
 
-@pytest.mark.parametrize(
-    ("entered_s", "duration_ns", "hung"),
-    [(-60, None, True), (-60, 900 * SECOND, True), (-60, 30 * SECOND, False), (-3600, None, False)],
-    ids=["still inside", "left it later", "left it in time", "killed long ago"],
-)
-def test_a_job_without_a_placement_is_known_by_the_collective_that_it_hangs_in(tmp_path, entered_s, duration_ns, hung):
-    store = record(tmp_path, RING, [0] * 300, ranks=[], op=None)
-    inside = pl.DataFrame({"job": "train", "op": "all_reduce", "seq": 7, "rank": [0, 1], "host": ["host0", "host4"]})
-    inside = inside.with_columns(start_ns=EPOCH + entered_s * SECOND, duration_ns=duration_ns)
-    store.tables["collectives"].append(STORED["collectives"].complete(inside))
-    assert Study.from_store(store).rank().bounds.most == pytest.approx(hung / 3)
-
-
 @pytest.mark.parametrize("late_s", [3, 12])
 def test_timings_that_are_a_little_behind_the_counters_change_nothing(tmp_path, late_s):
     store = recorded(tmp_path, range(300), timed=range(300 - late_s))

@@ -85,10 +85,8 @@ def estimate(
 
 def _hypotheses(fabric: FabricState, measured: Measured, hosts: HostRates) -> Iterator[Ints]:
     """Whom each host sends to: the next rank of its job, then the next on its rail, and lastly nobody special (-1)."""
-    in_rings = [
-        name in measured.timings.shares and name not in measured.timings.exchanging for name in measured.running.jobs
-    ]
-    members = np.flatnonzero(np.array([*in_rings, False])[hosts.job])
+    in_rings = measured.timings.shares.keys() - measured.timings.exchanging
+    members = np.flatnonzero(measured.running.among(hosts.job, in_rings))
     rail = fabric.topology.devices["rail"].rank("dense").fill_null(0).to_numpy()[hosts.device[members]]
     for ring_key in [np.zeros_like(rail), rail][: bool(len(members)) + bool(rail.any())]:
         ring, _ = numbered(mix(hosts.team[members], ring_key))

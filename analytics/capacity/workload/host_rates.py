@@ -68,7 +68,7 @@ def host_rates(fabric: FabricState, measured: Measured) -> tuple[HostRates, list
         rate[blind] = _typical(rate, job, blind)
     sampled = Counted(*_covered(measured, ports, owner), sent, sent / np.maximum(burst, 1e-30))
     at_least, at_most = transfer_shares(measured.timings, measured.running.jobs, job, sampled)
-    timed = np.array([*(name in measured.timings.shares for name in measured.running.jobs), False])[job]
+    timed = measured.running.among(job, measured.timings.shares)
     least, phase = (
         np.maximum(np.minimum(np.maximum(sent / np.maximum(share, _BRIEFEST), burst), line_rate), sent)
         for share in (at_most, at_least)

@@ -12,13 +12,13 @@ from fabricscope.analytics.capacity.workload.counters import Window, cabled, sam
 from fabricscope.ingest.event_time.times import AFTER_ALL
 from fabricscope.ingest.store import Store
 from fabricscope.ingest.store.maintenance.port_states import said_before
-from fabricscope.ingest.store.maintenance.state_runs import STATES
 from fabricscope.model.keys import ABSENT, NAME, distinct
+from fabricscope.model.signals import LINK_STATE
 from fabricscope.model.tables import PORTS
 from fabricscope.model.topology import Floats, Ints, Mask, Topology
 from fabricscope.model.units import MINUTE
 
-_COLUMNS = ["ts_ns", *STATES]
+_COLUMNS = ["ts_ns", *LINK_STATE]
 # What one end said stands against what the other says for this long, as they are polled at different moments.
 _OUTDATED_NS = 3 * MINUTE
 
@@ -60,7 +60,7 @@ class _Said:
 
     def add(self, batches: Iterable[tuple[Ints, pl.DataFrame]]) -> None:
         for ports, rows in batches:
-            at_ns, (up, gbps) = rows["ts_ns"].to_numpy(), (rows[one].cast(pl.Float64).to_numpy() for one in STATES)
+            at_ns, (up, gbps) = rows["ts_ns"].to_numpy(), (rows[one].cast(pl.Float64).to_numpy() for one in LINK_STATE)
             self.up.add(ports, up, at_ns)
             self.gbps.add(ports, np.where(gbps > 0, gbps, np.nan), at_ns)
             self.was_down[ports[up == 0] >> 1] = True

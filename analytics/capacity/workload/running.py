@@ -1,11 +1,13 @@
 """Which jobs ran in a stretch of time, and on which hosts: from `placement`, or else from their timings."""
 
+from collections.abc import Container
 from typing import NamedTuple
 
+import numpy as np
 import polars as pl
-import pyarrow.dataset as ds
 
 from fabricscope.analytics.capacity.workload.counters import Window
+from fabricscope.analytics.capacity.workload.hung import inside_collectives
 from fabricscope.analytics.capacity.workload.placed import running_at
 from fabricscope.analytics.capacity.workload.timings import query_window
 from fabricscope.ingest.store import Store
@@ -13,8 +15,8 @@ from fabricscope.model.tables import COLLECTIVES, PLACEMENT
 from fabricscope.model.topology import Ints, Mask, Topology
 from fabricscope.model.units import MINUTE
 
-# A rank that entered a collective and has not left it is hung or was killed. By this time a watchdog has killed it.
-_HUNG_FOR_NS = 30 * MINUTE
+# Timings do not say that a job has ended. One that is in no collective is taken to have, after this long a silence.
+_ENDED_AFTER_NS = 30 * MINUTE
 _RANKS_SQL = """SELECT job, rank, arg_max(host, start_ns) AS host, NULL::VARCHAR AS port
                 FROM (SELECT job, rank, host, start_ns FROM samples UNION ALL FROM inside) ANTI JOIN placed USING (job)
                 WHERE host IS NOT NULL GROUP BY job, rank ORDER BY max(start_ns), job, rank"""
@@ -32,6 +34,10 @@ class Running(NamedTuple):
     in_placement: Mask
     """By device: whether `placement` says which of its ports its ranks use. Timings name only the host."""
 
+    def among(self, job: Ints, names: Container[str]) -> Mask:
+        """Whether each of these, an index in `jobs` or -1, is one of the named jobs."""
+        return np.array([*(name in names for name in self.jobs), False])[job]
+
 
 def running_in(store: Store, topology: Topology, window: Window) -> Running:
     """A host that served several jobs counts for the last. Ranks may name a server, which stands for all its NICs."""
@@ -39,9 +45,7 @@ def running_in(store: Store, topology: Topology, window: Window) -> Running:
     during = (pl.col("start_ns") <= end_ns).fill_null(True) & (pl.col("end_ns") > start_ns).fill_null(True)
     placement = store.read(PLACEMENT.name).drop_nulls("host")
     listed = placement.filter(during).sort("start_ns", "job", "rank")
-    known_jobs = placement.filter((pl.col("start_ns") <= end_ns).fill_null(True))["job",].unique()
-    inside = _inside_collectives(store, window).join(known_jobs, "job", "anti")
-    frames = {"placed": listed["job",].unique(), "inside": inside}
+    frames = {"placed": listed["job",].unique(), "inside": inside_collectives(store, window, placement)}
     timed = query_window(store, COLLECTIVES.name, "start_ns", start_ns, end_ns, _RANKS_SQL, **frames)
     running = running_at(placement, end_ns).select(timed.columns)
     placed = pl.concat([timed, listed.select(timed.columns)]).unique("host", keep="last")
@@ -64,22 +68,9 @@ def newest_job(store: Store, window: Window) -> tuple[int, str] | None:
     (start_ns, end_ns), placement = window, store.read(PLACEMENT.name).drop_nulls("host")
     placed = running_at(placement, end_ns).group_by("job").agg(pl.min("start_ns"), hosts=pl.n_unique("host"))
     timed = query_window(store, COLLECTIVES.name, "start_ns", *window, _SPANS_SQL, placed=placement["job",].unique())
-    # Timings do not say that a job has ended.
-    timed = timed.filter(pl.col("last_ns") > end_ns - _HUNG_FOR_NS)
+    timed, recent = timed.filter(pl.col("start_ns") > start_ns), pl.col("last_ns") > end_ns - _ENDED_AFTER_NS
+    if timed.filter(~recent).height:
+        hung = inside_collectives(store, (end_ns, end_ns), placement)["job"].implode()
+        timed = timed.filter(recent | pl.col("job").is_in(hung))
     begun = pl.concat(one["start_ns", "job"] for one in (placed.filter(pl.col("hosts") > 1), timed))
     return max(begun.filter(pl.col("start_ns") > start_ns).rows(), default=None)
-
-
-def _inside_collectives(store: Store, window: Window) -> pl.DataFrame:
-    """The ranks that entered one before the window, and had not left it by its end."""
-    (start_ns, end_ns), folder = window, store.tables[COLLECTIVES.name]
-    may_last = (pl.col("null_count.duration_ns") > 0) | (pl.col("max.start_ns") + pl.col("max.duration_ns") > end_ns)
-    files = folder.listing().between(end_ns - _HUNG_FOR_NS, start_ns).filter(may_last)
-    entered, took = ds.field("start_ns"), ds.field("duration_ns")
-    wanted = (
-        (entered > end_ns - _HUNG_FOR_NS)
-        & (entered < start_ns)
-        & (took.is_null() | (took > ds.scalar(end_ns) - entered))
-    )
-    with folder.explained():
-        return pl.DataFrame(folder.dataset_of(files).to_table(["job", "rank", "host", "start_ns"], wanted))

@@ -58,9 +58,7 @@ class SilentJobs:
 def _silent(topology: Topology, measured: Measured, hosts: HostRates) -> Mask:
     """A server may have NICs that its job does not use, and a job on one server needs no fabric."""
     running = set(measured.running.ranks["job"].unique())
-    unheard = (
-        np.array([*(name in running for name in measured.running.jobs), False])[hosts.job] & ~hosts.busy & ~hosts.timed
-    )
+    unheard = measured.running.among(hosts.job, running) & ~hosts.busy & ~hosts.timed
     if not unheard.any():
         return unheard
     servers = topology.devices[hosts.device].select(server=pl.coalesce("node", "device"), team=hosts.team, idle=unheard)

@@ -20,13 +20,13 @@ from fabricscope.ingest.wire.digest_tables import (
     BIT_OF,
     DEVICE_SUMMARIES,
     FRESH_INTERVALS,
-    LINK_STATE,
     LINK_STATES,
     PORT_SAMPLES,
     PORT_TABLES,
 )
 from fabricscope.model.keys import ABSENT, extended
 from fabricscope.model.schema import Batch
+from fabricscope.model.signals import LINK_STATE
 from fabricscope.model.topology import Ints, Mask, Topology
 from fabricscope.model.units import SECOND
 

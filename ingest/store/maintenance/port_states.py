@@ -12,12 +12,13 @@ from pydantic import BaseModel
 
 from fabricscope.ingest.event_time.times import AFTER_ALL
 from fabricscope.ingest.store.delta.table import DeltaFolder
-from fabricscope.ingest.store.maintenance.state_runs import ENDS, STATES, Runs
+from fabricscope.ingest.store.maintenance.state_runs import ENDS, Runs
 from fabricscope.ingest.store.maintenance.table_files import EXPIRED, UNUSED_FILES_KEPT_HOURS, TableFiles
 from fabricscope.ingest.store.store import Store
 from fabricscope.model.derived_tables import PORT_STATES
 from fabricscope.model.keys import NAME
 from fabricscope.model.schema import INTEGER
+from fabricscope.model.signals import LINK_STATE
 from fabricscope.model.tables import PORTS
 from fabricscope.model.units import HOUR, MS
 
@@ -39,8 +40,9 @@ def said_before(store: Store, before_ns: int, states: Sequence[str]) -> Iterator
     samples, kept = store.tables[PORTS.name], store.tables[PORT_STATES.name]
     # In this order, so that what is taken in meanwhile is read twice, and never missed.
     files = _new(store, _telling(samples.listing().between(None, before_ns), states))
-    runs = _read(kept, _telling(kept.listing().between(None, None), states), "first_ns")
-    return (rows.filter(pl.col("ts_ns") < before_ns) for rows in chain(runs, _read(samples, files, "ts_ns")))
+    runs = _read(kept, _telling(kept.listing().between(None, None), states), ["first_ns"])
+    said = chain((rows.rename({"first_ns": "ts_ns"}) for rows in runs), _read(samples, files))
+    return (rows.filter(pl.col("ts_ns") < before_ns) for rows in said)
 
 
 def copy_states(sources: Iterable[Store], target: Store) -> None:
@@ -57,7 +59,7 @@ class PortStates:
         # A file that is not committed within this time never will be.
         self._complete_ms = (time.time_ns() - UNUSED_FILES_KEPT_HOURS * HOUR) // MS
         self._store, self._samples, self._kept = store, store.tables[PORTS.name], store.tables[PORT_STATES.name]
-        self._files = _telling(self._samples.listing().between(None, None), STATES)
+        self._files = _telling(self._samples.listing().between(None, None), LINK_STATE)
         self._new = _new(store, self._files).sort(_WRITTEN)
 
     @property
@@ -84,18 +86,34 @@ class PortStates:
         self._kept.identity()
         table, runs, rows = TableFiles(self._kept), Runs(), pl.col("num_records").fill_null(0)
         taken = self._new.filter(rows.cum_sum() - rows < _MOST_OVER_FEWEST * self._worthwhile_rows)
+        waiting = self._new[taken.height :]
         # The table comes last, so that the samples of a port that changed long ago need not be held.
-        earlier = (_read(self._kept, table.snapshot.files, end) for end in ENDS)
-        for batch in chain(_read(self._samples, taken, "ts_ns"), *earlier):
-            check()
-            runs.add(batch)
+        for take, batches in (
+            (runs.add, _read(self._samples, taken)),
+            (runs.meet, _read(self._kept, table.snapshot.files, ())),
+            (runs.keep, _read(self._kept, table.snapshot.files, ENDS)),
+            (runs.add, self._inside(runs, self._files.join(waiting, "path", "anti"))),
+        ):
+            for batch in batches:
+                check()
+                take(batch)
         with self._kept.drafts() as added:
             added += map(self._kept.write_file, runs.rows(self._samples.committed(EXPIRED) or 0))
             table.swap(list(table.files.values()), added, {})
-        self._new = self._new[taken.height :]
+        self._new = waiting
         before_ms = min([self._complete_ms, *self._new["modification_time"]])
         later = self._files.filter(before_ms <= _WRITTEN).join(self._new, "path", "anti")
         self._store.save(_PROGRESS, _Progress(before_ms=before_ms, paths=later["path"].to_list()))
+
+    def _inside(self, runs: Runs, files: pl.DataFrame) -> Iterator[pl.DataFrame]:
+        """The samples of the runs that a late one has interrupted."""
+        cut = runs.interrupted().group_by("device", "port").agg(pl.min("first_ns"), pl.max("last_ns"))
+        if cut.height:
+            files = files.filter(
+                pl.col("max.ts_ns") >= cut["first_ns"].min(), pl.col("min.ts_ns") <= cut["last_ns"].max()
+            )
+            for rows in _read(self._samples, files):
+                yield rows.join(cut, ["device", "port"]).filter(pl.col("ts_ns").is_between(*ENDS))
 
 
 def _new(store: Store, files: pl.DataFrame) -> pl.DataFrame:
@@ -109,8 +127,7 @@ def _telling(files: pl.DataFrame, states: Sequence[str]) -> pl.DataFrame:
     )
 
 
-def _read(folder: DeltaFolder, files: pl.DataFrame, at: str) -> Iterator[pl.DataFrame]:
-    schema = {at: INTEGER, "device": NAME, "port": NAME} | {name: PORTS.schema[name] for name in STATES}
+def _read(folder: DeltaFolder, files: pl.DataFrame, times: Sequence[str] = ("ts_ns",)) -> Iterator[pl.DataFrame]:
+    schema = dict.fromkeys(times, INTEGER) | {"device": NAME, "port": NAME}
     with folder.explained():
-        for rows in folder.row_groups(files["path"], pl.Schema(schema)):
-            yield rows.rename({at: "ts_ns"})
+        yield from folder.row_groups(files["path"], pl.Schema(schema | {one: PORTS.schema[one] for one in LINK_STATE}))
