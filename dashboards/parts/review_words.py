@@ -1,5 +1,7 @@
 """A review in plain words and rows, for the terminal, the page and the report."""
 
+import re
+
 from fabricscope.analytics.review.coverage import COVERED
 from fabricscope.analytics.review.losses import Loss
 from fabricscope.analytics.review.parts import Part
@@ -110,8 +112,9 @@ def record(part: Part) -> str:
 def evidence(part: Part) -> list[str]:
     ends: dict[str, list[str]] = {}
     for one in part.counts:
+        what = re.sub(r"s\b", "", one.what) if one.count == 1 else one.what
         ends.setdefault(f"{one.device}:{one.port}", []).append(
-            f"{one.count:,} {one.what}" + f" ({one.trend})" * bool(one.trend)
+            f"{one.count:,} {what}" + f" ({one.trend})" * bool(one.trend)
         )
     counted = [f"{end} counted {', '.join(figures)}." for end, figures in ends.items()]
     return [*part.evidence, *counted, *(f"Transceiver {one}." for one in part.transceivers)]

@@ -38,6 +38,13 @@ def test_senders_without_timings_are_together_no_faster_than_their_receiver(tmp_
     assert (load.max_utilization, load.fabric_utilization) == pytest.approx((1, 1 / 3), abs=0.01)
 
 
+def test_a_sender_that_is_nearly_always_busy_leaves_its_receiver_less_for_the_others(tmp_path):
+    flows = [("host4", "host0", 380), ("host8", "host0", 4), ("host12", "host0", 4)]
+    study = Study.from_store(record(tmp_path, flows, [1] * 300, ranks=(0, 4, 8, 12), op=None))
+    assert study.now.max_utilization == pytest.approx(1, abs=0.01)
+    assert study.demand.sent_gbps.max() >= 380
+
+
 def test_without_timings_the_gate_does_not_pass_on_averages(untimed):
     drain = ("whatif", "--store", untimed.location, "--fail", "spine0", "--max-utilization")
     answer = report(*drain, 1.4)

@@ -57,12 +57,19 @@ def estimate(
     mean = gbps / (size[flows.src] * (size[flows.dst] - (src == dst)))
     jobs = tuple(Job(name, measured.timings.shares.get(name)) for name in measured.running.jobs)
     room = guess.line_rate / np.maximum(guess.received * guess.counted[1], IDLE * guess.line_rate)
+    most_received = room * np.bincount(dst, gbps, len(room))
+
+    def capped(rate: Floats, floor: Floats) -> Floats:
+        """Each flow's boost. Senders peak at different moments, as together they cannot outrun their receiver."""
+        more = np.maximum(guess.boost(rate)[src] - floor, 0)
+        taken, wanted = (np.bincount(dst, gbps * one, len(room)) for one in (floor, more))
+        boost: Floats = floor + more * np.clip((most_received - taken) / np.maximum(wanted, 1e-30), 0, 1)[dst]
+        return boost
+
+    least_boost = capped(hosts.least, np.ones(len(gbps)))
 
     def raised_to(rate: Floats, with_silent: bool = True) -> Demand:
-        boost = guess.boost(rate)[src]
-        # Senders peak at different moments, as together they cannot be faster than their receiver.
-        fitted, raised = (np.bincount(dst, one, len(room))[dst] for one in (gbps, gbps * boost))
-        boost = np.maximum(boost * np.fmin(room[dst] * fitted / np.maximum(raised, 1e-30), 1), 1)
+        boost = capped(rate, least_boost)
         matrix = sparse.csr_array((mean * boost, (src, dst)), shape=traffic.demand.rates.shape)
         return silent.beside(Demand(guess.demand.cluster, matrix, jobs=jobs, job=guess.job), with_silent)
 
