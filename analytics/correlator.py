@@ -119,6 +119,7 @@ class Correlator:
     def settle(self, last: bool = False) -> list[Incident]:
         """Evaluates a tick that is not over, since its sources have gone quiet; `last` if for good."""
         changed = self.evaluate(last) if self._due_ns is not None or (last and self._now_ns > BEFORE_ALL) else []
+        changed += self.tracker.end_with(self.jobs.end(self._now_ns, last), self._now_ns)
         return changed + self.tracker.refresh(self._now_ns) if last else changed
 
     def evaluate(self, last: bool = False) -> list[Incident]:

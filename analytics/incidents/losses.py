@@ -41,6 +41,9 @@ class _Account:
     def claimed(self) -> float:
         return min(1, sum(share for track, share in self.claims.items() if track.kind != "tail_latency"))
 
+    def is_exceeded(self, job: Job, share: float) -> bool:
+        return _WORSE * (1 - self.built_in) / job.steps.least_slowdown(PACE_STEPS) < 1 - share
+
     def unclaimed_before(self, track: Track) -> float:
         before_ns = track.changed_ns - HEAD_START_SAMPLES * track.interval_ns
         return next((share for at_ns, share in reversed(self.unclaimed) if at_ns <= before_ns), 0)
@@ -59,12 +62,13 @@ class Ledger:
         account = self._accounts.get(job.name)
         if account is None or not account.claimed:
             return False
-        # One long step is a checkpoint.
-        least = min((step.ns / job.steps.expected_ns(step) for step in job.steps.latest(PACE_STEPS)), default=1)
-        return (
-            job.stalled(self._now_ns) > (account.claimed >= 1)
-            or _WORSE * (1 - account.built_in) / least < 1 - account.claimed
-        )
+        return job.stalled(self._now_ns) > (account.claimed >= 1) or account.is_exceeded(job, account.claimed)
+
+    def is_unexplained(self, job: Job) -> bool:
+        """Whether its slow steps are more than a straggler or a fault of the cluster accounts for."""
+        account = self._account(job)
+        claimed = sum(share for track, share in account.claims.items() if track.kind not in ("tail_latency", "hang"))
+        return not claimed or account.is_exceeded(job, claimed)
 
     def has_new_loss(self, track: Track, job: Job, reach: Reach) -> bool:
         """Whether the job loses time that no fault accounts for, and that it did not lose before this one began."""
@@ -82,8 +86,11 @@ class Ledger:
 
     def slow(self, track: Track, job: Job, share: float, since_ns: int) -> None:
         """The fault is the job's straggler, or its cause, and has cost this share since then."""
-        if track not in (account := self._account(job)).claims and job.steps.is_in_baseline(since_ns):
-            account.built_in = max(account.built_in, share)
+        if track not in (account := self._account(job)).claims:
+            account.built_in = max(account.built_in, share * job.steps.is_in_baseline(since_ns))
+            # A tail has had this loss for as long as nothing else accounted for it.
+            tails = {one: had for one, had in account.claims.items() if one.kind == "tail_latency"}
+            account.claims |= {one: max(0, had - share) for one, had in tails.items()}
         account.claims[track], account.losing_ns = share, self._now_ns
 
     def hand_over(self, symptom: Track, cause: Track) -> None:
@@ -145,12 +152,13 @@ class Ledger:
                     self.slow(track, job, share, track.start_ns)
                 claims[track], account.losing_ns = share, self._now_ns
             elif track.kind == "tail_latency" and job.step_ns and job.baseline_ns:
-                lost = (
-                    self._lost(job, account) if track.latest.layer != "compute" else 1 - job.baseline_ns / job.step_ns
-                )
-                claims[track] = max(
-                    claims.get(track, 0), min(lost, 1 - job.baseline_ns / job.step_ns) - account.claimed
-                )
+                lost = 1 - job.baseline_ns / job.step_ns
+                if track.latest.layer != "compute":
+                    lost = min(lost, self._lost(job, account))
+                if track.latest.in_transfers:  # a loss beyond theirs may yet prove a straggler's
+                    lasting = 1 - 1 / job.steps.least_slowdown(job.steps_to_blame)
+                    lost = min(lost, max(lasting, account.claimed + job.most_added_ns / job.step_ns))
+                claims[track] = max(claims.get(track, 0), lost - account.claimed)
                 account.losing_ns = self._now_ns
         if not any("straggler" in (track.kind, *kind_of(track.kind).explains) for track in claims):
             account.built_in = 0
@@ -163,9 +171,8 @@ class Ledger:
 
     def _note_unclaimed(self, job: Job, account: _Account, reach: Reach, poll_ns: int) -> None:
         if not account.unclaimed or self._now_ns - account.unclaimed[-1][0] >= poll_ns:
-            lasting = (
-                job.name in reach.losing and not job.stalled(self._now_ns) and _is_lasting(job, reach.suffer_above)
-            )
+            lasting = job.name in reach.losing and not job.stalled(self._now_ns)
+            lasting = lasting and job.steps.least_slowdown(PACE_STEPS) >= reach.suffer_above
             account.unclaimed.append((self._now_ns, max(0, self._lost(job, account) - account.claimed) * lasting))
 
     def _charge(self, job: Job, account: _Account) -> None:
@@ -191,11 +198,6 @@ class Ledger:
             lost_ns = max(before_ns, self._paced_ns - since_ns - max(job.baseline_ns or 0, known * (job.step_ns or 0)))
             _divide(job, lost_ns - before_ns, stalling)
             account.stall = since_ns, lost_ns
-
-
-def _is_lasting(job: Job, above: float) -> bool:
-    """One long step is a checkpoint, and no state that the job was in."""
-    return all(step.ns >= above * job.steps.expected_ns(step) for step in job.steps.latest(PACE_STEPS))
 
 
 def _likeliest(tracks: list[Track]) -> list[Track]:

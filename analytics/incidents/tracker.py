@@ -8,6 +8,7 @@ from fabricscope.analytics.detectors.finding import UNTRACED, Finding, Key, Snap
 from fabricscope.analytics.detectors.registry import are_related
 from fabricscope.analytics.incidents.advice import drain_advice
 from fabricscope.analytics.incidents.causes import explains, order
+from fabricscope.analytics.incidents.crawls import goes_on_from, is_a_new_fault, is_beside_the_point
 from fabricscope.analytics.incidents.impact import Reach
 from fabricscope.analytics.incidents.losses import Ledger
 from fabricscope.analytics.incidents.opening import Chance, Round, has_waited, matters, pass_on_loss
@@ -61,13 +62,14 @@ class Tracker:
         now_ns = snapshot.fabric.now_ns
         if len(self._snapshots) <= self._settings.samples_to_open:
             self._snapshots.add(-(-now_ns // snapshot.beat_ns))
+        findings, changed = self._sift(findings, snapshot)
         seen = self._add(findings, now_ns)
         self._places.follow(snapshot)
         self._forget(now_ns)
         for track in [track for track in self._tracks.values() if track.restored]:
             cover_outage(track, snapshot)
         reach = Reach(snapshot, self._places, self._settings.jobs_suffer_above)
-        this, changed = Round(snapshot, reach, [*self._tracks.values(), *self._ended], self._chance), list[Incident]()
+        this = Round(snapshot, reach, [*self._tracks.values(), *self._ended], self._chance)
         waiting = [track for track in self._tracks.values() if track.ready_ns is not None and not track.incident]
         for track in sorted({*seen, *waiting}, key=order):
             if not track.is_over and (track.incident or self._opens(track, this)):
@@ -78,6 +80,11 @@ class Tracker:
         changed += [incident for track in this.active if (incident := self._publish(track, this))]
         changed += [incident for track in this.blamed if (incident := self._publish_blamed(track, now_ns))]
         return changed + self._resolve(snapshot, seen.union(this.active))
+
+    def end_with(self, jobs: Set[str], now_ns: int) -> list[Incident]:
+        """Resolves what the timings of these jobs have shown, since the clock has stopped with them."""
+        tracks = [one for one in self._tracks.values() if one.latest.root.job in jobs] if jobs else []
+        return [self._cut_short(track, now_ns) for track in tracks if track.incident and not track.latest.reported]
 
     def refresh(self, now_ns: int) -> list[Incident]:
         """The open incidents, with their details brought up to date."""
@@ -109,6 +116,21 @@ class Tracker:
 
     def _groups(self) -> dict[tuple[str, str], Track]:
         return {name: track for track in self._tracks.values() for name in _named(track.key, track.latest.members)}
+
+    def _sift(self, findings: Iterable[Finding], snapshot: Snapshot) -> tuple[list[Finding], list[Incident]]:
+        """The findings that count, and the incidents of jobs that make way for them."""
+        kept, ended = [], []
+        for finding in findings:
+            job, track = snapshot.jobs.by_name.get(str(finding.root.job)), self._tracks.get(finding.key)
+            if job and job.is_over and finding.key in self._past and not finding.reported:
+                continue
+            if job and track and is_beside_the_point(finding, track, job, self._ledger):
+                continue
+            if job and track and is_a_new_fault(finding, track, job, self._ledger):
+                ended += [self._cut_short(track, snapshot.fabric.now_ns)] if track.incident else []
+                self._tracks.pop(finding.key, None)
+            kept.append(finding)
+        return kept, ended
 
     def _add(self, findings: Iterable[Finding], now_ns: int) -> set[Track]:
         seen, groups = set(), self._groups()
@@ -145,10 +167,13 @@ class Tracker:
         ):
             del self._past[old.key]
 
-    def _earlier(self, track: Track) -> Incident | None:
+    def _earlier(self, track: Track, reach: Reach) -> Incident | None:
         """The resolved incident of the same part, if this is a relapse."""
         past, root = self._past.get(track.key), track.latest.root
         if past is None or track.kind == "rule" or not are_related(past.kind, track.kind):
+            return None
+        job = reach.job(root.job) if past.kind != track.kind else None
+        if job and not goes_on_from(past, track, job, self._ledger):
             return None
         same = past.root == root or (root.job is None and track.key[0] != "gap")
         return past if same and 0 <= track.start_ns - past.last_seen_ns <= self._settings.relapse_within else None
@@ -159,7 +184,7 @@ class Tracker:
         # A sample or two is all there is to go on, and cannot show persistence.
         brief = snapshot.last and finding.proof == "direct" and len(self._snapshots) <= self._settings.samples_to_open
         persisted = brief or has_persisted(track, finding, self._settings)
-        if not persisted or not matters(track, self._earlier(track), this, self._ledger, self._settings):
+        if not persisted or not matters(track, self._earlier(track, this.reach), this, self._ledger, self._settings):
             track.ready_ns = None
             return False
         cause = self._cause_of(track, this)
@@ -202,7 +227,7 @@ class Tracker:
         untraced = self._tracks.get(UNTRACED) if track.kind == "pause_deadlock" else None
         if untraced and not untraced.incident and not track.victims.keys().isdisjoint(untraced.victims):
             track.start_ns = min(track.start_ns, untraced.start_ns)
-        if earlier := self._earlier(track):
+        if earlier := self._earlier(track, this.reach):
             onset_ns, harm = track.start_ns, track.harm
             track.carry_on(self._past.pop(earlier.key))
             track.relapse(onset_ns)
@@ -287,10 +312,18 @@ class Tracker:
                 track.incident = incident
                 changed.append(incident)
                 if incident.state == "resolved":
-                    track.is_over, self._past[key] = True, incident
-                    self._ended.append(self._tracks.pop(key))
-                    self._resolved.add(track)
+                    self._retire(track, incident)
         return changed
+
+    def _cut_short(self, track: Track, now_ns: int) -> Incident:
+        track.end_episode()
+        self._retire(track, incident := track.describe(now_ns, resolved=True))
+        return incident
+
+    def _retire(self, track: Track, resolved: Incident) -> None:
+        track.is_over, track.incident, self._past[track.key] = True, resolved, resolved
+        self._ended.append(self._tracks.pop(track.key))
+        self._resolved.add(track)
 
 
 def _named(key: Key, members: Iterable[str]) -> list[tuple[str, str]]:

@@ -94,8 +94,7 @@ def _slow_steps(job: Job, limits: Limits) -> _Tail | None:
 
 def _only_jitters(job: Job, lost_ns: float) -> bool:
     """Whether its transfers would add little of what a step has lost, even if each were as slow as its slowest."""
-    added_ns = sum(one.new * (max(one.transfer_ns) - one.baseline_ns) for one in job.transfers) / job.steps.new
-    return bool(job.transfers) and added_ns < (1 - _NEARLY_ALL) * lost_ns
+    return bool(job.transfers) and job.most_added_ns < (1 - _NEARLY_ALL) * lost_ns
 
 
 def _waits_in_turn(job: Job, lost_ns: float, limits: Limits) -> bool:

@@ -17,10 +17,13 @@ from fabricscope.analytics.state.jobs.waits import Wait, ended_wait, present_wai
 from fabricscope.ingest.event_time.times import AFTER_ALL, BEFORE_ALL
 from fabricscope.model.tables import COMPUTE, DUMP, NO_TRANSFERS, PLACEMENT, WAITING
 from fabricscope.model.topology import without_domain
+from fabricscope.model.units import MINUTE
 
 _STALLED_AFTER_STEPS = 3
 _SLOW_TRANSFERS = 1.1
 _TELLING_SHARE = 0.01  # of a step
+# From its last collective to the end of its placement.
+_WINDS_UP_NS = MINUTE
 _ASSUMED = pl.col("assumed").fill_null(False)
 
 
@@ -46,6 +49,10 @@ class Job:
     """When it last entered or finished anything."""
     ended_ns: int | None = None
     """When its placement ends, if it does."""
+    end_is_news: bool = False
+    """Its placement was open before, so that end has come and is no plan."""
+    is_over: bool = False
+    """It has ended, and the clock has stopped with its last rows."""
     waiting: bool = False
     """Some rank is inside a collective."""
     waited_ns: int | None = None
@@ -106,6 +113,17 @@ class Job:
     def least_transfer_ns(self) -> float:
         """A shorter one is all latency, and its jitter costs nothing."""
         return _TELLING_SHARE * (self.baseline_ns or 0)
+
+    @property
+    def most_added_ns(self) -> float:
+        """What its new transfers would add to a step, if each were as slow as the slowest of its group."""
+        added_ns = sum(one.new * (max(one.transfer_ns) - one.baseline_ns) for one in self.transfers)
+        return added_ns / max(1, self.steps.new)
+
+    @property
+    def steps_to_blame(self) -> int:
+        """After so many slow steps, a straggler that causes them has been named."""
+        return (2 if self.compute.steps else 3) * PACE_STEPS
 
     @property
     def wait(self) -> Wait:
@@ -171,6 +189,19 @@ class Jobs:
         for name in [name for name, job in self.by_name.items() if min(now_ns, paced_ns) - job.last_ns > KEPT_NS]:
             del self.by_name[name]
             self.baselines.forget(name)
+        self._follow_placement(now_ns)
+
+    def end(self, now_ns: int, last: bool) -> set[str]:
+        """The jobs that have just proved over, when no row is waiting; `last` if none will come."""
+        if now_ns >= self._moves_ns:
+            self._follow_placement(now_ns)
+        until_ns = now_ns + last * _WINDS_UP_NS
+        ended = [job for job in self.by_name.values() if job.ended_ns is not None and not job.is_over]
+        for job in ended:
+            job.is_over = job.end_is_news or (job.ended_ns or 0) <= until_ns
+        return {job.name for job in ended if job.is_over}
+
+    def _follow_placement(self, now_ns: int) -> None:
         # Late or repeated rows can bring back a job that has been dropped, and it is then unplaced.
         moved = now_ns >= self._moves_ns
         if self._drop_requeued(self.by_name.keys() if moved else self._unplaced & self.by_name.keys(), now_ns) or moved:
@@ -206,7 +237,7 @@ class Jobs:
         job.earlier_step_ns = job.baseline_ns or job.earlier_step_ns
         job.attempt, job.instances, job.steps = attempt, Instances(), Steps(self.baselines.of(job.name, attempt))
         job.compute, job.ranks, job.transfer_slowdown = ComputeTimes(job.instances), 0, None
-        job.waited_ns, job.transfer_stall_ns = None, 0
+        job.waited_ns, job.transfer_stall_ns, job.end_is_news, job.is_over = None, 0, False, False
         job.stalls.clear()
 
     def _follow_progress(self, job: Job, parts: list[Part], collectives: list[Part], rows: Arrivals) -> None:
@@ -272,6 +303,7 @@ class Jobs:
 
     def _locate(self, jobs: list[Job], now_ns: int) -> None:
         for job in jobs:
+            job.end_is_news |= job.ended_ns is None and bool(job.placed_ranks or job.nodes)
             job.placed_ranks, job.ended_ns, job.nodes = [], None, []
         hosts: dict[str, dict[int, str | None]] = {}
         if not self.placement.is_empty():
@@ -289,6 +321,8 @@ class Jobs:
             now = _with_nodes(known, job.nodes)
             job.hosts = job.hosts if now == job.hosts else now
             job.ranks = max(job.ranks, len(placed), len(job.compute.ranks), len(known))
+            if job.ended_ns is None:
+                job.end_is_news = job.is_over = False
             job.revise()
 
 

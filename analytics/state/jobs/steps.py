@@ -73,6 +73,10 @@ class Steps:
         latest = self.latest(max(PACE_STEPS, self.new))
         return sum([step.ns for step in latest]) / sum(map(self.expected_ns, latest)) if latest else 1
 
+    def least_slowdown(self, count: int) -> float:
+        """The same for the quickest of so many. One long step is a checkpoint, and no state that the job was in."""
+        return min((step.ns / self.expected_ns(step) for step in self.latest(count)), default=1)
+
     def is_in_baseline(self, since_ns: int) -> bool:
         """Whether what began then was in most of the steps that gave the baseline. A job's first may take minutes."""
         if self.baseline is None or since_ns <= self.baseline.since_ns + 2 * self.baseline.ns:

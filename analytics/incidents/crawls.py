@@ -1,0 +1,50 @@
+"""A job's hang and its tail share an incident, since a job that crawls looks like now one and now the other.
+
+Short transfers also jitter by many times their length, at no cost. Such a tail must not take in what befalls the job.
+"""
+
+from fabricscope.analytics.detectors.finding import Finding
+from fabricscope.analytics.incidents.losses import Ledger
+from fabricscope.analytics.incidents.track import Track
+from fabricscope.analytics.state.jobs.jobs import Job
+from fabricscope.analytics.state.jobs.steps import PACE_STEPS
+from fabricscope.model.incident import Incident
+
+_CRAWLING = 1.25
+
+
+def is_beside_the_point(finding: Finding, track: Track, job: Job, ledger: Ledger) -> bool:
+    """Whether it is a tail that does not belong in the open incident: jitter in a hang, or a straggler's pace."""
+    if finding.kind != "tail_latency" or not track.incident:
+        return False
+    if track.kind == "hang":
+        return not _is_costly(job, ledger)
+    if finding.in_transfers or not track.latest.in_transfers or not _is_slow(job, PACE_STEPS):
+        return False
+    return not (_is_slow(job, job.steps_to_blame) and _crawls(job, ledger))
+
+
+def is_a_new_fault(finding: Finding, track: Track, job: Job, ledger: Ledger) -> bool:
+    """Whether it is a hang that the job's tail was no forerunner of."""
+    if (finding.kind, track.kind) != ("hang", "tail_latency") or "hang" in track.newest:
+        return False
+    return (track.severity != "page" or track.quiet) and not _crawls(job, ledger)
+
+
+def goes_on_from(past: Incident, track: Track, job: Job, ledger: Ledger) -> bool:
+    """Whether a hang and a tail that follow each other, in either order, are one fault."""
+    return past.severity == "page" if track.kind == "hang" else _is_costly(job, ledger)
+
+
+def _is_costly(job: Job, ledger: Ledger) -> bool:
+    """Whether the job's tail matters: it crawls, or one of its new transfers has held up a step."""
+    longest_ns = max((max(one.transfer_ns[-one.new :]) - one.baseline_ns for one in job.transfers), default=0)
+    return longest_ns >= (_CRAWLING - 1) * (job.baseline_ns or 0) or _crawls(job, ledger)
+
+
+def _crawls(job: Job, ledger: Ledger) -> bool:
+    return _is_slow(job, PACE_STEPS) and ledger.is_unexplained(job)
+
+
+def _is_slow(job: Job, steps: int) -> bool:
+    return job.steps.least_slowdown(steps) >= _CRAWLING
