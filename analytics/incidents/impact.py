@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from fabricscope.analytics.detectors.finding import Snapshot
-from fabricscope.analytics.detectors.registry import FABRIC, OF_CABLES, OUTAGES, STOPPAGES
+from fabricscope.analytics.detectors.registry import FABRIC, OF_CABLES, OUTAGES, STOPPAGES, kind_of
 from fabricscope.analytics.incidents.places import Places
 from fabricscope.analytics.incidents.track import Track
 from fabricscope.analytics.state.jobs.jobs import Job
@@ -41,7 +41,7 @@ class Reach:
     def untimed_jobs(self, track: Track) -> list[Job]:
         """The jobs that it can hurt unseen, since they are known only from their placement."""
         untimed = self._snapshot.jobs.untimed
-        if not untimed or track.kind not in FABRIC:
+        if not untimed or (track.kind not in FABRIC and not _hurts_its_host(track)):
             return []
         names = self.jobs(track) if self.carries_traffic(track) else self._places.jobs_on(self.unreachable(track))
         return [untimed[name] for name in sorted(names & untimed.keys())]
@@ -186,3 +186,7 @@ class Reach:
         if track.kind in STOPPAGES:
             return len(track.victims) > 1 or not (fabric.peak[ports] == 0).any() or bool((fabric.peak[ports] > 0).any())
         return bool(self._places.jobs_on(self.unreachable(track)))
+
+
+def _hurts_its_host(track: Track) -> bool:
+    return bool(kind_of(track.kind).explains) and track.latest.effects != ()

@@ -3,7 +3,7 @@
 import polars as pl
 import pytest
 
-from fabricscope.model.tables import EVENTS, GPUS
+from fabricscope.model.tables import EVENTS, GPUS, PLACEMENT
 from fabricscope.model.units import SECOND
 from tests.analytics.made_up import EPOCH, STORM, analysis, job, queues, raised
 
@@ -69,6 +69,12 @@ def test_only_a_fatal_sxid_counts(message, count):
 )
 def test_an_exporter_gives_one_verdict_at_any_poll(odd, count, every):
     assert raised(gpus=gpus(odd, every, 190)) == [("gpu_fault", "host2 GPU 1")] * count
+
+
+def test_a_job_known_only_from_its_placement_is_named():
+    placed = pl.DataFrame({"job": ["hit", "spared"], "rank": 0, "host": ["host2", "host1"], "start_ns": EPOCH})
+    (fault,) = alerts(events=xids((9, "host2", 79)), gpus=gpus(lambda _: None), placement=PLACEMENT.complete(placed))
+    assert [(one.job, one.gpu_hours_lost) for one in fault.jobs] == [("hit", None)]
 
 
 def test_a_single_page_cannot_date_its_xid_and_says_so():
