@@ -67,7 +67,9 @@ class SlurmPoll:
         return listed, self._with_the_vanished(set(jobs), runs, now_ns)
 
     def _from_scontrol(self, now_ns: int) -> tuple[set[Run], list[Run]]:
-        listed = set(scontrol_runs(self._lines("scontrol", "-a", "show", "job"), self._polled.reading))
+        """A job that is completing has ended, and lists only the nodes on which it is still being stopped."""
+        runs = scontrol_runs(self._lines("scontrol", "-a", "show", "job"), self._polled.reading)
+        listed = {run for run in runs if run.state != "COMPLETING"}
         jobs = self._changed(listed)
         return listed, self._with_the_vanished(jobs, [run for run in listed if run.job in jobs], now_ns)
 

@@ -55,6 +55,27 @@ def test_an_end_in_the_repeated_hour_is_not_before_its_start(tmp_path):
     assert (end_ns - start_ns, "clocks repeat" in result.notes) == (HOUR // 3, True)
 
 
+def scontrol(state, restarts, run_time, start_s, nodes):
+    times = f"RunTime={run_time} StartTime={T0 // SECOND + start_s} EndTime={T0 // SECOND + start_s + 3600}"
+    return f"JobId=7 JobName=a UserId=u JobState={state} Restarts={restarts} {times} NodeList={nodes} NumNodes=2\n"
+
+
+def test_a_requeued_job_that_is_being_stopped_has_not_started_again(tmp_path):
+    text = scontrol("RUNNING", 0, "00:00:06", 0, "gpu[01-02]") + scontrol("COMPLETING", 1, "00:00:00", 60, "gpu01")
+    assert read(write(tmp_path, "jobs.txt", text)).rows("jobs", "attempt", "start_ns") == [(0, T0)]
+
+
+def test_a_job_that_is_stuck_completing_has_ended_on_all_its_nodes(tmp_path):
+    store, settings = Store.create(tmp_path / "store"), {"source": "scontrol"}
+    for state, nodes in (("RUNNING", "gpu[01-02]"), ("COMPLETING", "gpu02")):
+        said = write(tmp_path, "said", scontrol(state, 0, "00:00:06", 0, nodes))
+        poll = SlurmPoll(ReaderSettings(slurm=settings | {"prefix": ["sh", "-c", 'cat "$0"', str(said)]}), store)
+        for batch in poll.new_rows():
+            store.upsert("placement", batch["placement"])
+    placed = store.read("placement").sort("rank")
+    assert (placed["host"].to_list(), placed["end_ns"].null_count()) == (["gpu01", "gpu02"], 0)
+
+
 def test_the_json_of_later_versions(tmp_path):
     job = {
         "job_id": 5,

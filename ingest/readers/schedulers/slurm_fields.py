@@ -50,7 +50,9 @@ def run_of(record: Mapping[str, str], reading: InputReading, taken_ns: int | Non
         reading.skip("steps of jobs")
         return None
     timed = any(title in record for title in TITLES["start"])
-    if state == "PENDING" or not nodes or nodes.startswith("(") or (timed and not field["start"]):
+    # While the processes of a requeued job are being stopped, it has the next attempt's number and starts "now".
+    requeued = state == "COMPLETING" and field["elapsed"] in ("0:00", "00:00:00")
+    if state == "PENDING" or requeued or not nodes or nodes.startswith("(") or (timed and not field["start"]):
         reading.skip("jobs that have not started")
         return None
     if not re.fullmatch(r"\d+([_+]\d+)?", job, re.ASCII):
