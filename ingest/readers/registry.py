@@ -179,7 +179,7 @@ def read_message(value: bytes, reading: InputReading) -> None:
         if len(value) > limit:
             raise LimitError(f"the message is larger than {format_bytes(limit)}", "message_bytes")
         text = value.decode(errors="replace" if reading.report.is_log else "strict").removeprefix("\ufeff").strip()
-        if not (text.startswith("{") or json_text.START.match(text)):
+        if not (text.startswith("{") or json_text.START.match(text)) or lines.starts_with_python(text):
             for line in filter(str.strip, text.split("\n")):
                 _read_streamed_line(line, reading)
             return

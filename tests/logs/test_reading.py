@@ -208,6 +208,22 @@ def test_messages_of_a_topic_that_carries_a_log():
     assert "hunter2" not in str(found["rejects"].rows())
 
 
+def test_a_trainers_dict_is_a_line_of_its_log_and_no_broken_json():
+    batches = []
+    reading = InputReading(Session(ReaderSettings(), batches.append, streaming=True), "logs-0")
+    registry.read_message(f"{{'loss': 1.2, 'epoch': 0.1}}\n{WATCHDOG}".encode(), reading)
+    reading.flush()
+    assert {name: rows.height for name, rows in concat(batches).items() if rows.height} == {"events": 1}
+
+
+@pytest.mark.parametrize("key", ["namespace_name", "pod_namespace", "namespace"])
+def test_jobs_of_one_name_in_two_namespaces_stay_apart(tmp_path, key):
+    labels = {"training.kubeflow.org/job-name": "llm"}
+    lines = [{"log": WATCHDOG, "kubernetes": {key: namespace, "labels": labels}} for namespace in ("red", "blue")]
+    (tmp_path / "pods.log").write_text("\n".join(map(json.dumps, lines)))
+    assert set(read(tmp_path / "pods.log")["events"]["job"]) == {"red/llm", "blue/llm"}
+
+
 RAS_JSON = """{"nccl_version": "2.28.9", "timestamp": "2026-03-10 08:00:00", "communicators_count": 1,
 "communicators": [
 {"hash": "0x0c0", "size": 2, "ranks": [{"rank": 0, "host": "10.0.0.1", "pid": 8,

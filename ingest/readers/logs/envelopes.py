@@ -10,9 +10,9 @@ from fabricscope.ingest.readers.logs.stamps import Stamp, stamp_at, stamp_in
 _TEXT = ("MESSAGE", "log", "message", "msg")
 _TIME = ("__REALTIME_TIMESTAMP", "time", "timestamp", "@timestamp", "date")
 _DEVICE = ("_HOSTNAME", "kubernetes.host", "kubernetes.pod_node_name", "hostname", "host.name", "host")
-_JOB = (
-    "job",
-    "job_id",
+_JOB = ("job", "job_id")
+_NAMESPACE = ("kubernetes.namespace_name", "kubernetes.pod_namespace", "kubernetes.namespace")
+_JOB_LABEL = (
     "kubernetes.labels.training.kubeflow.org/job-name",
     "kubernetes.labels.jobset.sigs.k8s.io/jobset-name",
 )
@@ -42,7 +42,13 @@ def contents(record: dict[str, Any]) -> Envelope:
     stamp = stamp_in(time) if time else None
     with suppress(ValueError):
         stamp = stamp or (stamp_at(scalars.timestamp(time)) if time else None)
-    return Envelope(_first(record, _TEXT) or "", stamp, _first(record, _DEVICE), _first(record, _JOB))
+    return Envelope(_first(record, _TEXT) or "", stamp, _first(record, _DEVICE), _job(record))
+
+
+def _job(record: dict[str, Any]) -> str | None:
+    """On Kubernetes a name is unique only in its namespace, and kube-state-metrics' jobs have both."""
+    name, namespace = _first(record, _JOB_LABEL), _first(record, _NAMESPACE)
+    return _first(record, _JOB) or (f"{namespace}/{name}" if name and namespace else name)
 
 
 def _first(record: dict[str, Any], paths: tuple[str, ...]) -> str | None:

@@ -44,6 +44,11 @@ def looks_like_a_log(source: Source) -> bool:
     return 10 * marked >= len(lines) > 0 or envelopes.opened(source.head.partition("\n")[0]) is not None
 
 
+def starts_with_python(text: str) -> bool:
+    """Trainers print their figures as a dict, which is no JSON."""
+    return text.startswith("{'")
+
+
 def read(source: Source, reading: InputReading) -> None:
     log = Log(reading)
     for block in source.blocks():
@@ -73,7 +78,7 @@ class Streams:
 def read_streamed(line: str, reading: InputReading) -> bool:
     """Whether the partition has shown itself to carry a log, by this line or an earlier one."""
     known = reading.session.collector(Streams).of(reading).read_line(Envelope(line))
-    if known or _LIKE_A_LOG.search(line[:PREFIX_CHARS]):
+    if known or starts_with_python(line) or _LIKE_A_LOG.search(line[:PREFIX_CHARS]):
         reading.recognised(NAME)
         reading.report.is_log = True
     reading.skip(UNKNOWN, not known and reading.report.is_log)
