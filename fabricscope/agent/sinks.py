@@ -11,6 +11,8 @@ from fabricscope.agent.settings import Settings
 # A full disk would cost the job its checkpoints, so a rank keeps two files of this size at most.
 FILE_BYTES = 64 * 2**20
 _CONFIRMED_WITHIN_S = 30
+_OPTIONS = {"acks": "all", "compression_type": "gzip", "max_block_ms": 5000}
+_NO_TOPIC = "no broker lists the topic. The service creates those that its readers.topics names"
 
 
 class FileSink:
@@ -42,11 +44,16 @@ class KafkaSink:
         return f"the topic {self._settings.topic} at {self._settings.kafka}"
 
     def write(self, lines: bytes) -> None:
-        if self._producer is None:
-            from kafka import KafkaProducer
+        from kafka import KafkaProducer
+        from kafka.errors import KafkaTimeoutError
 
-            options = {"acks": "all", "compression_type": "gzip", **self._settings.kafka_options}
+        if self._producer is None:
+            options = _OPTIONS | self._settings.kafka_options
             self._producer = KafkaProducer(bootstrap_servers=str(self._settings.kafka).split(","), **options)
             # The client closes itself at exit, and what was registered last runs first.
             atexit.register(self._at_exit)
-        self._producer.send(self._settings.topic, lines, self._key).get(_CONFIRMED_WITHIN_S)
+        try:
+            sent = self._producer.send(self._settings.topic, lines, self._key)
+        except KafkaTimeoutError:
+            raise TimeoutError(_NO_TOPIC) from None
+        sent.get(_CONFIRMED_WITHIN_S)

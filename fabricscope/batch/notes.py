@@ -14,9 +14,8 @@ def notes_on_analysis(
     notes = list(topology.notes)
     counters = tally.rows["queues"] + tally.rows["ports"]
     if counters and not topology.n_ports:
-        notes.append(
-            "No topology was given, so pauses cannot be traced over links, nor load judged. Pass --topology FILE."
-        )
+        lack = "The topology lists no cables" if topology.devices.height else "No topology was given"
+        notes.append(f"{lack}, so pauses cannot be traced over links, nor load judged. Pass --topology FILE.")
     elif counters and (loose := verdict.uncabled):
         notes.append(f"The topology lacks {plural(len(loose), 'reporting port')}, such as {':'.join(loose[0])}.")
     if reported and (silent := _never_reported(topology, reported)):

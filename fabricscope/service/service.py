@@ -40,6 +40,10 @@ _CHECK_TOPICS_S = 30
 # A status is a sign of life, so none is given while an assignment has been stuck for this long.
 _STUCK_S = 20
 _PATIENCE_NS = 30 * SECOND
+_WITHOUT_THE_OTHER = {
+    Role.WORKER: "no correlator is running, so nothing is diagnosed, and neither Prometheus nor Slurm is polled",
+    Role.CORRELATOR: "no worker is running, so nothing is stored or diagnosed",
+}
 
 
 class Service:
@@ -75,6 +79,7 @@ class Service:
         self._correlation: Correlation | None = None
         self._generation = self._fencings = 0
         self._patient, self._ready = True, False
+        self._missing = _WITHOUT_THE_OTHER.get(role)
         self._staffed = False
         """It has its assignment, and an assignment for each duty."""
         self._retry_s = self._reported_s = self._looked_s = 0.0
@@ -101,6 +106,7 @@ class Service:
                 self._note_activity()
                 if time.monotonic() - self._reported_s >= 1:
                     self._report(membership)
+                    self._miss_the_other_role()
                 if (limit_ns := idle_ns()) is not None and self._idle_for(limit_ns):
                     self._stop_assignments(input_ended=True)
                     break
@@ -211,6 +217,16 @@ class Service:
             log.warning("nothing is left to read here; waiting for the correlator, or for workers of the other shards")
             self._patient = False
         return settled
+
+    def _miss_the_other_role(self) -> None:
+        """Says once, after the others have had time to start, what a process with half of the work is waiting for."""
+        since_ns = time.time_ns() - _PATIENCE_NS
+        if self._missing is None or self._started_ns > since_ns:
+            return
+        alive = (one for one in self._store.statuses() if one.running and one.updated_ns > since_ns)
+        if not any(one.correlator if self._role is Role.WORKER else one.shards for one in alive):
+            log.warning("%s", self._missing)
+        self._missing = None
 
     def _report(self, membership: Membership, running: bool = True) -> None:
         worker, correlation = self._worker, self._correlation

@@ -57,6 +57,7 @@ def test_the_service_names_a_slowed_rank_and_then_a_stuck_one(tmp_path, sink, re
         (tmp_path / "stuck").unlink()
         assert job.wait(60) == 0
         eventually(lambda: store.read("placement")["end_ns"].count() == 4)
+        eventually(lambda: not named(store, "straggler") + named(store, "hang"))
     collectives = store.read("collectives")
     assert (collectives["attempt"].n_unique(), collectives["duration_ns"].null_count()) == (1, 0)
     reduced = collectives.filter(op="all_reduce")
@@ -130,6 +131,13 @@ def test_steps_follow_one_of_two_optimizers_also_in_compiled_code(tmp_path):
     assert [row["step"] for row in computed] == [1, 2, 3, 4, 5]
     assert median(row["duration_ns"] for row in computed) >= 50e6
     assert [row["step"] for row in rows_in(tmp_path / "fabricscope-agent", "all_reduce")] == list(range(6))
+
+
+def test_a_missing_topic_is_named_as_the_reason(tmp_path, kafka):
+    code = "dist.all_reduce(torch.ones(4)); time.sleep(4)"
+    options = write(tmp_path, "options.json", '{"max_block_ms": 500}')
+    settings = {"FABRICSCOPE_KAFKA": kafka, "FABRICSCOPE_TOPIC": "never-made", "FABRICSCOPE_KAFKA_OPTIONS": options}
+    assert "no broker lists the topic" in run_alone(tmp_path, code, PYTHONPATH=with_kafka_python(tmp_path), **settings)
 
 
 @pytest.mark.parametrize("sink", ["a file in the way", "a disk that blocks", "no broker"])

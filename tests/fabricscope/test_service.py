@@ -172,6 +172,19 @@ def test_services_of_different_groups_do_not_fight_over_a_store_for_ever(log, tm
     assert "keeps taking the store over" in str(running.exception())
 
 
+@pytest.mark.parametrize(("role", "lack"), [(Role.WORKER, "no correlator"), (Role.CORRELATOR, "no worker")])
+def test_a_process_with_one_role_says_that_the_other_is_missing(log, tmp_path, monkeypatch, caplog, role, lack):
+    monkeypatch.setattr("fabricscope.service.service._PATIENCE_NS", 500 * MS)
+    store, stop = Store.create(tmp_path / "store"), threading.Event()
+    with closing(connect(log)) as transport, ThreadPoolExecutor() as pool:
+        running = pool.submit(Service(Config(), store, transport, role=role).run, stop)
+        try:
+            eventually(lambda: f"{lack} is running" in caplog.text)
+        finally:
+            stop.set()
+    assert (running.exception(), caplog.text.count("is running")) == (None, 1)
+
+
 def test_jobs_and_fabric_streamed_give_the_incidents_of_analyze(log, tmp_path):
     tables = {"queues": queues(STORM), "collectives": job(lambda step, rank: 900 if rank == 3 and step > 45 else 400)}
     streamed = stream(log, tmp_path / "store", {"links": links()}, tables).incidents()

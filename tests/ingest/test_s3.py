@@ -141,10 +141,29 @@ def test_access_comes_from_variables_and_then_from_the_profile(monkeypatch, tmp_
     monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "keys"))
     monkeypatch.setenv("AWS_PROFILE", "lab")
-    assert list(vars(find_access()).values()) == [KEY, SECRET, None, REGION, "http://127.0.0.1:1"]
+    assert list(vars(find_access()).values())[:5] == [KEY, SECRET, None, REGION, "http://127.0.0.1:1"]
     for name in ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "REGION", "ENDPOINT_URL"):
         monkeypatch.delenv(f"AWS_{name}")
-    assert list(vars(find_access()).values()) == ["k", "s%", "t", "lab-1", "http://127.0.0.1:2"]
+    assert list(vars(find_access()).values())[:5] == ["k", "s%", "t", "lab-1", "http://127.0.0.1:2"]
     (tmp_path / "keys").write_text(SECRET)
-    with pytest.raises(InputError, match=r"keys: not in the format of an AWS credentials file$"):
+    with pytest.raises(InputError, match=r"keys: not in the format of an AWS config or credentials file$"):
+        find_access()
+
+
+@pytest.mark.parametrize(
+    ("profile", "key", "reason"),
+    [
+        ("typo", "", "the profile 'typo' of .*keys, which does not exist"),
+        ("role", "", "roles, SSO and credential_process are not followed"),
+        ("half", "", "put both in the profile 'half' of .*keys$"),
+        ("half", KEY, "only one of AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY is set"),
+    ],
+)
+def test_missing_credentials_are_explained(monkeypatch, tmp_path, profile, key, reason):
+    point_at(monkeypatch, "http://127.0.0.1:1")
+    (tmp_path / "keys").write_text("[role]\nrole_arn = r\n[half]\naws_access_key_id = k\n")
+    given = {"SHARED_CREDENTIALS_FILE": tmp_path / "keys", "PROFILE": profile, "ACCESS_KEY_ID": key}
+    for name, value in (given | {"SECRET_ACCESS_KEY": ""}).items():
+        monkeypatch.setenv(f"AWS_{name}", str(value))
+    with pytest.raises(InputError, match=reason):
         find_access()

@@ -47,7 +47,8 @@ class Bounds:
     @property
     def explained(self) -> str:
         """The rest of a sentence that gives the span, and how to narrow it."""
-        return f"{self.span}, as {self.reason}. {self.remedy}, or give `whatif` the demand with --demand or --load."
+        why = ". That is only a floor, as" if self.span.endswith("or more") else ", as"
+        return f"{self.span}{why} {self.reason}. {self.remedy}, or give `whatif` the demand with --demand or --load."
 
     def to_json(self) -> dict[str, float | None]:
         return {"least": self.least, "most": None if math.isinf(self.most) else self.most}

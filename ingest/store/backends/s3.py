@@ -33,7 +33,7 @@ _CAUSES = {
     "RequestTimeTooSkewed": "S3 refused the request, as this machine's clock is wrong",
     "PermanentRedirect|AuthorizationHeaderMalformed|redirect without": "wrong region for this bucket; set AWS_REGION",
     "InvalidAccessKeyId|SignatureDoesNotMatch|AccessDenied|ACCESS_DENIED|INVALID_ACCESS|SIGNATURE_DOES|403 Forbidden": (
-        "S3 refused access; check AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and the bucket's policy"
+        "S3 refused access; check {source}, and the bucket's policy"
     ),
     "[Cc]ertificate": "the S3 endpoint's certificate is not trusted; name its authority's file in SSL_CERT_FILE",
     "error sending request|NETWORK_CONNECTION|timed out": "the S3 endpoint does not answer; check AWS_ENDPOINT_URL",
@@ -139,7 +139,7 @@ class Bucket(Location):
         text = str(error)
         cause = next((cause for pattern, cause in _CAUSES.items() if re.search(pattern, text)), None)
         if cause:
-            return UnavailableError(f"{self.uri}: {cause}")
+            return UnavailableError(f"{self.uri}: {cause.format(source=self._access.source)}")
         return UnavailableError(f"{self._shown(name)}: {one_line(self._access.hide_in(text))}")
 
     @cached_property
