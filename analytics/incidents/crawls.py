@@ -14,10 +14,10 @@ _CRAWLING = 1.25
 
 
 def is_beside_the_point(finding: Finding, track: Track, job: Job, ledger: Ledger) -> bool:
-    """Whether it is a tail that does not belong in the open incident: jitter in a hang, or a straggler's pace."""
+    """Whether it is a tail that does not belong in the open incident: jitter after a page, or a straggler's pace."""
     if finding.kind != "tail_latency" or not track.incident:
         return False
-    if track.kind == "hang":
+    if track.kind == "hang" or (finding.in_transfers and track.severity == "page"):
         return not _is_costly(job, ledger)
     if finding.in_transfers or not track.latest.in_transfers or not _is_slow(job, PACE_STEPS):
         return False
@@ -32,8 +32,11 @@ def is_a_new_fault(finding: Finding, track: Track, job: Job, ledger: Ledger) -> 
 
 
 def goes_on_from(past: Incident, track: Track, job: Job, ledger: Ledger) -> bool:
-    """Whether a hang and a tail that follow each other, in either order, are one fault."""
-    return past.severity == "page" if track.kind == "hang" else _is_costly(job, ledger)
+    """Whether it is the job's resolved incident again, and not a hang after jitter, nor jitter after a page."""
+    if track.kind != "tail_latency":
+        return past.kind == track.kind or past.severity == "page"
+    may_be_jitter = past.kind == "hang" or (past.severity == "page" and track.latest.in_transfers)
+    return not may_be_jitter or _is_costly(job, ledger)
 
 
 def _is_costly(job: Job, ledger: Ledger) -> bool:

@@ -157,7 +157,7 @@ class Ledger:
                     lost = min(lost, self._lost(job, account))
                 if track.latest.in_transfers:  # a loss beyond theirs may yet prove a straggler's
                     lasting = 1 - 1 / job.steps.least_slowdown(job.steps_to_blame)
-                    lost = min(lost, max(lasting, account.claimed + job.most_added_ns / job.step_ns))
+                    lost = min(lost, max(lasting, account.claimed + job.steps.transfers_add_ns() / job.step_ns))
                 claims[track] = max(claims.get(track, 0), lost - account.claimed)
                 account.losing_ns = self._now_ns
         if not any("straggler" in (track.kind, *kind_of(track.kind).explains) for track in claims):
@@ -188,7 +188,7 @@ class Ledger:
             begun = {track: share for track, share in claims.items() if track.start_ns < step.end_ns}
             if (total := sum(begun.values())) < 1 and not any(track.kind == "tail_latency" for track in begun):
                 lost_ns = min(lost_ns, usual_ns * (_WORSE / (1 - total) - 1))
-            _divide(job, lost_ns - paid_ns, begun)
+            _divide_step(job, lost_ns - paid_ns, usual_ns, begun)
             account.paid_ns = step.end_ns
         stalling = {one: 1.0 for one, share in claims.items() if share >= 1 and one.is_present(self._now_ns)}
         if stalling and (job.waiting or job.stalled(self._now_ns)):
@@ -215,6 +215,16 @@ def _note_slowdown(track: Track, job: Job, share: float) -> None:
     stalled = share >= 1 or (before is not None and so_far is not None and before.slowdown is None)
     worst = None if stalled else round(max(1 / (1 - share), (before and before.slowdown) or 0), 3)
     track.jobs[job.name] = JobImpact(job=job.name, gpus=job.ranks, slowdown=worst, gpu_hours_lost=so_far or 0)
+
+
+def _divide_step(job: Job, lost_ns: float, usual_ns: float, claims: dict[Track, float]) -> None:
+    """A stall has all of its step's loss, but for what the others cost in every step."""
+    stalls = {track: share for track, share in claims.items() if share >= 1}
+    others = {track: share for track, share in claims.items() if share < 1}
+    total = sum(others.values())
+    theirs_ns = min(lost_ns, usual_ns * total / (1 - total)) if stalls and total < 1 else lost_ns
+    _divide(job, theirs_ns, others)
+    _divide(job, lost_ns - theirs_ns, stalls)
 
 
 def _divide(job: Job, lost_ns: float, claims: dict[Track, float]) -> None:

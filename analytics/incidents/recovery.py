@@ -67,6 +67,8 @@ def clean_ns(track: Track, snapshot: Snapshot) -> int:
     job = snapshot.jobs.by_name.get(str(root.job))
     if track.kind == "rule" or (job and job.ended_ns is not None and job.ended_ns <= now_ns):
         return now_ns - track.seen_ns
+    if job and track.kind == "straggler" and job.stalls and job.stall_ended_ns > track.last_ns:
+        return job.last_ns - track.last_ns - job.stalls[-1][1]  # it could not show while the job hung
     if job or (track.restored and root.job is not None):
         return job.last_ns - track.last_ns if job else 0
     if track.unheard_links and _is_loose_and_unheard(track, snapshot):

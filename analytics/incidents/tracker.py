@@ -172,8 +172,7 @@ class Tracker:
         past, root = self._past.get(track.key), track.latest.root
         if past is None or track.kind == "rule" or not are_related(past.kind, track.kind):
             return None
-        job = reach.job(root.job) if past.kind != track.kind else None
-        if job and not goes_on_from(past, track, job, self._ledger):
+        if (job := reach.job(root.job)) and not goes_on_from(past, track, job, self._ledger):
             return None
         same = past.root == root or (root.job is None and track.key[0] != "gap")
         return past if same and 0 <= track.start_ns - past.last_seen_ns <= self._settings.relapse_within else None

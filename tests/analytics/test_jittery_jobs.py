@@ -60,6 +60,32 @@ def test_a_hang_has_its_own_onset_and_ends_when_the_job_moves_on(seed, absent):
     assert one.end_ns == pytest.approx(began_ns(timings, at + 1), abs=2 * SECOND)
 
 
+@pytest.mark.parametrize("measured", [True, False], ids=["with compute times", "without"])
+@pytest.mark.parametrize("seed", SEEDS[:4])
+def test_a_heavier_phase_pages_nobody(seed, measured):
+    timings = job(lambda step, rank: 450 if step > 200 + seed else 150, jitter(seed), 350, 3)
+    assert pages(analysis(collectives=timings if measured else timings.remove(op="compute"))) == []
+
+
+@pytest.mark.parametrize("seed", SEEDS[:4])
+def test_a_crawl_pages_and_is_over_though_the_jitter_goes_on(seed):
+    usual = jitter(seed)
+    timings = job(lambda step, rank: 150, lambda step: 303 if 60 <= step < 140 else usual(step), 400, 3)
+    (one,) = pages(analysis(collectives=timings))
+    assert (one.kind, one.state) == ("tail_latency", "resolved")
+    assert one.gpu_hours_lost == pytest.approx(80 * 0.3 * 3 / 3600, rel=0.1)
+
+
+@pytest.mark.parametrize("at", range(170, 178))
+def test_a_hang_neither_ends_a_straggler_nor_shares_its_loss(at):
+    def compute_ms(step, rank):
+        return 45_000 if (step, rank) == (at, 2) else 450 if rank == 1 and 120 <= step < 250 else 150
+
+    found = pages(analysis(collectives=job(compute_ms, lambda step: 3, 350, 3)))
+    lost_s = sorted((one.kind, one.gpu_hours_lost * 3600 / 3) for one in found)
+    assert lost_s == [("hang", pytest.approx(45, abs=1.5)), ("straggler", pytest.approx(39, abs=2.5))]
+
+
 def test_a_job_that_crawls_and_then_hangs_is_one_incident():
     timings = job(transfer_ms=lambda step: 100 if step < 30 else 60_000 if step == 90 else 1000, steps=92)
     (one,) = analysis(collectives=timings).incidents

@@ -57,7 +57,10 @@ def detect(snapshot: Snapshot, limits: Limits) -> Iterator[Finding]:
             _judge(f"{one.op} transfer time", True, one.transfer_ns, one.new, one.baseline_ns, limits)
             for *_, one in suspects
         )
-        if tail := next(filter(None, tails), None) or _slow_steps(job, limits):
+        of_transfers, of_steps = next(filter(None, tails), None), _slow_steps(job, limits)
+        # Jitter must not hide steps that are slow for another reason.
+        beside = of_steps and not of_steps.in_transfers and job.steps.transfers_only_jitter()
+        if tail := of_steps if beside else of_transfers or of_steps:
             yield _finding(snapshot, job, tail)
 
 
@@ -72,10 +75,8 @@ def _slow_steps(job: Job, limits: Limits) -> _Tail | None:
         return None
     times, in_transfers = [step.ns for step in steps.done], job.slow_transfers_in(RECENT + 1)
     own_pace, slowest = steps.is_own_pace(RECENT), max(steps.latest(steps.new), key=lambda step: step.ns)
-    if steps.expected_ns(slowest) > _NEARLY_ALL * slowest.ns:  # so it was not the jitter of a transfer beside it
+    if steps.expected_ns(slowest) > _NEARLY_ALL * slowest.ns or (in_transfers and steps.transfers_only_jitter()):
         in_transfers = False
-    elif in_transfers and _only_jitters(job, slowest.ns - baseline.ns):
-        in_transfers = None
     tail = _judge("step time", False if own_pace else in_transfers, times, steps.new, baseline.ns, limits)
     if tail is None or (tail.in_transfers and (baseline.is_settled or tail.slowdown >= limits.slower_by)):
         return tail
@@ -90,11 +91,6 @@ def _slow_steps(job: Job, limits: Limits) -> _Tail | None:
         return None
     apart = np.diff(slow)
     return None if np.ptp(apart) <= 1 + apart.min() // 10 and apart.min() > 1 else tail
-
-
-def _only_jitters(job: Job, lost_ns: float) -> bool:
-    """Whether its transfers would add little of what a step has lost, even if each were as slow as its slowest."""
-    return bool(job.transfers) and job.most_added_ns < (1 - _NEARLY_ALL) * lost_ns
 
 
 def _waits_in_turn(job: Job, lost_ns: float, limits: Limits) -> bool:

@@ -115,15 +115,9 @@ class Job:
         return _TELLING_SHARE * (self.baseline_ns or 0)
 
     @property
-    def most_added_ns(self) -> float:
-        """What its new transfers would add to a step, if each were as slow as the slowest of its group."""
-        added_ns = sum(one.new * (max(one.transfer_ns) - one.baseline_ns) for one in self.transfers)
-        return added_ns / max(1, self.steps.new)
-
-    @property
     def steps_to_blame(self) -> int:
-        """After so many slow steps, a straggler that causes them has been named."""
-        return (2 if self.compute.steps else 3) * PACE_STEPS
+        """After so many slow steps, a straggler that causes them has been named, or a new phase recognised."""
+        return 2 * PACE_STEPS if self.compute.steps else 2 * RECENT + 1
 
     @property
     def wait(self) -> Wait:
@@ -268,6 +262,7 @@ class Jobs:
                 known[name] = Baseline(ns=recent_ns, settled_ns=recent_ns, since_ns=now_ns)
             known[name].follow(recent_ns, None, new, now_ns)
             baseline_ns = known[name].ns
+            job.steps.added_ns += max(0, sum(times[-new:]) - len(times[-new:]) * baseline_ns)
             job.transfers.append(Transfers(name, group.stream.op, times, group.complete, new, baseline_ns))
             if baseline_ns := max(baseline_ns, job.least_transfer_ns):
                 slowdowns.append(sorted(times[-3:])[1] / baseline_ns)

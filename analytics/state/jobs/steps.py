@@ -13,6 +13,8 @@ RECENT = 5
 PACE_STEPS = 3
 _MEASURE = "step"
 _OTHER_PACE = 1.15
+# Transfers that account for less than this share of a loss only jitter beside it.
+_JITTER_SHARE = 0.1
 
 
 class Step(NamedTuple):
@@ -20,6 +22,8 @@ class Step(NamedTuple):
     ns: int
     compute_ns: float | None
     """How long the typical rank computed in it."""
+    added_ns: float
+    """What its transfers took beyond their baselines, counting those that ran side by side."""
 
     @property
     def end_ns(self) -> int:
@@ -35,6 +39,8 @@ class Steps:
         self.count = self.new = 0
         """How many have ended in all, and since the previous snapshot."""
         self.baseline: Baseline | None = None
+        self.added_ns = 0.0
+        """By transfers, to the step that is under way."""
 
     def add(self, starts: dict[int, int], compute: ComputeTimes, transfers_slow: bool, now_ns: int) -> None:
         """`starts` says when each step began, earliest first."""
@@ -45,7 +51,8 @@ class Steps:
         for step in list(islice(self._starts, max(0, len(self._starts) - KEPT_INSTANCES))):
             del self._starts[step]
         spans = list(pairwise(known + begun))
-        self.done.extend(Step(start, end - start, compute.typical_ns(start, end)) for start, end in spans)
+        added_ns, self.added_ns = self.added_ns / max(1, len(spans)), 0 if spans else self.added_ns
+        self.done.extend(Step(start, end - start, compute.typical_ns(start, end), added_ns) for start, end in spans)
         self.count, self.new = self.count + len(spans), len(spans)
         if spans and len(self.done) >= RECENT:
             self._follow(transfers_slow, now_ns)
@@ -77,6 +84,16 @@ class Steps:
         """The same for the quickest of so many. One long step is a checkpoint, and no state that the job was in."""
         return min((step.ns / self.expected_ns(step) for step in self.latest(count)), default=1)
 
+    def transfers_add_ns(self) -> float:
+        """To each of the steps that give its pace."""
+        latest = self.latest(max(PACE_STEPS, self.new))
+        return sum([step.added_ns for step in latest]) / max(1, len(latest))
+
+    def transfers_only_jitter(self) -> bool:
+        """Whether those steps have lost time, and their transfers account for little of it."""
+        lost_ns = self.pace_ns - self.baseline.ns if self.baseline and self.pace_ns else 0
+        return self.transfers_add_ns() < _JITTER_SHARE * lost_ns
+
     def is_in_baseline(self, since_ns: int) -> bool:
         """Whether what began then was in most of the steps that gave the baseline. A job's first may take minutes."""
         if self.baseline is None or since_ns <= self.baseline.since_ns + 2 * self.baseline.ns:
@@ -99,6 +116,7 @@ class Steps:
             first = Baseline(ns=recent_ns, settled_ns=recent_ns, compute_ns=compute_ns, since_ns=latest[0].start_ns)
             self.baselines[_MEASURE] = first
         baseline = self.baseline = self.baselines[_MEASURE]
+        transfers_slow = transfers_slow and not self.transfers_only_jitter()
         slower = min(step.ns for step in latest) > _OTHER_PACE * baseline.ns and not transfers_slow
         if slower and baseline.may_be_a_phase(recent_ns) and self.is_own_pace(2 * RECENT) is not False:
             baseline.adopt(recent_ns, compute_ns, latest[0].start_ns)
