@@ -86,6 +86,16 @@ def test_a_hang_neither_ends_a_straggler_nor_shares_its_loss(at):
     assert lost_s == [("hang", pytest.approx(45, abs=1.5)), ("straggler", pytest.approx(39, abs=2.5))]
 
 
+@pytest.mark.parametrize("end", range(100, 104))
+def test_a_checkpoint_just_after_slow_transfers_does_not_clear_the_network(end):
+    timings = job(
+        lambda step, rank: 2000 if (step, rank) == (end + 1, 0) else 330,
+        lambda step: 500 if 80 <= step < end else 140,
+        end + 30,
+    )
+    assert [one.layer for one in analysis(collectives=timings.remove(op="compute")).incidents] == ["unknown"]
+
+
 def test_a_job_that_crawls_and_then_hangs_is_one_incident():
     timings = job(transfer_ms=lambda step: 100 if step < 30 else 60_000 if step == 90 else 1000, steps=92)
     (one,) = analysis(collectives=timings).incidents

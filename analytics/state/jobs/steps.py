@@ -90,9 +90,10 @@ class Steps:
         return sum([step.added_ns for step in latest]) / max(1, len(latest))
 
     def transfers_only_jitter(self) -> bool:
-        """Whether those steps have lost time, and their transfers account for little of it."""
-        lost_ns = self.pace_ns - self.baseline.ns if self.baseline and self.pace_ns else 0
-        return self.transfers_add_ns() < _JITTER_SHARE * lost_ns
+        """Whether its recent steps have lost time, and their transfers account for little of it."""
+        recent = self.latest(max(RECENT + 1, self.new))
+        lost_ns = sum([step.ns - self.baseline.ns for step in recent]) if self.baseline else 0
+        return sum([step.added_ns for step in recent]) < _JITTER_SHARE * lost_ns
 
     def is_in_baseline(self, since_ns: int) -> bool:
         """Whether what began then was in most of the steps that gave the baseline. A job's first may take minutes."""
