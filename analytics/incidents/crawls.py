@@ -7,10 +7,8 @@ from fabricscope.analytics.detectors.finding import Finding
 from fabricscope.analytics.incidents.losses import Ledger
 from fabricscope.analytics.incidents.track import Track
 from fabricscope.analytics.state.jobs.jobs import Job
-from fabricscope.analytics.state.jobs.steps import PACE_STEPS
+from fabricscope.analytics.state.jobs.steps import CRAWLING, PACE_STEPS
 from fabricscope.model.incident import Incident
-
-_CRAWLING = 1.25
 
 
 def is_beside_the_point(finding: Finding, track: Track, job: Job, ledger: Ledger) -> bool:
@@ -18,7 +16,7 @@ def is_beside_the_point(finding: Finding, track: Track, job: Job, ledger: Ledger
     if finding.kind != "tail_latency" or not track.incident:
         return False
     if track.kind == "hang" or (finding.in_transfers and track.severity == "page"):
-        return not _is_costly(job, ledger)
+        return not _is_costly(finding, job, ledger)
     if finding.in_transfers or not track.latest.in_transfers or not _is_slow(job, PACE_STEPS):
         return False
     return not (_is_slow(job, job.steps_to_blame) and _crawls(job, ledger))
@@ -36,13 +34,11 @@ def goes_on_from(past: Incident, track: Track, job: Job, ledger: Ledger) -> bool
     if track.kind != "tail_latency":
         return past.kind == track.kind or past.severity == "page"
     may_be_jitter = past.kind == "hang" or (past.severity == "page" and track.latest.in_transfers)
-    return not may_be_jitter or _is_costly(job, ledger)
+    return not may_be_jitter or _is_costly(track.latest, job, ledger)
 
 
-def _is_costly(job: Job, ledger: Ledger) -> bool:
-    """Whether the job's tail matters: it crawls, or one of its new transfers has held up a step."""
-    longest_ns = max((max(one.transfer_ns[-one.new :]) - one.baseline_ns for one in job.transfers), default=0)
-    return longest_ns >= (_CRAWLING - 1) * (job.baseline_ns or 0) or _crawls(job, ledger)
+def _is_costly(tail: Finding, job: Job, ledger: Ledger) -> bool:
+    return tail.effects != () if tail.in_transfers else _crawls(job, ledger)
 
 
 def _crawls(job: Job, ledger: Ledger) -> bool:
@@ -50,4 +46,4 @@ def _crawls(job: Job, ledger: Ledger) -> bool:
 
 
 def _is_slow(job: Job, steps: int) -> bool:
-    return job.steps.least_slowdown(steps) >= _CRAWLING
+    return job.steps.least_slowdown(steps) >= CRAWLING

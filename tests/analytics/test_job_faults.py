@@ -148,10 +148,13 @@ def test_a_checkpoint_is_no_hang_in_an_attempt_that_began_with_quick_steps():
     assert raised(collectives=COLLECTIVES.complete(pl.concat([first, later]))) == []
 
 
-def test_transfers_that_keep_stalling_and_ending_page_as_a_hang_only_once():
-    rows = job(lambda step, rank: 900, lambda step: 9000 if step in (20, 33, 41, 58) else 100, steps=70)
+@pytest.mark.parametrize("poll_s", [1, 15])
+def test_transfers_that_keep_stalling_and_ending_page_as_a_hang_only_once(poll_s):
+    rows = job(lambda step, rank: 900, lambda step: 9000 if step in (20, 40, 55, 62, 90, 97) else 100, steps=150)
     entered = rows.filter(op="all_reduce").with_columns(duration_ns=pl.lit(None, pl.Int64))
-    found = analysis(collectives=pl.concat([entered, rows]), queues=queues(samples=110)).incidents
+    counters = queues(samples=200 // poll_s, every=poll_s * SECOND)
+    timings = pl.concat([entered, rows, job(steps=400, name="keeps the clock going")])
+    found = analysis(collectives=timings, queues=counters).incidents
     assert [(one.kind, one.relapses) for one in found] == [("tail_latency", 1)]
 
 

@@ -15,7 +15,7 @@ from fabricscope.analytics.detectors.finding import Detector, FaultKind, Finding
 from fabricscope.analytics.detectors.jobs.parts import job_query, job_sample
 from fabricscope.analytics.state.jobs.instances import KEPT_INSTANCES
 from fabricscope.analytics.state.jobs.jobs import Job
-from fabricscope.analytics.state.jobs.steps import PACE_STEPS, RECENT
+from fabricscope.analytics.state.jobs.steps import CRAWLING, PACE_STEPS, RECENT
 from fabricscope.analytics.tails import status_of
 from fabricscope.model.incident import Evidence, Root
 from fabricscope.model.settings import Settings
@@ -61,7 +61,15 @@ def detect(snapshot: Snapshot, limits: Limits) -> Iterator[Finding]:
         # Jitter must not hide steps that are slow for another reason.
         beside = of_steps and not of_steps.in_transfers and job.steps.transfers_only_jitter()
         if tail := of_steps if beside else of_transfers or of_steps:
-            yield _finding(snapshot, job, tail)
+            finding = _finding(snapshot, job, tail)
+            yield replace(finding, effects=()) if tail is of_transfers and not _hold_up_steps(job) else finding
+
+
+def _hold_up_steps(job: Job) -> bool:
+    """Whether its transfers do: one of the new ones by itself, or all of a step's together."""
+    alone_ns = max(max(one.transfer_ns[-one.new :]) - one.baseline_ns for one in job.transfers)
+    together_ns = median([step.added_ns for step in job.steps.latest(PACE_STEPS)] or [0])
+    return max(alone_ns, together_ns) >= (CRAWLING - 1) * (job.baseline_ns or 0)
 
 
 def _slow_steps(job: Job, limits: Limits) -> _Tail | None:
@@ -138,7 +146,7 @@ def _finding(snapshot: Snapshot, job: Job, tail: _Tail) -> Finding:
         )
     else:
         action = "Supply switch counters, to see whether the fabric is the cause."
-    uniform = tail.slowdown > 1.25
+    uniform = tail.slowdown > CRAWLING
     return Finding(
         kind="tail_latency",
         layer="compute" if tail.in_transfers is False else "unknown",

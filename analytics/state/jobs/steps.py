@@ -11,6 +11,8 @@ from fabricscope.analytics.state.jobs.instances import KEPT_INSTANCES
 
 RECENT = 5
 PACE_STEPS = 3
+CRAWLING = 1.25
+"""A step that takes this many times as long as it should has been held up."""
 _MEASURE = "step"
 _OTHER_PACE = 1.15
 # Transfers that account for less than this share of a loss only jitter beside it.
