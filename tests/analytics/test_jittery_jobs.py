@@ -122,3 +122,14 @@ def test_a_running_service_ends_the_incident_once_it_hears_that_the_job_is_over(
     assert (changed[-1].state, correlator.settle()) == ("open", [])
     correlator.describe({"placement": ended})
     assert [(one.id, one.state) for one in correlator.settle()] == [(changed[-1].id, "resolved")] * (not planned)
+
+
+def test_a_job_that_outlives_a_stale_placement_is_still_judged():
+    timings = job(lambda step, rank: 800 if rank == 2 and (30 < step < 60 or step > 250) else 400, steps=280)
+    placed = timings.select("job", "rank", "host").unique().with_columns(start_ns=EPOCH, end_ns=EPOCH + 45 * SECOND)
+    correlator, changed = Correlator(DiagnosisSettings()), []
+    correlator.describe({"placement": PLACEMENT.complete(placed)})
+    for rows in timings.iter_slices(80):
+        changed += correlator.feed(Digest({"collectives": rows}, signals_in("collectives", rows)), AFTER_ALL)
+        changed += correlator.settle()
+    assert (changed[-1].kind, changed[-1].state, changed[-1].relapses) == ("straggler", "open", 1)

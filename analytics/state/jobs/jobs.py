@@ -189,11 +189,12 @@ class Jobs:
         """The jobs that have just proved over, when no row is waiting; `last` if none will come."""
         if now_ns >= self._moves_ns:
             self._follow_placement(now_ns)
-        until_ns = now_ns + last * _WINDS_UP_NS
-        ended = [job for job in self.by_name.values() if job.ended_ns is not None and not job.is_over]
-        for job in ended:
-            job.is_over = job.end_is_news or (job.ended_ns or 0) <= until_ns
-        return {job.name for job in ended if job.is_over}
+        until_ns, before = now_ns + last * _WINDS_UP_NS, {name for name, job in self.by_name.items() if job.is_over}
+        for job in self.by_name.values():
+            # One that goes on well after its end has been started again under the same name.
+            has_stopped = job.ended_ns is not None and job.last_ns <= job.ended_ns + _WINDS_UP_NS
+            job.is_over = has_stopped and (job.end_is_news or (job.ended_ns or 0) <= until_ns)
+        return {name for name, job in self.by_name.items() if job.is_over} - before
 
     def _follow_placement(self, now_ns: int) -> None:
         # Late or repeated rows can bring back a job that has been dropped, and it is then unplaced.
