@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from typing import TypeVar
 
+from fabricscope.analytics.views.freshness import service_state
 from fabricscope.config import Config
 from fabricscope.ingest.collectors.polling import pollers
 from fabricscope.ingest.collectors.relay import Relay
@@ -220,10 +221,10 @@ class Service:
 
     def _miss_the_other_role(self) -> None:
         """Says once, after the others have had time to start, what a process with half of the work is waiting for."""
-        since_ns = time.time_ns() - _PATIENCE_NS
-        if self._missing is None or self._started_ns > since_ns:
+        now_ns = time.time_ns()
+        if self._missing is None or now_ns - self._started_ns < _PATIENCE_NS:
             return
-        alive = (one for one in self._store.statuses() if one.running and one.updated_ns > since_ns)
+        alive = (one for one in self._store.statuses() if service_state(one, now_ns) in ("running", "catching up"))
         if not any(one.correlator if self._role is Role.WORKER else one.shards for one in alive):
             log.warning("%s", self._missing)
         self._missing = None

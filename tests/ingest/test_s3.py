@@ -146,7 +146,7 @@ def test_access_comes_from_variables_and_then_from_the_profile(monkeypatch, tmp_
         monkeypatch.delenv(f"AWS_{name}")
     assert list(vars(find_access()).values())[:5] == ["k", "s%", "t", "lab-1", "http://127.0.0.1:2"]
     (tmp_path / "keys").write_text(SECRET)
-    with pytest.raises(InputError, match=r"keys: not in the format of an AWS config or credentials file$"):
+    with pytest.raises(InputError, match=r"keys: not in the format of an AWS credentials file$"):
         find_access()
 
 

@@ -38,16 +38,20 @@ class Bounds:
         return self.most if round(self.most, 2) <= limit else self.least if round(self.least, 2) > limit else None
 
     @property
+    def _is_floor(self) -> bool:
+        return math.isinf(self.most) and bool(round(self.least, 2))
+
+    @property
     def span(self) -> str:
         if math.isinf(self.most):
-            return f"{self.least:.0%} or more" if round(self.least, 2) else "an unknown load"
+            return f"{self.least:.0%} or more" if self._is_floor else "an unknown load"
         least, most = f"{self.least:.0%}", f"{self.most:.0%}"
         return most if least == most else f"{least} to {most}"
 
     @property
     def explained(self) -> str:
         """The rest of a sentence that gives the span, and how to narrow it."""
-        why = ". That is only a floor, as" if self.span.endswith("or more") else ", as"
+        why = ". That is only a floor, as" if self._is_floor else ", as"
         return f"{self.span}{why} {self.reason}. {self.remedy}, or give `whatif` the demand with --demand or --load."
 
     def to_json(self) -> dict[str, float | None]:

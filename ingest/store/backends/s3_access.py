@@ -39,8 +39,8 @@ class Access:
 def find_access() -> Access:
     """Variables come before the profile in the credentials file, and that before the one in the config file."""
     name, credentials = _variable("AWS_PROFILE") or "default", _file("AWS_SHARED_CREDENTIALS_FILE", "credentials")
-    profile = _section(_file("AWS_CONFIG_FILE", "config"), name if name == "default" else f"profile {name}")
-    profile |= _section(credentials, name)
+    profile = _section(_file("AWS_CONFIG_FILE", "config"), "config", name if name == "default" else f"profile {name}")
+    profile |= _section(credentials, "credentials", name)
     key, secret, token = (_variable(part.upper()) for part in _PARTS)
     source = _VARIABLES
     if not (key or secret):
@@ -82,10 +82,10 @@ def _file(variable: str, default: str) -> Path:
     return Path(_variable(variable) or f"~/.aws/{default}").expanduser()
 
 
-def _section(file: Path, name: str) -> dict[str, str]:
+def _section(file: Path, kind: str, name: str) -> dict[str, str]:
     parser = configparser.RawConfigParser(strict=False)
     try:
         parser.read(file, encoding="utf-8")
     except (configparser.Error, UnicodeError):  # its message would quote the line
-        raise InputError(f"{file}: not in the format of an AWS config or credentials file") from None
+        raise InputError(f"{file}: not in the format of an AWS {kind} file") from None
     return dict(parser[name]) if parser.has_section(name) else {}
